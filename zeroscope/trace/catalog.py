@@ -1,0 +1,140 @@
+"""The things that events refer to by number: frames, stacks, models, modules, weights, groups."""
+
+from __future__ import annotations
+
+import math
+from enum import StrEnum
+from typing import Final, NewType
+
+from msgspec import Struct
+
+FrameId = NewType("FrameId", int)
+StackId = NewType("StackId", int)
+ModelId = NewType("ModelId", int)
+ModuleId = NewType("ModuleId", int)
+ParameterId = NewType("ParameterId", int)
+GroupId = NewType("GroupId", int)
+
+NO_STACK: Final = StackId(-1)
+NO_MODULE: Final = ModuleId(-1)
+NO_PARAMETER: Final = ParameterId(-1)
+
+Shape = tuple[int, ...]
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    """An immutable, hashable value that is stored as a JSON object."""
+
+
+class Frame(Record, frozen=True):
+    """A place in the source. A notebook cell's file is `<cell N>`."""
+
+    file: str
+    line: int
+    function: str = ""
+    user: bool = False
+    text: str = ""
+    """The source line."""
+    column: int = 0
+    end_column: int = 0
+    """The running expression is `text[column:end_column]`; both are 0 when that is unknown."""
+
+    @property
+    def place(self) -> str:
+        """`cell 4, line 18` or `train.py, line 31`."""
+        if self.file.startswith("<cell ") and self.file.endswith(">"):
+            return f"{self.file[1:-1]}, line {self.line}"
+        return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
+
+
+class Stack(Record, frozen=True):
+    """Frames, outermost first, that continue the earlier stack `parent`."""
+
+    frames: tuple[FrameId, ...]
+    parent: StackId = NO_STACK
+
+
+class System(StrEnum):
+    """What decides where a weight lives."""
+
+    PLAIN = "plain"
+    ZERO3 = "zero3"
+    FSDP2 = "fsdp2"
+    DTENSOR = "dtensor"
+    REPLICATED = "replicated"
+    """DDP, and ZeRO stages 0 to 2."""
+
+
+class Model(Record, frozen=True):
+    """A module with no parent. Its label is the same on every rank and unique in the run."""
+
+    label: str
+
+
+class Module(Record, frozen=True):
+    model: ModelId
+    path: str
+    """The dotted name inside the model; empty for the model itself."""
+    class_name: str
+    parent: ModuleId = NO_MODULE
+
+
+class Parameter(Record, frozen=True):
+    """One weight. What differs between ranks is in its `Shard` on each."""
+
+    key: str
+    """Equal on two ranks for the same weight."""
+    model: ModelId
+    names: tuple[str, ...]
+    """Dotted names; more than one when the weight is tied."""
+    owners: tuple[ModuleId, ...]
+    """The module that holds each name."""
+    shape: Shape
+    dtype: str
+    itemsize: int
+    system: System
+    shards: int = 1
+    """The number of pieces that it is cut into."""
+    trainable: bool = True
+    persistent: bool = False
+    offload: str = ""
+    """`cpu` or `nvme` when the shard is kept off the compute device."""
+    placement: str = ""
+    """A DTensor's layout, such as `tp: Shard(0)`."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0] if self.names else self.key
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+
+class Shard(Record, frozen=True):
+    """The part of a weight that one rank keeps: `start` to `stop` along `dim`."""
+
+    parameter: ParameterId
+    shape: Shape
+    start: int
+    stop: int
+    dim: int = -1
+    """-1 for the flattened weight, which is how ZeRO cuts."""
+    padding: int = 0
+    device: str = "cpu"
+
+
+class Group(Record, frozen=True):
+    """A process group, or one direction of traffic between two ranks."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+
+def innermost_user_frame(frames: tuple[Frame, ...]) -> Frame | None:
+    """The frame to point at: the user's own if there is one, else the innermost."""
+    return next((frame for frame in reversed(frames) if frame.user), frames[-1] if frames else None)

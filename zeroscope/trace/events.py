@@ -1,0 +1,376 @@
+"""What happens in a rank. An event is five integers; the rest of it is a shared, interned detail."""
+
+from __future__ import annotations
+
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
+
+from zeroscope.trace.catalog import (
+    NO_MODULE,
+    NO_PARAMETER,
+    NO_STACK,
+    GroupId,
+    ModuleId,
+    ParameterId,
+    Record,
+    Shape,
+    StackId,
+)
+
+
+class Kind(IntEnum):
+    """Each kind fixes the meaning of an event's `subject` and the type of its detail."""
+
+    STATE = 1
+    """A weight (subject) changes state: `Change`. Before its first, it does not exist."""
+    ENTER = 2
+    """A module (subject) starts its forward or backward: `Call`."""
+    EXIT = 3
+    """It ends: `Call`. Forward calls nest. Backward calls overlap, and some have no end."""
+    PHASE = 4
+    """A training step (subject, from 0) enters a phase: `PhaseChange`."""
+    COLLECTIVE = 5
+    """A collective (subject: its number in its group) is about to be issued: `Collective`."""
+    WAIT = 6
+    """The rank blocks on that collective: the same subject and detail."""
+    DONE = 7
+    """The wait is over."""
+    USE = 8
+    """A weight (subject) is touched in a way that a rule may care about: `Use`."""
+    FACT = 9
+    """Anything rarer; the detail's type tells what. The subject is a weight or -1."""
+
+
+class Detail(Record, frozen=True, tag=True):
+    """The part of an event that many events share."""
+
+
+class State(StrEnum):
+    PARTITIONED = "partitioned"
+    IN_FLIGHT = "in flight"
+    GATHERED = "gathered"
+
+
+class Cause(StrEnum):
+    """Why a weight changed state."""
+
+    NONE = "none"
+    CREATED = "creation"
+    ZERO_INIT = "zero.Init"
+    INITIALIZE = "deepspeed.initialize"
+    FULLY_SHARD = "fully_shard"
+    PARALLELIZE = "parallelize_module"
+    FORWARD = "forward hook"
+    BACKWARD = "backward hook"
+    PREFETCH = "prefetch"
+    CONTEXT = "GatheredParameters"
+    EXTERNAL = "external parameter"
+    STEP = "optimizer step"
+    CHECKPOINT = "checkpoint"
+    MANUAL = "explicit call"
+    REPAIR = "--keep-going"
+
+
+class Change(Detail, frozen=True):
+    state: State
+    cause: Cause
+    module: ModuleId = NO_MODULE
+    """The module whose hook did it."""
+
+
+class Call(Detail, frozen=True):
+    shapes: tuple[Shape, ...] = ()
+    """Of the tensors among the inputs (on entry) or the outputs (on exit)."""
+    backward: bool = False
+    raised: bool = False
+
+
+class Phase(StrEnum):
+    SETUP = "setup"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    BETWEEN = "between"
+
+
+class PhaseChange(Detail, frozen=True):
+    phase: Phase
+
+
+class Collective(Detail, frozen=True):
+    group: GroupId
+    operation: str
+    """`all_gather`, `reduce_scatter`, `all_reduce`, `broadcast`, `barrier`, `send`, ..."""
+    numel: int = 0
+    """Elements that this rank puts in; -1 where ranks may rightly differ."""
+    dtype: str = ""
+    nbytes: int = 0
+    """The size of the whole: what a gather yields, what a reduction takes."""
+    root: int = -1
+    parameters: tuple[ParameterId, ...] = ()
+    """The weights that it carries, or whose gradients it carries."""
+    module: ModuleId = NO_MODULE
+    purpose: str = ""
+    """What a library issues it for, when that is known: `weights`, `gradients`, `order check`."""
+
+
+class Access(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    SHAPE = "shape"
+    ASK = "ask"
+    """`ds_shape` or `ds_numel` was read: the reader knows about placeholders."""
+    SAVE = "save"
+    COPY = "copy"
+    BACKWARD = "backward"
+    """Autograd is about to run a node that saved the weight. The stack is the forward's."""
+    MIX = "mix"
+    """A DTensor met a plain tensor in one operator."""
+
+
+class Guard(StrEnum):
+    """What promised that the weight would be whole."""
+
+    NONE = "none"
+    HOOK = "hook"
+    CONTEXT = "context"
+    MANUAL = "manual"
+
+
+class Route(StrEnum):
+    """How the tensor that was touched relates to the weight."""
+
+    DIRECT = "direct"
+    ALIAS = "alias"
+    """`.data`, `.detach()`, a `state_dict()` value or a view, of the weight as it is now."""
+    EMPTY_ALIAS = "empty alias"
+    """The same, taken from the placeholder: it stays empty when the weight is gathered."""
+    EMPTY_COPY = "empty copy"
+    RELEASED_ALIAS = "released alias"
+    """An alias of an earlier gather. The values are still the weight's."""
+    STALE_ALIAS = "stale alias"
+    """An alias of an earlier gather, and the weight has changed since or the memory is freed."""
+
+
+class Use(Detail, frozen=True):
+    access: Access
+    operator: str
+    state: State
+    guard: Guard = Guard.NONE
+    route: Route = Route.DIRECT
+    seen: Shape = ()
+    """The shape of the tensor that was touched."""
+    operands: tuple[Shape, ...] = ()
+    module: ModuleId = NO_MODULE
+    """The innermost module that was running."""
+    phase: Phase = Phase.BETWEEN
+    engine: bool = False
+    """An engine's hooks are on the weight's module."""
+    engine_forward: bool = False
+    """That engine's forward was running."""
+    needs_grad: bool = False
+    whole: bool = False
+    """A write replaces every element."""
+    shared: bool = False
+    """The gathered weight and its shard are the same memory, as on one rank."""
+    gathered_by: Cause = Cause.NONE
+    gathered_stack: StackId = NO_STACK
+    released_by: Cause = Cause.NONE
+    released_stack: StackId = NO_STACK
+    origin_stack: StackId = NO_STACK
+    """Where the alias or copy was made; for `BACKWARD`, where backward was called."""
+    opaque: str = ""
+    """For `BACKWARD`: the class of a module's output that hid its tensors from the hooks."""
+    allowed: bool = False
+    repaired: bool = False
+
+
+class GatherContext(Detail, frozen=True):
+    """A `GatheredParameters` block starts or ends."""
+
+    parameters: tuple[ParameterId, ...]
+    entering: bool
+    modifier_rank: int | None = None
+    """As a rank of the whole run."""
+
+
+class Fate(StrEnum):
+    KEPT = "kept"
+    """Released, and copied into the shard."""
+    DROPPED = "dropped"
+    """Released, and not copied."""
+    USED = "used"
+    """Computed with or saved while it was still gathered."""
+    REGATHERED = "gathered again"
+    OVERWRITTEN = "overwritten"
+    """The optimizer is about to put its own, different master copy in the shard."""
+    LOADED = "loaded"
+    """A checkpoint replaced the shard."""
+
+
+class WriteFate(Detail, frozen=True):
+    """What became of a weight (subject) after this rank wrote to it."""
+
+    fate: Fate
+    cause: Cause = Cause.NONE
+
+
+class Engine(Detail, frozen=True):
+    """A system took charge of a model. `config` is its effective configuration, as JSON."""
+
+    name: str
+    """`DeepSpeed`, `FSDP2`, `DDP` or `tensor parallel`."""
+    module: ModuleId
+    stage: int = -1
+    config: str = "{}"
+
+
+class Replacement(Detail, frozen=True):
+    """A module's slot has a new weight while `holder` has the old one (subject, or -1)."""
+
+    module: ModuleId
+    attribute: str
+    holder: str
+    holder_stack: StackId = NO_STACK
+    by: str = ""
+    """`fully_shard` or `parallelize_module` when one of them made the swap."""
+    untied: bool = False
+    allowed: bool = False
+
+
+class Unsharded(Detail, frozen=True):
+    """Weights that are whole on this rank although a sharding system was asked for."""
+
+    parameters: tuple[ParameterId, ...]
+    reason: str
+    """`never released`, `outside every unit`, `no engine` or `setting`."""
+    setting: str = ""
+
+
+class Replica(Detail, frozen=True):
+    """This rank's copy of a replicated weight (subject). The stack is where it got its shape."""
+
+    group: GroupId
+    shape: Shape
+    step: int = -1
+    digest: str = ""
+    """A hash of the values after `step` optimizer steps; empty when only the shape is told."""
+
+
+class Bypass(Detail, frozen=True):
+    """A model was called for training without the wrapper that averages its gradients."""
+
+    module: ModuleId
+
+
+class Plan(Detail, frozen=True):
+    """A tensor-parallel plan was applied to a module."""
+
+    module: ModuleId
+    matched: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()
+
+
+class Raised(Detail, frozen=True):
+    """An exception ended the program. The stack is its traceback."""
+
+    type_name: str
+    message: str
+    module: ModuleId = NO_MODULE
+    """The innermost module that it passed through."""
+    in_collective: bool = False
+    """It came out of a collective, so its cause may be on another rank."""
+    out_of_memory: bool = False
+
+
+class Stall(Detail, frozen=True):
+    """The rank has recorded nothing for a while. The stack is where its main thread stands."""
+
+
+class Checksum(Detail, frozen=True):
+    """The size of a module's output, or of a weight (subject) as that module saw it."""
+
+    module: ModuleId
+    norm: float
+    projection: float
+    """The dot product with a fixed vector of signs, which tells a permutation apart."""
+    dtype: str
+    finite: bool = True
+
+
+class Memory(Detail, frozen=True):
+    """Bytes that this rank keeps for a model at the end of an optimizer step."""
+
+    module: ModuleId
+    parameters: int
+    gradients: int
+    master: int
+    optimizer: int
+
+
+class Blind(Detail, frozen=True):
+    """Something ran that capture cannot see into."""
+
+    what: str
+
+
+class Unrepaired(Detail, frozen=True):
+    """`--keep-going` met a use that it could not repair."""
+
+    why: str
+    parameter: ParameterId = NO_PARAMETER
+
+
+class Skipped(Detail, frozen=True):
+    """Steps that were checked and then left out of the file."""
+
+    first_step: int
+    last_step: int
+    events: int
+
+
+class Finished(Detail, frozen=True):
+    """The program ended on this rank, in whatever way Python could see."""
+
+
+AnyDetail = (
+    Change
+    | Call
+    | PhaseChange
+    | Collective
+    | Use
+    | GatherContext
+    | WriteFate
+    | Engine
+    | Replacement
+    | Unsharded
+    | Replica
+    | Bypass
+    | Plan
+    | Raised
+    | Stall
+    | Checksum
+    | Memory
+    | Blind
+    | Unrepaired
+    | Skipped
+    | Finished
+)
+
+PARAMETER_KINDS = (Kind.STATE, Kind.USE, Kind.FACT)
+MODULE_KINDS = (Kind.ENTER, Kind.EXIT)
+
+
+class Event(NamedTuple):
+    """One row of a rank's events, with its detail looked up."""
+
+    rank: int
+    position: int
+    """Its index among the rank's events."""
+    time: int
+    """Microseconds since the run began."""
+    kind: Kind
+    subject: int
+    detail: AnyDetail
+    stack: StackId
+    step: int

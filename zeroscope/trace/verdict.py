@@ -1,0 +1,88 @@
+"""What analysis derives from a run. It is plain data, so that a file can carry it to the viewer."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from zeroscope.trace.catalog import Frame, Record
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+class Moment(Record, frozen=True):
+    """An event, by its rank and its index there."""
+
+    rank: int
+    position: int
+
+
+class Place(Record, frozen=True):
+    """One line of a finding's story, read as `label`, `text`, then where."""
+
+    label: str
+    """Such as `partitioned`, `released`, `last gathered` or `led to`."""
+    text: str
+    frame: Frame | None = None
+    moment: Moment | None = None
+
+
+class Side(Record, frozen=True):
+    """What one set of ranks did where the ranks disagree."""
+
+    ranks: tuple[int, ...]
+    text: str
+    stack: tuple[Frame, ...] = ()
+    moment: Moment | None = None
+
+
+class Advice(Record, frozen=True):
+    text: str
+    code: str = ""
+
+
+class Finding(Record, frozen=True, omit_defaults=False):
+    """One cause, however many weights, steps and ranks it hit."""
+
+    kind: str
+    severity: Severity
+    title: str
+    ranks: tuple[int, ...]
+    model: str | None = None
+    parameters: tuple[str, ...] = ()
+    site: Frame | None = None
+    stack: tuple[Frame, ...] = ()
+    """Outermost first. `site` is one of them; library frames may follow it."""
+    label: str = ""
+    """What was seen at the site, to stand beside the marked expression."""
+    why: str = ""
+    places: tuple[Place, ...] = ()
+    sides: tuple[Side, ...] = ()
+    advice: tuple[Advice, ...] = ()
+    step: int = 0
+    count: int = 1
+    """How often it happened, over all ranks."""
+    moments: tuple[Moment, ...] = ()
+    """Its first event on each rank, lowest rank first."""
+    parameter_ids: tuple[int, ...] = ()
+    repaired: bool = False
+
+
+class Verdict(Record, frozen=True, omit_defaults=False):
+    analyser: str
+    """The version of zeroscope that judged."""
+    findings: tuple[Finding, ...] = ()
+    """Root cause first; notes last."""
+    ignored: tuple[Finding, ...] = ()
+    """Those that `allow()` or `--ignore` set aside."""
+    watched: tuple[str, ...] = ()
+    """Sentences on what was checked."""
+    unseen: tuple[str, ...] = ()
+    """Sentences on what was not. A report gives these first."""
+    failed: bool = False
+    """The program did not finish, or a finding fails the run."""
+    sentences: tuple[str, ...] = ()
+    """Templates that tell events in words; see `zeroscope.analysis.narration`."""
