@@ -209,7 +209,8 @@ class StreamReader:
                 self._define(self._decoder.decode(text))
             except (msgspec.MsgspecError, UnicodeDecodeError) as error:
                 raise StreamError(f"{self.path} is damaged: {error}") from None
-        return rows[~is_text]
+        events: Rows = rows[~is_text]
+        return events
 
     def _define(self, line: Definition) -> None:
         if line.header is not None:

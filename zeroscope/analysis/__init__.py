@@ -1,0 +1,1 @@
+"""From events to findings and to state at a moment. No I/O."""

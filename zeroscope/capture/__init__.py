@@ -1,0 +1,1 @@
+"""Runs inside a rank and records facts."""

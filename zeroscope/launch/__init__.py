@@ -1,0 +1,1 @@
+"""Starts, watches, talks to and ends ranks."""
