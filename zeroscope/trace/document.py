@@ -8,8 +8,10 @@ from typing import Final
 
 import numpy as np
 
+from zeroscope.trace import limits
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
 from zeroscope.trace.events import AnyDetail
+from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import ROW, About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.verdict import Verdict
 
@@ -63,11 +65,22 @@ def _pack(rows: Rows) -> Columns:
     return Columns(len(rows), *(base64.b64encode(zlib.compress(one.tobytes(), 1)).decode() for one in columns))
 
 
+def _inflate(text: str, size: int) -> bytes:
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(base64.b64decode(text), size + 1)
+    except (ValueError, zlib.error) as error:
+        raise TraceError(f"a column of events cannot be unpacked ({error})") from None
+    if len(data) != size or not inflater.eof:
+        raise TraceError("a column of events is not as long as its count says")
+    return data
+
+
 def _unpack(columns: Columns) -> Rows:
     rows = np.empty(columns.count, ROW)
     for name in _COLUMNS:
-        rows[name] = np.frombuffer(zlib.decompress(base64.b64decode(getattr(columns, name))), ROW[name])
-    rows["time"] = np.cumsum(rows["time"])
+        column = np.frombuffer(_inflate(getattr(columns, name), columns.count * ROW[name].itemsize), ROW[name])
+        rows[name] = np.cumsum(column) if name == "time" else column
     return rows
 
 
@@ -81,6 +94,9 @@ def to_document(run: Run, verdict: Verdict) -> Document:
 
 
 def from_document(stored: Document) -> Run:
+    counts = [rank.events.count for rank in stored.ranks]
+    if min(counts, default=0) < 0 or sum(counts) > limits.EVENTS:
+        raise TraceError(f"its count of events is not within the limit of {limits.EVENTS:,}")
     catalog = Catalog(
         stored.frames, stored.stacks, stored.details, stored.models, stored.modules, stored.parameters,
         stored.groups, stored.sources,

@@ -3,35 +3,21 @@
 from __future__ import annotations
 
 import re
-import typing
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, FrameId, GroupId, ModelId, ModuleId, ParameterId, Record, StackId
+from zeroscope.trace.checks import ID_TYPES, id_fields
 from zeroscope.trace.events import MODULE_KINDS, PARAMETER_KINDS
 from zeroscope.trace.run import About, Catalog, Exit, Line, Rank, Rows, Run
-from zeroscope.trace.stream import StreamReader, fault_path
+from zeroscope.trace.stream import StreamReader, fault_text
 
 R = TypeVar("R", bound=Record)
-_ID_TYPES = (FrameId, StackId, ModelId, ModuleId, ParameterId, GroupId)
 _Numbers = dict[object, list[int]]
 """For each type of id, a rank's own numbers in the run's terms."""
-
-
-@cache
-def id_fields(record: type[Record]) -> tuple[tuple[str, object, bool], ...]:
-    """The fields of a record that hold ids: the name, the type of id, and whether it is a tuple."""
-    found = []
-    for name, hint in typing.get_type_hints(record).items():
-        many = typing.get_origin(hint) is tuple
-        element = typing.get_args(hint)[0] if many else hint
-        if element in _ID_TYPES:
-            found.append((name, element, many))
-    return tuple(found)
 
 
 def _renumber(record: R, numbers: _Numbers) -> R:
@@ -61,7 +47,7 @@ class _Union:
     def add(self, own: Catalog) -> tuple[_Numbers, list[int]]:
         catalog = self.catalog
         catalog.sources.update(own.sources)
-        numbers: _Numbers = {id_type: [] for id_type in _ID_TYPES}
+        numbers: _Numbers = {id_type: [] for id_type in ID_TYPES}
         numbers[FrameId] = [self._number(catalog.frames, frame) for frame in own.frames]
         numbers[GroupId] = [self._number(catalog.groups, group) for group in own.groups]
         for stack in own.stacks:
@@ -104,13 +90,10 @@ def _translate(rows: Rows, numbers: _Numbers, details: list[int], shift: int) ->
 
 def _fault(stream: StreamReader) -> tuple[Frame, ...]:
     """The stack that `faulthandler` wrote, with what the rank had told of the same files."""
-    try:
-        text = fault_path(stream.path).read_text(errors="replace")[:1_000_000]
-    except OSError:
-        return ()
+    text = fault_text(stream.path)
     thread = text.partition("Current thread")[2] or text.rpartition("\nThread ")[2]
     frames = []
-    for path, number, function in re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', thread.partition("\n\n")[0]):
+    for path, number, function in re.findall(r'File "(.{0,600})", line (\d{1,9}) in (.*)', thread.partition("\n\n")[0]):
         name = next((name for name in stream.catalog.sources if f"/{path}".endswith(f"/{name}")), None)
         lines = stream.catalog.sources[name].splitlines() if name else []
         line = "".join(lines[int(number) - 1 : int(number)])

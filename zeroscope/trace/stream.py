@@ -7,6 +7,7 @@ define what the events refer to. Zeros follow the last row.
 
 from __future__ import annotations
 
+import json
 import mmap
 import os
 import struct
@@ -16,10 +17,14 @@ from typing import Final
 
 import msgspec
 import numpy as np
+from msgspec import structs
 
+from zeroscope.trace import limits
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
-from zeroscope.trace.events import AnyDetail
-from zeroscope.trace.run import ROW, About, Catalog, Rows
+from zeroscope.trace.events import AnyDetail, Engine, Raised
+from zeroscope.trace.limits import TraceError
+from zeroscope.trace.private import Identity, environment_secrets, hide, hide_within, identity
+from zeroscope.trace.run import ROW, About, Catalog, Exit, Rows
 
 VERSION: Final = 1
 SUFFIX: Final = ".zeroscope-stream"
@@ -33,7 +38,7 @@ pack_row: Final = struct.Struct("<qiiii").pack
 """(nanoseconds on the rank's monotonic clock, subject, detail, stack, kind) as bytes."""
 
 
-class StreamError(ValueError):
+class StreamError(TraceError):
     """A file is not a stream that this version can read."""
 
 
@@ -45,6 +50,8 @@ class Header(Record, frozen=True):
     """Add this to the rank's monotonic nanoseconds for nanoseconds since 1970."""
     clock: str = ""
     """Equal for ranks that share a clock."""
+    machine: Identity | None = None
+    """The names to hide when the stream is read elsewhere. The writer fills it in."""
 
 
 class Definition(Record, frozen=True):
@@ -63,6 +70,45 @@ class Definition(Record, frozen=True):
     source: tuple[str, str] | None = None
     version: tuple[str, str] | None = None
     remark: str | None = None
+    meeting: str | None = None
+    """A random word that the ranks of a recorded run agreed on."""
+    exit: Exit | None = None
+    """A recorded rank's own word on how it is about to exit."""
+
+
+class _Edition(Record, frozen=True):
+    version: int
+
+
+class _Opening(Record, frozen=True):
+    """What the first line of any version's stream holds."""
+
+    header: _Edition
+
+
+def _without_secrets(line: Definition) -> Definition:
+    """A stream may be read on a machine that cannot know this one's secrets, so they never enter it."""
+    if line.header is not None:
+        about = structs.replace(line.header.about, command=hide(line.header.about.command, environment_secrets()))
+        return Definition(header=structs.replace(line.header, about=about, machine=line.header.machine or identity()))
+    if line.source is not None:
+        return Definition(source=(line.source[0], hide(line.source[1], environment_secrets())))
+    if line.frame is not None and line.frame.user and ('"' in line.frame.text or "'" in line.frame.text):
+        return Definition(frame=structs.replace(line.frame, text=hide(line.frame.text, environment_secrets())))
+    if isinstance(line.detail, Raised):
+        return Definition(detail=structs.replace(line.detail, message=hide(line.detail.message, environment_secrets())))
+    if isinstance(line.detail, Engine):
+        config = hide_within(json.loads(line.detail.config), environment_secrets())
+        return Definition(detail=structs.replace(line.detail, config=json.dumps(config)))
+    return line
+
+
+def _encode(line: Definition) -> bytes:
+    line = _without_secrets(line)
+    try:
+        return msgspec.json.encode(line)
+    except UnicodeEncodeError:  # A file name or a message can hold bytes that are not UTF-8.
+        return json.dumps(msgspec.to_builtins(line), ensure_ascii=False).encode(errors="replace")
 
 
 def enter(catalog: Catalog, line: Definition) -> None:
@@ -92,6 +138,26 @@ def stream_path(directory: Path, rank: int) -> Path:
 def fault_path(stream: Path) -> Path:
     """Where the interpreter writes a rank's stack on a fatal signal."""
     return stream.with_suffix(".zeroscope-fault")
+
+
+def fault_text(stream: Path) -> str:
+    try:
+        if not fault_path(stream).is_file():
+            return ""
+        with fault_path(stream).open(errors="replace") as file:
+            return file.read(200_000)
+    except OSError:
+        return ""
+
+
+def is_stream(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(ROW.itemsize)[_PAYLOAD:] == _TEXT_MARK
+    except OSError:
+        return False
 
 
 class StreamWriter:
@@ -131,7 +197,7 @@ class StreamWriter:
             self.write(row)
 
     def define(self, line: Definition) -> None:
-        text = msgspec.json.encode(line) + b"\n"
+        text = _encode(line) + b"\n"
         with self._lock:
             for start in range(0, len(text), _PAYLOAD):
                 self.write(text[start : start + _PAYLOAD].ljust(_PAYLOAD) + _TEXT_MARK)
@@ -171,51 +237,75 @@ class StreamReader:
         self.shards: dict[int, Shard] = {}
         self.versions: dict[str, str] = {}
         self.remarks: list[str] = []
+        self.meeting = ""
+        self.exit: Exit | None = None
         self._chunks: list[Rows] = []
         self._offset = 0
-        self._text = b""
+        self._text = bytearray()
+        self._text_size = 0
         self._decoder = msgspec.json.Decoder(Definition)
 
     def poll(self) -> Rows:
         """The new events, with the rank's own ids and clock. A file not yet there has none."""
         fresh = []
         try:
-            with self.path.open("rb") as file:
-                file.seek(self._offset)
+            with self.path.open("rb", buffering=0) as file:
                 while True:
-                    data = file.read(_WINDOW)
-                    rows = np.frombuffer(data, ROW, len(data) // ROW.itemsize)
-                    unwritten = np.flatnonzero(rows["kind"] == 0)
-                    rows = rows[: unwritten[0]] if len(unwritten) else rows
-                    self._offset += rows.nbytes
+                    rows = self._written(file.fileno())
                     fresh.append(self._take(rows))
                     if rows.nbytes < _WINDOW:
                         break
         except FileNotFoundError:
             return np.empty(0, ROW)
+        except OSError as error:
+            raise StreamError(f"cannot read {self.path}: {error.strerror or error}") from None
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise StreamError(f"cannot read {self.path}: it is damaged: {error}") from None
+        except TraceError as error:
+            raise StreamError(f"cannot read {self.path}: {error}") from None
         events = np.concatenate(fresh)
         if len(events):
             self._chunks.append(events)
         return events
 
+    def _written(self, file: int) -> Rows:
+        data = os.pread(file, _WINDOW, self._offset)
+        kinds = np.frombuffer(data, ROW, len(data) // ROW.itemsize)["kind"]
+        count = len(kinds) if kinds.all() else int((kinds == 0).argmax())
+        # A row that was being written during that read may have its kind and not yet its start.
+        data = os.pread(file, count * ROW.itemsize, self._offset)
+        rows = np.frombuffer(data, ROW, len(data) // ROW.itemsize)
+        self._offset += rows.nbytes
+        return rows
+
     def _take(self, rows: Rows) -> Rows:
         is_text = rows["kind"] == TEXT
         if self.header is None and len(rows) and not is_text[0]:
-            raise StreamError(f"{self.path} is not a zeroscope stream")
-        payload = rows[is_text].view(np.uint8).reshape(-1, ROW.itemsize)[:, :_PAYLOAD].tobytes()
-        *lines, self._text = (self._text + payload).split(b"\n")
-        for text in lines:
-            try:
-                self._define(self._decoder.decode(text))
-            except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-                raise StreamError(f"{self.path} is damaged: {error}") from None
-        events: Rows = rows[~is_text]
+            raise TraceError("it is not a zeroscope stream")
+        table = rows.view(np.uint8).reshape(-1, ROW.itemsize)
+        payload = table[is_text, :_PAYLOAD].tobytes()
+        self._text_size += len(payload)
+        if self._text_size > limits.TEXT_BYTES or self._offset > limits.STREAM_EVENTS * ROW.itemsize:
+            raise TraceError(f"it is past a stream's limit of {limits.STREAM_EVENTS:,} events or 256 MiB of text")
+        self._text += payload
+        if b"\n" in payload:
+            whole, _, rest = bytes(self._text).rpartition(b"\n")
+            self._text = bytearray(rest)
+            self._read_lines(whole)
+        events: Rows = table[~is_text].reshape(-1).view(ROW)
         return events
+
+    def _read_lines(self, text: bytes) -> None:
+        limits.check_json(text)
+        if self.header is None:
+            version = msgspec.json.decode(text.partition(b"\n")[0], type=_Opening).header.version
+            if version > VERSION:
+                raise TraceError(f"it has stream version {version}, and this zeroscope reads up to {VERSION}; upgrade")
+        for line in self._decoder.decode_lines(text):
+            self._define(line)
 
     def _define(self, line: Definition) -> None:
         if line.header is not None:
-            if line.header.version > VERSION:
-                raise StreamError(f"{self.path} was written by a newer zeroscope; upgrade to read it")
             self.header = line.header
         elif line.shard is not None:
             self.shards[line.shard.parameter] = line.shard
@@ -223,6 +313,10 @@ class StreamReader:
             self.versions[line.version[0]] = line.version[1]
         elif line.remark is not None:
             self.remarks.append(line.remark)
+        elif line.meeting is not None:
+            self.meeting = line.meeting
+        elif line.exit is not None:
+            self.exit = line.exit
         else:
             enter(self.catalog, line)
 

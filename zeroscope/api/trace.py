@@ -1,0 +1,120 @@
+"""The `Trace` that users hold, and `load`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+from zeroscope.analysis.state import Snapshot, state_at
+from zeroscope.report import privacy, summary, text
+from zeroscope.report.frames import Events, Parameters
+from zeroscope.trace import file
+from zeroscope.trace.folders import read_folders
+from zeroscope.trace.run import Run
+from zeroscope.trace.stream import is_stream
+from zeroscope.trace.verdict import Finding, Verdict
+
+if TYPE_CHECKING:
+    from zeroscope.report.charts import Charts
+    from zeroscope.report.widget import Viewer
+
+_RENDERERS: Final = {
+    "text": "text",
+    "json": "json",
+    "markdown": "markdown",
+    "html": "html",
+    "svg": "picture",
+    "perfetto": "perfetto",
+}
+"""Each format's module in `zeroscope.report`, imported when it is asked for."""
+
+
+def _judge(run: Run) -> Verdict:
+    from zeroscope.analysis.judge import judge
+
+    return judge(run)
+
+
+class Trace:
+    """A run and what was found in it. It displays itself in a notebook, and `print` gives the report."""
+
+    def __init__(self, run: Run, verdict: Verdict | None = None) -> None:
+        self.run = run
+        self.verdict = _judge(run) if verdict is None else verdict
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The root cause first, notes last."""
+        return self.verdict.findings
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.run)
+
+    @cached_property
+    def events(self) -> Events:
+        return Events(self.run)
+
+    @cached_property
+    def charts(self) -> Charts:
+        from zeroscope.report.charts import Charts
+
+        return Charts(self.run)
+
+    def state_at(
+        self, rank: int = 0, position: int | None = None, *, time: int | None = None, step: int | None = None
+    ) -> Snapshot:
+        """Every weight's state on a rank just after an event, at a time (microseconds), after a step or at the end."""
+        return state_at(self.run, rank, position, time=time, step=step)
+
+    def _shared(self, redact: bool = False) -> tuple[Run, Verdict]:
+        """What leaves this process."""
+        return privacy.scrub(self.run, self.verdict, redact)
+
+    def save(self, path: str | os.PathLike[str], redact: bool = False) -> Path:
+        """Write a trace file that is safe to share, gzipped when the name ends in `.gz`."""
+        target = Path(path).expanduser()
+        file.save(target, *self._shared(redact))
+        return target
+
+    def report(self, format: str = "text", redact: bool = False, *, color: bool = False, width: int = 100) -> str:
+        """A report that is safe to share: `text`, `json`, `markdown`, `html`, `svg` or `perfetto`."""
+        if format not in _RENDERERS:
+            raise ValueError(f"unknown format {format!r}; choose from {', '.join(_RENDERERS)}")
+        if format == "text":
+            return text.render(*self._shared(redact), color, width)
+        rendered: str = importlib.import_module(f"zeroscope.report.{_RENDERERS[format]}").render(*self._shared(redact))
+        return rendered
+
+    def widget(self) -> Viewer:
+        """The viewer as a widget, whose cursor and selection Python can read and set."""
+        from zeroscope.report.widget import Viewer
+
+        return Viewer(*self._shared())
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
+        from zeroscope.report.bundle import mimebundle
+
+        return mimebundle(*self._shared())
+
+    def __str__(self) -> str:
+        return text.render(self.run, self.verdict)
+
+    def __repr__(self) -> str:
+        return f"<Trace: {summary.tally(self.verdict)}; {summary.setting(self.run)}>"
+
+
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str | None = None) -> Trace:
+    """Open a trace file, a shared page, or folders of streams. The events are judged by this version's rules.
+
+    Where the folders hold several runs, `run` names one: by the start of its id, or as `latest`.
+    """
+    paths = [Path(one).expanduser() for one in (path, *more)]
+    if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
+        stored, _ = file.load(paths[0])
+        return Trace(stored)
+    merged, machines = read_folders(paths, run)
+    return Trace(*privacy.scrub(merged, _judge(merged), others=machines))

@@ -1,0 +1,73 @@
+"""`zeroscope report`: render a trace file, a shared page or folders of streams."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+_ENDINGS = {
+    ".zeroscope.json": "trace",
+    ".gz": "trace",
+    ".perfetto.json": "perfetto",
+    ".json": "json",
+    ".md": "markdown",
+    ".html": "html",
+    ".svg": "svg",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="FILE|DIR", help="a trace, a shared page, or folders of streams")
+    parser.add_argument(
+        "-f",
+        "--format",
+        choices=("text", "json", "markdown", "html", "svg", "perfetto", "trace"),
+        help="default: what the ending of -o implies, else text; `trace` writes a trace file",
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
+    parser.add_argument("--redact", action="store_true", help="leave out source and output too")
+    parser.add_argument("--run", metavar="ID", help="where the folders hold several runs: one's id, or `latest`")
+
+
+def terminal_style() -> tuple[bool, int]:
+    """Whether standard output takes colour, and how wide to write."""
+    if not sys.stdout.isatty():
+        return False, 100
+    color = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return color, min(shutil.get_terminal_size().columns, 120)
+
+
+def show(rendered: str) -> None:
+    """Print, whatever the locale's encoding, and stop quietly when a pager has seen enough."""
+    encoding = (sys.stdout.encoding or "utf-8") if sys.stdout.isatty() else "utf-8"
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(rendered.encode(encoding, "backslashreplace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def execute(arguments: Namespace) -> int:
+    from zeroscope.api.trace import load
+    from zeroscope.trace.file import TraceError, write_atomically
+
+    output: Path | None = arguments.output
+    implied = (format for ending, format in _ENDINGS.items() if output and output.name.lower().endswith(ending))
+    format = arguments.format or next(implied, "text")
+    if output is None and format == "trace":
+        raise TraceError("--format trace writes a file; name it with -o NAME.zeroscope.json.gz")
+    if output and output.is_file() and any(os.path.isfile(x) and output.samefile(x) for x in arguments.paths):
+        raise TraceError(f"{output} is the trace that is being read; give -o another name")
+    trace = load(*arguments.paths, run=arguments.run)
+    if output is None:
+        color, width = terminal_style()
+        show(trace.report(format, arguments.redact, color=color, width=width))
+    elif format == "trace":
+        trace.save(output, arguments.redact)
+    else:
+        write_atomically(output, trace.report(format, arguments.redact).encode(errors="backslashreplace"))
+    return 0

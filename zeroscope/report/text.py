@@ -1,0 +1,201 @@
+"""The report for a terminal, laid out as a compiler lays out its errors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Final
+
+from zeroscope.analysis.words import counted, ranks_text
+from zeroscope.report import summary
+from zeroscope.report.terminal import Pen, length, shorten, visible
+from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.run import Run
+from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
+
+_MOST_FINDINGS: Final = 20
+_MOST_NOTES: Final = 5
+_MOST_NAMES: Final = 4
+_MOST_SIDES: Final = 8
+
+
+def _where(frame: Frame) -> str:
+    named = frame.function and frame.function != "<module>"
+    return f"{frame.place}, in {frame.function}" if named else frame.place
+
+
+def _scope(finding: Finding) -> str:
+    parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
+    parts.append(f"step {finding.step}")
+    if finding.count > len(finding.ranks):
+        parts.append(f"{finding.count:,} times")
+    if finding.repaired:
+        parts.append("repaired")
+    return ", ".join(parts)
+
+
+class _Layout:
+    """One finding's lines, which share a gutter as wide as its line number."""
+
+    def __init__(self, finding: Finding, sources: Mapping[str, str], pen: Pen) -> None:
+        self.finding, self.sources, self.pen = finding, sources, pen
+        self.margin = " " * max(len(str(finding.site.line)) if finding.site else 0, 2)
+        self.bar = pen.paint(f"{self.margin} |", "gutter")
+        self.room = pen.width - len(self.margin) - 3
+
+    def lines(self) -> list[str]:
+        return [*self._heading(), *self._excerpt(), *self._sides(), *self._story(), *self._advice()]
+
+    def _heading(self) -> list[str]:
+        finding, pen = self.finding, self.pen
+        lines = pen.hang(f"{finding.severity}[{finding.kind}]: ", finding.title, finding.severity, "bold")
+        where = pen.paint(_where(finding.site) if finding.site else "no line is known")
+        arrow = f"{pen.paint(f'{self.margin}-->', 'gutter')} {where}"
+        scope = pen.paint(_scope(finding), "dim")
+        if length(arrow) + length(scope) + 3 <= pen.width:
+            return [*lines, f"{arrow}   {scope}"]
+        return [*lines, arrow, f"{self.margin}    {scope}"]
+
+    def _excerpt(self) -> list[str]:
+        site, pen, style = self.finding.site, self.pen, self.finding.severity
+        if site is None or not site.text.strip():
+            return [f"{self.bar} {line}" for line in pen.wrap(self.finding.label, self.room, style) if line]
+        indent = len(site.text) - len(site.text.lstrip())
+        spanned = indent <= site.column < site.end_column
+        start, end = (site.column, site.end_column) if spanned else (indent, len(site.text))
+        before, marked, after = (visible(piece) for piece in (site.text[:start], site.text[start:end], site.text[end:]))
+        lead_in = self._lead_in(site)
+        spare = min(len(text) - len(text.lstrip()) for text in (before + marked, *lead_in.values()))
+        before, marked = before[spare:], shorten(marked.rstrip() if not after else marked, self.room)
+        if len(before) + len(marked) > self.room and len(before) > 24:
+            before, lead_in = "..." + before[-21:], {}
+        after = shorten(after, max(self.room - len(before) - len(marked), 12))
+        lines = [self.bar]
+        lines += [self._source(at, pen.paint(shorten(text[spare:], self.room), "dim")) for at, text in lead_in.items()]
+        lines.append(self._source(site.line, before + pen.paint(marked, "bold") + after))
+        offset, carets = " " * length(before), pen.paint("^" * max(length(marked), 1), style)
+        label = pen.wrap(self.finding.label, self.room, style)
+        if len(label) == 1 and len(offset) + length(carets) + 1 + length(label[0]) <= self.room:
+            return [*lines, f"{self.bar} {offset}{carets} {label[0]}".rstrip(), self.bar]
+        under = offset[: max(self.room - max(map(length, label)), 0)]
+        return [*lines, f"{self.bar} {offset}{carets}", *(f"{self.bar} {under}{x}" for x in label if x), self.bar]
+
+    def _lead_in(self, site: Frame) -> dict[int, str]:
+        """Up to two lines above the site, as far as a blank one."""
+        source = self.sources.get(site.file, "").split("\n")
+        if not 0 < site.line <= len(source) or source[site.line - 1].strip() != site.text.strip():
+            return {}
+        found: dict[int, str] = {}
+        for number in range(site.line - 1, max(site.line - 3, 0), -1):
+            if not source[number - 1].strip():
+                break
+            found[number] = visible(source[number - 1].rstrip())
+        return dict(sorted(found.items()))
+
+    def _source(self, number: int, painted: str) -> str:
+        return f"{self.pen.paint(f'{number:>{len(self.margin)}} |', 'gutter')} {painted}"
+
+    def _side(self, side: Side, width: int) -> list[str]:
+        pen = self.pen
+        lines = [*pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"), *pen.wrap(side.text, width)]
+        if frame := innermost_user_frame(side.stack):
+            lines += pen.wrap(_where(frame), width, "dim")
+            if frame.text.strip():
+                lines.append(pen.paint(shorten(f"  {visible(frame.text.strip())}", width), "code"))
+        return lines
+
+    def _sides(self) -> list[str]:
+        sides = self.finding.sides
+        lines: list[str] = []
+        width = (self.room - 3) // 2
+        columns = [self._side(side, width) for side in sides[:2]]
+        if len(sides) == 2 and width >= 36 and all(length(line) <= width for line in columns[0]):
+            rule = self.pen.paint("|", "gutter")
+            for left, right in zip_longest(*columns, fillvalue=""):
+                lines.append(f"{self.bar} {left}{' ' * (width - length(left))} {rule} {right}".rstrip())
+            return [*lines, self.bar]
+        for side in sides[:_MOST_SIDES]:
+            lines += [*(f"{self.bar} {line}" for line in self._side(side, self.room)), self.bar]
+        if len(sides) > _MOST_SIDES:
+            lines += [f"{self.bar} and {counted(len(sides) - _MOST_SIDES, 'more set')} of ranks", self.bar]
+        return lines
+
+    def _calls(self) -> list[tuple[str, str]]:
+        """The user's frames above the site and the library's below it, in brief."""
+        stack, site = self.finding.stack, self.finding.site
+        if site is None or site not in stack:
+            return []
+        at = len(stack) - 1 - stack[::-1].index(site)
+        told = []
+        if below := stack[at + 1 :]:
+            skipped = f", {counted(len(below), 'frame')} down" if len(below) > 1 else ""
+            told.append(("inside", _where(below[-1]) + skipped))
+        if above := [frame for frame in reversed(stack[:at]) if frame.user]:
+            shown = above if len(above) <= 3 else [*above[:2], above[-1]]
+            told.append(("called from", "\n".join(map(_where, shown))))
+        return told
+
+    def _story(self) -> list[str]:
+        finding = self.finding
+        told = self._calls()
+        names = finding.parameters
+        if any(name not in finding.title for name in names):
+            more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+            owner = f" of {finding.model}" if finding.model else ""
+            told.append(("weights" if len(names) > 1 else "weight", ", ".join(names[:_MOST_NAMES]) + more + owner))
+        for place in finding.places:
+            told.append((place.label, ", ".join(filter(None, (place.text, place.frame.place if place.frame else "")))))
+        if finding.why:
+            told.append(("why", finding.why))
+        column = max((len(label) for label, _ in told if len(label) <= 20), default=0)
+        lines = []
+        for label, text in told:
+            first, *rest = self.pen.hang(f"{self.margin} = {label:<{column}}  ", text, "gutter")
+            lines += [first, *rest]
+        return lines
+
+    def _advice(self) -> list[str]:
+        lines = []
+        for advice in self.finding.advice:
+            lines += self.pen.hang("help: ", advice.text, "good")
+            lines += [f"{self.bar}     {self.pen.paint(line, 'code')}".rstrip() for line in advice.code.splitlines()]
+        return lines
+
+
+def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = False, width: int = 100) -> str:
+    """One finding in full. `sources` gives the lines that lead up to its site."""
+    return "\n".join(_Layout(finding, sources, Pen(color, width)).lines())
+
+
+def _notes(notes: list[Finding], pen: Pen) -> list[str]:
+    lines = []
+    for note in notes[:_MOST_NOTES]:
+        where = f" ({note.site.place})" if note.site else ""
+        lines += pen.hang(f"note[{note.kind}]: ", note.title + where, "note")
+    if len(notes) > _MOST_NOTES:
+        lines.append(pen.paint(f"and {counted(len(notes) - _MOST_NOTES, 'more note')}", "dim"))
+    return lines
+
+
+def _closing(run: Run, verdict: Verdict, serious: list[Finding], pen: Pen) -> list[str]:
+    style = "error" if verdict.failed else "warning" if serious or verdict.unseen else "good"
+    lines = pen.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
+    for sentence in () if serious else verdict.watched:
+        lines += pen.hang("  watched: ", sentence, "dim")
+    for remark in run.about.remarks:
+        lines += pen.hang("   remark: ", remark, "dim", "dim")
+    if serious:
+        lines += pen.hang("     more: ", f"zeroscope explain {serious[0].kind}", "dim", "dim")
+    return lines
+
+
+def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) -> str:
+    pen = Pen(color, width)
+    serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
+    blocks = [[line for sentence in verdict.unseen for line in pen.hang("not seen: ", sentence, "warning")]]
+    blocks += [_Layout(finding, run.catalog.sources, pen).lines() for finding in serious[:_MOST_FINDINGS]]
+    if len(serious) > _MOST_FINDINGS:
+        blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
+    blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], pen))
+    blocks.append(_closing(run, verdict, serious, pen))
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
