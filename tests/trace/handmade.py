@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard, Stack, System
 from zeroscope.trace.events import (
@@ -112,14 +113,15 @@ def write_stream(folder: Path, run: Run, rank: int, meeting="", skew=0.0, rate=1
     """A rank's stream, as it would be had the rank's clock been `skew` seconds ahead and run at `rate`."""
     folder.mkdir(parents=True, exist_ok=True)
     writer, tables, own = StreamWriter(stream_path(folder, rank)), run.catalog, run.rank(rank)
-    offset = int((run.about.started + skew) * 1e9)
-    lines = [Definition(header=Header(VERSION, rank, run.about, offset, **header))]
+    about = structs.replace(run.about, started=run.about.started + skew)
+    lines = [Definition(header=Header(VERSION, rank, about, int(about.started * 1e9), **header))]
     lines += [Definition(meeting=meeting)] if meeting else []
     lines += [Definition(source=source) for source in tables.sources.items()]
-    for name in ("frame", "stack", "group", "detail"):
+    for name in ("frame", "stack", "group"):
         lines += [Definition(**{name: one}) for one in getattr(tables, f"{name}s")]
     for name in ("model", "module", "parameter"):
         lines += [Definition(id=at, **{name: one}) for at, one in enumerate(getattr(tables, f"{name}s"))]
+    lines += [Definition(detail=detail) for detail in tables.details]
     for line in (*lines, *(Definition(shard=shard) for shard in own.shards)):
         writer.define(line)
     for time, *rest in own.rows[:events].tolist():

@@ -18,6 +18,7 @@ from zeroscope.trace.stream import is_stream
 from zeroscope.trace.verdict import Finding, Verdict
 
 if TYPE_CHECKING:
+    from zeroscope.api.comparison import Comparison
     from zeroscope.report.charts import Charts
     from zeroscope.report.widget import Viewer
 
@@ -70,9 +71,22 @@ class Trace:
         """Every weight's state on a rank just after an event, at a time (microseconds), after a step or at the end."""
         return state_at(self.run, rank, position, time=time, step=step)
 
+    def compare(self, other: Trace | str | os.PathLike[str]) -> Comparison:
+        """How another run (B) differs from this one (A)."""
+        from zeroscope.api.comparison import Comparison
+
+        second = other if isinstance(other, Trace) else load(other)
+        return Comparison.of(privacy.scrub(self.run, self.verdict), privacy.scrub(second.run, second.verdict))
+
+    @cached_property
+    def _compacted(self) -> tuple[Run, Verdict]:
+        from zeroscope.analysis.compaction import compact
+
+        return compact(self.run, self.verdict)
+
     def _shared(self, redact: bool = False) -> tuple[Run, Verdict]:
-        """What leaves this process."""
-        return privacy.scrub(self.run, self.verdict, redact)
+        """What leaves this process: nothing private, and of a long run only the steps that matter."""
+        return privacy.scrub(*self._compacted, redact)
 
     def save(self, path: str | os.PathLike[str], redact: bool = False) -> Path:
         """Write a trace file that is safe to share, gzipped when the name ends in `.gz`."""
@@ -84,9 +98,11 @@ class Trace:
         """A report that is safe to share: `text`, `json`, `markdown`, `html`, `svg` or `perfetto`."""
         if format not in _RENDERERS:
             raise ValueError(f"unknown format {format!r}; choose from {', '.join(_RENDERERS)}")
+        shows_events = format in ("html", "svg", "perfetto")
+        shared = self._shared(redact) if shows_events else privacy.scrub(self.run, self.verdict, redact)
         if format == "text":
-            return text.render(*self._shared(redact), color, width)
-        rendered: str = importlib.import_module(f"zeroscope.report.{_RENDERERS[format]}").render(*self._shared(redact))
+            return text.render(*shared, color, width)
+        rendered: str = importlib.import_module(f"zeroscope.report.{_RENDERERS[format]}").render(*shared)
         return rendered
 
     def widget(self) -> Viewer:
@@ -114,7 +130,10 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
     """
     paths = [Path(one).expanduser() for one in (path, *more)]
     if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
-        stored, _ = file.load(paths[0])
-        return Trace(stored)
+        from zeroscope.analysis.compaction import judge_stored
+
+        stored, verdict = file.load(paths[0])
+        # Some rules read the source line, so without it they would judge worse than they did.
+        return Trace(stored, verdict if privacy.REDACTED in stored.about.remarks else judge_stored(stored, verdict))
     merged, machines = read_folders(paths, run)
     return Trace(*privacy.scrub(merged, _judge(merged), others=machines))

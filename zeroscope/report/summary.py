@@ -1,13 +1,14 @@
-"""The sentences on a whole run that several formats share."""
+"""The sentences on a run and its findings that several formats share."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Final
 
-from zeroscope.analysis.words import counted
+from zeroscope.analysis.words import counted, ranks_text
+from zeroscope.report.terminal import shorten
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Severity, Verdict
+from zeroscope.trace.verdict import Finding, Severity, Verdict
 
 _ENDINGS: Final = {
     Ending.FINISHED: "finished",
@@ -19,6 +20,7 @@ _ENDINGS: Final = {
     Ending.UNKNOWN: "still running, or killed",
     Ending.PAUSED: "paused",
 }
+_MOST_NAMES: Final = 4
 _DEVICES: Final = {"cpu": "CPU", "cuda": "CUDA"}
 
 
@@ -39,3 +41,27 @@ def tally(verdict: Verdict) -> str:
     if verdict.ignored:
         parts.append(f"{len(verdict.ignored):,} ignored")
     return ", ".join(parts)
+
+
+def scope(finding: Finding) -> str:
+    """`ranks 0-1, step 3, 40 times`."""
+    parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
+    parts.append(f"step {finding.step}")
+    if finding.count > len(finding.ranks):
+        parts.append(f"{finding.count:,} times")
+    if finding.repaired:
+        parts.append("repaired")
+    return ", ".join(parts)
+
+
+def story(finding: Finding) -> list[tuple[str, str]]:
+    """Labelled lines: the weights that the title leaves out, the places, and why."""
+    told, names = [], finding.parameters
+    if any(name not in finding.title for name in names):
+        shown = ", ".join(f"`{name}`" for name in names[:_MOST_NAMES])
+        more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+        owner = f" of `{finding.model}`" if finding.model else ""
+        told.append(("weights" if len(names) > 1 else "weight", shown + more + owner))
+    for place in finding.places:
+        told.append((place.label, ", ".join(filter(None, (place.text, place.frame.place if place.frame else "")))))
+    return [*told, ("why", finding.why)] if finding.why else told

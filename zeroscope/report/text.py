@@ -15,23 +15,12 @@ from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
 
 _MOST_FINDINGS: Final = 20
 _MOST_NOTES: Final = 5
-_MOST_NAMES: Final = 4
 _MOST_SIDES: Final = 8
 
 
 def _where(frame: Frame) -> str:
     named = frame.function and frame.function != "<module>"
     return f"{frame.place}, in {frame.function}" if named else frame.place
-
-
-def _scope(finding: Finding) -> str:
-    parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
-    parts.append(f"step {finding.step}")
-    if finding.count > len(finding.ranks):
-        parts.append(f"{finding.count:,} times")
-    if finding.repaired:
-        parts.append("repaired")
-    return ", ".join(parts)
 
 
 class _Layout:
@@ -51,7 +40,7 @@ class _Layout:
         lines = pen.hang(f"{finding.severity}[{finding.kind}]: ", finding.title, finding.severity, "bold")
         where = pen.paint(_where(finding.site) if finding.site else "no line is known")
         arrow = f"{pen.paint(f'{self.margin}-->', 'gutter')} {where}"
-        scope = pen.paint(_scope(finding), "dim")
+        scope = pen.paint(summary.scope(finding), "dim")
         if length(arrow) + length(scope) + 3 <= pen.width:
             return [*lines, f"{arrow}   {scope}"]
         return [*lines, arrow, f"{self.margin}    {scope}"]
@@ -136,17 +125,7 @@ class _Layout:
         return told
 
     def _story(self) -> list[str]:
-        finding = self.finding
-        told = self._calls()
-        names = finding.parameters
-        if any(name not in finding.title for name in names):
-            more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-            owner = f" of {finding.model}" if finding.model else ""
-            told.append(("weights" if len(names) > 1 else "weight", ", ".join(names[:_MOST_NAMES]) + more + owner))
-        for place in finding.places:
-            told.append((place.label, ", ".join(filter(None, (place.text, place.frame.place if place.frame else "")))))
-        if finding.why:
-            told.append(("why", finding.why))
+        told = [*self._calls(), *summary.story(self.finding)]
         column = max((len(label) for label, _ in told if len(label) <= 20), default=0)
         lines = []
         for label, text in told:

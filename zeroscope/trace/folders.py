@@ -192,9 +192,11 @@ def read_folders(paths: Sequence[Path], wanted: str | None = None) -> tuple[Run,
     exits = {rank: exit for rank, stream in recording.streams.items() if (exit := _exit(stream))}
     run = merge(chosen, about, exits)
     remarks = _align(run, headers)
+    shards = (shard for shard in run.ranks[0].shards if shard.device != "meta")
     run.about = structs.replace(
         run.about,
         run_id=recording.name,
+        device=next((shard.device.partition(":")[0] for shard in shards if shard.device != "cpu"), about.device),
         ending=_ending(run),
         started=headers[0].about.started,
         seconds=max((int(rank.rows["time"][-1]) for rank in run.ranks if len(rank.rows)), default=0) / 1e6,

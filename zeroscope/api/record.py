@@ -1,0 +1,48 @@
+"""`zeroscope.record`: watch this process as one rank of a job that any launcher started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+from zeroscope.launch.options import Options
+from zeroscope.launch.program import Module, Script
+from zeroscope.launch.recording import recording
+from zeroscope.report.text import render_finding
+from zeroscope.trace.verdict import Finding
+
+
+def _announce(directory: str, rank: int, finding: Finding, sources: dict[str, str]) -> None:
+    lines = [
+        f"zeroscope: the first finding on rank {rank}. For all ranks: zeroscope report {shlex.quote(directory)}",
+        render_finding(finding, sources),
+    ]
+    # One write, so that ranks which share a log do not interleave. A closed log must not fail the job.
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write("\n" + "\n".join(lines) + "\n\n")
+        sys.stderr.flush()
+
+
+def record(
+    directory: str | os.PathLike[str], *, strict: bool = False, ignore: Iterable[str] = (), checksums: bool = False
+) -> AbstractContextManager[None]:
+    """Write this rank's events to a stream in `directory` for the length of a `with` block.
+
+    Enter it before the model is built. `zeroscope.load(directory)` merges the ranks' streams.
+    """
+    options = Options(
+        strict=strict, ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore), checksums=checksums
+    )
+    return recording(Path(directory), shlex.join(sys.argv), options, partial(_announce, os.fspath(directory)))
+
+
+def record_program(directory: str, program: Script | Module, options: Options) -> None:
+    """Run a script or module as `__main__`, recorded. Its exceptions pass through."""
+    with recording(Path(directory), program.words, options, partial(_announce, directory)):
+        program.execute()

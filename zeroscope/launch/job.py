@@ -1,0 +1,74 @@
+"""What another launcher's environment says about this rank, and where its stream can go unmixed with others."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Final
+
+import psutil
+
+from zeroscope.launch.options import LaunchError
+from zeroscope.trace.stream import stream_path
+
+_RANKS: Final = (
+    ("RANK", "WORLD_SIZE"),  # torchrun, deepspeed, accelerate
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+_JOB: Final = (
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE"),
+)
+"""Variables that are equal on all ranks of a run, and often differ between runs."""
+
+
+def own_rank(environment: Mapping[str, str]) -> tuple[int, int]:
+    """This rank's number and the number of ranks: the process group's if there is one, else the launcher's."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for rank_name, size_name in _RANKS:
+        if rank_name in environment and size_name in environment:
+            rank, size = environment[rank_name].strip(), environment[size_name].strip()
+            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+                raise LaunchError(f"{rank_name}={rank!r} and {size_name}={size!r} name no rank")
+            return int(rank), int(size)
+    return 0, 1
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def job_id(environment: Mapping[str, str], block: int) -> str:
+    """Equal on all ranks. `block` counts the recordings of this process."""
+    return _digest(block, *(environment.get(name) for name in _JOB))
+
+
+def claim_folder(directory: Path, job: str, rank: int) -> Path:
+    """A folder in which this rank has no stream yet. Ranks that one launcher process started share it.
+
+    Its name differs between machines too, so their folders can be copied into one without loss.
+    """
+    started = time.time()
+    with contextlib.suppress(psutil.Error):
+        started = psutil.Process(os.getppid()).create_time()
+    tag = _digest(job, socket.gethostname(), os.getppid())[:6]
+    name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(started))}-{tag}"
+    folders = (directory / (f"{name}-{attempt}" if attempt > 1 else name) for attempt in itertools.count(1))
+    try:
+        folder = next(folder for folder in folders if not stream_path(folder, rank).exists())
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LaunchError(f"cannot record in {directory}: {error.strerror or error}") from None
+    return folder

@@ -1,0 +1,146 @@
+"""Records one rank of a job that another launcher started. It reports, and never ends or changes the job."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from msgspec import structs
+
+from zeroscope.analysis.sentry import Sentry
+from zeroscope.capture.patches import Patches
+from zeroscope.capture.session import Capture
+from zeroscope.launch import job
+from zeroscope.launch.options import Options
+from zeroscope.trace.events import Event, Kind
+from zeroscope.trace.run import About, Exit
+from zeroscope.trace.stream import Definition, StreamReader, stream_path
+from zeroscope.trace.verdict import Finding
+
+Announce = Callable[[int, Finding, dict[str, str]], None]
+"""Tells the user of a rank's finding, given the sources that the rank knows."""
+
+_blocks = itertools.count()
+_recording: set[int] = set()
+"""The processes that are being recorded. A forked child inherits the set, and is not in it."""
+
+
+def _open(directory: Path, rank: int, about: About) -> tuple[Capture, Path]:
+    while True:
+        folder = job.claim_folder(directory, about.run_id, rank)
+        with contextlib.suppress(FileExistsError):  # A sibling with no rank of its own yet was quicker.
+            return Capture(folder, rank, about, supervised=False), stream_path(folder, rank)
+
+
+class _Recorder:
+    def __init__(self, directory: Path, words: str, options: Options, announce: Announce) -> None:
+        self.rank, size = job.own_rank(os.environ)
+        self.about = About(
+            job.job_id(os.environ, next(_blocks)),
+            size,
+            command=f"zeroscope run {options.words(size)} {words}",
+            started=time.time(),
+            strict=options.strict,
+            ignore=options.ignore,
+            checksums=options.checksums,
+        )
+        self.capture, self.path = _open(directory, self.rank, self.about)
+        self.patches = Patches()
+        self._announce = announce
+        self._sentry: Sentry | None = Sentry(self.capture.journal.catalog, self.about)
+        self._met = False
+
+    def start(self) -> None:
+        self.capture.journal.listen(self._see, (Kind.USE, Kind.FACT))
+        self.capture.start()
+        self.patches.when_imported("torch.distributed.distributed_c10d", self._meet_when_grouped)
+
+    def _see(self, event: Event) -> None:
+        journal = self.capture.journal
+        if self._sentry is not None and (finding := self._sentry.see(event)):
+            self._sentry = None
+            with self.capture.looking():
+                self._announce(self.rank, finding, journal.catalog.sources)
+
+    def _meet_when_grouped(self, c10d: ModuleType) -> None:
+        def replace(original: Callable[..., Any]) -> Callable[..., Any]:
+            def update_default_group(group: object) -> Any:
+                result = original(group)
+                if group is not None:
+                    self._meet(c10d)
+                return result
+
+            return update_default_group
+
+        # `init_process_group` is often imported by name before a patch could reach it; this last step of it is not.
+        self.patches.wrap(c10d, "_update_default_pg", replace, optional=True)
+        if c10d.is_initialized():
+            self._meet(c10d)
+
+    def _meet(self, c10d: ModuleType) -> None:
+        """Agree on a word through the job's own rendezvous store: the first rank to ask sets it, and none waits."""
+        if self._met:
+            return
+        self._met = True
+        try:
+            rank, size = c10d.get_rank(), c10d.get_world_size()
+            key = f"zeroscope/{self.about.run_id}"
+            word = c10d._get_default_store().compare_set(key, "", secrets.token_hex(5)).decode()
+        except Exception:
+            return  # MPI groups have no store. The report then matches streams by job and time.
+        if (rank, size) != (self.rank, self.about.world_size):
+            self._renumber(rank, size)
+        self.capture.journal.define(Definition(meeting=word))
+
+    def _renumber(self, rank: int, size: int) -> None:
+        """Ranks from `multiprocessing.spawn` learn their number only from the process group."""
+        reader = StreamReader(self.path)
+        reader.poll()
+        if reader.header is not None:
+            command = self.about.command.replace(f"-n {self.about.world_size}", f"-n {size}", 1)
+            about = structs.replace(self.about, world_size=size, command=command)
+            self.capture.journal.define(Definition(header=structs.replace(reader.header, rank=rank, about=about)))
+            self.rank = rank
+
+    def finish(self, error: BaseException | None) -> None:
+        clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        if error is not None and not clean:
+            self.capture.raised(error)
+            code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+            self.capture.journal.define(Definition(exit=Exit(code & 0xFF)))
+        self.patches.undo()
+        failure = self.capture.journal.writer.error
+        self.capture.finish()
+        if failure is not None:
+            print(f"zeroscope: rank {self.rank} stopped recording early: {failure}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def recording(directory: Path, words: str, options: Options, announce: Announce) -> Iterator[None]:
+    """Watch this process until the block ends. `words` are the program and its arguments, as they are typed."""
+    pid = os.getpid()
+    if pid in _recording or "zeroscope.launch.rank" in sys.modules:
+        print(f"zeroscope: this rank is already watched, so nothing is recorded in {directory}", file=sys.stderr)
+        yield
+        return
+    recorder = _Recorder(directory.expanduser().absolute(), words, options, announce)
+    _recording.add(pid)
+    error: BaseException | None = None
+    try:
+        recorder.start()
+        yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        _recording.discard(pid)
+        if os.getpid() == pid:
+            recorder.finish(error)
