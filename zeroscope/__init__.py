@@ -1,5 +1,60 @@
-"""The debugger for sharded PyTorch training."""
+"""The debugger for sharded PyTorch training. Its public names load on first use, so importing it costs nothing."""
 
 from zeroscope.trace.version import __version__
 
-__all__ = ["__version__"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from zeroscope.api.live import Live, debug
+    from zeroscope.api.record import record
+    from zeroscope.api.run import run
+    from zeroscope.api.trace import Trace, load
+    from zeroscope.capture.allow import allow
+    from zeroscope.launch.options import LaunchError, LiveError
+    from zeroscope.trace.limits import TraceError
+
+__all__ = [
+    "LaunchError",
+    "Live",
+    "LiveError",
+    "Trace",
+    "TraceError",
+    "__version__",
+    "allow",
+    "debug",
+    "load",
+    "record",
+    "run",
+]
+
+_HOMES = {
+    "LaunchError": "launch.options",
+    "Live": "api.live",
+    "LiveError": "launch.options",
+    "Trace": "api.trace",
+    "TraceError": "trace.limits",
+    "allow": "capture.allow",
+    "debug": "api.live",
+    "load": "api.trace",
+    "record": "api.record",
+    "run": "api.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zeroscope' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(f"zeroscope.{_HOMES[name]}", fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """What `%load_ext zeroscope` calls."""
+    from zeroscope.notebook.magic import register
+
+    register(shell)

@@ -1,0 +1,83 @@
+"""A peeked weight as HTML: its statistics, and a heat map with the borders between the ranks' shards."""
+
+from __future__ import annotations
+
+import base64
+import struct
+import zlib
+from html import escape
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zeroscope.api.peek import Summary
+
+_WIDTH, _HEIGHT, _MARGIN = 520, 220, 52
+_BLUE, _WHITE, _RED = (33, 102, 172), (247, 247, 247), (178, 24, 43)
+_NOT_FINITE, _ABSENT = (255, 200, 0), (150, 150, 150)
+_CELL = "padding:1px 14px 1px 0;text-align:left;border:none"
+
+
+def _png(pixels: NDArray[np.uint8]) -> str:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
+    image = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    return base64.b64encode(image).decode()
+
+
+def _colours(values: NDArray[Any], owners: NDArray[np.int16]) -> tuple[NDArray[np.uint8], float]:
+    finite = np.isfinite(values)
+    limit = float(np.abs(values[finite]).max(initial=0)) or 1.0
+    scaled = np.where(finite, values, 0) / limit
+    pixels = np.stack([np.interp(scaled, (-1, 0, 1), stops) for stops in zip(_BLUE, _WHITE, _RED, strict=True)], -1)
+    pixels[~finite], pixels[owners < 0] = _NOT_FINITE, _ABSENT
+    return pixels.astype(np.uint8), limit
+
+
+def _picture(summary: Summary) -> str:
+    rows = len(summary.values) if summary.values.ndim > 1 else 1
+    values, owners = np.real(summary.values).astype(float).reshape(rows, -1), summary.owners.reshape(rows, -1)
+    pixels, limit = _colours(values, owners)
+    height = min(_HEIGHT, 28 * rows)
+    x, y = _WIDTH / values.shape[1], height / rows
+    borders = [f"M{c * x:.1f} {(r + 1) * y:.1f}h{x:.1f}" for r, c in np.argwhere(owners[1:] != owners[:-1])]
+    borders += [f"M{(c + 1) * x:.1f} {r * y:.1f}v{y:.1f}" for r, c in np.argwhere(owners[:, 1:] != owners[:, :-1])]
+    names = []
+    for rank in np.unique(owners[owners >= 0])[:16]:
+        r, c = np.argwhere(owners == rank).mean(axis=0) + 0.5
+        names.append(f'<text x="{c * x:.0f}" y="{r * y + 4:.0f}">rank {rank}</text>')
+    ticks = []
+    if rows > 1:
+        first, last = summary.selection[0][0], summary.selection[0][-1]
+        ticks = [f'<text x="-6" y="{at}" text-anchor="end">{row}</text>' for row, at in ((first, 10), (last, height))]
+    if summary.values.ndim in (1, 2):
+        first, last = summary.selection[-1][0], summary.selection[-1][-1]
+        ticks += [f'<text x="0" y="{height + 14}">{first}</text>']
+        ticks += [f'<text x="{_WIDTH}" y="{height + 14}" text-anchor="end">{last}</text>']
+    sampled = "; an even sample" if any(abs(axis.step) > 1 for axis in summary.selection) else ""
+    odd = "; yellow is not finite" if not np.isfinite(values).all() else ""
+    key = f"blue {-limit:.3g} to red {limit:.3g}{odd}{sampled}"
+    return (
+        f'<svg role="img" aria-label="Heat map of {escape(summary.title)}" width="{_WIDTH + _MARGIN + 2}" '
+        f'viewBox="{-_MARGIN} -2 {_WIDTH + _MARGIN + 2} {height + 20}" style="max-width:100%;font-size:11px">'
+        f'<image width="{_WIDTH}" height="{height}" preserveAspectRatio="none" style="image-rendering:pixelated" '
+        f'href="data:image/png;base64,{_png(pixels)}"/>'
+        f'<path class="shard-borders" d="{"".join(borders)}" stroke="#000" stroke-width="2" fill="none"/>'
+        '<g text-anchor="middle" font-weight="600" font-size="12" fill="#000" stroke="#fff" stroke-width="4" '
+        f'stroke-linejoin="round" paint-order="stroke">{"".join(names)}</g><g fill="currentColor">{"".join(ticks)}'
+        f'<text x="{_WIDTH // 2}" y="{height + 14}" text-anchor="middle">{key}</text></g></svg>'
+    )
+
+
+def render(summary: Summary) -> str:
+    table = "".join(
+        "<tr>" + "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in row) + "</tr>" for row in summary.rows()
+    )
+    return (
+        f'<div class="zeroscope-peek" style="line-height:1.5"><b>{escape(summary.title)}</b>'
+        f'<table style="margin:2px 0 6px">{table}</table>{_picture(summary) if summary.values.size else ""}</div>'
+    )

@@ -1,0 +1,274 @@
+"""`zeroscope.debug`: ranks that are paused, and the verbs that look into them and move them on."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, Unpack
+
+from numpy.typing import NDArray
+
+from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.api import peek
+from zeroscope.api.run import RunOptions, Target, follow, plan_for, screen_here
+from zeroscope.api.screen import Screen
+from zeroscope.api.trace import Trace
+from zeroscope.capture.peek import Piece
+from zeroscope.launch.messages import Answer
+from zeroscope.launch.options import LiveError
+from zeroscope.launch.progress import Progress
+from zeroscope.launch.supervisor import Stage, Supervisor
+from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
+from zeroscope.trace.run import Run
+
+STEPS = ("event", "module", "out", "step")
+_SILENT_SECONDS = 20
+"""A rank that takes longer to tell its own stack is stopped, or in code that holds the interpreter's lock."""
+Ranks = int | Iterable[int] | None
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where one rank stands."""
+
+    rank: int
+    state: str
+    """`paused`, `waiting` (in a collective), `running`, `finished`, `failed` or `gone`."""
+    reason: str
+    step: int
+    phase: str
+    stack: tuple[Frame, ...]
+    """Outermost first."""
+
+    @property
+    def site(self) -> Frame | None:
+        """The innermost frame in the user's code."""
+        return innermost_user_frame(self.stack)
+
+    def __repr__(self) -> str:
+        place = f" at {self.site.place}" if self.site else ""
+        return f"rank {self.rank} {self.state}{place}, step {self.step}" + (f": {self.reason}" if self.reason else "")
+
+
+class Live:
+    """A run that is under way. Looking at it changes nothing in it."""
+
+    def __init__(self, supervisor: Supervisor, screen: Screen, judge: Callable[[Run], Trace] = Trace) -> None:
+        self.supervisor, self._screen, self._judge = supervisor, screen, judge
+        self.give_up = threading.Event()
+        """Set from another thread, it interrupts the expression that is being evaluated."""
+        self._stuck = ""
+
+    @property
+    def paused(self) -> bool:
+        return self.supervisor.stage is Stage.PAUSED
+
+    @property
+    def trace(self) -> Trace:
+        """What has been recorded so far, and what it shows."""
+        return self._judge(self.supervisor.snapshot())
+
+    def _chosen(self, ranks: Ranks) -> list[Progress]:
+        everyone = self.supervisor.crew.ranks
+        numbers = range(len(everyone)) if ranks is None else [ranks] if isinstance(ranks, int) else list(ranks)
+        if wrong := [number for number in numbers if number not in range(len(everyone))]:
+            raise LiveError(f"there is no rank {wrong[0]!r}; this run has {ranks_text(range(len(everyone)))}")
+        return [everyone[number] for number in numbers]
+
+    def _ask(self, ranks: list[Progress], *question: Any, timeout: float | None = None) -> list[Answer]:
+        if self.supervisor.stage is Stage.OVER:
+            raise LiveError("the run is over and its ranks are gone; its `trace` remains")
+        if self.supervisor.stage not in (Stage.PAUSED, Stage.IDLE):
+            raise LiveError("the ranks are running; pause them first")
+        pausing, deadline = self.supervisor.pausing, time.monotonic() + (math.inf if timeout is None else timeout)
+        self.give_up.clear()
+        number = pausing.ask(dict.fromkeys(ranks), *question)
+        try:
+            while not (whole := pausing.answered(number, ranks, 0.1)):
+                if self.give_up.is_set() or time.monotonic() >= deadline:
+                    break
+        except KeyboardInterrupt:
+            whole = False
+        if not whole:
+            pausing.abandon(number, ranks)
+            pausing.answered(number, ranks, 2)
+        answers = pausing.collect(number)
+        if not whole:
+            self._tell_of_interruption(ranks, answers)
+        return [answers.get(rank.rank, Answer(number, error="the rank is gone")) for rank in ranks]
+
+    def _tell_of_interruption(self, ranks: list[Progress], answers: dict[int, Answer]) -> None:
+        silent = [rank.rank for rank in ranks if rank.rank not in answers and not rank.exited]
+        if stuck := [rank for rank, answer in answers.items() if answer.in_collective]:
+            self._stuck = f"an expression was interrupted inside a collective on {ranks_text(stuck)}"
+            raise LiveError(
+                f"{self._stuck}. The run cannot go on, as that collective would pair with the next one on "
+                "the other ranks. You can still look at the ranks, and stop the run."
+            )
+        if silent:
+            raise LiveError(
+                f"interrupted, with no answer from {ranks_text(silent)}. The run can go on once it answers."
+            )
+        if left := [rank for rank, answer in answers.items() if answer.abandoned]:
+            raise LiveError(f"the expression was interrupted on {ranks_text(left)}. The run can go on.")
+
+    def _values(self, ranks: list[Progress], *question: Any, timeout: float | None = None) -> list[Any]:
+        answers = self._ask(ranks, *question, timeout=timeout)
+        errors: dict[str, list[int]] = {}
+        for rank, answer in zip(ranks, answers, strict=True):
+            if answer.error:
+                errors.setdefault(answer.error, []).append(rank.rank)
+        if errors:
+            raise LiveError("; ".join(f"{ranks_text(numbers)}: {error}" for error, numbers in errors.items()))
+        return [answer.value for answer in answers]
+
+    def _present(self) -> list[Progress]:
+        return [rank for rank in self._chosen(None) if not rank.exited and not rank.stopped_since]
+
+    def where(self) -> list[Position]:
+        """Each rank's state, why it is in it, and its stack."""
+        asked = [rank for rank in self._present() if rank.running] if self.paused else []
+        stacks = dict(zip(asked, self._values(asked, "stack", timeout=_SILENT_SECONDS), strict=True)) if asked else {}
+        found = []
+        for rank in self._chosen(None):
+            state, reason = ("waiting", f"in {rank.collective}") if rank.collective else ("running", "")
+            if rank.ended is not None:
+                state, reason = (
+                    "failed" if rank.failed else "finished",
+                    rank.ended.traceback.strip().rpartition("\n")[2],
+                )
+            elif rank.exited is not None:
+                state, reason = "gone", ""
+            elif rank.paused is not None:
+                state, reason = "paused", rank.paused.reason
+            found.append(Position(rank.rank, state, reason, rank.step, str(rank.phase), stacks.get(rank, ())))
+        return found
+
+    def locals(self, rank: int = 0, frame: int | None = None) -> dict[str, str]:
+        """The variables of a frame, each in a line. `frame` indexes the stack; the default is the user's innermost."""
+        variables: dict[str, str] = self._values(self._chosen(rank), "variables", frame)[0]
+        return variables
+
+    def eval(
+        self, expression: str, ranks: Ranks = None, *, frame: int | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """An expression's value on each rank. Tensors come as NumPy arrays, and what cannot travel as a description."""
+        values = self._values(self._chosen(ranks), "value", expression, frame, False, timeout=timeout)
+        return [pickle.loads(value) for value in values]
+
+    def pull(self, name: str) -> list[Any]:
+        """Like `eval`, but a value that cannot travel is an error."""
+        return [pickle.loads(value) for value in self._values(self._chosen(None), "value", name, None, True)]
+
+    def show(self, expression: str, ranks: Ranks = None, *, frame: int | None = None) -> dict[int, str]:
+        """An expression's value, or its error, on each rank as text, with tensors summarised."""
+        chosen = self._chosen(ranks)
+        answers = self._ask(chosen, "show", expression, frame)
+        return {rank.rank: answer.error or answer.value for rank, answer in zip(chosen, answers, strict=True)}
+
+    def weights(self) -> list[tuple[str, Parameter]]:
+        """Every weight that the ranks have now, with its model's label."""
+        found = [entry for entries in self._values(self._present(), "weights") for entry in entries]
+        return list({weight.key: (model, weight) for model, weight in found}.values())
+
+    def _pieces(self, weight: Parameter, part: str, selection: tuple[range, ...], summarise: bool) -> dict[int, Piece]:
+        ranks = self._present()
+        answers = self._values(ranks, "piece", weight.key, part, selection, summarise)
+        pieces = {rank.rank: piece for rank, piece in zip(ranks, answers, strict=True) if piece is not None}
+        if not pieces:
+            raise LiveError(
+                f"{weight.name} has no {part} now. The parts are weight, grad (from backward until the step), "
+                "master, and after a step the optimizer's states, such as exp_avg"
+            )
+        return pieces
+
+    def peek(self, name: str, part: str = "weight", index: peek.Index | None = None) -> NDArray[Any]:
+        """A weight in its full shape, or its `grad`, `master` copy or an optimizer state such as `exp_avg`.
+
+        `index` takes a part of it, as in `index=np.s_[:8, 100:200]`; only that part leaves the ranks.
+        """
+        weight = peek.find(name, self.weights())
+        selection, shape = peek.select(weight.shape, index)
+        if math.prod(shape) > peek.MOST_VALUES:
+            raise LiveError(
+                f"{name} is {shape_text(shape)}, too large to fetch whole; give an `index`, or use `summary`"
+            )
+        pieces = self._pieces(weight, part, selection, False)
+        values, owners = peek.assemble(pieces, selection)
+        if (owners < 0).any():
+            absent = [rank.rank for rank in self._chosen(None) if rank.rank not in pieces]
+            raise LiveError(f"the {part} of {name} is not whole: {ranks_text(absent)} sent no shard of it")
+        return values.reshape(shape)
+
+    def summary(self, name: str, part: str = "weight", index: peek.Index | None = None) -> peek.Summary:
+        """Statistics that the ranks compute on their shards, and a heat map. It suits a weight of any size."""
+        weight = peek.find(name, self.weights())
+        selection = peek.thin_out(peek.select(weight.shape, index)[0])
+        pieces = self._pieces(weight, part, selection, True)
+        shards = {rank: (one.extent, one.statistics) for rank, one in pieces.items() if one.statistics is not None}
+        return peek.Summary(weight.name, part, weight, shards, selection, *peek.assemble(pieces, selection))
+
+    def release(self, how: str) -> None:
+        """Let the ranks go without waiting for them: `continue`, `finish`, or one of `step`'s."""
+        if self._stuck:
+            raise LiveError(f"the run cannot go on, because {self._stuck}; stop it")
+        if self.supervisor.stage in (Stage.OVER, Stage.IDLE):
+            raise LiveError("the program has ended; its `trace` remains")
+        self.supervisor.resume(how)
+
+    def _move(self, how: str) -> list[Position]:
+        self.release(how)
+        follow(self.supervisor, self._screen, on_interrupt=self.supervisor.pausing.halt)
+        return self.where()
+
+    def step(self, to: str = "event") -> list[Position]:
+        """Go on to the next `event`, into the next `module`, `out` of this one, or to the next training `step`."""
+        if to not in STEPS:
+            raise LiveError(f"step goes to one of {', '.join(STEPS)}, not {to!r}")
+        return self._move(to)
+
+    def resume(self) -> list[Position]:
+        """Go on to the next breakpoint, or the end. An interrupt pauses the ranks."""
+        return self._move("continue")
+
+    def finish(self) -> Trace:
+        """Run to the end, past all breakpoints."""
+        while self.supervisor.stage not in (Stage.OVER, Stage.IDLE):
+            self.release("finish")
+            follow(self.supervisor, self._screen)
+        return self.trace
+
+    def stop(self) -> Trace:
+        """End the ranks where they are."""
+        self.supervisor.stop()
+        follow(self.supervisor, self._screen)
+        return self.trace
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.supervisor.stop()
+
+    def __repr__(self) -> str:
+        return f"<Live: {ranks_text(range(self.supervisor.about.world_size))}, {self.supervisor.stage.name.lower()}>"
+
+
+def debug(
+    target: Target,
+    ranks: int | None = None,
+    breaks: str | Iterable[str] = ("finding", "exception"),
+    *,
+    args: Sequence[str] = (),
+    quiet: bool = False,
+    **options: Unpack[RunOptions],
+) -> Live:
+    """Start a function or a script as `run` does, and return at its first pause, or at its end if it has none."""
+    supervisor, screen = Supervisor(plan_for(target, ranks, args, breaks, options), attended=True), screen_here(quiet)
+    follow(supervisor, screen)
+    supervisor.raise_error()
+    return Live(supervisor, screen)

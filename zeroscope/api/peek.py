@@ -1,0 +1,127 @@
+"""Puts a weight together from the shards that the ranks send."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.capture.peek import Piece, Statistics
+from zeroscope.launch.options import LiveError
+from zeroscope.trace.catalog import Parameter
+
+Index = int | slice | tuple[int | slice, ...]
+MOST_VALUES = 1 << 27
+_MAP_SIDE = 128
+
+
+def find(name: str, weights: Sequence[tuple[str, Parameter]]) -> Parameter:
+    """By dotted name or its end, with `Model:` in front where two models share it."""
+    label, _, dotted = name.rpartition(":")
+    named = [(model, one, own) for model, one in weights for own in one.names if label in ("", model)]
+    exact = [entry for entry in named if entry[2] == dotted]
+    found = {one.key: (model, one) for model, one, _ in exact or [x for x in named if x[2].endswith(f".{dotted}")]}
+    if len(found) == 1:
+        return next(iter(found.values()))[1]
+    if found:
+        choices = [f"{model}:{one.name}" for model, one in found.values()]
+        raise LiveError(f"{name} fits {len(choices)} weights, such as {', '.join(choices[:4])}")
+    near = difflib.get_close_matches(dotted, [own for _, one in weights for own in one.names], 3)
+    raise LiveError(f"no weight is called {name}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
+
+
+def parse_index(text: str) -> Index:
+    """What stands between the brackets, such as `0, 8:16`."""
+    try:
+        parts = [[int(end) if end.strip() else None for end in part.split(":")] for part in text.split(",")]
+        return tuple(operator.index(ends[0]) if len(ends) == 1 else slice(*ends) for ends in parts)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise LiveError(f"{text!r} is not an index; write numbers and slices, such as `0, 8:16`") from None
+
+
+def select(shape: Sequence[int], index: Index | None) -> tuple[tuple[range, ...], tuple[int, ...]]:
+    """The indices along each axis, and the shape of the result."""
+    parts = () if index is None else index if isinstance(index, tuple) else (index,)
+    if len(parts) > len(shape):
+        raise LiveError(f"{len(parts)} indices are too many for the shape {shape_text(shape)}")
+    selection, result = [], []
+    for size, part in zip(shape, [*parts, *[slice(None)] * len(shape)], strict=False):
+        try:
+            chosen = range(size)[part if isinstance(part, slice) else operator.index(part)]
+        except (IndexError, TypeError, ValueError):
+            raise LiveError(f"{part!r} does not index an axis of length {size}") from None
+        selection.append(chosen if isinstance(chosen, range) else range(chosen, chosen + 1))
+        result += [len(chosen)] if isinstance(chosen, range) else []
+    return tuple(selection), tuple(result)
+
+
+def thin_out(selection: tuple[range, ...]) -> tuple[range, ...]:
+    """Few enough indices for a heat map, spread evenly."""
+    sides = [_MAP_SIDE] + [max(round(_MAP_SIDE ** (1 / max(len(selection) - 1, 1))), 2)] * (len(selection) - 1)
+    sides = [_MAP_SIDE * 4] if len(selection) == 1 else sides
+    return tuple(axis[:: math.ceil(len(axis) / side) or 1] for axis, side in zip(selection, sides, strict=False))
+
+
+def assemble(pieces: Mapping[int, Piece], selection: tuple[range, ...]) -> tuple[NDArray[Any], NDArray[np.int16]]:
+    """The values, and for each the lowest rank that holds it, or -1."""
+    shape = tuple(map(len, selection))
+    values = np.zeros(shape, np.result_type(*(piece.values.dtype for piece in pieces.values())))
+    owners = np.full(shape, -1, np.int16)
+    for rank, piece in sorted(pieces.items(), reverse=True):
+        for whole, own in ((values, piece.values), (owners, rank)):
+            if piece.flat is not None:
+                whole.reshape(-1)[piece.flat] = own
+            else:
+                whole[np.ix_(*piece.axes)] = own
+    return values, owners
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A weight at a glance. The statistics cover all of it; `values` is an even sample when it is large."""
+
+    name: str
+    part: str
+    weight: Parameter
+    shards: dict[int, tuple[str, Statistics]]
+    """For each rank, the part that it keeps and its statistics."""
+    selection: tuple[range, ...]
+    values: NDArray[Any]
+    owners: NDArray[np.int16]
+
+    @property
+    def statistics(self) -> Statistics:
+        distinct = dict(self.shards[rank] for rank in sorted(self.shards, reverse=True))
+        return sum(distinct.values(), Statistics())
+
+    @property
+    def title(self) -> str:
+        what = self.name if self.part == "weight" else f"{self.part} of {self.name}"
+        return f"{what} {shape_text(self.weight.shape)}"
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Who, which part, and its statistics: the whole first, then each set of ranks that keep the same."""
+        holders: dict[tuple[str, Statistics], list[int]] = {}
+        for rank, shard in sorted(self.shards.items()):
+            holders.setdefault(shard, []).append(rank)
+        whole = self.statistics
+        missing = "" if whole.count == self.weight.numel else f" of {self.weight.numel:,}"
+        shards = [(ranks_text(ranks), extent, str(numbers)) for (extent, numbers), ranks in holders.items()]
+        return [("whole", f"{whole.count:,}{missing} elements", str(whole)), *shards]
+
+    def __repr__(self) -> str:
+        rows = self.rows()
+        first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+        return "\n".join([self.title, *(f"  {who:<{first}}  {part:<{second}}  {text}" for who, part, text in rows)])
+
+    def _repr_html_(self) -> str:
+        from zeroscope.api.heat_map import render
+
+        return render(self)

@@ -1,0 +1,110 @@
+"""`zeroscope.run`: from a function or a script to a `Trace`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from zeroscope.api import shell
+from zeroscope.api.screen import Screen, Terminal
+from zeroscope.api.trace import Trace
+from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.plan import Plan, make_plan
+from zeroscope.launch.program import Function, Program, Script
+from zeroscope.launch.supervisor import Supervisor
+from zeroscope.trace.file import write_atomically
+
+Target = Callable[[], object] | str | os.PathLike[str]
+
+
+class RunOptions(TypedDict, total=False):
+    device: str
+    timeout: float | None
+    hang_after: float | None
+    keep_going: bool
+    strict: bool
+    ignore: str | Iterable[str]
+    checksums: bool
+    cold: bool
+
+
+def _program(target: Target, arguments: Sequence[str]) -> Program:
+    if isinstance(arguments, str):
+        raise LaunchError(f"args is a list of words, such as {arguments.split()!r}")
+    words = tuple(map(str, arguments))
+    if isinstance(target, str | os.PathLike):
+        return Script(os.path.expanduser(target), words)
+    if not callable(target):
+        raise LaunchError(f"give a function or the path of a script to run, not a {type(target).__name__}")
+    from zeroscope.launch import shipping
+
+    name = getattr(target, "__name__", type(target).__name__)
+    with shipping.by_value_unless_importable(target):
+        parcel, _ = shipping.pack({name: target}, vars(sys.modules["__main__"]), shell.cell_name)
+    file = getattr(getattr(target, "__code__", None), "co_filename", "")
+    return Function(name, parcel, words, shell.cell_name(file) or file)
+
+
+def plan_for(
+    target: Target, ranks: int | None, arguments: Sequence[str], breaks: str | Iterable[str], given: RunOptions
+) -> Plan:
+    if unknown := sorted(given.keys() - RunOptions.__optional_keys__):
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(RunOptions.__annotations__)}")
+    lists = {"ignore": given.get("ignore", ()), "breaks": breaks}
+    tuples = {name: (specs,) if isinstance(specs, str) else tuple(specs) for name, specs in lists.items()}
+    return make_plan(_program(target, arguments), Options(ranks, **{**given, **tuples}))  # type: ignore[arg-type]
+
+
+def screen_here(quiet: bool = False, chatter: bool = False) -> Screen:
+    if not quiet and shell.in_notebook():
+        from zeroscope.api.cell_screen import CellScreen
+
+        return CellScreen(chatter)
+    return Screen() if quiet else Terminal(chatter)
+
+
+def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], None] | None = None) -> None:
+    """Show a run until its ranks are at rest. An interrupt ends them, and what they recorded is kept."""
+    while True:
+        try:
+            at_rest = supervisor.wait(0.1)
+            screen.update(*supervisor.news())
+            if at_rest:
+                screen.rest(supervisor.output())
+                return
+        except KeyboardInterrupt:
+            (on_interrupt or supervisor.interrupt)()
+            on_interrupt = None
+        except BaseException:
+            supervisor.interrupt()
+            raise
+
+
+def write(trace: Trace, path: Path) -> None:
+    """What `-o` does."""
+    if path.suffix.lower() == ".html":
+        write_atomically(path, trace.report("html").encode(errors="backslashreplace"))
+    else:
+        trace.save(path)
+
+
+def run(
+    target: Target,
+    ranks: int | None = None,
+    *,
+    args: Sequence[str] = (),
+    quiet: bool = False,
+    **options: Unpack[RunOptions],
+) -> Trace:
+    """Run a function or a script on every rank, and return what happened.
+
+    A program that fails, hangs or is interrupted still gives a `Trace`; see its `verdict.failed` and `findings`.
+    The keywords are the options of `zeroscope run`. `args` becomes `sys.argv[1:]`. With `quiet`, nothing is
+    shown, and the output is in `trace.run.output`.
+    """
+    supervisor = Supervisor(plan_for(target, ranks, args, (), options))
+    follow(supervisor, screen_here(quiet))
+    return Trace(supervisor.snapshot())

@@ -1,0 +1,132 @@
+"""Ranks that keep their variables from one cell to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from zeroscope.analysis.words import counted
+from zeroscope.api import shell
+from zeroscope.api.live import Live
+from zeroscope.api.screen import Screen
+from zeroscope.api.trace import Trace
+from zeroscope.launch.cells import make_cell
+from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.plan import make_plan
+from zeroscope.launch.supervisor import Stage, Supervisor
+from zeroscope.trace.run import Ending, Run
+from zeroscope.trace.verdict import Finding, Severity
+
+_REASONS = {
+    Ending.DEADLOCK: "they were deadlocked",
+    Ending.HANG: "they made no progress for as long as --hang-after allows",
+    Ending.TIMEOUT: "a cell ran for longer than --timeout allows",
+    Ending.INTERRUPTED: "they were interrupted",
+}
+_FIXED = {
+    "ranks": "-n",
+    "device": "--device",
+    "keep_going": "--keep-going",
+    "checksums": "--checksums",
+    "cold": "--cold",
+}
+"""The options that are settled when the ranks start."""
+
+
+def _identity(finding: Finding) -> Hashable:
+    return finding.kind, finding.site, finding.parameters
+
+
+class Session:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cells = 0
+        self._supervisor: Supervisor | None = None
+        self._first = Options()
+        self._sent: dict[str, Any] = {}
+        self._own: set[str] = set()
+        self._earlier: set[Hashable] = set()
+        self._latest: set[Hashable] = set()
+
+    @property
+    def live(self) -> Live:
+        assert self._supervisor is not None
+        return Live(self._supervisor, Screen(), self.judge)
+
+    def loss(self) -> str:
+        """Why the ranks are gone; empty while they are there."""
+        if self._supervisor is None or self._supervisor.stage is not Stage.OVER:
+            return ""
+        try:
+            run = self._supervisor.snapshot()
+        except LaunchError as error:
+            return str(error)
+        if run.about.ending in _REASONS:
+            return _REASONS[run.about.ending]
+        for rank in self._supervisor.crew.ranks:
+            left = self._supervisor.crew.exit(rank)
+            if left is not None and rank.exited and not left.by_launcher and not rank.leaving_since:
+                return f"rank {rank.rank} was lost to {left.signal or f'an exit with status {left.status}'}"
+        return "some raised an exception while the others waited for them in a collective"
+
+    def describe(self) -> str:
+        assert self._supervisor is not None
+        about = self._supervisor.about
+        state = f"gone, because {loss}" if (loss := self.loss()) else self._supervisor.stage.name.lower()
+        return f"{counted(about.world_size, 'rank')} on {about.device}, {counted(self.cells, 'cell')}, {state}"
+
+    def _check(self, options: Options) -> None:
+        assert self._supervisor is not None
+        if loss := self.loss():
+            raise LaunchError(
+                f"the ranks of session {self.name} are gone, because {loss}. "
+                f"Run `%zeroscope stop {self.name}`, then the session's cells again."
+            )
+        if self._supervisor.stage is not Stage.IDLE:
+            raise LaunchError(f"session {self.name} is still in an earlier cell; let that finish, or stop it")
+        for field, flag in _FIXED.items():
+            if getattr(options, field) not in (getattr(Options(), field), getattr(self._first, field)):
+                raise LaunchError(f"session {self.name} was started with another {flag}; stop it to change that")
+
+    def start_cell(
+        self, name: str, text: str, namespace: dict[str, Any], hidden: set[str], options: Options
+    ) -> Supervisor:
+        """The ranks keep what they bound or were sent. A name is sent again only once the notebook rebinds it."""
+        if self._supervisor is not None:
+            self._check(options)
+            options = replace(options, **{field: getattr(self._first, field) for field in _FIXED})
+        unchanged = {one for one, value in self._sent.items() if one in namespace and namespace[one] is value}
+        cell, sent, bound = make_cell(name, text, namespace, shell.cell_name, hidden | unchanged | self._own)
+        plan = make_plan(replace(cell, first=self._supervisor is None), options)
+        if self._supervisor is None:
+            self._supervisor = Supervisor(plan, attended=True, session=True)
+            self._first = replace(options, ranks=plan.placement.ranks)
+        else:
+            self._supervisor.go_on(plan)
+        self._sent |= sent
+        self._own |= bound
+        self._earlier |= self._latest
+        self.cells += 1
+        return self._supervisor
+
+    def judge(self, run: Run) -> Trace:
+        """The latest cell's trace, without the findings that earlier cells reported and it did not repeat."""
+        assert self._supervisor is not None
+        verdict, starts = Trace(run).verdict, self._supervisor.first_positions
+        self._latest = set(map(_identity, verdict.findings))
+        findings = tuple(
+            finding
+            for finding in verdict.findings
+            if _identity(finding) not in self._earlier
+            or any(moment.position >= starts.get(moment.rank, 0) for moment in finding.moments)
+        )
+        failing = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
+        failed = run.about.ending is not Ending.FINISHED or any(one.severity in failing for one in findings)
+        return Trace(run, structs.replace(verdict, findings=findings, failed=verdict.failed and failed))
+
+    def stop(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.stop()

@@ -1,0 +1,64 @@
+"""The `zeroscope` command. Each verb is a module, loaded only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from zeroscope.trace.version import __version__
+
+VERBS = {
+    "run": "run a script on several ranks of this machine, and report what went wrong",
+    "record": "run a script as one rank under any launcher, and record it",
+    "report": "render a trace",
+    "compare": "tell how two runs differ",
+    "explain": "describe a kind of finding, with wrong and right code",
+    "demo": "run a small faulty program, and show its report",
+    "doctor": "check this installation",
+}
+
+
+def _parser(chosen: str | None) -> ArgumentParser:
+    parser = ArgumentParser("zeroscope", description="The debugger for sharded PyTorch training.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"zeroscope {__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    for verb, summary in VERBS.items():
+        one = verbs.add_parser(verb, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        if verb == chosen:
+            importlib.import_module(f"zeroscope.cli.{verb}").configure(one)
+    return parser
+
+
+def _explain(error: Exception) -> str | None:
+    """One line for an error that is the user's to mend; None for a fault of ours."""
+    from zeroscope.launch.options import LaunchError
+    from zeroscope.report.terminal import visible
+    from zeroscope.trace.limits import TraceError
+
+    if isinstance(error, OSError) and error.filename:
+        return visible(f"{error.filename}: {error.strerror}")
+    return visible(str(error)) if isinstance(error, LaunchError | TraceError | OSError) else None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # The `deepspeed` launcher puts this before the module's own arguments.
+    launcher_words = (words.pop(0),) if words and words[0].startswith(("--local_rank=", "--local-rank=")) else ()
+    arguments = _parser(words[0] if words else None).parse_args(words or ["--help"])
+    arguments.launcher_words = launcher_words
+    try:
+        status: int = importlib.import_module(f"zeroscope.cli.{arguments.verb}").execute(arguments)
+    except KeyboardInterrupt:
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if (line := _explain(error)) is None:
+            raise
+        print(f"zeroscope: error: {line}", file=sys.stderr)
+        return 2
+    return status

@@ -1,0 +1,39 @@
+"""`zeroscope demo`: run one of the faulty programs that ship with the package, and write its page."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from zeroscope.api.options import add_run_options, output_from
+from zeroscope.demos import DEMOS
+
+
+def configure(parser: ArgumentParser) -> None:
+    listing = "; ".join(f"{name}: {summary}" for name, (_, summary) in DEMOS.items())
+    parser.add_argument("name", nargs="?", default=next(iter(DEMOS)), choices=DEMOS, metavar="NAME", help=listing)
+    add_run_options(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    import contextlib
+    import tempfile
+    from importlib import resources
+    from pathlib import Path
+
+    from zeroscope.cli.report import show
+    from zeroscope.cli.run import launch
+    from zeroscope.launch.program import Script
+
+    kind, summary = DEMOS[arguments.name]
+    file = f"{arguments.name.replace('-', '_')}.py"
+    arguments.ranks = arguments.ranks or 2
+    arguments.output = arguments.output or f"zeroscope-{arguments.name}.html"
+    output = output_from(arguments)
+    show(f"Demo {arguments.name}: {summary}.\n")
+    # A copy, so that the report names it as it would a user's script, not by a path into this package.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path(file).write_bytes(resources.files("zeroscope.demos").joinpath(file).read_bytes())
+        trace = launch(Script(file), arguments, output)
+    others = ", ".join(name for name in DEMOS if name != arguments.name)
+    show(f"\nWrote {output}\nOther demos: {others}\n")
+    return 0 if any(finding.kind == kind for finding in trace.findings) else 1

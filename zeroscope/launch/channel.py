@@ -1,0 +1,80 @@
+"""Messages between the launcher and its own processes, over socket pairs that only they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+_LENGTH = struct.Struct("<Q")
+_BATCH = 200
+"""The kernel passes at most 253 descriptors in one message."""
+
+
+class Channel:
+    """One end of a socket pair. It has no name in any namespace, so no other process can connect to it."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.set_inheritable(False)
+        end.settimeout(None)
+        self.socket = end
+        self.open = True
+        self.descriptors: list[int] = []
+        """Those that have arrived; the receiver takes them out."""
+        self._buffer = bytearray()
+        self._sending = threading.Lock()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """A message to a process that has gone is dropped: its end is learnt from `receive` or its exit."""
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data, sent = _LENGTH.pack(len(data)) + data, 0
+        with self._sending, contextlib.suppress(OSError):
+            for start in range(0, len(descriptors), _BATCH):
+                sent += socket.send_fds(self.socket, [data[sent : sent + 1]], descriptors[start : start + _BATCH])
+            self.socket.sendall(memoryview(data)[sent:])
+
+    def _read(self) -> None:
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 18, _BATCH)
+        except OSError:
+            data, descriptors = b"", []
+        self._buffer += data
+        self.descriptors += descriptors
+        self.open = bool(data)
+
+    def _whole(self) -> bool:
+        return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._end()
+
+    def _end(self) -> int:
+        return _LENGTH.size + int(_LENGTH.unpack_from(self._buffer)[0])
+
+    def _take(self) -> Any:
+        end = self._end()
+        data = self._buffer[_LENGTH.size : end]
+        del self._buffer[:end]
+        return pickle.loads(data)
+
+    def receive(self) -> Any:
+        """Wait for the next message; None when the other end has closed."""
+        while self.open and not self._whole():
+            self._read()
+        return self._take() if self._whole() else None
+
+    def drain(self) -> list[Any]:
+        """Read once from a socket that is ready, and return the messages that are whole by then."""
+        self._read()
+        messages = []
+        while self._whole():
+            messages.append(self._take())
+        return messages
+
+    def close(self) -> None:
+        self.open = False
+        self.socket.close()

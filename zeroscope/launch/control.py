@@ -1,0 +1,81 @@
+"""Inside a rank: the thread that listens to the launcher, and the threads that answer its questions."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import queue
+import sys
+import threading
+import traceback
+
+from zeroscope.capture.session import Capture
+from zeroscope.launch.channel import Channel
+from zeroscope.launch.debugger import Debugger
+from zeroscope.launch.messages import Abandon, Answer, Ask, Execute, Halt, Resume
+from zeroscope.launch.questions import Frames, Questions
+
+_COLLECTIVE_CODE = tuple(
+    f"{os.sep}{path}" for path in ("torch/distributed/", "deepspeed/comm/", "deepspeed/runtime/zero/")
+)
+
+
+class Control:
+    """Questions get threads of their own: a rank that waits in a collective can still answer, and one that
+    blocks can be left behind without taking the program with it."""
+
+    def __init__(self, channel: Channel, capture: Capture, debugger: Debugger) -> None:
+        self._channel, self._capture, self._debugger = channel, capture, debugger
+        self._questions = Questions(capture, self._frames)
+        self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._answering: dict[int, threading.Thread] = {}
+        self._idle = True
+        threading.Thread(target=self._listen, name="zeroscope control", daemon=True).start()
+
+    def next_order(self) -> Execute | None:
+        """Wait for a program to run; None when it is time to leave."""
+        self._idle = True
+        order = self._orders.get()
+        self._idle = False
+        return order if isinstance(order, Execute) else None
+
+    def _frames(self) -> Frames:
+        return [] if self._idle else self._debugger.frames()
+
+    def _listen(self) -> None:
+        while (message := self._channel.receive()) is not None:
+            if isinstance(message, Halt):
+                self._debugger.halt()
+            elif isinstance(message, Resume):
+                self._debugger.resume(message)
+            elif isinstance(message, Ask):
+                thread = threading.Thread(target=self._answer, args=(message,), name="zeroscope question", daemon=True)
+                self._answering[message.number] = thread
+                thread.start()
+            elif isinstance(message, Abandon):
+                self._abandon(message.number)
+            else:
+                self._orders.put(message)
+        self._orders.put(None)
+
+    def _answer(self, ask: Ask) -> None:
+        try:
+            torch = sys.modules.get("torch")
+            if hasattr(torch, "cuda") and torch is not None and torch.cuda.is_initialized():
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            with self._capture.looking():
+                answer = Answer(ask.number, getattr(self._questions, ask.question)(*ask.arguments))
+        except BaseException as error:
+            answer = Answer(ask.number, error=f"{type(error).__name__}: {error}")
+        if self._answering.pop(ask.number, None) is not None:
+            self._channel.send(answer)
+
+    def _abandon(self, number: int) -> None:
+        thread = self._answering.pop(number, None)
+        if thread is None or thread.ident is None or (frame := sys._current_frames().get(thread.ident)) is None:
+            return
+        files = [one.f_code.co_filename for one, _ in traceback.walk_stack(frame)]
+        in_collective = any(part in file for file in files for part in _COLLECTIVE_CODE)
+        # It takes effect when the thread next runs Python, which a blocked one may never do.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+        self._channel.send(Answer(number, abandoned=True, in_collective=in_collective))

@@ -1,0 +1,156 @@
+"""One run's counterpart of torchrun's agent: it starts the ranks, hosts their store and tells how they end.
+
+It ends them, and removes the run's folder, as soon as the launcher says so or is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import traceback
+from collections.abc import Container
+from dataclasses import replace
+
+import psutil
+
+from zeroscope.launch.channel import Channel
+from zeroscope.launch.environment import LOOPBACK, rank_environment
+from zeroscope.launch.interpreter import spawn
+from zeroscope.launch.messages import Exited, Job, Started, Stopped
+from zeroscope.launch.options import LaunchError
+
+
+def _fork_rank(job: Job, own: list[int], others: list[int]) -> int:
+    keeper = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        from zeroscope.launch import rank
+
+        os.setsid()
+        for descriptor in others:
+            os.close(descriptor)
+        rank.reseed()
+        rank.serve(job, own, keeper)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class _Ranks:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.pids: list[int] = []
+        self.alive: dict[int, int] = {}
+        self.interpreters: list[object] = []
+        """Kept so that `subprocess` does not reap them behind our back."""
+
+    def start(self, job: Job, descriptors: list[int], listener: socket.socket, warm: bool) -> None:
+        stdin, *rest = descriptors
+        about = job.about
+        for rank in range(about.world_size):
+            own, rest = rest[:3], rest[3:]
+            added = rank_environment(rank, about.world_size, listener.getsockname()[1], about.run_id)
+            own_job = replace(job, environment=job.environment | added)
+            if warm:
+                pid = _fork_rank(own_job, [stdin, *own], [*rest, listener.fileno(), self.channel.fileno()])
+            else:
+                process, channel = spawn("rank", own_job.environment, None)
+                channel.send((own_job, os.getpid()), [stdin, *own])
+                channel.close()
+                self.interpreters.append(process)
+                pid = process.pid
+            self.pids.append(pid)
+            self.alive[pid] = rank
+            for descriptor in own:
+                os.close(descriptor)
+
+    def reap(self) -> None:
+        for pid, rank in list(self.alive.items()):
+            found, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if found and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+                self.channel.send(Stopped(rank, os.WIFSTOPPED(status)))
+            elif found:
+                del self.alive[pid]
+                # Its data loader's workers and the like would otherwise stay behind.
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                self.channel.send(Exited(rank, os.waitstatus_to_exitcode(status)))
+
+    def end(self, ranks: Container[int] | None = None) -> None:
+        self.reap()
+        chosen = [pid for pid, rank in self.alive.items() if ranks is None or rank in ranks]
+        # All are frozen first, so that none records the death of another as an error of its own.
+        for pid in chosen:
+            os.kill(pid, signal.SIGSTOP)
+        for pid in chosen:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        child.kill()
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
+        for pid in chosen:
+            rank = self.alive.pop(pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            self.channel.send(Exited(rank, code, killed=code == -signal.SIGKILL))
+
+
+def _host_store(listener: socket.socket) -> object:
+    from torch.distributed import TCPStore
+
+    port = listener.getsockname()[1]
+    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def keep(job: Job, descriptors: list[int], warm: bool) -> None:
+    channel = Channel(socket.socket(fileno=descriptors[0]))
+    ranks = _Ranks(channel)
+    try:
+        launcher = psutil.Process(job.launcher)
+        # The port is ours from here on, so two runs cannot race for it; ranks that come early queue on it.
+        listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        ranks.start(job, descriptors[1:], listener, warm)
+        channel.send(Started(tuple(ranks.pids)))
+        woken, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Only now, as the store has a thread and the ranks had to be forked without one.
+        _store = _host_store(listener)
+        # A process that the launcher forked holds its end of the channel too, so the channel may not close.
+        while channel.open and _is_alive(launcher):
+            ranks.reap()
+            ready = select.select([channel, woken], [], [], 0.5)[0]
+            if woken in ready:
+                woken.recv(4096)
+            for order in channel.drain() if channel in ready else ():
+                ranks.end(order.ranks)
+    except Exception as error:
+        channel.send(LaunchError(f"the ranks could not be started: {type(error).__name__}: {error}"))
+    finally:
+        ranks.end()
+        shutil.rmtree(job.folder, ignore_errors=True)
+
+
+def main(descriptor: int) -> None:
+    """A cold run's keeper, in an interpreter of its own."""
+    channel = Channel(socket.socket(fileno=descriptor))
+    job = channel.receive()
+    channel.close()
+    keep(job, channel.descriptors, warm=False)
+    os._exit(0)

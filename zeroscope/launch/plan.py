@@ -1,0 +1,43 @@
+"""All that can be settled about a run before any process starts."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
+from zeroscope.launch.messages import Needs
+from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.program import Cell, Function, Program, Script
+from zeroscope.launch.survey import survey
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    options: Options
+    placement: Placement
+    environment: dict[str, str]
+    needs: Needs
+
+    @property
+    def command(self) -> str:
+        """What reproduces the run."""
+        options = self.options.words(self.placement.ranks)
+        if isinstance(self.program, Cell):
+            return f"%%zeroscope {options}"
+        if isinstance(self.program, Function):
+            return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks})"
+        return f"zeroscope run {options} {self.program.words}"
+
+
+def make_plan(program: Program, options: Options) -> Plan:
+    if os.name != "posix":
+        raise LaunchError("ranks can be started on Linux and macOS only; on Windows, use WSL")
+    if isinstance(program, Script):
+        try:
+            open(program.path, "rb").close()
+        except (OSError, ValueError) as error:
+            raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
+    placement = place(options, count_gpus())
+    return Plan(program, options, placement, shared_environment(placement), survey(program))

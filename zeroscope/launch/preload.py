@@ -1,0 +1,162 @@
+"""The imports that a warm parent has made, and whether a rank forked from it would behave like a new process."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib.util
+import os
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from typing import Any
+
+from zeroscope.launch.environment import PER_RANK
+from zeroscope.launch.messages import Needs, Refusal
+
+LIBRARIES = frozenset(
+    {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}
+)
+"""Importing these changes nothing for a program that does not use them. Any other library might patch
+its neighbours, so the parent holds it only where one of these imports it."""
+
+_READ_BY_C = (
+    "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "DNNL_", "ONEDNN_", "TORCH_", "PYTORCH_", "GLOG_",
+    "CUDA_", "HIP_", "TQDM_",
+)  # fmt: skip
+"""Variables that torch's import reads where `os.environ` does not see it."""
+
+
+@contextlib.contextmanager
+def _reading(names: set[str]) -> Iterator[None]:
+    """Collect the variables that are asked for by name."""
+    plain: Any = type(os.environ)
+
+    class Watched(plain):
+        copying = 0
+
+        def __iter__(self) -> Iterator[str]:
+            self.copying += 1
+            try:
+                yield from super().__iter__()
+            finally:
+                self.copying -= 1
+
+        def __getitem__(self, name: str) -> Any:
+            if not self.copying:
+                names.add(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Watched
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
+
+
+def _random_state() -> bytes:
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    generators = [numpy and numpy.get_state(), torch and torch.get_rng_state().numpy()]
+    return pickle.dumps([random.getstate(), *generators])
+
+
+def _modified(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+class Preloaded:
+    def __init__(self) -> None:
+        self._reads: dict[str, set[str]] = {}
+        """The variables that each import read."""
+        self._spoiled: Refusal | None = None
+        # A folder on the path changes when a package is installed into it.
+        self._files = {folder: _modified(folder) for folder in sys.path if folder.endswith("-packages")}
+        self._seen: set[str] = set()
+
+    def _eligible(self, wanted: str) -> bool:
+        package = wanted.partition(":")[0].partition(".")[0]
+        if wanted in self._reads or wanted in sys.modules or package == "__main__":
+            return False
+        return package in sys.modules or (package in LIBRARIES and importlib.util.find_spec(package) is not None)
+
+    def load(self, imports: Iterable[str]) -> None:
+        gc.disable()
+        for wanted in imports:
+            if self._spoiled is None and self._eligible(wanted):
+                self._load(wanted)
+        # Collections in the ranks then pass over these objects, and do not copy the pages that hold them.
+        gc.freeze()
+        gc.enable()
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            # Not by attribute: lazy modules import on any access.
+            with contextlib.suppress(AttributeError):
+                if file := object.__getattribute__(sys.modules[name], "__dict__").get("__file__"):
+                    self._files.setdefault(file, _modified(file))
+
+    def _load(self, wanted: str) -> None:
+        module, _, name = wanted.partition(":")
+        reads = self._reads[wanted] = set()
+        before, problem = _random_state(), ""
+        try:
+            with _reading(reads):
+                __import__(module, fromlist=[name] if name else [])
+        except ModuleNotFoundError as error:
+            problem = "" if f"{module}.".startswith(f"{error.name}.") else "fails"
+        except BaseException:
+            problem = "fails"
+        if reads & PER_RANK:
+            problem = f"reads {min(reads & PER_RANK)}"
+        elif threading.active_count() > 1:
+            problem = "starts a thread"
+        elif wanted not in ("torch", "numpy.random") and before != _random_state():
+            problem = "draws random numbers"
+        if problem:
+            self._spoiled = Refusal(f"importing {module} {problem}", spoiled=True, culprit=wanted)
+
+    def outdated(self) -> Refusal | None:
+        edited = next((file for file, time in self._files.items() if _modified(file) != time), None)
+        return Refusal(f"{edited} has changed", spoiled=True) if edited else self._spoiled
+
+    def objection(self, needs: Needs, device: str) -> Refusal | None:
+        if self._spoiled is not None:
+            return self._spoiled
+        for name, earlier in needs.later_settings.items():
+            readers = [wanted for wanted, reads in self._reads.items() if name in reads]
+            readers += ["torch"] if name.startswith(_READ_BY_C) else []
+            if late := [wanted for wanted in readers if wanted not in earlier]:
+                return Refusal(f"the program sets {name}, which importing {late[0].partition(':')[0]} reads")
+        if hidden := self._shadowed(needs.search_path):
+            return Refusal(f"{hidden} takes the name of an installed module")
+        if device == "cuda" and not _cuda_survives_fork():
+            return Refusal("importing the libraries initialised CUDA")
+        return None
+
+    def _shadowed(self, folders: Iterable[str]) -> str | None:
+        for folder in folders:
+            if folder in sys.path or not os.path.isdir(folder) or not os.access(folder, os.R_OK):
+                continue
+            names = {entry.removesuffix(".py") for entry in os.listdir(folder)} - {"__main__", "zeroscope"}
+            for name in sorted(names & sys.modules.keys()):
+                spec = PathFinder.find_spec(name, [folder])
+                if spec is not None and spec.origin is not None:
+                    return os.path.relpath(spec.origin, folder)
+        return None
+
+
+def _cuda_survives_fork() -> bool:
+    """A child has to try: a library can load the driver without torch knowing."""
+    child = os.fork()
+    if child == 0:
+        try:
+            sys.modules["torch"].cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0

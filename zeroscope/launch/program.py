@@ -1,0 +1,142 @@
+"""What a rank runs, and running it as `python` would: a script, a module, a notebook cell or a function."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib.machinery
+import linecache
+import os
+import runpy
+import shlex
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+_replaced: list[types.ModuleType] = []
+"""Earlier `__main__` modules, whose frames are still running."""
+
+
+def new_main() -> dict[str, Any]:
+    """Install an empty `__main__` and return its namespace."""
+    _replaced.append(sys.modules["__main__"])
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    return vars(main)
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def words(self) -> str:
+        return shlex.join([self.path, *self.arguments])
+
+    def search_path(self) -> list[str]:
+        """The folders that come before the interpreter's own on `sys.path`."""
+        return [os.path.dirname(os.path.realpath(self.path))]
+
+    def execute(self) -> None:
+        path = os.path.abspath(self.path)
+        sys.argv = [self.path, *self.arguments]
+        sys.path[:0] = self.search_path()
+        namespace = new_main()
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        namespace.update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def words(self) -> str:
+        return shlex.join(["-m", self.name, *self.arguments])
+
+    def search_path(self) -> list[str]:
+        return [os.getcwd()]
+
+    def execute(self) -> None:
+        sys.argv = ["-m", *self.arguments]
+        sys.path[:0] = self.search_path()
+        new_main()
+        # What `python -m` itself calls. `run_module` would take `__main__` away again before exit handlers run.
+        runpy._run_module_as_main(self.name)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Names and values from the process that launches, as `shipping` packed them."""
+
+    data: bytes = b""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text of the cells that its code comes from."""
+    outline: str = ""
+    """Its imports and functions as source text, for the warm start to survey."""
+    path: tuple[str, ...] = ()
+    """The launching process's `sys.path`."""
+
+    def unpack(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """The values. Functions that lived in the sender's namespace now live in `namespace`."""
+        sys.argv = sys.argv[:1]
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        for name, text in self.sources.items():
+            # An entry without a modification time is never dropped from the cache.
+            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+        if not self.data:
+            return {}
+        from zeroscope.launch.shipping import unpack
+
+        return unpack(self.data, namespace)
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    """`<cell N>`; its text is among the parcel's sources."""
+    parcel: Parcel
+    first: bool = True
+    """False for the later cells of a session, which go on in the first one's namespace."""
+
+    def search_path(self) -> list[str]:
+        return list(self.parcel.path)
+
+    def execute(self) -> object:
+        """Returns the value of a final expression, which a notebook would show."""
+        namespace = new_main() if self.first else vars(sys.modules["__main__"])
+        namespace.update(self.parcel.unpack(namespace))
+        text = self.parcel.sources[self.name]
+        tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
+        last = tree.body[-1] if tree.body and not text.rstrip().endswith(";") else None
+        if isinstance(last, ast.Expr):
+            tree.body.pop()
+        exec(compile(tree, self.name, "exec", dont_inherit=True), namespace)
+        if isinstance(last, ast.Expr):
+            return eval(compile(ast.Expression(last.value), self.name, "eval", dont_inherit=True), namespace)
+        return None
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parcel: Parcel
+    arguments: tuple[str, ...] = ()
+    file: str = ""
+
+    def search_path(self) -> list[str]:
+        return list(self.parcel.path)
+
+    def execute(self) -> None:
+        function: Callable[[], object] = self.parcel.unpack(new_main())[self.name]
+        sys.argv += self.arguments
+        function()
+
+
+Program = Script | Module | Cell | Function

@@ -1,0 +1,135 @@
+"""A rank's entry point: it joins capture, the shims and the debugger to the user's program."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from zeroscope.capture.patches import Patches
+from zeroscope.capture.session import Capture, UnsupportedVersion
+from zeroscope.capture.stacks import is_ours
+from zeroscope.launch import departure, shims
+from zeroscope.launch.channel import Channel
+from zeroscope.launch.control import Control
+from zeroscope.launch.debugger import Debugger
+from zeroscope.launch.messages import Ended, Job, Leave
+from zeroscope.launch.options import LaunchError
+from zeroscope.launch.program import Program
+
+_PR_SET_PDEATHSIG = 1
+
+
+def reseed() -> None:
+    """Give a forked rank the unpredictable seeds of a new process. `random` does so by itself."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _die_with(keeper: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != keeper:
+        os._exit(1)
+
+
+def _traceback_text(error: BaseException) -> str:
+    whole = traceback.TracebackException.from_exception(error)
+    pending = [whole]
+    while pending:
+        one = pending.pop()
+        one.stack[:] = [frame for frame in one.stack if not is_ours(frame.filename)]
+        pending += filter(None, [one.__cause__, one.__context__])
+    return "".join(whole.format())
+
+
+def _execute(program: Program, capture: Capture) -> BaseException | None:
+    try:
+        value = program.execute()
+        if value is not None:
+            with capture.looking():
+                print(repr(value))
+    except BaseException as error:
+        return error
+    return None
+
+
+def _outcome(error: BaseException | None) -> tuple[int, str]:
+    """The exit status and the last words, as the interpreter would give them."""
+    if not isinstance(error, SystemExit):
+        return (0, "") if error is None else (1, _traceback_text(error))
+    if error.code is None or isinstance(error.code, int):
+        return (error.code or 0) & 0xFF, ""
+    return 1, f"{error.code}\n"
+
+
+def _loaded_since(known: set[str]) -> tuple[str, ...]:
+    names = []
+    for name in [name for name in list(sys.modules) if name not in known]:
+        known.add(name)
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if spec is not None and spec.name == name and spec.has_location:
+            names.append(name)
+    return tuple(names)
+
+
+def serve(job: Job, descriptors: list[int], keeper: int) -> NoReturn:
+    _die_with(keeper)
+    *standard, last = descriptors
+    for number, descriptor in enumerate(standard):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    channel = Channel(socket.socket(fileno=last))
+    os.chdir(job.working_directory)
+    for name in os.environ.keys() - job.environment.keys():
+        del os.environ[name]
+    os.environ.update(job.environment)
+
+    pid, known, status = os.getpid(), set(sys.modules), 0
+    capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)
+    if job.about.device == "cpu":
+        shims.install(Patches(), capture.journal.remark)
+    debugger = Debugger(job, capture, channel)
+    try:
+        capture.start()
+    except UnsupportedVersion as refusal:
+        channel.send(LaunchError(str(refusal)))
+        os._exit(2)
+    control = Control(channel, capture, debugger)
+    while (order := control.next_order()) is not None:
+        debugger.arm(order.breaks, order.program)
+        error = _execute(order.program, capture)
+        status, words = _outcome(error)
+        if os.getpid() != pid:
+            # The program forked, and this child ran on to its end.
+            sys.stderr.write(words)
+            departure.depart(status, lambda: None)
+        if error is not None and status:
+            capture.raised(error)
+        elif not job.session:
+            departure.join_threads()
+        debugger.disarm(error if status else None)
+        if job.lingers:
+            capture.next_cell()
+        else:
+            capture.finish()
+        channel.send(Ended(status, words, _loaded_since(known)))
+        # A rank that failed stays until it is told to leave, so that its peers lose no connection
+        # before they have reached the same fault.
+        if not job.lingers and not status:
+            break
+    departure.depart(0 if job.session else status, lambda: channel.send(Leave()))
+
+
+def main(descriptor: int) -> None:
+    """A cold rank, in an interpreter of its own."""
+    channel = Channel(socket.socket(fileno=descriptor))
+    job, keeper = channel.receive()
+    channel.close()
+    serve(job, channel.descriptors, keeper)

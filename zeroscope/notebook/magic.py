@@ -1,0 +1,33 @@
+"""Registers `%%zeroscope` and `%zeroscope`. What they need is imported when one of them first runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def register(shell: Any) -> None:
+    def cell_magic(line: str, body: str) -> None:
+        """Run this cell on several ranks, and report what went wrong.
+
+            %%zeroscope [-n N] [-o FILE] [--as NAME] [--session NAME] [--break SPEC] [more options]
+
+        The cell sees the imports, functions, classes and values of earlier cells.
+        `%zeroscope --help` lists every option.
+        """
+        from zeroscope.notebook.cell import run_cell
+
+        run_cell(shell, line, body)
+
+    def line_magic(line: str) -> object:
+        """Manage the ranks that `%%zeroscope --session NAME` keeps.
+
+        %zeroscope list
+        %zeroscope stop NAME
+        %zeroscope pull NAME VARIABLE
+        """
+        from zeroscope.notebook.cell import run_line
+
+        return run_line(shell, line)
+
+    shell.register_magic_function(cell_magic, "cell", "zeroscope")
+    shell.register_magic_function(line_magic, "line", "zeroscope")
