@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+from zeroscope.launch.departure import join_threads
 from zeroscope.launch.options import Options
 from zeroscope.launch.program import Module, Script
 from zeroscope.launch.recording import recording
@@ -42,7 +43,24 @@ def record(
     return recording(Path(directory), shlex.join(sys.argv), options, partial(_announce, os.fspath(directory)))
 
 
-def record_program(directory: str, program: Script | Module, options: Options) -> None:
-    """Run a script or module as `__main__`, recorded. Its exceptions pass through."""
-    with recording(Path(directory), program.words, options, partial(_announce, directory)):
-        program.execute()
+def record_program(directory: str, program: Script | Module, words: str, options: Options) -> int:
+    """Run a script or module as `__main__`, recorded, and end as it would have ended by itself."""
+    if isinstance(program, Script):
+        open(program.path, "rb").close()  # A mistyped name should leave no stream behind.
+    begun = False
+    try:
+        with recording(Path(directory), words, options, partial(_announce, directory)):
+            begun = True
+            program.execute()
+            join_threads()
+    except (Exception, KeyboardInterrupt) as error:
+        if not begun:
+            raise
+        # The program's own error, which the command line must not take for one of ours. The hook is
+        # the program's too: torch's puts the rank before each line.
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") != "__main__":
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
