@@ -31,6 +31,8 @@ _RENDERERS: Final = {
     "perfetto": "perfetto",
 }
 """Each format's module in `zeroscope.report`, imported when it is asked for."""
+_WIDGET_EVENTS: Final = 5_000_000
+"""Up to this many, a widget gets every step, so that its cursor is a position in `Trace.events`."""
 
 
 def _judge(run: Run) -> Verdict:
@@ -109,7 +111,8 @@ class Trace:
         """The viewer as a widget, whose cursor and selection Python can read and set."""
         from zeroscope.report.widget import Viewer
 
-        return Viewer(*self._shared())
+        whole = sum(len(rank.rows) for rank in self.run.ranks) <= _WIDGET_EVENTS
+        return Viewer(*(privacy.scrub(self.run, self.verdict) if whole else self._shared()))
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
         from zeroscope.report.bundle import mimebundle
