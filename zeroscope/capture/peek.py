@@ -105,7 +105,7 @@ def describe(tensor: Any, weight: Weight | None = None) -> str:
     local, dtype = _plain(tensor), str(tensor.dtype).removeprefix("torch.")
     shape = list(weight.describe().shape if weight else tensor.shape)
     head = f"{dtype}{shape}" + (f" on {local.device}" if local.device.type != "cpu" else "")
-    if weight is not None and not local.numel() and math.prod(shape):
+    if weight is not None and not local.numel() and all(shape):
         return f"{head}, partitioned: peek at {weight.describe().name} for its values"
     if list(local.shape) != shape:
         head += f", of which this rank has {list(local.shape)}"

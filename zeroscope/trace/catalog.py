@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from enum import StrEnum
 from typing import Final, NewType
 
@@ -20,6 +21,8 @@ NO_MODULE: Final = ModuleId(-1)
 NO_PARAMETER: Final = ParameterId(-1)
 
 Shape = tuple[int, ...]
+
+_AGAINST_ZERO = re.compile(r"(\[0\])?\s*(==|!=|>)\s*(0\b(?!\.)|\(0,\)|\[0\]|torch\.Size\(\[0\]\))")
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
@@ -45,6 +48,13 @@ class Frame(Record, frozen=True):
         if self.file.startswith("<cell ") and self.file.endswith(">"):
             return f"{self.file[1:-1]}, line {self.line}"
         return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
+
+    @property
+    def tests_for_empty(self) -> bool:
+        """The running expression, a size, is only compared with zero."""
+        before, after = self.text[: self.column].rstrip(), self.text[self.end_column :]
+        as_truth = before.endswith(("if", "not")) and after.lstrip().startswith((":", "else", "and", "or", "]", ")"))
+        return as_truth or before.endswith("0 in") or bool(_AGAINST_ZERO.match(after.removeprefix(")")))
 
 
 class Stack(Record, frozen=True):

@@ -97,6 +97,10 @@ class PhaseChange(Detail, frozen=True):
     phase: Phase
 
 
+REPAIR_GROUP = "--keep-going"
+"""The name of the group in which ranks agree on a repair. No process group is behind it."""
+
+
 class Collective(Detail, frozen=True):
     group: GroupId
     operation: str
@@ -111,7 +115,9 @@ class Collective(Detail, frozen=True):
     """The weights that it carries, or whose gradients it carries."""
     module: ModuleId = NO_MODULE
     purpose: str = ""
-    """What a library issues it for, when that is known: `weights`, `gradients`, `order check`."""
+    """What a library issues it for, when that is known: `creation`, `weights`, `gradients`, `order check`."""
+    handling: str = ""
+    """The class of the exception that the rank was handling."""
 
 
 class Access(StrEnum):
@@ -226,7 +232,7 @@ class Engine(Detail, frozen=True):
 
 
 class Replacement(Detail, frozen=True):
-    """A module's slot has a new weight while `holder` has the old one (subject, or -1)."""
+    """A module's slot has a new weight (subject) while `holder` has the old one."""
 
     module: ModuleId
     attribute: str
@@ -236,6 +242,8 @@ class Replacement(Detail, frozen=True):
     """`fully_shard` or `parallelize_module` when one of them made the swap."""
     untied: bool = False
     allowed: bool = False
+    added: bool = False
+    """The slot itself is new."""
 
 
 class Unsharded(Detail, frozen=True):
@@ -306,6 +314,9 @@ class Memory(Detail, frozen=True):
     gradients: int
     master: int
     optimizer: int
+
+
+ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
 
 
 class Blind(Detail, frozen=True):

@@ -1,0 +1,75 @@
+"""Links each rank's exception to the finding that led to it."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import structs
+
+from zeroscope.analysis.rule import Claim
+from zeroscope.analysis.scene import Scene
+from zeroscope.trace.events import Access, Event, Raised, Replacement, Use
+from zeroscope.trace.verdict import Moment, Place, Severity
+
+_TENSOR_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "CheckpointError")
+_SIZES = re.compile(
+    r"\b0\b|0x\d|\dx0|empty|zero|\b\d-?D\b|dimension|\bsize\b|shape|values to unpack|out of range", re.I
+)
+_HARMLESS = ("lucky-use", "not-sharded", "rank-divergence")
+
+
+def speaks_of_sizes(raised: Raised) -> bool:
+    """An exception of the sort that an empty tensor leads to. It links a use to its end, and detects nothing."""
+    if raised.out_of_memory or raised.in_collective:
+        return False
+    sized = raised.type_name in _TENSOR_ERRORS and (not raised.message or _SIZES.search(raised.message))
+    return bool(sized) or raised.type_name == "ZeroDivisionError"
+
+
+def headline(raised: Raised) -> str:
+    lines = [line.strip() for line in raised.message.strip().splitlines()]
+    text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
+    text = text if len(text) <= 240 else f"{text[:239]}…"
+    return f"{raised.type_name}: {text}" if text else raised.type_name
+
+
+def _closeness(scene: Scene, claim: Claim, end: Event, raised: Raised) -> int:
+    """2 when the misuse itself raised, 1 when it plausibly led there, 0 when not."""
+    last = claim.evidence.lasts.get(end.rank)
+    if last is None or claim.finding.severity is Severity.NOTE or claim.finding.kind in _HARMLESS:
+        return 0
+    if isinstance(last.detail, Replacement):
+        return int(last.step == end.step and raised.type_name in (*_TENSOR_ERRORS, "AttributeError", "KeyError"))
+    if not isinstance(last.detail, Use) or last.detail.repaired:
+        return 0
+    use, ours, theirs = last.detail, scene.frames(last.stack), scene.frames(end.stack)
+    inner = scene.innermost(end.stack)
+    if last.step == end.step and not raised.out_of_memory:
+        if any((frame.file, frame.line) == (inner.file, inner.line) for frame in ours[-3:]):
+            return 2
+        if ours and ours[-1] in theirs:
+            return 2
+        if use.access in (Access.BACKWARD, Access.MIX) and raised.type_name in _TENSOR_ERRORS:
+            return 2
+    lingers = use.access in (Access.SHAPE, Access.SAVE, Access.COPY)
+    return int((last.step == end.step or lingers) and speaks_of_sizes(raised))
+
+
+def link(scene: Scene, claims: list[Claim]) -> set[int]:
+    """Add `led to` to the findings that explain an exception. Returns the ranks that are explained."""
+    explained: set[int] = set()
+    for rank, (end, raised) in sorted(scene.raised.items()):
+        scored = [(3 if rank in claim.explains else _closeness(scene, claim, end, raised), claim) for claim in claims]
+        # An error outweighs a warning, and of two errors the earlier is the root.
+        score, claim = max(
+            scored, default=(0, None),
+            key=lambda pair: (pair[0], pair[1].finding.severity is Severity.ERROR, -pair[1].evidence.time),
+        )  # fmt: skip
+        if claim is None or not score:
+            continue
+        explained.add(rank)
+        finding = claim.finding
+        if not any(place.label == "led to" for place in finding.places):
+            place = Place("led to", headline(raised), scene.site(end.stack), Moment(rank, end.position))
+            claim.finding = structs.replace(finding, severity=Severity.ERROR, places=(*finding.places, place))
+    return explained.union(*(claim.explains for claim in claims))

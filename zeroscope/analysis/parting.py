@@ -1,0 +1,188 @@
+"""Words for what each set of ranks did where the ranks parted, and the advice that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from zeroscope.analysis.scene import Scene
+from zeroscope.analysis.story import GATHER
+from zeroscope.analysis.words import bytes_text, names_text
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
+from zeroscope.trace.run import Run
+from zeroscope.trace.verdict import Advice, Moment, Place
+
+
+@dataclass
+class Lot:
+    """Ranks that did the same thing."""
+
+    doing: str
+    """`issues`, `waits` (elsewhere), `finished` or `calls`."""
+    events: dict[int, Event] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Event:
+        return self.events[min(self.events)]
+
+    @property
+    def collective(self) -> Collective | None:
+        detail = self.first.detail
+        return detail if isinstance(detail, Collective) and self.doing != "finished" else None
+
+
+def weights_of(scene: Scene, lot: Lot) -> list[int]:
+    if lot.doing == "calls":
+        return [number for number, weight in enumerate(scene.catalog.parameters) if lot.first.subject in weight.owners]
+    return list(lot.collective.parameters) if lot.collective else []
+
+
+def describe(scene: Scene, event: Event) -> str:
+    collective = event.detail
+    assert isinstance(collective, Collective)
+    names = names_text([scene.catalog.parameters[weight].name for weight in collective.parameters])
+    if scene.catalog.groups[collective.group].name == REPAIR_GROUP:
+        return f"repair of {names}"
+    if collective.purpose == "order check":
+        return f"{collective.operation} for DeepSpeed's check of the order of modules"
+    size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
+    if collective.purpose == "gradients":
+        return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
+    root = f" from rank {collective.root}" if collective.operation in ("broadcast", "scatter") else ""
+    what = f" of {names}" if names else f" of {collective.numel:,} {collective.dtype}" if collective.numel > 0 else ""
+    return f"{collective.operation}{what}{root}{size if names else ''}"
+
+
+def tell(scene: Scene, lot: Lot) -> str:
+    if lot.doing == "finished":
+        return "finished without it"
+    if lot.collective is None:
+        return f"calls `{scene.module_name(lot.first.subject)}`"
+    text = describe(scene, lot.first)
+    if lot.collective.module >= 0:
+        text += f" in `{scene.module_name(lot.collective.module)}`"
+    if lot.collective.handling:
+        text += f", while handling a `{lot.collective.handling}`"
+    return f"waits in another group's {text}" if lot.doing == "waits" else f"{text}, step {lot.first.step}"
+
+
+def first_different_call(run: Run, one: int, one_end: int, other: int, other_end: int) -> list[Event]:
+    """The first module calls, before these positions, on which two ranks differ."""
+    ranks = (run.rank(one), run.rank(other))
+    calls = [rank.positions(Kind.ENTER) for rank in ranks]
+    calls = [calls[0][calls[0] <= one_end], calls[1][calls[1] <= other_end]]
+    sharded = {weight.model for weight in run.catalog.parameters if weight.shards > 1}
+    counts = np.array([module.model in sharded for module in run.catalog.modules] or [False])
+    calls = [chosen[counts[rank.rows["subject"][chosen]]] for rank, chosen in zip(ranks, calls, strict=True)]
+    length = min(map(len, calls))
+    modules = [rank.rows["subject"][chosen[:length]] for rank, chosen in zip(ranks, calls, strict=True)]
+    index = int(next(iter(np.flatnonzero(modules[0] != modules[1])), length))
+    return [
+        run.event(rank.rank, int(chosen[index]))
+        for rank, chosen in zip(ranks, calls, strict=True)
+        if index < len(chosen)
+    ]
+
+
+def _calls(scene: Scene, lots: list[Lot]) -> list[Event]:
+    assert scene.run is not None
+    one, other = lots[0].first, lots[1].first
+    return first_different_call(scene.run, one.rank, one.position, other.rank, other.position)
+
+
+def earlier_parting(scene: Scene, run: Run, lots: list[Lot]) -> Iterator[Place]:
+    """Resident weights need no gather, so the ranks' paths can part well before their collectives do."""
+    calls = _calls(scene, lots)
+    if calls and scene.line(calls[0].stack) not in [scene.line(lot.first.stack) for lot in lots]:
+        text = " while ".join(f"rank {call.rank} called `{scene.module_name(call.subject)}`" for call in calls)
+        moment = Moment(calls[0].rank, calls[0].position)
+        yield Place(
+            "paths parted",
+            f"in step {calls[0].step}: {text}{' alone' * (len(calls) == 1)}",
+            scene.site(calls[0].stack),
+            moment,
+        )
+
+
+def _router(scene: Scene, lots: list[Lot]) -> str:
+    """The class of the module in which ranks chose different children."""
+    calls, modules = _calls(scene, lots), scene.catalog.modules
+    lineages = []
+    for call in calls:
+        lineage = [modules[call.subject].parent]
+        while lineage[-1] >= 0 and len(lineage) <= len(modules):
+            lineage.append(modules[lineage[-1]].parent)
+        lineages.append(
+            [
+                number
+                for number in lineage[:-1]
+                if not modules[number].class_name.startswith(("ModuleList", "ModuleDict"))
+            ]
+        )
+    if len(calls) < 2 or not all(lineages):
+        return ""
+    # Where one rank went on to the next block and the other to one more expert, the deeper call names the router.
+    return modules[max(lineages, key=len)[0]].class_name
+
+
+def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
+    active = [lot for lot in lots if lot.doing != "finished"]
+    collectives = [lot.collective for lot in active if lot.collective is not None]
+
+    def some(*functions: str) -> bool:
+        return any(scene.passes_through(lot.first.stack, *functions) for lot in active)
+
+    def training(lot: Lot) -> bool:
+        assert scene.run is not None
+        rank = scene.run.rank(lot.first.rank)
+        starts = rank.positions(Kind.PHASE)
+        earlier = rank.rows["stack"][starts[starts < lot.first.position]].tolist()
+        return (
+            lot.first.step > 0
+            and bool(earlier)
+            and earlier.count(earlier[-1]) > 1
+            and earlier.count(earlier[-1]) >= lot.first.step
+        )
+
+    if any(scene.catalog.groups[one.group].name == REPAIR_GROUP for one in collectives):
+        return (Advice("Mend the use on this line first, and run again to find the rest."),)
+    if handling := next((one.handling for one in collectives if one.handling), ""):
+        return (Advice(f"A rank met a `{handling}` and went on to a collective. Find that exception first: "
+                       "a rank cannot skip or clean up on its own."),)  # fmt: skip
+    if some("generate"):
+        return (Advice("Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
+                       "model.generate(..., synced_gpus=True)"),)  # fmt: skip
+    if some("save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"):
+        return (
+            Advice(
+                "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
+            ),
+        )
+    if some("__enter__", "__exit__") and any(one.purpose == "weights" for one in collectives):
+        return (Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:",
+                       f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."),)  # fmt: skip
+    if any(one.purpose == "creation" for one in collectives):
+        return (
+            Advice(
+                "Under `zero.Init`, building a layer is a collective. Build the same models in the same order on every rank."
+            ),
+        )
+    if router := _router(scene, lots):
+        leaf = Advice(f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
+                      "give each child a gradient:", f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])")  # fmt: skip
+        same = Advice(
+            f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
+        )
+        return (same, leaf) if any(engine.stage == 3 for _, engine in scene.engines) else (same,)
+    modular = [
+        lot for lot in active if lot.collective is not None and (lot.collective.module >= 0 or lot.collective.purpose)
+    ]
+    if modular and len(modular) < len(lots) and all(map(training, modular)):
+        return (Advice("Give every rank the same number of batches, as `DistributedSampler` does, "
+                       "and make a decision to skip or stop on all ranks together."),)  # fmt: skip
+    if modular:
+        return (Advice("A forward or backward of a sharded model is a run of collectives. "
+                       "Make the call on every rank, and branch only on what to do with the result."),)  # fmt: skip
+    return (Advice("Issue the same collectives in the same order, with the same sizes, on every rank of the group."),)

@@ -1,0 +1,78 @@
+"""`empty-save`: placeholders were saved or copied."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.words import shape_text
+from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity
+
+
+class EmptySave(Rule):
+    lesson = Lesson(
+        "empty-save",
+        "Placeholders were saved or copied",
+        "`state_dict()`, `copy.deepcopy` and `.clone()` take each weight as it is at that moment. Under ZeRO-3 that is "
+        "the empty placeholder, so the file is a few kilobytes of nothing and the copy has no weights. Nothing fails "
+        "until somebody loads the file or calls the copy.\n\n"
+        "Gather on every rank, and save or copy inside the gather. For a model too large to gather at once, use "
+        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank.",
+        wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
+        right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
+        '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',
+        messages=("size mismatch for weight: copying a param with shape torch.Size([0]) from checkpoint",),
+    )
+
+    def see(self, event: Event) -> bool:
+        use, scene = event.detail, self.scene
+        if not isinstance(use, Use) or not story.is_empty(use) or use.access is Access.ASK:
+            return False
+        if use.route is Route.EMPTY_COPY and self._was_kept(event, use):
+            # A look at the copy's size by a library does not yet show that the copy matters.
+            idle = use.access is Access.SHAPE and not scene.innermost(event.stack).user
+            return False if idle else self.count(event, *scene.line(use.origin_stack))
+        return use.access in (Access.SAVE, Access.COPY) and self.count(event)
+
+    def _was_kept(self, event: Event, use: Use) -> bool:
+        """A copy made to be kept, and not a cast on the way to a computation."""
+        scene = self.scene
+        if use.access is Access.SAVE or scene.line(use.origin_stack) == scene.line(event.stack):
+            return use.access is not Access.SAVE and scene.passes_through(use.origin_stack, "deepcopy")
+        return any(
+            word in scene.innermost(use.origin_stack).text for word in ("clone", "copier(", "copy", "Parameter(")
+        )
+
+    def claim(self, evidence: Evidence) -> Claim:
+        scene, event, last = self.scene, evidence.first, evidence.lasts[min(evidence.lasts)]
+        use, names = story.use_of(event), self.names(evidence)
+        stack = event.stack if use.access in (Access.SAVE, Access.COPY) else use.origin_stack
+        places = [place for place in story.places(scene, event) if place.frame != scene.site(stack) or not place.frame]
+        used = story.use_of(last).access is not Access.COPY
+        if use.access is Access.SAVE:
+            verb, severity = "saved", Severity.ERROR
+            why = "`state_dict()` gathers nothing: it hands out each weight as it is at that moment"
+        else:
+            verb, why = "copied", "a copy gathers nothing, and no later gather fills it"
+            severity = Severity.ERROR if used else Severity.WARNING
+            if used:
+                places.append(Place("copy used", "", scene.site(last.stack), Moment(last.rank, last.position)))
+            elif not any(frame.user and "copy" in frame.text for frame in scene.frames(stack)):
+                severity = Severity.NOTE
+        if use.route is Route.EMPTY_ALIAS and scene.line(use.origin_stack) != scene.line(stack):
+            advice = [Advice("Take the tensors inside a gather that every rank enters:",
+                             story.gathered(scene, evidence, stack=use.origin_stack))]  # fmt: skip
+        elif story.on_some_ranks(scene, evidence):
+            advice = [Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))]
+        else:
+            advice = [Advice("Gather first, on every rank:", story.gathered(scene, evidence, stack=stack))]
+        if verb == "saved":
+            advice.append(Advice(
+                "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
+                "and call this on every rank:", "engine.save_16bit_model(folder)",
+            ))  # fmt: skip
+        label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(scene.weight(event).shape)}"
+        title = f"{story.subject(names)} {verb} empty"
+        return self.make(
+            evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=tuple(advice)
+        )

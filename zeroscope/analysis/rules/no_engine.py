@@ -1,0 +1,66 @@
+"""`no-engine`: a partitioned model was called with no engine's hooks on it."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.trace.verdict import Advice, Place, Severity
+
+
+class NoEngine(Rule):
+    lesson = Lesson(
+        "no-engine",
+        "A partitioned model was called with no engine's hooks on it",
+        "`zero.Init` partitions every model that is built inside it, and Transformers enters it by itself for each "
+        "`from_pretrained` once a ZeRO-3 configuration is live. The hooks that gather weights come later, from "
+        "`deepspeed.initialize`. A reference model, a teacher or a frozen encoder that never gets an engine is "
+        "partitioned with nothing to gather it.\n\n"
+        "Give it an engine of its own, which needs no optimizer, or build it where `zero.Init` is off.",
+        wrong="with deepspeed.zero.Init(config_dict_or_path=config):\n    teacher = Net()\ntarget = teacher(x)",
+        right="with deepspeed.zero.Init(config_dict_or_path=config):\n    teacher = Net()\n"
+        "teacher, *_ = deepspeed.initialize(model=teacher, config=config)\ntarget = teacher(x)",
+        messages=("'weight' must be 2-D", "weight should have at least three dimensions", "size mismatch, got input"),
+    )
+
+    def see(self, event: Event) -> bool:
+        use = event.detail
+        if not isinstance(use, Use) or use.engine or use.route is Route.EMPTY_COPY or not story.is_empty(use):
+            return False
+        weight = self.scene.weight(event)
+        called = weight.system is System.ZERO3 and self.scene.model_of(use.module) == weight.model
+        return called and use.access in (Access.READ, Access.SHAPE, Access.WRITE) and self.count(event, "called")
+
+    def claim(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        model = scene.weight(event).model
+        label = scene.catalog.models[model].label
+        places = list(story.places(scene, event))
+        users = [frame for frame in scene.frames(event.stack) if frame.user]
+        caller = next((frame for frame in reversed(users) if not frame.function.endswith("forward")), None)
+        if caller is not None and caller != scene.site(event.stack):
+            places.insert(0, Place("called", "", caller))
+        late = scene.engine_of(model)
+        if late is not None and late[1].stage == 3:
+            why = "the model was called before `deepspeed.initialize` put hooks on it"
+            advice = [Advice("Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
+                             f"with {story.GATHER}(model.parameters()):\n    ...")]  # fmt: skip
+        elif late is not None:
+            why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
+            advice = [
+                Advice('Set `"stage": 3` in the engine\'s configuration, or build the model outside `zero.Init`.')
+            ]
+        else:
+            why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
+            name = label.partition("(")[2].rstrip(")") or "model"
+            advice = [Advice("Give this model an engine of its own. One that is not trained needs no optimizer:",
+                             f"{name}, *_ = deepspeed.initialize(model={name}, config=config)")]  # fmt: skip
+            if dict(scene.about.versions).keys() & {"accelerate", "transformers"}:
+                advice.append(Advice("Or keep it whole on every rank: load it before the `Accelerator`, "
+                                     "`TrainingArguments` or `HfDeepSpeedConfig` is made."))  # fmt: skip
+        return self.make(
+            evidence, Severity.ERROR, f"{label} was called while partitioned, with no engine to gather it",
+            label=f"{scene.weight(event).name}: {story.seen(scene, event)}", why=why, places=tuple(places),
+            advice=tuple(advice),
+        )  # fmt: skip

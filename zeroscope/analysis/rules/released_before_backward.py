@@ -1,0 +1,59 @@
+"""`released-before-backward`: backward needed a weight that nothing gathered again."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.trace.events import Access, Cause, Event, Phase, Route, Use
+from zeroscope.trace.verdict import Advice, Place, Severity
+
+
+class ReleasedBeforeBackward(Rule):
+    lesson = Lesson(
+        "released-before-backward",
+        "Backward needed a weight that nothing gathered again",
+        "Autograd saves the weight itself, not its values, and ZeRO-3 empties it after the forward. To gather it "
+        "again in time, DeepSpeed puts a hook on each tensor that the module returns. A gradient that reaches the "
+        "weight by another way finds the placeholder: through a tensor inside a dataclass or other object, through "
+        "one that the module stored on itself, or from a `GatheredParameters` block that has ended.\n\n"
+        "Compute with the weight inside a module's forward, and return the results as tensors, tuples or dicts.",
+        wrong="with deepspeed.zero.GatheredParameters(model.head.weight):\n"
+        "    penalty = model.head.weight.pow(2).sum()\nengine.backward(engine(x).sum() + penalty)",
+        right="def add_penalty(module, inputs, output):  # or write it into the model's forward\n"
+        "    return output.sum() + module.weight.pow(2).sum()\n\n"
+        "model.head.register_forward_hook(add_penalty, prepend=True)\nengine.backward(engine(x))",
+        messages=("mat2 must be a matrix", "The size of tensor a (0) must match the size of tensor b"),
+    )
+
+    def see(self, event: Event) -> bool:
+        use = event.detail
+        if not isinstance(use, Use) or use.route is Route.EMPTY_COPY or not story.is_empty(use):
+            return False
+        scene = self.scene
+        # A custom autograd function. A hook on a gradient that looks at a weight is a plain unguarded read.
+        in_function = use.phase is Phase.BACKWARD and scene.innermost(event.stack).function.endswith(".backward")
+        needed = use.access is Access.BACKWARD or (use.access is Access.READ and in_function)
+        return needed and self.count(event)
+
+    def claim(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        use, weight = story.use_of(event), scene.weight(event)
+        module = f"`{scene.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
+        if use.opaque:
+            why = f"{module} returns a `{use.opaque}`, and DeepSpeed cannot hook the tensors inside such an object"
+            advice = f"Make `{use.opaque}` a `NamedTuple`, or return a tuple, list or dict of tensors."
+        elif use.module < 0 and use.access is Access.BACKWARD:
+            ended = "block that gathered it" if use.gathered_by is Cause.CONTEXT else "gather"
+            why = f"it was used outside every module, so no hook follows its gradient, and the {ended} is over"
+            advice = "Move this computation into the model's `forward`, and return its result with the output."
+        else:
+            why = f"the gradient came by a tensor that {module} did not return, and only its outputs carry its hook"
+            advice = f"Return that tensor from the `forward` of {module} instead of storing it on an object."
+        places = story.places(scene, event)
+        if use.access is Access.BACKWARD:
+            places = (Place("needed", "by backward", scene.site(use.origin_stack)), *places)
+        return self.make(
+            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} released before backward needed it",
+            label=f"the backward of this `{use.operator}` {story.seen(scene, event)}", why=why, places=places,
+            advice=(Advice(advice),),
+        )  # fmt: skip

@@ -1,0 +1,52 @@
+"""`replaced-parameter`: a weight was swapped or untied while an engine or optimizer holds the old one."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.trace.events import Event, Replacement
+from zeroscope.trace.verdict import Advice, Place, Severity
+
+
+class ReplacedParameter(Rule):
+    lesson = Lesson(
+        "replaced-parameter",
+        "A parameter was swapped or untied while an engine or optimizer holds the old one",
+        "An engine, a DDP wrapper and an optimizer each take hold of the parameter objects that the model has at "
+        "that moment. A layer that is swapped in later has no hooks, no shards and no optimizer state: it fails, or "
+        "is silently never trained. `fully_shard` and `parallelize_module` replace every parameter that they shard, "
+        "so an optimizer built before them steps tensors that the model no longer uses.\n\n"
+        "Finish the model first, then shard it, then build the optimizer.",
+        wrong="model = Net()\nengine = initialize(model)\nmodel.head = torch.nn.Linear(32, 3)\nengine(x)",
+        right="model = Net()\nmodel.head = torch.nn.Linear(32, 3)\nengine = initialize(model)\nengine(x)",
+        messages=("'Parameter' object has no attribute 'ds_active_sub_modules'", "object has no attribute 'ds_status'"),
+    )
+
+    def see(self, event: Event) -> bool:
+        swap = event.detail
+        if not isinstance(swap, Replacement) or event.subject < 0:
+            return False
+        return self.count(event, swap.by, swap.holder_stack) if swap.by else self.count(event)
+
+    def claim(self, evidence: Evidence) -> Claim:
+        swap = evidence.first.detail
+        assert isinstance(swap, Replacement)
+        is_engine = swap.holder.startswith("the ") or swap.holder == "DDP"
+        holder = swap.holder if is_engine else f"the `{swap.holder}` optimizer"
+        verb = "added" if swap.added else "untied" if swap.untied else "replaced"
+        if swap.by:
+            label = f"`{swap.by}` puts new parameters in the model"
+            advice = f"Build the optimizer after the last call of `{swap.by}`."
+        else:
+            label = "the model has a new parameter from here on"
+            making = {"DDP": "wrapping the model in DDP"}.get(swap.holder, "`deepspeed.initialize`")
+            advice = f"Make this change before {making if is_engine else 'building the optimizer'}."
+        if is_engine:
+            why = f"{holder} knows only the parameters that it was given: a new one is not synchronised or stepped"
+        else:
+            why = f"{holder} still steps the old parameters, so the new ones are never trained"
+        return self.make(
+            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} {verb} after {holder} took the model",
+            label=label, why=why, places=(Place("held", f"by {holder}", self.scene.site(swap.holder_stack)),),
+            advice=(Advice(advice),),
+        )  # fmt: skip

@@ -1,0 +1,52 @@
+"""`stale-alias`: a view or cached tensor was read after its weight changed or its memory was freed."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.trace.verdict import Advice, Severity
+
+
+class StaleAlias(Rule):
+    lesson = Lesson(
+        "stale-alias",
+        "A view or cached tensor was read after its weight changed or its storage was freed",
+        "In plain PyTorch `weight.data`, `weight.detach()` and `weight.t()` share the weight's memory, so they follow "
+        "its updates. Under ZeRO-3 each gather makes new memory. An alias that is kept points at the old gather for "
+        "ever: it holds the values of that moment, and keeps a whole copy of the weight alive. Under FSDP2 the memory "
+        "is freed beneath it.\n\n"
+        "Take the alias anew at each use. If a snapshot is what you want, say so with `.clone()`.",
+        wrong="with deepspeed.zero.GatheredParameters(model.head.weight):\n    table = model.head.weight.detach()\n"
+        "train_one_step()\nnorm = table.norm()  # of the weight before the step",
+        right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
+        "    norm = model.head.weight.detach().norm()",
+        messages=("setStorage: sizes [16, 32] ... are out of bounds for storage of size 0",),
+    )
+
+    def see(self, event: Event) -> bool:
+        use = event.detail
+        if not isinstance(use, Use) or use.route is not Route.STALE_ALIAS or use.access is Access.WRITE:
+            return False
+        return use.shared or self.count(event, *self.scene.line(use.origin_stack))
+
+    def claim(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        use, names = story.use_of(event), self.names(evidence)
+        if scene.weight(event).system is System.FSDP2:
+            title, label = "after its memory was freed", "this tensor has a shape, and no memory behind it"
+            why = "FSDP2 frees a unit's gathered weights when its forward ends, whoever still points at them"
+        else:
+            title, label = "after the weight changed", "this tensor still has the values of an earlier gather"
+            why = "each gather makes new memory, so an alias of an earlier one no longer follows the weight"
+        certain = use.module >= 0 or scene.weight(event).system is System.FSDP2
+        return self.make(
+            evidence, Severity.ERROR if certain else Severity.WARNING,
+            f"an alias of {story.names_text(names)} was read {title}", label=label, why=why,
+            places=story.places(scene, event),
+            advice=(
+                Advice("Do not keep the alias: take it from the weight at each use, while the weight is gathered."),
+                Advice("If you want the values of that moment, add `.clone()` where the alias is taken."),
+            ),
+        )  # fmt: skip

@@ -1,0 +1,131 @@
+"""`unguarded-read`: the values of a partitioned weight were computed with."""
+
+from __future__ import annotations
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.scene import Scene
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import Access, Cause, Event, Phase, Route, State, Use
+from zeroscope.trace.verdict import Advice, Severity
+
+
+def calls_forward_directly(scene: Scene, event: Event) -> bool:
+    site = scene.site(event.stack)
+    return site is not None and ".forward(" in site.text[site.column : site.end_column or None]
+
+
+def why_no_hook(scene: Scene, event: Event) -> str:
+    use, weight = story.use_of(event), scene.weight(event)
+    owner = f"`{scene.module_name(weight.owners[0])}`" if weight.owners else "its module"
+    running, site = scene.module_name(use.module), scene.site(event.stack)
+    if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
+        return "the tensor was taken from the placeholder before the gather, and a gather does not fill it"
+    if calls_forward_directly(scene, event):
+        return "calling `.forward()` skips the module's hooks, which gather its weights"
+    if weight.system is System.FSDP2:
+        return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
+    if not use.engine:
+        return f"no engine has put hooks on {owner} yet, so nothing gathers it"
+    if use.state is State.IN_FLIGHT:
+        return f"a prefetch had started its gather, and only the hook of {owner} waits for that to end"
+    if use.engine_forward:
+        return (
+            f"{owner} was not being called, and the weight came from `parameters()` or a stored reference; "
+            "inside forward, only `module.weight` gathers on access"
+        )
+    if running:
+        return (
+            f"`{running}` was called outside the engine's forward. Its hooks gather its own weights only, "
+            f"and this one belongs to {owner}"
+        )
+    if use.phase is Phase.OPTIMIZER:
+        return "the optimizer step works on shards, with every weight released"
+    if use.released_by is Cause.CONTEXT:
+        return "the `GatheredParameters` block had ended, and its end released the weight"
+    where = (
+        f"`{site.function.rpartition('.<locals>')[0] or site.function}`" if site and site.function[:1] != "<" else ""
+    )
+    return f"{where or 'this line'} ran outside the engine's forward, and only a call of {owner} gathers its weights"
+
+
+def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
+    event = evidence.first
+    use, weight = story.use_of(event), scene.weight(event)
+    spelled, line = story.expression(scene, evidence), story.statement(scene, event.stack)
+    if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
+        return (Advice("Take `.data`, `.detach()` or `state_dict()` inside the gather, not before it."),)
+    if calls_forward_directly(scene, event):
+        return (Advice("Call the module itself, so that its hooks run:", line.replace(".forward(", "(")),)
+    if weight.system is System.FSDP2:
+        return (
+            Advice(
+                "Leave this module out of `fully_shard`, so that the enclosing unit gathers it, or call the module."
+            ),
+            Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()"),
+        )
+    if use.module >= 0 and use.engine and not use.engine_forward and use.module not in weight.owners:
+        one = spelled if len(evidence.weights) == 1 else "weight"
+        return (
+            Advice(
+                f"Tell DeepSpeed that `{scene.module_name(use.module)}` needs this weight, in its `__init__`. "
+                "Its hooks then gather it, in backward too:",
+                f"deepspeed.zero.register_external_parameter(self, {one})",
+            ),
+            Advice("Or make the call from the model's `forward`, where `module.weight` gathers on access."),
+        )
+    if use.engine_forward:
+        return (
+            Advice("Reach the weight as an attribute of its module at the time of use, as in `self.layer.weight`."),
+            Advice("Or register it in the `__init__` of the module that uses it:",
+                   "deepspeed.zero.register_external_parameter(self, weight)"),
+        )  # fmt: skip
+    if story.on_some_ranks(scene, evidence):
+        gather = Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))
+    else:
+        lead = "If it needs no gradient, gather" if use.needs_grad else "Gather"
+        gather = Advice(f"{lead} the weight for this use, on every rank:", story.gathered(scene, evidence))
+    into_forward = Advice(
+        "If this is part of the loss, move it into the model's `forward`. "
+        "A gather here would end before backward needs the weight."
+    )
+    return (into_forward, gather) if use.needs_grad and use.engine else (gather,)
+
+
+class UnguardedRead(Rule):
+    lesson = Lesson(
+        "unguarded-read",
+        "Values of a partitioned weight were computed with",
+        "ZeRO-3 keeps one slice of each weight on each rank and leaves an empty placeholder in the module. A hook "
+        "gathers the weight when its module is called and releases it afterwards. At any other moment the weight has "
+        "shape [0]. Some operators then raise; sums, norms and loops just see nothing and give a wrong number.\n\n"
+        "A use that needs no gradient can gather the weight itself, on every rank. A use that is part of the loss "
+        "belongs in the model's `forward`, since backward needs the weight again.",
+        wrong="norm = model.head.weight.norm()  # 0.0: the placeholder's",
+        right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
+        messages=(
+            "mat2 must be a matrix, got 1-D tensor",
+            "Dimension out of range (expected to be in range of [-1, 0], but got 1)",
+            "The size of tensor a (16) must match the size of tensor b (0)",
+            "returned an invalid gradient at index 0",
+            "got mixed torch.Tensor and DTensor",
+        ),
+    )
+
+    def see(self, event: Event) -> bool:
+        use = event.detail
+        if not isinstance(use, Use):
+            return False
+        mixed = use.access is Access.MIX and self.scene.weight(event).system is System.FSDP2
+        return (mixed or (use.access is Access.READ and story.is_empty(use))) and self.count(event)
+
+    def claim(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        label = story.seen(scene, event)
+        if story.use_of(event).access is Access.MIX:
+            label = f"a plain tensor met this rank's shard, 1/{scene.weight(event).shards} of the weight"
+        return self.make(
+            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} used while partitioned",
+            label=label, why=why_no_hook(scene, event), places=story.places(scene, event),
+            advice=how_to_guard(scene, evidence),
+        )  # fmt: skip

@@ -1,0 +1,74 @@
+"""What every rule may look up while it judges an event."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
+from zeroscope.trace.events import Engine, Event, Raised
+from zeroscope.trace.run import About, Catalog, Run
+
+
+class Scene:
+    def __init__(self, catalog: Catalog, about: About, run: Run | None = None) -> None:
+        self.catalog = catalog
+        self.about = about
+        self.run = run
+        """None inside a running rank, which knows neither the future nor the other ranks."""
+        self.engines: list[tuple[Event, Engine]] = []
+        self.raised: dict[int, tuple[Event, Raised]] = {}
+        """The exception that ended each rank."""
+        self._stacks: dict[int, tuple[Frame, ...]] = {}
+        self._sites: dict[int, Frame | None] = {}
+
+    def see(self, event: Event) -> None:
+        if isinstance(event.detail, Engine):
+            self.engines.append((event, event.detail))
+        elif isinstance(event.detail, Raised):
+            self.raised[event.rank] = (event, event.detail)
+
+    def frames(self, stack: int) -> tuple[Frame, ...]:
+        if stack not in self._stacks:
+            self._stacks[stack] = self.catalog.stack(stack)
+        return self._stacks[stack]
+
+    def site(self, stack: int) -> Frame | None:
+        if stack not in self._sites:
+            self._sites[stack] = innermost_user_frame(self.frames(stack))
+        return self._sites[stack]
+
+    def line(self, stack: int) -> tuple[str, int]:
+        """What two events must share to count as one place."""
+        site = self.site(stack)
+        return (site.file, site.line) if site else ("", 0)
+
+    def innermost(self, stack: int) -> Frame:
+        frames = self.frames(stack)
+        return frames[-1] if frames else Frame("", 0)
+
+    def passes_through(self, stack: int, *functions: str) -> bool:
+        return any(frame.function.rpartition(".")[2] in functions for frame in self.frames(stack))
+
+    def weight(self, event: Event) -> Parameter:
+        return self.catalog.parameters[event.subject]
+
+    def module_name(self, module: int) -> str:
+        return self.catalog.module_name(module) if module >= 0 else ""
+
+    def engine_of(self, model: int) -> tuple[Event, Engine] | None:
+        return next((pair for pair in reversed(self.engines) if self.model_of(pair[1].module) == model), None)
+
+    def model_of(self, module: int) -> int:
+        return self.catalog.modules[module].model if module >= 0 else -1
+
+    def config(self, model: int) -> dict[str, Any]:
+        found = self.engine_of(model)
+        config = json.loads(found[1].config) if found else {}
+        return config if isinstance(config, dict) else {}
+
+    def setting(self, model: int, name: str) -> int | None:
+        """A number from the `zero_optimization` section of a model's engine."""
+        section = self.config(model).get("zero_optimization")
+        value = section.get(name) if isinstance(section, dict) else None
+        return int(value) if isinstance(value, (int, float)) and abs(value) < 1e30 else None

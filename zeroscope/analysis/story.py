@@ -1,0 +1,134 @@
+"""The parts that findings on a weight's use have in common: what was seen, the places, the code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from zeroscope.analysis.rule import Evidence
+from zeroscope.analysis.scene import Scene
+from zeroscope.analysis.words import names_text, shape_text
+from zeroscope.trace.events import Cause, Event, Kind, Route, State, Use
+from zeroscope.trace.verdict import Moment, Place
+
+GATHER = "deepspeed.zero.GatheredParameters"
+_BY = {
+    Cause.FORWARD: "by its forward hook",
+    Cause.BACKWARD: "by its backward hook",
+    Cause.PREFETCH: "by a prefetch",
+    Cause.EXTERNAL: "on access, inside the engine's forward",
+    Cause.STEP: "by the optimizer step",
+    Cause.CHECKPOINT: "for a checkpoint",
+    Cause.MANUAL: "by an explicit call",
+}
+_BIRTHS = (Cause.ZERO_INIT, Cause.INITIALIZE, Cause.FULLY_SHARD, Cause.PARALLELIZE)
+_SEARCHED = 200_000
+
+
+def use_of(event: Event) -> Use:
+    assert isinstance(event.detail, Use)
+    return event.detail
+
+
+def is_empty(use: Use) -> bool:
+    """The tensor that was touched does not hold the weight's values."""
+    if use.route is Route.DIRECT:
+        return use.state is not State.GATHERED
+    return use.route in (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
+
+
+def by_cause(cause: Cause) -> str:
+    return _BY.get(cause) or f"by `{cause.value}`"
+
+
+def subject(names: Sequence[str], verb: str = "was") -> str:
+    """`a was`, `a and 3 more weights were`."""
+    plural = {"was": "were", "is": "are", "has": "have", "differs": "differ"}[verb]
+    return f"{names_text(names)} {verb if len(names) == 1 else plural}"
+
+
+def seen(scene: Scene, event: Event) -> str:
+    weight = scene.weight(event)
+    spread = f"1/{weight.shards} on each rank" if weight.shards > 1 else "kept apart as one shard"
+    return f"saw shape {shape_text(use_of(event).seen)}; the weight is {shape_text(weight.shape)}, {spread}"
+
+
+def last_change(scene: Scene, event: Event, *states: State) -> Moment | None:
+    """The latest change of the event's weight into one of these states."""
+    if scene.run is None:
+        return None
+    start = max(event.position - _SEARCHED, 0)
+    rows = scene.run.rank(event.rank).rows[start : event.position]
+    for offset in ((rows["kind"] == Kind.STATE) & (rows["subject"] == event.subject)).nonzero()[0][::-1].tolist():
+        if getattr(scene.catalog.details[rows["detail"][offset]], "state", None) in states:
+            return Moment(event.rank, start + offset)
+    return None
+
+
+def places(scene: Scene, event: Event) -> tuple[Place, ...]:
+    """Where the weight was partitioned or released, where it was last gathered, and where an alias was made."""
+    use, found = use_of(event), []
+    if use.released_by is not Cause.NONE:
+        label = "partitioned" if use.released_by in _BIRTHS else "released"
+        moment = last_change(scene, event, State.PARTITIONED)
+        found.append(Place(label, by_cause(use.released_by), scene.site(use.released_stack), moment))
+    if use.gathered_by is Cause.NONE:
+        found.append(Place("last gathered", "never"))
+    else:
+        moment = last_change(scene, event, State.GATHERED, State.IN_FLIGHT)
+        found.append(Place("last gathered", by_cause(use.gathered_by), scene.site(use.gathered_stack), moment))
+    if use.route is not Route.DIRECT and scene.line(use.origin_stack) not in (scene.line(event.stack), ("", 0)):
+        label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
+        found.append(Place(label, "from the placeholder" if is_empty(use) else "", scene.site(use.origin_stack)))
+    return tuple(found)
+
+
+def expression(scene: Scene, evidence: Evidence, stack: int | None = None) -> str:
+    """How the user's line spells the weight, or the nearest that can be told."""
+    event = evidence.first
+    site, weight = scene.site(event.stack if stack is None else stack), scene.weight(event)
+    text = site.text[:400] if site else ""
+    attribute = re.escape(weight.name.rpartition(".")[2])
+    spelled = list(dict.fromkeys(re.findall(rf"(?<![\w.\]])[A-Za-z_][\w.\[\]-]{{0,120}}\.{attribute}\b", text)))
+    if len(evidence.weights) == 1:
+        return spelled[0] if len(spelled) == 1 else "model." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
+    owner = re.search(
+        r"(?<![\w.\]])([A-Za-z_][\w.\[\]]{0,120})\.(?:parameters|state_dict|forward|load_state_dict)\(", text
+    )
+    return f"{owner[1] if owner else 'model'}.parameters()"
+
+
+def statement(scene: Scene, stack: int) -> str:
+    """The user's line if it is a statement by itself, else an ellipsis."""
+    site = scene.site(stack)
+    text = site.text.strip() if site else ""
+    whole = text and not text.startswith(tuple("+-*/@.)")) and not text.endswith((":", ",", "\\"))
+    balanced = all(text.count(left) == text.count(right) for left, right in ("()", "[]", "{}"))
+    return text if whole and balanced else "..."
+
+
+def gathered(scene: Scene, evidence: Evidence, arguments: str = "", stack: int | None = None) -> str:
+    """The user's statement inside a gather of the weights that it needs."""
+    stack = evidence.first.stack if stack is None else stack
+    return f"with {GATHER}({expression(scene, evidence, stack)}{arguments}):\n    {statement(scene, stack)}"
+
+
+def on_some_ranks(scene: Scene, evidence: Evidence) -> bool:
+    """Other ranks got past this point without doing the same, so a gather here would hang."""
+    if scene.run is None or len(evidence.firsts) >= min(scene.weight(evidence.first).shards, len(scene.run.ranks)):
+        return False
+    return any(rank.rank not in evidence.firsts and rank.rank not in scene.raised for rank in scene.run.ranks) or any(
+        raised.in_collective for _, raised in scene.raised.values()
+    )
+
+
+BRANCH = (
+    "Only some ranks run this line, and a gather that only they enter hangs. "
+    "Gather on every rank, and put the branch inside:"
+)
+
+
+def gathered_around_branch(scene: Scene, evidence: Evidence, arguments: str = "") -> str:
+    test = f"if torch.distributed.get_rank() == {min(evidence.firsts)}:"
+    head, _, body = gathered(scene, evidence, arguments).partition("\n")
+    return f"{head}\n    {test}\n    {body}"

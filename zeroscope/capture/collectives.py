@@ -1,0 +1,212 @@
+"""Records each collective before it is issued, and each wait for one.
+
+The patches are on the process group's class, so they hold however `torch.distributed` was imported.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from zeroscope.capture.calls import shapes_of, tensors_in
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.capture.patches import Function
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_MODULE, GroupId, StackId
+from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind
+
+# The method, the operation, and which argument is this rank's input.
+_METHODS = {
+    **dict.fromkeys(("allreduce", "allreduce_coalesced"), ("all_reduce", 0)),
+    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single", "allgather_coalesced"), ("all_gather", 1)),
+    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), ("all_gather", 1)),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), ("reduce_scatter", 1)),
+    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), ("reduce_scatter", 1)),
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), ("all_to_all", 1)),
+    "broadcast": ("broadcast", 0),
+    "reduce": ("reduce", 0),
+    "gather": ("gather", 1),
+    "scatter": ("scatter", 0),
+    "barrier": ("barrier", 0),
+    "send": ("send", 0),
+    "recv": ("recv", 0),
+}
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_MOST_UNAWAITED = 4096
+
+
+class Ticket(NamedTuple):
+    number: int
+    detail: int
+    stack: StackId
+
+
+class Collectives:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._groups: IdentityTable[GroupId] = IdentityTable()
+        self._counts: dict[GroupId, int] = {}
+        self._tickets: dict[int, Ticket] = {}
+        self._on_device: dict[GroupId, tuple[Any, Ticket]] = {}
+        self._announced: Ticket | None = None
+        self.unmatched: set[GroupId] = set()
+        """Groups whose ranks rightly issue different calls."""
+        self.failed = 0
+        """The `id` of the last exception that came out of a collective."""
+        wrap = probe.patches.wrap
+        for method, (operation, argument) in _METHODS.items():
+            wrap(dist.ProcessGroup, method, self._issuing(operation, argument), optional=True)
+        wrap(dist.Work, "wait", self._waiting)
+        wrap(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, optional=True)
+
+    def group(self, group: Any) -> GroupId:
+        number = self._groups.get(group)
+        if number is None:
+            number = self._probe.journal.group(group.group_name, tuple(dist.get_process_group_ranks(group)))
+            self._groups.put(group, number)
+        return number
+
+    def issue(
+        self, group: GroupId, operation: str, tensors: list[Any], root: int = -1, even: bool = True
+    ) -> Ticket | None:
+        probe, local = self._probe, self._probe.local
+        if group in self.unmatched:
+            return None
+        with torch._C.DisableTorchFunction():
+            numel = sum([tensor.numel() for tensor in tensors])
+            dtype, nbytes = (str(tensors[0].dtype)[6:], numel * tensors[0].element_size()) if tensors else ("", 0)
+        if operation == "all_gather":
+            nbytes *= len(probe.journal.catalog.groups[group].ranks)
+        weights = self._carried(operation, numel) if local.carrying else []
+        purpose = local.purpose
+        if weights and not purpose:
+            purpose = "creation" if operation == "broadcast" and local.cause in _CREATING else "weights"
+        module = local.module if local.cause_module == NO_MODULE else local.cause_module
+        detail = Collective(
+            group, operation, numel if even and operation != "all_to_all" else -1, dtype, nbytes, root,
+            tuple([weight.id for weight in weights]), module, purpose, _handling(),
+        )  # fmt: skip
+        with probe.journal.lock:
+            number = self._counts[group] = self._counts.get(group, -1) + 1
+        ticket = Ticket(number, probe.journal.number(detail), probe.stacks.take(sys._getframe(2)))
+        probe.journal.write(Kind.COLLECTIVE, *ticket)
+        return ticket
+
+    def _carried(self, operation: str, numel: int) -> list[Weight]:
+        """DeepSpeed sends a list of weights either all in one collective, or each in its own."""
+        waiting: list[Weight] = self._probe.local.carrying
+        if operation == "all_gather" and sum([weight.shard_numel for weight in waiting]) != numel:
+            taken = next(([weight] for weight in waiting if weight.shard_numel == numel), waiting[:])
+        else:
+            taken = waiting[:1] if operation == "broadcast" else waiting[:]
+        waiting[:] = [] if len(taken) == len(waiting) else [weight for weight in waiting if weight is not taken[0]]
+        return taken
+
+    @contextmanager
+    def blocked_on(self, ticket: Ticket | None) -> Iterator[None]:
+        if ticket is not None:
+            self._probe.journal.write(Kind.WAIT, *ticket)
+        try:
+            yield
+        except Exception as error:
+            self.failed = id(error)
+            raise
+        finally:
+            if ticket is not None:
+                self._probe.journal.write(Kind.DONE, *ticket)
+
+    def expect_wait(self, handle: object, ticket: Ticket) -> None:
+        if len(self._tickets) >= _MOST_UNAWAITED:
+            self._tickets.pop(next(iter(self._tickets)), None)
+        self._tickets[id(handle)] = ticket
+
+    def ticket_for(self, handle: object) -> Ticket | None:
+        return self._tickets.pop(id(handle), None)
+
+    def _issuing(self, operation: str, argument: int) -> Any:
+        def make(original: Function) -> Function:
+            def collective(process_group: Any, *args: Any, **kwargs: Any) -> Any:
+                try:
+                    group = self.group(process_group)
+                except (KeyError, ValueError, RuntimeError):  # made behind `torch.distributed`'s back
+                    return original(process_group, *args, **kwargs)
+                ranks, root = self._probe.journal.catalog.groups[group].ranks, -1
+                if operation in _ROOTED and args:
+                    root = ranks[args[-1] if isinstance(args[-1], int) else getattr(args[-1], "rootRank", 0)]
+                elif operation in ("send", "recv") and group not in self.unmatched:
+                    ends = (self._probe.journal.rank, ranks[args[1]])[:: 1 if operation == "send" else -1]
+                    name = f"{process_group.group_name}: {ends[0]} to {ends[1]}, tag {args[2]}"
+                    group = self._probe.journal.group(name, tuple(sorted(ends)))
+                tensors = tensors_in(args[argument]) if len(args) > argument else []
+                uneven = operation == "all_gather" and isinstance(args[0], list) and len(set(shapes_of(args[0]))) > 1
+                ticket = self.issue(group, operation, tensors, root, even=not uneven)
+                work = original(process_group, *args, **kwargs)
+                if ticket is not None and work is not None:
+                    self.expect_wait(work, ticket)
+                    if tensors and tensors[0].is_cuda:
+                        self._on_device[group] = (work, ticket)
+                return work
+
+            return collective
+
+        return make
+
+    def _receiving_from_any(self, original: Function) -> Function:
+        def receive(*args: Any, **kwargs: Any) -> Any:
+            self._probe.blind(ANY_SOURCE)
+            return original(*args, **kwargs)
+
+        return receive
+
+    def _waiting(self, original: Function) -> Function:
+        write, tickets, take = self._probe.journal.write, self._tickets, self._probe.stacks.take
+
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            ticket = tickets.pop(id(work), None)
+            # A wait with a time limit ends by itself, and one on a thread of the user's blocks no rank.
+            if ticket is not None and (args or kwargs or work.is_completed() or _is_users_thread()):
+                ticket = None
+            if ticket is not None:
+                stack = take(sys._getframe(1))
+                write(Kind.WAIT, ticket.number, ticket.detail, stack)
+            try:
+                return original(work, *args, **kwargs)
+            except Exception as error:
+                self.failed = id(error)
+                raise
+            finally:
+                if ticket is not None:
+                    write(Kind.DONE, ticket.number, ticket.detail, stack)
+
+        return wait
+
+    def tell_device_waits(self, stalled: bool) -> None:
+        """NCCL's `wait` returns at once and the host blocks at a later line, so the watchdog asks the work."""
+        pending = [ticket for work, ticket in list(self._on_device.values()) if stalled and not work.is_completed()]
+        if self._announced is not None and self._announced not in pending:
+            self._probe.journal.write(Kind.DONE, *self._announced)
+            self._announced = None
+        if pending and self._announced is None:
+            self._announced = pending[0]
+            self._probe.journal.write(Kind.WAIT, *pending[0])
+
+
+def _handling() -> str:
+    exception = sys.exception()
+    return "" if exception is None else type(exception).__name__
+
+
+def _is_users_thread() -> bool:
+    """Autograd's threads are not Python's, and the main thread waits for them."""
+    thread = threading.current_thread()
+    return thread is not threading.main_thread() and torch._C._current_graph_task_id() == -1
+
+
+_CREATING = (Cause.ZERO_INIT, Cause.INITIALIZE)

@@ -1,0 +1,204 @@
+"""Follows what is put into modules, to notice a weight swapped under its engine or optimizer."""
+
+from __future__ import annotations
+
+import weakref
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from zeroscope.capture.allow import allowed
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.capture.models import children, own_parameters, slots
+from zeroscope.capture.patches import Function
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.stacks import Mark
+from zeroscope.trace.catalog import StackId
+from zeroscope.trace.events import Cause, Replacement
+
+
+class _Retirement(NamedTuple):
+    """How a tensor left its slot."""
+
+    module: weakref.ref[Any]
+    attribute: str
+    time: int
+    mark: Mark
+    by: str
+
+
+def _raw_shape(tensor: Any) -> tuple[int, ...]:
+    with torch._C.DisableTorchFunction():
+        return tuple(tensor.shape)
+
+
+class Holders:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.edits = 0
+        self.allowed_edits: set[int] = set()
+        self._clock = count(1)
+        self._retired: IdentityTable[_Retirement] = IdentityTable()
+        self._optimizers: weakref.WeakKeyDictionary[Any, tuple[int, Mark]] = weakref.WeakKeyDictionary()
+        self._checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        patches = probe.patches
+        patches.later(modules.register_module_parameter_registration_hook(self._parameter_set).remove)
+        patches.later(modules.register_module_module_registration_hook(self._module_set).remove)
+        patches.later(optimizers.register_optimizer_step_pre_hook(self._check_optimizer).remove)
+        patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)
+        patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
+
+    def _edit(self, module: Any) -> tuple[int, Mark]:
+        self.edits = next(self._clock)
+        if allowed.get():
+            self.allowed_edits.add(self.edits)
+        if self.probe.models.node(module).surveyed:
+            self.probe.models.touch(module)
+        return self.edits, self.probe.stacks.mark()
+
+    def retire(self, tensor: Any, module: Any, attribute: str) -> None:
+        cause = self.probe.local.cause
+        by = cause.value if cause in (Cause.FULLY_SHARD, Cause.PARALLELIZE) else ""
+        self._retired.put(tensor, _Retirement(weakref.ref(module), attribute, *self._edit(module), by))
+
+    def _parameter_set(self, module: Any, name: str, tensor: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        models = self.probe.models
+        old = dict(own_parameters(module)).get(name)
+        if old is tensor or (old is not None and models.weights.get(old) is (models.weights.get(tensor) or self)):
+            return  # the second is FSDP2, which puts a weight's two forms in turn
+        if old is not None:
+            self.retire(old, module, name)
+        models.node(module).births[name] = (*self._edit(module), _raw_shape(tensor))
+
+    def _module_set(self, parent: Any, name: str, child: Any) -> None:
+        if child is None or torch.compiler.is_compiling():
+            return
+        models = self.probe.models
+        node, old = models.node(child), dict(children(parent)).get(name)
+        if models.parent(child) is None:
+            node.parent = weakref.ref(parent)
+            if node.surveyed:
+                models.touch(parent)
+        elif old is None and not models.node(parent).surveyed:
+            return  # a slice of a ModuleList, which some models take in every forward
+        edit = self._edit(parent)
+        for attribute, tensor in own_parameters(child):
+            # `resize_token_embeddings` resizes `.data` and then sets the same module again.
+            if attribute in node.births and _raw_shape(tensor) not in (node.births[attribute][2], (0,)):
+                node.births[attribute] = (*edit, _raw_shape(tensor))
+        if old is not child:
+            node.attached = edit
+            successors = (
+                {path: (owner, attribute) for path, owner, attribute, _ in slots(child)} if old is not None else {}
+            )
+            for path, *_, tensor in slots(old) if successors else ():
+                if path in successors:
+                    self.retire(tensor, *successors[path])
+
+    def last_edit(self, module: Any, attribute: str) -> tuple[int, Mark | None]:
+        """When and where a slot, or a module above it, was last set."""
+        models = self.probe.models
+        edits = [birth[:2]] if (birth := models.node(module).births.get(attribute)) else []
+        seen = set()
+        while module is not None and id(module) not in seen:
+            seen.add(id(module))
+            edits += [attached] if (attached := models.node(module).attached) else []
+            module = models.parent(module)
+        return max(edits, key=lambda edit: edit[0]) if edits else (0, None)
+
+    def _adding(self, original: Function) -> Function:
+        def add_param_group(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._optimizers.setdefault(optimizer, (next(self._clock), self.probe.stacks.mark()))
+            return original(optimizer, *args, **kwargs)
+
+        return add_param_group
+
+    def _check_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if self._checked.get(optimizer) == self.edits or optimizer not in self._optimizers:
+            return
+        self._checked[optimizer] = self.edits
+        probe, (built, built_at) = self.probe, self._optimizers[optimizer]
+        stepped = {id(tensor) for other in list(self._optimizers) for tensor in _tensors_of(other)}
+        for tensor in _tensors_of(optimizer):
+            if (weight := probe.models.weights.get(tensor)) is not None and weight.engine is None:
+                weight.optimizer = weakref.ref(optimizer)
+            gone = self._retired.pop(tensor)
+            module = gone.module() if gone is not None and gone.time > built else None
+            if gone is None or module is None:
+                continue
+            new = dict(own_parameters(module)).get(gone.attribute)
+            if new is not None and new.requires_grad and id(new) not in stepped:
+                fact = Replacement(
+                    probe.models.number(module), gone.attribute, type(optimizer).__name__,
+                    probe.stacks.resolve(built_at), gone.by, tensor.grad is not None, gone.time in self.allowed_edits,
+                )  # fmt: skip
+                probe.journal.fact(fact, probe.stacks.resolve(gone.mark), probe.models.weight(new).id)
+
+    def _swapping(self, original: Function) -> Function:
+        """`swap_tensors` refuses a tensor that has a weak reference."""
+        tables: list[IdentityTable[Any]] = [self.probe.models.weights, self._retired]
+
+        def swap_tensors(t1: Any, t2: Any) -> None:
+            held = [(table, tensor, table.pop(tensor)) for table in tables for tensor in (t1, t2)]
+            try:
+                original(t1, t2)
+            finally:
+                for table, tensor, value in held:
+                    if value is not None:
+                        table.put(tensor, value)
+
+        return swap_tensors
+
+
+def _tensors_of(optimizer: Any) -> list[Any]:
+    return [tensor for group in vars(optimizer).get("param_groups", ()) for tensor in group["params"]]
+
+
+class Holder:
+    """An engine's or DDP's grip on a model: which weight was in which slot when it took over."""
+
+    def __init__(self, holders: Holders, name: str, model: Any, stack: StackId, gathers: bool) -> None:
+        self._holders = holders
+        self._name = name
+        self._stack = stack
+        self._gathers = gathers
+        self._checked = holders.edits
+        self._forwards = count()
+        self.model = weakref.ref(model)
+        self.forward = -2
+        """The number of the model's forward that is running, or -2."""
+        models = holders.probe.models
+        self._slots = {name: models.weights.get(tensor) for name, *_, tensor in slots(model)}
+        self.weights = [weight for weight in dict.fromkeys(self._slots.values()) if weight is not None]
+        models.node(model).holder = self
+
+    def begin_forward(self, stack: StackId) -> None:
+        self.forward = next(self._forwards)
+        if self._checked != self._holders.edits:
+            self.check()
+
+    def end_forward(self) -> None:
+        self.forward = -2
+
+    def check(self) -> None:
+        holders, probe, model = self._holders, self._holders.probe, self.model()
+        self._checked = holders.edits
+        now = [(*slot, probe.models.weights.get(slot[-1])) for slot in slots(model)] if model is not None else []
+        present, held = {weight for *_, weight in now}, set(self.weights)
+        for name, module, attribute, tensor, weight in now:
+            old = self._slots.get(name)
+            moved = old is None and weight in held  # as when an adapter is merged and unwrapped
+            if (old is weight and old is not None) or moved or not (self._gathers or tensor.requires_grad):
+                continue
+            time, mark = holders.last_edit(module, attribute)
+            fact = Replacement(
+                probe.models.number(module), attribute, self._name, self._stack, untied=old is not None and old in present,
+                added=old is None, allowed=time in holders.allowed_edits,
+            )  # fmt: skip
+            weight = self._slots[name] = probe.models.weight(tensor)
+            probe.journal.fact(fact, probe.stacks.resolve(mark) if mark else probe.stacks.take(), weight.id)

@@ -1,0 +1,105 @@
+"""What all adapters share: the journal, the stacks, the models, the patches and the phase."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from zeroscope.capture.journal import Journal
+from zeroscope.capture.models import Models
+from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.stacks import Stacks
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_STACK, StackId
+from zeroscope.trace.events import Blind, Cause, Change, Fate, Kind, Phase, PhaseChange, State, WriteFate
+
+_STATE, _PARTITIONED = Kind.STATE, State.PARTITIONED
+
+
+class Probe:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.local = journal.local
+        self.stacks = Stacks(journal)
+        self.models = Models(journal)
+        self.patches = Patches()
+        self.phase = Phase.SETUP
+        self.backward_stack = NO_STACK
+        self.after_backward: list[Callable[[], None]] = []
+        """Called once, when the running backward returns."""
+        self.after_step: list[Callable[[], None]] = []
+        self.at_end: list[Callable[[], None]] = []
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._changes: dict[tuple[State, Cause, int], int] = {}
+        self._blind: set[str] = set()
+
+    def enter_phase(self, phase: Phase, stack: StackId = NO_STACK) -> None:
+        self.phase = phase
+        self.journal.emit(Kind.PHASE, self.journal.step, PhaseChange(phase), stack)
+
+    def stepped(self, optimizer: Any) -> None:
+        """An optimizer finished a step. With several, the one that is furthest counts."""
+        self._steps[optimizer] = self._steps.get(optimizer, self.journal.step - self._lead()) + 1
+        self.journal.step = max(self.journal.step, self._steps[optimizer])
+        for callback in self.after_step:
+            callback()
+        self.enter_phase(Phase.BETWEEN)
+
+    def _lead(self) -> int:
+        """An optimizer that is new in the first step shares it with those that went before."""
+        return 1 if self.journal.step == 1 else 0
+
+    def change(self, weight: Weight, state: State, cause: Cause, stack: StackId) -> None:
+        if state is _PARTITIONED:
+            weight.released_by, weight.released_stack = cause, stack
+            weight.gathers += 1
+            weight.held, weight.fetched_in = False, -1
+        elif weight.state is _PARTITIONED:
+            weight.gathered_by, weight.gathered_stack = cause, stack
+            if weight.lost:
+                weight.lost = False
+                self.journal.fact(WriteFate(Fate.REGATHERED, cause), stack, weight.id)
+        weight.state = state
+        key = (state, cause, self.local.cause_module)
+        number = self._changes.get(key)
+        if number is None:
+            number = self._changes[key] = self.journal.number(Change(state, cause, self.local.cause_module))
+        self.journal.write(_STATE, weight.id, number, stack)
+
+    def blind(self, what: str) -> None:
+        if what not in self._blind:
+            self._blind.add(what)
+            self.journal.fact(Blind(what), self.stacks.take())
+
+    @contextmanager
+    def because(self, cause: Cause) -> Iterator[None]:
+        """Name the cause of the changes of state inside."""
+        local = self.local
+        outer, local.cause = local.cause, cause
+        try:
+            yield
+        finally:
+            local.cause = outer
+            local.carrying.clear()
+
+    def caused_by(self, cause: Cause) -> Callable[[Function], Function]:
+        """`because`, as a patch for a function."""
+
+        def make(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with self.because(cause):
+                    return original(*args, **kwargs)
+
+            return call
+
+        return make
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        outer, self.local.looking = self.local.looking, True
+        try:
+            yield
+        finally:
+            self.local.looking = outer

@@ -1,0 +1,145 @@
+"""One rank's capture from start to finish: it joins each adapter to its library as that is imported."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import platform
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from zeroscope.capture.journal import Journal
+from zeroscope.capture.patches import UnsupportedVersion
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.watchdog import Watchdog
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_MODULE
+from zeroscope.trace.events import Finished, Raised
+from zeroscope.trace.run import About
+from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
+from zeroscope.trace.version import __version__
+
+if TYPE_CHECKING:
+    from zeroscope.capture.adapters import Adapters
+
+__all__ = ["Capture", "UnsupportedVersion"]
+
+_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "trl", "lightning", "pytorch_lightning")
+_LONGEST_MESSAGE = 4_000
+
+
+def _clock_name() -> str:
+    """Equal for processes that share a monotonic clock, and no clue to which machine that is."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/time")
+    except OSError:
+        return ""
+
+
+class Capture:
+    def __init__(self, directory: Path, rank: int, about: About, supervised: bool) -> None:
+        self._path = stream_path(directory, rank)
+        self._about = about
+        self._supervised = supervised
+        self.journal = Journal(StreamWriter(self._path), rank)
+        header = Header(VERSION, rank, about, time.time_ns() - time.monotonic_ns(), _clock_name())
+        self.journal.writer.define(Definition(header=header))
+        self._probe = Probe(self.journal)
+        self._watchdog = Watchdog(self._probe, flush=not supervised)
+        self._adapters: Adapters | None = None
+        self._failed = False
+        self._process = os.getpid()
+
+    def start(self) -> None:
+        self.journal.define(Definition(version=("python", platform.python_version())))
+        self.journal.define(Definition(version=("zeroscope", __version__)))
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        self._catch_fatal_signals()
+        self._watchdog.start()
+        patches = self._probe.patches
+        try:
+            for name in _LIBRARIES:
+                patches.when_imported(name, self._tell_version)
+            patches.when_imported("torch", self._join_torch)
+        except BaseException:
+            self.finish()
+            raise
+
+    def _catch_fatal_signals(self) -> None:
+        if faulthandler.is_enabled() and not self._supervised:
+            return  # the program's own choice of file stands
+        path = fault_path(self._path)
+        file = path.open("w")
+        faulthandler.enable(file, all_threads=True)
+
+        def stop() -> None:
+            faulthandler.disable()
+            file.close()
+            path.unlink(missing_ok=True)
+
+        self._probe.patches.later(stop)
+
+    def _tell_version(self, library: ModuleType) -> None:
+        self.journal.define(Definition(version=(library.__name__, str(getattr(library, "__version__", "unknown")))))
+
+    def _join_torch(self, _: ModuleType) -> None:
+        from zeroscope.capture.adapters import Adapters
+
+        repairs = self._path.parent if self._about.keep_going and self._supervised else None
+        self._adapters = Adapters(self._probe, self._watchdog, repairs, self._about.checksums)
+
+    def _leave_to_parent(self) -> None:
+        """A forked data loader shares the stream's memory with the rank."""
+        self.journal.abandon()
+
+    def looking(self) -> AbstractContextManager[None]:
+        """Inside, this thread records no use of a weight, and `module.weight` gathers nothing."""
+        return self._probe.looking()
+
+    def weights(self) -> list[Weight]:
+        self._probe.models.settle()
+        return self._probe.models.all_weights()
+
+    def raised(self, exception: BaseException) -> None:
+        """Record the exception that ends the program."""
+        self._failed = True
+        chain = [exception]
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+            chain.append(cause)
+        module, in_collective = self._adapters.trace_back(chain) if self._adapters else (NO_MODULE, False)
+        try:
+            with self.looking():
+                message = str(exception)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+        except Exception:
+            message = "(its message could not be made)"
+        name = type(exception).__name__
+        # On the CPU, torch's allocator has no exception class of its own.
+        memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message
+        self._probe.models.settle()
+        stack = self._probe.stacks.of_traceback(exception.__traceback__)
+        self.journal.fact(Raised(name, message, module, in_collective, memory), stack)
+
+    def next_cell(self) -> None:
+        """End one program's events, and keep watching for the next."""
+        self._conclude()
+        self._failed = False
+
+    def _conclude(self) -> None:
+        self._probe.models.settle()
+        for callback in () if self._failed else self._probe.at_end:
+            callback()
+        self.journal.fact(Finished())
+
+    def finish(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._watchdog.stop()
+        self.journal.silence()
+        try:
+            self._conclude()
+        finally:
+            self._probe.patches.undo()
+            self.journal.writer.close()

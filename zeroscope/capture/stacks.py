@@ -1,0 +1,152 @@
+"""Takes Python stacks cheaply, and tells the user's frames from libraries'."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable
+from itertools import islice
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+from zeroscope.capture.journal import Journal
+from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId
+from zeroscope.trace.stream import Definition
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_DEMOS = f"{_PACKAGE}demos{os.sep}"
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}"
+    for folder in {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()}
+)
+_LONGEST_SOURCE = 1_000_000
+_LONGEST_LINE = 2_000
+_DEEPEST = 300
+
+Mark = tuple[Any, ...]
+"""A stack not yet written down: its parent's id, then code and offset in turn, innermost first."""
+
+
+def is_ours(path: str) -> bool:
+    return (path.startswith(_PACKAGE) and not path.startswith(_DEMOS)) or path == "<frozen runpy>"
+
+
+def is_users(path: str) -> bool:
+    """The cell, script or module that was run, and all else outside the installed libraries."""
+    if path.startswith("<"):
+        return path.startswith(("<cell ", "<ipython-input"))
+    if path.startswith(_DEMOS) or path == getattr(sys.modules.get("__main__"), "__file__", None):
+        return not is_ours(path)
+    return not (path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path or is_ours(path))
+
+
+def _shown(path: str) -> str:
+    """A file under the working folder is named from there."""
+    try:
+        return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:
+        return path
+
+
+class Stacks:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._local = journal.local
+        self._stacks: dict[tuple[int, ...], StackId] = {}
+        self._frames: dict[tuple[int, int], FrameId | None] = {}
+        self._codes: dict[int, CodeType] = {}  # held, so that no other code gets the same id
+        self._names: dict[str, tuple[str, bool]] = {}
+        self.orphans_parent: StackId = NO_STACK
+        """The caller of backward, for autograd's own threads, whose stacks start in C++."""
+
+    def take(self, frame: FrameType | None = None) -> StackId:
+        """The stack of `frame`, or of the caller."""
+        start = frame = frame or sys._getframe(1)
+        anchor, key = self._local.anchor, []
+        while frame is not anchor and frame is not None:
+            key += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        key.append(self._local.anchor_stack if frame is not None else self.orphans_parent)
+        known = self._stacks.get(tuple(key))
+        return self.resolve(self.mark(start)) if known is None else known
+
+    def mark(self, frame: FrameType | None = None) -> Mark:
+        """A stack that will seldom be needed. It costs the stream nothing until it is resolved."""
+        frame = frame or sys._getframe(1)
+        anchor, places = self._local.anchor, []
+        while frame is not anchor and frame is not None:
+            places += (frame.f_code, frame.f_lasti)
+            frame = frame.f_back
+        return (self._local.anchor_stack if frame is not None else self.orphans_parent, *places)
+
+    def resolve(self, mark: Mark | None) -> StackId:
+        if mark is None:
+            return NO_STACK
+        return self._define(mark[0], list(zip(mark[1::2], mark[2::2], strict=True)))
+
+    def of_thread(self, frame: FrameType | None) -> StackId:
+        """The whole stack of a frame on another thread."""
+        places = []
+        while frame is not None:
+            places.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return self._define(NO_STACK, places)
+
+    def of_traceback(self, traceback: TracebackType | None) -> StackId:
+        places = []
+        while traceback is not None:
+            places.append((traceback.tb_frame.f_code, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return self._define(NO_STACK, places[::-1])
+
+    def innermost(self, stack: StackId) -> Frame | None:
+        frames = self._journal.catalog.stack(stack)
+        return frames[-1] if frames else None
+
+    def _define(self, parent: StackId, places: list[tuple[CodeType, int]]) -> StackId:
+        key = (*(number for code, offset in places for number in (id(code), offset)), parent)
+        with self._journal.lock:
+            if key not in self._stacks:
+                frames = list(self._number(reversed(places)))
+                if len(frames) > _DEEPEST:
+                    frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
+                if frames:
+                    self._journal.define(Definition(stack=Stack(tuple(frames), parent)))
+                self._stacks[key] = StackId(len(self._journal.catalog.stacks) - 1) if frames else parent
+            return self._stacks[key]
+
+    def _number(self, places: Iterable[tuple[CodeType, int]]) -> Iterable[FrameId]:
+        for code, offset in places:
+            key = (id(code), offset)
+            if key not in self._frames:
+                self._codes[id(code)] = code
+                self._frames[key] = None
+                if not is_ours(code.co_filename):
+                    self._journal.define(Definition(frame=self._describe(code, offset)))
+                    self._frames[key] = FrameId(len(self._journal.catalog.frames) - 1)
+            if (number := self._frames[key]) is not None:
+                yield number
+
+    def _describe(self, code: CodeType, offset: int) -> Frame:
+        name, user = self._file(code.co_filename)
+        line, end_line, start, stop = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
+        text = linecache.getline(code.co_filename, line or code.co_firstlineno).rstrip()[:_LONGEST_LINE]
+        text = text.encode(errors="replace").decode()
+        column = end_column = 0
+        if start is not None and stop is not None:
+            encoded = text.encode()  # the interpreter counts columns in bytes
+            column = len(encoded[:start].decode(errors="ignore"))
+            end_column = len(encoded[:stop].decode(errors="ignore")) if end_line == line else len(text)
+        return Frame(name, line or code.co_firstlineno, code.co_qualname, user, text, column, end_column)
+
+    def _file(self, path: str) -> tuple[str, bool]:
+        if path not in self._names:
+            user = is_users(path)
+            name = (_shown(path) if user else path).encode(errors="replace").decode()
+            self._names[path] = (name, user)
+            if user and 0 < len(source := "".join(linecache.getlines(path))) <= _LONGEST_SOURCE:
+                self._journal.define(Definition(source=(name, source.encode(errors="replace").decode())))
+        return self._names[path]

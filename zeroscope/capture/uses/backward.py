@@ -1,0 +1,69 @@
+"""Sees autograd's C++ nodes use a weight, which no `__torch_function__` can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroscope.capture.allow import allowed
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.witness import Touch, Witness
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import ModuleId
+from zeroscope.trace.events import Access, Guard, Route, State
+
+
+def _saves(node: Any, tensor: Any, first: int) -> bool:
+    """Whether a node, or one before it that the same operator made, saved the tensor itself."""
+    pending, seen = [node], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or not first <= node._sequence_nr() < 2**63:
+            continue
+        seen.add(node)
+        for name in dir(node):
+            saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
+            # `.data` does not unpack, which under activation checkpointing would run the forward again.
+            if any(getattr(one, "data", None) is tensor for one in (saved if isinstance(saved, tuple) else (saved,))):
+                return True
+        pending += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+class Tripwires:
+    """Puts a hook on the result of each operator that took a weight. It looks at the weight in backward."""
+
+    def __init__(self, probe: Probe, witness: Witness, repair: Callable[[Weight, str], None] | None) -> None:
+        self._probe = probe
+        self._witness = witness
+        self._repair = repair
+
+    def lay(self, result: Any, weights: list[Weight], operator: str, frame: Any, first: int) -> None:
+        if type(result) is tuple and result:
+            result = result[0]
+        node = getattr(result, "grad_fn", None)
+        if node is None:
+            return
+        mark, module, is_allowed = self._probe.stacks.mark(frame), self._probe.local.module, allowed.get()
+
+        def before_node(_: Any) -> None:
+            for weight in weights:
+                if weight.state is not State.GATHERED and _saves(
+                    torch._C._current_autograd_node(), weight.tensor, first
+                ):
+                    probe = self._probe
+                    touch = Touch(weight.tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
+                    self._witness.tell(
+                        touch, Access.BACKWARD, operator, probe.stacks.resolve(mark), probe.backward_stack,
+                        opaque=self._opaque(module), allowed=is_allowed, repaired=self._repair is not None,
+                    )  # fmt: skip
+                    if self._repair is not None:
+                        self._repair(weight, operator)
+
+        node.register_prehook(before_node)
+
+    def _opaque(self, module: ModuleId) -> str:
+        nodes = list(self._probe.models.nodes.by_id.values())
+        return next((node.opaque for node in nodes if node.id == module), "")

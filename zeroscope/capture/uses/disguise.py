@@ -1,0 +1,112 @@
+"""Gives a live tensor a class that reports its uses and otherwise passes for the one it had."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from zeroscope.capture.patches import Function, Patches
+
+set_class = vars(object)["__class__"].__set__
+unreported = torch._C.DisableTorchFunctionSubclass
+_CHEAP = ("dtype", "device", "requires_grad", "grad")
+"""DeepSpeed reads these all the time, and a property is quicker than `__torch_function__`."""
+
+
+class Disguise(type(torch.nn.Parameter)):  # type: ignore[misc]
+    """The class of the reporting classes. Each has one base, the class that it stands in for."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    __hash__ = type.__hash__
+
+
+def _cheap(name: str) -> property:
+    descriptor = getattr(torch._C.TensorBase, name)
+    read, write = descriptor.__get__, descriptor.__set__
+
+    def get(tensor: Any) -> Any:
+        with unreported():
+            return read(tensor)
+
+    def put(tensor: Any, value: Any) -> None:
+        with unreported():
+            write(tensor, value)
+
+    return property(get, put, descriptor.__delete__)
+
+
+@contextmanager
+def bare(tensors: Iterable[Any]) -> Iterator[None]:
+    """Give tensors their own classes back for a moment."""
+    classes = [(tensor, type(tensor)) for tensor in tensors if type(type(tensor)) is Disguise]
+    for tensor, disguise in classes:
+        set_class(tensor, disguise.__base__)
+    try:
+        yield
+    finally:
+        for tensor, disguise in classes:
+            set_class(tensor, disguise)
+
+
+def unmask(tensor: Any) -> None:
+    if type(type(tensor)) is Disguise:
+        set_class(tensor, type(tensor).__base__)
+
+
+def has_own_dispatch(kind: type) -> bool:
+    """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
+    base: Any = kind.__base__ if type(kind) is Disguise else kind
+    return base is not torch.Tensor and base.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+class Wardrobe:
+    """Makes one reporting class for each class of tensor, with the given members."""
+
+    def __init__(self, members: dict[str, Any]) -> None:
+        self._members = members
+        self._classes: dict[type, type] = {}
+
+    def dress(self, tensor: Any) -> None:
+        base = type(tensor)
+        if type(base) is not Disguise:
+            set_class(tensor, self._classes.get(base) or self._tailor(base))
+
+    def _tailor(self, base: type) -> type:
+        def change_class(tensor: Any, kind: type) -> None:
+            set_class(tensor, kind)
+            self.dress(tensor)
+
+        members = {
+            **({} if has_own_dispatch(base) else {name: _cheap(name) for name in _CHEAP}),
+            **self._members,
+            "__class__": property(lambda _: base, change_class),
+            "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),
+            "__module__": base.__module__,
+            "__qualname__": base.__qualname__,
+            "__doc__": base.__doc__,
+        }
+        made: type = Disguise(base.__name__, (base,), members)
+        self._classes[base] = made
+        return made
+
+
+def hide_from_fast_paths(patches: Patches) -> None:
+    """Attention layers leave their fused path, and change their rounding, for any overriding class."""
+
+    def make(original: Function) -> Function:
+        def has_torch_function(arguments: Iterable[Any]) -> Any:
+            return original(
+                [one for one in arguments if type(type(one)) is not Disguise or has_own_dispatch(type(one))]
+            )
+
+        return has_torch_function
+
+    patches.wrap(torch.overrides, "has_torch_function", make)

@@ -1,0 +1,246 @@
+"""The `__torch_function__` of watched tensors: every operator on a weight or its alias comes here."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroscope.capture.patches import Function
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.uses.backward import Tripwires
+from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
+from zeroscope.capture.uses.disguise import (
+    Disguise,
+    Wardrobe,
+    bare,
+    has_own_dispatch,
+    hide_from_fast_paths,
+    unmask,
+    unreported,
+)
+from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, operands
+from zeroscope.capture.uses.repair import Repair
+from zeroscope.capture.uses.witness import Touch, Witness, shape_of
+from zeroscope.trace.events import Access, Cause, Guard, Route, State
+
+_ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
+_sequence_number = torch._C._autograd._get_sequence_nr
+
+
+def _run(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the operator as it would have run with nobody watching."""
+    if any(map(has_own_dispatch, types)):
+        return _run_bare(function, args, kwargs)
+    with unreported():
+        return function(*args, **kwargs)
+
+
+def _run_bare(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with bare(torch.utils._pytree.tree_leaves((args, kwargs))):
+        return function(*args, **kwargs)
+
+
+class Watch:
+    def __init__(self, probe: Probe, repair: Repair | None) -> None:
+        self._probe = probe
+        self._repair = repair
+        self.witness = Witness(probe)
+        self._tripwires = Tripwires(probe, self.witness, repair.for_backward if repair else None)
+        self.members = {
+            "__torch_function__": classmethod(self._dispatcher()),
+            "__deepcopy__": lambda tensor, memo: self._duplicate(tensor, lambda one: copy.deepcopy(one, memo)),
+            "__copy__": lambda tensor: self._duplicate(tensor, copy.copy),
+            "__reduce_ex__": lambda tensor, protocol: self._reduce(tensor, protocol),
+        }
+        self.wardrobe = Wardrobe(self.members)
+        hide_from_fast_paths(probe.patches)
+        probe.patches.wrap(torch.nn.Parameter, "__new__", self._making_parameter)
+        probe.patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
+        probe.patches.later(self._unmask_all)
+
+    def _unmask_all(self) -> None:
+        for tensor in [*self.witness.aliases.keys(), *self._probe.models.weights.keys()]:
+            unmask(tensor)
+
+    def _dispatcher(self) -> Function:
+        known: dict[Any, Operator] = {}
+        local, is_compiling = self._probe.local, torch.compiler.is_compiling
+        inert, runtime, checkpoint = Role.INERT, Origin.RUNTIME, Cause.CHECKPOINT
+
+        def dispatch(cls: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if is_compiling():
+                with unreported():
+                    return function(*args, **kwargs)
+            operator = known.get(function)
+            if operator is None:
+                operator = known[function] = classify(function)
+            if operator.name in TYPE_AWARE:
+                return _run_bare(function, args, kwargs)
+            frame = sys._getframe(1)
+            if operator.first is inert or origins[frame.f_code.co_filename] is runtime or local.looking:
+                return _run(function, types, args, kwargs)
+            frame, origin = caller_of(frame)
+            if origin is runtime or local.cause is checkpoint:
+                return _run(function, types, args, kwargs)
+            return self._observe(function, operator, types, args, kwargs, frame, origin)
+
+        return dispatch
+
+    def _observe(
+        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, frame: Any, origin: Origin
+    ) -> Any:
+        witness = self.witness
+        source: Touch | None = None
+        noted: list[tuple[Touch, Access, Role]] = []
+        saved = []
+        for value, role in operands(operator, args, kwargs):
+            if type(type(value)) is not Disguise or role is Role.INERT or (touch := witness.identify(value)) is None:
+                continue
+            if role is Role.VIEW:
+                source = touch
+                continue
+            access = _ACCESS[role]
+            if access is Access.SHAPE and origin is Origin.SAFETENSORS and saves_safetensors(frame):
+                access = Access.SAVE
+            if witness.matters(touch, access):
+                noted.append((touch, access, role))
+            if access is Access.READ and touch.alias is None and touch.weight.layout.needs_tripwire(touch.weight):
+                saved.append(touch.weight)
+        if operator.name == ".data =" and self._is_recast(args):
+            noted.clear()
+        if noted and not for_runtime(frame):
+            name = "linear" if origin is Origin.LINEAR else operator.name
+            if self._note(noted, name, args, kwargs, frame) and self._repair is not None:
+                first = _sequence_number()
+                result = self._repair.run(function, args, kwargs, noted, name)
+                self._tripwires.lay(result, [touch.weight for touch, *_ in noted], name, frame, first)
+                return result
+        if source is not None:
+            return self._view(function, operator, types, args, kwargs, source, frame, origin)
+        if not (saved and torch.is_grad_enabled()):
+            return _run(function, types, args, kwargs)
+        first = _sequence_number()
+        result = _run(function, types, args, kwargs)
+        self._tripwires.lay(result, saved, operator.name, frame, first)
+        return result
+
+    def _note(self, noted: list[tuple[Touch, Access, Role]], name: str, args: Any, kwargs: Any, frame: Any) -> bool:
+        """Record the touches of one operator. True if it is to be repaired."""
+        repairs = self._repair is not None and self._repair.is_due(noted, frame)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        for touch, access, role in noted:
+            whole = role is Role.OVERWRITE or (name == "__setitem__" and _is_everything(args[1]))
+            whole = whole and (touch.alias is None or shape_of(touch.tensor) == shape_of(touch.weight.tensor))
+            others = tuple(tensor for tensor in tensors if tensor is not touch.tensor)
+            self.witness.record(touch, access, name, frame, others, whole=whole, repaired=repairs and touch.empty)
+        return repairs
+
+    def _is_recast(self, args: Any) -> bool:
+        """`p.data = p.data.to(...)`, as `Module.to` does it, gives a weight no new values."""
+        target, value = self.witness.identify(args[0]), self.witness.identify(args[1])
+        return (
+            target is not None and value is not None and target.weight is value.weight and target.empty == value.empty
+        )
+
+    def _view(
+        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, source: Touch, frame: Any,
+        origin: Origin,
+    ) -> Any:  # fmt: skip
+        try:
+            result = _run(function, types, args, kwargs)
+        except Exception:
+            if not source.empty or for_runtime(frame):
+                raise
+            noted = [(source, Access.READ, Role.READ)]
+            if not (self._note(noted, operator.name, args, kwargs, frame) and self._repair is not None):
+                raise
+            result = self._repair.run(function, args, kwargs, noted, operator.name)
+            source = source._replace(alias=None, route=Route.DIRECT, state=State.GATHERED, guard=Guard.MANUAL)
+            self._adopt(result, source, frame, copied=False).gathers -= 1
+            return result
+        if origin is Origin.LINEAR and source.guard is not Guard.NONE:
+            return result
+        for made in result if isinstance(result, tuple) else (result,):
+            if made is source.tensor and source.alias is not None and operator.name in MOVES:
+                source.alias.snapshot = True
+            elif type(made) is torch.Tensor:
+                with unreported():
+                    copied = storage_of(made) != storage_of(source.tensor)
+                if not copied or source.empty or self._is_lucky(source):
+                    alias = self._adopt(made, source, frame, copied)
+                    if self._repair is not None and source.empty:
+                        alias.recipe += (_step(function, args[1:], kwargs, isinstance(result, tuple)),)
+                elif self.witness.matters(source, Access.READ) and not for_runtime(frame):
+                    self.witness.record(source, Access.READ, operator.name, frame)
+        return result
+
+    @staticmethod
+    def _is_lucky(source: Touch) -> bool:
+        guarded = source.guard is not Guard.NONE or (source.alias is not None and source.alias.guarded)
+        return not guarded and source.route in (Route.DIRECT, Route.ALIAS)
+
+    def _adopt(self, made: Any, source: Touch, frame: Any, copied: bool) -> Any:
+        self.wardrobe.dress(made)
+        return self.witness.follow(made, source, self._probe.stacks.mark(frame), copied)
+
+    def _whole_tensor(self, tensor: Any, access: Access, name: str, act: Callable[[Any], Any], frame: Any) -> Any:
+        """A copy or a pickle: nothing of ours may get into it."""
+        local = self._probe.local
+        touch = None if local.looking or local.cause is Cause.CHECKPOINT else self.witness.identify(tensor)
+        if touch is not None and self.witness.matters(touch, access) and not for_runtime(frame):
+            noted = [(touch, access, Role.READ)]
+            if self._note(noted, name, (), {}, frame) and self._repair is not None:
+                return self._repair.run(act, (tensor,), {}, noted, name)
+        with bare([tensor]):
+            return act(tensor)
+
+    def _duplicate(self, tensor: Any, act: Callable[[Any], Any]) -> Any:
+        frame = sys._getframe(2)
+        made = self._whole_tensor(tensor, Access.COPY, "deepcopy", act, frame)
+        touch = self.witness.identify(tensor)
+        if touch is not None and touch.empty and shape_of(made) == shape_of(tensor):
+            self._adopt(made, touch, frame, copied=True)
+        return made
+
+    def _reduce(self, tensor: Any, protocol: int) -> Any:
+        return self._whole_tensor(
+            tensor, Access.SAVE, "save", lambda one: one.__reduce_ex__(protocol), sys._getframe(2)
+        )
+
+    def _making_parameter(self, original: Function) -> Function:
+        """`Parameter(data)` goes by the exact class of `data`."""
+
+        def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if type(type(data)) is not Disguise:
+                return original(cls, data, *args, **kwargs)
+            with bare([data]):
+                made = original(cls, data, *args, **kwargs)
+            touch = self.witness.identify(data)
+            if touch is not None and touch.empty:
+                self._adopt(made, touch, sys._getframe(1), copied=True)
+            return made
+
+        return new
+
+    def _swapping(self, original: Function) -> Function:
+        def swap_tensors(t1: Any, t2: Any) -> None:
+            for tensor in (t1, t2):
+                if self.witness.aliases.pop(tensor) is not None:
+                    unmask(tensor)
+            original(t1, t2)
+
+        return swap_tensors
+
+
+def _is_everything(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+
+
+def _step(function: Function, args: Any, kwargs: Any, several: bool) -> Callable[[Any], Any]:
+    return lambda tensor: None if several else function(tensor, *args, **kwargs)

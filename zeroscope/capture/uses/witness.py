@@ -1,0 +1,118 @@
+"""Turns a touch of a weight or of its alias into an event, where a rule could care."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from zeroscope.capture.allow import allowed
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.stacks import Mark
+from zeroscope.capture.uses.aliases import Alias, storage_of
+from zeroscope.capture.uses.disguise import unreported
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_STACK, Shape, StackId
+from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
+
+_EMPTY = (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
+
+
+class Touch(NamedTuple):
+    tensor: Any
+    weight: Weight
+    alias: Alias | None
+    route: Route
+    state: State
+    guard: Guard
+
+    @property
+    def empty(self) -> bool:
+        """The tensor does not hold the weight's values."""
+        return self.route in _EMPTY or (self.route is Route.DIRECT and self.state is not State.GATHERED)
+
+
+def shape_of(tensor: Any) -> Shape:
+    with unreported():
+        return () if tensor.is_nested else tuple(map(int, tensor.shape))
+
+
+class Witness:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self.aliases: IdentityTable[Alias] = IdentityTable()
+
+    def identify(self, tensor: Any) -> Touch | None:
+        alias = self.aliases.get(tensor)
+        weight = alias.weight if alias is not None else self._probe.models.weights.get(tensor)
+        if weight is None:
+            return None
+        if alias is None:
+            guard = weight.layout.guard(weight) if weight.state is State.GATHERED else Guard.NONE
+            return Touch(tensor, weight, None, Route.DIRECT, weight.state, guard)
+        route = alias.route()
+        if route is not Route.ALIAS:
+            return Touch(tensor, weight, alias, route, weight.state, Guard.NONE)
+        guard = Guard.NONE if alias.copy else weight.layout.guard(weight)
+        return Touch(tensor, weight, alias, route, State.GATHERED, guard)
+
+    def matters(self, touch: Touch, access: Access) -> bool:
+        """Whether to record it. A guarded read is not recorded, but may show that a write was used."""
+        weight, route = touch.weight, touch.route
+        if access is Access.WRITE:
+            return touch.alias is None or not touch.alias.copy or touch.empty
+        if access in (Access.SHAPE, Access.ASK):
+            return touch.empty or (route is Route.DIRECT and touch.guard is Guard.NONE)
+        if weight.unread and route in (Route.DIRECT, Route.ALIAS):
+            weight.unread = False
+            self._probe.journal.fact(WriteFate(Fate.USED), NO_STACK, weight.id)
+        if route is Route.RELEASED_ALIAS or (route is Route.ALIAS and touch.alias and touch.alias.guarded):
+            return route is Route.RELEASED_ALIAS and not (touch.alias and touch.alias.guarded)
+        return touch.guard is Guard.NONE
+
+    def record(
+        self, touch: Touch, access: Access, operator: str, frame: FrameType, others: tuple[Any, ...] = (), **more: Any
+    ) -> None:
+        weight, alias = touch.weight, touch.alias
+        if access is Access.WRITE:
+            if touch.empty or touch.route not in (Route.DIRECT, Route.ALIAS):
+                weight.lost = weight.lost or touch.state is not State.GATHERED
+            else:
+                weight.written = weight.unread = True
+        origin = self._probe.stacks.resolve(alias.origin) if alias is not None else NO_STACK
+        shapes = tuple(shape_of(other) for other in others[:4])
+        self.tell(touch, access, operator, self._probe.stacks.take(frame), origin, operands=shapes, **more)
+
+    def tell(self, touch: Touch, access: Access, operator: str, stack: StackId, origin: StackId, **more: Any) -> None:
+        probe, weight = self._probe, touch.weight
+        probe.models.settle()
+        engine = weight.engine
+        with unreported():
+            needs_grad = torch.is_grad_enabled() and touch.tensor.requires_grad
+            shard = weight.local("weight") if touch.guard is Guard.NONE or access is Access.WRITE else None
+            shared = shard is not None and not touch.empty and storage_of(shard) == storage_of(touch.tensor)
+        use = Use(
+            access, operator, touch.state, touch.guard, touch.route, shape_of(touch.tensor),
+            module=probe.local.module, phase=probe.phase, engine=engine is not None,
+            engine_forward=engine is not None and engine.forward >= 0, needs_grad=needs_grad, shared=shared,
+            gathered_by=weight.gathered_by, gathered_stack=weight.gathered_stack, released_by=weight.released_by,
+            released_stack=weight.released_stack, origin_stack=origin, **{"allowed": allowed.get(), **more},
+        )  # fmt: skip
+        probe.journal.emit(Kind.USE, weight.id, use, stack)
+
+    def follow(self, result: Any, touch: Touch, mark: Mark, copy: bool) -> Alias:
+        """Start following a tensor that was made from a touched one."""
+        weight, parent = touch.weight, touch.alias
+        if parent is None:
+            alias = Alias(
+                weight, mark, touch.state, weight.gathers, weight.changes, copy, touch.guard is not Guard.NONE
+            )
+        else:
+            alias = Alias(
+                weight, mark if copy and not parent.copy else parent.origin, parent.state, parent.gathers, parent.changes, copy or parent.copy,
+                parent.guarded, parent.snapshot, parent.recipe,
+            )  # fmt: skip
+        self.aliases.put(result, alias)
+        return alias

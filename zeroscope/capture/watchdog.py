@@ -1,0 +1,52 @@
+"""A thread that records where a rank stands when it has gone quiet."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+
+from zeroscope.capture.probe import Probe
+from zeroscope.trace.catalog import NO_STACK
+from zeroscope.trace.events import Stall
+
+_TICK = 0.25
+_QUIET_TICKS = 4
+
+
+class Watchdog:
+    def __init__(self, probe: Probe, flush: bool) -> None:
+        self._probe = probe
+        self._flush = flush
+        self._stop = threading.Event()
+        self._watched = threading.get_ident()
+        self._thread = threading.Thread(target=self._watch, name="zeroscope watchdog", daemon=True)
+        self.on_tick: list[Callable[[bool], None]] = []
+        """Called with whether the rank is stalled."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join(2)
+
+    def _watch(self) -> None:
+        journal, seen, quiet, told = self._probe.journal, -1, 0, NO_STACK
+        while not self._stop.wait(_TICK):
+            quiet = quiet + 1 if journal.count == seen else 0
+            told = told if quiet else NO_STACK
+            before = journal.count
+            for callback in self.on_tick:
+                callback(quiet >= _QUIET_TICKS)
+            if quiet and quiet % _QUIET_TICKS == 0:
+                with contextlib.suppress(RuntimeError):  # the program changed a model under the walk
+                    self._probe.models.settle()
+                stack = self._probe.stacks.of_thread(sys._current_frames().get(self._watched))
+                if stack != told and journal.count == before:
+                    journal.fact(Stall(), told := stack)
+                if self._flush and quiet == _QUIET_TICKS:
+                    journal.writer.flush()
+            seen = journal.count

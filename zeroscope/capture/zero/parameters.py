@@ -1,0 +1,263 @@
+"""ZeRO-3 weights: their birth, each change of state, and the ways of gathering them by hand."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.runtime.zero import partition_parameters as zero
+
+from zeroscope.capture.patches import Function, UnsupportedVersion, missing
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.callers import Origin, for_runtime, origins
+from zeroscope.capture.uses.disguise import Wardrobe, unmask, unreported
+from zeroscope.capture.uses.watch import Watch
+from zeroscope.capture.weight import Layout, Weight
+from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
+from zeroscope.trace.events import Access, Cause, Fate, GatherContext, Guard, State, Unsharded, WriteFate
+
+_STATES = {"AVAILABLE": State.GATHERED, "NOT_AVAILABLE": State.PARTITIONED, "INFLIGHT": State.IN_FLIGHT}
+_NEEDED = ("ds_status", "ds_shape", "ds_numel", "ds_tensor", "ds_active_sub_modules", "ds_persist", "ds_process_group")
+_HOOKS = (Cause.FORWARD, Cause.BACKWARD)
+
+
+def _ranks(tensor: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(vars(tensor)["ds_process_group"] or dist.group.WORLD))
+
+
+class Zero3(Layout):
+    system = System.ZERO3
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, offload: str) -> None:
+        self._ranks, self._index, self._offload = ranks, ranks.index(rank), offload
+
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(vars(tensor)["ds_shape"])
+
+    def traits(self, tensor: Any) -> dict[str, Any]:
+        return {"shards": len(self._ranks), "persistent": vars(tensor)["ds_persist"], "offload": self._offload}
+
+    def shard(self, number: ParameterId, tensor: Any) -> Shard:
+        numel = vars(tensor)["ds_numel"]
+        size = -(-numel // len(self._ranks))
+        start, stop = min(size * self._index, numel), min(size * (self._index + 1), numel)
+        return Shard(number, (size,), start, stop, -1, size - (stop - start), self._offload or tensor.device.type)
+
+    def local(self, weight: Weight, part: str) -> Any:
+        if part == "weight":
+            return vars(weight.tensor)["ds_tensor"]
+        return weight.optimizer.part(weight.tensor, part) if weight.optimizer else None
+
+    def guard(self, weight: Weight) -> Guard:
+        if weight.contexts:
+            return Guard.CONTEXT
+        if vars(weight.tensor)["ds_active_sub_modules"]:
+            return Guard.HOOK
+        # Inside the engine's forward, `module.weight` would have gathered it had it not been here.
+        if weight.engine is not None and weight.fetched_in == weight.engine.forward:
+            return Guard.HOOK
+        return Guard.MANUAL if weight.held else Guard.NONE
+
+    def needs_tripwire(self, weight: Weight) -> bool:
+        return weight.state is State.GATHERED
+
+    def ranks(self, weight: Weight) -> tuple[int, ...]:
+        return self._ranks
+
+    def gather(self, weight: Weight) -> None:
+        weight.tensor.all_gather()
+
+    def release(self, weight: Weight, updated: bool) -> None:
+        tensor = weight.tensor
+        if updated:
+            dist.broadcast(tensor.data, self._ranks[0], vars(tensor)["ds_process_group"])
+        tensor.partition(has_been_updated=updated)
+
+
+class Parameters:
+    def __init__(self, probe: Probe, watch: Watch) -> None:
+        self._probe = probe
+        self._witness = watch.witness
+        self._layouts: dict[tuple[tuple[int, ...], str], Zero3] = {}
+        self._keeping = False
+        self.stack: StackId | None = None
+        """Where the changes of state that are under way come from, if a patch has looked."""
+        self.is_wanted: Callable[[Weight], bool] = lambda _: True
+        """Whether the running hook gathers a weight for its own module, and not ahead of time."""
+        members = {
+            "ds_status": self._status(),
+            "ds_shape": self._asked("ds_shape"),
+            "ds_numel": self._asked("ds_numel"),
+        }
+        self._wardrobe = Wardrobe({**watch.members, **members})
+        wrap = probe.patches.wrap
+        wrap(zero.Init, "_convert_to_deepspeed_param", self._converting)
+        wrap(zero.Init, "_post_init_method", self._partitioning_module)
+        wrap(zero.Init, "_all_gather", self._gathering)
+        wrap(zero.Init, "_partition", self._partitioning)
+        wrap(zero.InsertPostInitMethodToModuleSubClasses, "__exit__", self._leaving_init)
+        wrap(zero.GatheredParameters, "__enter__", lambda original: self._context(original, True))
+        wrap(zero.GatheredParameters, "__exit__", lambda original: self._context(original, False))
+        probe.at_end.append(self._tell_unreleased)
+
+    def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
+        """An attribute that tells when somebody other than DeepSpeed reads it."""
+        runtime, get_frame = Origin.RUNTIME, sys._getframe
+
+        def get(tensor: Any) -> Any:
+            if origins[get_frame(1).f_code.co_filename] is not runtime:
+                self._ask(tensor, name, get_frame(1))
+            return tensor.__dict__[name]
+
+        return property(get, put or (lambda tensor, value: vars(tensor).__setitem__(name, value)))
+
+    def _ask(self, tensor: Any, name: str, frame: Any) -> None:
+        touch = None if self._probe.local.looking else self._witness.identify(tensor)
+        if touch is not None and self._witness.matters(touch, Access.ASK) and not for_runtime(frame):
+            self._witness.record(touch, Access.ASK, name, frame)
+
+    def _status(self) -> property:
+        probe, local, weights = self._probe, self._probe.local, self._probe.models.weights.by_id
+        states = {id(zero.ZeroParamStatus[name]): state for name, state in _STATES.items()}
+        partitioned, in_flight = State.PARTITIONED, State.IN_FLIGHT
+
+        def put(tensor: Any, status: Any) -> None:
+            tensor.__dict__["ds_status"] = status
+            weight, state = weights[id(tensor)], states[id(status)]
+            if state is weight.state:
+                return
+            cause, stack = local.cause, self.stack
+            if stack is None:
+                stack = local.anchor_stack if cause in _HOOKS else probe.stacks.take(sys._getframe(1))
+            if state is partitioned:
+                if weight.written or self._keeping:
+                    self._settle(weight, cause, stack)
+            elif weight.state is in_flight:
+                cause = weight.gathered_by
+            else:
+                if cause in _HOOKS and not self.is_wanted(weight):
+                    cause = Cause.PREFETCH
+                weight.held = cause is Cause.NONE or cause is Cause.MANUAL
+                if state is in_flight and weight not in local.carrying:
+                    local.carrying.append(weight)
+            probe.change(weight, state, Cause.MANUAL if cause is Cause.NONE else cause, stack)
+
+        return self._asked("ds_status", put)
+
+    def _settle(self, weight: Weight, cause: Cause, stack: StackId) -> None:
+        """Tell what a release does with what was written since the gather."""
+        if self._keeping:
+            weight.updated = cause is not Cause.CHECKPOINT
+            weight.changes += weight.written
+        if weight.written:
+            self._probe.journal.fact(WriteFate(Fate.KEPT if self._keeping else Fate.DROPPED, cause), stack, weight.id)
+            weight.lost = not self._keeping
+        weight.written = weight.unread = False
+
+    def _converting(self, original: Function) -> Function:
+        probe = self._probe
+
+        def convert(init: Any, tensor: Any) -> None:
+            if (touch := self._witness.identify(tensor)) is not None and touch.empty:
+                self._witness.record(touch, Access.READ, "partition", sys._getframe(1))
+            self._witness.aliases.pop(tensor)
+            unmask(tensor)
+            original(init, tensor)
+            for name in _NEEDED:
+                if name not in vars(tensor):
+                    raise UnsupportedVersion(missing(zero, f"<parameter>.{name}"))
+            place = getattr(init.remote_device, "value", init.remote_device)
+            key = (_ranks(tensor), place if isinstance(place, str) and place in ("cpu", "nvme") else "")
+            if key not in self._layouts:
+                self._layouts[key] = Zero3(key[0], dist.get_rank(), key[1])
+            weight = probe.models.weight(tensor)
+            weight.layout, weight.held = self._layouts[key], True
+            with unreported():
+                weight.shard_numel = weight.shard().shape[0]
+            self._wardrobe.dress(tensor)
+            probe.local.carrying[:] = [weight]
+
+        return convert
+
+    def _partitioning_module(self, original: Function) -> Function:
+        def post_init(init: Any, module: Any) -> None:
+            self._probe.models.touch(module)
+            with self._probe.because(Cause.ZERO_INIT):
+                original(init, module)
+
+        return post_init
+
+    def _leaving_init(self, original: Function) -> Function:
+        def leave(*args: Any) -> Any:
+            self._probe.models.settle()
+            return original(*args)
+
+        return leave
+
+    def _weights(self, tensors: Any) -> list[Weight]:
+        return [weight for tensor in tensors if (weight := self._probe.models.weights.get(tensor)) is not None]
+
+    def _gathering(self, original: Function) -> Function:
+        local = self._probe.local
+
+        def all_gather(init: Any, param_list: Any, *args: Any, **kwargs: Any) -> Any:
+            weights = self._weights(param_list)
+            local.carrying[:] = [weight for weight in weights if weight.state is State.PARTITIONED]
+            try:
+                return original(init, param_list, *args, **kwargs)
+            finally:
+                local.carrying.clear()
+                for weight in weights if local.cause is Cause.NONE else ():
+                    weight.held = True
+
+        return all_gather
+
+    def _partitioning(self, original: Function) -> Function:
+        def partition(init: Any, param_list: Any, *args: Any, **kwargs: Any) -> Any:
+            self._keeping = kwargs.get("has_been_updated", False)
+            try:
+                return original(init, param_list, *args, **kwargs)
+            finally:
+                self._keeping = False
+
+        return partition
+
+    def _context(self, original: Function, entering: bool) -> Function:
+        probe = self._probe
+
+        def cross(context: Any, *args: Any) -> Any:
+            if not context.enabled:
+                return original(context, *args)
+            probe.models.settle()
+            weights, frame = self._weights(context.params), sys._getframe(1)
+            stack = self.stack = probe.stacks.take(frame)
+            numbers = tuple(weight.id for weight in weights)
+            probe.journal.fact(GatherContext(numbers, entering, context.src_rank), stack)
+            try:
+                with probe.because(Cause.CHECKPOINT if for_runtime(frame) else Cause.CONTEXT):
+                    if not entering:
+                        probe.local.carrying[:] = weights
+                        for weight in weights:
+                            weight.contexts = max(weight.contexts - 1, 0)
+                    result = original(context, *args)
+            finally:
+                self.stack = None
+            for weight in weights if entering else ():
+                weight.contexts += 1
+                weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
+            return result
+
+        return cross
+
+    def _tell_unreleased(self) -> None:
+        by_place: dict[StackId, list[ParameterId]] = {}
+        for weight in self._probe.models.all_weights():
+            by_hand = weight.held or weight.contexts
+            if by_hand and weight.state is State.GATHERED and weight.gathered_stack != NO_STACK:
+                tensor = weight.tensor
+                if vars(tensor)["ds_numel"] > 1 and not vars(tensor)["ds_persist"] and not tensor.is_external_param:
+                    by_place.setdefault(weight.gathered_stack, []).append(weight.id)
+        for stack, numbers in by_place.items():
+            self._probe.journal.fact(Unsharded(tuple(numbers), "never released"), stack)
