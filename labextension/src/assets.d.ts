@@ -1,0 +1,12 @@
+// What the build provides: styles and the page's template as strings, and the function that wraps the bundle.
+declare module "*.css" {
+  const text: string;
+  export default text;
+}
+
+declare module "*.html" {
+  const text: string;
+  export default text;
+}
+
+declare function zeroscopeViewer(): typeof import("./index");

@@ -1,0 +1,93 @@
+// Puts a viewer in an element. It lives in a shadow root, so that it and the page cannot style each other.
+import { type Signal, signal } from "@preact/signals";
+import { Component, type ComponentChildren, render } from "preact";
+import { Trace } from "../model/trace";
+import { App } from "../panes/App";
+import { Around } from "../panes/hooks";
+import { Icon } from "../panes/Icon";
+import { Store } from "../store";
+import base from "../style/base.css";
+import findings from "../style/findings.css";
+import layout from "../style/layout.css";
+import panes from "../style/panes.css";
+import timeline from "../style/timeline.css";
+import { type Bytes, fromBase64 } from "../trace/bytes";
+import { conform, TraceError } from "../trace/conform";
+import type { Envelope } from "../trace/schema";
+import type { Host } from "./host";
+import { watchTheme } from "./theme";
+
+export interface Mounted {
+  /** Null until a trace is on show. */
+  store: Signal<Store | null>;
+  /** Shows an envelope, or `file` in place of the envelope's document. A second call keeps the reader's place. */
+  show(envelope: unknown, file?: Bytes | string): Promise<void>;
+  dispose(): void;
+}
+
+function Refusal({ error }: { error: unknown }) {
+  const cause = error instanceof TraceError ? error.message : `the viewer failed on it (${error})`;
+  return (
+    <p class="banner error refusal" role="alert">
+      <Icon name="error" />
+      Cannot open this trace: {cause}.
+    </p>
+  );
+}
+
+class Guard extends Component<{ children: ComponentChildren }, { error?: unknown }> {
+  static getDerivedStateFromError = (error: unknown) => ({ error });
+
+  render() {
+    return this.state.error ? <Refusal error={this.state.error} /> : this.props.children;
+  }
+}
+
+export function mount(element: HTMLElement, host: Host): Mounted {
+  const shadow = element.attachShadow({ mode: "open" });
+  const frame = Object.assign(document.createElement("div"), { className: host.fill ? "frame fill" : "frame" });
+  const textContent = [base, layout, findings, timeline, panes].join("");
+  shadow.append(Object.assign(document.createElement("style"), { textContent }), frame);
+  // Otherwise JupyterLab takes the keys for its own: A adds a cell, and D twice deletes one.
+  element.dataset.lmSuppressShortcuts = "true";
+  const dark = signal(false);
+  const store = signal<Store | null>(null);
+  const unwatch = watchTheme((isDark) => {
+    frame.classList.toggle("dark", isDark);
+    dark.value = isDark;
+  });
+  render(<p class="empty">Opening the trace…</p>, frame);
+  let latest = 0;
+
+  const mounted: Mounted = {
+    store,
+    async show(given, file) {
+      const turn = ++latest;
+      try {
+        const envelope = conform<Envelope>("Envelope", structuredClone(given));
+        const packed = file ?? envelope.document;
+        const trace = await Trace.open(typeof packed === "string" ? fromBase64(packed) : packed);
+        if (turn !== latest) return;
+        const next = new Store(trace, store.value ?? undefined);
+        render(
+          <Guard key={turn}>
+            <Around.Provider value={{ store: next, host, envelope, dark }}>
+              <App />
+            </Around.Provider>
+          </Guard>,
+          frame,
+        );
+        store.value = next;
+      } catch (error) {
+        if (turn === latest) render(<Refusal error={error} />, frame);
+      }
+    },
+    dispose() {
+      latest++;
+      unwatch();
+      render(null, frame);
+    },
+  };
+  // A handle for the browser's console, and for tests.
+  return Object.assign(element, { zeroscope: mounted }).zeroscope;
+}

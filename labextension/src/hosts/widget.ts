@@ -1,0 +1,103 @@
+// Mounts the viewer as an anywidget, and keeps its cursor and selection equal to Python's.
+import { effect } from "@preact/signals";
+import type { Store } from "../store";
+import { type Bytes, gunzip } from "../trace/bytes";
+import { mount } from "./mount";
+
+interface Traits {
+  _trace: DataView<ArrayBuffer>;
+  cursor: [number, number] | null;
+  selection: string | null;
+  finding: number | null;
+}
+
+type Reply = { id: string; error?: string };
+
+/** The part of anywidget's model that is used here. */
+interface Model {
+  get<Name extends keyof Traits>(name: Name): Traits[Name];
+  set<Name extends keyof Traits>(name: Name, value: Traits[Name]): void;
+  save_changes(): void;
+  send(content: object): void;
+  on(event: string, listener: (reply: Reply, buffers: DataView<ArrayBuffer>[]) => void): void;
+}
+
+const SHARED = ["finding", "cursor", "selection"] as const;
+const PATIENCE_MILLISECONDS = 120_000;
+
+function bytesOf({ buffer, byteOffset, byteLength }: DataView<ArrayBuffer>): Bytes {
+  return new Uint8Array(buffer, byteOffset, byteLength);
+}
+
+function traitsOf({ cursor, selection, chosen, trace }: Store): Omit<Traits, "_trace"> {
+  return {
+    cursor: cursor.value.position < 0 ? null : [cursor.value.rank, cursor.value.position],
+    selection: selection.value && trace.nameOf(selection.value),
+    finding: chosen.value < 0 ? null : chosen.value,
+  };
+}
+
+/** Asks the kernel for a report, or for plotly.js. */
+function asker(model: Model): (wanted: string) => Promise<string> {
+  const waiting = new Map<string, (answer: Promise<Bytes>) => void>();
+  model.on("msg:custom", ({ id, error }, buffers) => {
+    waiting.get(id)?.(error ? Promise.reject(new Error(error)) : gunzip(bytesOf(buffers[0])));
+    waiting.delete(id);
+  });
+  return async (wanted) => {
+    const id = `${Math.random()}`;
+    const answer = new Promise<Bytes>((resolve, reject) => {
+      waiting.set(id, resolve);
+      setTimeout(() => reject(new Error("the kernel did not answer")), PATIENCE_MILLISECONDS);
+    });
+    model.send({ id, wanted });
+    return new TextDecoder().decode(await answer);
+  };
+}
+
+function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
+  const ask = asker(model);
+  const viewer = mount(el.appendChild(document.createElement("div")), {
+    fill: false,
+    plotly: () => ask("plotly"),
+    report: ask,
+  });
+  const differs = (store: Store, name: (typeof SHARED)[number]) => `${traitsOf(store)[name]}` !== `${model.get(name)}`;
+  let pushing = false;
+  const pull = (name: (typeof SHARED)[number]) => {
+    const store = viewer.store.peek();
+    if (!store || pushing || !differs(store, name)) return;
+    const cursor = model.get("cursor");
+    if (name === "finding") store.choose(model.get("finding") ?? -1);
+    else if (name === "selection") store.select(store.trace.named(model.get("selection") ?? "") ?? null);
+    else if (cursor) store.moveTo({ rank: cursor[0], position: cursor[1] });
+  };
+  const push = () => {
+    const store = viewer.store.peek();
+    const stale = store ? SHARED.filter((name) => differs(store, name)) : [];
+    if (!store || !stale.length) return;
+    pushing = true;
+    for (const name of stale) model.set(name, traitsOf(store)[name]);
+    pushing = false;
+    model.save_changes();
+  };
+  // Later, so that Python's changes to several traits at once are all taken in before any is answered.
+  const stop = effect(() => {
+    if (viewer.store.value) traitsOf(viewer.store.value);
+    setTimeout(push);
+  });
+  const show = async () => {
+    const first = !viewer.store.peek();
+    await viewer.show({}, bytesOf(model.get("_trace")));
+    if (first) for (const name of SHARED) if (model.get(name) !== null) pull(name);
+  };
+  model.on("change:_trace", show);
+  for (const name of SHARED) model.on(`change:${name}`, () => pull(name));
+  show();
+  return () => {
+    stop();
+    viewer.dispose();
+  };
+}
+
+export const widget = { render };

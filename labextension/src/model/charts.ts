@@ -1,0 +1,49 @@
+// The numbers behind the three charts. zeroscope/report/charts.py computes the same for Python.
+import { type Change, type Collective, Kind } from "../trace/schema";
+import { moduleName, weightName } from "./narration";
+import { type Rank, sizeOf } from "./rank";
+import type { Trace } from "./trace";
+
+const MOST_POINTS = 2000;
+const MOST_MODULES = 15;
+
+/** Indices that keep the lowest and highest value of each stretch, so that no peak is lost. */
+export function thinned(values: Float64Array): number[] {
+  const width = Math.max(Math.ceil((2 * values.length) / MOST_POINTS), 1);
+  const kept = new Set<number>();
+  for (let first = 0; first < values.length; first += width) {
+    let [low, high] = [first, first];
+    for (let at = first; at < Math.min(first + width, values.length); at++) {
+      if (values[at] < values[low]) low = at;
+      if (values[at] > values[high]) high = at;
+    }
+    kept.add(Math.min(low, high)).add(Math.max(low, high));
+  }
+  return values.length ? [...kept.add(values.length - 1)] : [];
+}
+
+/** The modules whose weights a rank gathered the most bytes of, largest first. */
+export function gatheredByModule({ document }: Trace, rank: Rank): [string, number][] {
+  const totals = new Map<string, number>();
+  document.parameters.forEach((weight, id) => {
+    const states = rank.changesOf(id).map((at) => rank.detail<Change>(at).state);
+    const gathers = states.filter((state, at) => at > 0 && state === "gathered" && states[at - 1] !== "gathered");
+    const [owner = -1] = weight.owners;
+    const name = owner >= 0 ? moduleName(document, owner) : weightName(document, id);
+    if (gathers.length) totals.set(name, (totals.get(name) ?? 0) + gathers.length * sizeOf(weight));
+  });
+  return [...totals].sort((a, b) => b[1] - a[1]).slice(0, MOST_MODULES);
+}
+
+/** Microseconds that a rank spent blocked on gathers, by step. */
+export function waitingByStep(rank: Rank): Map<number, number> {
+  const { starts, ends } = rank.waits;
+  const totals = new Map<number, number>();
+  starts.forEach((start, index) => {
+    if (rank.events.kind[ends[index]] !== Kind.DONE || !rank.detail<Collective>(start).operation.includes("all_gather"))
+      return;
+    const { step } = rank.stepAt(start);
+    totals.set(step, (totals.get(step) ?? 0) + rank.events.time[ends[index]] - rank.events.time[start]);
+  });
+  return totals;
+}

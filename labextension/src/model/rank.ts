@@ -1,0 +1,157 @@
+// One rank's events, indexed so that the state at any moment is a binary search away.
+import type { Events } from "../trace/read";
+import type { Change, Detail, Document, Parameter, Phase, PhaseChange, Shard, StoredRank } from "../trace/schema";
+import { Kind } from "../trace/schema";
+import { lastAtMost } from "./search";
+import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
+
+/** A quantity that takes `values[i]` at the event `positions[i]` and keeps it until the next. */
+export interface Series {
+  positions: ArrayLike<number>;
+  values: Float64Array;
+  peak: number;
+}
+
+export function numel(shape: readonly number[]): number {
+  return shape.reduce((product, size) => product * size, 1);
+}
+
+export function sizeOf(weight: Parameter): number {
+  return numel(weight.shape) * weight.itemsize;
+}
+
+const NONE: number[] = [];
+
+export class Rank {
+  readonly number: number;
+  readonly count: number;
+  readonly shards: Map<number, Shard>;
+  /** Positions of events, by what they are. */
+  readonly phases: number[] = [];
+  readonly collectives: number[] = [];
+  readonly facts: number[] = [];
+  private readonly changes: number[][] = [];
+  private readonly uses: number[][] = [];
+  private readonly cache = new Map<string, unknown>();
+
+  constructor(
+    private readonly document: Document,
+    readonly stored: StoredRank,
+    readonly events: Events,
+  ) {
+    this.number = stored.rank;
+    this.count = events.kind.length;
+    this.shards = new Map(stored.shards.map((shard) => [shard.parameter, shard]));
+    const { kind, subject } = events;
+    const file = (table: number[][], at: number) => {
+      table[subject[at]] ??= [];
+      table[subject[at]].push(at);
+    };
+    for (let at = 0; at < this.count; at++) {
+      if (kind[at] === Kind.STATE) file(this.changes, at);
+      else if (kind[at] === Kind.USE) file(this.uses, at);
+      else if (kind[at] === Kind.PHASE) this.phases.push(at);
+      else if (kind[at] === Kind.COLLECTIVE) this.collectives.push(at);
+      else if (kind[at] === Kind.FACT && NOTABLE.has(this.detail(at).type)) this.facts.push(at);
+    }
+  }
+
+  private once<T>(key: string, make: () => T): T {
+    if (!this.cache.has(key)) this.cache.set(key, make());
+    return this.cache.get(key) as T;
+  }
+
+  detail<T extends Detail = Detail>(position: number): T {
+    return this.document.details[this.events.detail[position]] as T;
+  }
+
+  changesOf(weight: number): number[] {
+    return this.changes[weight] ?? NONE;
+  }
+
+  usesOf(weight: number): number[] {
+    return this.uses[weight] ?? NONE;
+  }
+
+  /** The change that a weight's state after `position` comes from; undefined before the weight exists. */
+  changeAt(weight: number, position: number): Change | undefined {
+    const changes = this.changesOf(weight);
+    const index = lastAtMost(changes, position);
+    return index < 0 ? undefined : this.detail<Change>(changes[index]);
+  }
+
+  stepAt(position: number): { step: number; phase: Phase } {
+    const entered = this.phases[lastAtMost(this.phases, position)];
+    if (entered === undefined) return { step: 0, phase: "setup" };
+    return { step: this.events.subject[entered], phase: this.detail<PhaseChange>(entered).phase };
+  }
+
+  /** The weight that an event is about, or -1. */
+  weightAt(position: number): number {
+    const kind = this.events.kind[position];
+    return kind === Kind.STATE || kind === Kind.USE || kind === Kind.FACT ? this.events.subject[position] : -1;
+  }
+
+  get calls(): Spans[] {
+    return this.once("calls", () => callRows(this.events, this.document));
+  }
+
+  callsOf(module: number): Spans | undefined {
+    return this.once("modules", () => callsByModule(this.calls, this.events.subject)).get(module);
+  }
+
+  get waits(): Spans {
+    return this.once("waits", () => waitSpans(this.events, this.document));
+  }
+
+  /** Parameter bytes on the device, counted as zeroscope/analysis/state.py counts them. */
+  get resident(): Series {
+    return this.once("resident", () => {
+      const { parameters } = this.document;
+      const sizes = parameters.map(sizeOf);
+      const pieces = parameters.map((weight, id) => {
+        const shard = this.shards.get(id);
+        const count = shard ? numel(shard.shape) : Math.floor(numel(weight.shape) / Math.max(weight.shards, 1));
+        return weight.offload ? 0 : count * weight.itemsize;
+      });
+      return this.sum(parameters.keys(), (id, change) => {
+        if (change.state === "partitioned") return pieces[id];
+        const { system, shards } = parameters[id];
+        const copied = (system === "zero3" || system === "fsdp2") && shards > 1 && change.cause !== "creation";
+        return sizes[id] + (copied ? pieces[id] : 0);
+      });
+    });
+  }
+
+  /** How many of these weights are whole. `key` names the set. */
+  gathered(key: string, weights: () => Iterable<number>): Series {
+    return this.once(`gathered ${key}`, () => this.sum(weights(), (_, change) => Number(change.state === "gathered")));
+  }
+
+  private sum(weights: Iterable<number>, measure: (weight: number, change: Change) => number): Series {
+    const lists = [...new Set(weights)].map((weight) => this.changesOf(weight));
+    const positions = new Int32Array(lists.reduce((count, list) => count + list.length, 0));
+    let filled = 0;
+    for (const list of lists) {
+      positions.set(list, filled);
+      filled += list.length;
+    }
+    positions.sort();
+    const values = new Float64Array(positions.length);
+    const held = new Float64Array(this.document.parameters.length);
+    let total = 0;
+    let peak = 0;
+    for (let index = 0; index < positions.length; index++) {
+      const weight = this.events.subject[positions[index]];
+      const now = measure(weight, this.detail<Change>(positions[index]));
+      total += now - held[weight];
+      held[weight] = now;
+      values[index] = total;
+      if (total > peak) peak = total;
+    }
+    return { positions, values, peak };
+  }
+}
+
+/** The facts that get a mark of their own on the timeline. */
+const NOTABLE = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);

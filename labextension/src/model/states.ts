@@ -1,0 +1,29 @@
+// What a weight's state is called, and what that means, for a reader who is new to sharding.
+import type { Change, Parameter } from "../trace/schema";
+
+export type Look = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
+
+export function lookOf(weight: Parameter, change: Change | undefined): Look {
+  if (!change) return "absent";
+  if (change.state === "in flight") return change.cause === "prefetch" ? "prefetching" : "in flight";
+  if (change.state === "partitioned") return weight.system === "dtensor" ? "sharded" : "partitioned";
+  const split = weight.system === "zero3" || weight.system === "fsdp2";
+  return split && change.cause !== "creation" ? "gathered" : "whole";
+}
+
+const MEANINGS: Record<Look, string> = {
+  absent: "It does not exist yet on this rank.",
+  partitioned: "Each rank keeps one slice. Until a gather, the tensor in the module is an empty placeholder.",
+  sharded: "Each rank keeps one slice, and computes with that slice alone.",
+  "in flight": "The ranks are sending their slices to one another. It cannot be used yet.",
+  prefetching: "The ranks are sending their slices ahead of need. It cannot be used yet.",
+  gathered: "The slices are joined, so this rank has the whole weight until it is released.",
+  whole: "This rank holds all of it.",
+};
+
+export function meaningOf(weight: Parameter, look: Look): string {
+  if (look === "partitioned" && weight.system === "fsdp2") {
+    return "Each rank keeps one slice. Until a gather, the tensor in the module is a DTensor of that slice.";
+  }
+  return MEANINGS[look];
+}

@@ -1,0 +1,80 @@
+// A trace that has been read, with everything that the panes derive from it once.
+import type { Bytes } from "../trace/bytes";
+import { type Events, read } from "../trace/read";
+import type { Document, Finding, Frame, Moment } from "../trace/schema";
+import { type Axis, type AxisMode, orderAxis, timeAxis } from "./axis";
+import { foldRanks, type Lane } from "./lanes";
+import { tell } from "./narration";
+import { Rank, sizeOf } from "./rank";
+import { type Node, Tree } from "./tree";
+
+export class Trace {
+  readonly ranks: Rank[];
+  readonly tree: Tree;
+  readonly lanes: Lane[];
+  readonly axes: Record<AxisMode, Axis>;
+  readonly findings: Finding[];
+  /** The bytes of all weights, were each whole. */
+  readonly unsharded: number;
+  private readonly byNumber: Map<number, Rank>;
+  private readonly byPath = new Map<string, Node[]>();
+
+  private constructor(
+    readonly file: Bytes,
+    readonly document: Document,
+    events: Events[],
+  ) {
+    this.ranks = document.ranks.map((stored, index) => new Rank(document, stored, events[index]));
+    this.byNumber = new Map(this.ranks.map((rank) => [rank.number, rank]));
+    this.tree = new Tree(document);
+    this.lanes = foldRanks(this.ranks, document);
+    this.axes = { order: orderAxis(this.ranks, document), time: timeAxis(this.ranks) };
+    this.findings = document.verdict.findings;
+    this.unsharded = document.parameters.reduce((sum, weight) => sum + sizeOf(weight), 0);
+    for (const node of this.tree.byKey.values())
+      this.byPath.set(node.path, [...(this.byPath.get(node.path) ?? []), node]);
+  }
+
+  static async open(file: Bytes): Promise<Trace> {
+    const { document, events } = await read(file);
+    return new Trace(file, document, events);
+  }
+
+  rank(number: number): Rank | undefined {
+    return this.byNumber.get(number);
+  }
+
+  has(moment: Moment): boolean {
+    return moment.position >= 0 && moment.position < (this.rank(moment.rank)?.count ?? 0);
+  }
+
+  tell(rank: Rank, position: number): string {
+    return tell(this.document, rank, position);
+  }
+
+  /** The frames of a stack, outermost first. */
+  stack(id: number): Frame[] {
+    const { stacks, frames } = this.document;
+    const pieces = [];
+    for (let at = id; at >= 0; at = stacks[at].parent) pieces.push(stacks[at].frames);
+    return pieces.reverse().flatMap((piece) => piece.map((frame) => frames[frame]));
+  }
+
+  /** The name by which Python knows a node: with its model in front only where two models share it. */
+  nameOf(node: Node): string {
+    return (this.byPath.get(node.path)?.length ?? 0) > 1 ? node.key : node.path;
+  }
+
+  named(name: string): Node | undefined {
+    return this.tree.byKey.get(name) ?? this.byPath.get(name)?.[0];
+  }
+}
+
+/** Where a finding happened: its own first event, or failing that one that it mentions. */
+export function momentOf(finding: Finding): Moment | undefined {
+  return finding.moments[0] ?? [...finding.sides, ...finding.places].find((one) => one.moment)?.moment ?? undefined;
+}
+
+export function innermostUserFrame(frames: readonly Frame[]): Frame | undefined {
+  return frames.findLast((frame) => frame.user) ?? frames.at(-1);
+}

@@ -1,0 +1,59 @@
+// Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
+import type { Frame } from "../trace/schema";
+
+export function numberText(count: number): string {
+  return count.toLocaleString("en");
+}
+
+export function counted(count: number, noun: string): string {
+  return `${numberText(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+export function ranksText(ranks: readonly number[]): string {
+  const ordered = [...new Set(ranks)].sort((a, b) => a - b);
+  const spans = [];
+  for (let first = 0, last = 0; last < ordered.length; last++) {
+    if (ordered[last + 1] === ordered[last] + 1) continue;
+    spans.push(first === last ? ordered[first] : `${ordered[first]}-${ordered[last]}`);
+    first = last + 1;
+  }
+  return `${ordered.length === 1 ? "rank" : "ranks"} ${spans.join(", ")}`;
+}
+
+export function shapeText(shape: readonly number[]): string {
+  return `[${shape.join(", ")}]`;
+}
+
+const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" } as object);
+
+export function bytesText(bytes: number): string {
+  let count = bytes;
+  for (const unit of ["B", "kB", "MB", "GB"]) {
+    // Twenty digits show on which side of a tie the binary value lies, so that this rounds as Python does.
+    if (count < 999.5) return `${THREE_DIGITS.format(count.toPrecision(20) as unknown as number)} ${unit}`;
+    count /= 1000;
+  }
+  return `${count.toLocaleString("en", { minimumFractionDigits: 1, maximumFractionDigits: 1 })} TB`;
+}
+
+export function namesText(names: readonly string[]): string {
+  return names.length <= 2 ? names.join(" and ") : `${names[0]} and ${counted(names.length - 1, "more weight")}`;
+}
+
+export function durationText(microseconds: number): string {
+  if (microseconds < 999.5) return `${Math.round(microseconds)} µs`;
+  if (microseconds < 999_500) return `${THREE_DIGITS.format(microseconds / 1e3)} ms`;
+  return `${THREE_DIGITS.format(microseconds / 1e6)} s`;
+}
+
+export function isCell(file: string): boolean {
+  return file.startsWith("<cell ") && file.endsWith(">");
+}
+
+export function fileText(file: string): string {
+  return isCell(file) ? file.slice(1, -1) : (file.split("-packages/").at(-1) as string);
+}
+
+export function placeText(frame: Frame): string {
+  return `${fileText(frame.file)}, line ${frame.line}`;
+}

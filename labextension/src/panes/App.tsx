@@ -1,0 +1,62 @@
+// Puts the panes together.
+import type { Tab } from "../store";
+import { Timeline } from "../timeline/Timeline";
+import { Charts } from "./Charts";
+import { Findings } from "./Findings";
+import { Header } from "./Header";
+import { useStore } from "./hooks";
+import { press } from "./keys";
+import { EventList, Output } from "./Log";
+import { holdings, RunPane } from "./RunPane";
+import { Source } from "./Source";
+import { Stepper } from "./Stepper";
+import { TreePane } from "./TreePane";
+
+const TABS = {
+  source: ["Source", Source],
+  events: ["Events", EventList],
+  charts: ["Charts", Charts],
+  output: ["Output", Output],
+  run: ["Run", RunPane],
+} as const satisfies Record<Tab, unknown>;
+
+function Tabs() {
+  const { tab } = useStore();
+  const [title, Pane] = TABS[tab.value];
+  return (
+    <section class="tabs">
+      <div class="bar" role="tablist">
+        {Object.entries(TABS).map(([key, [name]]) => (
+          <button
+            type="button"
+            key={key}
+            role="tab"
+            aria-selected={tab.value === key}
+            onClick={() => (tab.value = key as Tab)}
+          >
+            {name}
+          </button>
+        ))}
+      </div>
+      <div class="panel" role="tabpanel" aria-label={title}>
+        <Pane />
+      </div>
+    </section>
+  );
+}
+
+export function App() {
+  const store = useStore();
+  return (
+    // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
+    <section class="app" aria-label="zeroscope" tabIndex={0} onKeyDown={(event) => press(store, event)}>
+      <Header />
+      <Findings />
+      <Stepper />
+      <Timeline />
+      <TreePane />
+      <Tabs />
+      <footer class="soft">{holdings(store.trace.document)}</footer>
+    </section>
+  );
+}

@@ -1,0 +1,216 @@
+// One finding in full: the line, why it went wrong, the weight's story, and what to do.
+import { innermostUserFrame, momentOf } from "../model/trace";
+import { counted, ranksText } from "../model/words";
+import { numbered } from "../timeline/marks";
+import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
+import { CopyButton } from "./Copy";
+import { useStore } from "./hooks";
+import { Code, Prose, spanOf } from "./Prose";
+import { WeightCard } from "./Shards";
+import { Where } from "./Where";
+
+const MOST_NAMES = 6;
+const MOST_SIDES = 8;
+
+function Excerpt({ site, label }: { site: Frame; label: string }) {
+  const lines = useStore().trace.document.sources.get(site.file)?.split("\n") ?? [];
+  const known = lines[site.line - 1]?.trim() === site.text.trim();
+  const above: [number, string][] = [];
+  for (let line = site.line - 1; known && line > site.line - 3 && lines[line - 1]?.trim(); line--) {
+    above.unshift([line, lines[line - 1]]);
+  }
+  const skip = Math.min(
+    ...[site.text, ...above.map(([, text]) => text)].map((text) => text.length - text.trimStart().length),
+  );
+  const span = spanOf(site);
+  return (
+    <div class="excerpt">
+      <header>
+        <Where frame={site} named />
+      </header>
+      <div class="code">
+        {above.map(([line, text]) => (
+          <div key={line} class="line before" data-line={line}>
+            <span>
+              <Code text={text} skip={skip} />
+            </span>
+          </div>
+        ))}
+        {site.text.trim() && (
+          <div class="line here" data-line={site.line}>
+            <span>
+              <Code text={site.text} span={span} skip={skip} />
+            </span>
+          </div>
+        )}
+      </div>
+      {label && (
+        <p class="seen">
+          <Prose text={label} />
+        </p>
+      )}
+    </div>
+  );
+}
+
+function useJump(moment: Moment | null, frame: Frame | null | undefined) {
+  const store = useStore();
+  const cursor = store.cursor.value;
+  return {
+    "aria-pressed": moment?.rank === cursor.rank && moment.position === cursor.position,
+    title: "Move the cursor to this moment",
+    onClick: () => {
+      if (moment) store.jump(moment);
+      if (frame) store.picked.value = frame;
+    },
+  };
+}
+
+function Step({ place, number }: { place: Place; number: number }) {
+  const jump = useJump(place.moment, place.frame);
+  return (
+    <li>
+      {place.moment ? (
+        <button type="button" class="stop" {...jump}>
+          <i>{number}</i>
+          {place.label}
+        </button>
+      ) : (
+        <span class="stop">
+          <i />
+          {place.label}
+        </span>
+      )}{" "}
+      <Prose text={place.text} />
+      {place.text && place.frame && ", "}
+      {place.frame && <Where frame={place.frame} />}
+    </li>
+  );
+}
+
+function SideCard({ side }: { side: Side }) {
+  const frame = innermostUserFrame(side.stack);
+  const jump = useJump(side.moment, frame);
+  return (
+    <div class="side">
+      <button type="button" class="stop" disabled={!side.moment && !frame} {...jump}>
+        {ranksText(side.ranks)}
+      </button>{" "}
+      <Prose text={side.text} />
+      {frame && (
+        <div class="code">
+          <Code text={frame.text.trim()} />
+        </div>
+      )}
+      {frame && <Where frame={frame} named />}
+    </div>
+  );
+}
+
+function Help({ advice }: { advice: Advice }) {
+  return (
+    <div class="advice">
+      <Prose text={advice.text} />
+      {advice.code && (
+        <div class="snippet">
+          <div class="code">
+            {advice.code.split("\n").map((line, at) => (
+              <div key={at}>
+                <Code text={line || " "} />
+              </div>
+            ))}
+          </div>
+          <CopyButton text={advice.code} />
+        </div>
+      )}
+    </div>
+  );
+}
+
+function Names({ finding }: { finding: Finding }) {
+  const store = useStore();
+  const { tree } = store.trace;
+  const ids = finding.parameter_ids;
+  return (
+    <p class="names">
+      {ids.slice(0, MOST_NAMES).map((id) => (
+        <button
+          type="button"
+          key={id}
+          class="tag"
+          aria-pressed={store.selection.value?.weight === id}
+          onClick={() => store.select(tree.ofWeight[id][0])}
+        >
+          {tree.ofWeight[id][0].path}
+        </button>
+      ))}
+      {ids.length > MOST_NAMES && (
+        <span class="soft">and {counted(ids.length - MOST_NAMES, "more weight")}, marked in the tree</span>
+      )}
+    </p>
+  );
+}
+
+export function FindingCard({ finding }: { finding: Finding }) {
+  const store = useStore();
+  const ids = finding.parameter_ids;
+  const selected = store.selection.value?.weight ?? -1;
+  const stops = numbered(finding);
+  return (
+    <div class="card">
+      <div class="column">
+        {finding.site ? (
+          <Excerpt site={finding.site} label={finding.label} />
+        ) : (
+          finding.label && (
+            <p class="seen">
+              <Prose text={finding.label} />
+            </p>
+          )
+        )}
+        {finding.sides.length > 0 && (
+          <div class="sides">
+            {finding.sides.slice(0, MOST_SIDES).map((side, at) => (
+              <SideCard key={at} side={side} />
+            ))}
+          </div>
+        )}
+        {finding.sides.length > MOST_SIDES && (
+          <p class="soft">and {counted(finding.sides.length - MOST_SIDES, "more set")} of ranks</p>
+        )}
+        {finding.why && (
+          <section>
+            <h3>Why</h3>
+            <p class="why">
+              <Prose text={finding.why} />
+            </p>
+          </section>
+        )}
+        {finding.advice.length > 0 && (
+          <section>
+            <h3>How to fix it</h3>
+            {finding.advice.map((advice, at) => (
+              <Help key={at} advice={advice} />
+            ))}
+          </section>
+        )}
+      </div>
+      <div class="column">
+        {ids.length > 0 && <WeightCard weight={ids.includes(selected) ? selected : ids[0]} />}
+        {ids.length > 1 && <Names finding={finding} />}
+        {finding.places.length > 0 && (
+          <ol class="story">
+            {finding.places.map((place, at) => (
+              <Step key={at} place={place} number={stops.indexOf(place) + 1} />
+            ))}
+          </ol>
+        )}
+        {!store.findingHere.value && momentOf(finding) && (
+          <button type="button" class="link" onClick={() => store.choose(store.chosen.value)}>
+            Back to the moment of this finding
+          </button>
+        )}
+      </div>
+    </div>
+  );
+}

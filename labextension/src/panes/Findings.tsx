@@ -1,0 +1,107 @@
+// The first thing on show: what was not seen, then the findings, or what a clean run was checked for.
+import { useSignal } from "@preact/signals";
+import { useContext } from "preact/hooks";
+import { counted, numberText, ranksText } from "../model/words";
+import type { Finding } from "../trace/schema";
+import { FindingCard } from "./FindingCard";
+import { Around, useStore } from "./hooks";
+import { Icon } from "./Icon";
+import { Prose } from "./Prose";
+
+const LISTED_AT_FIRST = 4;
+
+function scope({ ranks, step, count, repaired }: Finding): string {
+  const parts = [
+    ranks.length && ranksText(ranks),
+    `step ${step}`,
+    count > ranks.length && `${numberText(count)} times`,
+  ];
+  return [...parts, repaired && "repaired"].filter(Boolean).join(" · ");
+}
+
+function Entry({ finding, index }: { finding: Finding; index: number }) {
+  const store = useStore();
+  const chosen = store.chosen.value === index;
+  return (
+    <article class="finding" data-severity={finding.severity}>
+      <button type="button" class="title" aria-expanded={chosen} onClick={() => store.choose(index)}>
+        <Icon name={finding.severity} />
+        <span class="words">
+          <Prose text={finding.title} />
+        </span>
+        <span class="scope">
+          <span class="kind">
+            {finding.severity}[{finding.kind}]
+          </span>{" "}
+          {scope(finding)}
+        </span>
+      </button>
+      {chosen && <FindingCard finding={finding} />}
+    </article>
+  );
+}
+
+function Checked() {
+  const { verdict, about } = useStore().trace.document;
+  const whole = !verdict.unseen.length && about.ending === "finished";
+  return (
+    <div class="checked">
+      <h2>
+        <Icon name={whole ? "clean" : "note"} />
+        No errors or warnings{whole ? "" : " in what was seen"}
+      </h2>
+      <ul>
+        {verdict.watched.map((sentence) => (
+          <li key={sentence}>
+            <Icon name="check" />
+            <span>
+              <Prose text={sentence} />
+            </span>
+          </li>
+        ))}
+      </ul>
+    </div>
+  );
+}
+
+export function Findings() {
+  const { store, envelope } = useContext(Around);
+  const { unseen, findings, ignored } = store.trace.document.verdict;
+  const all = useSignal(findings.length <= LISTED_AT_FIRST + 1);
+  const banner = (label: string, text: string, severity: "warning" | "note") => (
+    <p key={text} class={`banner ${severity}`}>
+      <Icon name={severity} />
+      <span>
+        <b>{label}</b> <Prose text={text} />
+      </span>
+    </p>
+  );
+  return (
+    <section class="findings" aria-label="Findings">
+      {unseen.map((sentence) => banner("Not seen:", sentence, "warning"))}
+      {envelope.note && banner("Part of the run:", envelope.note, "note")}
+      {findings.every((finding) => finding.severity === "note") && <Checked />}
+      {findings.map(
+        (finding, index) =>
+          (all.value || index < LISTED_AT_FIRST || index === store.chosen.value) && (
+            <Entry key={index} finding={finding} index={index} />
+          ),
+      )}
+      {!all.value && (
+        <button type="button" class="link more" onClick={() => (all.value = true)}>
+          Show all {counted(findings.length, "finding")}
+        </button>
+      )}
+      {ignored.length > 0 && (
+        <details class="more">
+          <summary>{counted(ignored.length, "finding")} set aside by allow() or --ignore</summary>
+          {ignored.map((finding, at) => (
+            <p key={at}>
+              <span class="soft">{finding.kind}:</span> <Prose text={finding.title} />
+            </p>
+          ))}
+        </details>
+      )}
+    </section>
+  );
+}

@@ -1,0 +1,115 @@
+// The top line: the outcome at a glance, and the menus for sharing and for the keys.
+import { useSignal } from "@preact/signals";
+import type { ComponentChildren } from "preact";
+import { useContext } from "preact/hooks";
+import { EXPORTS } from "../hosts/exports";
+import { counted, durationText } from "../model/words";
+import type { Ending } from "../trace/schema";
+import { Around, useStore } from "./hooks";
+import { Icon, type IconName } from "./Icon";
+import { BINDINGS } from "./keys";
+import { Prose } from "./Prose";
+import { holdings } from "./RunPane";
+
+const ENDINGS = new Map<Ending, string>([
+  ["deadlock", "ended in a deadlock"],
+  ["hang", "ended by --hang-after"],
+  ["timeout", "ended by --timeout"],
+  ["unknown", "still running, or killed"],
+]);
+
+function Menu({ icon, name, children }: { icon: IconName; name: string; children: ComponentChildren }) {
+  const open = useSignal(false);
+  const leave = (event: FocusEvent) => {
+    if (!(event.currentTarget as Element).contains(event.relatedTarget as Element)) open.value = false;
+  };
+  const dismiss = (event: KeyboardEvent) => {
+    if (event.key !== "Escape" || !open.value) return;
+    event.stopPropagation();
+    open.value = false;
+    (event.currentTarget as Element).querySelector("button")?.focus();
+  };
+  return (
+    // biome-ignore lint/a11y/noStaticElementInteractions: it only hears what bubbles up from its buttons
+    <div class="menu" onFocusOut={leave} onKeyDown={dismiss}>
+      <button type="button" aria-expanded={open.value} onClick={() => (open.value = !open.value)}>
+        <Icon name={icon} />
+        {name}
+      </button>
+      {open.value && (
+        <div class="popup" tabIndex={-1}>
+          {children}
+        </div>
+      )}
+    </div>
+  );
+}
+
+function Share() {
+  const around = useContext(Around);
+  const outcome = useSignal("");
+  return (
+    <>
+      {EXPORTS.map(({ name, purpose, run }) => (
+        <button
+          type="button"
+          key={name}
+          class="choice"
+          onClick={async () => (outcome.value = await run(around).catch((error) => `That failed: ${error.message}.`))}
+        >
+          {name}
+          <span class="soft">{purpose}</span>
+        </button>
+      ))}
+      <p class="soft" role="status">
+        <Prose text={outcome.value || holdings(around.store.trace.document)} />
+      </p>
+    </>
+  );
+}
+
+export function Header() {
+  const { about, verdict, details } = useStore().trace.document;
+  const engines = details.flatMap((one) =>
+    one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
+  );
+  const setting = [
+    ...new Set(engines),
+    `${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
+    `${ENDINGS.get(about.ending) ?? about.ending}${about.seconds ? ` after ${durationText(about.seconds * 1e6)}` : ""}`,
+  ];
+  return (
+    <header class="top">
+      <span class="brand">
+        <Icon name="logo" />
+        zeroscope
+      </span>
+      {(["error", "warning", "note"] as const).map((severity) => {
+        const count = verdict.findings.filter((finding) => finding.severity === severity).length;
+        return (
+          count > 0 && (
+            <span key={severity} class={`tag ${severity}`}>
+              {counted(count, severity)}
+            </span>
+          )
+        );
+      })}
+      <span class="setting soft">{setting.join(" · ")}</span>
+      <Menu icon="share" name="Share">
+        <Share />
+      </Menu>
+      <Menu icon="keys" name="Keys">
+        {BINDINGS.map(({ keys, does }) => (
+          <div key={does} class="binding">
+            <span>
+              {keys.map((key) => (
+                <kbd key={key}>{key}</kbd>
+              ))}
+            </span>
+            {does}
+          </div>
+        ))}
+      </Menu>
+    </header>
+  );
+}

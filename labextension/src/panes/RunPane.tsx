@@ -1,0 +1,72 @@
+// How the run was made, what was checked, and what this trace holds.
+import type { ComponentChildren } from "preact";
+import { bytesText, counted, fileText } from "../model/words";
+import type { Document } from "../trace/schema";
+import { useStore } from "./hooks";
+import { Prose } from "./Prose";
+
+/** For whoever is about to pass the trace on. */
+export function holdings({ sources, output, frames }: Document): string {
+  const files = [...sources.keys()].map(fileText);
+  const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
+  const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
+  const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
+  return `Holds names, shapes, timings, ${named ? `the source of ${named}` : lines} and ${printed}. No tensor values.`;
+}
+
+function indented(json: string): string {
+  try {
+    return JSON.stringify(JSON.parse(json), null, 2);
+  } catch {
+    return json;
+  }
+}
+
+export function RunPane() {
+  const { document, ranks, unsharded } = useStore().trace;
+  const { about, verdict } = document;
+  const engines = document.details.filter((detail) => detail.type === "Engine");
+  const sentences = (list: string[]) =>
+    list.map((text) => (
+      <p key={text}>
+        <Prose text={text} />
+      </p>
+    ));
+  const events = ranks.reduce((sum, rank) => sum + rank.count, 0);
+  const entries: [string, ComponentChildren[]][] = [
+    ["Command", about.command ? [<code key="">{about.command}</code>] : []],
+    [
+      "Recorded",
+      [`${counted(events, "event")}, ${counted(document.parameters.length, "weight")} of ${bytesText(unsharded)}`],
+    ],
+    ["Checked", sentences(verdict.watched)],
+    ["Remarks", sentences(about.remarks)],
+    [
+      "Versions",
+      [[...about.versions.map((pair) => pair.join(" ")), `judged by zeroscope ${verdict.analyser}`].join(", ")],
+    ],
+    [
+      "Engines",
+      engines.slice(0, 20).map(({ name, stage, config }, at) => (
+        <details key={at}>
+          <summary>{stage < 0 ? name : `${name}, ZeRO stage ${stage}`}</summary>
+          <div class="code">{indented(config)}</div>
+        </details>
+      )),
+    ],
+    ["This trace", [holdings(document)]],
+  ];
+  return (
+    <dl class="run">
+      {entries.map(
+        ([name, values]) =>
+          values.length > 0 && (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{values}</dd>
+            </div>
+          ),
+      )}
+    </dl>
+  );
+}

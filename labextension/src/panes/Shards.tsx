@@ -1,0 +1,115 @@
+// Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
+import { numel, sizeOf } from "../model/rank";
+import { type Look, lookOf, meaningOf } from "../model/states";
+import type { Trace } from "../model/trace";
+import { bytesText, numberText, ranksText, shapeText } from "../model/words";
+import type { Shard } from "../trace/schema";
+import { useStore } from "./hooks";
+import { Icon } from "./Icon";
+
+interface Slice {
+  ranks: number[];
+  shard: Shard | undefined;
+  /** As shares of the whole. */
+  from: number;
+  to: number;
+}
+
+function slicesOf(trace: Trace, id: number, look: Look): Slice[] {
+  const weight = trace.document.parameters[id];
+  const slices = new Map<string, Slice>();
+  for (const rank of trace.ranks) {
+    const shard = look === "whole" ? undefined : rank.shards.get(id);
+    if (!shard && look !== "whole") continue;
+    const length = (shard && shard.dim >= 0 ? weight.shape[shard.dim] : numel(weight.shape)) || 1;
+    const [from, to] = shard ? [shard.start / length, Math.min(shard.stop / length, 1)] : [0, 1];
+    const slice = slices.get(`${from} ${to}`) ?? { ranks: [], shard, from, to };
+    slice.ranks.push(rank.number);
+    if (to > from) slices.set(`${from} ${to}`, slice);
+  }
+  return [...slices.values()].slice(0, 256);
+}
+
+function sliceText({ ranks, shard }: Slice): string {
+  if (!shard) return `${ranksText(ranks)}: all of it`;
+  const along = shard.dim < 0 ? "elements" : `along dimension ${shard.dim},`;
+  const padding = shard.padding ? `, and ${numberText(shard.padding)} of padding` : "";
+  return `${ranksText(ranks)}: ${along} ${numberText(shard.start)} to ${numberText(shard.stop - 1)}${padding}`;
+}
+
+export function useLook(weight: number): Look {
+  const store = useStore();
+  return lookOf(
+    store.trace.document.parameters[weight],
+    store.rank.value?.changeAt(weight, store.cursor.value.position),
+  );
+}
+
+export function ShardBar({ weight, labelled }: { weight: number; labelled?: boolean }) {
+  const store = useStore();
+  const look = useLook(weight);
+  const slices = look === "absent" ? [] : slicesOf(store.trace, weight, look);
+  return (
+    <span class={labelled ? "shards labelled" : "shards"} data-look={look}>
+      {slices.map((slice) => (
+        <span
+          key={slice.from}
+          class={slice.ranks.includes(store.cursor.value.rank) ? "own" : ""}
+          style={{ left: `${slice.from * 100}%`, width: `${(slice.to - slice.from) * 100}%` }}
+          title={sliceText(slice)}
+        >
+          {labelled && (slices.length <= 4 ? ranksText(slice.ranks) : slices.length <= 16 ? slice.ranks[0] : "")}
+        </span>
+      ))}
+    </span>
+  );
+}
+
+export function Traits({ weight: id }: { weight: number }) {
+  const { names, persistent, offload, trainable, placement } = useStore().trace.document.parameters[id];
+  const traits = [
+    [names.length > 1 && "tied", `One weight with several names: ${names.join(", ")}`],
+    [persistent && "persistent", "It is small enough to be kept whole between uses"],
+    [offload && `on ${offload}`, "Its shard is offloaded from the compute device"],
+    [!trainable && "frozen", "It needs no gradient"],
+    [placement, "Its layout on the device mesh"],
+  ].filter(([name]) => name) as string[][];
+  return (
+    <>
+      {traits.map(([name, meaning]) => (
+        <span key={name} class="tag" title={meaning}>
+          {name}
+        </span>
+      ))}
+    </>
+  );
+}
+
+/** One weight at the cursor, with what its state means. */
+export function WeightCard({ weight: id }: { weight: number }) {
+  const store = useStore();
+  const weight = store.trace.document.parameters[id];
+  const look = useLook(id);
+  const shard = store.rank.value?.shards.get(id);
+  const { rank } = store.cursor.value;
+  return (
+    <figure class="weight">
+      <figcaption>
+        <code>{weight.names[0] ?? weight.key}</code>
+        <span class="soft">
+          {shapeText(weight.shape)} · {weight.dtype} · {bytesText(sizeOf(weight))}
+        </span>
+        <Traits weight={id} />
+      </figcaption>
+      <ShardBar weight={id} labelled />
+      <p>
+        <b class="state" data-look={look}>
+          <Icon name={look} />
+          {look === "absent" ? "not there" : look} on rank {rank}.
+        </b>{" "}
+        {meaningOf(weight, look)}
+        {shard && look === "sharded" && ` This rank's is ${shapeText(shard.shape)}.`}
+      </p>
+    </figure>
+  );
+}

@@ -1,0 +1,125 @@
+// The source at the cursor, beside the stack and the shapes of the tensors that the event saw.
+import { useSignal } from "@preact/signals";
+import { useMemo } from "preact/hooks";
+import { counted, fileText, shapeText } from "../model/words";
+import type { Store } from "../store";
+import { type Frame, Kind } from "../trace/schema";
+import { useStore } from "./hooks";
+import { List } from "./List";
+import { Code, spanOf } from "./Prose";
+import { Where } from "./Where";
+
+function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, number[][]][] {
+  if (!rank) return [];
+  const { position } = cursor.value;
+  const detail = rank.detail(position);
+  const id = rank.weightAt(position);
+  const found: [string, (number[] | undefined)[]][] = [];
+  if (detail.type === "Call") {
+    const entering = rank.events.kind[position] === Kind.ENTER;
+    found.push([detail.backward ? "gradients" : entering ? "inputs" : "outputs", detail.shapes]);
+  }
+  if (detail.type === "Use") found.push(["saw", [detail.seen]], ["operands", detail.operands]);
+  if (detail.type === "Collective" && detail.numel > 0) found.push(["sends", [[detail.numel]]]);
+  if (id >= 0) found.push(["weight", [trace.document.parameters[id].shape]], ["shard", [rank.shards.get(id)?.shape]]);
+  return found.filter(([, shapes]) => shapes[0]) as [string, number[][]][];
+}
+
+function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefined }) {
+  const store = useStore();
+  const everything = useSignal(false);
+  const shown = frames.toReversed().filter((frame, at) => everything.value || frame.user || !at);
+  return (
+    <div class="stack">
+      {shown.map((frame, at) => (
+        <button
+          type="button"
+          key={at}
+          class={frame.user ? "" : "soft"}
+          aria-pressed={frame.file === current?.file && frame.line === current.line}
+          title={`${frame.file}:${frame.line}`}
+          onClick={() => (store.picked.value = frame)}
+        >
+          <code>{frame.function || "?"}</code>
+          <span class="soft">
+            {fileText(frame.file).split("/").at(-1)}:{frame.line}
+          </span>
+        </button>
+      ))}
+      {shown.length < frames.length && (
+        <button type="button" class="link" onClick={() => (everything.value = true)}>
+          {counted(frames.length - shown.length, "library frame")}
+        </button>
+      )}
+    </div>
+  );
+}
+
+function Listing({ frame }: { frame: Frame }) {
+  const store = useStore();
+  const source = store.trace.document.sources.get(frame.file);
+  const lines = useMemo(() => source?.replace(/\n$/, "").split("\n") ?? [], [source]);
+  const whole = frame.line >= 1 && frame.line <= lines.length;
+  const finding = store.finding.value;
+  const atSite = finding?.site?.file === frame.file && finding.site.line === frame.line;
+  if (!whole && !frame.text) return <p class="empty">This trace does not hold that source.</p>;
+  const line = (index: number) => {
+    const number = whole ? index + 1 : frame.line;
+    const here = number === frame.line;
+    return (
+      <div key={number} class={here ? "line here" : "line"} data-line={number}>
+        <span>
+          {here && frame.text ? <Code text={frame.text} span={spanOf(frame)} /> : <Code text={lines[index]} />}
+        </span>
+      </div>
+    );
+  };
+  const attributes = { class: "code", "aria-label": "Source", "data-severity": atSite ? finding.severity : undefined };
+  return (
+    <List
+      count={whole ? lines.length : 1}
+      height={19}
+      row={line}
+      current={whole ? frame.line - 1 : 0}
+      occasion={frame}
+      attributes={attributes}
+    />
+  );
+}
+
+export function Source() {
+  const store = useStore();
+  const frame = store.frame.value;
+  const { frames, exact } = store.stack.value;
+  const shapes = shapesAt(store);
+  return (
+    <div class="source">
+      <div class="listing">
+        {frame ? (
+          <>
+            <header>
+              <Where frame={frame} named />
+              {!exact && !store.picked.value && <span class="soft"> · the last line known before this event</span>}
+            </header>
+            <Listing frame={frame} />
+          </>
+        ) : (
+          <p class="empty">No line is known for this event.</p>
+        )}
+      </div>
+      <aside>
+        {shapes.length > 0 && <h3>Shapes</h3>}
+        <dl class="shapes">
+          {shapes.map(([name, list]) => (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{list.map(shapeText).join(" ")}</dd>
+            </div>
+          ))}
+        </dl>
+        {frames.length > 0 && <h3>Stack</h3>}
+        <Stack frames={frames} current={frame} />
+      </aside>
+    </div>
+  );
+}

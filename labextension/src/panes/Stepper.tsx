@@ -1,0 +1,77 @@
+// The buttons that step through the run, and the sentence that tells the event at the cursor.
+import { useSignalEffect } from "@preact/signals";
+import type { Stride } from "../model/stepping";
+import { durationText, numberText } from "../model/words";
+import { useStore } from "./hooks";
+import { IconButton } from "./Icon";
+import { Prose } from "./Prose";
+
+const MILLISECONDS_PER_STEP: Record<Stride, number> = { event: 350, module: 500, step: 900, finding: 2500 };
+
+export function Stepper() {
+  const store = useStore();
+  const { stride, playing, trace } = store;
+  const rank = store.rank.value;
+  const { position } = store.cursor.value;
+
+  useSignalEffect(() => {
+    if (!playing.value) return;
+    const timer = setInterval(() => (playing.value = store.step(stride.value, 1)), MILLISECONDS_PER_STEP[stride.value]);
+    return () => clearInterval(timer);
+  });
+
+  if (!rank) return <div class="bar soft">No rank recorded an event.</div>;
+  const { step, phase } = rank.stepAt(position);
+  const strides: Stride[] = ["event", "module", "step", ...(trace.findings.length ? ["finding" as const] : [])];
+  const sentence = trace.tell(rank, position);
+  return (
+    <section class="stepper" aria-label="Step through the run">
+      <div class="controls">
+        <span class="group">
+          <IconButton name="back" label={`Previous ${stride.value}`} onClick={() => store.step(stride.value, -1)} />
+          <IconButton
+            name={playing.value ? "pause" : "play"}
+            label={playing.value ? "Pause" : "Play"}
+            onClick={() => (playing.value = !playing.value)}
+          />
+          <IconButton name="forth" label={`Next ${stride.value}`} onClick={() => store.step(stride.value, 1)} />
+        </span>
+        <select
+          aria-label="Step by"
+          value={stride.value}
+          onChange={(event) => (stride.value = event.currentTarget.value as Stride)}
+        >
+          {strides.map((one) => (
+            <option key={one} value={one}>
+              by {one}
+            </option>
+          ))}
+        </select>
+        <select
+          aria-label="Rank"
+          value={rank.number}
+          onChange={(event) => store.switchRank(trace.rank(Number(event.currentTarget.value)))}
+        >
+          {trace.ranks.map(({ number, count }) => (
+            <option key={number} value={number} disabled={!count}>
+              rank {number}
+            </option>
+          ))}
+        </select>
+      </div>
+      <p
+        class="sentence"
+        aria-live={playing.value ? "off" : "polite"}
+        title={sentence.length > 160 ? sentence : undefined}
+      >
+        <Prose text={sentence} />
+      </p>
+      <div class="position soft">
+        <span>{phase === "setup" ? "setup" : `step ${step} · ${phase}`}</span>
+        <span>
+          event {numberText(position)} · {durationText(rank.events.time[position])}
+        </span>
+      </div>
+    </section>
+  );
+}

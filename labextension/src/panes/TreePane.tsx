@@ -1,0 +1,221 @@
+// The module tree, with every weight's state at the cursor.
+import { useComputed, useSignal } from "@preact/signals";
+import { useMemo } from "preact/hooks";
+import { sizeOf } from "../model/rank";
+import { lastAtMost } from "../model/search";
+import type { Trace } from "../model/trace";
+import { ancestors, type Node, type TreeRow } from "../model/tree";
+import { bytesText, counted, shapeText } from "../model/words";
+import type { Store } from "../store";
+import { useStore } from "./hooks";
+import { Icon, IconButton } from "./Icon";
+import { List } from "./List";
+import { ShardBar, Traits, useLook } from "./Shards";
+
+/** For each node, the findings about the weights at or below it. */
+function rollUp({ findings, tree }: Trace): Map<Node, Set<number>> {
+  const badges = new Map<Node, Set<number>>();
+  findings.forEach((finding, index) => {
+    for (const leaf of finding.parameter_ids.flatMap((id) => tree.ofWeight[id])) {
+      for (const node of [leaf, ...ancestors(leaf)]) badges.set(node, (badges.get(node) ?? new Set()).add(index));
+    }
+  });
+  return badges;
+}
+
+function matching({ tree }: Trace, query: string): TreeRow[] {
+  const found = [...tree.byKey.values()].filter((node) =>
+    `${node.path} ${node.className}`.toLowerCase().includes(query),
+  );
+  const kept = new Set(found.flatMap((node) => [node, ...ancestors(node)]));
+  const keys = new Set([...kept].map((node) => node.key));
+  return tree.rows(keys, keys, (node) => kept.has(node));
+}
+
+function WeightCells({ weight: id }: { weight: number }) {
+  const store = useStore();
+  const look = useLook(id);
+  const local = look === "whole" || look === "absent" ? undefined : store.rank.value?.shards.get(id)?.shape;
+  const { shape } = store.trace.document.parameters[id];
+  return (
+    <>
+      <span class="shape" title="The whole weight's shape">
+        {shapeText(shape)}
+      </span>
+      <span class="shape local soft" title="The shape of this rank's shard">
+        {local && shapeText(local)}
+      </span>
+      <ShardBar weight={id} />
+      <span class="state" data-look={look}>
+        <Icon name={look} />
+        {look}
+      </span>
+    </>
+  );
+}
+
+function ModuleCells({ node }: { node: Node }) {
+  const store = useStore();
+  const { tree, document } = store.trace;
+  const weights = useMemo(() => tree.weightsOf(node), [tree, node]);
+  const bytes = useMemo(
+    () => weights.reduce((sum, id) => sum + sizeOf(document.parameters[id]), 0),
+    [weights, document],
+  );
+  const series = weights.length ? store.rank.value?.gathered(node.key, () => weights) : undefined;
+  if (!series) return null;
+  const whole = series.values[lastAtMost(series.positions, store.cursor.value.position)] ?? 0;
+  return (
+    <>
+      <span class="shape soft">{bytesText(bytes)}</span>
+      <span class="summary soft">
+        {whole} of {weights.length} whole
+      </span>
+    </>
+  );
+}
+
+function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings: number[] }) {
+  const store = useStore();
+  const opens = node.children.length > 0 || !!node.blocks;
+  const worst = store.trace.findings[findings[0]];
+  const only = (act: () => void) => (event: MouseEvent) => {
+    event.stopPropagation();
+    act();
+  };
+  return (
+    // biome-ignore lint/a11y/useKeyWithClickEvents lint/a11y/useFocusableInteractive: the tree holds the focus and takes the keys
+    <div
+      class="item"
+      id={`node-${encodeURIComponent(node.key)}`}
+      role="treeitem"
+      aria-level={depth + 1}
+      aria-expanded={opens ? open : undefined}
+      aria-selected={node.key === store.selection.value?.key}
+      data-name={node.blocks ? undefined : store.trace.nameOf(node)}
+      onClick={() => (node.blocks ? store.toggle(node) : store.select(node))}
+      onDblClick={() => store.toggle(node)}
+    >
+      <span class="lead" style={{ paddingLeft: `${4 + Math.min(depth, 12) * 12}px` }}>
+        {opens ? (
+          <button
+            type="button"
+            class="twist"
+            tabIndex={-1}
+            aria-label={open ? "Close" : "Open"}
+            onClick={only(() => store.toggle(node))}
+          >
+            <Icon name={open ? "down" : "right"} />
+          </button>
+        ) : (
+          <span class="twist" />
+        )}
+        <span class="name" title={node.path}>
+          {node.label}
+        </span>
+        {worst && (
+          <button
+            type="button"
+            class="badge"
+            tabIndex={-1}
+            data-severity={worst.severity}
+            title={counted(findings.length, "finding")}
+            onClick={only(() => store.choose(findings[0]))}
+          >
+            <Icon name={worst.severity} />
+            {findings.length > 1 && findings.length}
+          </button>
+        )}
+        <span class="traits">
+          {node.weight >= 0 ? (
+            <Traits weight={node.weight} />
+          ) : (
+            node.className !== node.label && <span class="soft">{node.className}</span>
+          )}
+        </span>
+      </span>
+      {node.weight >= 0 ? <WeightCells weight={node.weight} /> : <ModuleCells node={node} />}
+    </div>
+  );
+}
+
+function navigate(store: Store, rows: TreeRow[], at: number, key: string): boolean {
+  const row = rows[at];
+  const go = (target: TreeRow | undefined, onward = 0) => {
+    const blocks = target?.node.blocks;
+    if (target) store.select(blocks?.at(onward < 0 ? -1 : 0) ?? target.node);
+  };
+  if (key === "ArrowDown") go(rows[at + 1]);
+  else if (key === "ArrowUp") go(rows[Math.max(at - 1, 0)], -1);
+  else if (key === "Home" || key === "End") go(rows.at(key === "Home" ? 0 : -1), -1);
+  else if (!row) return false;
+  else if (key === "Enter") store.toggle(row.node);
+  else if (key === "ArrowRight") row.open ? go(rows[at + 1]) : store.toggle(row.node, true);
+  else if (key === "ArrowLeft") row.open ? store.toggle(row.node, false) : store.select(row.node.parent ?? row.node);
+  else return false;
+  return true;
+}
+
+export function TreePane() {
+  const store = useStore();
+  const { trace } = store;
+  const query = useSignal("");
+  const badges = useMemo(() => rollUp(trace), [trace]);
+  const rows = useComputed(() => {
+    const wanted = query.value.trim().toLowerCase();
+    return wanted ? matching(trace, wanted) : trace.tree.rows(store.open.value, store.shown.value);
+  }).value;
+  const selected = store.selection.value;
+  const current = rows.findIndex((row) => row.node.key === selected?.key);
+  const item = (index: number) => {
+    const { node } = rows[index];
+    const findings = new Set((node.blocks ?? [node]).flatMap((one) => [...(badges.get(one) ?? [])]));
+    return <Item key={node.key} row={rows[index]} findings={[...findings].sort((a, b) => a - b)} />;
+  };
+  const onKeyDown = (event: KeyboardEvent) => {
+    if (event.shiftKey || !navigate(store, rows, current, event.key)) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  const active = current < 0 ? undefined : `node-${encodeURIComponent(rows[current].node.key)}`;
+  return (
+    <section class="tree" aria-label="Modules and weights">
+      <div class="bar">
+        <h2>
+          Modules <span class="soft">{store.rank.value && `on rank ${store.rank.value.number}, at the cursor`}</span>
+        </h2>
+        {selected && selected.weight >= 0 && (
+          <span class="group">
+            <IconButton
+              name="first"
+              label="This weight's previous event ( , )"
+              onClick={() => store.followWeight(-1)}
+            />
+            <IconButton name="last" label="This weight's next event ( . )" onClick={() => store.followWeight(1)} />
+          </span>
+        )}
+        <input
+          type="search"
+          placeholder="Search"
+          aria-label="Search modules and weights"
+          onInput={(event) => (query.value = event.currentTarget.value)}
+        />
+      </div>
+      {!rows.length && <p class="empty">{query.value ? "Nothing matches." : "The program built no module."}</p>}
+      <List
+        count={rows.length}
+        height={24}
+        row={item}
+        current={current}
+        occasion={store.revealed.value}
+        attributes={{
+          class: "nodes",
+          role: "tree",
+          "aria-label": "Modules",
+          "aria-activedescendant": active,
+          onKeyDown,
+        }}
+      />
+    </section>
+  );
+}

@@ -1,0 +1,70 @@
+// The names down the left of the timeline, which open and select their rows.
+import { lastAtMost } from "../model/search";
+import { bytesText, ranksText } from "../model/words";
+import { useStore } from "../panes/hooks";
+import { Icon } from "../panes/Icon";
+import type { Row } from "./rows";
+
+function Resident({ row: { rank } }: { row: Row }) {
+  const { positions, values } = rank.resident;
+  const bytes = values[lastAtMost(positions, useStore().positionOn(rank))] ?? 0;
+  return <span class="aside">{bytesText(bytes)} resident</span>;
+}
+
+function Label({ row }: { row: Row }) {
+  const store = useStore();
+  const { node, lane, kind } = row;
+  const ranks = ranksText(lane.ranks.map((rank) => rank.number));
+  const names = { head: ranks, calls: row.depth ? "" : "modules", collectives: "collectives", weights: "weights" };
+  const text = node ? (row.pinned ? node.path : node.label) : names[kind as keyof typeof names];
+  const toggle = () => (node ? store.toggle(node) : store.flip(row.key));
+  const pick = () => {
+    store.switchRank(row.rank);
+    if (node && !node.blocks) store.select(node);
+    else if (kind !== "head" && row.open !== undefined) toggle();
+  };
+  const picked = node && node.key === store.selection.value?.key;
+  const signal = row.rank.stored.exit?.by_launcher ? "" : row.rank.stored.exit?.signal;
+  const indent = kind === "head" ? 4 : kind === "node" ? 18 + Math.min(row.depth, 8) * 9 : 12;
+  return (
+    <div
+      class={`label ${kind}${picked ? " picked" : ""}${row.y > 0 ? " below" : ""}`}
+      style={{ top: `${row.y}px`, height: `${row.height}px`, paddingLeft: `${indent}px` }}
+    >
+      {row.open === undefined ? (
+        <span class="twist" />
+      ) : (
+        <button
+          type="button"
+          class="twist"
+          aria-expanded={row.open}
+          aria-label={`${ranks}: ${text}`}
+          onClick={toggle}
+          tabIndex={node ? -1 : 0}
+        >
+          <Icon name={row.open ? "down" : "right"} />
+        </button>
+      )}
+      {text && (
+        <button type="button" class={row.pinned ? "name tail" : "name"} tabIndex={-1} title={node?.path} onClick={pick}>
+          <bdi>{text}</bdi>
+        </button>
+      )}
+      {node?.blocks && <span class="aside">×{node.blocks.length}</span>}
+      {kind === "weights" && <Resident row={row} />}
+      {kind === "head" && signal && <span class="tag error">{signal}</span>}
+      {kind === "head" && !signal && lane.odd && <span class="tag warning">≠ differs</span>}
+      {kind === "head" && !lane.odd && lane.ranks.length > 1 && <span class="aside">same events</span>}
+    </div>
+  );
+}
+
+export function Labels({ rows }: { rows: Row[] }) {
+  return (
+    <div class="labels">
+      {rows.map((row) => (
+        <Label key={row.key} row={row} />
+      ))}
+    </div>
+  );
+}

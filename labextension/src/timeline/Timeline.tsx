@@ -1,0 +1,194 @@
+// The timeline pane: its tools, the overview, the ruler and the lanes.
+import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/signals";
+import { useContext, useEffect, useRef } from "preact/hooks";
+import type { Rank } from "../model/rank";
+import { Around, bringIntoSight, useStore, useViewport } from "../panes/hooks";
+import { IconButton } from "../panes/Icon";
+import { Prose } from "../panes/Prose";
+import { Brush, readPalette, Scale } from "./brush";
+import { follow, wheel } from "./gestures";
+import { type Hit, hitAt } from "./hit";
+import { Labels } from "./Labels";
+import { type Mark, marksOf } from "./marks";
+import { Overview } from "./Overview";
+import { paintRows, paintRuler } from "./paint";
+import { heading, inSight, layOut, type Row } from "./rows";
+
+const RULER = 22;
+const LEGEND = [
+  ["partitioned", "Each rank keeps only its own slice of the weight"],
+  ["in flight", "The slices are on their way"],
+  ["prefetching", "The slices are on their way, ahead of need"],
+  ["gathered", "This rank has the whole weight"],
+  ["waiting", "This rank is blocked until the other ranks join"],
+  ["use", "Code touches the weight in a way that is checked"],
+];
+
+function Tools() {
+  const store = useStore();
+  const foldable = store.trace.lanes.length < store.trace.ranks.length;
+  return (
+    <div class="bar tools">
+      <ul class="legend" aria-label="Legend">
+        {LEGEND.map(([name, meaning]) => (
+          <li key={name} title={meaning}>
+            <i data-look={name} />
+            {name}
+          </li>
+        ))}
+      </ul>
+      {foldable && (
+        <label title="Show ranks that did the same things in one lane">
+          <input
+            type="checkbox"
+            checked={store.folded.value}
+            onChange={() => (store.folded.value = !store.folded.value)}
+          />
+          Fold ranks
+        </label>
+      )}
+      <span class="segments">
+        {(["order", "time"] as const).map((mode) => (
+          <button type="button" key={mode} aria-pressed={store.mode.value === mode} onClick={() => store.setMode(mode)}>
+            {mode === "order" ? "Order" : "Time"}
+          </button>
+        ))}
+      </span>
+      <span class="group">
+        <IconButton name="minus" label="Zoom out (S)" onClick={() => store.zoom(2)} />
+        <IconButton name="plus" label="Zoom in (W)" onClick={() => store.zoom(0.5)} />
+        <IconButton name="fit" label="Show the whole run (0)" onClick={() => store.fit()} />
+      </span>
+    </div>
+  );
+}
+
+type Tip = Hit & { x: number; y: number };
+
+function Tooltip({ tip: { value: tip }, pane }: { tip: Signal<Tip | null>; pane: HTMLElement | null }) {
+  if (!tip || !pane) return null;
+  const { left, top, width, height } = pane.getBoundingClientRect();
+  const [x, y] = [tip.x - left, tip.y - top];
+  const across = x < width - 380 ? { left: `${x + 14}px` } : { right: `${width - x + 14}px` };
+  const down = y < height - 90 ? { top: `${y + 14}px` } : { bottom: `${height - y + 10}px` };
+  return (
+    <div class="tooltip" role="tooltip" style={{ ...across, ...down }}>
+      <Prose text={tip.text} />
+      <div class="soft">
+        <Prose text={tip.aside} />
+      </div>
+    </div>
+  );
+}
+
+export function Timeline() {
+  const { store, dark } = useContext(Around);
+  const pane = useRef<HTMLElement>(null);
+  const scroller = useRef<HTMLDivElement>(null);
+  const plot = useRef<HTMLDivElement>(null);
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const ruler = useRef<HTMLCanvasElement>(null);
+  const viewport = useViewport(scroller);
+  const plotted = useViewport(plot);
+  const tip = useSignal<Tip | null>(null);
+  const layout = useComputed(() => layOut(store));
+  const rows = useComputed(() => inSight(layout.value, viewport.value.top, viewport.value.height));
+  const scale = useComputed(() => new Scale(store.axis.value, store.view.value, plotted.value.width));
+  const marks = useComputed(() => {
+    const heads = rows.value.filter((row, at, all) => row.lane !== all[at - 1]?.lane);
+    return new Map<Rank, Mark[]>(heads.map(({ lane, rank }) => [rank, marksOf(store, lane, rank)]));
+  });
+  const marksFor = (row: Row) => marks.value.get(row.rank) ?? [];
+
+  // Signals can change many times between two frames, and one painting is enough.
+  useSignalEffect(() => {
+    void [dark.value, rows.value, scale.value, marks.value, store.x.value, store.selection.value];
+    const frame = requestAnimationFrame(() => {
+      if (!canvas.current || !ruler.current || !scale.value.width) return;
+      const palette = readPalette(canvas.current);
+      paintRuler(new Brush(ruler.current, scale.value, RULER, palette), store);
+      paintRows(new Brush(canvas.current, scale.value, viewport.value.height, palette), store, rows.value, marksFor);
+      canvas.current.dataset.painted = "";
+    });
+    return () => cancelAnimationFrame(frame);
+  });
+
+  const { height } = viewport.value;
+  const revealed = store.revealed.value;
+  useEffect(() => {
+    const all = layout.peek().rows;
+    const own = (row: Row) => row.rank === store.rank.peek();
+    const index = revealed ? all.findIndex((row) => own(row) && row.node?.key === store.selection.peek()?.key) : -1;
+    if (index < 0 || !height) return;
+    const covered = heading(layout.peek(), index, height).reduce((sum, row) => sum + row.height, 0);
+    bringIntoSight(scroller.current, all[index].y, all[index].height, covered);
+  }, [revealed, height, layout, store]);
+
+  const under = (event: PointerEvent) => {
+    const row = rows.value.findLast(({ y, height }) => event.offsetY >= y && event.offsetY < y + height);
+    return { row, hit: row ? hitAt(store.trace, scale.value, row, marksFor(row), event.offsetX) : null };
+  };
+  const point = (rank: Rank | undefined, pixel: number) =>
+    rank && store.moveTo({ rank: rank.number, position: store.axis.value.nearest(rank, scale.value.x(pixel)) });
+  const press = (event: PointerEvent) => {
+    const [from, to] = store.view.value;
+    const { perPixel } = scale.value;
+    const { row, hit } = under(event);
+    const pixel = event.offsetX;
+    tip.value = null;
+    const click = () => {
+      const moment = hit?.moment;
+      const reachable = moment && store.axis.value.at(store.trace.rank(moment.rank) as Rank, moment.position) >= from;
+      if (hit?.finding !== undefined && hit.finding >= 0 && hit.finding !== store.chosen.value)
+        store.choose(hit.finding);
+      else if (reachable && (row?.kind !== "head" || hit.finding !== undefined)) store.jump(moment);
+      else point(row?.rank, pixel);
+      if (row?.node && !row.node.blocks) store.select(row.node);
+    };
+    follow(event, (_, moved) => store.look(from - moved * perPixel, to - moved * perPixel), click);
+  };
+  const hover = (event: PointerEvent) => {
+    const { hit } = under(event);
+    tip.value = hit && !event.buttons ? { ...hit, x: event.clientX, y: event.clientY } : null;
+  };
+  const turn = (event: WheelEvent) => {
+    tip.value = null;
+    wheel(store, event);
+  };
+  const scrub = (event: PointerEvent) => {
+    point(store.rank.value, event.offsetX);
+    follow(event, (pixel) => point(store.rank.value, pixel));
+  };
+  const width = { width: `${plotted.value.width}px` };
+
+  return (
+    <section class="timeline" ref={pane} aria-label="Timeline" style={{ "--rows": `${layout.value.height}px` }}>
+      <Tools />
+      <div class="scales">
+        <span class="soft">whole run</span>
+        <Overview />
+        <span class="soft">{store.mode.value === "order" ? "event number" : "time"}</span>
+        <canvas class="ruler" ref={ruler} style={width} onPointerDown={scrub} onWheel={turn} />
+      </div>
+      <div class="lanes" ref={scroller}>
+        <div style={{ height: `${layout.value.height}px`, minHeight: "100%" }}>
+          <div class="sight" style={{ height: `${height}px` }}>
+            <Labels rows={rows.value} />
+            <div class="plot" ref={plot}>
+              <canvas
+                ref={canvas}
+                role="img"
+                aria-label="What each rank did. The Events tab tells the same in words."
+                onPointerDown={press}
+                onPointerMove={hover}
+                onPointerLeave={() => (tip.value = null)}
+                onWheel={turn}
+              />
+            </div>
+          </div>
+        </div>
+      </div>
+      <Tooltip tip={tip} pane={pane.current} />
+    </section>
+  );
+}

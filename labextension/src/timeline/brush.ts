@@ -1,0 +1,217 @@
+// A canvas with the theme's colours, a horizontal scale, and the strokes that the timeline is drawn with.
+import type { Axis } from "../model/axis";
+import type { Rank, Series } from "../model/rank";
+import { lastAtMost } from "../model/search";
+import type { View } from "../store";
+
+const COLOURS = [
+  ...["page", "raised", "line", "text", "soft", "faint", "accent", "picked", "on-solid"],
+  ...["error", "warning", "note", "error-wash", "warning-wash"],
+  ...["gathered", "gathered-wash", "flight", "flight-wash", "prefetch", "prefetch-wash", "wait", "wait-wash"],
+  ...["setup", "between", "forward", "backward", "optimizer", "forward-call", "backward-call"],
+] as const;
+
+export type Colour = (typeof COLOURS)[number];
+export type Palette = Record<Colour, string> & { font: string };
+
+export function readPalette(element: Element): Palette {
+  const style = getComputedStyle(element);
+  const colours = COLOURS.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]);
+  return { ...Object.fromEntries(colours), font: style.getPropertyValue("--sans") };
+}
+
+/** How a span is filled. Hatching tells it from a solid one without relying on colour. */
+export interface Fill {
+  colour: Colour;
+  hatch?: { colour: Colour; lean: 1 | -1 | 0 };
+}
+
+/** Converts between the axis and pixels. */
+export class Scale {
+  readonly from: number;
+  readonly perPixel: number;
+
+  constructor(
+    readonly axis: Axis,
+    [from, to]: View,
+    readonly width: number,
+  ) {
+    this.from = from;
+    this.perPixel = (to - from) / Math.max(width, 1);
+  }
+
+  pixel(x: number): number {
+    return (x - this.from) / this.perPixel;
+  }
+
+  x(pixel: number): number {
+    return this.from + pixel * this.perPixel;
+  }
+
+  place(rank: Rank, position: number): number {
+    return this.pixel(this.axis.at(rank, position));
+  }
+
+  /** The index of the last of `positions` that lies at or before a pixel, or -1. */
+  index(rank: Rank, positions: ArrayLike<number>, pixel: number): number {
+    return lastAtMost(positions, this.axis.before(rank, this.x(pixel)));
+  }
+
+  /** Visits the positions in view, and the one before; of those that share `gap` pixels, the first and the last. */
+  each(rank: Rank, positions: ArrayLike<number>, gap: number, visit: (index: number, pixel: number) => void): void {
+    const column = this.axis.of(rank);
+    for (let index = Math.max(this.index(rank, positions, 0), 0); index < positions.length; ) {
+      const pixel = this.pixel(column[positions[index]]);
+      if (pixel > this.width) return;
+      visit(index, pixel);
+      const crowded = this.pixel(column[positions[index + 2]]) < pixel + gap;
+      index = crowded ? Math.max(this.index(rank, positions, pixel + gap), index + 1) : index + 1;
+    }
+  }
+}
+
+export class Brush {
+  readonly context: CanvasRenderingContext2D;
+  private readonly patterns = new Map<Fill, CanvasPattern>();
+  private readonly ratio = window.devicePixelRatio || 1;
+
+  constructor(
+    canvas: HTMLCanvasElement,
+    readonly scale: Scale,
+    readonly height: number,
+    readonly palette: Palette,
+  ) {
+    const size = [scale.width, height].map((pixels) => Math.round(pixels * this.ratio));
+    if (canvas.width !== size[0] || canvas.height !== size[1]) [canvas.width, canvas.height] = size;
+    this.context = canvas.getContext("2d") as CanvasRenderingContext2D;
+    this.context.setTransform(this.ratio, 0, 0, this.ratio, 0, 0);
+    this.context.textBaseline = "middle";
+    this.font();
+    this.box("page", 0, scale.width, 0, height);
+  }
+
+  font(weight = 400, size = 11): void {
+    this.context.font = `${weight} ${size}px ${this.palette.font}`;
+  }
+
+  box(fill: Colour | Fill, left: number, right: number, top: number, height: number): void {
+    const from = Math.round(Math.max(left, -2));
+    const width = Math.max(Math.round(Math.min(right, this.scale.width + 2)) - from, 1);
+    if (right < 0) return;
+    if (typeof fill === "string") this.context.fillStyle = this.palette[fill];
+    else if (!fill.hatch) this.context.fillStyle = this.palette[fill.colour];
+    else this.context.fillStyle = width < 4 ? this.palette[fill.hatch.colour] : this.pattern(fill);
+    this.context.fillRect(from, top, width, height);
+  }
+
+  private pattern(fill: Fill): CanvasPattern {
+    let pattern = this.patterns.get(fill);
+    if (!pattern && fill.hatch) {
+      const side = Math.round(6 * this.ratio);
+      const tile = new OffscreenCanvas(side, side);
+      const pen = tile.getContext("2d") as OffscreenCanvasRenderingContext2D;
+      pen.fillStyle = this.palette[fill.colour];
+      pen.fillRect(0, 0, side, side);
+      pen.strokeStyle = this.palette[fill.hatch.colour];
+      pen.lineWidth = 1.4 * this.ratio;
+      for (const shift of [-side, 0, side]) {
+        pen.moveTo(shift + (side * (1 - fill.hatch.lean)) / 2, side);
+        pen.lineTo(shift + (side * (1 + fill.hatch.lean)) / 2, 0);
+      }
+      pen.stroke();
+      pattern = this.context.createPattern(tile, "repeat") as CanvasPattern;
+      pattern.setTransform(new DOMMatrix().scale(1 / this.ratio));
+      this.patterns.set(fill, pattern);
+    }
+    return pattern as CanvasPattern;
+  }
+
+  /** Writes the first of `choices` that fits between `left` and `right`, if any does. */
+  caption(choices: () => string[], colour: Colour, left: number, right: number, middle: number, plate?: Colour): void {
+    const from = Math.max(left, 0) + 5;
+    const room = Math.min(right, this.scale.width) - from - 3;
+    if (room < 14) return;
+    const fits = (one: string) => one.length * 4 < room && this.context.measureText(one).width <= room;
+    const text = choices().find(fits);
+    if (text === undefined) return;
+    if (plate) this.box(plate, from - 3, from + this.context.measureText(text).width + 3, middle - 6, 12);
+    this.text(text, colour, from, middle);
+  }
+
+  text(text: string, colour: Colour, left: number, middle: number): void {
+    this.context.fillStyle = this.palette[colour];
+    this.context.fillText(text, left, middle + 0.5);
+  }
+
+  /** A step chart. Where many values share a pixel, the wash reaches the highest and the line spans them all. */
+  area(rank: Rank, { positions, values }: Series, full: number, top: number, height: number, edge: Colour): void {
+    const { scale } = this;
+    const column = scale.axis.of(rank);
+    const tall = (value: number) => (value > 0 ? Math.max(Math.round((value / full) * height), 1) : 0);
+    let index = scale.index(rank, positions, 0);
+    let run = { left: 0, low: 0, high: 0 };
+    const flush = (right: number) => {
+      if (!run.high) return;
+      this.box("gathered-wash", run.left, right, top + height - run.high, run.high);
+      this.box(edge, run.left, right, top + height - run.high, Math.max(run.high - run.low, 1));
+    };
+    for (let pixel = 0; pixel < scale.width; pixel++) {
+      const limit = scale.x(pixel + 0.5);
+      let low = values[index] ?? 0;
+      let high = low;
+      while (index + 1 < positions.length && column[positions[index + 1]] <= limit) {
+        const value = values[++index];
+        if (value > high) high = value;
+        else if (value < low) low = value;
+      }
+      if (tall(low) === run.low && tall(high) === run.high) continue;
+      flush(pixel);
+      run = { left: pixel, low: tall(low), high: tall(high) };
+    }
+    flush(scale.width);
+  }
+
+  /** A filled shape with a rim in the page's colour, so that it stands out from whatever lies beneath. */
+  token(
+    shape: "circle" | "diamond" | "triangle",
+    colour: Colour,
+    x: number,
+    y: number,
+    radius: number,
+    sign = "",
+  ): void {
+    const { context } = this;
+    context.beginPath();
+    if (shape === "circle") context.arc(x, y, radius, 0, 2 * Math.PI);
+    else {
+      const corners = shape === "diamond" ? [0, -1, 1, 0, 0, 1, -1, 0] : [0, -1.1, 1.2, 0.9, -1.2, 0.9];
+      for (let at = 0; at < corners.length; at += 2)
+        context.lineTo(x + corners[at] * radius, y + corners[at + 1] * radius);
+      context.closePath();
+    }
+    context.lineJoin = "round";
+    context.lineWidth = 2.5;
+    context.strokeStyle = this.palette.page;
+    context.stroke();
+    context.fillStyle = this.palette[colour];
+    context.fill();
+    if (!sign) return;
+    this.font(700, 10);
+    this.text(sign, "on-solid", x - context.measureText(sign).width / 2, y + (shape === "triangle" ? 1 : 0));
+    this.font();
+  }
+
+  /** A label beside a point, on whichever side has room. */
+  flag(text: string, colour: Colour, x: number, y: number): void {
+    const { context } = this;
+    this.font(600);
+    const width = context.measureText(text).width + 12;
+    const left = x + 11 + width < this.scale.width ? x + 11 : x - 11 - width;
+    context.beginPath();
+    context.roundRect(left, y - 8, width, 16, 4);
+    context.fillStyle = this.palette[colour];
+    context.fill();
+    this.text(text, "on-solid", left + 6, y);
+    this.font();
+  }
+}

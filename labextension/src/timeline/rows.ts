@@ -1,0 +1,102 @@
+// Lays the lanes out as rows, and picks the rows that a scrolled viewport shows.
+import type { Lane } from "../model/lanes";
+import type { Rank } from "../model/rank";
+import { lastAtMost } from "../model/search";
+import type { Node } from "../model/tree";
+import type { Store } from "../store";
+
+export interface Row {
+  kind: "head" | "calls" | "collectives" | "weights" | "node";
+  key: string;
+  lane: Lane;
+  /** The rank whose events stand for the lane. */
+  rank: Rank;
+  y: number;
+  height: number;
+  /** The depth of the calls, or of the node. */
+  depth: number;
+  /** Undefined where there is nothing to open. */
+  open?: boolean;
+  node?: Node;
+  /** A node shown on its own, under its full name, while the lane's weights are closed. */
+  pinned?: boolean;
+}
+
+export interface Layout {
+  rows: Row[];
+  tops: number[];
+  height: number;
+}
+
+const HEIGHTS = { head: 26, calls: 17, collectives: 19, weights: 30, node: 20 };
+const MOST_PINNED = 4;
+
+/** The weights that the chosen finding and its sides are about, and the selection. */
+function pinned(store: Store): Node[] {
+  const { trace } = store;
+  const finding = store.finding.value;
+  const nodes = (finding?.parameter_ids ?? []).slice(0, MOST_PINNED).map((id) => trace.tree.ofWeight[id][0]);
+  const selected = store.selection.value;
+  const extra = selected && selected.to > selected.from && !nodes.some((node) => node.weight === selected.weight);
+  return extra ? [...nodes, selected] : nodes;
+}
+
+export function layOut(store: Store): Layout {
+  const lanes = store.lanes.value;
+  const current = store.rank.value;
+  const isOpen = (key: string, atFirst: boolean) => atFirst !== store.flipped.value.has(key);
+  const nodes = store.trace.tree.rows(store.open.value, store.shown.value, (node) => node.to > node.from);
+  const apart = pinned(store);
+  const rows: Row[] = [];
+  let y = 0;
+  lanes.forEach((lane, index) => {
+    const rank = current && lane.ranks.includes(current) ? current : lane.ranks[0];
+    const keyOf = (part: string) => `${lane.ranks[0].number} ${part}`;
+    const add = (kind: Row["kind"], part: string, rest: Partial<Row> = {}) => {
+      rows.push({ kind, key: keyOf(part), lane, rank, y, height: HEIGHTS[kind], depth: 0, ...rest });
+      y += HEIGHTS[kind];
+    };
+    const open = isOpen(keyOf("head"), index < 16);
+    add("head", "head", { open });
+    if (!open) return;
+    const few = lanes.length > 2 ? 2 : 3;
+    const depths = rank.calls.length;
+    const deep = depths > few + 1 ? isOpen(keyOf("calls 0"), false) : undefined;
+    for (let depth = 0; depth < (deep === false ? few : depths); depth++) {
+      add("calls", `calls ${depth}`, { depth, open: depth ? undefined : deep });
+    }
+    if (rank.collectives.length) add("collectives", "collectives");
+    if (!nodes.length) return;
+    const all = isOpen(keyOf("weights"), lanes.length === 1);
+    add("weights", "weights", { open: all });
+    if (!all) for (const node of apart) add("node", node.key, { node, pinned: true });
+    for (const { node, depth, open } of all ? nodes : []) {
+      add("node", node.key, { node, depth, open: node.children.length || node.blocks ? open : undefined });
+    }
+  });
+  return { rows, tops: rows.map((row) => row.y), height: y };
+}
+
+/** The rows above a lane's weights, which stay in sight while those scroll, if there is room for both. */
+export function heading({ rows }: Layout, index: number, room: number): Row[] {
+  let first = index;
+  while (first > 0 && rows[first].kind !== "head") first--;
+  let stop = first + 1;
+  while (stop < rows.length && rows[stop].kind !== "node" && rows[stop].kind !== "head") stop++;
+  if (rows[stop]?.kind !== "node") return [];
+  return rows.slice(first, rows[stop].y - rows[first].y < room * 0.6 ? stop : first + 1);
+}
+
+/** The rows in sight, with `y` measured from the viewport's top. Later ones cover earlier ones. */
+export function inSight(layout: Layout, top: number, room: number): Row[] {
+  const first = Math.max(lastAtMost(layout.tops, top), 0);
+  const rows = layout.rows.slice(first, lastAtMost(layout.tops, top + room) + 1);
+  const held = rows.length ? heading(layout, first, room) : [];
+  const moved = (list: Row[], by: number) => list.map((row) => ({ ...row, y: row.y - by }));
+  if (!held.length) return moved(rows, top);
+  const last = held[held.length - 1];
+  const next = rows.find((row) => row.lane !== last.lane)?.y ?? Infinity;
+  const squeeze = Math.max(last.y + last.height - held[0].y - (next - top), 0);
+  const rest = rows.filter((row) => !held.includes(row));
+  return [...moved(rest, top), ...moved(held, held[0].y + squeeze)];
+}

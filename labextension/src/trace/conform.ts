@@ -1,0 +1,77 @@
+// Checks untrusted JSON against the generated description, and fills in the defaults that the file leaves out.
+import { RECORDS } from "./schema";
+
+export type Form =
+  | "int"
+  | "float"
+  | "str"
+  | "bool"
+  | { id: string }
+  | { list: Form }
+  | { map: Form }
+  | { optional: Form }
+  | { record: string }
+  | { tagged: string[] };
+
+/** For each field its form, then its default if it has one. */
+export type Fields = Record<string, [Form] | [Form, unknown]>;
+
+/** Why a file cannot be shown. The message completes "Cannot open this trace: ". */
+export class TraceError extends Error {}
+
+export type Json = Record<string, unknown>;
+
+export function isObject(value: unknown): value is Json {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+export function damaged(cause: string): TraceError {
+  return new TraceError(`it is damaged (${cause})`);
+}
+
+const TYPES = { int: "number", float: "number", str: "string", bool: "boolean" };
+
+/** `tables` is the object whose arrays the ids point into. */
+function check(form: Form, value: unknown, where: string, tables: Json, inList = false): unknown {
+  if (typeof form === "string") {
+    // JSON has no NaN or infinity, so a float that was one is stored as null.
+    if (form === "float" && value === null) return Number.NaN;
+    if (typeof value === TYPES[form] && (form !== "int" || Number.isInteger(value))) return value;
+  } else if ("id" in form) {
+    const table = tables[form.id];
+    const lowest = inList || form.id === "models" ? 0 : -1;
+    const id = check("int", value, where, tables) as number;
+    if (Array.isArray(table) && id >= lowest && id < table.length) return id;
+    throw damaged(`${where} refers to something that does not exist`);
+  } else if ("optional" in form) {
+    return value === null ? null : check(form.optional, value, where, tables);
+  } else if ("list" in form) {
+    if (Array.isArray(value)) return value.map((one) => check(form.list, one, where, tables, true));
+  } else if (isObject(value)) {
+    if ("map" in form) {
+      return new Map(Object.entries(value).map(([key, one]) => [key, check(form.map, one, where, tables)]));
+    }
+    if ("record" in form) return fill(form.record, value, tables);
+    // A type from a later release has no description here, and no code of ours looks inside it.
+    if (typeof value.type === "string")
+      return form.tagged.includes(value.type) ? fill(value.type, value, tables) : value;
+  }
+  throw damaged(`${where} has the wrong type`);
+}
+
+function fill(name: string, value: Json, tables: Json): Json {
+  const fields = RECORDS[name];
+  for (const key in fields) {
+    const field = fields[key];
+    if (value[key] !== undefined) value[key] = check(field[0], value[key], `${name}.${key}`, tables);
+    else if (field.length === 2) value[key] = field[1];
+    else throw damaged(`${name}.${key} is missing`);
+  }
+  return value;
+}
+
+/** Completes `value` in place. Fields that this release does not know are kept, for the sentences that use them. */
+export function conform<T>(record: string, value: unknown): T {
+  if (!isObject(value)) throw damaged(`${record} has the wrong type`);
+  return fill(record, value, value) as T;
+}

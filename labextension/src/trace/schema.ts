@@ -1,0 +1,458 @@
+// Written by `python labextension/schema.py` from the structs in zeroscope/trace. Do not edit.
+
+import type { Fields } from "./conform";
+
+export const FORMAT = "zeroscope-trace" as const;
+
+export const VERSION = 1 as const;
+
+export const Kind = {"STATE": 1, "ENTER": 2, "EXIT": 3, "PHASE": 4, "COLLECTIVE": 5, "WAIT": 6, "DONE": 7, "USE": 8, "FACT": 9} as const;
+
+export const LIMITS = {"TEXT_BYTES": 268435456, "VALUES": 16000000, "NESTING": 32, "EVENTS": 40000000, "RANKS": 65536} as const;
+
+export type Ending = "finished" | "failed" | "deadlock" | "hang" | "timeout" | "interrupted" | "unknown" | "paused";
+
+export interface About {
+  run_id: string;
+  world_size: number;
+  ending: Ending;
+  command: string;
+  device: string;
+  started: number;
+  seconds: number;
+  strict: boolean;
+  ignore: string[];
+  keep_going: boolean;
+  checksums: boolean;
+  versions: string[][];
+  remarks: string[];
+}
+
+export type Severity = "error" | "warning" | "note";
+
+export interface Frame {
+  file: string;
+  line: number;
+  function: string;
+  user: boolean;
+  text: string;
+  column: number;
+  end_column: number;
+}
+
+export interface Moment {
+  rank: number;
+  position: number;
+}
+
+export interface Place {
+  label: string;
+  text: string;
+  frame: Frame | null;
+  moment: Moment | null;
+}
+
+export interface Side {
+  ranks: number[];
+  text: string;
+  stack: Frame[];
+  moment: Moment | null;
+}
+
+export interface Advice {
+  text: string;
+  code: string;
+}
+
+export interface Finding {
+  kind: string;
+  severity: Severity;
+  title: string;
+  ranks: number[];
+  model: string | null;
+  parameters: string[];
+  site: Frame | null;
+  stack: Frame[];
+  label: string;
+  why: string;
+  places: Place[];
+  sides: Side[];
+  advice: Advice[];
+  step: number;
+  count: number;
+  moments: Moment[];
+  parameter_ids: number[];
+  repaired: boolean;
+}
+
+export interface Verdict {
+  analyser: string;
+  findings: Finding[];
+  ignored: Finding[];
+  watched: string[];
+  unseen: string[];
+  failed: boolean;
+  sentences: string[];
+}
+
+export interface Model {
+  label: string;
+}
+
+export interface Module {
+  model: number;
+  path: string;
+  class_name: string;
+  parent: number;
+}
+
+export type System = "plain" | "zero3" | "fsdp2" | "dtensor" | "replicated";
+
+export interface Parameter {
+  key: string;
+  model: number;
+  names: string[];
+  owners: number[];
+  shape: number[];
+  dtype: string;
+  itemsize: number;
+  system: System;
+  shards: number;
+  trainable: boolean;
+  persistent: boolean;
+  offload: string;
+  placement: string;
+}
+
+export interface Group {
+  name: string;
+  ranks: number[];
+}
+
+export interface Stack {
+  frames: number[];
+  parent: number;
+}
+
+export type State = "partitioned" | "in flight" | "gathered";
+
+export type Cause = "none" | "creation" | "zero.Init" | "deepspeed.initialize" | "fully_shard" | "parallelize_module" | "forward hook" | "backward hook" | "prefetch" | "GatheredParameters" | "external parameter" | "optimizer step" | "checkpoint" | "explicit call" | "--keep-going";
+
+export interface Change {
+  type: "Change";
+  state: State;
+  cause: Cause;
+  module: number;
+}
+
+export interface Call {
+  type: "Call";
+  shapes: number[][];
+  backward: boolean;
+  raised: boolean;
+}
+
+export type Phase = "setup" | "forward" | "backward" | "optimizer" | "between";
+
+export interface PhaseChange {
+  type: "PhaseChange";
+  phase: Phase;
+}
+
+export interface Collective {
+  type: "Collective";
+  group: number;
+  operation: string;
+  numel: number;
+  dtype: string;
+  nbytes: number;
+  root: number;
+  parameters: number[];
+  module: number;
+  purpose: string;
+  handling: string;
+}
+
+export type Access = "read" | "write" | "shape" | "ask" | "save" | "copy" | "backward" | "mix";
+
+export type Guard = "none" | "hook" | "context" | "manual";
+
+export type Route = "direct" | "alias" | "empty alias" | "empty copy" | "released alias" | "stale alias";
+
+export interface Use {
+  type: "Use";
+  access: Access;
+  operator: string;
+  state: State;
+  guard: Guard;
+  route: Route;
+  seen: number[];
+  operands: number[][];
+  module: number;
+  phase: Phase;
+  engine: boolean;
+  engine_forward: boolean;
+  needs_grad: boolean;
+  whole: boolean;
+  shared: boolean;
+  gathered_by: Cause;
+  gathered_stack: number;
+  released_by: Cause;
+  released_stack: number;
+  origin_stack: number;
+  opaque: string;
+  allowed: boolean;
+  repaired: boolean;
+}
+
+export interface GatherContext {
+  type: "GatherContext";
+  parameters: number[];
+  entering: boolean;
+  modifier_rank: number | null;
+}
+
+export type Fate = "kept" | "dropped" | "used" | "gathered again" | "overwritten" | "loaded";
+
+export interface WriteFate {
+  type: "WriteFate";
+  fate: Fate;
+  cause: Cause;
+}
+
+export interface Engine {
+  type: "Engine";
+  name: string;
+  module: number;
+  stage: number;
+  config: string;
+}
+
+export interface Replacement {
+  type: "Replacement";
+  module: number;
+  attribute: string;
+  holder: string;
+  holder_stack: number;
+  by: string;
+  untied: boolean;
+  allowed: boolean;
+  added: boolean;
+}
+
+export interface Unsharded {
+  type: "Unsharded";
+  parameters: number[];
+  reason: string;
+  setting: string;
+}
+
+export interface Replica {
+  type: "Replica";
+  group: number;
+  shape: number[];
+  step: number;
+  digest: string;
+}
+
+export interface Bypass {
+  type: "Bypass";
+  module: number;
+}
+
+export interface Plan {
+  type: "Plan";
+  module: number;
+  matched: string[];
+  unmatched: string[];
+}
+
+export interface Raised {
+  type: "Raised";
+  type_name: string;
+  message: string;
+  module: number;
+  in_collective: boolean;
+  out_of_memory: boolean;
+}
+
+export interface Stall {
+  type: "Stall";
+}
+
+export interface Checksum {
+  type: "Checksum";
+  module: number;
+  norm: number;
+  projection: number;
+  dtype: string;
+  finite: boolean;
+}
+
+export interface Memory {
+  type: "Memory";
+  module: number;
+  parameters: number;
+  gradients: number;
+  master: number;
+  optimizer: number;
+}
+
+export interface Blind {
+  type: "Blind";
+  what: string;
+}
+
+export interface Unrepaired {
+  type: "Unrepaired";
+  why: string;
+  parameter: number;
+}
+
+export interface Skipped {
+  type: "Skipped";
+  first_step: number;
+  last_step: number;
+  events: number;
+}
+
+export interface Finished {
+  type: "Finished";
+}
+
+export type Detail =
+  | Change
+  | Call
+  | PhaseChange
+  | Collective
+  | Use
+  | GatherContext
+  | WriteFate
+  | Engine
+  | Replacement
+  | Unsharded
+  | Replica
+  | Bypass
+  | Plan
+  | Raised
+  | Stall
+  | Checksum
+  | Memory
+  | Blind
+  | Unrepaired
+  | Skipped
+  | Finished;
+
+export interface Line {
+  ranks: number[];
+  text: string;
+  error: boolean;
+  chatter: boolean;
+}
+
+export interface Columns {
+  count: number;
+  time: string;
+  subject: string;
+  detail: string;
+  stack: string;
+  kind: string;
+}
+
+export interface Shard {
+  parameter: number;
+  shape: number[];
+  start: number;
+  stop: number;
+  dim: number;
+  padding: number;
+  device: string;
+}
+
+export interface Exit {
+  status: number | null;
+  signal: string;
+  by_launcher: boolean;
+  last_words: string;
+}
+
+export interface StoredRank {
+  rank: number;
+  events: Columns;
+  shards: Shard[];
+  exit: Exit | null;
+  fault: Frame[];
+}
+
+export interface Document {
+  format: string;
+  version: number;
+  about: About;
+  verdict: Verdict;
+  models: Model[];
+  modules: Module[];
+  parameters: Parameter[];
+  groups: Group[];
+  frames: Frame[];
+  stacks: Stack[];
+  details: Detail[];
+  sources: ReadonlyMap<string, string>;
+  output: Line[];
+  ranks: StoredRank[];
+}
+
+export interface Report {
+  format: string;
+  text: string;
+}
+
+export interface Envelope {
+  document: string;
+  note: string;
+  reports: Report[];
+}
+
+export const RECORDS: Record<string, Fields> = {
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
+  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []]},
+  Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
+  Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0]},
+  Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
+  Moment: {"rank": ["int"], "position": ["int"]},
+  Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
+  Advice: {"text": ["str"], "code": ["str", ""]},
+  Model: {"label": ["str"]},
+  Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
+  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""]},
+  Group: {"name": ["str"], "ranks": [{"list": "int"}]},
+  Stack: {"frames": [{"list": {"id": "frames"}}], "parent": [{"id": "stacks"}, -1]},
+  Change: {"state": ["str"], "cause": ["str"], "module": [{"id": "modules"}, -1]},
+  Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
+  PhaseChange: {"phase": ["str"]},
+  Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""]},
+  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false]},
+  GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null]},
+  WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
+  Engine: {"name": ["str"], "module": [{"id": "modules"}], "stage": ["int", -1], "config": ["str", "{}"]},
+  Replacement: {"module": [{"id": "modules"}], "attribute": ["str"], "holder": ["str"], "holder_stack": [{"id": "stacks"}, -1], "by": ["str", ""], "untied": ["bool", false], "allowed": ["bool", false], "added": ["bool", false]},
+  Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "setting": ["str", ""]},
+  Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""]},
+  Bypass: {"module": [{"id": "modules"}]},
+  Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
+  Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false]},
+  Stall: {},
+  Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},
+  Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"]},
+  Blind: {"what": ["str"]},
+  Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
+  Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"]},
+  Finished: {},
+  Line: {"ranks": [{"list": "int"}], "text": ["str"], "error": ["bool", false], "chatter": ["bool", false]},
+  StoredRank: {"rank": ["int"], "events": [{"record": "Columns"}], "shards": [{"list": {"record": "Shard"}}, []], "exit": [{"optional": {"record": "Exit"}}, null], "fault": [{"list": {"record": "Frame"}}, []]},
+  Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},
+  Shard: {"parameter": [{"id": "parameters"}], "shape": [{"list": "int"}], "start": ["int"], "stop": ["int"], "dim": ["int", -1], "padding": ["int", 0], "device": ["str", "cpu"]},
+  Exit: {"status": [{"optional": "int"}, null], "signal": ["str", ""], "by_launcher": ["bool", false], "last_words": ["str", ""]},
+  Envelope: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
+  Report: {"format": ["str"], "text": ["str"]},
+};

@@ -1,0 +1,118 @@
+"""The viewer in a real JupyterLab: as a cell's output, as a widget, and on a trace file."""
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.chromium import cursor, viewer_in
+from tests.browser.lab import serve
+from tests.browser.synthetic import synthetic
+from zeroscope.report.bundle import MIME, mimebundle
+from zeroscope.trace import file
+
+MAKE = """from tests.browser.synthetic import synthetic
+from zeroscope.api.trace import Trace
+trace = Trace(*synthetic())"""
+RUN, VERDICT = synthetic()
+FIRST, SECOND = ((0, finding.moments[0].position) for finding in VERDICT.findings)
+
+
+def saved_output(*made):
+    output = nbformat.v4.new_output("display_data", mimebundle(*made))
+    return nbformat.v4.new_code_cell("trace", outputs=[output])
+
+
+def test_a_cell_shows_the_viewer_and_so_does_the_saved_notebook_with_no_kernel(page, lab):
+    path = lab.notebook(page, [f"{MAKE}\ntrace"])
+    app = viewer_in(lab.run(page, 0))
+    expect(page.locator(".zeroscope-viewer")).to_have_count(1)
+    app.get_by_role("button", name="blocks.0.down.weight was used").click()
+    assert cursor(app) == SECOND
+    for key in ("ArrowRight", "d", "d", "a"):
+        page.keyboard.press(key)
+    assert cursor(app) == (0, SECOND[1] + 1)
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(1)
+
+    lab.command(page, "docmanager:save")
+    assert {MIME, "text/html", "text/plain"} == set(nbformat.read(path, 4).cells[0].outputs[0].data)
+    assert path.stat().st_size < 300_000
+    lab.end_kernels(page)
+    lab.visit(page)
+    lab.command(page, "docmanager:open", path=path.name, kernelPreference={"shouldStart": False, "canStart": False})
+    app = viewer_in(page)
+    assert cursor(app) == FIRST
+    app.get_by_role("tab", name="Charts").click()
+    expect(app.locator(".chart")).to_contain_text("unsharded size")
+    assert page.evaluate("[...jupyterapp.serviceManager.kernels.running()].length") == 0
+
+    lab.command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(app).to_have_css("background-color", "rgb(22, 25, 31)")
+    lab.command(page, "apputils:change-theme", theme="JupyterLab Light")
+    expect(app).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, lab):
+    lab.notebook(page, [saved_output(RUN, VERDICT)] * 10)
+    apps = [viewer_in(page, index) for index in range(10)]
+    apps[3].get_by_role("button", name="Next event").click()
+    page.keyboard.press("ArrowRight")
+    apps[7].get_by_role("tab", name="Output").click()
+    assert [cursor(app)[1] - FIRST[1] for app in apps] == [0, 0, 0, 2, 0, 0, 0, 0, 0, 0]
+    expect(page.get_by_role("tabpanel", name="Output")).to_have_count(1)
+
+
+@pytest.mark.parametrize("name", ["plain.zeroscope.json", "packed.zeroscope.json.gz"])
+def test_a_double_click_opens_a_trace_file(page, lab, name):
+    file.save(lab.root / name, RUN, VERDICT)
+    (lab.root / "empty.zeroscope.json").write_bytes(b"")
+    lab.visit(page)
+    listing = page.locator(".jp-DirListing-item")
+    listing.filter(has_text=name).dblclick()
+    app = viewer_in(page)
+    expect(app.locator(".sentence")).to_contain_text("reads blocks.5.up.weight")
+    listing.filter(has_text="empty.zeroscope.json").dblclick()
+    expect(page.locator(".refusal")).to_have_text("Cannot open this trace: it is empty.")
+
+
+def test_python_reads_sets_and_observes_the_widget(page, lab):
+    cells = [
+        f"{MAKE}\nviewer, seen = trace.widget(), []\nviewer.observe(lambda change: seen.append(change.new), 'cursor')\nviewer",
+        "viewer.cursor, viewer.selection = (1, 40), 'blocks.3.down.bias'",
+        "print(viewer.cursor, viewer.selection, seen[-1], viewer.state == trace.state_at(*viewer.cursor))",
+        "viewer.show(*synthetic(steps=5))",
+        "viewer.finding = 1",
+    ]
+    lab.notebook(page, cells)
+    app = viewer_in(lab.run(page, 0))
+    assert cursor(app) == FIRST
+    lab.run(page, 1)
+    expect(app.locator(".position")).to_contain_text("event 40")
+    expect(app.get_by_role("treeitem", selected=True)).to_have_attribute("data-name", "blocks.3.down.bias")
+    app.get_by_role("button", name="Next event").click()
+    app.locator('[data-name="blocks.0.down.weight"]').click()
+    app.get_by_role("tab", name="Charts").click()
+    expect(app.locator(".chart")).to_contain_text("unsharded size")
+    expect(lab.run(page, 2)).to_have_text("(1, 41) blocks.0.down.weight (1, 41) True")
+
+    app.get_by_role("button", name="Share").click()
+    with page.expect_download() as download:
+        app.get_by_role("button", name="Save for Perfetto").click()
+    assert "traceEvents" in download.value.path().read_text()
+    lab.run(page, 3)
+    longer, verdict = synthetic(steps=5)
+    expect(app.locator(".setting")).to_contain_text(f"after {longer.about.seconds * 1000:.0f} ms")
+    assert cursor(app) == (1, 41)
+    lab.run(page, 4)
+    expect(app.locator(".position")).to_contain_text(f"event {verdict.findings[1].moments[0].position}")
+
+
+def test_without_the_extension_the_html_output_is_the_viewer(page, tmp_path):
+    with serve(tmp_path, extension=False) as lab:
+        lab.notebook(page, [f"{MAKE}\ndisplay(trace, trace)"])
+        output = lab.run(page, 0)
+        first, second = viewer_in(output), viewer_in(output, 1)
+        expect(page.locator(".zeroscope-viewer")).to_have_count(0)
+        second.get_by_role("button", name="Previous event").click()
+        assert (cursor(first), cursor(second)) == (FIRST, (0, FIRST[1] - 1))
+        first.get_by_role("tab", name="Charts").click()
+        expect(first.locator(".figure")).to_contain_text("trace.charts.resident()")

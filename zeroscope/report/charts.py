@@ -1,0 +1,104 @@
+"""A run's three charts, as plotly figures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from html import escape
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+from plotly.graph_objects import Bar, Figure, Scatter
+
+from zeroscope.analysis.state import resident_bytes
+from zeroscope.trace.events import Change, Collective, Event, Kind, State
+from zeroscope.trace.run import Rank, Run
+
+_MOST_POINTS: Final = 2000
+_MOST_BARS: Final = 60
+_DASHES: Final = ("solid", "dash", "dot", "dashdot", "longdash")
+_HATCHES: Final = ("", "/", ".", "x", "\\")
+_BYTES: Final = {"tickformat": "~s", "ticksuffix": "B", "hoverformat": ".3~s", "rangemode": "tozero"}
+_COLOURS: Final = ("#0c8069", "#2563d9", "#c77c02", "#8257d6", "#cc2936", "#5c6675")
+
+
+def _figure(title: str, data: list[Any], **layout: Any) -> Figure:
+    return Figure(data, {"title": {"text": title}, "template": "plotly_white", "colorway": _COLOURS, **layout})
+
+
+def _thinned(values: NDArray[np.int64]) -> list[int]:
+    """Indices that keep the lowest and the highest value of each stretch, so that no peak is lost."""
+    width = max(-(-2 * len(values) // _MOST_POINTS), 1)
+    stretches = ((first, values[first : first + width]) for first in range(0, len(values), width))
+    kept = {first + int(at) for first, stretch in stretches for at in (stretch.argmin(), stretch.argmax())}
+    return sorted(kept | {len(values) - 1}) if kept else []
+
+
+def _waits(run: Run, rank: Rank) -> Counter[int]:
+    """Microseconds blocked on gathers, by step."""
+    totals: Counter[int] = Counter()
+    waiting: Event | None = None
+    for event in run.events(rank, rank.positions(Kind.WAIT, Kind.DONE)):
+        if event.kind is Kind.WAIT:
+            waiting = event
+        elif waiting and (waiting.subject, waiting.detail) == (event.subject, event.detail):
+            if isinstance(event.detail, Collective) and "all_gather" in event.detail.operation:
+                totals[waiting.step] += event.time - waiting.time
+            waiting = None
+    return totals
+
+
+class Charts:
+    """`resident()`, `gathered()` and `waiting()` each give a `plotly.graph_objects.Figure`."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __repr__(self) -> str:
+        return "<Charts: resident(), gathered(rank=0), waiting()>"
+
+    def resident(self) -> Figure:
+        """Parameter bytes on each rank's device over time, against the size of the unsharded weights."""
+        run, data = self._run, []
+        times = [rank.rows["time"] / 1e6 for rank in run.ranks]
+        ends = [float(own[at]) for own in times if len(own) for at in (0, -1)] or [0.0]
+        for index, rank in enumerate(run.ranks):
+            positions, sizes = resident_bytes(run, rank)
+            kept = _thinned(sizes)
+            x, y = times[index][positions[kept]].tolist(), sizes[kept].tolist()
+            line = {"shape": "hv", "width": 1.5, "dash": _DASHES[index % len(_DASHES)]}
+            data.append(Scatter(x=[*x, max(ends)], y=y + y[-1:], name=f"rank {rank.rank}", mode="lines", line=line))
+        whole = sum(weight.nbytes for weight in run.catalog.parameters)
+        line = {"dash": "dot", "color": _COLOURS[-1]}
+        data.append(Scatter(x=[min(ends), max(ends)], y=[whole, whole], name="unsharded size", mode="lines", line=line))
+        return _figure("Resident parameter bytes", data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)
+
+    def gathered(self, rank: int = 0, most: int = 15) -> Figure:
+        """The bytes that a rank gathered for each of the `most` modules with the most."""
+        catalog, own = self._run.catalog, self._run.rank(rank)
+        totals: Counter[str] = Counter()
+        states: dict[int, State] = {}
+        for event in self._run.events(own, own.positions(Kind.STATE)):
+            if isinstance(event.detail, Change):
+                if event.detail.state is State.GATHERED and states.get(event.subject, State.GATHERED) != State.GATHERED:
+                    weight = catalog.parameters[event.subject]
+                    totals[catalog.module_name(weight.owners[0]) if weight.owners else weight.name] += weight.nbytes
+                states[event.subject] = event.detail.state
+        largest = totals.most_common(most)[::-1]
+        # plotly reads tags and entities in its labels.
+        bars = Bar(x=[size for _, size in largest], y=[escape(name, False) for name, _ in largest], orientation="h")
+        return _figure(f"Bytes gathered on rank {rank}, by module", [bars], xaxis=_BYTES, yaxis={"type": "category"})
+
+    def waiting(self) -> Figure:
+        """The time that each rank was blocked on gathers, in each step."""
+        totals = [_waits(self._run, rank) for rank in self._run.ranks]
+        many, data = sum(map(len, totals)) > _MOST_BARS, []
+        for index, (rank, steps) in enumerate(zip(self._run.ranks, totals, strict=True)):
+            points = {"x": list(steps), "y": [time / 1000 for time in steps.values()], "name": f"rank {rank.rank}"}
+            if many:
+                data.append(Scatter(**points, mode="lines", line={"dash": _DASHES[index % len(_DASHES)]}))
+            else:
+                hatch = {"shape": _HATCHES[index % len(_HATCHES)], "fillmode": "overlay"}
+                data.append(Bar(**points, marker={"pattern": hatch}))
+        steps_axis = {"title": {"text": "step"}, "type": "linear" if many else "category"}
+        return _figure("Time spent waiting for gathers", data, xaxis=steps_axis, yaxis={"ticksuffix": " ms"})
