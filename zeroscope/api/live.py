@@ -13,7 +13,7 @@ from typing import Any, Self, Unpack
 from numpy.typing import NDArray
 
 from zeroscope.analysis.words import ranks_text, shape_text
-from zeroscope.api import peek
+from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
 from zeroscope.api.run import RunOptions, Target, follow, plan_for, screen_here
 from zeroscope.api.screen import Screen
 from zeroscope.api.trace import Trace
@@ -186,31 +186,31 @@ class Live:
             )
         return pieces
 
-    def peek(self, name: str, part: str = "weight", index: peek.Index | None = None) -> NDArray[Any]:
+    def peek(self, name: str, part: str = "weight", index: Index | None = None) -> NDArray[Any]:
         """A weight in its full shape, or its `grad`, `master` copy or an optimizer state such as `exp_avg`.
 
         `index` takes a part of it, as in `index=np.s_[:8, 100:200]`; only that part leaves the ranks.
         """
-        weight = peek.find(name, self.weights())
-        selection, shape = peek.select(weight.shape, index)
-        if math.prod(shape) > peek.MOST_VALUES:
+        weight = find(name, self.weights())
+        selection, shape = select(weight.shape, index)
+        if math.prod(shape) > MOST_VALUES:
             raise LiveError(
                 f"{name} is {shape_text(shape)}, too large to fetch whole; give an `index`, or use `summary`"
             )
         pieces = self._pieces(weight, part, selection, False)
-        values, owners = peek.assemble(pieces, selection)
+        values, owners = assemble(pieces, selection)
         if (owners < 0).any():
             absent = [rank.rank for rank in self._chosen(None) if rank.rank not in pieces]
             raise LiveError(f"the {part} of {name} is not whole: {ranks_text(absent)} sent no shard of it")
         return values.reshape(shape)
 
-    def summary(self, name: str, part: str = "weight", index: peek.Index | None = None) -> peek.Summary:
+    def summary(self, name: str, part: str = "weight", index: Index | None = None) -> Summary:
         """Statistics that the ranks compute on their shards, and a heat map. It suits a weight of any size."""
-        weight = peek.find(name, self.weights())
-        selection = peek.thin_out(peek.select(weight.shape, index)[0])
+        weight = find(name, self.weights())
+        selection = thin_out(select(weight.shape, index)[0])
         pieces = self._pieces(weight, part, selection, True)
         shards = {rank: (one.extent, one.statistics) for rank, one in pieces.items() if one.statistics is not None}
-        return peek.Summary(weight.name, part, weight, shards, selection, *peek.assemble(pieces, selection))
+        return Summary(weight.name, part, weight, shards, selection, *assemble(pieces, selection))
 
     def release(self, how: str) -> None:
         """Let the ranks go without waiting for them: `continue`, `finish`, or one of `step`'s."""
@@ -222,7 +222,7 @@ class Live:
 
     def _move(self, how: str) -> list[Position]:
         self.release(how)
-        follow(self.supervisor, self._screen, on_interrupt=self.supervisor.pausing.halt)
+        follow(self.supervisor, self._screen, on_interrupt=self.supervisor.pause)
         return self.where()
 
     def step(self, to: str = "event") -> list[Position]:

@@ -31,7 +31,7 @@ def launch(program: Program, arguments: Namespace, output: Path | None) -> Trace
     plan = make_plan(program, options_from(arguments))
     PARENTS.learning = False
     if not plan.options.cold:
-        PARENTS.prepare(plan.environment, plan.needs)
+        PARENTS.prepare(plan.environment, plan.needs, plan.placement.ranks)
 
     from zeroscope.api.run import follow, write
     from zeroscope.api.screen import Terminal

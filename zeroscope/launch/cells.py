@@ -76,8 +76,10 @@ class Names:
                 known = self._walk(statement.body, known) & self._walk(statement.orelse, known)
             elif isinstance(statement, ast.For | ast.While):
                 inside = set(known)
-                head = (statement.target, statement.iter) if isinstance(statement, ast.For) else (None, statement.test)
-                self._bind(*head, inside)
+                if isinstance(statement, ast.For):
+                    self._bind(statement.target, statement.iter, inside)
+                else:
+                    self._bind(None, statement.test, inside)
                 self._walk(statement.body, inside)
                 self._walk(statement.orelse, known)
             elif isinstance(statement, ast.Try | ast.TryStar):
@@ -93,7 +95,7 @@ class Names:
 
 def _submodules(tree: ast.Module, values: dict[str, Any]) -> list[types.ModuleType]:
     """After `import a.b`, the name `a` alone would not bring `a.b` along."""
-    found = {}
+    found: dict[str, None] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             root, _, rest = ast.unparse(node).partition(".")

@@ -49,7 +49,8 @@ class Channel:
         self.descriptors += descriptors
         self.open = bool(data)
 
-    def _whole(self) -> bool:
+    def pending(self) -> bool:
+        """Whether a whole message has been read and not yet taken."""
         return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._end()
 
     def _end(self) -> int:
@@ -63,15 +64,15 @@ class Channel:
 
     def receive(self) -> Any:
         """Wait for the next message; None when the other end has closed."""
-        while self.open and not self._whole():
+        while self.open and not self.pending():
             self._read()
-        return self._take() if self._whole() else None
+        return self._take() if self.pending() else None
 
     def drain(self) -> list[Any]:
         """Read once from a socket that is ready, and return the messages that are whole by then."""
         self._read()
         messages = []
-        while self._whole():
+        while self.pending():
             messages.append(self._take())
         return messages
 

@@ -56,8 +56,8 @@ class Crew:
         self._selector.register(channel, selectors.EVENT_READ, partial(self._hear, channel, handle))
         return channel
 
-    def start(self, needs: Needs | None, keyboard: bool, cancelled: Callable[[], bool]) -> str:
-        """Start warm if there are `needs` that a parent can meet. Returns why it could not, if so."""
+    def start(self, needs: Needs, cold: bool, keyboard: bool, cancelled: Callable[[], bool]) -> str:
+        """Returns why the start could not be warm, if it was to be and could not."""
         try:
             self._keeper = self._channel(self._from_keeper)
             try:
@@ -70,9 +70,9 @@ class Crew:
                     self._theirs.append(theirs)
                     self._selector.register(ours, selectors.EVENT_READ, partial(self._copy, ours, rank.rank, error))
                 self._channels.append(self._channel(partial(self._from_rank, rank)))
-            reason = PARENTS.start_warm(self.job, needs, self._theirs, cancelled) if needs else ""
-            if reason or needs is None:
-                PARENTS.start_cold(self.job, self._theirs, self._log)
+            reason = "" if cold else PARENTS.start_warm(self.job, needs, self._theirs, cancelled)
+            if reason or cold:
+                PARENTS.start_cold(self.job, needs.settings, self._theirs, self._log)
             return reason
         finally:
             while self._theirs:

@@ -11,10 +11,11 @@ from typing import IO
 
 from zeroscope.launch.channel import Channel
 
+Interpreter = tuple[subprocess.Popen[bytes], Channel]
 _BOOT = str(Path(__file__).with_name("boot.py"))
 
 
-def spawn(role: str, environment: Mapping[str, str], log: IO[bytes] | None) -> tuple[subprocess.Popen[bytes], Channel]:
+def spawn(role: str, environment: Mapping[str, str], log: IO[bytes] | int | None) -> Interpreter:
     """In a session of its own, so that Ctrl-C and a kernel's interrupt reach the launcher alone."""
     ours, theirs = socket.socketpair()
     with theirs:

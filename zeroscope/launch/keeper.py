@@ -19,7 +19,7 @@ import psutil
 
 from zeroscope.launch.channel import Channel
 from zeroscope.launch.environment import LOOPBACK, rank_environment
-from zeroscope.launch.interpreter import spawn
+from zeroscope.launch.interpreter import Interpreter, spawn
 from zeroscope.launch.messages import Exited, Job, Started, Stopped
 from zeroscope.launch.options import LaunchError
 
@@ -34,8 +34,9 @@ def _fork_rank(job: Job, own: list[int], others: list[int]) -> int:
         os.setsid()
         for descriptor in others:
             os.close(descriptor)
+        rank.die_with(keeper)
         rank.reseed()
-        rank.serve(job, own, keeper)
+        rank.serve(job, own)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -47,23 +48,22 @@ class _Ranks:
         self.channel = channel
         self.pids: list[int] = []
         self.alive: dict[int, int] = {}
-        self.interpreters: list[object] = []
-        """Kept so that `subprocess` does not reap them behind our back."""
 
-    def start(self, job: Job, descriptors: list[int], listener: socket.socket, warm: bool) -> None:
+    def start(
+        self, job: Job, descriptors: list[int], listener: socket.socket, spares: list[Interpreter] | None
+    ) -> None:
         stdin, *rest = descriptors
         about = job.about
         for rank in range(about.world_size):
             own, rest = rest[:3], rest[3:]
             added = rank_environment(rank, about.world_size, listener.getsockname()[1], about.run_id)
             own_job = replace(job, environment=job.environment | added)
-            if warm:
+            if spares is None:
                 pid = _fork_rank(own_job, [stdin, *own], [*rest, listener.fileno(), self.channel.fileno()])
             else:
-                process, channel = spawn("rank", own_job.environment, None)
-                channel.send((own_job, os.getpid()), [stdin, *own])
+                process, channel = spares[rank]
+                channel.send(own_job, [stdin, *own])
                 channel.close()
-                self.interpreters.append(process)
                 pid = process.pid
             self.pids.append(pid)
             self.alive[pid] = rank
@@ -116,14 +116,15 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def keep(job: Job, descriptors: list[int], warm: bool) -> None:
+def keep(job: Job, descriptors: list[int], spares: list[Interpreter] | None) -> None:
+    """Each rank is one of the `spares`; without any, it is forked from this process."""
     channel = Channel(socket.socket(fileno=descriptors[0]))
     ranks = _Ranks(channel)
     try:
         launcher = psutil.Process(job.launcher)
         # The port is ours from here on, so two runs cannot race for it; ranks that come early queue on it.
         listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
-        ranks.start(job, descriptors[1:], listener, warm)
+        ranks.start(job, descriptors[1:], listener, spares)
         channel.send(Started(tuple(ranks.pids)))
         woken, waker = socket.socketpair()
         waker.setblocking(False)
@@ -135,10 +136,10 @@ def keep(job: Job, descriptors: list[int], warm: bool) -> None:
         # A process that the launcher forked holds its end of the channel too, so the channel may not close.
         while channel.open and _is_alive(launcher):
             ranks.reap()
-            ready = select.select([channel, woken], [], [], 0.5)[0]
+            ready = select.select([channel.socket, woken], [], [], 0.5)[0]
             if woken in ready:
                 woken.recv(4096)
-            for order in channel.drain() if channel in ready else ():
+            for order in channel.drain() if channel.socket in ready else ():
                 ranks.end(order.ranks)
     except Exception as error:
         channel.send(LaunchError(f"the ranks could not be started: {type(error).__name__}: {error}"))
@@ -152,5 +153,5 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     job = channel.receive()
     channel.close()
-    keep(job, channel.descriptors, warm=False)
+    keep(job, channel.descriptors, [spawn("rank", os.environ, None) for _ in range(job.about.world_size)])
     os._exit(0)

@@ -45,6 +45,9 @@ class Needs:
     search_path: tuple[str, ...] = ()
     obstacle: str = ""
     """Why only new interpreters would run it faithfully."""
+    hashes: bool = False
+    """It may depend on the order of a set. Forked ranks would all share one seed for hashing strings, which
+    would hide ranks that walk a set of names in different orders: a real cause of hangs."""
     pauses: bool = False
     """It calls `breakpoint()`."""
 
@@ -64,6 +67,7 @@ class Refusal:
     """It is of no further use, but a new one may be."""
     culprit: str = ""
     """The import that spoiled it."""
+    unforkable: bool = False
 
 
 @dataclass(frozen=True)

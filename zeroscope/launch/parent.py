@@ -6,23 +6,31 @@ import contextlib
 import os
 import select
 import socket
+import sys
 import traceback
 
 from zeroscope.launch import keeper
 from zeroscope.launch.channel import Channel
-from zeroscope.launch.messages import Preload
+from zeroscope.launch.messages import Preload, Refusal
 from zeroscope.launch.preload import Preloaded
 
-_ALWAYS = ("torch", "numpy.random", "torch.distributed", "zeroscope.launch.rank", "zeroscope.capture.adapters")
+
+def _cuda_survives_fork() -> bool:
+    """A child has to try: a library can load the driver without torch knowing."""
+    child = os.fork()
+    if child == 0:
+        try:
+            sys.modules["torch"].cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def main(descriptor: int) -> None:
     channel, launcher = Channel(socket.socket(fileno=descriptor)), os.getppid()
-    inherited = dict(os.environ)
     # Without this, asking whether CUDA is available loads the driver, after which no child can use it.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    preloaded = Preloaded()
-    preloaded.load(_ALWAYS)
+    preloaded = Preloaded({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
     while channel.open and os.getppid() == launcher:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -34,15 +42,14 @@ def main(descriptor: int) -> None:
                 preloaded.load(message.imports)
                 continue
             descriptors, channel.descriptors = channel.descriptors, []
-            if (refusal := preloaded.outdated()) is None:
-                preloaded.load(message.needs.imports)
-                refusal = preloaded.objection(message.needs, message.job.about.device)
+            refusal = preloaded.meet(message.needs)
+            if refusal is None and message.job.about.device == "cuda" and not _cuda_survives_fork():
+                refusal = Refusal("importing the libraries initialised CUDA", spoiled=True, unforkable=True)
             if refusal is None and os.fork() == 0:
                 try:
                     channel.close()
-                    set_by_imports = {name: text for name, text in os.environ.items() if inherited.get(name) != text}
-                    message.job.environment.update(set_by_imports)
-                    keeper.keep(message.job, descriptors, warm=True)
+                    message.job.environment.update(preloaded.variables())
+                    keeper.keep(message.job, descriptors, None)
                 except BaseException:
                     traceback.print_exc()
                 finally:

@@ -23,6 +23,7 @@ LIBRARIES = frozenset(
 """Importing these changes nothing for a program that does not use them. Any other library might patch
 its neighbours, so the parent holds it only where one of these imports it."""
 
+_ALWAYS = ("torch", "numpy.random", "torch.distributed", "zeroscope.launch.rank", "zeroscope.capture.adapters")
 _READ_BY_C = (
     "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "DNNL_", "ONEDNN_", "TORCH_", "PYTORCH_", "GLOG_",
     "CUDA_", "HIP_", "TQDM_",
@@ -71,13 +72,17 @@ def _modified(path: str) -> int:
 
 
 class Preloaded:
-    def __init__(self) -> None:
+    def __init__(self, defaults: dict[str, str]) -> None:
+        """`defaults` are variables for the imports to see, unless they are set already."""
         self._reads: dict[str, set[str]] = {}
         """The variables that each import read."""
         self._spoiled: Refusal | None = None
         # A folder on the path changes when a package is installed into it.
         self._files = {folder: _modified(folder) for folder in sys.path if folder.endswith("-packages")}
         self._seen: set[str] = set()
+        self._set_before = dict(os.environ)
+        os.environ.update(defaults | self._set_before)
+        self.load(_ALWAYS)
 
     def _eligible(self, wanted: str) -> bool:
         package = wanted.partition(":")[0].partition(".")[0]
@@ -120,11 +125,15 @@ class Preloaded:
         if problem:
             self._spoiled = Refusal(f"importing {module} {problem}", spoiled=True, culprit=wanted)
 
-    def outdated(self) -> Refusal | None:
-        edited = next((file for file, time in self._files.items() if _modified(file) != time), None)
-        return Refusal(f"{edited} has changed", spoiled=True) if edited else self._spoiled
+    def variables(self) -> dict[str, str]:
+        """Those that the imports have set."""
+        return {name: text for name, text in os.environ.items() if self._set_before.get(name) != text}
 
-    def objection(self, needs: Needs, device: str) -> Refusal | None:
+    def meet(self, needs: Needs) -> Refusal | None:
+        """Make the program's imports, or say why a rank with what is loaded would not be faithful to it."""
+        if edited := next((file for file, time in self._files.items() if _modified(file) != time), None):
+            return Refusal(f"{edited} has changed", spoiled=True)
+        self.load(needs.imports)
         if self._spoiled is not None:
             return self._spoiled
         for name, earlier in needs.later_settings.items():
@@ -134,8 +143,6 @@ class Preloaded:
                 return Refusal(f"the program sets {name}, which importing {late[0].partition(':')[0]} reads")
         if hidden := self._shadowed(needs.search_path):
             return Refusal(f"{hidden} takes the name of an installed module")
-        if device == "cuda" and not _cuda_survives_fork():
-            return Refusal("importing the libraries initialised CUDA")
         return None
 
     def _shadowed(self, folders: Iterable[str]) -> str | None:
@@ -148,15 +155,3 @@ class Preloaded:
                 if spec is not None and spec.origin is not None:
                     return os.path.relpath(spec.origin, folder)
         return None
-
-
-def _cuda_survives_fork() -> bool:
-    """A child has to try: a library can load the driver without torch knowing."""
-    child = os.fork()
-    if child == 0:
-        try:
-            sys.modules["torch"].cuda.init()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(child, 0)[1] == 0

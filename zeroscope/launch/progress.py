@@ -61,7 +61,7 @@ class Progress:
             detail = details[row["detail"]]
             if not isinstance(detail, Stall):
                 pending = isinstance(detail, Collective) and row["kind"] != Kind.DONE
-                self.moved, self.collective = now, detail.operation if pending else ""  # type: ignore[union-attr]
+                self.moved, self.collective = now, detail.operation if pending else ""
                 break
             stalled_at = row["stack"] if stalled_at == NO_STACK else stalled_at
         self.stalled_at = int(stalled_at)

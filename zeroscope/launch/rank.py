@@ -17,8 +17,9 @@ from zeroscope.launch import departure, shims
 from zeroscope.launch.channel import Channel
 from zeroscope.launch.control import Control
 from zeroscope.launch.debugger import Debugger
-from zeroscope.launch.messages import Ended, Job, Leave
+from zeroscope.launch.messages import Ended, Job, Leave, Preload
 from zeroscope.launch.options import LaunchError
+from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.program import Program
 
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +33,7 @@ def reseed() -> None:
         sys.modules["torch"].default_generator.seed()
 
 
-def _die_with(keeper: int) -> None:
+def die_with(keeper: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
@@ -79,8 +80,7 @@ def _loaded_since(known: set[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def serve(job: Job, descriptors: list[int], keeper: int) -> NoReturn:
-    _die_with(keeper)
+def serve(job: Job, descriptors: list[int]) -> NoReturn:
     *standard, last = descriptors
     for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
@@ -128,8 +128,17 @@ def serve(job: Job, descriptors: list[int], keeper: int) -> NoReturn:
 
 
 def main(descriptor: int) -> None:
-    """A cold rank, in an interpreter of its own."""
-    channel = Channel(socket.socket(fileno=descriptor))
-    job, keeper = channel.receive()
+    """A rank in an interpreter of its own: a cold one, or a spare that makes imports until its job comes."""
+    die_with(os.getppid())
+    channel, preloaded = Channel(socket.socket(fileno=descriptor)), None
+    while not isinstance(message := channel.receive(), Job):
+        if message is None:
+            os._exit(0)
+        preloaded = preloaded or Preloaded({})
+        if isinstance(message, Preload):
+            preloaded.load(message.imports)
+        else:
+            channel.send(preloaded.meet(message) or True)
     channel.close()
-    serve(job, channel.descriptors, keeper)
+    message.environment.update(preloaded.variables() if preloaded else {})
+    serve(message, channel.descriptors)

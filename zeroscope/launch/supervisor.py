@@ -93,7 +93,7 @@ class Supervisor:
 
     def _start(self) -> None:
         plan, crew = self.plan, self.crew
-        reason = crew.start(None if plan.options.cold else plan.needs, self._keyboard, lambda: self._interrupted)
+        reason = crew.start(plan.needs, plan.options.cold, self._keyboard, lambda: self._interrupted)
         crew.read_until(lambda: crew.started, 600)
         self._warm = not reason and not plan.options.cold
         with self.changed:
@@ -151,8 +151,9 @@ class Supervisor:
         self.about = structs.replace(self.about, ending=ending)
         if not was_idle:
             self._print_tracebacks()
-            if self._warm:
-                PARENTS.learn(next((rank.ended.imported for rank in crew.ranks if rank.ended), ()))
+            if self._warm and PARENTS.learning and not self._cell_starts:
+                imported = next((rank.ended.imported for rank in crew.ranks if rank.ended), ())
+                PARENTS.prepare(self.plan.environment, self.plan.needs, len(crew.ranks), imported)
         if not usable:
             self._final = self.snapshot()
         self._enter(Stage.IDLE if usable else Stage.OVER)
@@ -212,6 +213,12 @@ class Supervisor:
         """Wait for the ranks to be at rest: paused, idle or gone. False if they are not by then."""
         with self.changed:
             return self.changed.wait_for(lambda: self.stage not in (Stage.STARTING, Stage.RUNNING), seconds)
+
+    def pause(self) -> None:
+        """Have every rank pause at its next event. It returns at once."""
+        with self.changed:
+            if self.stage is Stage.RUNNING:
+                self.pausing.halt()
 
     def resume(self, how: str) -> None:
         with self.changed:

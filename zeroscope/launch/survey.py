@@ -48,7 +48,7 @@ class _Survey(ast.NodeVisitor):
         self.settings: dict[str, str] = {}
         self.later_settings: dict[str, frozenset[str]] = {}
         self.obstacle = ""
-        self.pauses = False
+        self.pauses = self.hashes = False
         self._done: set[str] = set()
         self._files: set[Path] = set()
         self._file: Path | None = None
@@ -178,10 +178,7 @@ class _Survey(ast.NodeVisitor):
             self._depends_on_hashes()
 
     def _depends_on_hashes(self) -> None:
-        # Forked ranks share their parent's seed for hashing strings. That would hide ranks that
-        # walk a set of names in different orders, which is a real cause of hangs.
-        if os.environ.get("PYTHONHASHSEED", "random") == "random":
-            self.obstacle = "the program may depend on the order of a set, which differs between new interpreters"
+        self.hashes = os.environ.get("PYTHONHASHSEED", "random") == "random"
 
 
 def _is_installed(folder: str) -> bool:
@@ -209,5 +206,6 @@ def survey(program: Program) -> Needs:
         visitor.later_settings,
         tuple(visitor.folders),
         visitor.obstacle,
+        visitor.hashes,
         visitor.pauses,
     )

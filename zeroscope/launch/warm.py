@@ -7,7 +7,6 @@ import os
 import select
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -16,9 +15,9 @@ from typing import IO
 from zeroscope.launch.interpreter import spawn
 from zeroscope.launch.messages import Job, Needs, Preload, Refusal, Start
 
-_MOST_PARENTS = 2
+_MOST_PARENTS = 3
 _MOST_TRIES = 3
-_VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "PYTEST_CURRENT_TEST", "JPY_SESSION_NAME")
+_VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "JPY_SESSION_NAME")
 """Variables that change by themselves and that no import depends on. Any other change takes a new parent."""
 
 
@@ -26,15 +25,18 @@ class Cancelled(Exception):
     """The run was called off while its parent was still importing."""
 
 
-def _key(environment: dict[str, str]) -> dict[str, str]:
-    return {name: text for name, text in environment.items() if name not in _VOLATILE}
+def _key(environment: dict[str, str], spares: int) -> object:
+    return {name: text for name, text in environment.items() if name not in _VOLATILE}, spares
 
 
 class _Parent:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.key = _key(environment)
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process, self.channel = spawn("parent", environment, self.log)
+    """A process that forks runs or, with `spares`, one that holds that many ranks ready for a single run."""
+
+    def __init__(self, environment: dict[str, str], spares: int) -> None:
+        self.key = _key(environment, spares)
+        self.process, self.channel = spawn("spares" if spares else "parent", environment, subprocess.DEVNULL)
+        if spares:
+            self.channel.send(spares)
 
     def start(self, message: Start, descriptors: Sequence[int], cancelled: Callable[[], bool]) -> Refusal | None:
         self.channel.send(message, descriptors)
@@ -47,81 +49,81 @@ class _Parent:
         return answer if isinstance(answer, Refusal) else None
 
     def close(self) -> None:
-        """Runs that it started go on: their keepers answer to the launcher."""
+        """Runs that it forked go on: their keepers answer to the launcher."""
         self.process.kill()
         self.process.wait()
         self.channel.close()
-        self.log.close()
 
 
 class Parents:
     def __init__(self) -> None:
         self.learning = True
         """False in a process that makes one run only."""
+        self._can_fork = sys.platform == "linux"
         self._lock = threading.Lock()
         self._owner = os.getpid()
         self._parents: list[_Parent] = []
         self._banned: set[str] = set()
-        self._cold_keepers: list[subprocess.Popen[bytes]] = []
+        self._keepers: list[subprocess.Popen[bytes]] = []
 
     def _allowed(self, imports: Iterable[str]) -> tuple[str, ...]:
         prefixes = tuple(f"{name}{mark}" for name in self._banned for mark in ".:")
         return tuple(name for name in imports if name not in self._banned and not name.startswith(prefixes))
 
-    def _parent(self, environment: dict[str, str]) -> _Parent:
+    def _spares(self, needs: Needs, ranks: int) -> int:
+        return 0 if self._can_fork and not needs.hashes else ranks
+
+    def _parent(self, environment: dict[str, str], needs: Needs, ranks: int) -> _Parent:
+        """The one that suits, made if need be, and moved to the end of the list."""
         if self._owner != os.getpid():
             self._owner, self._parents = os.getpid(), []
-        parent = next((parent for parent in self._parents if parent.key == _key(environment)), None)
-        if parent is None:
-            parent = _Parent(environment)
-        else:
-            self._parents.remove(parent)
-        self._parents.append(parent)
+        wanted = environment | needs.settings, self._spares(needs, ranks)
+        parent = next((parent for parent in self._parents if parent.key == _key(*wanted)), None) or _Parent(*wanted)
+        self._parents = [*(one for one in self._parents if one is not parent), parent]
         if len(self._parents) > _MOST_PARENTS:
             self._parents.pop(0).close()
         return parent
 
-    def prepare(self, environment: dict[str, str], needs: Needs) -> None:
-        """Let a parent begin on its imports while the launcher is still making its own."""
-        if sys.platform == "linux" and not needs.obstacle and self._lock.acquire(blocking=False):
+    def prepare(self, environment: dict[str, str], needs: Needs, ranks: int, imported: Iterable[str] = ()) -> None:
+        """Have a parent make a program's imports, and those that its last run made late, while nobody waits."""
+        if not needs.obstacle and self._lock.acquire(blocking=False):
             try:
-                self._parent(environment | needs.settings).channel.send(Preload(self._allowed(needs.imports)))
+                imports = self._allowed([*needs.imports, *imported])
+                self._parent(environment, needs, ranks).channel.send(Preload(imports))
             finally:
                 self._lock.release()
 
     def start_warm(self, job: Job, needs: Needs, descriptors: Sequence[int], cancelled: Callable[[], bool]) -> str:
         """Start the run and return nothing, or return why it has to start cold."""
-        if sys.platform != "linux":
-            return "forking after these imports is safe only on Linux"
         if needs.obstacle:
             return needs.obstacle
         with self._lock:
             for _ in range(_MOST_TRIES):
-                parent = self._parent(job.environment | needs.settings)
+                parent = self._parent(job.environment, needs, job.about.world_size)
                 message = Start(job, replace(needs, imports=self._allowed(needs.imports)))
                 try:
                     refusal = parent.start(message, descriptors, cancelled)
                 except Cancelled:
                     self._parents.pop().close()
                     raise
+                if refusal is None and self._spares(needs, job.about.world_size):
+                    self._parents.pop().channel.close()
+                    self._adopt(parent.process)
                 if refusal is None or not refusal.spoiled:
                     break
                 self._parents.pop().close()
                 self._banned.update([refusal.culprit] if refusal.culprit else [])
+                self._can_fork &= not refusal.unforkable
         return refusal.reason if refusal else ""
 
-    def start_cold(self, job: Job, descriptors: Sequence[int], log: IO[bytes]) -> None:
-        process, channel = spawn("keeper", job.environment, log)
+    def start_cold(self, job: Job, settings: dict[str, str], descriptors: Sequence[int], log: IO[bytes]) -> None:
+        process, channel = spawn("keeper", job.environment | settings, log)
         channel.send(job, descriptors)
         channel.close()
-        self._cold_keepers = [process, *(keeper for keeper in self._cold_keepers if keeper.poll() is None)]
+        self._adopt(process)
 
-    def learn(self, imported: Iterable[str]) -> None:
-        """Have the last parent import what a run loaded late, while nobody waits for it."""
-        if self.learning and (imports := self._allowed(imported)):
-            with self._lock:
-                if self._parents:
-                    self._parents[-1].channel.send(Preload(imports))
+    def _adopt(self, keeper: subprocess.Popen[bytes]) -> None:
+        self._keepers = [keeper, *(one for one in self._keepers if one.poll() is None)]
 
     def close(self) -> None:
         while self._parents and self._owner == os.getpid():

@@ -1,0 +1,61 @@
+"""The HTML inside the panel: a card for each rank, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from html import escape
+
+from zeroscope.api.live import Position
+
+MOST = 16
+STYLE = """<style>
+.zeroscope-panel { gap: 2px }
+.zeroscope-panel .widget-html-content { line-height: 1.4; min-width: 0 }
+.zeroscope-panel .widget-label { width: auto }
+.zeroscope-panel .zs-cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(330px, 1fr)); gap: 8px }
+.zeroscope-panel .zs-card { border: 1px solid var(--jp-border-color2, #ddd); border-radius: 4px; min-width: 0 }
+.zeroscope-panel .zs-card header { padding: 3px 8px; background: var(--jp-layout-color2, #eee) }
+.zeroscope-panel .zs-card section { padding: 4px 8px; max-height: 19em; overflow: auto }
+.zeroscope-panel .zs-card pre, .zeroscope-panel .zs-card td {
+  font: 12px/1.45 var(--jp-code-font-family, monospace); margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
+.zeroscope-panel .zs-card table { margin-top: 4px; border-top: 1px solid var(--jp-border-color2, #ddd); width: 100% }
+.zeroscope-panel .zs-card td { vertical-align: top; padding: 0 }
+.zeroscope-panel .zs-card td:first-child { padding-right: 10px; font-weight: 600; white-space: nowrap; width: 1% }
+.zeroscope-panel .zs-faint { color: var(--jp-ui-font-color2, #777) }
+.zeroscope-panel .zs-here { border-left: 3px solid var(--jp-brand-color1, #1976d2); padding-left: 5px; margin-left: -8px }
+.zeroscope-panel .zs-status { white-space: pre-wrap; padding: 3px 0 }
+.zeroscope-panel .zs-problem { color: var(--jp-error-color1, #d32f2f) }
+</style>"""
+
+
+def status(title: str, text: str) -> str:
+    return f'<div class="zs-status mathjax_ignore"><b>{escape(title)}</b> {escape(text)}</div>'
+
+
+def problem(text: str) -> str:
+    return f'<div class="zs-status zs-problem mathjax_ignore">{escape(text[:1].upper() + text[1:])}</div>'
+
+
+def card(title: str, body: str, note: str = "") -> str:
+    header = f'<header><b>{escape(title)}</b> <span class="zs-faint">{escape(note)}</span></header>'
+    return f'<div class="zs-card">{header}<section>{body}</section></div>'
+
+
+def side_by_side(cards: Iterable[str]) -> str:
+    return f'<div class="zs-cards mathjax_ignore">{"".join(cards)}</div>'
+
+
+def rank(position: Position, variables: Mapping[str, str], chosen: int | None) -> str:
+    """The user's frames and the chosen one, innermost last, then that frame's variables."""
+    here = position.site if chosen is None else position.stack[chosen]
+    frames = [
+        f'<div class="{"zs-here" * (frame is here)}"><pre class="zs-faint">{escape(frame.place)}, '
+        f"in {escape(frame.function)}</pre><pre>  {escape(frame.text.strip())}</pre></div>"
+        for frame in position.stack
+        if frame.user or frame is here
+    ]
+    rows = "".join(f"<tr><td>{escape(name)}</td><td>{escape(text)}</td></tr>" for name, text in variables.items())
+    note = position.state + (f" {position.reason}" if position.state == "waiting" else "")
+    if position.state != "waiting" and position.state != "paused":
+        frames += [f"<pre>{escape(position.reason)}</pre>"]
+    return card(f"rank {position.rank}", "".join(frames) + (f"<table>{rows}</table>" if rows else ""), note)
