@@ -27,6 +27,7 @@ error[unguarded-read]: `embedding.weight` was used while partitioned
    = partitioned    by `deepspeed.initialize`, train.py, line 6
    = last gathered  never
    = why            `nearest()` was called outside the engine's forward
+   |
 help: gather it, on every rank:
    |     with deepspeed.zero.GatheredParameters(self.embedding.weight):
 

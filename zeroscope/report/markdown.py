@@ -76,7 +76,7 @@ def _excerpt(finding: Finding, site: Frame, source: str) -> str:
         for at, text in enumerate([*above, site.text, *below], site.line - len(above))
     ]
     mark = f"{'#':>{digits}}  {' ' * offset}{'^' * min(max(span, 1), 120)}"
-    label = finding.label.replace("`", "")
+    label = summary.label(finding).replace("`", "")
     beside = len(mark) + len(label) < 100
     marks = [f"{mark} {label}".rstrip()] if beside else [mark, f"{'#':>{digits}}  {label}"]
     return _fence([*numbered[: len(above) + 1], *marks, *numbered[len(above) + 1 :]], "python")
@@ -158,7 +158,7 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 def render(run: Run, verdict: Verdict) -> str:
     opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
-    opening += [f"> **Not seen:** {prose(sentence)}" for sentence in verdict.unseen[:_MOST_LINES]]
+    opening += [f"> **Not seen:** {prose(sentence)}" for sentence in summary.unseen(verdict)[:_MOST_LINES]]
     notes = [
         f"{code(note.kind)}: {prose(note.title)}" + (f" ({prose(note.site.place)})" if note.site else "")
         for note in verdict.findings

@@ -16,7 +16,7 @@ from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.private import HIDDEN, Identity, environment_secrets, identity, names_a_secret
 from zeroscope.trace.run import Exit, Line, Run
-from zeroscope.trace.verdict import Advice, Finding, Verdict
+from zeroscope.trace.verdict import Advice, Verdict
 
 T = TypeVar("T")
 
@@ -24,6 +24,8 @@ REDACTED: Final = "Source and output were removed from this trace."
 _WORDY: Final = (events.Engine, events.Raised, events.Blind, events.Unrepaired, events.Unsharded)
 """The details that hold free text. The others hold numbers, and names from the model and from torch."""
 _INSTALLED: Final = re.compile(r".*/(?=(?:site|dist)-packages/)|.*/(?=lib/python3[\d.t]*/)")
+_KEPT: Final = frozenset({"kind", "model", "parameters", "versions", "ignore", "run_id", "sentences"})
+"""Fields that scripts match on, or that hold nothing of the user's."""
 _MOST_SECRETS: Final = 1000
 
 
@@ -106,8 +108,7 @@ class _Scrubber:
         elif self.redact and isinstance(value, Exit):
             result = structs.replace(value, last_words="")
         elif isinstance(value, Struct):
-            kept = ("kind", "model", "parameters") if isinstance(value, Finding) else ("versions", "ignore", "run_id")
-            fields = {name: self.clean(one) for name, one in structs.asdict(value).items() if name not in kept}
+            fields = {name: self.clean(one) for name, one in structs.asdict(value).items() if name not in _KEPT}
             result = structs.replace(value, **fields)
         return result  # type: ignore[no-any-return]
 

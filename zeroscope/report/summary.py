@@ -65,3 +65,13 @@ def story(finding: Finding) -> list[tuple[str, str]]:
     for place in finding.places:
         told.append((place.label, ", ".join(filter(None, (place.text, place.frame.place if place.frame else "")))))
     return [*told, ("why", finding.why)] if finding.why else told
+
+
+def label(finding: Finding) -> str:
+    """What to put beside the marked expression. Where sides follow, they say it already."""
+    return "" if any(side.text in finding.label for side in finding.sides) else finding.label
+
+
+def unseen(verdict: Verdict) -> list[str]:
+    """The sentences, to stand under a heading that says "not seen"."""
+    return [sentence.removeprefix("Not seen: ") for sentence in verdict.unseen]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Final
 
 from zeroscope.analysis.words import counted, ranks_text
@@ -31,6 +31,7 @@ class _Layout:
         self.margin = " " * max(len(str(finding.site.line)) if finding.site else 0, 2)
         self.bar = pen.paint(f"{self.margin} |", "gutter")
         self.room = pen.width - len(self.margin) - 3
+        self.label = summary.label(finding)
 
     def lines(self) -> list[str]:
         return [*self._heading(), *self._excerpt(), *self._sides(), *self._story(), *self._advice()]
@@ -48,7 +49,7 @@ class _Layout:
     def _excerpt(self) -> list[str]:
         site, pen, style = self.finding.site, self.pen, self.finding.severity
         if site is None or not site.text.strip():
-            return [f"{self.bar} {line}" for line in pen.wrap(self.finding.label, self.room, style) if line]
+            return [f"{self.bar} {line}" for line in pen.wrap(self.label, self.room, style) if line]
         indent = len(site.text) - len(site.text.lstrip())
         spanned = indent <= site.column < site.end_column
         start, end = (site.column, site.end_column) if spanned else (indent, len(site.text))
@@ -63,7 +64,7 @@ class _Layout:
         lines += [self._source(at, pen.paint(shorten(text[spare:], self.room), "dim")) for at, text in lead_in.items()]
         lines.append(self._source(site.line, before + pen.paint(marked, "bold") + after))
         offset, carets = " " * length(before), pen.paint("^" * max(length(marked), 1), style)
-        label = pen.wrap(self.finding.label, self.room, style)
+        label = pen.wrap(self.label, self.room, style)
         if len(label) == 1 and len(offset) + length(carets) + 1 + length(label[0]) <= self.room:
             return [*lines, f"{self.bar} {offset}{carets} {label[0]}".rstrip(), self.bar]
         under = offset[: max(self.room - max(map(length, label)), 0)]
@@ -84,27 +85,29 @@ class _Layout:
     def _source(self, number: int, painted: str) -> str:
         return f"{self.pen.paint(f'{number:>{len(self.margin)}} |', 'gutter')} {painted}"
 
-    def _side(self, side: Side, width: int) -> list[str]:
-        pen = self.pen
-        lines = [*pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"), *pen.wrap(side.text, width)]
-        if frame := innermost_user_frame(side.stack):
-            lines += pen.wrap(_where(frame), width, "dim")
-            if frame.text.strip():
-                lines.append(pen.paint(shorten(f"  {visible(frame.text.strip())}", width), "code"))
-        return lines
+    def _side(self, side: Side, width: int) -> list[list[str]]:
+        """Who, what, where and the line there: the parts that stand level with the other side's."""
+        pen, frame = self.pen, innermost_user_frame(side.stack)
+        source = visible(frame.text.strip()) if frame else ""
+        return [
+            pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"),
+            pen.wrap(side.text, width),
+            pen.wrap(_where(frame), width, "dim") if frame else [],
+            [pen.paint(shorten(f"  {source}", width), "code")] if source else [],
+        ]
 
     def _sides(self) -> list[str]:
         sides = self.finding.sides
         lines: list[str] = []
         width = (self.room - 3) // 2
         columns = [self._side(side, width) for side in sides[:2]]
-        if len(sides) == 2 and width >= 36 and all(length(line) <= width for line in columns[0]):
+        if len(sides) == 2 and width >= 36 and all(length(line) <= width for line in chain(*columns[0])):
             rule = self.pen.paint("|", "gutter")
-            for left, right in zip_longest(*columns, fillvalue=""):
+            for left, right in chain(*(zip_longest(*parts, fillvalue="") for parts in zip(*columns, strict=True))):
                 lines.append(f"{self.bar} {left}{' ' * (width - length(left))} {rule} {right}".rstrip())
             return [*lines, self.bar]
         for side in sides[:_MOST_SIDES]:
-            lines += [*(f"{self.bar} {line}" for line in self._side(side, self.room)), self.bar]
+            lines += [*(f"{self.bar} {line}" for line in chain(*self._side(side, self.room))), self.bar]
         if len(sides) > _MOST_SIDES:
             lines += [f"{self.bar} and {counted(len(sides) - _MOST_SIDES, 'more set')} of ranks", self.bar]
         return lines
@@ -117,8 +120,7 @@ class _Layout:
         at = len(stack) - 1 - stack[::-1].index(site)
         told = []
         if below := stack[at + 1 :]:
-            skipped = f", {counted(len(below), 'frame')} down" if len(below) > 1 else ""
-            told.append(("inside", _where(below[-1]) + skipped))
+            told.append(("inside", _where(below[-1])))
         if above := [frame for frame in reversed(stack[:at]) if frame.user]:
             shown = above if len(above) <= 3 else [*above[:2], above[-1]]
             told.append(("called from", "\n".join(map(_where, shown))))
@@ -136,7 +138,7 @@ class _Layout:
     def _advice(self) -> list[str]:
         lines = []
         for advice in self.finding.advice:
-            lines += self.pen.hang("help: ", advice.text, "good")
+            lines += [self.bar, *self.pen.hang("help: ", advice.text, "good")]
             lines += [f"{self.bar}     {self.pen.paint(line, 'code')}".rstrip() for line in advice.code.splitlines()]
         return lines
 
@@ -171,7 +173,7 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], pen: Pen) -> li
 def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) -> str:
     pen = Pen(color, width)
     serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
-    blocks = [[line for sentence in verdict.unseen for line in pen.hang("not seen: ", sentence, "warning")]]
+    blocks = [[line for sentence in summary.unseen(verdict) for line in pen.hang("not seen: ", sentence, "warning")]]
     blocks += [_Layout(finding, run.catalog.sources, pen).lines() for finding in serious[:_MOST_FINDINGS]]
     if len(serious) > _MOST_FINDINGS:
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])

@@ -1,0 +1,108 @@
+"""The plugin, in a library author's suite."""
+
+import subprocess
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+import zeroscope
+
+SUITE = """\
+import os, threading, unittest
+import pytest
+
+def partitioned(width):
+    import deepspeed, torch
+    deepspeed.init_distributed()
+    model = torch.nn.Linear(width, width)
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    deepspeed.initialize(model=model, config={"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero})
+    return model
+
+@pytest.fixture
+def lock():
+    return threading.Lock()
+
+@pytest.mark.zeroscope(ranks=2)
+@pytest.mark.parametrize("width", [8])
+def test_guarded(width, tmp_path):
+    import deepspeed
+    model = partitioned(width)
+    with deepspeed.zero.GatheredParameters(model.weight):
+        assert model.weight.shape == (width, width)
+    (tmp_path.parent / f"ran-{os.environ['RANK']}").touch()
+
+@pytest.mark.zeroscope(ranks=2)
+def test_unguarded():
+    print("size", partitioned(8).weight.norm().item())
+
+@pytest.mark.zeroscope(ignore="unguarded-read")
+def test_ignored():
+    partitioned(8).weight.norm()
+
+@pytest.mark.zeroscope(3)
+class TestMethods:
+    def test_asserts(self):
+        assert os.environ["RANK"] != "2"
+
+    def test_skips(self):
+        pytest.skip("not today")
+
+    def test_fixture(self, lock):
+        pass
+
+@pytest.mark.zeroscope
+class TestUnit(unittest.TestCase):
+    def test_unit(self):
+        pass
+"""
+
+
+def pytest_in(folder, *words):
+    command = [sys.executable, "-m", "pytest", "--strict-markers", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
+
+
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "test_library.py").write_text(SUITE)
+    pytest_in(folder, "--junit-xml=results.xml", "--basetemp=scratch", "--zeroscope-traces=traces")
+    cases = ElementTree.parse(folder / "results.xml").iter("testcase")
+    return folder, {case.get("name"): [(one.tag, one.text) for one in case] for case in cases}
+
+
+def test_a_correct_test_runs_on_every_rank_with_its_fixtures(suite):
+    folder, results = suite
+    assert results["test_guarded[8]"] == results["test_ignored"] == []
+    assert sorted(path.name for path in folder.glob("scratch/ran-*")) == ["ran-0", "ran-1"]
+
+
+def test_a_silent_misuse_fails_with_the_report_and_leaves_its_trace(suite):
+    folder, results = suite
+    ((outcome, report),) = results["test_unguarded"]
+    assert outcome == "failure" and "error[unguarded-read]" in report and "test_library.py, line 27" in report
+    assert zeroscope.load(next(folder.glob("traces/*test_unguarded*"))).findings[0].parameters == ("weight",)
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "words"),
+    [
+        ("test_asserts", "failure", ["AssertionError", "rank 2", 'os.environ["RANK"] != "2"']),
+        ("test_skips", "skipped", ["not today"]),
+        ("test_fixture", "failure", ["cannot be sent to the ranks", "lock"]),
+        ("test_unit", "error", ["not unittest or async ones"]),
+    ],
+)
+def test_other_outcomes_reach_pytest(suite, name, outcome, words):
+    ((found, text),) = suite[1][name]
+    assert found == outcome and all(word in text for word in words), text
+
+
+def test_a_suite_that_does_not_use_it_imports_nothing_heavy(tmp_path):
+    (tmp_path / "test_other.py").write_text(
+        "import sys\ndef test_light():\n    assert 'zeroscope.pytest_plugin' in sys.modules\n"
+        "    assert not {'torch', 'msgspec', 'zeroscope.api'} & sys.modules.keys()\n"
+    )
+    assert "1 passed" in pytest_in(tmp_path).stdout
