@@ -66,6 +66,8 @@ WRAPPINGS = {
     "reformatted with CRLF": ("\n" + PRETTY + "\n").replace("\n", "\r\n").encode(),
     "UTF-16 from PowerShell": PRETTY.encode("utf-16"),
     "UTF-16 with no mark": PRETTY.encode("utf-16-be"),
+    "in a Markdown fence": b"```json\r\n" + TEXT + b"\r\n```\r\n",
+    "whole numbers with a point": json.dumps(json.loads(TEXT, parse_int=float)).encode(),
     "unknown field": edited("about.added_later", [1]),
     "page": PAGE.format("", TEXT.decode()).encode(),
     "packed page": PAGE.format(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Final
 
 from zeroscope.analysis.words import counted, ranks_text
@@ -66,7 +67,7 @@ def _excerpt(finding: Finding, site: Frame, source: str) -> str:
     lines = source.split("\n")
     known = 0 < site.line <= len(lines) and lines[site.line - 1].strip() == site.text.strip()
     above = lines[max(site.line - 4, 0) : site.line - 1] if known else []
-    below = lines[site.line : site.line + 2] if known else []
+    below = list(takewhile(str.strip, lines[site.line : site.line + 2])) if known else []
     start, end = (site.column, site.end_column) if site.end_column > site.column else (0, len(site.text))
     start = max(start, len(site.text) - len(site.text.lstrip()))
     offset, span = length(visible(site.text[:start])), length(visible(site.text[start:end]))
@@ -95,7 +96,7 @@ def _sides(finding: Finding) -> str:
 
 def _stack(stack: tuple[Frame, ...]) -> Iterator[str]:
     for frame in stack[-60:]:
-        yield f"{frame.place}, in {frame.function}"
+        yield summary.where(frame)
         if frame.user and frame.text.strip():
             yield f"    {frame.text.strip()}"
 
@@ -105,7 +106,7 @@ def _finding(finding: Finding, run: Run) -> list[str]:
     scope = f"{summary.scope(finding)}."
     blocks = [
         f"### {finding.severity.capitalize()} {code(finding.kind)}: {prose(finding.title)}",
-        f"At {prose(site.place)}, in {code(site.function or '?')}; {scope}" if site else scope.capitalize(),
+        f"At {prose(summary.where(site))}; {scope}" if site else scope.capitalize(),
     ]
     facts = []
     if site and site.text.strip():
@@ -138,6 +139,9 @@ def _appendix(run: Run, verdict: Verdict) -> list[str]:
         owner = f" for {code(run.catalog.module_name(engine.module))}" if engine.module >= 0 else ""
         config = _fence(json.dumps(json.loads(engine.config), indent=2).splitlines(), "json", 5000)
         blocks.append(_fold("Configuration", f"Of {prose(engine.name)}{owner}:\n\n{config}"))
+    for name, source in list(run.catalog.sources.items())[:3]:
+        if len(source) <= 5000:
+            blocks.append(_fold("Source", f"{code(name)}:\n\n{_fence(source.splitlines(), 'python')}"))
     if told := [*verdict.watched, *about.remarks]:
         blocks.append(_fold("What was watched", _list([prose(line) for line in told])))
     if output := [f"[{shorten(ranks_text(line.ranks), 30)}] {line.text}" for line in run.output if not line.chatter]:

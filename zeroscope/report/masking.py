@@ -13,7 +13,7 @@ from zeroscope.trace.private import HIDDEN, Identity, hide, names_a_secret
 _TOKEN: Final = re.compile(
     r"""\b(?:hf_[A-Za-z0-9]{20,} | gh[pousr]_[A-Za-z0-9]{20,} | github_pat_\w{20,} | glpat-[\w-]{16,}
     | sk-[\w-]{20,} | xox[abeprs]-[\w-]{10,} | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{30,} | wandb_v1_\w{20,}
-    | pypi-[\w-]{40,} | dapi[0-9a-f]{32} | eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})
+    | pypi-[\w-]{40,} | dapi[0-9a-f]{32} | (?<!-)eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})
     | -----BEGIN[A-Z ]{0,30}PRIVATE\ KEY-----[^-]*""",
     re.VERBOSE,
 )

@@ -7,6 +7,7 @@ from typing import Final
 
 from zeroscope.analysis.words import counted, ranks_text
 from zeroscope.report.terminal import shorten
+from zeroscope.trace.catalog import Frame
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Severity, Verdict
 
@@ -41,6 +42,11 @@ def tally(verdict: Verdict) -> str:
     if verdict.ignored:
         parts.append(f"{len(verdict.ignored):,} ignored")
     return ", ".join(parts)
+
+
+def where(frame: Frame) -> str:
+    named = frame.function and frame.function != "<module>"
+    return f"{frame.place}, in {frame.function}" if named else frame.place
 
 
 def scope(finding: Finding) -> str:

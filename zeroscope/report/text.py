@@ -18,11 +18,6 @@ _MOST_NOTES: Final = 5
 _MOST_SIDES: Final = 8
 
 
-def _where(frame: Frame) -> str:
-    named = frame.function and frame.function != "<module>"
-    return f"{frame.place}, in {frame.function}" if named else frame.place
-
-
 class _Layout:
     """One finding's lines, which share a gutter as wide as its line number."""
 
@@ -39,7 +34,7 @@ class _Layout:
     def _heading(self) -> list[str]:
         finding, pen = self.finding, self.pen
         lines = pen.hang(f"{finding.severity}[{finding.kind}]: ", finding.title, finding.severity, "bold")
-        where = pen.paint(_where(finding.site) if finding.site else "no line is known")
+        where = pen.paint(summary.where(finding.site) if finding.site else "no line is known")
         arrow = f"{pen.paint(f'{self.margin}-->', 'gutter')} {where}"
         scope = pen.paint(summary.scope(finding), "dim")
         if length(arrow) + length(scope) + 3 <= pen.width:
@@ -92,7 +87,7 @@ class _Layout:
         return [
             pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"),
             pen.wrap(side.text, width),
-            pen.wrap(_where(frame), width, "dim") if frame else [],
+            pen.wrap(summary.where(frame), width, "dim") if frame else [],
             [pen.paint(shorten(f"  {source}", width), "code")] if source else [],
         ]
 
@@ -120,10 +115,10 @@ class _Layout:
         at = len(stack) - 1 - stack[::-1].index(site)
         told = []
         if below := stack[at + 1 :]:
-            told.append(("inside", _where(below[-1])))
+            told.append(("inside", summary.where(below[-1])))
         if above := [frame for frame in reversed(stack[:at]) if frame.user]:
             shown = above if len(above) <= 3 else [*above[:2], above[-1]]
-            told.append(("called from", "\n".join(map(_where, shown))))
+            told.append(("called from", "\n".join(map(summary.where, shown))))
         return told
 
     def _story(self) -> list[str]:

@@ -99,6 +99,8 @@ def unwrap(data: bytes) -> bytes:
             data = _unzip(data)
         else:
             data = _as_utf8(data).lstrip()
+            if data.startswith(b"```"):  # Copied from an issue, fence and all.
+                data = data.partition(b"\n")[2].strip().removesuffix(b"```")
             if not data:
                 raise TraceError("it is empty")
             if data.startswith(b"{"):

@@ -41,7 +41,7 @@ def _check_label(text: bytes) -> None:
         raise TraceError(f"it is damaged: {error}") from None
     if label.format != FORMAT:
         raise TraceError(f'it is JSON, but not a zeroscope trace: it has no "format": "{FORMAT}"')
-    if type(label.version) is not int or label.version < 1:
+    if not isinstance(label.version, int | float) or label.version < 1:
         raise TraceError("it is damaged: its format version is not a number from 1")
     if label.version > VERSION:
         raise TraceError(
@@ -55,7 +55,8 @@ def decode(data: bytes) -> tuple[Run, Verdict]:
     limits.check_json(text)
     _check_label(text)
     try:
-        document = msgspec.json.decode(text, type=Document)
+        # Not strict, because some tools that reformat JSON write 3 as 3.0.
+        document = msgspec.json.decode(text, type=Document, strict=False)
         run = from_document(document)
         checks.check_run(run)
         checks.check_verdict(run, document.verdict)
