@@ -70,7 +70,8 @@ def judge(run: Run) -> Verdict:
     for rank in run.ranks:
         for event in run.events(rank, rank.positions(Kind.USE, Kind.FACT)):
             bench.see(event)
-    claims, ignored = [], []
+    claims: list[Claim] = []
+    ignored: list[Claim] = []
     for claim in bench.claims():
         (ignored if bench.sets_aside(claim) else claims).append(claim)
     for claim in Crash(scene).failures(link(scene, claims)):

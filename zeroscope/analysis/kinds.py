@@ -5,6 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.rule import Lesson, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.empty_save import EmptySave
+from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
 from zeroscope.analysis.rules.lost_write import LostWrite
 from zeroscope.analysis.rules.lucky_use import LuckyUse
 from zeroscope.analysis.rules.no_engine import NoEngine
@@ -13,6 +14,7 @@ from zeroscope.analysis.rules.placeholder_shape import PlaceholderShape
 from zeroscope.analysis.rules.rank_divergence import RankDivergence
 from zeroscope.analysis.rules.released_before_backward import ReleasedBeforeBackward
 from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
+from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 
@@ -27,6 +29,8 @@ RULES: tuple[type[Rule], ...] = (
     LuckyUse,
     ReplacedParameter,
     NotSharded,
+    LayoutMismatch,
+    ReplicaMismatch,
     RankDivergence,
     Crash,
 )

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from zeroscope.capture.calls import Calls
+from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives import Collectives
+from zeroscope.capture.ddp import Ddp
 from zeroscope.capture.holders import Holders
+from zeroscope.capture.opaque import keep_out_of_compiler, watch_for_opaque_systems
+from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.watch import Watch
@@ -23,12 +30,50 @@ class Adapters:
         self._collectives = Collectives(probe)
         self._watch = Watch(probe, Repair(probe, repairs) if repairs else None)
         watchdog.on_tick.append(self._collectives.tell_device_waits)
-        probe.patches.when_imported("deepspeed", self._join_deepspeed)
+        Ddp(probe, self._holders, self._collectives)
+        watch_for_opaque_systems(probe)
+        if checksums:
+            take_checksums(probe)
+        for module, join in (
+            ("torch.distributed._functional_collectives", self._join_functional),
+            ("torch.distributed.tensor", self._join_dtensor),
+            ("torch.distributed.fsdp", self._join_fsdp2),
+            ("deepspeed", self._join_deepspeed),
+        ):
+            probe.patches.when_imported(module, join)
+        probe.patches.when_imported("torch._dynamo.eval_frame", self._join_compiler)
+
+    def _join_functional(self, _: ModuleType) -> None:
+        from zeroscope.capture.functional import Functional
+
+        Functional(self._probe, self._collectives)
+
+    def _join_dtensor(self, _: ModuleType) -> None:
+        from zeroscope.capture.dtensor import DTensors
+
+        DTensors(self._probe, self._watch.witness)
+
+    def _join_fsdp2(self, library: ModuleType) -> None:
+        if hasattr(library, "fully_shard"):
+            from zeroscope.capture.fsdp2 import Fsdp2
+
+            Fsdp2(self._probe, self._holders)
 
     def _join_deepspeed(self, _: ModuleType) -> None:
         from zeroscope.capture.zero.engine import Engines
 
         Engines(self._probe, self._calls, self._holders, self._watch)
+
+    def _join_compiler(self, library: ModuleType) -> None:
+        def make(original: Function) -> Function:
+            def compile_(*args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    keep_out_of_compiler()
+                return original(*args, **kwargs)
+
+            return compile_
+
+        self._probe.patches.wrap(library, "_optimize", make, optional=True)
 
     def trace_back(self, exceptions: list[BaseException]) -> tuple[ModuleId, bool]:
         """The innermost module that a chain of exceptions left, and whether a collective raised one."""

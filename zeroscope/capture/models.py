@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -87,6 +87,7 @@ class Models:
         self.nodes: IdentityTable[Node] = IdentityTable()
         self.weights: IdentityTable[Weight] = IdentityTable()
         self.changed: dict[int, weakref.ref[Any]] = {}
+        self.on_new_weight: list[Callable[[Weight], None]] = []
         self._roots: list[Root] = []
         self._order = count()
         self._shards: dict[int, Shard] = {}
@@ -116,6 +117,8 @@ class Models:
                 weight = Weight(ParameterId(len(self._journal.catalog.parameters)), self.weights, tensor)
                 self._journal.define(Definition(id=weight.id, parameter=weight.describe()))
             self._journal.emit(Kind.STATE, weight.id, Change(State.GATHERED, Cause.CREATED))
+            for callback in self.on_new_weight:
+                callback(weight)
         return weight
 
     def parent(self, module: Any) -> Any:

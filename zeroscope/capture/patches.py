@@ -75,6 +75,14 @@ class Patches:
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.set(owner, name, staticmethod(replacement) if is_static else replacement)
 
+    def wrap_everywhere(self, module: str, name: str, make: Callable[[Function], Function]) -> None:
+        """Replace a module's function there, and in each module that has imported it by name."""
+        original = getattr(sys.modules[module], name)
+        self.wrap(sys.modules[module], name, make)
+        for other in list(sys.modules.values()):
+            if isinstance(other, ModuleType) and vars(other).get(name) is original:
+                self.set(other, name, getattr(sys.modules[module], name))
+
     def later(self, undo: Callable[[], object]) -> None:
         """Have `undo` called with the rest, as for a hook's handle."""
         self._undo.append(undo)

@@ -43,7 +43,7 @@ class Probe:
         """An optimizer finished a step. With several, the one that is furthest counts."""
         self._steps[optimizer] = self._steps.get(optimizer, self.journal.step - self._lead()) + 1
         self.journal.step = max(self.journal.step, self._steps[optimizer])
-        for callback in self.after_step:
+        for callback in tuple(self.after_step):
             callback()
         self.enter_phase(Phase.BETWEEN)
 

@@ -65,7 +65,8 @@ class Stacks:
     def take(self, frame: FrameType | None = None) -> StackId:
         """The stack of `frame`, or of the caller."""
         start = frame = frame or sys._getframe(1)
-        anchor, key = self._local.anchor, []
+        anchor = self._local.anchor
+        key: list[int] = []
         while frame is not anchor and frame is not None:
             key += (id(frame.f_code), frame.f_lasti)
             frame = frame.f_back
@@ -76,7 +77,8 @@ class Stacks:
     def mark(self, frame: FrameType | None = None) -> Mark:
         """A stack that will seldom be needed. It costs the stream nothing until it is resolved."""
         frame = frame or sys._getframe(1)
-        anchor, places = self._local.anchor, []
+        anchor = self._local.anchor
+        places: list[Any] = []
         while frame is not anchor and frame is not None:
             places += (frame.f_code, frame.f_lasti)
             frame = frame.f_back

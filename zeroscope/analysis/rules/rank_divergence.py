@@ -53,8 +53,8 @@ class RankDivergence(Rule):
         if found:
             lots = min(found, key=lambda lots: max(event.time for lot in lots for event in lot.events.values()))
             yield self._claim(run, matching, lots, bool(stuck))
-        elif (lots := self._refused_order(run, where)) is not None:
-            yield self._claim(run, matching, lots, False)
+        elif (callers := self._refused_order(run, where)) is not None:
+            yield self._claim(run, matching, callers, False)
 
     def _split(
         self, run: Run, matching: Matching, where: dict[int, Standing], stuck: set[int], group: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis import story
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.words import names_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
@@ -43,7 +44,7 @@ class StaleAlias(Rule):
         certain = use.module >= 0 or scene.weight(event).system is System.FSDP2
         return self.make(
             evidence, Severity.ERROR if certain else Severity.WARNING,
-            f"an alias of {story.names_text(names)} was read {title}", label=label, why=why,
+            f"an alias of {names_text(names)} was read {title}", label=label, why=why,
             places=story.places(scene, event),
             advice=(
                 Advice("Do not keep the alias: take it from the weight at each use, while the weight is gathered."),

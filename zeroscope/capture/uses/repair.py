@@ -50,11 +50,9 @@ class Repair:
         weights = sorted({touch.weight for touch in touches.values()}, key=lambda weight: weight.key)
         written = {touch.weight for touch, access, _ in noted if access is Access.WRITE and touch.empty}
         for touch, access, _ in noted:
-            if touch.empty and touch.alias is not None and touch.alias.copy:
-                if access is Access.WRITE or touch.alias.changes != touch.weight.changes:
-                    self._stop(
-                        touch.weight, "the tensor is a copy of the placeholder, and its values cannot be had now"
-                    )
+            copy = touch.alias if touch.empty and touch.alias is not None and touch.alias.copy else None
+            if copy is not None and (access is Access.WRITE or copy.changes != touch.weight.changes):
+                self._stop(touch.weight, "the tensor is a copy of the placeholder, and its values cannot be had now")
         sizes_only = all(access is Access.SHAPE for touch, access, _ in noted if touch.empty)
         if sizes_only and not operator.endswith("_like"):
             return self._apply(function, args, kwargs, touches, meta=True)

@@ -1,0 +1,171 @@
+"""`layout-mismatch`: a sharded layout met an operand that does not fit it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from zeroscope.analysis import story
+from zeroscope.analysis.consequences import speaks_of_sizes
+from zeroscope.analysis.fit import Layer, Misfit, misfit
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.scene import Scene
+from zeroscope.analysis.words import names_text, shape_text
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import Access, Event, Plan, Use
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity
+
+_BY_HAND = re.compile(r"parallel|shard|slice|column|\brow|^row|tp", re.I)
+
+
+class LayoutMismatch(Rule):
+    lesson = Lesson(
+        "layout-mismatch",
+        "A sharded layout met an operand that does not fit it",
+        "Tensor parallelism cuts layers in pairs. A column-wise layer gives each rank a slice of its output, and the "
+        "row-wise layer after it expects just that slice. If the plan misses one of the two, perhaps because a name "
+        "in it matches no module, the full width meets a slice. The error comes from a matrix product deep inside "
+        "the model, and names no weight.\n\n"
+        "Shard every layer that feeds a row-wise layer, and divide the number of heads where a reshape uses it. "
+        "A plan entry that matches no module is reported even if nothing fails.",
+        wrong='model = parallelize_module(Net(), mesh, {"bdy": ColwiseParallel(), "head": RowwiseParallel()})\nmodel(x)',
+        right='model = parallelize_module(Net(), mesh, {"body": ColwiseParallel(), "head": RowwiseParallel()})\nmodel(x)',
+        messages=(
+            "a and b must have same reduction dim",
+            "mat1 and mat2 shapes cannot be multiplied",
+            "got mixed torch.Tensor and DTensor",
+            "is invalid for input of size",
+        ),
+    )
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._plans: list[tuple[Event, Plan]] = []
+
+    def see(self, event: Event) -> bool:
+        detail = event.detail
+        if isinstance(detail, Plan):
+            self._plans.append((event, detail))
+        return isinstance(detail, Use) and detail.access is Access.MIX and self.count(event)
+
+    def claims(self) -> Iterator[Claim]:
+        mixed = {rank for evidence in self.tally.values() for rank in evidence.firsts}
+        failures = [*map(self._of_mixing, self.tally.values()), *self._of_failures(mixed)]
+        yield from failures or self._of_idle_entries()
+
+    def _plan_places(self, module: int) -> list[Place]:
+        """The plans that were applied to a module or above it, with their entries that matched nothing."""
+        modules, lineage = self.scene.catalog.modules, [module]
+        while lineage[-1] >= 0 and len(lineage) <= len(modules):
+            lineage.append(modules[lineage[-1]].parent)
+        places: dict[int, Place] = {}
+        for event, plan in self._plans:
+            if plan.module in lineage:
+                missed = ", ".join(f"`{entry}`" for entry in plan.unmatched)
+                text = f"{missed} matched no module" if missed else f"for `{self.scene.module_name(plan.module)}`"
+                places.setdefault(plan.module, Place("plan", text, self.scene.site(event.stack), Moment(*event[:2])))
+        return list(places.values())
+
+    def _of_mixing(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        weight, names = scene.weight(event), self.names(evidence)
+        if weight.system is System.DTENSOR:
+            title, label = f"{names_text(names)} met a plain tensor", f"the weight is a DTensor ({weight.placement})"
+            advice = "Call the module, whose hooks convert its input, or convert the operand with `DTensor.from_local`."
+        else:
+            title, label = f"{story.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
+            advice = "Give its module a style in the plan, such as `SequenceParallel()`, or make the input plain."
+        return self.make(
+            evidence, Severity.ERROR, title, label=label, why="one operator cannot take both DTensors and plain tensors",
+            places=tuple(self._plan_places(weight.owners[0] if weight.owners else -1)), advice=(Advice(advice),),
+        )  # fmt: skip
+
+    def _of_failures(self, told: set[int]) -> Iterator[Claim]:
+        scene, run = self.scene, self.scene.run
+        found: dict[int, tuple[Misfit, Evidence]] = {}
+        for rank, (end, raised) in scene.raised.items():
+            if run is None or rank in told or raised.module < 0:
+                continue
+            if raised.type_name == "RuntimeError" and not raised.in_collective and not raised.out_of_memory:
+                fault = misfit(run, rank, raised.module, end.position)
+                if fault is not None and self._is_about_sharding(fault) and (fault.consumer or speaks_of_sizes(raised)):
+                    layers = [fault.consumer, *fault.producers] if fault.consumer else fault.producers
+                    evidence = found.setdefault(raised.module, (fault, Evidence()))[1]
+                    evidence.add(end, [layer.weight for layer in sorted(layers, key=lambda layer: not layer.sharded)])
+        for fault, evidence in found.values():
+            claim = self._of_misfit(fault, evidence)
+            claim.explains = frozenset(evidence.firsts)
+            yield claim
+
+    def _is_about_sharding(self, fault: Misfit) -> bool:
+        """Layers that slice their own weights are plain to capture, and are known by their classes' names."""
+        layers = [*fault.producers, *([fault.consumer] if fault.consumer else [])]
+        classes = [self.scene.catalog.modules[layer.event.subject].class_name for layer in layers]
+        return any(layer.sharded for layer in layers) or any(map(_BY_HAND.search, classes))
+
+    def _describe(self, layer: Layer) -> str:
+        weight = self.scene.catalog.parameters[layer.weight]
+        if not layer.sharded:
+            return (
+                f"{weight.name} is {shape_text(weight.shape)}{'' if weight.shards > 1 else ' on this rank'}, in no plan"
+            )
+        return (
+            f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} on this rank ({weight.placement})"
+        )
+
+    def _of_misfit(self, fault: Misfit, evidence: Evidence) -> Claim:
+        scene, consumer = self.scene, fault.consumer
+        producers = [scene.module_name(layer.event.subject) for layer in fault.producers]
+        short = " and ".join(f"`{name.rpartition('.')[2]}`" for name in producers[:4]) or "the layer before it"
+        places = [
+            Place("fed by", f"{self._describe(layer)}, and gave width {layer.width}", None, Moment(*layer.event[:2]))
+            for layer in fault.producers[:4]
+        ]
+        if consumer is None:
+            title = f"the sliced output of {names_text(producers, 'layer')} did not fit the code after it"
+            label, why = "this code expects the full width", "a column-wise layer gives each rank only its own slice"
+            advice = "Divide the sizes that this code uses, such as the number of heads, by the number of ranks."
+        else:
+            name = scene.catalog.parameters[consumer.weight].name
+            title = f"{name} takes width {fault.expected} on each rank, and was given {consumer.width}"
+            label = self._describe(consumer)
+            if consumer.width > fault.expected:
+                why = f"it is cut by rows and expects a slice, but {short} gave the full width"
+                advice = f"Shard {short} by columns, so that each rank makes the slice that it needs."
+            else:
+                why = f"it is whole and expects the full width, but {short} gave a slice"
+                advice = (
+                    f"Shard `{scene.module_name(consumer.event.subject)}` by rows, or gather the output of {short}."
+                )
+        plans = self._plan_places(fault.at.subject)
+        code = ""
+        if plans and consumer is not None and consumer.width > fault.expected:
+            code = ", ".join(f'"{name.rpartition(".")[2]}": ColwiseParallel()' for name in producers[:4])
+        return self.make(
+            evidence,
+            Severity.ERROR,
+            title,
+            label=label,
+            why=why,
+            places=(*places, *plans),
+            advice=(Advice(advice, code),),
+        )
+
+    def _of_idle_entries(self) -> Iterator[Claim]:
+        """One plan is often applied to blocks that differ, so an entry is idle only if it never matched."""
+        if self.scene.run is None:
+            return
+        matched = {entry for _, plan in self._plans for entry in plan.matched}
+        lots: dict[tuple[object, ...], Evidence] = {}
+        for event, plan in self._plans:
+            if idle := tuple(entry for entry in plan.unmatched if entry not in matched):
+                lots.setdefault((self.scene.line(event.stack), idle), Evidence()).add(event, ())
+        for key, evidence in lots.items():
+            assert isinstance(key[1], tuple)
+            module = getattr(evidence.first.detail, "module", -1)
+            inside = [one.path.rpartition(".")[2] for one in self.scene.catalog.modules if one.parent == module >= 0]
+            yield self.make(
+                evidence, Severity.WARNING, f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
+                label="the layers that it means stay whole", why="`parallelize_module` skips an entry that matches nothing",
+                advice=(Advice(f"Use the names of `{self.scene.module_name(module)}`: {', '.join(inside[:12])}."),),
+            )  # fmt: skip

@@ -1,0 +1,145 @@
+"""`replica-mismatch`: replicas of a weight differ across ranks, in shape or in value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zeroscope.analysis import story
+from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule, Tally
+from zeroscope.analysis.scene import Scene
+from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.trace.events import Bypass, Collective, Event, Kind, Replica
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
+
+
+def _replica(event: Event) -> Replica:
+    assert isinstance(event.detail, Replica)
+    return event.detail
+
+
+class ReplicaMismatch(Rule):
+    lesson = Lesson(
+        "replica-mismatch",
+        "Replicas differ across ranks in shape or value",
+        "DDP averages gradients and nothing else. It relies on every rank having the same model and making the same "
+        "update. A shape that depends on a rank's own data, such as a vocabulary, fails DDP's first check with an "
+        "error that names no weight. A forward that goes around the wrapper, or an update that only some ranks make, "
+        "fails nothing: the replicas drift apart, and the checkpoint is one rank's private model.\n\n"
+        "Values are compared after steps 1, 2, 4, 8 and so on, and at the end.",
+        wrong="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
+        "ddp.module(x).sum().backward()\noptimizer.step()",
+        right="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
+        "ddp(x).sum().backward()\noptimizer.step()",
+        messages=(
+            "appears not to match sizes of the same param in process 0",
+            "DDP expects same model across all ranks",
+        ),
+    )
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._copies: dict[tuple[int, int, int], dict[int, Event]] = {}
+        """For a group, a step and a weight: each rank's account of it."""
+        self._bypasses: dict[int, list[Event]] = {}
+
+    def see(self, event: Event) -> bool:
+        if isinstance(event.detail, Replica):
+            self._copies.setdefault((event.detail.group, event.detail.step, event.subject), {})[event.rank] = event
+        elif isinstance(event.detail, Bypass):
+            self._bypasses.setdefault(self.scene.model_of(event.detail.module), []).append(event)
+        return False
+
+    def claims(self) -> Iterator[Claim]:
+        scene, shapes, values = self.scene, Tally(), Tally()
+        wrapping: dict[tuple[int, int], set[int]] = {}
+        for (group, step, weight), events in self._copies.items():
+            if step < 0:
+                wrapping.setdefault((group, scene.catalog.parameters[weight].model), set()).update(events)
+        earliest: dict[int, int] = {}
+        for (group, step, weight), events in sorted(self._copies.items(), key=lambda item: item[0][1]):
+            model = scene.catalog.parameters[weight].model
+            accounts = {(_replica(event).shape, _replica(event).digest) for event in events.values()}
+            absent = step < 0 and set(events) != wrapping[group, model]
+            if (len(accounts) > 1 or absent) and earliest.setdefault(model, step) == step:
+                for event in events.values():
+                    (shapes if step < 0 else values)[model, group].add(event)
+        for key, evidence in shapes.items():
+            assert isinstance(key, tuple)
+            yield self._of_shapes(evidence, wrapping[key[1], key[0]])
+        yield from map(self._of_values, values.values())
+
+    def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Claim:
+        scene, weight = self.scene, next(iter(evidence.weights))
+        events = self._copies[_replica(evidence.first).group, -1, weight]
+        lots: dict[tuple[int, ...], list[Event]] = {}
+        for event in events.values():
+            lots.setdefault(_replica(event).shape, []).append(event)
+        sides = [
+            Side(tuple(event.rank for event in lot), f"has shape {shape_text(shape)}", scene.frames(lot[0].stack), Moment(*lot[0][:2]))
+            for shape, lot in lots.items()
+        ]  # fmt: skip
+        if lacking := sorted(ranks - set(events)):
+            sides.append(Side(tuple(lacking), "does not train this weight"))
+        # A rank that changed the shape later than the others made theirs is the one to point at.
+        lead = max(events.values(), key=lambda event: (getattr(scene.site(event.stack), "line", 0), -event.rank))
+        advice = "Build the same model on every rank: take sizes from the whole data set, not from one rank's share."
+        if any(scene.passes_through(event.stack, "resize_token_embeddings") for event in events.values()):
+            advice = "Add the same tokens on every rank, in the same order, before `resize_token_embeddings`."
+        claim = self.make(
+            evidence, Severity.ERROR, f"{story.subject(self.names(evidence), 'differs')} in shape across ranks", lead.stack,
+            label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]), sides=tuple(sides),
+            why="DDP averages gradients element by element, so every rank must have the same weights",
+            advice=(Advice(advice),), ranks=tuple(sorted(ranks)), count=1,
+        )  # fmt: skip
+        claim.explains = frozenset(ranks)
+        return claim
+
+    def _of_values(self, evidence: Evidence) -> Claim:
+        scene, event = self.scene, evidence.first
+        step, model = _replica(event).step, scene.weight(event).model
+        bypass = next((one for one in self._bypasses.get(model, ()) if one.step < step), None)
+        places = [
+            Place(
+                "first differed",
+                f"after {step} optimizer step{'s' * (step != 1)}",
+                scene.site(event.stack),
+                Moment(*event[:2]),
+            )
+        ]
+        if bypass is not None:
+            stack, label = bypass.stack, "this call goes around the DDP wrapper"
+            why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
+            advice = Advice(
+                "Call the wrapper, not the model inside it.", story.statement(scene, stack).replace(".module(", "(")
+            )
+            advice = advice if ".module(" in story.statement(scene, stack) else Advice(advice.text)
+        elif not self._reduced(event):
+            stack, label = event.stack, "each rank stepped with its own gradients"
+            why = "no backward before this step averaged the gradients"
+            advice = Advice(
+                "Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`."
+            )
+        else:
+            stack, label = event.stack, "the replicas were no longer equal here"
+            why = "the gradients were averaged, so some rank changed its weights, gradients or optimizer in its own way"
+            advice = Advice(
+                "Use the same learning rate and clipping on every rank, and make each change of weights on all."
+            )
+        if (engine := scene.engine_of(model)) is not None:
+            places.append(Place("wrapped", "in DDP", scene.site(engine[0].stack)))
+            stack = stack if stack >= 0 else engine[0].stack
+        return self.make(
+            evidence, Severity.ERROR, f"{story.subject(self.names(evidence), 'has')} drifted apart across ranks", stack,
+            label=label, why=why, places=tuple(places), advice=(advice,), count=1,
+        )  # fmt: skip
+
+    def _reduced(self, event: Event) -> bool:
+        run = self.scene.run
+        if run is None:
+            return True
+        rank = run.rank(event.rank)
+        issued = rank.positions(Kind.COLLECTIVE)
+        details = (
+            run.catalog.details[number] for number in set(rank.rows["detail"][issued[issued < event.position]].tolist())
+        )
+        return any(isinstance(detail, Collective) and detail.purpose == "gradients" for detail in details)

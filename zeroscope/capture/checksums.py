@@ -1,0 +1,40 @@
+"""`--checksums`: two numbers for each module's weights and output, by which two runs can be compared."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+
+from zeroscope.capture.calls import tensors_in
+from zeroscope.capture.models import own_parameters
+from zeroscope.capture.probe import Probe
+from zeroscope.trace.catalog import NO_MODULE, ModuleId
+from zeroscope.trace.events import Checksum
+
+
+def _checksum(module: ModuleId, tensor: Any) -> Checksum:
+    values = getattr(tensor, "_local_tensor", tensor).detach().reshape(-1).double()
+    # A multiplicative hash of the index gives signs without touching the random state.
+    signs = (torch.arange(len(values), device=values.device) * 2654435761 >> 15 & 1) * 2 - 1
+    norm, projection = values.norm().item(), (values * signs).sum().item()
+    finite = math.isfinite(norm) and math.isfinite(projection)
+    return Checksum(module, norm if finite else 0, projection if finite else 0, str(tensor.dtype)[6:], finite)
+
+
+def take_checksums(probe: Probe) -> None:
+    def after_forward(module: Any, _: Any, output: Any) -> None:
+        """A global hook runs before the module's own, so its weights are still gathered."""
+        if torch.compiler.is_compiling() or probe.local.looking or probe.models.node(module).id == NO_MODULE:
+            return
+        number, stack = probe.models.node(module).id, probe.local.anchor_stack
+        with probe.looking(), torch.no_grad():
+            outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()][:1]
+            for tensor in [*(tensor for _, tensor in own_parameters(module)), *outputs]:
+                weight = probe.models.weights.get(tensor)
+                if tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested:
+                    probe.journal.fact(_checksum(number, tensor), stack, -1 if weight is None else weight.id)
+
+    probe.patches.later(register_module_forward_hook(after_forward).remove)

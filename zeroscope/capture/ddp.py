@@ -1,0 +1,191 @@
+"""DDP: the shapes and values of its replicas, and the collectives that its C++ reducer issues."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from zeroscope.capture.calls import tensors_in
+from zeroscope.capture.collectives import Collectives
+from zeroscope.capture.holders import Holder, Holders
+from zeroscope.capture.models import slots
+from zeroscope.capture.patches import Function
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.weight import REPLICATED, WHOLE, Weight
+from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
+from zeroscope.trace.events import Bypass, Engine, Kind, Replica
+
+_SETTINGS = (
+    "find_unused_parameters",
+    "static_graph",
+    "broadcast_buffers",
+    "gradient_as_bucket_view",
+    "bucket_bytes_cap",
+)
+_SAMPLE = 1 << 16
+
+
+def _digest(tensor: Any) -> str:
+    """Of an even sample of the values: replicas that drift do so nearly everywhere."""
+    flat = tensor.detach().reshape(-1)
+    sample = flat[:: max(len(flat) // _SAMPLE, 1)].contiguous().cpu().view(torch.uint8)
+    return hashlib.blake2b(sample.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+class Replicas(Holder):
+    """One DDP wrapper's model."""
+
+    def __init__(self, holders: Holders, wrapper: Any, group: GroupId, stack: StackId) -> None:
+        super().__init__(holders, "DDP", wrapper.module, stack, gathers=False)
+        self.wrapper = weakref.ref(wrapper)
+        self.group = group
+        self.wrapped = False
+        """The wrapper's own forward is running."""
+        self.reduces_in = -1
+        """The last backward that passed through it."""
+        self._probe = holders.probe
+        self._bypasses: set[StackId] = set()
+        ignored = wrapper.parameters_to_ignore
+        self._compared = [weight for weight in self.weights if not ignored.intersection(weight.names)]
+        self._last_step = 0
+        self._probe.after_step.append(self._after_step)
+        self._probe.at_end.append(lambda: self._tell_values(NO_STACK))
+
+    def begin_forward(self, stack: StackId) -> None:
+        super().begin_forward(stack)
+        if not self.wrapped and torch.is_grad_enabled() and stack not in self._bypasses:
+            self._bypasses.add(stack)
+            self._probe.journal.fact(Bypass(self._probe.models.node(self.model()).id), stack)
+
+    def _after_step(self) -> None:
+        step = self._probe.journal.step
+        if step & (step - 1) == 0:  # steps 1, 2, 4, 8 and so on, as reading values waits for the GPU
+            self._tell_values(self._probe.stacks.take())
+
+    def _tell_values(self, stack: StackId) -> None:
+        wrapper, journal = self.wrapper(), self._probe.journal
+        # A communication hook, as for local SGD, or `Join` may let replicas differ on purpose.
+        if wrapper is None or wrapper._comm_hooks or wrapper._join_config.enable or journal.step == self._last_step:
+            return
+        self._last_step = journal.step
+        for weight in self._compared:
+            tensor = weight.tensor
+            if type(tensor) is torch.nn.Parameter and tensor.requires_grad and tensor.layout is torch.strided:
+                journal.fact(Replica(self.group, tuple(tensor.shape), journal.step, _digest(tensor)), stack, weight.id)
+
+
+class Ddp:
+    def __init__(self, probe: Probe, holders: Holders, collectives: Collectives) -> None:
+        self._probe = probe
+        self._holders = holders
+        self._collectives = collectives
+        self._replicas: weakref.WeakKeyDictionary[Any, Replicas] = weakref.WeakKeyDictionary()
+        wrap = probe.patches.wrap
+        wrap(DistributedDataParallel, "__init__", self._wrapping)
+        wrap(DistributedDataParallel, "forward", self._forwarding)
+        wrap(DistributedDataParallel, "join_hook", self._joining)
+        wrap(dist, "_verify_params_across_processes", self._verifying)
+        wrap(dist, "_broadcast_coalesced", self._broadcasting)
+
+    def _wrapping(self, original: Function) -> Function:
+        probe = self._probe
+
+        def wrap_model(wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+            stack = probe.stacks.take(sys._getframe(1))
+            probe.models.claim(module)
+            probe.models.settle()
+            for *_, tensor in slots(module):
+                if (weight := probe.models.weights.get(tensor)) is not None and weight.layout is WHOLE:
+                    weight.layout = REPLICATED
+            number = probe.models.number(module)
+            original(wrapper, module, *args, **kwargs)
+            config = json.dumps({name: getattr(wrapper, name, None) for name in _SETTINGS})
+            probe.journal.fact(Engine("DDP", number, config=config), stack)
+            group = self._collectives.group(wrapper.process_group)
+            self._replicas[wrapper] = Replicas(self._holders, wrapper, group, stack)
+
+        return wrap_model
+
+    def _verifying(self, original: Function) -> Function:
+        def verify(process_group: Any, tensors: list[Any], *args: Any) -> Any:
+            group = self._collectives.group(process_group)
+            for tensor in tensors:
+                if (weight := self._probe.models.weights.get(tensor)) is not None:
+                    self._probe.journal.fact(Replica(group, tuple(tensor.shape)), self._shaped_at(weight), weight.id)
+            with self._collectives.blocked_on(self._collectives.issue(group, "DDP's check of shapes", [])):
+                return original(process_group, tensors, *args)
+
+        return verify
+
+    def _shaped_at(self, weight: Weight) -> StackId:
+        """Where the weight got the shape that it has, or else here."""
+        attribute = "".join(weight.names[:1]).rpartition(".")[2]
+        for node in list(self._probe.models.nodes.by_id.values()):
+            birth = node.births.get(attribute) if node.id in weight.owners[:1] else None
+            if birth is not None and birth[2] == tuple(weight.tensor.shape):
+                return self._probe.stacks.resolve(birth[1])
+        return self._probe.stacks.take()
+
+    def _broadcasting(self, original: Function) -> Function:
+        def broadcast(process_group: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+            group = self._collectives.group(process_group)
+            ticket = self._collectives.issue(group, "broadcast", list(tensors)) if tensors else None
+            with self._collectives.blocked_on(ticket):
+                return original(process_group, tensors, *args, **kwargs)
+
+        return broadcast
+
+    def _joining(self, original: Function) -> Function:
+        def join_hook(wrapper: Any, **kwargs: Any) -> Any:
+            self._collectives.unmatched.add(self._collectives.group(wrapper.process_group))
+            self._probe.blind("the collectives of a group under `Join`, whose ranks rightly differ")
+            return original(wrapper, **kwargs)
+
+        return join_hook
+
+    def _forwarding(self, original: Function) -> Function:
+        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+            replicas = None if torch.compiler.is_compiling() else self._replicas.get(wrapper)
+            if replicas is None:
+                return original(wrapper, *args, **kwargs)
+            replicas.wrapped = True
+            try:
+                output = original(wrapper, *args, **kwargs)
+            finally:
+                replicas.wrapped = False
+            if wrapper.require_backward_grad_sync and not wrapper._comm_hooks:
+                for tensor in tensors_in(output):
+                    if tensor.grad_fn is not None:
+                        tensor.grad_fn.register_prehook(lambda _: self._expect_reduction(replicas))
+            return output
+
+        return forward
+
+    def _expect_reduction(self, replicas: Replicas) -> None:
+        """The reducer waits for its buckets in a callback at the end of backward. Ours is queued before it."""
+        probe = self._probe
+        if replicas.reduces_in == (task := torch._C._current_graph_task_id()):
+            return
+        replicas.reduces_in = task
+
+        def wait() -> None:
+            trained = [
+                weight for weight in replicas.weights if weight.tensor is not None and weight.tensor.requires_grad
+            ]
+            if not any(weight.tensor.grad is not None for weight in trained):
+                return  # a gradient of the inputs alone
+            probe.local.purpose = "gradients"
+            ticket = self._collectives.issue(replicas.group, "all_reduce", [weight.tensor for weight in trained])
+            probe.local.purpose = ""
+            if ticket is not None:
+                probe.journal.write(Kind.WAIT, *ticket)
+                probe.after_backward.append(lambda: probe.journal.write(Kind.DONE, *ticket))
+
+        torch.autograd.Variable._execution_engine.queue_callback(wait)

@@ -1,0 +1,60 @@
+"""Systems that run unharmed but that capture cannot see into. It records that they ran."""
+
+from __future__ import annotations
+
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from zeroscope.capture.patches import Function
+from zeroscope.capture.probe import Probe
+
+_SYSTEMS = (
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "__init__",
+     "the weights that FSDP1 flattens, and their uses"),
+    ("torch.distributed.pipelining.stage", "_PipelineStageBase", "__init__",
+     "the pipeline's schedule; its sends and receives were matched"),
+    ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler",
+     "module calls, uses of weights and collectives inside compiled regions"),
+)  # fmt: skip
+
+
+def watch_for_opaque_systems(probe: Probe) -> None:
+    for module_name, class_name, method, what in _SYSTEMS:
+
+        def make(original: Function, what: str = what) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                probe.blind(what)
+                return original(*args, **kwargs)
+
+            return call
+
+        def patch(module: ModuleType, class_name: str = class_name, method: str = method, make: Any = make) -> None:
+            if hasattr(module, class_name):
+                probe.patches.wrap(getattr(module, class_name), method, make, optional=True)
+
+        probe.patches.when_imported(module_name, patch)
+
+
+def keep_out_of_compiler() -> None:
+    """Between a compiled function's graphs, Dynamo would try to compile every frame of capture's."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+
+    def mark(code: CodeType) -> None:
+        frames.set_code_exec_strategy(code, skip)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                mark(constant)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("zeroscope.capture", "zeroscope.trace.stream")):
+            classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
+            for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
+                function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+                if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):
+                    mark(function.__code__)
