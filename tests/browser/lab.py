@@ -35,7 +35,7 @@ class Lab:
 
     def visit(self, page: Page, name: str = "") -> None:
         """Opens a file in a new, empty workspace; with no name, only the file browser."""
-        page.goto(f"{self.url}lab/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self.token}")
+        page.goto(f"{self.url}lab/workspaces/{secrets.token_hex(4)}{name and f'/tree/{name}'}?token={self.token}")
         page.wait_for_function("window.jupyterapp !== undefined")
         page.evaluate("jupyterapp.restored.then(() => null)")
 
