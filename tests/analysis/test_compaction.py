@@ -103,3 +103,19 @@ def test_a_real_run_is_judged_the_same_without_its_steady_steps(run_program, fau
     assert [one.kind for one in again if one.severity != "note"] == kinds
     assert [(one.site, one.count) for one in again] == [(one.site, one.count) for one in whole.findings]
     assert [one.moments for one in again] == [one.moments for one in verdict.findings]
+
+
+@pytest.mark.parametrize("wrapper", ["torch.nn.parallel.DistributedDataParallel", "fully_shard"])
+def test_other_systems_compact_with_no_false_alarm(run_program, wrapper):
+    program = f"""
+        import torch
+        from torch.distributed.fsdp import fully_shard
+        torch.distributed.init_process_group("gloo")
+        model = {wrapper}(torch.nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(40):
+            model(torch.ones(1 + step % 7, 4)).mean().backward()
+            optimizer.step()
+    """
+    _, short, verdict = compacted(run_program(program, checksums=True).trace.run)
+    assert gaps(short) == [(5, 34)] and judge_stored(short, verdict).findings == ()

@@ -233,3 +233,28 @@ def test_a_ranks_number_comes_from_the_nearest_launcher(monkeypatch):
     assert job.own_rank({**slurm, "RANK": "9", "WORLD_SIZE": "16"}) == (9, 16)
     with pytest.raises(zeroscope.LaunchError, match="RANK='2' and WORLD_SIZE='2' name no rank"):
         job.own_rank({"RANK": "2", "WORLD_SIZE": "2"})
+
+
+SPAWNING = """\
+import os, torch, torch.distributed as dist, zeroscope
+
+def work(rank):
+    with zeroscope.record("streams"):
+        dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
+        dist.all_reduce(torch.ones(4))
+    with zeroscope.record("streams"):
+        dist.barrier()
+        dist.barrier()
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+def test_spawned_ranks_learn_their_number_from_the_group_and_each_block_is_a_run(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNING)
+    finished([sys.executable, "train.py"], tmp_path)
+    with pytest.raises(zeroscope.TraceError, match=r"2 different runs.*2 of 2 ranks.*2 of 2 ranks"):
+        zeroscope.load(tmp_path / "streams")
+    trace = zeroscope.load(tmp_path / "streams", run="latest")
+    assert [len(rank.positions(Kind.COLLECTIVE)) for rank in trace.run.ranks] == [2, 2] and not trace.verdict.failed

@@ -39,6 +39,7 @@ def shared_text(run, verdict=VERDICT, redact=False) -> str:
         ("it was from-the-environment", "from-the-environment"),
         ("/nfs/people/mkowalski/data", "nfs/people"),
         ("/scratch/mkowalski/data", "mkowalski"),
+        ('File "/projects/falcon/env/lib/python3.11/site-packages/torch/a.py"', "falcon"),
         ("run_mkowalski_3", "mkowalski"),
         ("/home/someone/data and /Users/someone/data", "someone"),
         ("timed out on gpu-node-17:29500", "gpu-node-17"),

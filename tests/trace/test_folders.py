@@ -87,7 +87,7 @@ def test_a_fatal_signal_is_read_from_the_interpreters_note(tmp_path):
     path = write_stream(tmp_path, make_run(), 0, events=9)
     fault_path(path).write_text(
         "Fatal Python error: Segmentation fault\n\nCurrent thread 0x1 (most recent call first):\n"
-        '  File "/job/train.py", line 3 in nearest\n'
+        '  File "/job/train.py", line 3 in nearest\n  File "/env/zeroscope/launch/program.py", line 9 in execute\n'
     )
     merged, _ = read_folders([tmp_path])
     assert (merged.about.ending, merged.ranks[0].exit.signal) == (Ending.FAILED, "SIGSEGV")

@@ -17,7 +17,7 @@ def _table(settings: tuple[Setting, ...], pen: Pen) -> list[str]:
     if not settings:
         return ["  the same"]
     rows = [("", "A", "B")]
-    for one in settings[:_MOST_ROWS]:
+    for one in sorted(settings, key=lambda one: one.first is None or one.second is None)[:_MOST_ROWS]:
         first, second = (shorten("(not set)" if value is None else value, 30) for value in (one.first, one.second))
         rows.append((shorten(one.name, 70), first, second))
     names, firsts = (max(len(row[column]) for row in rows) for column in (0, 1))

@@ -29,6 +29,7 @@ _QUOTED: Final = re.compile(
 )
 _BARE: Final = re.compile(r"""(?<![\w-])([\w-]{3,80})(=|:\ |\ )(?=([\w.~+/@!#%^*-]{6,4000}={0,2})(?![^\s"'&,;]))""")
 _HOME: Final = re.compile(r"""(?:(?<![\w.~>-])/(?:home|Users)/|\b[A-Z]:\\{1,2}Users\\{1,2})[^\s/\\"':,;)]+""")
+_INSTALLED: Final = re.compile(r"""(?<![^\s"'(])/[^\s"']{0,300}/(?=(?:site|dist)-packages/)""")
 _ADDRESS: Final = re.compile(r"(?<![\w.=])(?!127\.|0\.0\.0\.0)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)")
 _MAIL: Final = re.compile(
     r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,4}\.(?:com|org|net|edu|gov|io|ai)\b"
@@ -107,6 +108,7 @@ class Mask:
         # Line numbers must keep their meaning, so a key of many lines leaves as many.
         text = _TOKEN.sub(lambda found: HIDDEN + "\n" * found[0].count("\n"), text)
         text = _CARRIED.sub(rf"\1{HIDDEN}", hide(text, self._secrets))
+        text = _INSTALLED.sub("", text)
         text = _HOME.sub("~", self._homes.sub("~", text) if self._homes else text)
         text = _ADDRESS.sub("<address>", _MAIL.sub("<address>", text))
         for pattern in (self._names, self._plain, self._folders):

@@ -69,7 +69,8 @@ def story(finding: Finding) -> list[tuple[str, str]]:
         owner = f" of `{finding.model}`" if finding.model else ""
         told.append(("weights" if len(names) > 1 else "weight", shown + more + owner))
     for place in finding.places:
-        told.append((place.label, ", ".join(filter(None, (place.text, place.frame.place if place.frame else "")))))
+        parts = (place.text.removesuffix("."), place.frame.place) if place.frame else (place.text,)
+        told.append((place.label, ", ".join(filter(None, parts))))
     return [*told, ("why", finding.why)] if finding.why else told
 
 

@@ -82,7 +82,8 @@ class _Layout:
 
     def _side(self, side: Side, width: int) -> list[list[str]]:
         """Who, what, where and the line there: the parts that stand level with the other side's."""
-        pen, frame = self.pen, innermost_user_frame(side.stack)
+        elsewhere = any(innermost_user_frame(one.stack) != self.finding.site for one in self.finding.sides)
+        pen, frame = self.pen, innermost_user_frame(side.stack) if elsewhere else None
         source = visible(frame.text.strip()) if frame else ""
         return [
             pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"),
@@ -144,12 +145,16 @@ def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = F
 
 
 def _notes(notes: list[Finding], pen: Pen) -> list[str]:
-    lines = []
-    for note in notes[:_MOST_NOTES]:
-        where = f" ({note.site.place})" if note.site else ""
-        lines += pen.hang(f"note[{note.kind}]: ", note.title + where, "note")
-    if len(notes) > _MOST_NOTES:
-        lines.append(pen.paint(f"and {counted(len(notes) - _MOST_NOTES, 'more note')}", "dim"))
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for note in notes:
+        alike.setdefault((note.kind, note.title), []).append(note)
+    lines, groups = [], list(alike.values())
+    for first, *others in groups[:_MOST_NOTES]:
+        more = f", and {len(others):,} more like it" if others else ""
+        where = f" ({first.site.place}{more})" if first.site else more
+        lines += pen.hang(f"note[{first.kind}]: ", first.title + where, "note")
+    if left := sum(map(len, groups[_MOST_NOTES:])):
+        lines.append(pen.paint(f"and {counted(left, 'more note')}: see --format json or html", "dim"))
     return lines
 
 

@@ -16,6 +16,7 @@ from zeroscope.trace.run import About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.stream import StreamReader, fault_text
 
 R = TypeVar("R", bound=Record)
+_OWN_FILE = re.compile(r"^<frozen runpy>$|/zeroscope/(?:(?:capture|launch|api|cli)/|__main__\.py$)")
 _Numbers = dict[object, list[int]]
 """For each type of id, a rank's own numbers in the run's terms."""
 
@@ -94,6 +95,8 @@ def _fault(stream: StreamReader) -> tuple[Frame, ...]:
     thread = text.partition("Current thread")[2] or text.rpartition("\nThread ")[2]
     frames = []
     for path, number, function in re.findall(r'File "(.{0,600})", line (\d{1,9}) in (.*)', thread.partition("\n\n")[0]):
+        if _OWN_FILE.search(path):
+            continue
         name = next((name for name in stream.catalog.sources if f"/{path}".endswith(f"/{name}")), None)
         lines = stream.catalog.sources[name].splitlines() if name else []
         line = "".join(lines[int(number) - 1 : int(number)])
