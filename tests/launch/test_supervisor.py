@@ -73,7 +73,7 @@ def test_nothing_listens_beyond_loopback(run_program):
     ran = run_program(
         program("""
         import psutil
-        sockets = [one for process in (psutil.Process(), psutil.Process().parent()) for one in process.net_connections()]
+        sockets = psutil.Process().net_connections() + psutil.Process().parent().net_connections()
         listening = [one.laddr for one in sockets if one.status == "LISTEN"]
         assert int(os.environ["MASTER_PORT"]) in [address.port for address in listening] and len(listening) > 1
         print(*sorted({address.ip for address in listening}))

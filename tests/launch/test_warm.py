@@ -8,6 +8,7 @@ import pytest
 
 import zeroscope
 from zeroscope.launch.messages import Needs
+from zeroscope.trace.events import Kind
 
 TRAINING = """
 import json, os
@@ -59,7 +60,8 @@ def test_warm_cold_and_torchrun_agree_bit_for_bit(tmp_path, monkeypatch):
         for found, wanted in zip(results(), expected, strict=True):
             assert (found["losses"], found["threads"]) == (wanted["losses"], wanted["threads"])
             assert wanted["environment"].items() - found["environment"].items() <= from_the_agent(wanted)
-    warm, cold = ([rank.rows["kind"][rank.rows["kind"] < 9].tolist() for rank in one.run.ranks] for one in traces)
+    timeless = set(Kind) - {Kind.WAIT, Kind.DONE, Kind.FACT}
+    warm, cold = ([rank.rows["kind"][rank.positions(*timeless)].tolist() for rank in one.run.ranks] for one in traces)
     assert warm == cold and traces[0].findings == traces[1].findings == ()
 
 

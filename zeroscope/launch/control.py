@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import os
 import queue
 import sys
 import threading
 import traceback
+from typing import NoReturn
 
 from zeroscope.capture.session import Capture
 from zeroscope.launch.channel import Channel
@@ -18,6 +19,10 @@ from zeroscope.launch.questions import Frames, Questions
 _COLLECTIVE_CODE = tuple(
     f"{os.sep}{path}" for path in ("torch/distributed/", "deepspeed/comm/", "deepspeed/runtime/zero/")
 )
+
+
+def _end_thread(*_: object) -> NoReturn:
+    raise SystemExit
 
 
 class Control:
@@ -59,7 +64,12 @@ class Control:
         self._orders.put(None)
 
     def _answer(self, ask: Ask) -> None:
+        def stop_if_abandoned(*_: object) -> None:
+            if ask.number not in self._answering:
+                _end_thread()
+
         try:
+            sys.settrace(stop_if_abandoned)
             torch = sys.modules.get("torch")
             if hasattr(torch, "cuda") and torch is not None and torch.cuda.is_initialized():
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -67,6 +77,7 @@ class Control:
                 answer = Answer(ask.number, getattr(self._questions, ask.question)(*ask.arguments))
         except BaseException as error:
             answer = Answer(ask.number, error=f"{type(error).__name__}: {error}")
+        sys.settrace(None)
         if self._answering.pop(ask.number, None) is not None:
             self._channel.send(answer)
 
@@ -74,8 +85,10 @@ class Control:
         thread = self._answering.pop(number, None)
         if thread is None or thread.ident is None or (frame := sys._current_frames().get(thread.ident)) is None:
             return
-        files = [one.f_code.co_filename for one, _ in traceback.walk_stack(frame)]
-        in_collective = any(part in file for file in files for part in _COLLECTIVE_CODE)
-        # It takes effect when the thread next runs Python, which a blocked one may never do.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+        frames = [one for one, _ in traceback.walk_stack(frame)]
+        in_collective = any(part in one.f_code.co_filename for one in frames for part in _COLLECTIVE_CODE)
+        # The thread ends at its next instruction, if it ever reaches one. An asynchronous exception would be
+        # simpler, but while one is pending, Python 3.11 spins in any thread that has a line breakpoint.
+        for one in itertools.takewhile(lambda one: one.f_code is not Control._answer.__code__, frames):
+            one.f_trace, one.f_trace_opcodes = _end_thread, True
         self._channel.send(Answer(number, abandoned=True, in_collective=in_collective))

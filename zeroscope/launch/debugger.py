@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from zeroscope.analysis.narration import tell
 from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
 from zeroscope.capture.stacks import is_ours
@@ -20,6 +21,7 @@ from zeroscope.launch.messages import Job, Paused, Resume
 from zeroscope.launch.program import Cell, Function, Program
 from zeroscope.launch.questions import Frames
 from zeroscope.trace.events import Call, Change, Event, Finished, Kind, Phase, PhaseChange, Stall, State
+from zeroscope.trace.run import Run
 
 if TYPE_CHECKING:
     from zeroscope.analysis.sentry import Sentry
@@ -156,7 +158,7 @@ class Debugger:
         return on_line if lines else None
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event.detail, Stall | Finished) or self._until == "finish":
+        if isinstance(event.detail, Stall | Finished) or self._until == "finish" or self._capture.journal.local.looking:
             return
         if reason := self._break_at(event) or self._step_ends_at(event):
             self._pause(reason)
@@ -189,8 +191,10 @@ class Debugger:
 
     def _step_ends_at(self, event: Event) -> str | None:
         until, detail = self._until, event.detail
-        if until == "event":
-            return "the next event"
+        # Whether a rank has to wait is a matter of timing, so stopping there would put the ranks out of step.
+        if until == "event" and event.kind not in (Kind.WAIT, Kind.DONE):
+            sentence = tell(Run(self._job.about, self._capture.journal.catalog, []), event)
+            return sentence.replace("`", "").replace(f"rank {event.rank} ", "it ", 1)
         if until == "step" and _begins_step(event) and event.subject > self._step:
             return f"step {event.subject} begins"
         if until == "module" and event.kind == Kind.ENTER:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.messages import Needs
 from zeroscope.launch.options import LaunchError, Options
-from zeroscope.launch.program import Cell, Function, Program, Script
+from zeroscope.launch.program import Cell, Function, Module, Program, Script
 from zeroscope.launch.survey import survey
 
 
@@ -39,5 +42,11 @@ def make_plan(program: Program, options: Options) -> Plan:
             open(program.path, "rb").close()
         except (OSError, ValueError) as error:
             raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
+    elif isinstance(program, Module):
+        package = program.name.partition(".")[0]
+        if not package or not (
+            PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
+        ):
+            raise LaunchError(f"there is no module {package or program.name}")
     placement = place(options, count_gpus())
     return Plan(program, options, placement, shared_environment(placement), survey(program))

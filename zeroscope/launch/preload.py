@@ -35,19 +35,20 @@ _READ_BY_C = (
 def _reading(names: set[str]) -> Iterator[None]:
     """Collect the variables that are asked for by name."""
     plain: Any = type(os.environ)
+    walk: list[str] = []
 
     class Watched(plain):
-        copying = 0
-
         def __iter__(self) -> Iterator[str]:
-            self.copying += 1
-            try:
-                yield from super().__iter__()
-            finally:
-                self.copying -= 1
+            keys = list(super().__iter__())
+            walk[:] = reversed(keys)
+            return iter(keys)
 
         def __getitem__(self, name: str) -> Any:
-            if not self.copying:
+            # Copying the environment reads every variable in turn, and depends on none.
+            if walk[-1:] == [name]:
+                walk.pop()
+            else:
+                walk.clear()
                 names.add(name)
             return super().__getitem__(name)
 

@@ -27,7 +27,7 @@ class Progress:
     step: int = 0
     phase: Phase = Phase.SETUP
     collective: str = ""
-    """The operation that its last event issued or waited for."""
+    """The operation that it waits for, if its last event is a wait."""
     stalled_at: int = NO_STACK
     stopped_since: float | None = None
     paused: Paused | None = None
@@ -60,7 +60,7 @@ class Progress:
         for row in rows[::-1]:
             detail = details[row["detail"]]
             if not isinstance(detail, Stall):
-                pending = isinstance(detail, Collective) and row["kind"] != Kind.DONE
+                pending = isinstance(detail, Collective) and row["kind"] == Kind.WAIT
                 self.moved, self.collective = now, detail.operation if pending else ""
                 break
             stalled_at = row["stack"] if stalled_at == NO_STACK else stalled_at

@@ -22,7 +22,8 @@ STYLE = """<style>
 .zeroscope-panel .zs-card td { vertical-align: top; padding: 0 }
 .zeroscope-panel .zs-card td:first-child { padding-right: 10px; font-weight: 600; white-space: nowrap; width: 1% }
 .zeroscope-panel .zs-faint { color: var(--jp-ui-font-color2, #777) }
-.zeroscope-panel .zs-here { border-left: 3px solid var(--jp-brand-color1, #1976d2); padding-left: 5px; margin-left: -8px }
+.zeroscope-panel .zs-here {
+  border-left: 3px solid var(--jp-brand-color1, #1976d2); padding-left: 5px; margin-left: -8px }
 .zeroscope-panel .zs-status { white-space: pre-wrap; padding: 3px 0 }
 .zeroscope-panel .zs-problem { color: var(--jp-error-color1, #d32f2f) }
 </style>"""

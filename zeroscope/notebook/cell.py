@@ -85,8 +85,8 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         raise UsageError(f"--as takes the name of a variable, not {arguments.name!r}")
     with _plain_errors():
         output, screen = output_from(arguments), screen_here(chatter=arguments.chatter)
-        # The magic's own line stays, as a comment, so that line numbers are the editor's.
-        supervisor, session = _start(shell, arguments, f"# %%zeroscope {line}".rstrip() + f"\n{body}")
+        # An empty line stands for the magic's own, so that line numbers are the editor's.
+        supervisor, session = _start(shell, arguments, f"\n{body}")
         follow(supervisor, screen)
         live = Live(supervisor, Screen(), session.judge if session else Trace)
 
