@@ -50,6 +50,11 @@ def _layer(run: Run, event: Event) -> Layer | None:
     return Layer(event, call.shapes[0][-1], number, local, bool(cuts))
 
 
+def _is_slice(one: int, other: int, world: int) -> bool:
+    small, large = sorted((one, other))
+    return 0 < small < large and large % small == 0 and world % (large // small) == 0
+
+
 def misfit(run: Run, rank: int, module: int, end: int) -> Misfit | None:
     """Why the call of `module` that raised before position `end` did not fit, if sharding is why."""
     calls = run.rank(rank).positions(Kind.ENTER, Kind.EXIT)
@@ -64,9 +69,10 @@ def misfit(run: Run, rank: int, module: int, end: int) -> Misfit | None:
     consumer = _layer(run, entry)
     if consumer is None:
         return None
-    expected, world = consumer.local[1 if len(consumer.local) > 1 else 0], run.about.world_size
-    small, large = sorted((expected, consumer.width))
-    if not small or small == large or large % small or world % (large // small):
+    # `nn.Linear` keeps its matrix as [out, in]; other layers may keep it either way round.
+    sides = consumer.local[-1:] if run.catalog.modules[module].class_name == "Linear" else consumer.local[::-1]
+    expected = next((side for side in sides if _is_slice(side, consumer.width, run.about.world_size)), None)
+    if expected is None or len(consumer.local) > 2:
         return None
     opened = max((index for index, event in enumerate(events[: entries[-1]]) if event.subject == parent), default=0)
     before = [

@@ -45,7 +45,7 @@ class Bench:
 def _fold(claims: list[Claim]) -> list[Claim]:
     """Findings of one line and one model become the gravest of them, or the earliest."""
     kept: dict[object, Claim] = {}
-    for claim in sorted(claims, key=lambda claim: (_WEIGHT[claim.finding.severity], claim.evidence.time)):
+    for claim in sorted(claims, key=lambda claim: (_WEIGHT[claim.finding.severity], claim.time)):
         finding, site = claim.finding, claim.finding.site
         shares = finding.kind in _OF_ONE_LINE and site is not None and finding.severity is not Severity.NOTE
         first = kept.setdefault((finding.model, site.file, site.line) if shares and site else id(claim), claim)
@@ -61,7 +61,7 @@ def _fold(claims: list[Claim]) -> list[Claim]:
 
 
 def _order(claim: Claim) -> tuple[int, bool, int]:
-    return _WEIGHT[claim.finding.severity], claim.finding.kind == "crash", claim.evidence.time
+    return _WEIGHT[claim.finding.severity], claim.finding.kind == "crash", claim.time
 
 
 def judge(run: Run) -> Verdict:

@@ -163,12 +163,16 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
     if some("__enter__", "__exit__") and any(one.purpose == "weights" for one in collectives):
         return (Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:",
                        f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."),)  # fmt: skip
-    if any(one.purpose == "creation" for one in collectives):
+    if any(one.purpose == "creation" for one in collectives) or any(
+        frame.function == "Init.__init__" for lot in active for frame in scene.frames(lot.first.stack)
+    ):
         return (
             Advice(
                 "Under `zero.Init`, building a layer is a collective. Build the same models in the same order on every rank."
             ),
         )
+    if any(one.operation == "new_group" for one in collectives):
+        return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     if router := _router(scene, lots):
         leaf = Advice(f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
                       "give each child a gradient:", f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])")  # fmt: skip

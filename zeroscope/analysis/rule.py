@@ -72,6 +72,12 @@ class Claim:
     allowed: bool = False
     explains: frozenset[int] = frozenset()
     """Ranks whose failure the rule itself knows to follow from this."""
+    when: int | None = None
+    """When it became a fault, if that is later than its first event."""
+
+    @property
+    def time(self) -> int:
+        return self.evidence.time if self.when is None else self.when
 
 
 def is_allowed(event: Event) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from zeroscope.analysis.rule import Evidence
 from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.words import names_text, shape_text
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Cause, Event, Kind, Route, State, Use
 from zeroscope.trace.verdict import Moment, Place
 
@@ -50,6 +51,8 @@ def subject(names: Sequence[str], verb: str = "was") -> str:
 def seen(scene: Scene, event: Event) -> str:
     weight = scene.weight(event)
     spread = f"1/{weight.shards} on each rank" if weight.shards > 1 else "kept apart as one shard"
+    if weight.system is System.FSDP2:
+        return f"found the memory of the gathered weight freed; it is {shape_text(weight.shape)}, {spread}"
     return f"saw shape {shape_text(use_of(event).seen)}; the weight is {shape_text(weight.shape)}, {spread}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,7 @@ from zeroscope.trace.catalog import NO_MODULE, ModuleId
 class Adapters:
     def __init__(self, probe: Probe, watchdog: Watchdog, repairs: Path | None, checksums: bool) -> None:
         self._probe = probe
+        self.on_exception: list[Callable[[BaseException], None]] = []
         self._calls = Calls(probe)
         self._holders = Holders(probe)
         self._collectives = Collectives(probe)
@@ -51,13 +53,13 @@ class Adapters:
     def _join_dtensor(self, _: ModuleType) -> None:
         from zeroscope.capture.dtensor import DTensors
 
-        DTensors(self._probe, self._watch.witness)
+        self.on_exception.append(DTensors(self._probe, self._watch.witness, self._collectives).explain)
 
     def _join_fsdp2(self, library: ModuleType) -> None:
         if hasattr(library, "fully_shard"):
             from zeroscope.capture.fsdp2 import Fsdp2
 
-            Fsdp2(self._probe, self._holders)
+            Fsdp2(self._probe, self._holders, self._watch)
 
     def _join_deepspeed(self, _: ModuleType) -> None:
         from zeroscope.capture.zero.engine import Engines
@@ -68,6 +70,7 @@ class Adapters:
         def make(original: Function) -> Function:
             def compile_(*args: Any, **kwargs: Any) -> Any:
                 if not torch.compiler.is_compiling():
+                    self._probe.compiles = True
                     keep_out_of_compiler()
                 return original(*args, **kwargs)
 

@@ -5,6 +5,7 @@ The patches are on the process group's class, so they hold however `torch.distri
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -64,6 +65,7 @@ class Collectives:
         for method, (operation, argument) in _METHODS.items():
             wrap(dist.ProcessGroup, method, self._issuing(operation, argument), optional=True)
         wrap(dist.Work, "wait", self._waiting)
+        wrap(dist.distributed_c10d, "_new_process_group_helper", self._making_group)
         wrap(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, optional=True)
 
     def group(self, group: Any) -> GroupId:
@@ -157,6 +159,21 @@ class Collectives:
             return collective
 
         return make
+
+    def _making_group(self, original: Function) -> Function:
+        """A group's members meet to connect, and one that never comes blocks the rest."""
+        signature = inspect.signature(original)
+
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments
+            journal, ticket = self._probe.journal, None
+            ranks = tuple(given.get("global_ranks_in_group") or range(given.get("group_size", 0)))
+            if journal.rank in ranks and len(ranks) > 1 and given.get("backend") != "fake":
+                ticket = self.issue(journal.group(f"making {given.get('group_name')}", ranks), "new_group", [])
+            with self.blocked_on(ticket):
+                return original(*args, **kwargs)
+
+        return make_group
 
     def _receiving_from_any(self, original: Function) -> Function:
         def receive(*args: Any, **kwargs: Any) -> Any:

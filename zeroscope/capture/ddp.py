@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import sys
 import weakref
@@ -18,8 +17,9 @@ from zeroscope.capture.holders import Holder, Holders
 from zeroscope.capture.models import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.replicas import Digests
 from zeroscope.capture.weight import REPLICATED, WHOLE, Weight
-from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
+from zeroscope.trace.catalog import GroupId, StackId
 from zeroscope.trace.events import Bypass, Engine, Kind, Replica
 
 _SETTINGS = (
@@ -29,14 +29,6 @@ _SETTINGS = (
     "gradient_as_bucket_view",
     "bucket_bytes_cap",
 )
-_SAMPLE = 1 << 16
-
-
-def _digest(tensor: Any) -> str:
-    """Of an even sample of the values: replicas that drift do so nearly everywhere."""
-    flat = tensor.detach().reshape(-1)
-    sample = flat[:: max(len(flat) // _SAMPLE, 1)].contiguous().cpu().view(torch.uint8)
-    return hashlib.blake2b(sample.numpy().tobytes(), digest_size=8).hexdigest()
 
 
 class Replicas(Holder):
@@ -52,11 +44,7 @@ class Replicas(Holder):
         """The last backward that passed through it."""
         self._probe = holders.probe
         self._bypasses: set[StackId] = set()
-        ignored = wrapper.parameters_to_ignore
-        self._compared = [weight for weight in self.weights if not ignored.intersection(weight.names)]
-        self._last_step = 0
-        self._probe.after_step.append(self._after_step)
-        self._probe.at_end.append(lambda: self._tell_values(NO_STACK))
+        Digests(self._probe, group, self._compared)
 
     def begin_forward(self, stack: StackId) -> None:
         super().begin_forward(stack)
@@ -64,21 +52,13 @@ class Replicas(Holder):
             self._bypasses.add(stack)
             self._probe.journal.fact(Bypass(self._probe.models.node(self.model()).id), stack)
 
-    def _after_step(self) -> None:
-        step = self._probe.journal.step
-        if step & (step - 1) == 0:  # steps 1, 2, 4, 8 and so on, as reading values waits for the GPU
-            self._tell_values(self._probe.stacks.take())
-
-    def _tell_values(self, stack: StackId) -> None:
-        wrapper, journal = self.wrapper(), self._probe.journal
+    def _compared(self) -> list[Weight]:
+        wrapper = self.wrapper()
         # A communication hook, as for local SGD, or `Join` may let replicas differ on purpose.
-        if wrapper is None or wrapper._comm_hooks or wrapper._join_config.enable or journal.step == self._last_step:
-            return
-        self._last_step = journal.step
-        for weight in self._compared:
-            tensor = weight.tensor
-            if type(tensor) is torch.nn.Parameter and tensor.requires_grad and tensor.layout is torch.strided:
-                journal.fact(Replica(self.group, tuple(tensor.shape), journal.step, _digest(tensor)), stack, weight.id)
+        if wrapper is None or wrapper._comm_hooks or wrapper._join_config.enable:
+            return []
+        trained = [weight for weight in self.weights if weight.tensor is not None and weight.tensor.requires_grad]
+        return [weight for weight in trained if not wrapper.parameters_to_ignore.intersection(weight.names)]
 
 
 class Ddp:

@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dispatch import OpDispatcher
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils._pytree import tree_leaves
 
+from zeroscope.capture.collectives import Collectives
 from zeroscope.capture.models import children, slots
+from zeroscope.capture.operands import operands_of
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.replicas import Digests
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.witness import Touch, Witness
 from zeroscope.capture.weight import Layout, Weight
-from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, System
+from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
 from zeroscope.trace.events import Access, Cause, Engine, Guard, Plan, Route, State
 
 
@@ -56,17 +58,20 @@ DISTRIBUTED = Distributed()
 
 
 class DTensors:
-    def __init__(self, probe: Probe, witness: Witness) -> None:
+    def __init__(self, probe: Probe, witness: Witness, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self._cut: set[Weight] = set()
         self._probe = probe
         self._witness = witness
         probe.models.on_new_weight.append(self._adopt)
-        probe.patches.wrap(OpDispatcher, "_try_replicate_spec_for_scalar_tensor", self._mixing, optional=True)
+        probe.patches.wrap(DTensor, "__reduce_ex__", self._saving)
         probe.patches.when_imported("torch.distributed.tensor.parallel", self._watch_plans)
 
     def _adopt(self, weight: Weight) -> None:
         if isinstance(weight.tensor, DTensor):
             weight.layout = DISTRIBUTED
             if weight.describe().shards > 1:
+                self._cut.add(weight)
                 self._probe.change(weight, State.PARTITIONED, Cause.PARALLELIZE, self._probe.stacks.take())
 
     def _watch_plans(self, _: object) -> None:
@@ -94,6 +99,8 @@ class DTensors:
             if top not in told:
                 told.add(top)
                 probe.journal.fact(Engine("tensor parallel", models.node(top).id), stack)
+                if device_mesh is not None and device_mesh.ndim == 1:
+                    self._compare_whole_weights(top, device_mesh)
             entries = list(parallelize_plan) if isinstance(parallelize_plan, dict) else [""]
             matched = tuple(entry for entry in entries if not entry or _matches(module, entry.split(".")))
             probe.journal.fact(Plan(number, matched, tuple(entry for entry in entries if entry not in matched)), stack)
@@ -101,37 +108,65 @@ class DTensors:
 
         return parallelize
 
-    def _mixing(self, original: Function) -> Function:
-        """DTensor's dispatcher comes here with each plain operand, and raises unless it is a scalar."""
+    def _compare_whole_weights(self, top: Any, mesh: Any) -> None:
+        """Each rank of a tensor-parallel group computes with its own copy of what the plans leave whole."""
+        model, group = weakref.ref(top), self._collectives.group(mesh.get_group())
 
-        def replicate(dispatcher: Any, operator: Any, plain: Any, *args: Any) -> Any:
-            if plain.numel() != 1 and not dispatcher._allow_implicit_replication and not self._probe.local.looking:
-                frame = sys._getframe(1)
-                operands = tree_leaves([frame.f_locals.get("args", ()), frame.f_locals.get("kwargs", {})])
+        def weights() -> list[Weight]:
+            found = [self._probe.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
+            return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
+
+        Digests(self._probe, group, weights)
+
+    def _saving(self, original: Function) -> Function:
+        def reduce(tensor: Any, protocol: int) -> Any:
+            if not self._probe.local.looking:
                 with self._probe.looking():
-                    weights = self._behind([one for one in operands if isinstance(one, DTensor)], plain)
-                for weight, tensor in weights.items():
-                    touch = Touch(tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
-                    name, stack = str(operator).removeprefix("aten.").partition(".")[0], self._probe.stacks.take(frame)
-                    self._witness.tell(touch, Access.MIX, name, stack, NO_STACK, operands=(tuple(plain.shape),))
-            return original(dispatcher, operator, plain, *args)
+                    weight = self._by_memory().get(storage_of(tensor._local_tensor))
+                if weight is not None and weight.state is not State.GATHERED:
+                    self._tell(weight, tensor._local_tensor, Access.SAVE, self._probe.stacks.take(sys._getframe(1)))
+            return original(tensor, protocol)
 
-        return replicate
+        return reduce
 
-    def _behind(self, operands: list[Any], plain: Any) -> dict[Weight, Any]:
-        """The weights that some DTensors are, or are views or close results of; else the plain weight."""
-        weights = self._probe.models.all_weights()
-        sharded = [weight for weight in weights if isinstance(weight.tensor, DTensor)]
-        by_memory = {storage_of(weight.tensor._local_tensor): weight for weight in sharded}
-        found = {}
-        for operand in operands:
-            weight = by_memory.get(storage_of(operand._local_tensor)) or self._nearest_leaf(operand)
-            if weight is not None:
-                found[weight] = operand
-        whole = [
-            weight for weight in weights if weight not in sharded and storage_of(weight.tensor) == storage_of(plain)
-        ]
-        return {whole[0]: plain} if whole else found
+    def explain(self, exception: BaseException) -> None:
+        """Name the weight in an operator that met both kinds of tensor.
+
+        DTensor refuses such an operator in C++, always, and before any hook of ours could see its operands.
+        """
+        if "DTensor" not in str(exception) or exception.__traceback__ is None:
+            return
+        entries = [exception.__traceback__]
+        while entries[-1].tb_next is not None:
+            entries.append(entries[-1].tb_next)
+        for entry in reversed(entries[-6:]):
+            tensors = [value for value in tree_leaves(list(operands_of(entry))) if torch.is_tensor(value)]
+            plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+            weights = self._behind([tensor for tensor in tensors if isinstance(tensor, DTensor)], plain)
+            for weight, tensor in weights.items():
+                self._tell(weight, tensor, Access.MIX, self._probe.stacks.of_traceback(entries[0]))
+            if weights:
+                return
+
+    def _tell(self, weight: Weight, tensor: Any, access: Access, stack: StackId) -> None:
+        touch = Touch(tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
+        self._witness.tell(touch, access, access.value, stack, NO_STACK)
+
+    def _by_memory(self) -> dict[int, Weight]:
+        weights = [weight for weight in self._probe.models.all_weights() if isinstance(weight.tensor, DTensor)]
+        return {storage_of(weight.tensor._local_tensor): weight for weight in weights}
+
+    def _behind(self, distributed: list[Any], plain: list[Any]) -> dict[Weight, Any]:
+        """The weights that the DTensors are or view; else the plain weights; else those the DTensors came from."""
+        by_memory, known = self._by_memory(), self._probe.models.weights
+        for pairs in (
+            [(by_memory.get(storage_of(tensor._local_tensor)), tensor) for tensor in distributed],
+            [(known.get(tensor), tensor) for tensor in plain if distributed],
+            [(self._nearest_leaf(tensor), tensor) for tensor in distributed],
+        ):
+            if found := {weight: tensor for weight, tensor in pairs if weight is not None}:
+                return found
+        return {}
 
     def _nearest_leaf(self, tensor: Any) -> Weight | None:
         nodes = [tensor.grad_fn]

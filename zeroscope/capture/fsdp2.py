@@ -12,29 +12,37 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
-from zeroscope.capture.dtensor import Distributed
+from zeroscope.capture.dtensor import DISTRIBUTED, Distributed
 from zeroscope.capture.holders import Holders
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.models import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.watch import Watch
 from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import NO_MODULE, StackId, System
-from zeroscope.trace.events import Call, Cause, Engine, Guard, Kind, State, Unsharded
+from zeroscope.trace.events import Call, Cause, Engine, Fate, Guard, Kind, State, Unsharded, WriteFate
 
 
 class FullySharded(Distributed):
     system = System.FSDP2
 
+    def __init__(self, gathered_shards: int) -> None:
+        self._gathered_shards = gathered_shards
+
+    def traits(self, tensor: Any) -> dict[str, Any]:
+        return {**super().traits(tensor), "gathered_shards": self._gathered_shards}
+
     def guard(self, weight: Weight) -> Guard:
         return Guard.HOOK if weight.state is State.GATHERED else Guard.NONE
 
-
-FULLY_SHARDED = FullySharded()
+    def needs_tripwire(self, weight: Weight) -> bool:
+        return weight.state is State.GATHERED
 
 
 class Fsdp2:
-    def __init__(self, probe: Probe, holders: Holders) -> None:
+    def __init__(self, probe: Probe, holders: Holders, watch: Watch) -> None:
+        self._watch = watch
         self._probe = probe
         self._holders = holders
         self._weights: IdentityTable[Weight] = IdentityTable()
@@ -76,7 +84,7 @@ class Fsdp2:
             with probe.because(Cause.FULLY_SHARD):
                 self._holders.retire(tensor, info.module, info.param_name)
                 result = original(managed, tensor, *args, **kwargs)
-            weight.layout = FULLY_SHARDED
+            weight.layout = FullySharded(DISTRIBUTED.traits(tensor).get("shards", 1))
             weight.bind(managed.sharded_param)
             self._weights.put(managed, weight)
             models.touch(info.module)
@@ -104,7 +112,7 @@ class Fsdp2:
             result = original(state)
             if first and self._checked.get(top := models.top(state._modules[0])) is None:
                 self._checked.put(top, True)
-                stack = self._states.get(state) or probe.stacks.take()
+                stack = self._states.by_id.get(id(state), probe.stacks.take())
                 policy = state._mp_policy
                 config = {name: str(getattr(policy, name)) for name in ("param_dtype", "reduce_dtype")}
                 probe.journal.fact(Engine("FSDP2", models.number(top), config=json.dumps(config)), stack)
@@ -140,6 +148,11 @@ class Fsdp2:
                 return
             if state is State.GATHERED and probe.models.weights.get(whole := managed._unsharded_param) is None:
                 probe.models.weights.put(whole, weight)
+                if type(whole) is torch.nn.Parameter and not probe.compiles:
+                    self._watch.wardrobe.dress(whole)
+            elif state is State.PARTITIONED and weight.written:
+                weight.written = weight.unread = False
+                probe.journal.fact(WriteFate(Fate.DROPPED, probe.local.cause), self._stack(), weight.id)
             original(managed)
             if weight.state is not state:
                 cause = weight.gathered_by if weight.state is State.IN_FLIGHT else probe.local.cause

@@ -16,8 +16,9 @@ from zeroscope.capture.models import children, own_parameters, slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.stacks import Mark
-from zeroscope.trace.catalog import StackId
-from zeroscope.trace.events import Cause, Replacement
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId, System
+from zeroscope.trace.events import Cause, Replacement, Unsharded
 
 
 class _Retirement(NamedTuple):
@@ -44,10 +45,13 @@ class Holders:
         self._retired: IdentityTable[_Retirement] = IdentityTable()
         self._optimizers: weakref.WeakKeyDictionary[Any, tuple[int, Mark]] = weakref.WeakKeyDictionary()
         self._checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._strays: list[tuple[Weight, ModuleId, Mark]] = []
         patches = probe.patches
         patches.later(modules.register_module_parameter_registration_hook(self._parameter_set).remove)
         patches.later(modules.register_module_module_registration_hook(self._module_set).remove)
         patches.later(optimizers.register_optimizer_step_pre_hook(self._check_optimizer).remove)
+        probe.models.on_new_weight.append(self._note_stray)
+        probe.after_step.append(self._tell_strays)
         patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)
         patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
 
@@ -138,6 +142,23 @@ class Holders:
                     probe.stacks.resolve(built_at), gone.by, tensor.grad is not None, gone.time in self.allowed_edits,
                 )  # fmt: skip
                 probe.journal.fact(fact, probe.stacks.resolve(gone.mark), probe.models.weight(new).id)
+
+    def _note_stray(self, weight: Weight) -> None:
+        """A weight that is first met while another model runs, as one in a plain list of layers is."""
+        if self.probe.local.module != NO_MODULE:
+            self._strays.append((weight, self.probe.local.module, self.probe.stacks.mark()))
+
+    def _tell_strays(self) -> None:
+        probe, strays, self._strays = self.probe, self._strays, []
+        if not strays:
+            return
+        stepped = {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
+        sharded = {weight.model for weight in probe.models.all_weights() if weight.layout.system is not System.PLAIN}
+        for weight, caller, mark in strays:
+            tensor = weight.tensor
+            unowned = weight.model not in sharded and probe.journal.catalog.modules[caller].model in sharded
+            if unowned and tensor is not None and tensor.grad is not None and id(tensor) not in stepped:
+                probe.journal.fact(Unsharded((weight.id,), "outside the model"), probe.stacks.resolve(mark))
 
     def _swapping(self, original: Function) -> Function:
         """`swap_tensors` refuses a tensor that has a weak reference."""

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+from msgspec import structs
+
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.journal import Journal
 from zeroscope.capture.stacks import Mark, is_users
@@ -49,6 +51,12 @@ def slots(module: Any) -> Iterator[tuple[str, Any, str, Any]]:
             yield f"{path}.{name}".lstrip("."), owner, name, tensor
 
 
+def _class_name(module: Any) -> str:
+    """`fully_shard` gives a module a class of its own making."""
+    kind = type(module)
+    return kind.__name__.removeprefix("FSDP") if kind.__module__.startswith("torch.distributed.fsdp") else kind.__name__
+
+
 def _is_wrapper(module: Any) -> bool:
     return any(base.__name__ in _WRAPPERS for base in type(module).__mro__)
 
@@ -75,7 +83,7 @@ class Root:
     def __init__(self, number: ModelId, module: Any) -> None:
         self.id = number
         self.module = weakref.ref(module)
-        self.class_name = type(module).__name__
+        self.class_name = _class_name(module)
         self.sharded_as: int | None = None
         self.variable = ""
         self.key = ""
@@ -88,6 +96,7 @@ class Models:
         self.weights: IdentityTable[Weight] = IdentityTable()
         self.changed: dict[int, weakref.ref[Any]] = {}
         self.on_new_weight: list[Callable[[Weight], None]] = []
+        self._every: list[Weight] = []
         self._roots: list[Root] = []
         self._order = count()
         self._shards: dict[int, Shard] = {}
@@ -116,6 +125,7 @@ class Models:
             with self._journal.lock:
                 weight = Weight(ParameterId(len(self._journal.catalog.parameters)), self.weights, tensor)
                 self._journal.define(Definition(id=weight.id, parameter=weight.describe()))
+                self._every.append(weight)
             self._journal.emit(Kind.STATE, weight.id, Change(State.GATHERED, Cause.CREATED))
             for callback in self.on_new_weight:
                 callback(weight)
@@ -203,7 +213,7 @@ class Models:
             self._roots.remove(node.root)
         node.parent, node.root, node.surveyed = weakref.ref(parent), root, True
         members.add(id(module))
-        self._define_module(node, Module(root.id, path, type(module).__name__, self.node(parent).id))
+        self._define_module(node, Module(root.id, path, _class_name(module), self.node(parent).id))
         return True
 
     def _define_module(self, node: Node, record: Module) -> None:
@@ -230,22 +240,23 @@ class Models:
             if self._journal.catalog.models[root.id].label != label:
                 self._journal.define(Definition(id=root.id, model=Model(label)))
         keys = {root.id: root.key for root in ordered}
-        for weight in self.all_weights():
+        for weight in self._every:
             if weight.model in keys and weight.names:
                 earlier = self._namesakes[weight.model, weight.names[0]].index(weight.id)
                 weight.key = f"{keys[weight.model]}:{weight.names[0]}{'+' * earlier}"
             self._define_weight(weight)
 
     def _define_weight(self, weight: Weight) -> None:
-        record, shard = weight.describe(), weight.shard()
-        if self._journal.catalog.parameters[weight.id] != record:
+        known, alive = self._journal.catalog.parameters[weight.id], weight.tensor is not None
+        record = weight.describe() if alive else structs.replace(known, key=weight.key)
+        if known != record:
             self._journal.define(Definition(id=weight.id, parameter=record))
-        if self._shards.get(weight.id) != shard:
+        if alive and self._shards.get(weight.id) != (shard := weight.shard()):
             self._shards[weight.id] = shard
             self._journal.define(Definition(shard=shard))
 
     def all_weights(self) -> list[Weight]:
-        return [weight for weight in dict.fromkeys(list(self.weights.by_id.values())) if weight.tensor is not None]
+        return [weight for weight in self._every if weight.tensor is not None]
 
 
 def _variable(model: Any) -> str:

@@ -88,7 +88,8 @@ class Patches:
         self._undo.append(undo)
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        if name in sys.modules:
+        # A module that is awaited and in `sys.modules` is in the middle of its import.
+        if name in sys.modules and not (self._finder is not None and name in self._finder.waiting):
             callback(sys.modules[name])
             return
         if self._finder is None:

@@ -26,6 +26,8 @@ class Probe:
         self.models = Models(journal)
         self.patches = Patches()
         self.phase = Phase.SETUP
+        self.compiles = False
+        """The program has called `torch.compile`."""
         self.backward_stack = NO_STACK
         self.after_backward: list[Callable[[], None]] = []
         """Called once, when the running backward returns."""

@@ -115,6 +115,9 @@ class Capture:
                 message = str(exception)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
         except Exception:
             message = "(its message could not be made)"
+        for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
+            with self.looking():
+                explain(exception)
         name = type(exception).__name__
         # On the CPU, torch's allocator has no exception class of its own.
         memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message

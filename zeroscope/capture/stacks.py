@@ -25,6 +25,7 @@ _LIBRARIES = tuple(
 _LONGEST_SOURCE = 1_000_000
 _LONGEST_LINE = 2_000
 _DEEPEST = 300
+_CALL_PLUMBING = ("Module._wrapped_call_impl", "Module._call_impl", "Module._call_impl.<locals>.inner")
 
 Mark = tuple[Any, ...]
 """A stack not yet written down: its parent's id, then code and offset in turn, innermost first."""
@@ -126,7 +127,7 @@ class Stacks:
             if key not in self._frames:
                 self._codes[id(code)] = code
                 self._frames[key] = None
-                if not is_ours(code.co_filename):
+                if not is_ours(code.co_filename) and code.co_qualname not in _CALL_PLUMBING:
                     self._journal.define(Definition(frame=self._describe(code, offset)))
                     self._frames[key] = FrameId(len(self._journal.catalog.frames) - 1)
             if (number := self._frames[key]) is not None:

@@ -111,6 +111,8 @@ class Parameter(Record, frozen=True):
     """`cpu` or `nvme` when the shard is kept off the compute device."""
     placement: str = ""
     """A DTensor's layout, such as `tp: Shard(0)`."""
+    gathered_shards: int = 1
+    """The pieces that tensor parallelism still cuts it into when FSDP2 has gathered it."""
 
     @property
     def name(self) -> str:

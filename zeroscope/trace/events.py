@@ -189,6 +189,8 @@ class Use(Detail, frozen=True):
     """For `BACKWARD`: the class of a module's output that hid its tensors from the hooks."""
     allowed: bool = False
     repaired: bool = False
+    interrupted: bool = False
+    """A `GatheredParameters` block is open, and something inside it released the weight."""
 
 
 class GatherContext(Detail, frozen=True):
@@ -198,6 +200,8 @@ class GatherContext(Detail, frozen=True):
     entering: bool
     modifier_rank: int | None = None
     """As a rank of the whole run."""
+    raised: bool = False
+    """An exception ends it."""
 
 
 class Fate(StrEnum):
@@ -251,8 +255,7 @@ class Unsharded(Detail, frozen=True):
 
     parameters: tuple[ParameterId, ...]
     reason: str
-    """`never released`, `outside every unit`, `no engine` or `setting`."""
-    setting: str = ""
+    """`never released`, `outside every unit` or `outside the model`."""
 
 
 class Replica(Detail, frozen=True):

@@ -17,7 +17,7 @@ from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
 from zeroscope.analysis.standing import Standing, standings
 from zeroscope.analysis.words import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import Frame, innermost_user_frame
-from zeroscope.trace.events import Cause, Change, Collective, Event, Kind, State, Unrepaired
+from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Advice, Finding, Moment, Place, Severity, Side
 
@@ -63,7 +63,9 @@ class Crash(Rule):
         peers = [rank for rank in failed if rank not in roots and self._lost_a_peer(run, rank)]
         for ranks in alike.values():
             yield self._failure(run, where, ranks, peers)
-        if not roots and not explained and run.about.ending in (Ending.TIMEOUT, Ending.HANG, Ending.DEADLOCK):
+        stopped = any(rank.exit is not None and rank.exit.signal == "SIGSTOP" for rank in run.ranks)
+        hung = run.about.ending in (Ending.TIMEOUT, Ending.HANG, Ending.DEADLOCK)
+        if stopped or (hung and not roots and not explained):
             yield self._hang(run, where)
 
     def _interrupted(self, run: Run, rank: int) -> bool:
@@ -149,10 +151,12 @@ class Crash(Rule):
         )
         option = "`--timeout`" if run.about.ending is Ending.TIMEOUT else "`--hang-after`"
         ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else f"by {option}"
-        state = "stopped" if stopped else "still at work" if busy or not alive else "waiting"
+        title = (
+            f"the run was ended {ended}, with {ranks_text(ranks)} {'still at work' if busy or not alive else 'waiting'}"
+        )
         events = [where[rank].stall or where[rank].last for rank in ranks if rank in where]
         return self._make(
-            ranks, events, f"the run was ended {ended}, with {ranks_text(ranks)} {state}",
+            ranks, events, f"{ranks_text(ranks)} was stopped by a signal" if stopped else title,
             scene.frames(events[0].stack) if events and events[0] else (), [], label="it stood here",
             why="no deadlock was proven: given time, the run may have gone on" if busy and not stopped else "",
             sides=sides if len(sides) > 1 else (),
@@ -182,14 +186,27 @@ class Crash(Rule):
         if last is None:
             return
         rank = run.rank(last.rank)
-        chosen = rank.positions(Kind.ENTER, Kind.COLLECTIVE, Kind.STATE, Kind.USE)[-3:]
-        for event in run.events(rank, chosen):
-            yield Place("last events", tell(run, event), self.scene.site(event.stack), Moment(*event[:2]))
+        chosen = rank.positions(Kind.ENTER, Kind.COLLECTIVE, Kind.USE)
+        chosen = chosen[chosen < self._before_unwinding(run, last.rank)][-2:]
+        for label, event in zip(("last event", "before that"), run.events(rank, chosen[::-1]), strict=False):
+            yield Place(label, tell(run, event), self.scene.site(event.stack), Moment(*event[:2]))
+
+    def _before_unwinding(self, run: Run, number: int) -> int:
+        """On its way out, an exception ends each `GatheredParameters` block, which releases the evidence."""
+        rank = run.rank(number)
+        end = len(rank.rows)
+        for event in run.events(rank, rank.positions(Kind.FACT, Kind.ENTER)[:-200:-1]):
+            if isinstance(event.detail, GatherContext) and event.detail.raised:
+                end = event.position
+            elif isinstance(event.detail, (GatherContext, Call)):
+                break
+        return end
 
     def _gathered(self, run: Run, number: int) -> dict[int, Cause]:
         """The sharded weights that are not partitioned at a rank's end, largest first, with what gathered each."""
         rank, weights = run.rank(number), run.catalog.parameters
-        rows = rank.rows[rank.positions(Kind.STATE)][::-1]
+        changed = rank.positions(Kind.STATE)
+        rows = rank.rows[changed[changed < self._before_unwinding(run, number)]][::-1]
         subjects, index = np.unique(rows["subject"], return_index=True)
         changes = zip(subjects.tolist(), (run.catalog.details[detail] for detail in rows["detail"][index]), strict=True)
         resident = {

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from zeroscope.analysis import story
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
 from zeroscope.analysis.words import shape_text
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
@@ -41,6 +44,33 @@ class EmptySave(Rule):
             return use.access is not Access.SAVE and scene.passes_through(use.origin_stack, "deepcopy")
         return any(
             word in scene.innermost(use.origin_stack).text for word in ("clone", "copier(", "copy", "Parameter(")
+        )
+
+    def claims(self) -> Iterator[Claim]:
+        for evidence in self.tally.values():
+            if self.scene.weight(evidence.first).system is System.ZERO3:
+                yield self.claim(evidence)
+            elif story.on_some_ranks(self.scene, evidence):  # when each rank saves its own shard, nothing is lost
+                yield self._of_shards(evidence)
+
+    def _of_shards(self, evidence: Evidence) -> Claim:
+        event, weight = evidence.first, self.scene.weight(evidence.first)
+        code = (
+            "options = StateDictOptions(full_state_dict=True)\nweights = get_model_state_dict(model, options=options)"
+        )
+        return self.make(
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence))} saved as one rank's shard only",
+            label=f"saved shape {shape_text(story.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
+            why="a DTensor holds only this rank's part, and the other ranks saved nothing",
+            advice=(
+                Advice(
+                    "Take the whole weights on every rank with `torch.distributed.checkpoint.state_dict`, "
+                    "then save them on one:",
+                    code,
+                ),
+            ),
         )
 
     def claim(self, evidence: Evidence) -> Claim:

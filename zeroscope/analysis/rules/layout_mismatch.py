@@ -15,7 +15,8 @@ from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Plan, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
-_BY_HAND = re.compile(r"parallel|shard|slice|column|\brow|^row|tp", re.I)
+_SLICING_CLASS = re.compile(r"Parallel|Shard|Slice|Column|Row|TP")
+_SLICING_CODE = re.compile(r"(//|chunk\(|split\()[^\n]{0,40}(world|tp_|ranks)|\)\[\w*rank\]")
 
 
 class LayoutMismatch(Rule):
@@ -98,17 +99,19 @@ class LayoutMismatch(Rule):
             yield claim
 
     def _is_about_sharding(self, fault: Misfit) -> bool:
-        """Layers that slice their own weights are plain to capture, and are known by their classes' names."""
-        layers = [*fault.producers, *([fault.consumer] if fault.consumer else [])]
-        classes = [self.scene.catalog.modules[layer.event.subject].class_name for layer in layers]
-        return any(layer.sharded for layer in layers) or any(map(_BY_HAND.search, classes))
+        """Layers that slice their own weights look plain to capture. Their names or the source give them away."""
+        catalog, layers = self.scene.catalog, [*fault.producers, *([fault.consumer] if fault.consumer else [])]
+        if any(
+            layer.sharded or _SLICING_CLASS.search(catalog.modules[layer.event.subject].class_name) for layer in layers
+        ):
+            return True
+        plain = all(catalog.parameters[layer.weight].system is System.PLAIN for layer in layers)
+        return plain and any(map(_SLICING_CODE.search, catalog.sources.values()))
 
     def _describe(self, layer: Layer) -> str:
         weight = self.scene.catalog.parameters[layer.weight]
         if not layer.sharded:
-            return (
-                f"{weight.name} is {shape_text(weight.shape)}{'' if weight.shards > 1 else ' on this rank'}, in no plan"
-            )
+            return f"{weight.name} is {shape_text(weight.shape)}{', in no plan' if self._plans else ' on this rank'}"
         return (
             f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} on this rank ({weight.placement})"
         )

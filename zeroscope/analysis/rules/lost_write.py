@@ -11,6 +11,7 @@ from zeroscope.analysis.rules.unguarded_read import why_no_hook
 from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.words import names_text, ranks_text
 from zeroscope.analysis.writes import Loss, Lost, Writes
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Cause, Event, Guard, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
@@ -160,7 +161,12 @@ class LostWrite(Rule):
 
     def _dropped(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
         guard, advice = story.use_of(lost.evidence.first).guard, self._keeping(lost)
-        if guard is Guard.CONTEXT:
+        if self.scene.weight(lost.evidence.first).system is System.FSDP2:
+            why = "FSDP2 gathers a unit for reading: resharding stores nothing"
+            advice = Advice(
+                "Write after the step, when the weight is its sharded DTensor again, or keep such state in a buffer."
+            )
+        elif guard is Guard.CONTEXT:
             why = "a `GatheredParameters` block with no `modifier_rank` is for reading: its end stores nothing"
             site = self.scene.site(lost.context.stack) if lost.context else None
             head = site.text.strip() if site else ""

@@ -46,6 +46,10 @@ class NoEngine(Rule):
             why = "the model was called before `deepspeed.initialize` put hooks on it"
             advice = [Advice("Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
                              f"with {story.GATHER}(model.parameters()):\n    ...")]  # fmt: skip
+        elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in scene.frames(event.stack)):
+            why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
+            advice = [Advice("Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
+                             "or `nn.ModuleDict` if it is one of many.")]  # fmt: skip
         elif late is not None:
             why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
             advice = [

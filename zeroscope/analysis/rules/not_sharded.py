@@ -18,8 +18,13 @@ _REASONS = {
         "nothing ends this gather, so every rank keeps the whole of it",
         f"Gather in a `with {story.GATHER}(...)` block, which releases at its end.",
     ),
+    "outside the model": (
+        "used in forward without being part of the model", Severity.WARNING,
+        "a module in a plain list or dict is not among its parent's modules, so it is neither sharded nor trained",
+        "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
+    ),
     "outside every unit": (
-        "left outside every FSDP2 unit", Severity.ERROR,
+        "left outside every FSDP2 unit", Severity.WARNING,
         "FSDP2 neither shards such a weight nor averages its gradient, so each rank trains its own",
         "Call `fully_shard` on the whole model as well, after its parts.",
     ),

@@ -119,12 +119,12 @@ class RankDivergence(Rule):
             for lot in lots
         )  # fmt: skip
         issued = [lot.collective for lot in lots if lot.doing == "issues" and lot.collective is not None]
-        who = ranks_text(lead.events)
+        who, rest = ranks_text(lead.events), ranks_text(lots[1].events) if len(lots) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
             title = f"`--keep-going` stopped: only {who} stood at this use"
             why = "a repair is a gather, which every rank must enter at the same use"
         elif len(issued) == len(lots) and len(set(map(outline, issued))) == 1:
-            title = f"{who} {'reduced' if issued[0].purpose == 'gradients' else 'gathered'} other weights than the rest"
+            title = f"{who} {'reduced' if issued[0].purpose == 'gradients' else 'gathered'} other weights than {rest}"
             why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
         elif len(issued) > 1:
             title = f"{who} and {ranks_text(lots[1].events)} issued different collectives"
@@ -144,6 +144,7 @@ class RankDivergence(Rule):
             places=tuple(places), advice=parting.advise(scene, lots), count=1, step=lead.first.step,
             **({"model": run.catalog.models[scene.model_of(module)].label} if module >= 0 and not evidence.weights else {}),
         )  # fmt: skip
+        claim.when = max(event.time for event in evidence.firsts.values())
         claim.explains = frozenset(rank for rank in standings(run) if self._follows(run, rank, evidence))
         return claim
 

@@ -40,7 +40,7 @@ class ReleasedBeforeBackward(Rule):
         use, weight = story.use_of(event), scene.weight(event)
         module = f"`{scene.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
         if use.opaque:
-            why = f"{module} returns a `{use.opaque}`, and DeepSpeed cannot hook the tensors inside such an object"
+            why = f"{module} returns a `{use.opaque}`, and no hook can be put on the tensors inside such an object"
             advice = f"Make `{use.opaque}` a `NamedTuple`, or return a tuple, list or dict of tensors."
         elif use.module < 0 and use.access is Access.BACKWARD:
             ended = "block that gathered it" if use.gathered_by is Cause.CONTEXT else "gather"

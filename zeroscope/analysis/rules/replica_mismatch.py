@@ -8,6 +8,7 @@ from zeroscope.analysis import story
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule, Tally
 from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Bypass, Collective, Event, Kind, Replica
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
@@ -106,7 +107,14 @@ class ReplicaMismatch(Rule):
                 Moment(*event[:2]),
             )
         ]
-        if bypass is not None:
+        plan = next((one for one, engine in scene.engines if engine.name == "tensor parallel"), None)
+        if plan is not None and scene.weight(event).system is not System.REPLICATED:
+            stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
+            why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
+            advice = Advice(
+                "Give all ranks of a tensor-parallel group the same seed, before the model is built, and the same data."
+            )
+        elif bypass is not None:
             stack, label = bypass.stack, "this call goes around the DDP wrapper"
             why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
             advice = Advice(
@@ -125,7 +133,7 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Use the same learning rate and clipping on every rank, and make each change of weights on all."
             )
-        if (engine := scene.engine_of(model)) is not None:
+        if (engine := scene.engine_of(model)) is not None and engine[1].name == "DDP":
             places.append(Place("wrapped", "in DDP", scene.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(

@@ -39,6 +39,8 @@ def why_no_hook(scene: Scene, event: Event) -> str:
             f"`{running}` was called outside the engine's forward. Its hooks gather its own weights only, "
             f"and this one belongs to {owner}"
         )
+    if use.interrupted:
+        return "a forward or a step inside the `GatheredParameters` block released it, though the block had not ended"
     if use.phase is Phase.OPTIMIZER:
         return "the optimizer step works on shards, with every weight released"
     if use.released_by is Cause.CONTEXT:
@@ -57,6 +59,13 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
         return (Advice("Take `.data`, `.detach()` or `state_dict()` inside the gather, not before it."),)
     if calls_forward_directly(scene, event):
         return (Advice("Call the module itself, so that its hooks run:", line.replace(".forward(", "(")),)
+    if use.interrupted:
+        return (
+            Advice(
+                "Call the model outside the gather, and enter the gather anew for this use:",
+                story.gathered(scene, evidence),
+            ),
+        )
     if weight.system is System.FSDP2:
         return (
             Advice(

@@ -9,14 +9,17 @@ import torch
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.stacks import Mark
+from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.uses.disguise import unreported
 from zeroscope.capture.uses.witness import Touch, Witness
 from zeroscope.capture.weight import Weight
-from zeroscope.trace.catalog import ModuleId
-from zeroscope.trace.events import Access, Guard, Route, State
+from zeroscope.trace.catalog import ModuleId, System
+from zeroscope.trace.events import Access, Guard, State
 
 
 def _saves(node: Any, tensor: Any, first: int) -> bool:
-    """Whether a node, or one before it that the same operator made, saved the tensor itself."""
+    """Whether a node, or one before it that the same operator made, saved the tensor's present memory."""
     pending, seen = [node], set()
     while pending:
         node = pending.pop()
@@ -26,7 +29,8 @@ def _saves(node: Any, tensor: Any, first: int) -> bool:
         for name in dir(node):
             saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
             # `.data` does not unpack, which under activation checkpointing would run the forward again.
-            if any(getattr(one, "data", None) is tensor for one in (saved if isinstance(saved, tuple) else (saved,))):
+            values = [getattr(one, "data", None) for one in (saved if isinstance(saved, tuple) else (saved,))]
+            if any(torch.is_tensor(value) and storage_of(value) == storage_of(tensor) for value in values):
                 return True
         pending += [earlier for earlier, _ in node.next_functions]
     return False
@@ -40,7 +44,7 @@ class Tripwires:
         self._witness = witness
         self._repair = repair
 
-    def lay(self, result: Any, weights: list[Weight], operator: str, frame: Any, first: int) -> None:
+    def lay(self, result: Any, touches: list[Touch], operator: str, frame: Any, first: int) -> None:
         if type(result) is tuple and result:
             result = result[0]
         node = getattr(result, "grad_fn", None)
@@ -49,20 +53,31 @@ class Tripwires:
         mark, module, is_allowed = self._probe.stacks.mark(frame), self._probe.local.module, allowed.get()
 
         def before_node(_: Any) -> None:
-            for weight in weights:
-                if weight.state is not State.GATHERED and _saves(
-                    torch._C._current_autograd_node(), weight.tensor, first
-                ):
-                    probe = self._probe
-                    touch = Touch(weight.tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
-                    self._witness.tell(
-                        touch, Access.BACKWARD, operator, probe.stacks.resolve(mark), probe.backward_stack,
-                        opaque=self._opaque(module), allowed=is_allowed, repaired=self._repair is not None,
-                    )  # fmt: skip
-                    if self._repair is not None:
-                        self._repair(weight, operator)
+            for touch in touches:
+                if touch.weight.state is not State.GATHERED:
+                    self._trip(touch, operator, first, mark, module, is_allowed)
 
         node.register_prehook(before_node)
+
+    def _trip(self, touch: Touch, operator: str, first: int, mark: Mark, module: ModuleId, is_allowed: bool) -> None:
+        probe, weight = self._probe, touch.weight
+        with unreported():
+            if not _saves(torch._C._current_autograd_node(), touch.tensor, first):
+                return
+        repair = self._repair if weight.layout.system is System.ZERO3 else None
+        self._witness.tell(
+            touch._replace(state=weight.state, guard=Guard.NONE),
+            Access.BACKWARD,
+            operator,
+            probe.stacks.resolve(mark),
+            probe.backward_stack,
+            opaque=self._opaque(module),
+            allowed=is_allowed,
+            repaired=repair is not None,
+            module=module,
+        )
+        if repair is not None:
+            repair(weight, operator)
 
     def _opaque(self, module: ModuleId) -> str:
         nodes = list(self._probe.models.nodes.by_id.values())

@@ -10,7 +10,7 @@ from typing import Any
 class Origin(Enum):
     PROGRAM = auto()
     RUNTIME = auto()
-    """The ZeRO runtime, which partitions and gathers."""
+    """The runtime of ZeRO or FSDP2, which partitions and gathers."""
     LINEAR = auto()
     """DeepSpeed's stand-in for `F.linear`. It computes, on behalf of its caller."""
     DISPATCH = auto()
@@ -24,7 +24,7 @@ _ORIGINS = (
     (("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py"), Origin.DISPATCH),
     (("/deepspeed/runtime/zero/linear.py",), Origin.LINEAR),
     (("/deepspeed/runtime/", "/deepspeed/utils/", "/deepspeed/accelerator/", "/deepspeed/compile/"), Origin.RUNTIME),
-    (("/deepspeed/profiling/", "/zeroscope/capture/zero/"), Origin.RUNTIME),
+    (("/deepspeed/profiling/", "/zeroscope/capture/zero/", "/torch/distributed/fsdp/"), Origin.RUNTIME),
     (("-packages/torch/", "/deepspeed/comm/", "/copy.py", "/zeroscope/capture/collectives.py"), Origin.CARRIER),
     (("/safetensors/torch.py",), Origin.SAFETENSORS),
 )

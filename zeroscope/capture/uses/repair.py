@@ -18,6 +18,7 @@ from zeroscope.capture.uses.disguise import bare
 from zeroscope.capture.uses.operators import Role
 from zeroscope.capture.uses.witness import Touch
 from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Access, Cause, Collective, Kind, State, Unrepaired
 
 Noted = list[tuple[Touch, Access, Role]]
@@ -37,7 +38,7 @@ class Repair:
         self._rounds: dict[tuple[int, ...], int] = {}
 
     def is_due(self, noted: Noted, frame: Any) -> bool:
-        accesses = {access for touch, access, _ in noted if touch.empty}
+        accesses = {access for touch, access, _ in noted if touch.empty and touch.weight.layout.system is System.ZERO3}
         if accesses != {Access.SHAPE}:
             return bool(accesses) and not allowed.get()
         # Libraries look at a placeholder's size on purpose, and so does a test for emptiness.

@@ -26,6 +26,7 @@ from zeroscope.capture.uses.disguise import (
 from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, operands
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.witness import Touch, Witness, shape_of
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Cause, Guard, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
@@ -111,7 +112,7 @@ class Watch:
             if witness.matters(touch, access):
                 noted.append((touch, access, role))
             if access is Access.READ and touch.alias is None and touch.weight.layout.needs_tripwire(touch.weight):
-                saved.append(touch.weight)
+                saved.append(touch)
         if operator.name == ".data =" and self._is_recast(args):
             noted.clear()
         if noted and not for_runtime(frame):
@@ -119,7 +120,7 @@ class Watch:
             if self._note(noted, name, args, kwargs, frame) and self._repair is not None:
                 first = _sequence_number()
                 result = self._repair.run(function, args, kwargs, noted, name)
-                self._tripwires.lay(result, [touch.weight for touch, *_ in noted], name, frame, first)
+                self._tripwires.lay(result, [touch for touch, *_ in noted if touch.alias is None], name, frame, first)
                 return result
         if source is not None:
             return self._view(function, operator, types, args, kwargs, source, frame, origin)
@@ -152,6 +153,9 @@ class Watch:
         self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, source: Touch, frame: Any,
         origin: Origin,
     ) -> Any:  # fmt: skip
+        if source.route is Route.STALE_ALIAS and source.weight.layout.system is System.FSDP2:
+            self.witness.record(source, Access.READ, operator.name, frame)  # first: a copy of freed memory is fatal
+            return _run(function, types, args, kwargs)
         try:
             result = _run(function, types, args, kwargs)
         except Exception:

@@ -14,7 +14,7 @@ from zeroscope.capture.stacks import Mark
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.disguise import unreported
 from zeroscope.capture.weight import Weight
-from zeroscope.trace.catalog import NO_STACK, Shape, StackId
+from zeroscope.trace.catalog import NO_STACK, Shape, StackId, System
 from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
 
 _EMPTY = (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
@@ -49,6 +49,8 @@ class Witness:
         weight = alias.weight if alias is not None else self._probe.models.weights.get(tensor)
         if weight is None:
             return None
+        if alias is None and weight.layout.system is System.FSDP2 and weight.state is not State.GATHERED:
+            return Touch(tensor, weight, None, Route.STALE_ALIAS, weight.state, Guard.NONE)  # kept from a gather
         if alias is None:
             guard = weight.layout.guard(weight) if weight.state is State.GATHERED else Guard.NONE
             return Touch(tensor, weight, None, Route.DIRECT, weight.state, guard)
@@ -95,10 +97,10 @@ class Witness:
             shared = shard is not None and not touch.empty and storage_of(shard) == storage_of(touch.tensor)
         use = Use(
             access, operator, touch.state, touch.guard, touch.route, shape_of(touch.tensor),
-            module=probe.local.module, phase=probe.phase, engine=engine is not None,
-            engine_forward=engine is not None and engine.forward >= 0, needs_grad=needs_grad, shared=shared,
+             phase=probe.phase, engine=engine is not None,
+            engine_forward=engine is not None and engine.forward >= 0, needs_grad=needs_grad, shared=shared, interrupted=weight.contexts > 0 and weight.state is not State.GATHERED,
             gathered_by=weight.gathered_by, gathered_stack=weight.gathered_stack, released_by=weight.released_by,
-            released_stack=weight.released_stack, origin_stack=origin, **{"allowed": allowed.get(), **more},
+            released_stack=weight.released_stack, origin_stack=origin, **{"allowed": allowed.get(), "module": probe.local.module, **more},
         )  # fmt: skip
         probe.journal.emit(Kind.USE, weight.id, use, stack)
 

@@ -234,7 +234,7 @@ class Parameters:
             weights, frame = self._weights(context.params), sys._getframe(1)
             stack = self.stack = probe.stacks.take(frame)
             numbers = tuple(weight.id for weight in weights)
-            probe.journal.fact(GatherContext(numbers, entering, context.src_rank), stack)
+            probe.journal.fact(GatherContext(numbers, entering, context.src_rank, any(args)), stack)
             try:
                 with probe.because(Cause.CHECKPOINT if for_runtime(frame) else Cause.CONTEXT):
                     if not entering:

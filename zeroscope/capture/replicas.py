@@ -1,0 +1,53 @@
+"""Hashes weights that must be equal on every rank of a group, so that analysis can see them drift."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroscope.capture.probe import Probe
+from zeroscope.capture.weight import Weight
+from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
+from zeroscope.trace.events import Replica
+
+_SAMPLE = 1 << 16
+
+
+def _digest(tensor: Any) -> str:
+    """Of an even sample of the values: replicas that drift do so nearly everywhere."""
+    flat = tensor.reshape(-1)
+    sample = flat[:: max(len(flat) // _SAMPLE, 1)].contiguous().cpu().view(torch.uint8)
+    return hashlib.blake2b(sample.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+class Digests:
+    def __init__(self, probe: Probe, group: GroupId, weights: Callable[[], list[Weight]]) -> None:
+        self._probe = probe
+        self._group = group
+        self._weights = weights
+        self._told = -1
+        probe.after_step.append(self._after_step)
+        probe.at_end.append(lambda: self._tell(NO_STACK))
+
+    def _after_step(self) -> None:
+        step = self._probe.journal.step
+        if step & (step - 1) == 0:  # steps 1, 2, 4, 8 and so on, as reading values waits for the GPU
+            self._tell(self._probe.stacks.take())
+
+    def _tell(self, stack: StackId) -> None:
+        journal = self._probe.journal
+        if journal.step == self._told:
+            return
+        self._told = journal.step
+        for weight in self._weights():
+            values = weight.local("weight")
+            if (
+                type(values) is torch.Tensor
+                and values.layout is torch.strided
+                and values.numel()
+                and not values.is_meta
+            ):
+                journal.fact(Replica(self._group, tuple(values.shape), journal.step, _digest(values)), stack, weight.id)
