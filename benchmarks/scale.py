@@ -45,7 +45,8 @@ for step in range(steps):
 if ending == "diverge" and dist.get_rank() == 1:
     engine(torch.randn(4, 16))
 dist.barrier()
-print("resident", psutil.Process().memory_info().rss)
+memory = psutil.Process().memory_info()
+print("resident", memory.rss - getattr(memory, "shared", 0))
 """
 
 
@@ -75,7 +76,7 @@ def _import_everything() -> None:
 
 
 def steps(folder: Path) -> None:
-    print("| Steps | Events | A rank's memory at the end | .json | .json.gz | Misuses counted |\n" + "|---" * 6 + "|")
+    print("| Steps | Events | A rank's own memory at the end | .json | .json.gz | Misuses counted |\n" + "|---" * 6 + "|")
     for count in (1_000, 10_000):
         trace = real_run(folder, count, "misuse")
         resident = max(int(line.text.split()[1]) for line in trace.run.output if line.text.startswith("resident"))

@@ -83,6 +83,12 @@ def finished(command, folder, status=0, **environment) -> str:
     return output
 
 
+def times(run, operation, kind=Kind.COLLECTIVE) -> list[list[int]]:
+    """For each rank, when its collectives of one operation were issued, or done."""
+    events = (run.events(rank, rank.positions(kind)) for rank in run.ranks)
+    return [[event.time for event in own if event.detail.operation == operation] for own in events]
+
+
 def free_port() -> str:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return str(server.getsockname()[1])
@@ -119,7 +125,7 @@ def test_under_other_launchers_the_script_gets_its_arguments(tmp_path, launcher)
     output = finished([TOOLS / launcher, *words, *RECORD, "-o", "x"], tmp_path)
     assert ("arguments ['--local_rank=1', '-o', 'x']" if launcher == "deepspeed" else "arguments ['-o', 'x']") in output
     trace = zeroscope.load(tmp_path / "streams")
-    assert [len(rank.positions(Kind.COLLECTIVE)) for rank in trace.run.ranks] == [20, 20] and not trace.verdict.failed
+    assert np.shape(times(trace.run, "all_reduce")) == (2, 20) and not trace.verdict.failed
     assert trace.run.about.command == "zeroscope run -n 2 train.py -o x"
 
 
@@ -188,16 +194,14 @@ def test_two_nodes_with_skewed_clocks_and_no_shared_folder(tmp_path, two_nodes):
         nodes = []
         for number, (inside, folder) in enumerate(zip(two_nodes, folders, strict=True)):
             words = ["--nnodes=2", f"--node-rank={number}", "--master-addr=192.0.2.1", "-m", *RECORD]
-            environment = {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": str(folder)}
+            environment = {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": str(folder), "SLURM_STEP_ID": str(number)}
             nodes.append(stack.enter_context(started([*inside, *TORCHRUN, *words], folder, **environment)))
         outputs = [node.communicate(timeout=200)[0] for node in nodes]
         assert [node.returncode for node in nodes] == [0, 0], outputs
     run = zeroscope.load(*(folder / "streams" for folder in folders)).run
     apart = float(run.about.remarks[-1].split("up to ")[1].split()[0].replace(",", ""))
     assert abs(apart - 1234.5) < 0.1 and run.about.ending == "finished"
-    entered, left = (
-        [rank.rows["time"][rank.positions(kind)] for rank in run.ranks] for kind in (Kind.COLLECTIVE, Kind.DONE)
-    )
+    entered, left = times(run, "all_reduce"), times(run, "all_reduce", Kind.DONE)
     assert np.shape(left) == (2, 20) and (np.max(entered, axis=0) <= np.min(left, axis=0)).all()
 
 
@@ -224,6 +228,13 @@ def test_what_was_private_on_the_cluster_is_hidden_on_another_machine(tmp_path):
     finished([sys.executable, "-m", *RECORD], tmp_path, status=1, **there)
     assert getpass.getuser() != "mkowalski"
     assert "<user> at ~: <secret>" in zeroscope.load(tmp_path / "streams").report(width=200)
+
+
+def test_the_working_directory_shadows_no_import_of_the_script(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "train.py").write_text("import colorsys\nprint(colorsys.ONE_THIRD)\n")
+    (tmp_path / "colorsys.py").write_text("")
+    assert finished([sys.executable, "-m", *RECORD[:-1], "job/train.py"], tmp_path).startswith("0.333")
 
 
 def test_a_ranks_number_comes_from_the_nearest_launcher(monkeypatch):
@@ -257,4 +268,4 @@ def test_spawned_ranks_learn_their_number_from_the_group_and_each_block_is_a_run
     with pytest.raises(zeroscope.TraceError, match=r"2 different runs.*2 of 2 ranks.*2 of 2 ranks"):
         zeroscope.load(tmp_path / "streams")
     trace = zeroscope.load(tmp_path / "streams", run="latest")
-    assert [len(rank.positions(Kind.COLLECTIVE)) for rank in trace.run.ranks] == [2, 2] and not trace.verdict.failed
+    assert np.shape(times(trace.run, "barrier")) == (2, 2) and not trace.verdict.failed

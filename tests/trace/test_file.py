@@ -163,6 +163,14 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.parametrize("limit", ["EVENTS", "VALUES", "TEXT_BYTES"])
+def test_no_file_is_written_that_could_not_be_read(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 50)
+    with pytest.raises(TraceError, match="no reader would take it"):
+        file.save(tmp_path / "run.json", make_run(), VERDICT)
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_write_keeps_links_and_permissions(tmp_path):
     (tmp_path / "real").touch(0o600)
     (tmp_path / "link").symlink_to("real")

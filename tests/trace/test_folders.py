@@ -136,7 +136,7 @@ def test_a_reader_follows_a_growing_stream_across_windows(tmp_path):
 
 
 def test_the_environments_secrets_and_bad_bytes_never_enter_a_stream(tmp_path, monkeypatch):
-    monkeypatch.setenv("CLUSTER_TOKEN", "open-sesame")
+    monkeypatch.setenv("TOKEN_FOR_THE_HUB", "open-sesame")
     writer, reader = StreamWriter(tmp_path / "stream"), StreamReader(tmp_path / "stream")
     writer.define(Definition(header=Header(1, 0, About("job", 1, command="train.py open-sesame caf\udce9"), 0)))
     writer.define(Definition(detail=Raised("OSError", "refused: open-sesame")))

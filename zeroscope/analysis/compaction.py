@@ -18,6 +18,8 @@ from zeroscope.trace.verdict import Finding, Moment, Verdict
 
 LONG: Final = 500_000
 """Events, over all ranks. A run with fewer is kept whole."""
+_DETAIL_WEIGHT: Final = 5
+"""A detail counts as this many events, since a run that measures something in every step has many."""
 EDGE: Final = 5
 """Steps kept at the start and at the end."""
 AROUND: Final = 2
@@ -125,7 +127,7 @@ def _identity(finding: Finding) -> Hashable:
 def compact(run: Run, verdict: Verdict, long: int = LONG) -> tuple[Run, Verdict]:
     """The run without its steady steps, which are the same on every rank, and the verdict in its terms."""
     total = sum(len(rank.rows) for rank in run.ranks)
-    if total <= long:
+    if total + _DETAIL_WEIGHT * len(run.catalog.details) <= long:
         return run, verdict
     kept, details = _kept_steps(run, verdict), list(run.catalog.details)
     ranks, moves = [], {}

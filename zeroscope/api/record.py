@@ -47,6 +47,8 @@ def record_program(directory: str, program: Script | Module, words: str, options
     """Run a script or module as `__main__`, recorded, and end as it would have ended by itself."""
     if isinstance(program, Script):
         open(program.path, "rb").close()  # A mistyped name should leave no stream behind.
+    if not sys.flags.safe_path:
+        del sys.path[0]  # The interpreter put it there for zeroscope, and it could shadow the program's imports.
     begun = False
     try:
         with recording(Path(directory), words, options, partial(_announce, directory)):

@@ -29,7 +29,7 @@ _JOB: Final = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE"),
 )
-"""Variables that are equal on all ranks of a run, and often differ between runs."""
+"""Variables that are as a rule equal on all ranks of a run, and often differ between runs."""
 
 
 def own_rank(environment: Mapping[str, str]) -> tuple[int, int]:
@@ -51,8 +51,14 @@ def _digest(*parts: object) -> str:
 
 
 def job_id(environment: Mapping[str, str], block: int) -> str:
-    """Equal on all ranks. `block` counts the recordings of this process."""
+    """What matches up ranks that never had a process group. `block` counts the recordings of this process."""
     return _digest(block, *(environment.get(name) for name in _JOB))
+
+
+def attempt(environment: Mapping[str, str]) -> str:
+    """torchrun's count of restarts where all nodes agree on it, which an elastic job's do not."""
+    static = environment.get("TORCHELASTIC_RUN_ID") == "none"
+    return environment.get("TORCHELASTIC_RESTART_COUNT", "0") if static else "0"
 
 
 def claim_folder(directory: Path, job: str, rank: int) -> Path:

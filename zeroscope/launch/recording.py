@@ -92,8 +92,10 @@ class _Recorder:
         self._met = True
         try:
             rank, size = c10d.get_rank(), c10d.get_world_size()
-            key = f"zeroscope/{self.about.run_id}"
-            word = c10d._get_default_store().compare_set(key, "", secrets.token_hex(5)).decode()
+            store, prefix = c10d._get_default_store(), f"zeroscope/{job.attempt(os.environ)}"
+            # A store can outlive a recording, so each rank counts its own in it.
+            turn = store.add(f"{prefix}/rank{rank}", 1)
+            word = store.compare_set(f"{prefix}/word{turn}", "", secrets.token_hex(5)).decode()
         except Exception:
             return  # MPI groups have no store. The report then matches streams by job and time.
         if (rank, size) != (self.rank, self.about.world_size):

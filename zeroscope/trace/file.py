@@ -105,6 +105,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 def save(path: Path, run: Run, verdict: Verdict) -> None:
     """Write a run as it is, gzipped when the name ends in `.gz`."""
     data = encode(run, verdict)
-    if len(data) > limits.TEXT_BYTES or sum(len(rank.rows) for rank in run.ranks) > limits.EVENTS:
-        raise TraceError(f"cannot write {path}: the run is past a file's limit of {limits.EVENTS:,} events or 256 MiB")
+    try:
+        if len(data) > limits.TEXT_BYTES or sum(len(rank.rows) for rank in run.ranks) > limits.EVENTS:
+            raise TraceError(f"it is past the limit of {limits.EVENTS:,} events or {limits.TEXT_BYTES // 2**20} MiB")
+        limits.check_json(data)
+    except TraceError as error:
+        raise TraceError(f"cannot write {path}, as no reader would take it: {error}") from None
     write_atomically(path, gzip.compress(data, 6, mtime=0) if path.suffix == ".gz" else data)

@@ -18,6 +18,7 @@ _SECRET_NAME: Final = re.compile(
     r"|(?:api|access|private|secret|account|license|auth)[_-]?key|webhook(?:_url)?)(?:[_-](?:key|id|value|\d+))?$",
     re.IGNORECASE,
 )
+_SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_|_KEY$")
 _VOCABULARY: Final = re.compile(r"(?:^|_)(?:pad|[be]os|unk|sep|cls|mask|image|video|start|end|stop|next)_token", re.I)
 
 
@@ -44,7 +45,7 @@ def environment_secrets() -> set[str]:
     return {
         value
         for name, value in dict(os.environ).items()
-        if len(value) >= 6 and (names_a_secret(name) or name.endswith("_KEY"))
+        if len(value) >= 6 and (names_a_secret(name) or (_SECRET_PART.search(name) and not value.isdecimal()))
         if name != "PWD" and not os.path.exists(value)
     }
 

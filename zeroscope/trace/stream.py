@@ -94,7 +94,9 @@ def _without_secrets(line: Definition) -> Definition:
     if line.source is not None:
         return Definition(source=(line.source[0], hide(line.source[1], environment_secrets())))
     if line.frame is not None and line.frame.user and ('"' in line.frame.text or "'" in line.frame.text):
-        return Definition(frame=structs.replace(line.frame, text=hide(line.frame.text, environment_secrets())))
+        frame, secrets = line.frame, environment_secrets()
+        start, end = (len(hide(frame.text[:column], secrets)) for column in (frame.column, frame.end_column))
+        return Definition(frame=structs.replace(frame, text=hide(frame.text, secrets), column=start, end_column=end))
     if isinstance(line.detail, Raised):
         return Definition(detail=structs.replace(line.detail, message=hide(line.detail.message, environment_secrets())))
     if isinstance(line.detail, Engine):
