@@ -198,6 +198,9 @@ export class Store {
       if (x >= reach(-EVENTS_IN_VIEW * 3) && x <= reach(EVENTS_IN_VIEW * 3))
         [from, to] = [Math.min(from, x), Math.max(to, x)];
     }
+    // An end of the run that is nearly in view is worth seeing: a hang shows there, and so does the set-up.
+    if (position + EVENTS_IN_VIEW >= rank.count) to = axis.end;
+    if (position <= EVENTS_IN_VIEW) from = axis.start;
     this.look(from - (to - from) * 0.04, to + (to - from) * 0.04);
   }
 
@@ -273,7 +276,8 @@ export class Store {
       this.mode.value = mode;
       if (!rank) return this.fit();
       const axis = this.axis.value;
-      this.look(axis.at(rank, old.before(rank, from)), axis.at(rank, old.before(rank, to) + 1));
+      const [left, right] = [axis.at(rank, old.before(rank, from)), axis.at(rank, old.before(rank, to) + 1)];
+      this.look(left - (right - left) * 0.01, right);
     });
   }
 }

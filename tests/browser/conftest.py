@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.browser import chromium
 from tests.browser.lab import serve
 
-PATIENCE_MS = 60_000
+PATIENCE_MS = 45_000
 
 
 @pytest.fixture(scope="module")

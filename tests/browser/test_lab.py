@@ -52,9 +52,9 @@ def test_a_cell_shows_the_viewer_and_so_does_the_saved_notebook_with_no_kernel(p
 
 
 def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, lab):
-    lab.notebook(page, [saved_output(RUN, VERDICT)] * 10)
+    lab.notebook(page, [saved_output(RUN, VERDICT) for _ in range(10)])
     apps = [viewer_in(page, index) for index in range(10)]
-    apps[3].get_by_role("button", name="Next event").click()
+    apps[3].get_by_role("button", name="Next event", exact=True).click()
     page.keyboard.press("ArrowRight")
     apps[7].get_by_role("tab", name="Output").click()
     assert [cursor(app)[1] - FIRST[1] for app in apps] == [0, 0, 0, 2, 0, 0, 0, 0, 0, 0]
@@ -76,7 +76,8 @@ def test_a_double_click_opens_a_trace_file(page, lab, name):
 
 def test_python_reads_sets_and_observes_the_widget(page, lab):
     cells = [
-        f"{MAKE}\nviewer, seen = trace.widget(), []\nviewer.observe(lambda change: seen.append(change.new), 'cursor')\nviewer",
+        f"{MAKE}\nviewer, seen = trace.widget(), []\n"
+        "viewer.observe(lambda change: seen.append(change.new), 'cursor')\nviewer",
         "viewer.cursor, viewer.selection = (1, 40), 'blocks.3.down.bias'",
         "print(viewer.cursor, viewer.selection, seen[-1], viewer.state == trace.state_at(*viewer.cursor))",
         "viewer.show(*synthetic(steps=5))",
@@ -88,7 +89,7 @@ def test_python_reads_sets_and_observes_the_widget(page, lab):
     lab.run(page, 1)
     expect(app.locator(".position")).to_contain_text("event 40")
     expect(app.get_by_role("treeitem", selected=True)).to_have_attribute("data-name", "blocks.3.down.bias")
-    app.get_by_role("button", name="Next event").click()
+    app.get_by_role("button", name="Next event", exact=True).click()
     app.locator('[data-name="blocks.0.down.weight"]').click()
     app.get_by_role("tab", name="Charts").click()
     expect(app.locator(".chart")).to_contain_text("unsharded size")
@@ -112,7 +113,7 @@ def test_without_the_extension_the_html_output_is_the_viewer(page, tmp_path):
         output = lab.run(page, 0)
         first, second = viewer_in(output), viewer_in(output, 1)
         expect(page.locator(".zeroscope-viewer")).to_have_count(0)
-        second.get_by_role("button", name="Previous event").click()
+        second.get_by_role("button", name="Previous event", exact=True).click()
         assert (cursor(first), cursor(second)) == (FIRST, (0, FIRST[1] - 1))
         first.get_by_role("tab", name="Charts").click()
         expect(first.locator(".figure")).to_contain_text("trace.charts.resident()")

@@ -39,7 +39,6 @@ def weight_names(catalog: Catalog) -> list[tuple[str, ...]]:
     seen = Counter(name for weight in catalog.parameters for name in weight.names)
     return [
         tuple(name if seen[name] == 1 else f"{catalog.models[weight.model].label}:{name}" for name in weight.names)
-        or (weight.key,)
         for weight in catalog.parameters
     ]
 
@@ -118,7 +117,11 @@ def _shard_bytes(run: Run, rank: Rank) -> list[int]:
 def _held(catalog: Catalog, index: int, change: Change, shard: int) -> int:
     """A gather fills a second, whole buffer: the shard stays beside it."""
     weight = catalog.parameters[index]
+    if not weight.names:  # It has left its model, as the head does when it is tied to the embedding.
+        return 0
     if change.state is State.PARTITIONED:
         return shard
-    copied = weight.system in (System.ZERO3, System.FSDP2) and weight.shards > 1 and change.cause is not Cause.CREATED
-    return weight.nbytes + (shard if copied else 0)
+    if change.cause is Cause.CREATED:
+        return weight.nbytes
+    copied = weight.system in (System.ZERO3, System.FSDP2) and weight.shards > 1
+    return weight.nbytes // max(weight.gathered_shards, 1) + (shard if copied else 0)

@@ -68,7 +68,7 @@ class Charts:
             x, y = times[index][positions[kept]].tolist(), sizes[kept].tolist()
             line = {"shape": "hv", "width": 1.5, "dash": _DASHES[index % len(_DASHES)]}
             data.append(Scatter(x=[*x, max(ends)], y=y + y[-1:], name=f"rank {rank.rank}", mode="lines", line=line))
-        whole = sum(weight.nbytes for weight in run.catalog.parameters)
+        whole = sum(weight.nbytes for weight in run.catalog.parameters if weight.names)
         line = {"dash": "dot", "color": _COLOURS[-1]}
         data.append(Scatter(x=[min(ends), max(ends)], y=[whole, whole], name="unsharded size", mode="lines", line=line))
         return _figure("Resident parameter bytes", data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)
@@ -82,7 +82,9 @@ class Charts:
             if isinstance(event.detail, Change):
                 if event.detail.state is State.GATHERED and states.get(event.subject, State.GATHERED) != State.GATHERED:
                     weight = catalog.parameters[event.subject]
-                    totals[catalog.module_name(weight.owners[0]) if weight.owners else weight.name] += weight.nbytes
+                    totals[catalog.module_name(weight.owners[0]) if weight.owners else weight.name] += (
+                        weight.nbytes // max(weight.gathered_shards, 1)
+                    )
                 states[event.subject] = event.detail.state
         largest = totals.most_common(most)[::-1]
         # plotly reads tags and entities in its labels.

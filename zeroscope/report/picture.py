@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from html import escape
 from typing import Final, NamedTuple
@@ -15,7 +15,7 @@ from zeroscope.analysis.words import counted, ranks_text, shape_text
 from zeroscope.report import summary
 from zeroscope.report.terminal import visible
 from zeroscope.trace.catalog import Parameter, System
-from zeroscope.trace.events import Call, Collective, Kind, Phase, PhaseChange, State
+from zeroscope.trace.events import Call, Cause, Change, Collective, Kind, Phase, PhaseChange, State
 from zeroscope.trace.run import Catalog, Rank, Run
 from zeroscope.trace.verdict import Finding, Severity, Verdict
 
@@ -103,7 +103,7 @@ def _weights(run: Run, lanes: list[_Lane], finding: Finding | None) -> list[int]
         changes = lane.rank.positions(Kind.STATE)
         nearest = changes[np.argsort(np.abs(changes - lane.cursor), kind="stable")[:40]]
         wanted += lane.rank.rows["subject"][nearest].tolist()
-    count = 12 if len(lanes) == 1 else 4
+    count = 4 if len(lanes) > 1 else 8 if finding else 12
     return sorted(list(dict.fromkeys([*wanted, *range(min(len(run.catalog.parameters), count))]))[:count])
 
 
@@ -125,12 +125,16 @@ def _tree(catalog: Catalog, weights: list[int]) -> Iterator[tuple[int, str, int,
         yield len(chain), weight.name.removeprefix(f"{above}."), -1, index
 
 
-def _look(weight: Parameter, state: State | None) -> str:
-    if state is State.GATHERED and weight.system not in (System.ZERO3, System.FSDP2):
+def _look(weight: Parameter, state: State | None, born: bool = False) -> str:
+    if state is State.GATHERED and (born or weight.system not in (System.ZERO3, System.FSDP2)):
         return "whole"
     if state is State.PARTITIONED and weight.system is System.DTENSOR:
         return "sharded"
     return state or "absent"
+
+
+def _phase(phase: Phase) -> tuple[str, str]:
+    return _PHASES.get(phase, _LINE), "your code" if phase is Phase.BETWEEN else phase
 
 
 _Span = tuple[int, int, str, str]
@@ -150,14 +154,16 @@ def _spans(run: Run, lane: _Lane) -> dict[tuple[Kind, int], list[_Span]]:
 
     first = max(lane.first, 0)
     start = state_at(run, rank.rank, first)
-    change((Kind.PHASE, 0), first, _PHASES.get(start.phase, _LINE), start.phase)
+    change((Kind.PHASE, 0), first, *_phase(start.phase))
+    changes = rank.positions(Kind.STATE)
+    counts = Counter(rank.rows["subject"][changes[changes <= first]].tolist())
     for index, state in start.states.items():
-        look = _look(catalog.parameters[index], state)
+        look = _look(catalog.parameters[index], state, counts[index] == 1)
         change((Kind.STATE, index), first, _FILLS.get(look, ""), look)
     for event in run.events(rank, np.arange(first, min(lane.stop, len(rank.rows)))):
         at, detail = event.position, event.detail
         if isinstance(detail, PhaseChange):
-            change((Kind.PHASE, 0), at, _PHASES.get(detail.phase, _LINE), detail.phase)
+            change((Kind.PHASE, 0), at, *_phase(detail.phase))
             for row in [row for row in rows if row[0] is Kind.ENTER]:
                 change(row, at)
         elif isinstance(detail, Call):
@@ -166,8 +172,8 @@ def _spans(run: Run, lane: _Lane) -> dict[tuple[Kind, int], list[_Span]]:
         elif isinstance(detail, Collective) and event.kind is not Kind.COLLECTIVE:
             wait = (_FILLS["waiting"], f"waits in {detail.operation}")
             change((Kind.WAIT, 0), at, *(wait if event.kind is Kind.WAIT else ()))
-        elif event.kind is Kind.STATE:
-            look = _look(catalog.parameters[event.subject], getattr(detail, "state", None))
+        elif isinstance(detail, Change):
+            look = _look(catalog.parameters[event.subject], detail.state, detail.cause is Cause.CREATED)
             change((Kind.STATE, event.subject), at, _FILLS.get(look, ""), look)
     return rows
 
@@ -213,7 +219,7 @@ def _draw_lane(sheet: _Sheet, run: Run, lane: _Lane, weights: list[int], finding
     sheet.shapes.append(f'<path d="M{x:.1f} {top}V{bottom}" stroke="{colour}" stroke-width="1.5"/>')
     if finding:
         sheet.y, text = (marks or [top])[0], finding.kind[:30]
-        width = len(text) * 6.5 + 14
+        width = len(text) * 7.2 + 14
         flag = x if x + width <= _RIGHT else x - width
         sheet.box(flag, flag + width, colour, 2)
         sheet.write(text, flag + 6, flag + width, "#fff", 11, _BOLD)
@@ -222,7 +228,7 @@ def _draw_lane(sheet: _Sheet, run: Run, lane: _Lane, weights: list[int], finding
 
 def _heading(sheet: _Sheet, run: Run, verdict: Verdict, finding: Finding | None) -> None:
     for sentence in verdict.unseen[:3]:
-        sheet.paragraph(f"Not seen: {sentence}", _SEVERITIES[Severity.WARNING][0], 12, 2)
+        sheet.paragraph(f"Not seen: {sentence.removeprefix('Not seen: ')}", _SEVERITIES[Severity.WARNING][0], 12, 2)
     if finding is None:
         sheet.paragraph(summary.tally(verdict).capitalize(), _TEXT, 15, 1, _BOLD)
     else:
@@ -235,7 +241,8 @@ def _heading(sheet: _Sheet, run: Run, verdict: Verdict, finding: Finding | None)
             sheet.write(place, 26, _LEFT, _SOFT)
             sheet.write(finding.site.text.strip(), 44 + len(place) * 6.5, _RIGHT - 20, style=_CODE)
             sheet.y += _ROW + 2
-        sheet.paragraph(finding.label, colour, 12, 2)
+        if not any(side.text in finding.label for side in finding.sides):
+            sheet.paragraph(finding.label, colour, 12, 2)
         for side in finding.sides[:4]:
             sheet.paragraph(f"{ranks_text(side.ranks)}: {side.text}", _TEXT, 12, 2)
         sheet.paragraph(finding.why, _TEXT, 12, 3)
@@ -265,7 +272,7 @@ def render(run: Run, verdict: Verdict) -> str:
     title = escape(visible(finding.title[:300].replace("`", "") if finding else summary.tally(verdict)))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{sheet.y}" viewBox="0 0 {WIDTH} {sheet.y}" '
-        f'font-family="system-ui,-apple-system,\'Segoe UI\',Inter,sans-serif" role="img"><title>{title}</title>\n'
+        f'font-family="-apple-system,\'Segoe UI\',Inter,system-ui,sans-serif" role="img"><title>{title}</title>\n'
         f'<defs>{_PATTERNS}</defs><rect x=".5" y=".5" width="{WIDTH - 1}" height="{sheet.y - 1}" rx="8" fill="#fff" '
         f'stroke="{_LINE}"/>\n' + "\n".join(sheet.shapes) + "\n</svg>\n"
     )

@@ -17,9 +17,9 @@ export class Axis {
     const first = used.length ? used.reduce((least, column) => Math.min(least, column[0]), Infinity) : 0;
     const last = used.reduce((most, column) => Math.max(most, column[column.length - 1]), first);
     // Room after the last event, so that the state it leaves and a wait that never ends can be seen.
-    const margin = Math.max((last - first) * 0.04, 3);
-    this.start = first - margin / 4;
-    this.end = last + margin;
+    const length = last - first;
+    this.start = first - Math.max(length * 0.01, 1);
+    this.end = last + Math.max(length * 0.04, mode === "order" ? clamp(length * 0.2, 3, 24) : 3);
   }
 
   of(rank: Rank): Float64Array {
@@ -67,20 +67,42 @@ function meetingsOf(ranks: Rank[], { groups, about }: Document): number[][] {
   return meetings;
 }
 
-/** One unit for each event. Ranks are lined up where they meet, so that none drifts. */
+/** Numbers a rank's events by the slot that they fall in. An incidental event shares the slot of the one before. */
+function slotsOf(rank: Rank, meetings: number[], firstSlots: number[]): Int32Array {
+  const slots = new Int32Array(rank.count);
+  for (let at = 0, met = 0, slot = 0; at < rank.count; at++) {
+    if (at === meetings[met]) slot = firstSlots[met++] ?? slot + 1;
+    else if (!rank.isIncidental(at)) slot++;
+    slots[at] = slot;
+  }
+  return slots;
+}
+
+/** One unit for each event. Ranks are lined up where they meet, and each leaves room for the others' extra events. */
 export function orderAxis(ranks: Rank[], document: Document): Axis {
   const meetings = meetingsOf(ranks, document);
-  const shared = meetings[0]?.length ?? 0;
-  const columns = ranks.map((rank) => new Float64Array(rank.count));
-  for (let meeting = 0, base = 0; meeting <= shared; meeting++) {
+  const alone = ranks.map((rank, index) => slotsOf(rank, meetings[index], []));
+  const firstSlots: number[] = [];
+  for (let met = 0; met < (meetings[0]?.length ?? 0); met++) {
     let longest = 0;
-    for (let index = 0; index < ranks.length; index++) {
-      const first = meeting ? meetings[index][meeting - 1] : 0;
-      const stop = meeting < shared ? meetings[index][meeting] : ranks[index].count;
-      for (let at = first; at < stop; at++) columns[index][at] = base + at - first;
-      longest = Math.max(longest, stop - first);
-    }
-    base += longest;
+    alone.forEach((slots, index) => {
+      longest = Math.max(longest, slots[meetings[index][met]] - (met ? slots[meetings[index][met - 1]] : 0));
+    });
+    firstSlots.push((firstSlots[met - 1] ?? 0) + longest);
   }
+  const slotted = ranks.map((rank, index) => slotsOf(rank, meetings[index], firstSlots));
+  const starts = new Float64Array(slotted.reduce((most, slots) => Math.max(most, slots.at(-1) ?? 0), 0) + 2);
+  const columns = slotted.map((slots) => {
+    const offsets = new Float64Array(slots.length);
+    for (let at = 0; at < slots.length; at++) {
+      if (slots[at] === slots[at - 1]) offsets[at] = offsets[at - 1] + 1;
+      starts[slots[at] + 1] = Math.max(starts[slots[at] + 1], offsets[at] + 1);
+    }
+    return offsets;
+  });
+  for (let slot = 1; slot < starts.length; slot++) starts[slot] += starts[slot - 1];
+  columns.forEach((column, index) => {
+    for (let at = 0; at < column.length; at++) column[at] += starts[slotted[index][at]];
+  });
   return new Axis("order", new Map(ranks.map((rank, index) => [rank, columns[index]])));
 }

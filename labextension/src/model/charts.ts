@@ -1,7 +1,7 @@
 // The numbers behind the three charts. zeroscope/report/charts.py computes the same for Python.
 import { type Change, type Collective, Kind } from "../trace/schema";
 import { moduleName, weightName } from "./narration";
-import { type Rank, sizeOf } from "./rank";
+import { gatheredSizeOf, type Rank } from "./rank";
 import type { Trace } from "./trace";
 
 const MOST_POINTS = 2000;
@@ -30,7 +30,7 @@ export function gatheredByModule({ document }: Trace, rank: Rank): [string, numb
     const gathers = states.filter((state, at) => at > 0 && state === "gathered" && states[at - 1] !== "gathered");
     const [owner = -1] = weight.owners;
     const name = owner >= 0 ? moduleName(document, owner) : weightName(document, id);
-    if (gathers.length) totals.set(name, (totals.get(name) ?? 0) + gathers.length * sizeOf(weight));
+    if (gathers.length) totals.set(name, (totals.get(name) ?? 0) + gathers.length * gatheredSizeOf(weight));
   });
   return [...totals].sort((a, b) => b[1] - a[1]).slice(0, MOST_MODULES);
 }

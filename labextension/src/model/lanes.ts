@@ -6,7 +6,9 @@ export interface Lane {
   ranks: Rank[];
   /** The first event at which this lane and the usual one differ, or -1. */
   partsAt: number;
-  /** It differs from a lane that has more ranks, or from the only other. */
+  /** The rank whose event that is. */
+  partsOn: Rank;
+  /** It differs from a lane that has more ranks, or no lane has more. */
   odd: boolean;
 }
 
@@ -21,42 +23,42 @@ function gist(detail: Detail): string {
       return detail.phase;
     case "Collective":
       return `${detail.operation} ${detail.parameters}`;
-    case "Use":
-      return `${detail.access} ${detail.operator}`;
-    case "Stall":
-      return "";
     default:
       return detail.type;
   }
 }
 
-/** The first position in each rank at which they differ, or null. A stall is a matter of timing, so it is passed. */
-function difference(one: Rank, other: Rank, gists: Int32Array): [number, number] | null {
+/** The first position in `one` at which the two differ, or -1. */
+function difference(one: Rank, other: Rank, gists: Int32Array): number {
   const [a, b] = [one.events, other.events];
   for (let i = 0, j = 0; ; i++, j++) {
-    while (i < one.count && gists[a.detail[i]] === 0) i++;
-    while (j < other.count && gists[b.detail[j]] === 0) j++;
-    if (i === one.count && j === other.count) return null;
-    const numbered = a.kind[i] >= Kind.COLLECTIVE && a.kind[i] <= Kind.DONE;
+    while (i < one.count && one.isIncidental(i)) i++;
+    while (j < other.count && other.isIncidental(j)) j++;
+    if (i === one.count && j === other.count) return -1;
     const same = a.kind[i] === b.kind[j] && gists[a.detail[i]] === gists[b.detail[j]];
-    if (!same || (!numbered && a.subject[i] !== b.subject[j])) {
-      return [Math.min(i, one.count - 1), Math.min(j, other.count - 1)];
+    if (!same || (a.kind[i] !== Kind.COLLECTIVE && a.subject[i] !== b.subject[j])) {
+      return Math.max(Math.min(i, one.count - 1), 0);
     }
   }
 }
 
+/** Ranks with equal events still get lanes of their own when a finding or a signal hit only some of them. */
+function fateOf({ number, stored: { exit } }: Rank, { verdict }: Document): string {
+  const hit = verdict.findings.map((finding) => finding.severity !== "note" && finding.ranks.includes(number));
+  return `${exit?.by_launcher ? "" : (exit?.signal ?? "")} ${hit}`;
+}
+
 export function foldRanks(ranks: Rank[], document: Document): Lane[] {
-  const numbers = new Map([["", 0]]);
+  const numbers = new Map<string, number>();
   const gists = Int32Array.from(document.details, (detail) => {
     const key = gist(detail);
     if (!numbers.has(key)) numbers.set(key, numbers.size);
     return numbers.get(key) as number;
   });
+  const fates = new Map(ranks.map((rank) => [rank, fateOf(rank, document)]));
   const groups: Rank[][] = [];
   for (const rank of ranks) {
-    const group = groups.find(
-      ([first]) => first.stored.exit?.signal === rank.stored.exit?.signal && !difference(first, rank, gists),
-    );
+    const group = groups.find(([first]) => fates.get(first) === fates.get(rank) && difference(first, rank, gists) < 0);
     if (group) group.push(rank);
     else groups.push([rank]);
   }
@@ -64,7 +66,12 @@ export function foldRanks(ranks: Rank[], document: Document): Lane[] {
   const tied = second?.length === usual?.length;
   return groups.map((group) => {
     const other = group === usual ? (tied ? second : undefined) : usual;
-    return { ranks: group, partsAt: (other && difference(group[0], other[0], gists)?.[0]) ?? -1, odd: !!other };
+    return {
+      ranks: group,
+      partsAt: other ? difference(group[0], other[0], gists) : -1,
+      partsOn: group[0],
+      odd: !!other,
+    };
   });
 }
 

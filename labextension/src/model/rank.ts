@@ -4,6 +4,7 @@ import type { Change, Detail, Document, Parameter, Phase, PhaseChange, Shard, St
 import { Kind } from "../trace/schema";
 import { lastAtMost } from "./search";
 import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
+import { isSplit } from "./states";
 
 /** A quantity that takes `values[i]` at the event `positions[i]` and keeps it until the next. */
 export interface Series {
@@ -18,6 +19,10 @@ export function numel(shape: readonly number[]): number {
 
 export function sizeOf(weight: Parameter): number {
   return numel(weight.shape) * weight.itemsize;
+}
+
+export function gatheredSizeOf(weight: Parameter): number {
+  return Math.floor(sizeOf(weight) / Math.max(weight.gathered_shards, 1));
 }
 
 const NONE: number[] = [];
@@ -92,6 +97,12 @@ export class Rank {
     return kind === Kind.STATE || kind === Kind.USE || kind === Kind.FACT ? this.events.subject[position] : -1;
   }
 
+  /** Healthy ranks differ in these: waits are a matter of timing, and one rank often initialises or logs for all. */
+  isIncidental(position: number): boolean {
+    const kind = this.events.kind[position];
+    return kind >= Kind.WAIT && (kind !== Kind.FACT || this.detail(position).type !== "Raised");
+  }
+
   get calls(): Spans[] {
     return this.once("calls", () => callRows(this.events, this.document));
   }
@@ -108,16 +119,17 @@ export class Rank {
   get resident(): Series {
     return this.once("resident", () => {
       const { parameters } = this.document;
-      const sizes = parameters.map(sizeOf);
+      const sizes = parameters.map(gatheredSizeOf);
       const pieces = parameters.map((weight, id) => {
         const shard = this.shards.get(id);
         const count = shard ? numel(shard.shape) : Math.floor(numel(weight.shape) / Math.max(weight.shards, 1));
         return weight.offload ? 0 : count * weight.itemsize;
       });
       return this.sum(parameters.keys(), (id, change) => {
+        if (!parameters[id].names.length) return 0;
+        if (change.state !== "partitioned" && change.cause === "creation") return sizeOf(parameters[id]);
         if (change.state === "partitioned") return pieces[id];
-        const { system, shards } = parameters[id];
-        const copied = (system === "zero3" || system === "fsdp2") && shards > 1 && change.cause !== "creation";
+        const copied = isSplit(parameters[id]) && parameters[id].shards > 1;
         return sizes[id] + (copied ? pieces[id] : 0);
       });
     });

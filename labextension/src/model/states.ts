@@ -3,12 +3,16 @@ import type { Change, Parameter } from "../trace/schema";
 
 export type Look = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
 
+/** Its system gathers it for each use, and releases it again. */
+export function isSplit({ system }: Parameter): boolean {
+  return system === "zero3" || system === "fsdp2";
+}
+
 export function lookOf(weight: Parameter, change: Change | undefined): Look {
   if (!change) return "absent";
   if (change.state === "in flight") return change.cause === "prefetch" ? "prefetching" : "in flight";
   if (change.state === "partitioned") return weight.system === "dtensor" ? "sharded" : "partitioned";
-  const split = weight.system === "zero3" || weight.system === "fsdp2";
-  return split && change.cause !== "creation" ? "gathered" : "whole";
+  return isSplit(weight) && change.cause !== "creation" ? "gathered" : "whole";
 }
 
 const MEANINGS: Record<Look, string> = {
@@ -21,7 +25,14 @@ const MEANINGS: Record<Look, string> = {
   whole: "This rank holds all of it.",
 };
 
+/** Both FSDP2 and tensor parallelism cut it, and a gather undoes only the first. */
+export function isCutTwice(weight: Parameter): boolean {
+  return weight.gathered_shards > 1;
+}
+
 export function meaningOf(weight: Parameter, look: Look): string {
+  if (look === "gathered" && isCutTwice(weight))
+    return "FSDP2's slices are joined, and tensor parallelism still cuts it.";
   if (look === "partitioned" && weight.system === "fsdp2") {
     return "Each rank keeps one slice. Until a gather, the tensor in the module is a DTensor of that slice.";
   }

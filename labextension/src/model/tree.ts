@@ -47,7 +47,14 @@ export class Tree {
       while (this.byKey.has(key)) key += `#${this.byKey.size}`;
       const inside = parent?.parent && path.startsWith(`${parent.path}.`) ? path.slice(parent.path.length + 1) : path;
       const blank = { className: "", module: -1, weight: -1, children: [], from: 0, to: 0, build: "" };
-      const node: Node = { ...blank, key, label: inside || label, path: path || label, parent, ...rest };
+      const node: Node = {
+        ...blank,
+        key,
+        label: /^\d+$/.test(inside) && parent?.parent ? `${parent.label}.${inside}` : inside || label,
+        path: path || label,
+        parent,
+        ...rest,
+      };
       this.byKey.set(key, node);
       return node;
     };
@@ -62,7 +69,9 @@ export class Tree {
         add(model, name, this.modules[owners[index]] ?? null, { weight, build: `${shape}` }),
       ),
     );
-    for (const node of [...this.ofWeight.flat(), ...this.modules]) (node.parent?.children ?? this.roots).push(node);
+    // A weight with no name has left its model, as the head does when it is tied to the embedding.
+    const named = this.ofWeight.filter((_, weight) => parameters[weight].names.length).flat();
+    for (const node of [...named, ...this.modules]) (node.parent?.children ?? this.roots).push(node);
     const builds = new Map<string, string>();
     const visit = (node: Node) => {
       node.from = this.leaves.length;
@@ -89,7 +98,7 @@ export class Tree {
       const kept = nodes.filter(keep);
       const repeats = (at: number) =>
         kept[at].build === kept[at - 1]?.build &&
-        /^\d+$/.test(kept[at].label) &&
+        /(^|\.)\d+$/.test(kept[at].label) &&
         !open.has(kept[at].key) &&
         !shown.has(kept[at].key);
       for (let at = 0; at < kept.length; at++) {
@@ -125,11 +134,12 @@ export class Tree {
 
 function folded(blocks: Node[]): Node {
   const [first, last] = [blocks[0], blocks[blocks.length - 1]];
+  const number = last.label.split(".").at(-1);
   return {
     ...first,
-    key: `${first.key}…${last.label}`,
-    label: `${first.label} … ${last.label}`,
-    path: `${first.path} … ${last.label}`,
+    key: `${first.key}…${number}`,
+    label: `${first.label} … ${number}`,
+    path: `${first.path} … ${number}`,
     className: `${blocks.length} more ${first.className}`,
     module: -1,
     children: [],

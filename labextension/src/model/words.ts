@@ -1,5 +1,5 @@
 // Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
-import type { Frame } from "../trace/schema";
+import type { Frame, Phase } from "../trace/schema";
 
 export function numberText(count: number): string {
   return count.toLocaleString("en");
@@ -44,6 +44,10 @@ export function durationText(microseconds: number): string {
   if (microseconds < 999.5) return `${Math.round(microseconds)} µs`;
   if (microseconds < 999_500) return `${THREE_DIGITS.format(microseconds / 1e3)} ms`;
   return `${THREE_DIGITS.format(microseconds / 1e6)} s`;
+}
+
+export function phaseText(phase: Phase): string {
+  return phase === "between" ? "your code" : phase;
 }
 
 export function isCell(file: string): boolean {

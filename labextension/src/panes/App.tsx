@@ -47,9 +47,15 @@ function Tabs() {
 
 export function App() {
   const store = useStore();
+  const serious = store.trace.findings.some((finding) => finding.severity !== "note");
   return (
-    // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
-    <section class="app" aria-label="zeroscope" tabIndex={0} onKeyDown={(event) => press(store, event)}>
+    <section
+      class={serious ? "app" : "app clean"}
+      aria-label="zeroscope"
+      // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
+      tabIndex={0}
+      onKeyDown={(event) => press(store, event)}
+    >
       <Header />
       <Findings />
       <Stepper />

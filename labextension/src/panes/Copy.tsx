@@ -7,11 +7,14 @@ export async function copy(text: string): Promise<void> {
     await navigator.clipboard.writeText(text);
   } catch {
     // A notebook served over plain HTTP, or shown in a frame, has no clipboard API.
-    const area = document.body.appendChild(Object.assign(document.createElement("textarea"), { value: text }));
-    area.style.position = "fixed";
-    area.select();
+    const fill = (event: ClipboardEvent) => {
+      event.clipboardData?.setData("text/plain", text);
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    document.addEventListener("copy", fill, true);
     const copied = document.execCommand("copy");
-    area.remove();
+    document.removeEventListener("copy", fill, true);
     if (!copied) throw new Error("the browser does not let this page use the clipboard");
   }
 }

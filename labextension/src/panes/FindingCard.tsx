@@ -5,7 +5,7 @@ import { numbered } from "../timeline/marks";
 import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
 import { CopyButton } from "./Copy";
 import { useStore } from "./hooks";
-import { Code, Prose, spanOf } from "./Prose";
+import { asSentence, Code, Prose, spanOf } from "./Prose";
 import { WeightCard } from "./Shards";
 import { Where } from "./Where";
 
@@ -82,27 +82,29 @@ function Step({ place, number }: { place: Place; number: number }) {
         </span>
       )}{" "}
       <Prose text={place.text} />
-      {place.text && place.frame && ", "}
+      {place.text && place.frame && (place.text.endsWith(".") ? " " : ", ")}
       {place.frame && <Where frame={place.frame} />}
     </li>
   );
 }
 
-function SideCard({ side }: { side: Side }) {
+function SideCard({ side, site }: { side: Side; site: Frame | null }) {
   const frame = innermostUserFrame(side.stack);
   const jump = useJump(side.moment, frame);
+  const elsewhere = frame && (frame.file !== site?.file || frame.line !== site.line);
   return (
     <div class="side">
       <button type="button" class="stop" disabled={!side.moment && !frame} {...jump}>
         {ranksText(side.ranks)}
-      </button>{" "}
+      </button>
+      <br />
       <Prose text={side.text} />
-      {frame && (
+      {elsewhere && (
         <div class="code">
           <Code text={frame.text.trim()} />
         </div>
       )}
-      {frame && <Where frame={frame} named />}
+      {elsewhere && <Where frame={frame} named />}
     </div>
   );
 }
@@ -110,7 +112,7 @@ function SideCard({ side }: { side: Side }) {
 function Help({ advice }: { advice: Advice }) {
   return (
     <div class="advice">
-      <Prose text={advice.text} />
+      <Prose text={asSentence(advice.text)} />
       {advice.code && (
         <div class="snippet">
           <div class="code">
@@ -156,22 +158,23 @@ export function FindingCard({ finding }: { finding: Finding }) {
   const ids = finding.parameter_ids;
   const selected = store.selection.value?.weight ?? -1;
   const stops = numbered(finding);
+  const label = finding.sides.some((side) => finding.label.includes(side.text)) ? "" : finding.label;
   return (
     <div class="card">
       <div class="column">
         {finding.site ? (
-          <Excerpt site={finding.site} label={finding.label} />
+          <Excerpt site={finding.site} label={label} />
         ) : (
-          finding.label && (
+          label && (
             <p class="seen">
-              <Prose text={finding.label} />
+              <Prose text={label} />
             </p>
           )
         )}
         {finding.sides.length > 0 && (
           <div class="sides">
             {finding.sides.slice(0, MOST_SIDES).map((side, at) => (
-              <SideCard key={at} side={side} />
+              <SideCard key={at} side={side} site={finding.site} />
             ))}
           </div>
         )}
@@ -182,16 +185,8 @@ export function FindingCard({ finding }: { finding: Finding }) {
           <section>
             <h3>Why</h3>
             <p class="why">
-              <Prose text={finding.why} />
+              <Prose text={asSentence(finding.why)} />
             </p>
-          </section>
-        )}
-        {finding.advice.length > 0 && (
-          <section>
-            <h3>How to fix it</h3>
-            {finding.advice.map((advice, at) => (
-              <Help key={at} advice={advice} />
-            ))}
           </section>
         )}
       </div>
@@ -211,6 +206,14 @@ export function FindingCard({ finding }: { finding: Finding }) {
           </button>
         )}
       </div>
+      {finding.advice.length > 0 && (
+        <section class="fix">
+          <h3>How to fix it</h3>
+          {finding.advice.map((advice, at) => (
+            <Help key={at} advice={advice} />
+          ))}
+        </section>
+      )}
     </div>
   );
 }

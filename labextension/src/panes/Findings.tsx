@@ -78,7 +78,7 @@ export function Findings() {
   );
   return (
     <section class="findings" aria-label="Findings">
-      {unseen.map((sentence) => banner("Not seen:", sentence, "warning"))}
+      {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
       {envelope.note && banner("Part of the run:", envelope.note, "note")}
       {findings.every((finding) => finding.severity === "note") && <Checked />}
       {findings.map(

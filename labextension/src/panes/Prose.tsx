@@ -2,15 +2,35 @@
 import type { Frame } from "../trace/schema";
 
 const LONGEST_LINE = 2000;
+const LONGEST_PROSE = 10_000;
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|global|if|import|in|is|" +
   "lambda|nonlocal|not|or|pass|raise|return|try|while|with|yield|None|True|False";
 const TOKEN = new RegExp(`(#.*)|("[^"]*"|'[^']*')|\\b(${KEYWORDS})\\b|\\b(\\d[\\d_.]*(?:e-?\\d+)?)\\b`, "g");
 const TOKEN_CLASSES = ["", "comment", "string", "keyword", "number"];
 
+/** Lets a long dotted name break at its dots, and keeps a shape or a size on one line. */
+function breakable(text: string) {
+  return text.split(/(\[[\d, ]{1,30}\]|\b\d[\d.]{0,8} [kMGT]?B\b)/).map((part, index) => {
+    if (index % 2)
+      return (
+        <span key={index} class="unbroken">
+          {part}
+        </span>
+      );
+    return part.split(/(?<=\w\.)(?=\w)(?<=\S{12})/).flatMap((piece, at) => (at ? [<wbr key={at} />, piece] : piece));
+  });
+}
+
 /** `backticks` mark code. */
 export function Prose({ text }: { text: string }) {
-  return <>{text.split(/`([^`\n]+)`/).map((piece, at) => (at % 2 ? <code key={at}>{piece}</code> : piece))}</>;
+  const pieces = text.slice(0, LONGEST_PROSE).split(/`([^`\n]+)`/);
+  return <>{pieces.map((piece, at) => (at % 2 ? <code key={at}>{breakable(piece)}</code> : breakable(piece)))}</>;
+}
+
+/** A clause from a finding, dressed to stand alone. A leading name keeps its case. */
+export function asSentence(clause: string): string {
+  return clause.replace(/^[a-z](?=[a-z]*[ ,])/, (first) => first.toUpperCase()).replace(/[\w`)\]]$/, "$&.");
 }
 
 function coloured(line: string, from: number, to: number) {

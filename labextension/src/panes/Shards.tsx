@@ -1,11 +1,12 @@
 // Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
 import { numel, sizeOf } from "../model/rank";
-import { type Look, lookOf, meaningOf } from "../model/states";
+import { isCutTwice, type Look, lookOf, meaningOf } from "../model/states";
 import type { Trace } from "../model/trace";
 import { bytesText, numberText, ranksText, shapeText } from "../model/words";
-import type { Shard } from "../trace/schema";
+import type { Parameter, Shard } from "../trace/schema";
 import { useStore } from "./hooks";
 import { Icon } from "./Icon";
+import { Prose } from "./Prose";
 
 interface Slice {
   ranks: number[];
@@ -15,14 +16,20 @@ interface Slice {
   to: number;
 }
 
+function isBlock(weight: Parameter, { dim, shape }: Shard): boolean {
+  return dim >= 0 && shape.some((size, at) => at !== dim && size !== weight.shape[at]);
+}
+
 function slicesOf(trace: Trace, id: number, look: Look): Slice[] {
   const weight = trace.document.parameters[id];
   const slices = new Map<string, Slice>();
-  for (const rank of trace.ranks) {
+  for (const [index, rank] of trace.ranks.entries()) {
     const shard = look === "whole" ? undefined : rank.shards.get(id);
     if (!shard && look !== "whole") continue;
     const length = (shard && shard.dim >= 0 ? weight.shape[shard.dim] : numel(weight.shape)) || 1;
-    const [from, to] = shard ? [shard.start / length, Math.min(shard.stop / length, 1)] : [0, 1];
+    let [from, to] = shard ? [shard.start / length, Math.min(shard.stop / length, 1)] : [0, 1];
+    // A weight that is cut along two dimensions does not fit one bar, so each rank gets an equal cell.
+    if (shard && isBlock(weight, shard)) [from, to] = [index, index + 1].map((edge) => edge / trace.ranks.length);
     const slice = slices.get(`${from} ${to}`) ?? { ranks: [], shard, from, to };
     slice.ranks.push(rank.number);
     if (to > from) slices.set(`${from} ${to}`, slice);
@@ -34,7 +41,7 @@ function sliceText({ ranks, shard }: Slice): string {
   if (!shard) return `${ranksText(ranks)}: all of it`;
   const along = shard.dim < 0 ? "elements" : `along dimension ${shard.dim},`;
   const padding = shard.padding ? `, and ${numberText(shard.padding)} of padding` : "";
-  return `${ranksText(ranks)}: ${along} ${numberText(shard.start)} to ${numberText(shard.stop - 1)}${padding}`;
+  return `${ranksText(ranks)}: ${shapeText(shard.shape)}, ${along} ${numberText(shard.start)} to ${numberText(shard.stop - 1)}${padding}`;
 }
 
 export function useLook(weight: number): Look {
@@ -95,7 +102,7 @@ export function WeightCard({ weight: id }: { weight: number }) {
   return (
     <figure class="weight">
       <figcaption>
-        <code>{weight.names[0] ?? weight.key}</code>
+        <Prose text={`\`${weight.names[0] ?? weight.key}\``} />
         <span class="soft">
           {shapeText(weight.shape)} · {weight.dtype} · {bytesText(sizeOf(weight))}
         </span>
@@ -108,7 +115,9 @@ export function WeightCard({ weight: id }: { weight: number }) {
           {look === "absent" ? "not there" : look} on rank {rank}.
         </b>{" "}
         {meaningOf(weight, look)}
-        {shard && look === "sharded" && ` This rank's is ${shapeText(shard.shape)}.`}
+        {shard &&
+          (look === "sharded" || isCutTwice(weight)) &&
+          `  This rank's own slice is  ${shapeText(shard.shape)}.`}
       </p>
     </figure>
   );

@@ -1,6 +1,6 @@
 // The source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
-import { useMemo } from "preact/hooks";
+import { useCallback, useMemo } from "preact/hooks";
 import { counted, fileText, shapeText } from "../model/words";
 import type { Store } from "../store";
 import { type Frame, Kind } from "../trace/schema";
@@ -40,7 +40,9 @@ function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefine
           title={`${frame.file}:${frame.line}`}
           onClick={() => (store.picked.value = frame)}
         >
-          <code>{frame.function || "?"}</code>
+          <code>
+            <bdi>{frame.function || "?"}</bdi>
+          </code>
           <span class="soft">
             {fileText(frame.file).split("/").at(-1)}:{frame.line}
           </span>
@@ -62,12 +64,23 @@ function Listing({ frame }: { frame: Frame }) {
   const whole = frame.line >= 1 && frame.line <= lines.length;
   const finding = store.finding.value;
   const atSite = finding?.site?.file === frame.file && finding.site.line === frame.line;
+  const marked = useCallback(
+    (row: HTMLElement | null) => {
+      void frame;
+      const [list, mark] = [row?.closest(".list"), row?.querySelector("mark")];
+      if (!list || !mark) return;
+      const { left, right } = mark.getBoundingClientRect();
+      const origin = list.getBoundingClientRect().left - list.scrollLeft;
+      list.scrollLeft = Math.max(Math.min(right - origin + 12 - list.clientWidth, left - origin - 60), 0);
+    },
+    [frame],
+  );
   if (!whole && !frame.text) return <p class="empty">This trace does not hold that source.</p>;
   const line = (index: number) => {
     const number = whole ? index + 1 : frame.line;
     const here = number === frame.line;
     return (
-      <div key={number} class={here ? "line here" : "line"} data-line={number}>
+      <div key={number} class={here ? "line here" : "line"} data-line={number} ref={here ? marked : undefined}>
         <span>
           {here && frame.text ? <Code text={frame.text} span={spanOf(frame)} /> : <Code text={lines[index]} />}
         </span>

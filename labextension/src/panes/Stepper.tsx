@@ -1,7 +1,7 @@
 // The buttons that step through the run, and the sentence that tells the event at the cursor.
 import { useSignalEffect } from "@preact/signals";
 import type { Stride } from "../model/stepping";
-import { durationText, numberText } from "../model/words";
+import { durationText, numberText, phaseText } from "../model/words";
 import { useStore } from "./hooks";
 import { IconButton } from "./Icon";
 import { Prose } from "./Prose";
@@ -67,7 +67,7 @@ export function Stepper() {
         <Prose text={sentence} />
       </p>
       <div class="position soft">
-        <span>{phase === "setup" ? "setup" : `step ${step} · ${phase}`}</span>
+        <span>{phase === "setup" ? "setup" : `step ${step} · ${phaseText(phase)}`}</span>
         <span>
           event {numberText(position)} · {durationText(rank.events.time[position])}
         </span>

@@ -3,6 +3,7 @@ import { useComputed, useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { sizeOf } from "../model/rank";
 import { lastAtMost } from "../model/search";
+import { isSplit } from "../model/states";
 import type { Trace } from "../model/trace";
 import { ancestors, type Node, type TreeRow } from "../model/tree";
 import { bytesText, counted, shapeText } from "../model/words";
@@ -69,7 +70,7 @@ function ModuleCells({ node }: { node: Node }) {
     <>
       <span class="shape soft">{bytesText(bytes)}</span>
       <span class="summary soft">
-        {whole} of {weights.length} whole
+        {whole}/{weights.length} {weights.every((id) => !isSplit(document.parameters[id])) ? "whole" : "gathered"}
       </span>
     </>
   );
@@ -167,10 +168,13 @@ export function TreePane() {
   }).value;
   const selected = store.selection.value;
   const current = rows.findIndex((row) => row.node.key === selected?.key);
+  // A note about every weight would bury the tree, so a note is marked only while it is chosen.
+  const chosen = store.chosen.value;
+  const badged = (index: number) => index === chosen || trace.findings[index].severity !== "note";
   const item = (index: number) => {
     const { node } = rows[index];
     const findings = new Set((node.blocks ?? [node]).flatMap((one) => [...(badges.get(one) ?? [])]));
-    return <Item key={node.key} row={rows[index]} findings={[...findings].sort((a, b) => a - b)} />;
+    return <Item key={node.key} row={rows[index]} findings={[...findings].filter(badged).sort((a, b) => a - b)} />;
   };
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.shiftKey || !navigate(store, rows, current, event.key)) return;

@@ -26,6 +26,10 @@ function literal(text: string): string {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
+function titled(text: string): object {
+  return { text, font: { size: 11 }, standoff: 6 };
+}
+
 function resident(store: Store, palette: Palette): Figure {
   const axis = store.axis.value;
   const unit = axis.mode === "time" ? 1e6 : 1;
@@ -50,7 +54,7 @@ function resident(store: Store, palette: Palette): Figure {
     mode: "lines",
     line,
   });
-  const title = { text: axis.mode === "time" ? "seconds" : "event order" };
+  const title = titled(axis.mode === "time" ? "seconds" : "event order");
   return { data, layout: { xaxis: { title }, yaxis: BYTES }, empty: unsharded ? undefined : "The run has no weights." };
 }
 
@@ -61,7 +65,7 @@ function gathered(store: Store): Figure {
   return {
     data: [{ type: "bar", orientation: "h", name: "", x, y: names.map(literal), customdata: names }],
     layout: {
-      xaxis: { ...BYTES, title: { text: `gathered on rank ${rank.number}, over the recorded steps` } },
+      xaxis: { ...BYTES, title: titled(`gathered on rank ${rank.number}, over the recorded steps`) },
       yaxis: { type: "category", dtick: 1, tickfont: { size: totals.length > 10 ? 9 : 11 } },
       showlegend: false,
     },
@@ -84,7 +88,7 @@ function waiting(store: Store): Figure {
   return {
     data,
     layout: {
-      xaxis: { title: { text: "step" }, ...(points <= MOST_BARS && { type: "category" }) },
+      xaxis: { title: titled("step"), ...(points <= MOST_BARS && { type: "category" }) },
       yaxis: { ticksuffix: " ms", rangemode: "tozero" },
     },
     empty: points ? undefined : "No rank waited for a gather.",
@@ -93,7 +97,7 @@ function waiting(store: Store): Figure {
 
 export function figureOf(name: ChartName, store: Store, palette: Palette): Figure {
   const figure = { resident, gathered, waiting }[name](store, palette);
-  const axis = { gridcolor: palette.line, zerolinecolor: palette.line, automargin: true };
+  const axis = { gridcolor: palette.line, zerolinecolor: palette.line, automargin: true, ticklabelstandoff: 4 };
   figure.layout = {
     margin: { l: 8, r: 12, t: 8, b: 8 },
     font: { family: palette.font, size: 11, color: palette.soft },

@@ -23,12 +23,12 @@ function Label({ row }: { row: Row }) {
     if (node && !node.blocks) store.select(node);
     else if (kind !== "head" && row.open !== undefined) toggle();
   };
-  const picked = node && node.key === store.selection.value?.key;
+
   const signal = row.rank.stored.exit?.by_launcher ? "" : row.rank.stored.exit?.signal;
   const indent = kind === "head" ? 4 : kind === "node" ? 18 + Math.min(row.depth, 8) * 9 : 12;
   return (
     <div
-      class={`label ${kind}${picked ? " picked" : ""}${row.y > 0 ? " below" : ""}`}
+      class={`label ${kind}${row.picked ? " picked" : ""}${row.y > 0 ? " below" : ""}`}
       style={{ top: `${row.y}px`, height: `${row.height}px`, paddingLeft: `${indent}px` }}
     >
       {row.open === undefined ? (
@@ -54,7 +54,7 @@ function Label({ row }: { row: Row }) {
       {kind === "weights" && <Resident row={row} />}
       {kind === "head" && signal && <span class="tag error">{signal}</span>}
       {kind === "head" && !signal && lane.odd && <span class="tag warning">≠ differs</span>}
-      {kind === "head" && !lane.odd && lane.ranks.length > 1 && <span class="aside">same events</span>}
+      {kind === "head" && !lane.odd && lane.ranks.length > 1 && <span class="aside">alike</span>}
     </div>
   );
 }
@@ -62,9 +62,11 @@ function Label({ row }: { row: Row }) {
 export function Labels({ rows }: { rows: Row[] }) {
   return (
     <div class="labels">
-      {rows.map((row) => (
-        <Label key={row.key} row={row} />
-      ))}
+      {rows
+        .toSorted((a, b) => a.y - b.y)
+        .map((row) => (
+          <Label key={row.key} row={row} />
+        ))}
     </div>
   );
 }

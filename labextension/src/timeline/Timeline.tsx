@@ -9,7 +9,7 @@ import { Brush, readPalette, Scale } from "./brush";
 import { follow, wheel } from "./gestures";
 import { type Hit, hitAt } from "./hit";
 import { Labels } from "./Labels";
-import { type Mark, marksOf } from "./marks";
+import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
 import { paintRows, paintRuler } from "./paint";
 import { heading, inSight, layOut, type Row } from "./rows";
@@ -94,23 +94,16 @@ export function Timeline() {
   const layout = useComputed(() => layOut(store));
   const rows = useComputed(() => inSight(layout.value, viewport.value.top, viewport.value.height));
   const scale = useComputed(() => new Scale(store.axis.value, store.view.value, plotted.value.width));
-  const marks = useComputed(() => {
-    const heads = rows.value.filter((row, at, all) => row.lane !== all[at - 1]?.lane);
-    return new Map<Rank, Mark[]>(heads.map(({ lane, rank }) => [rank, marksOf(store, lane, rank)]));
-  });
-  const marksFor = (row: Row) => marks.value.get(row.rank) ?? [];
+  const marks = useComputed(() => placeMarks(store, scale.value, rows.value));
 
-  // Signals can change many times between two frames, and one painting is enough.
+  // This runs at most once a frame, however often its signals change.
   useSignalEffect(() => {
-    void [dark.value, rows.value, scale.value, marks.value, store.x.value, store.selection.value];
-    const frame = requestAnimationFrame(() => {
-      if (!canvas.current || !ruler.current || !scale.value.width) return;
-      const palette = readPalette(canvas.current);
-      paintRuler(new Brush(ruler.current, scale.value, RULER, palette), store);
-      paintRows(new Brush(canvas.current, scale.value, viewport.value.height, palette), store, rows.value, marksFor);
-      canvas.current.dataset.painted = "";
-    });
-    return () => cancelAnimationFrame(frame);
+    void dark.value;
+    if (!scale.value.width || !canvas.current || !ruler.current) return;
+    const palette = readPalette(canvas.current);
+    paintRuler(new Brush(ruler.current, scale.value, RULER, palette), store);
+    paintRows(new Brush(canvas.current, scale.value, viewport.value.height, palette), store, rows.value, marks.value);
+    canvas.current.dataset.painted = "";
   });
 
   const { height } = viewport.value;
@@ -126,7 +119,7 @@ export function Timeline() {
 
   const under = (event: PointerEvent) => {
     const row = rows.value.findLast(({ y, height }) => event.offsetY >= y && event.offsetY < y + height);
-    return { row, hit: row ? hitAt(store.trace, scale.value, row, marksFor(row), event.offsetX) : null };
+    return { row, hit: row ? hitAt(store.trace, scale.value, row, marks.value.get(row) ?? [], event.offsetX) : null };
   };
   const point = (rank: Rank | undefined, pixel: number) =>
     rank && store.moveTo({ rank: rank.number, position: store.axis.value.nearest(rank, scale.value.x(pixel)) });
@@ -162,7 +155,12 @@ export function Timeline() {
   const width = { width: `${plotted.value.width}px` };
 
   return (
-    <section class="timeline" ref={pane} aria-label="Timeline" style={{ "--rows": `${layout.value.height}px` }}>
+    <section
+      class="timeline"
+      ref={pane}
+      aria-label="Timeline"
+      style={{ "--rows": `${layout.value.height}px`, "--tallest": store.lanes.value.length > 1 ? "420px" : "330px" }}
+    >
       <Tools />
       <div class="scales">
         <span class="soft">whole run</span>

@@ -72,6 +72,8 @@ export class Scale {
 
 export class Brush {
   readonly context: CanvasRenderingContext2D;
+  /** Stretches of the row being drawn that captions keep clear of. */
+  covered: [number, number][] = [];
   private readonly patterns = new Map<Fill, CanvasPattern>();
   private readonly ratio = window.devicePixelRatio || 1;
 
@@ -126,16 +128,22 @@ export class Brush {
     return pattern as CanvasPattern;
   }
 
-  /** Writes the first of `choices` that fits between `left` and `right`, if any does. */
+  /** Writes the first of `choices` that fits between `left` and `right`, in the first stretch that is not `covered`. */
   caption(choices: () => string[], colour: Colour, left: number, right: number, middle: number, plate?: Colour): void {
-    const from = Math.max(left, 0) + 5;
-    const room = Math.min(right, this.scale.width) - from - 3;
-    if (room < 14) return;
-    const fits = (one: string) => one.length * 4 < room && this.context.measureText(one).width <= room;
-    const text = choices().find(fits);
-    if (text === undefined) return;
-    if (plate) this.box(plate, from - 3, from + this.context.measureText(text).width + 3, middle - 6, 12);
-    this.text(text, colour, from, middle);
+    const end = Math.min(right, this.scale.width);
+    let from = Math.max(left, 0) + 5;
+    if (end - from < 17) return;
+    for (const [start, stop] of [...this.covered, [end, end]]) {
+      const room = Math.min(start, end) - from - 3;
+      const fits = (one: string) => one.length * 4 < room && this.context.measureText(one).width <= room;
+      const text = room < 14 ? undefined : choices().find(fits);
+      if (text !== undefined) {
+        if (plate) this.box(plate, from - 3, from + this.context.measureText(text).width + 3, middle - 6, 12);
+        this.text(text, colour, from, middle);
+        return;
+      }
+      from = Math.max(from, stop + 6);
+    }
   }
 
   text(text: string, colour: Colour, left: number, middle: number): void {
@@ -144,16 +152,16 @@ export class Brush {
   }
 
   /** A step chart. Where many values share a pixel, the wash reaches the highest and the line spans them all. */
-  area(rank: Rank, { positions, values }: Series, full: number, top: number, height: number, edge: Colour): void {
+  area(rank: Rank, { positions, values }: Series, full: number, top: number, height: number, solid = false): void {
     const { scale } = this;
     const column = scale.axis.of(rank);
-    const tall = (value: number) => (value > 0 ? Math.max(Math.round((value / full) * height), 1) : 0);
+    const tall = (value: number) => (value > 0 ? Math.max(Math.round((value / full) * height), solid ? 3 : 1) : 0);
     let index = scale.index(rank, positions, 0);
     let run = { left: 0, low: 0, high: 0 };
     const flush = (right: number) => {
       if (!run.high) return;
-      this.box("gathered-wash", run.left, right, top + height - run.high, run.high);
-      this.box(edge, run.left, right, top + height - run.high, Math.max(run.high - run.low, 1));
+      this.box(solid ? "gathered" : "gathered-wash", run.left, right, top + height - run.high, run.high);
+      if (!solid) this.box("gathered", run.left, right, top + height - run.high, Math.max(run.high - run.low, 1));
     };
     for (let pixel = 0; pixel < scale.width; pixel++) {
       const limit = scale.x(pixel + 0.5);
@@ -201,17 +209,21 @@ export class Brush {
     this.font();
   }
 
-  /** A label beside a point, on whichever side has room. */
-  flag(text: string, colour: Colour, x: number, y: number): void {
-    const { context } = this;
+  /** The width of a flag's text. */
+  measure(text: string): number {
     this.font(600);
-    const width = context.measureText(text).width + 12;
-    const left = x + 11 + width < this.scale.width ? x + 11 : x - 11 - width;
-    context.beginPath();
-    context.roundRect(left, y - 8, width, 16, 4);
-    context.fillStyle = this.palette[colour];
-    context.fill();
-    this.text(text, "on-solid", left + 6, y);
+    const { width } = this.context.measureText(text);
+    this.font();
+    return width;
+  }
+
+  flag(text: string, colour: Colour, left: number, right: number, middle: number): void {
+    this.context.beginPath();
+    this.context.roundRect(left, middle - 8, right - left, 16, 4);
+    this.context.fillStyle = this.palette[colour];
+    this.context.fill();
+    this.font(600);
+    this.text(text, "on-solid", left + 6, middle);
     this.font();
   }
 }

@@ -4,8 +4,8 @@ import type { Trace } from "../model/trace";
 import { bytesText, counted, durationText } from "../model/words";
 import type { Moment } from "../trace/schema";
 import type { Scale } from "./brush";
-import { type Mark, marksIn } from "./marks";
-import type { Row } from "./rows";
+import type { Placed } from "./marks";
+import { type Row, soleWeight } from "./rows";
 
 export interface Hit {
   text: string;
@@ -14,7 +14,7 @@ export interface Hit {
   finding?: number;
 }
 
-export function hitAt(trace: Trace, scale: Scale, row: Row, marks: Mark[], pixel: number): Hit | null {
+export function hitAt(trace: Trace, scale: Scale, row: Row, marks: Placed[], pixel: number): Hit | null {
   const { rank, node } = row;
   const { time } = rank.events;
   const event = (position: number | undefined, end?: number): Hit | null => {
@@ -41,7 +41,7 @@ export function hitAt(trace: Trace, scale: Scale, row: Row, marks: Mark[], pixel
     return event(starts[index], starts[index + 1] ?? OPEN);
   };
 
-  const mark = marksIn(row, marks).findLast((one) => Math.abs(scale.place(one.rank, one.moment.position) - pixel) <= 8);
+  const mark = marks.find(({ x }) => Math.abs(x - pixel) <= 8);
   if (mark) {
     const sentence = trace.tell(mark.rank, mark.moment.position);
     return { text: mark.text || sentence, aside: mark.text && sentence, moment: mark.moment, finding: mark.finding };
@@ -49,12 +49,14 @@ export function hitAt(trace: Trace, scale: Scale, row: Row, marks: Mark[], pixel
   if (row.kind === "head") return stretch(rank.phases);
   if (row.kind === "calls") return span(rank.calls[row.depth]);
   if (row.kind === "collectives") return span(rank.waits) ?? point(rank.collectives);
-  if (node && node.weight >= 0) return point(rank.usesOf(node.weight)) ?? stretch(rank.changesOf(node.weight));
+  const only = soleWeight(trace, row);
+  if (only >= 0) return point(rank.usesOf(only)) ?? stretch(rank.changesOf(only));
   if (node && row.open) return span(rank.callsOf(node.module));
   const weights = node ? trace.tree.weightsOf(node) : [];
   const { positions, values } = node ? rank.gathered(node.key, () => weights) : rank.resident;
   const value = values[scale.index(rank, positions, pixel)] ?? 0;
-  if (node) return { text: `\`${node.path}\``, aside: `${value} of ${counted(weights.length, "weight")} whole` };
+  if (node)
+    return { text: `\`${node.path}\``, aside: `${value} of ${counted(weights.length, "weight")} gathered or whole` };
   return {
     text: `rank ${rank.number} holds ${bytesText(value)} of weights`,
     aside: `the unsharded size is ${bytesText(trace.unsharded)}`,

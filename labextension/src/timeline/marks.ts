@@ -3,10 +3,10 @@ import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
-import type { Brush, Colour } from "./brush";
-import type { Row } from "./rows";
+import type { Brush, Colour, Scale } from "./brush";
+import { type Row, soleWeight } from "./rows";
 
-export interface Mark {
+interface Mark {
   moment: Moment;
   rank: Rank;
   shape: "circle" | "diamond" | "triangle";
@@ -18,10 +18,12 @@ export interface Mark {
   text: string;
   /** The index of the finding that a click chooses, or -1. */
   finding: number;
-  weights: number[];
+  /** The weight that its event is about, or -1. */
+  weight: number;
 }
 
 const MOST_FACTS = 200;
+const APART = 15;
 const SEVERITIES: Record<Severity, Pick<Mark, "shape" | "colour" | "sign">> = {
   error: { shape: "circle", colour: "error", sign: "×" },
   warning: { shape: "triangle", colour: "warning", sign: "!" },
@@ -34,14 +36,14 @@ export function numbered(finding: Finding | undefined) {
 }
 
 /** A lane's marks, the most important last. */
-export function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
+function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
   const marks: Mark[] = [];
   const add = (moments: (Moment | null)[], rest: Partial<Mark>) => {
     const own = moments.filter((one) => lane.ranks.some((rank) => rank.number === one?.rank)) as Moment[];
     const moment = own.find((one) => one.rank === shown.number) ?? own[0];
     if (!moment) return;
     const rank = store.trace.rank(moment.rank) as Rank;
-    const weights = [rank.weightAt(moment.position)];
+    const weight = rank.weightAt(moment.position);
     marks.push({
       moment,
       rank,
@@ -51,7 +53,7 @@ export function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
       flag: "",
       text: "",
       finding: -1,
-      weights,
+      weight,
       ...rest,
     });
   };
@@ -61,12 +63,14 @@ export function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
     if (type === "Skipped") add(at(position), { sign: "…" });
     else add(at(position), { shape: "diamond", sign: "!", colour: type === "Raised" ? "error" : "soft" });
   }
-  if (lane.partsAt >= 0 && lane.partsAt < shown.count) {
-    add(at(lane.partsAt), {
+  const { partsAt, partsOn } = lane;
+  if (partsAt >= 0 && partsAt < partsOn.count) {
+    const moment = { rank: partsOn.number, position: partsAt };
+    add([moment], {
       colour: "warning",
       sign: "≠",
       text: "From here on, the ranks do different things.",
-      weights: [],
+      weight: -1,
     });
   }
   const chosen = store.finding.value;
@@ -85,18 +89,69 @@ export function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
   return marks;
 }
 
-/** Those that belong in a row: all in a lane's head, and a weight's own in its row. */
-export function marksIn(row: Row, marks: Mark[]): Mark[] {
-  const weight = row.node?.weight ?? -1;
-  return row.kind === "head" ? marks : weight < 0 ? [] : marks.filter((mark) => mark.weights.includes(weight));
+export type Placed = Mark & { x: number };
+
+/** Sets marks that would cover each other side by side, in their true order. A bare fact gives way altogether. */
+function place(scale: Scale, marks: Mark[]): Placed[] {
+  const placed: Placed[] = [];
+  for (const mark of marks.toReversed()) {
+    const exact = scale.place(mark.rank, mark.moment.position);
+    if (exact < -8 || exact > scale.width + 8) continue;
+    const covering = (x: number) => placed.find((other) => Math.abs(other.x - x) < APART);
+    const first = covering(exact);
+    const way = first && exact < scale.place(first.rank, first.moment.position) ? -1 : 1;
+    let x = exact;
+    for (let other = first; other && mark.text && Math.abs(x - exact) < 3 * APART; other = covering(x)) {
+      x = other.x + way * (APART + 0.5);
+    }
+    if (!covering(x)) placed.push({ ...mark, x });
+  }
+  return placed;
 }
 
-export function drawMarks(brush: Brush, row: Row, marks: Mark[], flags: boolean): void {
+/** A mark stands in its weight's row where that is in sight, and otherwise in the head of its lane. */
+export function placeMarks(store: Store, scale: Scale, rows: Row[]): Map<Row, Placed[]> {
+  const placed = new Map<Row, Placed[]>();
+  for (const head of rows.filter((row) => row.kind === "head")) {
+    const own = rows.filter((row) => row.lane === head.lane);
+    const covered = own.reduce((bottom, row) => (row.node ? bottom : Math.max(bottom, row.y + row.height)), 0);
+    const weights = own.filter((row) => soleWeight(store.trace, row) >= 0 && row.y >= covered - 4);
+    const marks = marksOf(store, head.lane, head.rank);
+    const rowOf = (mark: Mark) => weights.find((row) => soleWeight(store.trace, row) === mark.weight) ?? head;
+    for (const row of new Set(marks.map(rowOf)))
+      placed.set(
+        row,
+        place(
+          scale,
+          marks.filter((mark) => rowOf(mark) === row),
+        ),
+      );
+  }
+  return placed;
+}
+
+/** Gives the stretches that the marks cover, from left to right, for captions to keep clear of. */
+export function coveredBy(brush: Brush, marks: Placed[]): [number, number][] {
+  const stretches = marks.map(({ x }): [number, number] => [x - 6, x + 6]);
+  return [...stretches, ...marks.filter((mark) => mark.flag).map((mark) => flagAt(brush, mark, marks))].sort(
+    (a, b) => a[0] - b[0],
+  );
+}
+
+/** A flag stands after its mark and those right beside it, or before them where it would leave the canvas. */
+function flagAt(brush: Brush, mark: Placed, marks: Placed[]): [number, number] {
+  const width = brush.measure(mark.flag) + 12;
+  const near = (from: number, to: number) => marks.filter(({ x }) => x >= from && x <= to).map(({ x }) => x);
+  const after = Math.max(...near(mark.x, mark.x + width + APART)) + 11;
+  const left =
+    after + width < brush.scale.width ? after : Math.min(...near(mark.x - width - APART, mark.x)) - 11 - width;
+  return [left, left + width];
+}
+
+export function drawMarks(brush: Brush, row: Row, marks: Placed[]): void {
   const middle = row.y + row.height / 2;
   for (const mark of marks) {
-    const x = brush.scale.place(mark.rank, mark.moment.position);
-    if (x < -8 || x > brush.scale.width + 8) continue;
-    if (mark.flag && flags) brush.flag(mark.flag, mark.colour, x, middle);
-    brush.token(mark.shape, mark.colour, x, middle, mark.shape === "diamond" ? 8 : 7, mark.sign);
+    if (mark.flag) brush.flag(mark.flag, mark.colour, ...flagAt(brush, mark, marks), middle);
+    brush.token(mark.shape, mark.colour, mark.x, middle, mark.shape === "diamond" ? 8 : 7, mark.sign);
   }
 }

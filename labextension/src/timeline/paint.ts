@@ -1,9 +1,9 @@
 // Paints the timeline's three canvases: the overview, the ruler and the rows.
-import type { Lane } from "../model/lanes";
+
 import { durationText, numberText } from "../model/words";
 import type { Store } from "../store";
 import type { Brush } from "./brush";
-import { drawMarks, type Mark, marksIn } from "./marks";
+import { coveredBy, drawMarks, type Placed } from "./marks";
 import type { Row } from "./rows";
 import { phases, track } from "./tracks";
 
@@ -12,23 +12,19 @@ function cursor(brush: Brush, store: Store, top: number, height: number): void {
   if (store.rank.value && x <= brush.scale.width) brush.box("accent", x - 1, x + 1, top, height);
 }
 
-export function paintRows(brush: Brush, store: Store, rows: Row[], marks: (row: Row) => Mark[]): void {
+export function paintRows(brush: Brush, store: Store, rows: Row[], marks: Map<Row, Placed[]>): void {
   const { width } = brush.scale;
-  const selected = store.selection.value;
-  const flagged = new Set<Lane>();
+
   for (const row of rows) {
-    const picked = row.node && row.node.key === selected?.key;
-    brush.box(picked ? "picked" : row.kind === "head" ? "raised" : "page", 0, width, row.y, row.height);
+    const own = marks.get(row) ?? [];
+    brush.box(row.picked ? "picked" : row.kind === "head" ? "raised" : "page", 0, width, row.y, row.height);
     if (row.kind === "head" && row.y > 0) brush.box("line", 0, width, row.y, 1);
     if (row.kind === "weights") brush.box("line", 0, width, row.y + row.height - 1, 1);
+    brush.covered = coveredBy(brush, own);
     track(brush, store.trace, row);
     cursor(brush, store, row.y, row.height);
-    if (row.kind === "head") continue;
-    const own = marksIn(row, marks(row));
-    if (own.some((mark) => mark.flag)) flagged.add(row.lane);
-    drawMarks(brush, row, own, true);
+    drawMarks(brush, row, own);
   }
-  for (const row of rows) if (row.kind === "head") drawMarks(brush, row, marks(row), !flagged.has(row.lane));
 }
 
 export function paintRuler(brush: Brush, store: Store): void {
@@ -66,7 +62,7 @@ export function paintOverview(brush: Brush, store: Store): void {
   const { height, scale } = brush;
   const rank = store.rank.value;
   if (!rank) return;
-  brush.area(rank, rank.resident, rank.resident.peak, 3, height - 10, "gathered");
+  brush.area(rank, rank.resident, rank.resident.peak, 3, height - 10);
   phases(brush, rank, height - 6, 6, false);
   for (const { moments, severity } of store.trace.findings.toReversed()) {
     const own = moments[0] && store.trace.rank(moments[0].rank);

@@ -2,6 +2,7 @@
 import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import { lastAtMost } from "../model/search";
+import type { Trace } from "../model/trace";
 import type { Node } from "../model/tree";
 import type { Store } from "../store";
 
@@ -20,6 +21,8 @@ export interface Row {
   node?: Node;
   /** A node shown on its own, under its full name, while the lane's weights are closed. */
   pinned?: boolean;
+  /** Its node is the selection. */
+  picked: boolean;
 }
 
 export interface Layout {
@@ -28,10 +31,15 @@ export interface Layout {
   height: number;
 }
 
-const HEIGHTS = { head: 26, calls: 17, collectives: 19, weights: 30, node: 20 };
+const HEIGHTS = { head: 25, calls: 16, collectives: 18, weights: 24, node: 19 };
 const MOST_PINNED = 4;
 
-/** The weights that the chosen finding and its sides are about, and the selection. */
+/** The weight whose states a row shows: its own, or the only one in a closed module. Otherwise -1. */
+export function soleWeight({ tree }: Trace, { node, open }: Row): number {
+  return node && !open && node.to - node.from === 1 ? tree.leaves[node.from].weight : -1;
+}
+
+/** The weights that the chosen finding is about, and the selection. */
 function pinned(store: Store): Node[] {
   const { trace } = store;
   const finding = store.finding.value;
@@ -53,7 +61,17 @@ export function layOut(store: Store): Layout {
     const rank = current && lane.ranks.includes(current) ? current : lane.ranks[0];
     const keyOf = (part: string) => `${lane.ranks[0].number} ${part}`;
     const add = (kind: Row["kind"], part: string, rest: Partial<Row> = {}) => {
-      rows.push({ kind, key: keyOf(part), lane, rank, y, height: HEIGHTS[kind], depth: 0, ...rest });
+      rows.push({
+        kind,
+        key: keyOf(part),
+        lane,
+        rank,
+        y,
+        height: HEIGHTS[kind],
+        depth: 0,
+        picked: part === store.selection.value?.key,
+        ...rest,
+      });
       y += HEIGHTS[kind];
     };
     const open = isOpen(keyOf("head"), index < 16);
@@ -67,7 +85,7 @@ export function layOut(store: Store): Layout {
     }
     if (rank.collectives.length) add("collectives", "collectives");
     if (!nodes.length) return;
-    const all = isOpen(keyOf("weights"), lanes.length === 1);
+    const all = isOpen(keyOf("weights"), lanes.length === 1 || (!store.finding.value && index === lanes.length - 1));
     add("weights", "weights", { open: all });
     if (!all) for (const node of apart) add("node", node.key, { node, pinned: true });
     for (const { node, depth, open } of all ? nodes : []) {

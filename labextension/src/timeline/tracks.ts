@@ -5,9 +5,10 @@ import { OPEN, type Spans } from "../model/spans";
 import { type Look, lookOf } from "../model/states";
 import type { Trace } from "../model/trace";
 import type { Node } from "../model/tree";
+import { phaseText } from "../model/words";
 import type { Call, Change, Collective, Phase } from "../trace/schema";
 import type { Brush, Colour, Fill } from "./brush";
-import type { Row } from "./rows";
+import { type Row, soleWeight } from "./rows";
 
 const WAITING: Fill = { colour: "wait-wash", hatch: { colour: "wait", lean: 0 } };
 const STUCK: Fill = { colour: "error-wash", hatch: { colour: "error", lean: 0 } };
@@ -18,6 +19,8 @@ const FILLS: Partial<Record<Look, Fill>> = {
   prefetching: { colour: "prefetch-wash", hatch: { colour: "prefetch", lean: -1 } },
 };
 const PHASES: Phase[] = ["setup", "forward", "backward", "optimizer"];
+
+const SHORT = new Map(Object.entries({ forward: "fwd", backward: "bwd", optimizer: "opt" }));
 
 type Visit = (start: number, left: number, right: number, open: boolean) => void;
 
@@ -45,8 +48,9 @@ export function phases(brush: Brush, rank: Rank, top: number, height: number, ca
     const colour: Colour = PHASES.includes(phase) ? phase : "between";
     brush.box(colour, left, parted(left, right), top, height);
     if (!captions) return;
-    const names = phase === "between" ? ["between steps", "between"] : [phase, `${phase[0]}`.toUpperCase()];
-    const choices = phase === "setup" ? ["setup"] : [`step ${step} · ${names[0]}`, ...names];
+    const choices = SHORT.has(phase)
+      ? [`step ${step} · ${phase}`, phase, SHORT.get(phase) as string]
+      : [phaseText(phase)];
     brush.caption(() => choices, colour === "between" ? "soft" : "text", left, right, top + height / 2);
   };
   if (rank.count && rank.phases[0] !== 0) {
@@ -95,7 +99,7 @@ function collectives(brush: Brush, { rank, y, height }: Row): void {
   });
 }
 
-function states(brush: Brush, trace: Trace, { rank, y, height }: Row, weight: number): void {
+function states(brush: Brush, trace: Trace, { rank, y, height, picked }: Row, weight: number): void {
   const middle = y + height / 2;
   eachStretch(brush, rank, rank.changesOf(weight), (start, left, right) => {
     const change = rank.detail<Change>(start);
@@ -103,6 +107,7 @@ function states(brush: Brush, trace: Trace, { rank, y, height }: Row, weight: nu
     const fill = FILLS[look];
     if (!fill) {
       if (right - left >= 1) brush.box("faint", left, right, middle - 1, 2);
+      if (picked) brush.caption(() => [look], "soft", left + 6, right, middle, "picked");
       return;
     }
     brush.box(fill, left, right, y + 3, height - 6);
@@ -116,8 +121,9 @@ function states(brush: Brush, trace: Trace, { rank, y, height }: Row, weight: nu
 
 function node(brush: Brush, trace: Trace, row: Row, node: Node): void {
   const { rank, y, height } = row;
-  if (node.weight >= 0) {
-    states(brush, trace, row, node.weight);
+  const only = soleWeight(trace, row);
+  if (only >= 0) {
+    states(brush, trace, row, only);
   } else if (row.open) {
     const spans = rank.callsOf(node.module);
     if (spans) calls(brush, trace, rank, spans, y + 3, height - 6, false);
@@ -130,7 +136,7 @@ function node(brush: Brush, trace: Trace, row: Row, node: Node): void {
       weights.length,
       y + 3,
       height - 6,
-      "gathered",
+      true,
     );
   }
 }
@@ -144,5 +150,5 @@ export function track(brush: Brush, trace: Trace, row: Row): void {
   } else if (row.kind === "calls") calls(brush, trace, rank, rank.calls[row.depth], y, height - 1, true);
   else if (row.kind === "collectives") collectives(brush, row);
   else if (row.node) node(brush, trace, row, row.node);
-  else brush.area(rank, rank.resident, rank.resident.peak, y + 3, height - 5, "gathered");
+  else brush.area(rank, rank.resident, rank.resident.peak, y + 3, height - 5);
 }

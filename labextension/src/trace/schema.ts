@@ -122,6 +122,7 @@ export interface Parameter {
   persistent: boolean;
   offload: string;
   placement: string;
+  gathered_shards: number;
 }
 
 export interface Group {
@@ -203,6 +204,7 @@ export interface Use {
   opaque: string;
   allowed: boolean;
   repaired: boolean;
+  interrupted: boolean;
 }
 
 export interface GatherContext {
@@ -210,6 +212,7 @@ export interface GatherContext {
   parameters: number[];
   entering: boolean;
   modifier_rank: number | null;
+  raised: boolean;
 }
 
 export type Fate = "kept" | "dropped" | "used" | "gathered again" | "overwritten" | "loaded";
@@ -244,7 +247,6 @@ export interface Unsharded {
   type: "Unsharded";
   parameters: number[];
   reason: string;
-  setting: string;
 }
 
 export interface Replica {
@@ -424,19 +426,19 @@ export const RECORDS: Record<string, Fields> = {
   Advice: {"text": ["str"], "code": ["str", ""]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
-  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""]},
+  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1]},
   Group: {"name": ["str"], "ranks": [{"list": "int"}]},
   Stack: {"frames": [{"list": {"id": "frames"}}], "parent": [{"id": "stacks"}, -1]},
   Change: {"state": ["str"], "cause": ["str"], "module": [{"id": "modules"}, -1]},
   Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
   PhaseChange: {"phase": ["str"]},
   Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""]},
-  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false]},
-  GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null]},
+  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false]},
+  GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
   Engine: {"name": ["str"], "module": [{"id": "modules"}], "stage": ["int", -1], "config": ["str", "{}"]},
   Replacement: {"module": [{"id": "modules"}], "attribute": ["str"], "holder": ["str"], "holder_stack": [{"id": "stacks"}, -1], "by": ["str", ""], "untied": ["bool", false], "allowed": ["bool", false], "added": ["bool", false]},
-  Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "setting": ["str", ""]},
+  Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"]},
   Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""]},
   Bypass: {"module": [{"id": "modules"}]},
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
