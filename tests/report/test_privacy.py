@@ -7,7 +7,7 @@ from msgspec import structs
 
 from tests.trace.handmade import FINDING, SOURCE, VERDICT, make_run
 from zeroscope.report.masking import Mask
-from zeroscope.report.privacy import REDACTED, contents, scrub
+from zeroscope.report.privacy import REDACTED, scrub
 from zeroscope.trace import file
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Raised
@@ -118,7 +118,6 @@ def test_redaction_drops_source_and_output_and_keeps_the_finding():
     assert not any(piece in text for piece in ("distance", "loss 4.9", "self.embedding"))
     shared, verdict = scrub(run, VERDICT, redact=True)
     assert verdict.findings[0].site == Frame("train.py", 3, "nearest", True) and REDACTED in shared.about.remarks
-    assert "source" in contents(run) and "source" not in contents(shared)
 
 
 def test_scrubbing_twice_changes_nothing_more_and_leaves_the_original():

@@ -65,10 +65,15 @@ class _Recorder:
 
     def _see(self, event: Event) -> None:
         journal = self.capture.journal
-        if self._sentry is not None and (finding := self._sentry.see(event)):
+        try:
+            if self._sentry is not None and (finding := self._sentry.see(event)):
+                self._sentry = None
+                with self.capture.looking():
+                    self._announce(self.rank, finding, journal.catalog.sources)
+        except Exception as error:
+            # This runs inside the program's own operator, and no fault of a rule may end a cluster's job.
             self._sentry = None
-            with self.capture.looking():
-                self._announce(self.rank, finding, journal.catalog.sources)
+            journal.remark(f"A rank stopped looking for its first finding after {type(error).__name__}: {error}")
 
     def _meet_when_grouped(self, c10d: ModuleType) -> None:
         def replace(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Struct, structs
 
-from zeroscope.analysis.words import counted
 from zeroscope.report.masking import Mask, assigned_secrets, hide_values
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
@@ -128,16 +127,3 @@ def scrub(run: Run, verdict: Verdict, redact: bool = False, others: Iterable[Ide
         about = structs.replace(about, remarks=(*about.remarks, REDACTED))
     output = () if redact else tuple(scrubber.output(run.output))
     return Run(about, catalog, ranks, output), scrubber.clean(verdict)
-
-
-def contents(run: Run) -> str:
-    """A sentence on what a scrubbed run holds, for whoever is about to share it."""
-    held = ["the names and shapes of modules and weights", "events and their stacks", "the configuration"]
-    if run.catalog.sources:
-        held.append(f"the source of {counted(len(run.catalog.sources), 'file')}")
-    if run.output:
-        held.append(f"{counted(len(run.output), 'line')} of output")
-    return (
-        f"This trace holds {', '.join(held[:-1])} and {held[-1]}. Tensor values, home folders, user and host names "
-        "and whatever looked like a secret were removed."
-    )

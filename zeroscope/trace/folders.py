@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
@@ -80,22 +81,30 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     return list({path.resolve(): path for path in found}.values())
 
 
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        raise StreamError(f"cannot read {path}: it is damaged: {error}") from None
+
+
 def _read(path: Path) -> StreamReader:
     stream = StreamReader(path)
     stream.poll()
-    header = stream.header
-    if header is None:
-        return stream
-    try:
-        checks.check_about(header.about)
-        if not 0 <= header.rank < header.about.world_size or abs(header.clock_offset) >= 2**62:
-            raise TraceError("its rank or its clock is impossible")
+    if (header := stream.header) is not None:
+        with _blaming(path):
+            checks.check_about(header.about)
+            if not 0 <= header.rank < header.about.world_size or abs(header.clock_offset) >= 2**62:
+                raise TraceError("its rank or its clock is impossible")
+    return stream
+
+
+def _check(stream: StreamReader) -> None:
+    with _blaming(stream.path):
         checks.check_catalog(stream.catalog)
         checks.check_records(stream.catalog, stream.shards.values())
         checks.RowChecker(stream.catalog).check(stream.rows)
-    except TraceError as error:
-        raise StreamError(f"cannot read {path}: it is damaged: {error}") from None
-    return stream
 
 
 def _sort_into_runs(streams: list[tuple[Header, StreamReader]]) -> list[_Recording]:
@@ -187,6 +196,8 @@ def read_folders(paths: Sequence[Path], wanted: str | None = None) -> tuple[Run,
         raise TraceError(f"cannot read {streams[0].path}: it is empty, or cut short before its first event")
     recording = _choose(_sort_into_runs(headed), wanted)
     chosen = [recording.streams[rank] for rank in sorted(recording.streams)]
+    for stream in chosen:
+        _check(stream)
     headers = [stream.header for stream in chosen if stream.header is not None]
     about = structs.replace(headers[0].about, started=min(header.about.started for header in headers))
     exits = {rank: exit for rank, stream in recording.streams.items() if (exit := _exit(stream))}
