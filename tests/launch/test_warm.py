@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -156,5 +157,6 @@ def library_preloaded(folder, monkeypatch, text):
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setattr(preload, "LIBRARIES", {"library"})
     monkeypatch.setattr(preload, "_ALWAYS", ())
+    monkeypatch.setattr(preload, "weakref", SimpleNamespace(finalize=SimpleNamespace(_registry=())))
     monkeypatch.setattr(preload.gc, "freeze", lambda: None)
     return preload.Preloaded({})

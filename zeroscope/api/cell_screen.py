@@ -19,11 +19,31 @@ _BLOCK = "margin:0;font-size:var(--jp-code-font-size,13px);line-height:1.35;whit
 _FAINT = "color:var(--jp-ui-font-color2,#777)"
 
 
+def _traceback_end(lines: Sequence[Line], start: int) -> int | None:
+    """The index of the line that names the exception, if a traceback starts here."""
+    if lines[start].text != "Traceback (most recent call last):":
+        return None
+    for end in range(start + 1, len(lines)):
+        if lines[end].ranks != lines[start].ranks:
+            return None
+        if not lines[end].text.startswith(" "):
+            return end
+    return None
+
+
 def _rows(lines: Sequence[Line]) -> str:
+    """A traceback folds into its last line, so that the report below it stays in sight."""
     width = max((len(label(line.ranks)) for line in lines), default=0)
-    return "\n".join(
-        f'<span style="{_FAINT}">{label(line.ranks):<{width}}</span> {html.escape(line.text)}' for line in lines
-    )
+    rows = [f'<span style="{_FAINT}">{label(line.ranks):<{width}}</span> {html.escape(line.text)}' for line in lines]
+    parts, at = [], 0
+    while at < len(lines):
+        if (end := _traceback_end(lines, at)) is None:
+            parts.append(f"{rows[at]}\n")
+        else:
+            summary = f'<summary style="cursor:pointer">{rows[end]}</summary>'
+            parts.append(f"<details>{summary}{'<br>'.join(rows[at : end + 1])}</details>")
+        at = (at if end is None else end) + 1
+    return "".join(parts)
 
 
 def output_html(lines: Sequence[Line], status: Sequence[str] = (), chatter: bool = False) -> str:

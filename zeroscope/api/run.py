@@ -38,7 +38,7 @@ def _program(target: Target, arguments: Sequence[str]) -> Program:
     if isinstance(target, str | os.PathLike):
         return Script(os.path.expanduser(target), words)
     if not callable(target):
-        raise LaunchError(f"give a function or the path of a script to run, not a {type(target).__name__}")
+        raise LaunchError(f"give a function or the path of a script to run, not {type(target).__name__}")
     from zeroscope.launch import shipping
 
     name = getattr(target, "__name__", type(target).__name__)

@@ -40,6 +40,10 @@ def _identity(finding: Finding) -> Hashable:
     return finding.kind, finding.site, finding.parameters
 
 
+def describe(supervisor: Supervisor) -> str:
+    return f"{counted(supervisor.about.world_size, 'rank')} on {supervisor.about.device}"
+
+
 class Session:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -74,9 +78,8 @@ class Session:
 
     def describe(self) -> str:
         assert self._supervisor is not None
-        about = self._supervisor.about
         state = f"gone, because {loss}" if (loss := self.loss()) else self._supervisor.stage.name.lower()
-        return f"{counted(about.world_size, 'rank')} on {about.device}, {counted(self.cells, 'cell')}, {state}"
+        return f"{describe(self._supervisor)}, {counted(self.cells, 'cell')}, {state}"
 
     def _check(self, options: Options) -> None:
         assert self._supervisor is not None

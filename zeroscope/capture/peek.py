@@ -42,7 +42,7 @@ class Statistics:
         return math.sqrt(max(self.squares / self.finite - self.mean**2, 0)) if self.finite else math.nan
 
     def __str__(self) -> str:
-        words = [f"mean {self.mean:.4g}, std {self.std:.4g}, from {self.minimum:.4g} to {self.maximum:.4g}"]
+        words = [f"mean {self.mean:.3g}, std {self.std:.3g}, from {self.minimum:.3g} to {self.maximum:.3g}"]
         lost = [f"{self.count - self.finite:,} not finite"] if self.finite < self.count else []
         return ", ".join((words if self.finite else []) + lost) or "no values"
 

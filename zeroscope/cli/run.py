@@ -43,8 +43,8 @@ def launch(program: Program, arguments: Namespace, output: Path | None) -> Trace
     # A scheduler's or `timeout`'s signal ends the run as Ctrl-C does, with its report.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     prompts = bool(plan.options.breaks) or plan.needs.pauses
-    attended = bool(plan.options.breaks) or (sys.stdin is not None and sys.stdin.isatty())
-    supervisor = Supervisor(plan, attended, keyboard=not (prompts and attended))
+    attended = prompts or (sys.stdin is not None and sys.stdin.isatty())
+    supervisor = Supervisor(plan, attended, keyboard=not prompts)
     screen = Terminal(arguments.chatter)
     follow(supervisor, screen)
     if supervisor.stage is Stage.PAUSED:

@@ -16,6 +16,9 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _SHUTDOWN_SECONDS = 1.0
+_FILE = io.IOBase.__mro__[1]
+"""The base class in C, which is much quicker to test for than the abstract one."""
+_INNERMOST = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.StringIO)
 
 
 def join_threads() -> None:
@@ -25,10 +28,10 @@ def join_threads() -> None:
 def _close_files() -> None:
     """Programs rely on the interpreter to write out files that they never closed."""
     found = gc.get_objects()
-    file_types = {kind for kind in set(map(type, found)) if issubclass(kind, io.IOBase)}
+    file_types = {kind for kind in set(map(type, found)) if issubclass(kind, _FILE)}
     files = [one for one in found if type(one) in file_types and one not in (sys.stdout, sys.stderr)]
     # A wrapper is made after the file that it wraps, and has to be closed before it.
-    for layer in (io.TextIOBase, io.IOBase):
+    for layer in (io.TextIOWrapper, _FILE):
         for file in reversed(files):
             with contextlib.suppress(Exception):
                 if isinstance(file, layer) and not isinstance(file, _INNERMOST) and file.writable():
@@ -37,9 +40,6 @@ def _close_files() -> None:
         with contextlib.suppress(Exception):
             if file.writable():
                 file.flush()
-
-
-_INNERMOST = (io.RawIOBase, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.StringIO)
 
 
 def _shut_groups_down() -> None:

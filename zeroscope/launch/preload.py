@@ -10,6 +10,7 @@ import pickle
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
@@ -99,6 +100,9 @@ class Preloaded:
         # Collections in the ranks then pass over these objects, and do not copy the pages that hold them.
         gc.freeze()
         gc.enable()
+        # These undo imports that the ranks share. Unregistering torch's operators is most of an exit's time.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             # Not by attribute: lazy modules import on any access.

@@ -66,15 +66,22 @@ def _lightning_on_cpu(patches: Patches, remark: Remark, module: ModuleType) -> N
     """The strategy refuses every accelerator but CUDA, and wants devices that are numbered from 0."""
     strategy = module.DeepSpeedStrategy
 
-    def setup_environment(self: Any) -> None:
-        import torch
+    def with_a_device_for_each_rank(original: Any) -> Any:
+        def _configure_launcher(self: Any) -> None:
+            import torch
 
-        remark("CPU shim: Lightning's DeepSpeedStrategy ran without its check for CUDA.")
-        # `devices="auto"` means every GPU, but only one CPU.
-        count = int(os.environ["LOCAL_WORLD_SIZE"])
-        self.parallel_devices = [torch.device("cpu", index) for index in range(count)]
+            # `devices="auto"` means every GPU, but only one CPU.
+            count = int(os.environ["LOCAL_WORLD_SIZE"])
+            self.parallel_devices = [torch.device("cpu", index) for index in range(count)]
+            original(self)
+
+        return _configure_launcher
+
+    def setup_environment(self: Any) -> None:
+        remark("CPU shim: Lightning's DeepSpeedStrategy ran with one CPU device for each rank, and no check for CUDA.")
         super(strategy, self).setup_environment()
 
+    patches.wrap(strategy, "_configure_launcher", with_a_device_for_each_rank, optional=True)
     patches.set(strategy, "setup_environment", setup_environment)
 
 

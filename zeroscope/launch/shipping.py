@@ -48,9 +48,11 @@ class _Packer(cloudpickle.Pickler):
         return "namespace" if value is self._stand_in else None
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType) and (name := self._cell_name(value.co_filename)):
-            self.sources[name] = "".join(linecache.getlines(value.co_filename))
-            return marshal.loads, (marshal.dumps(_renamed(value, name)),)
+        # cloudpickle would drop the file's name, and with it the source lines of every frame.
+        if isinstance(value, types.CodeType):
+            if name := self._cell_name(value.co_filename):
+                self.sources[name] = "".join(linecache.getlines(value.co_filename))
+            return marshal.loads, (marshal.dumps(_renamed(value, name) if name else value),)
         if isinstance(value, types.ModuleType):
             self.imports[value.__name__] = None
         reduced = super().reducer_override(value)

@@ -18,7 +18,7 @@ from zeroscope.api.live import Live
 from zeroscope.api.options import add_run_options, options_from, output_from
 from zeroscope.api.run import follow, screen_here, write
 from zeroscope.api.screen import Screen
-from zeroscope.api.session import Session
+from zeroscope.api.session import Session, describe
 from zeroscope.api.trace import Trace
 from zeroscope.launch.cells import make_cell
 from zeroscope.launch.options import LaunchError, LiveError
@@ -27,6 +27,8 @@ from zeroscope.launch.supervisor import Stage, Supervisor
 from zeroscope.trace.limits import TraceError
 
 _SESSIONS: dict[str, Session] = {}
+_PAUSED: dict[str, tuple[str, Supervisor]] = {}
+"""Runs outside sessions that a panel holds, by the name that `%zeroscope` gives them, with their editor's cell."""
 _LINE_USAGE = "%zeroscope list | stop NAME | pull NAME VARIABLE"
 
 
@@ -67,6 +69,20 @@ def _this_cell() -> str:
     return (frame and shells.cell_name(frame.f_code.co_filename)) or "<cell 0>"
 
 
+def _editor_cell(shell: Any, body: str) -> str:
+    """What stays the same when a cell is run again: its id, where the front end tells it."""
+    request = shell.get_parent() if shells.in_notebook() else {}
+    return str(request.get("metadata", {}).get("cellId", body))
+
+
+def _forget_paused(editor_cell: str | None = None) -> None:
+    """Running a cell again wipes its panel, so the ranks behind it would hold their memory unseen."""
+    for name, (origin, supervisor) in list(_PAUSED.items()):
+        if origin == editor_cell or supervisor.stage is Stage.OVER:
+            supervisor.stop()
+            del _PAUSED[name]
+
+
 def _start(shell: Any, arguments: Namespace, text: str) -> tuple[Supervisor, Session | None]:
     options, namespace = options_from(arguments), shell.user_ns
     hidden = {name for name, value in shell.user_ns_hidden.items() if namespace.get(name) is value}
@@ -85,14 +101,18 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         raise UsageError(f"--as takes the name of a variable, not {arguments.name!r}")
     with _plain_errors():
         output, screen = output_from(arguments), screen_here(chatter=arguments.chatter)
+        _forget_paused(_editor_cell(shell, body))
         # An empty line stands for the magic's own, so that line numbers are the editor's.
         supervisor, session = _start(shell, arguments, f"\n{body}")
         follow(supervisor, screen)
         live = Live(supervisor, Screen(), session.judge if session else Trace)
+        supervisor.raise_error()
+        if arguments.name:
+            shell.user_ns[arguments.name] = live
 
         def conclude(show: Callable[[object], object]) -> None:
             trace = live.trace
-            if arguments.name:
+            if arguments.name and shell.user_ns.get(arguments.name) is live:
                 shell.user_ns[arguments.name] = trace
             show(trace)
             if session is not None and (loss := session.loss()):
@@ -105,8 +125,8 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         elif shells.in_notebook():
             from zeroscope.notebook.panel import Panel
 
-            if arguments.name:
-                shell.user_ns[arguments.name] = live
+            if session is None:
+                _PAUSED[_this_cell().strip("<>").replace(" ", "-")] = _editor_cell(shell, body), supervisor
             Panel(live, screen, conclude).open()
         else:
             from zeroscope.api.prompt import Prompt
@@ -124,7 +144,12 @@ def _session(name: str) -> Session:
 def run_line(shell: Any, line: str) -> object:
     match _split(line):
         case ["list"]:
-            print("\n".join(f"{name}: {one.describe()}" for name, one in _SESSIONS.items()) or "No sessions.")
+            _forget_paused()
+            lines = [f"{name}: {one.describe()}" for name, one in _SESSIONS.items()]
+            lines += [f"{name}: {describe(one)}, {one.stage.name.lower()}" for name, (_, one) in _PAUSED.items()]
+            print("\n".join(lines) or "No sessions.")
+        case ["stop", name] if name in _PAUSED:
+            _PAUSED.pop(name)[1].stop()
         case ["stop", name]:
             _session(name).stop()
             del _SESSIONS[name]

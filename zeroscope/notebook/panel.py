@@ -72,7 +72,7 @@ class Panel:
         self._answers = widgets.HTML()
         evaluate = _button("Evaluate", "", "", lambda: self._submit(self._answers, self._evaluate))
         self._interrupt = _button("Interrupt", "", "Give up on this expression", live.give_up.set, "warning")
-        self._interrupt.disabled = True
+        self._interrupt.layout.display = "none"
 
         self._name = widgets.Combobox(placeholder="A weight's name", layout={"flex": "1 1 260px"})
         self._part = widgets.Dropdown(options=_PARTS, layout={"width": "140px"})
@@ -142,7 +142,7 @@ class Panel:
             if stage is Stage.RUNNING:
                 self._enable(False)
                 self._screen.update(lines, unfinished, status)
-                self._status.value = cards.status("Running", "\n".join(status_lines(status)))
+                self._status.value = cards.status("Running:", "\n".join(status_lines(status)))
                 if changes == seen and (began := time.monotonic()) >= grow_at:
                     self._grow()
                     # A long run takes long to redraw, and the ranks need the cores more.
@@ -163,10 +163,6 @@ class Panel:
     def _grow(self) -> None:
         trace = self._live.trace
         self._viewer.show(*scrub(trace.run, trace.verdict))
-        first = next((one.rank for one in self._positions if one.state == "paused"), 0)
-        for rank in trace.run.ranks:
-            if rank.rank == first and len(rank.rows):
-                self._viewer.cursor = (first, len(rank.rows) - 1)
 
     def _refresh(self) -> None:
         try:
@@ -185,7 +181,7 @@ class Panel:
         self._frame.index = 0
         self._filling = False
         self._ranks.value = self._rank_cards()
-        self._status.value = cards.status(f"Paused in step {first.step}", first.reason)
+        self._status.value = cards.status(f"Paused in step {first.step}:", first.reason)
         self._answers.value = self._peeked.value = ""
         self._enable(True)
         self._grow()
@@ -202,12 +198,12 @@ class Panel:
         return cards.side_by_side(made)
 
     def _evaluate(self) -> str:
-        self._answers.value, self._interrupt.disabled = cards.status("", "Evaluating..."), False
+        self._answers.value, self._interrupt.layout.display = cards.status("", "Evaluating..."), None
         try:
             ranks = sorted(map(int, self._chosen.value)) or None
             answers = self._live.show(self._expression.value, ranks, frame=self._frame.value)
         finally:
-            self._interrupt.disabled = True
+            self._interrupt.layout.display = "none"
         return cards.side_by_side(
             [cards.card(f"rank {n}", f"<pre>{escape(text)}</pre>") for n, text in answers.items()]
         )

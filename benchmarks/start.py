@@ -1,0 +1,182 @@
+"""How long a small run and an import take, each beside its peers. Rounds are interleaved, and medians reported.
+
+    python benchmarks/start.py [runs] [imports] [--rounds 5] [--script train.py]
+
+The program trains a two-layer GPT-2 for three steps on two ZeRO-3 ranks. Every launcher must print the
+same result. The peers are spared DeepSpeed's shared-memory op, which zeroscope skips and they would compile.
+The ipyparallel row needs `pip install ipyparallel`.
+"""
+
+import argparse
+import importlib.util
+import os
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from jupyter_client.manager import KernelManager
+
+PROGRAM = """\
+import deepspeed
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config
+from transformers.integrations import HfDeepSpeedConfig
+
+settings = {
+    "train_micro_batch_size_per_gpu": 2,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+}
+deepspeed.init_distributed()
+torch.manual_seed(0)
+keep_alive = HfDeepSpeedConfig(settings)
+gpt2 = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=128, n_positions=32, n_embd=32, n_layer=2, n_head=2))
+engine, *_ = deepspeed.initialize(model=gpt2, optimizer=torch.optim.AdamW(gpt2.parameters()), config=settings)
+for _ in range(3):
+    text = torch.randint(128, (2, 16), device=engine.device)
+    loss = engine(input_ids=text, labels=text).loss
+    engine.backward(loss)
+    engine.step()
+if engine.global_rank == 0:
+    print(f"result: {loss.item():.6f}")
+"""
+NO_BUILD = "import deepspeed; deepspeed.ops.__compatible_ops__ = {}\n"
+NOTEBOOK_LAUNCHER = """
+def train():
+    exec(open("train.py").read(), {{"__name__": "__main__"}})
+notebook_launcher(train, num_processes=2, use_port="{port}")
+"""
+IPYPARALLEL = """
+def train(rank):
+    import os
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
+    exec(open("train.py").read(), {{"__name__": "__main__"}})
+with ipyparallel.Cluster(n=2, log_level=40) as client:
+    answers = [client[rank].apply_async(train, rank) for rank in range(2)]
+    [answer.get() for answer in answers]
+    client.wait(answers)
+    print(answers[0].stdout)
+"""
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+SETTLE_SECONDS = 1.0
+
+
+@contextmanager
+def kernel(folder, name, setup):
+    """Yields a function that runs a cell, and returns all the text that it showed."""
+    manager = KernelManager(transport="ipc", ip=str(folder / name))
+    manager.start_kernel(cwd=str(folder), env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    client = manager.client()
+    client.start_channels()
+
+    def run(code):
+        shown = []
+        client.execute_interactive(code, output_hook=lambda message: shown.append(message["content"]), timeout=600)
+        return "\n".join(
+            one.get("text") or one.get("data", {}).get("text/plain") or one.get("evalue", "") for one in shown
+        )
+
+    try:
+        client.wait_for_ready(60)
+        run(setup)
+        yield run
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def python(folder, *words):
+    done = subprocess.run([sys.executable, *words], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def measure(rows, rounds, check=lambda name, text: None, settle=0.0):
+    """Each row's seconds in each round, after one round that fills the caches."""
+    seconds = {name: [] for name in rows}
+    for _ in range(rounds + 1):
+        for name, action in rows.items():
+            began = time.perf_counter()
+            text = action()
+            seconds[name].append(time.perf_counter() - began)
+            check(name, text)
+            time.sleep(settle)
+    return {name: times[1:] for name, times in seconds.items()}, {name: times[0] for name, times in seconds.items()}
+
+
+def runs(rounds, script):
+    program, results = script.read_text() if script else PROGRAM, {}
+
+    def check(name, text):
+        if not (found := re.findall(r"result: (\S+)", text)) or results.setdefault("result", found[0]) != found[0]:
+            sys.exit(f"{name} did not print the result {results.get('result', '')}:\n{text[-3000:]}")
+
+    with tempfile.TemporaryDirectory() as name, ExitStack() as kernels:
+        folder = Path(name)
+        (folder / "train.py").write_text(NO_BUILD + program)
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+        ours = kernels.enter_context(kernel(folder, "a", "%load_ext zeroscope"))
+        # As in a real notebook, the kernel that accelerate forks has made the program's imports.
+        imports = "\n".join(line for line in program.splitlines() if line.startswith(("import ", "from ")))
+        theirs = kernels.enter_context(kernel(folder, "b", f"{imports}\nfrom accelerate import notebook_launcher"))
+        rows = {
+            "torchrun": lambda: python(folder, *torchrun, "train.py"),
+            "`%%zeroscope`, run again": lambda: ours(f"%%zeroscope -n 2\n{program}"),
+            "accelerate's `notebook_launcher`": lambda: theirs(NOTEBOOK_LAUNCHER.format(port=free_port())),
+            "`zeroscope run`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "train.py"),
+            "`zeroscope run --cold`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "--cold", "train.py"),
+        }
+        if importlib.util.find_spec("ipyparallel"):
+            engines = kernels.enter_context(kernel(folder, "c", "import ipyparallel"))
+            rows["ipyparallel, fresh engines"] = lambda: engines(IPYPARALLEL.format(port=free_port()))
+        seconds, first = measure(rows, rounds, check, SETTLE_SECONDS)
+    print("| Launcher | Seconds, median (range) | First time | As fast as torchrun |\n|---|---|---|---|")
+    for row, times in seconds.items():
+        ratio = statistics.median(seconds["torchrun"]) / statistics.median(times)
+        spread = f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
+        print(f"| {row} | {spread} | {first[row]:.1f} | {ratio:.2f} times |")
+
+
+def imports(rounds):
+    shell = "import IPython, time; shell = IPython.InteractiveShell.instance(); began = time.perf_counter()"
+    extension = f"{shell}; shell.run_line_magic('load_ext', 'zeroscope'); print(time.perf_counter() - began)"
+    with tempfile.TemporaryDirectory() as folder:
+        rows = {
+            "`python -c 'import IPython'`": lambda: python(folder, "-c", "import IPython"),
+            "`python -c 'import zeroscope'`": lambda: python(folder, "-c", "import zeroscope"),
+            "`zeroscope --help`": lambda: python(folder, "-m", "zeroscope", "--help"),
+        }
+        seconds, _ = measure(rows, rounds * 3)
+        seconds["`%load_ext zeroscope` adds"] = [float(python(folder, "-c", extension)) for _ in range(rounds)]
+    base = statistics.median(next(iter(seconds.values())))
+    print("| Command | Milliseconds, median | Of `import IPython` |\n|---|---|---|")
+    for row, times in seconds.items():
+        print(f"| {row} | {1000 * statistics.median(times):.0f} | {statistics.median(times) / base:.2f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", default=["runs", "imports"], metavar="runs|imports")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--script", type=Path, help="another program that prints `result: VALUE`")
+    options = parser.parse_args()
+    if unknown := set(options.tables) - {"runs", "imports"}:
+        parser.error(f"there is no table {min(unknown)}")
+    if "runs" in options.tables:
+        runs(options.rounds, options.script)
+    if "imports" in options.tables:
+        imports(options.rounds)
+
+
+if __name__ == "__main__":
+    main()
