@@ -13,6 +13,7 @@ IDIOMS = """
     keys = list(model.state_dict())
     model.to("cpu").float().train().zero_grad()
     model.to(x.dtype)
+    model.head.bias.data = F.pad(model.head.bias.data, (0, 0))
     sizes = [getattr(p, "ds_numel", p.numel()) for p in model.parameters()]
     def count(p):
         size = p.numel()

@@ -206,8 +206,13 @@ def test_a_two_dimensional_mesh_shows_placements_and_local_shapes(run_program):
     assert_clean(ran)
     catalog = ran.trace.run.catalog
     number = [weight.name for weight in catalog.parameters].index("head.weight")
-    assert (catalog.parameters[number].placement, catalog.parameters[number].shards) == ("dp: Shard(0), tp: Shard(1)", 4)
-    assert {shard.shape for rank in ran.trace.run.ranks for shard in rank.shards if shard.parameter == number} == {(3, 16)}
+    assert (catalog.parameters[number].placement, catalog.parameters[number].shards) == (
+        "dp: Shard(0), tp: Shard(1)",
+        4,
+    )
+    assert {shard.shape for rank in ran.trace.run.ranks for shard in rank.shards if shard.parameter == number} == {
+        (3, 16)
+    }
 
 
 def test_a_plan_entry_that_never_matches_is_a_warning(run_program):

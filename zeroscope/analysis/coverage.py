@@ -23,9 +23,10 @@ _HOW = {
 
 
 def watched(scene: Scene, run: Run) -> Iterator[str]:
-    counts = Counter((weight.model, weight.system) for weight in run.catalog.parameters)
+    weights = [weight for weight in run.catalog.parameters if not weight.replaced]
+    counts = Counter((weight.model, weight.system) for weight in weights)
     sizes: Counter[tuple[int, System]] = Counter()
-    for weight in run.catalog.parameters:
+    for weight in weights:
         sizes[weight.model, weight.system] += weight.nbytes
     for model in list(dict.fromkeys(model for model, _ in counts))[:8]:
         parts = [

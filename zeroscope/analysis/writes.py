@@ -135,6 +135,8 @@ class Writes:
 
     def _was_replaced(self, lost: Lost) -> bool:
         first, last = lost.evidence.first, max(event.time for event in lost.evidence.lasts.values())
+        if self._scene.weight(first).replaced and lost.loss is Loss.PLACEHOLDER:
+            return True
         return lost.loss is not Loss.MASTER and self._replaced.get((first.subject, first.step), -1) > last
 
 

@@ -152,7 +152,7 @@ class Collectives:
                 work = original(process_group, *args, **kwargs)
                 if ticket is not None and work is not None:
                     self.expect_wait(work, ticket)
-                    if tensors and tensors[0].is_cuda:
+                    if tensors and runs_on_device(tensors[0]):
                         self._on_device[group] = (work, ticket)
                 return work
 
@@ -213,6 +213,11 @@ class Collectives:
         if pending and self._announced is None:
             self._announced = pending[0]
             self._probe.journal.write(Kind.WAIT, *pending[0])
+
+
+def runs_on_device(tensor: Any) -> bool:
+    """A collective on this tensor returns before it has ended."""
+    return bool(tensor.is_cuda)
 
 
 def _handling() -> str:

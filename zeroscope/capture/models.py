@@ -151,22 +151,23 @@ class Models:
             self.node(child).parent = weakref.ref(parent)
         self.touch(module)
 
-    def settle(self) -> None:
+    def settle(self, adopt: bool = True) -> None:
+        """Without `adopt` it names the weights that have numbers, records no event, and leaves the rest for later."""
         if not self.changed:
             return
         local = self._journal.local
         looking, local.looking = local.looking, True
         try:
             with self._journal.lock:
-                changed, self.changed = self.changed, {}
+                changed, self.changed = self.changed, {} if adopt else dict(self.changed)
                 modules = [module for reference in changed.values() if (module := reference()) is not None]
                 tops = {id(top): top for top in map(self.top, modules)}.values()
-                if sum(map(self._survey, tops)):
+                if sum(self._survey(top, adopt) for top in tops):
                     self._label()
         finally:
             local.looking = looking
 
-    def _survey(self, top: Any) -> bool:
+    def _survey(self, top: Any, adopt: bool) -> bool:
         """Define a model's modules and name its weights. False if it has none."""
         node = self.node(top)
         node.surveyed = True
@@ -186,14 +187,16 @@ class Models:
             if parent is not None and not self._join(root, module, parent, path, members):
                 continue
             for name, tensor in own_parameters(module):
-                if "Uninitialized" not in type(tensor).__name__:
+                if "Uninitialized" not in type(tensor).__name__ and (adopt or self.weights.get(tensor)):
                     named.setdefault(id(tensor), []).append(
                         (tensor, f"{path}.{name}".lstrip("."), self.node(module).id)
                     )
+        for weight in self._every:
+            weight.replaced = weight.replaced or (weight.model == root.id and weight.engine is None)
         for entries in named.values():
             tensors, names, owners = zip(*entries, strict=True)
             weight = self.weight(tensors[0])
-            weight.model, weight.names, weight.owners = root.id, names, owners
+            weight.model, weight.names, weight.owners, weight.replaced = root.id, names, owners, False
             if weight.layout is not WHOLE and root.sharded_as is None:
                 root.sharded_as = next(self._order)
             namesakes = self._namesakes.setdefault((root.id, names[0]), [])
@@ -248,7 +251,7 @@ class Models:
 
     def _define_weight(self, weight: Weight) -> None:
         known, alive = self._journal.catalog.parameters[weight.id], weight.tensor is not None
-        record = weight.describe() if alive else structs.replace(known, key=weight.key)
+        record = weight.describe() if alive else structs.replace(known, key=weight.key, replaced=weight.replaced)
         if known != record:
             self._journal.define(Definition(id=weight.id, parameter=record))
         if alive and self._shards.get(weight.id) != (shard := weight.shard()):

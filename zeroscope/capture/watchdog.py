@@ -43,7 +43,7 @@ class Watchdog:
                 callback(quiet >= _QUIET_TICKS)
             if quiet and quiet % _QUIET_TICKS == 0:
                 with contextlib.suppress(RuntimeError):  # the program changed a model under the walk
-                    self._probe.models.settle()
+                    self._probe.models.settle(adopt=False)
                 stack = self._probe.stacks.of_thread(sys._current_frames().get(self._watched))
                 if stack != told and journal.count == before:
                     journal.fact(Stall(), told := stack)

@@ -66,6 +66,7 @@ class Weight:
         self.key = f"unnamed:{number}"
         self.names: tuple[str, ...] = ()
         self.owners: tuple[ModuleId, ...] = ()
+        self.replaced = False
         self.optimizer: Any = None
         """A weak reference to the optimizer that steps it."""
         self.engine: Any = None
@@ -104,7 +105,7 @@ class Weight:
         dtype = str(tensor.dtype).removeprefix("torch.")
         return Parameter(
             self.key, self.model, self.names, self.owners, layout.shape(tensor), dtype, tensor.element_size(),
-            layout.system, trainable=tensor.requires_grad, **layout.traits(tensor),
+            layout.system, trainable=tensor.requires_grad, replaced=self.replaced, **layout.traits(tensor),
         )  # fmt: skip
 
     def shard(self) -> Shard:

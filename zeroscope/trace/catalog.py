@@ -113,6 +113,8 @@ class Parameter(Record, frozen=True):
     """A DTensor's layout, such as `tp: Shard(0)`."""
     gathered_shards: int = 1
     """The pieces that tensor parallelism still cuts it into when FSDP2 has gathered it."""
+    replaced: bool = False
+    """Its model no longer has it, as when tying puts another weight in its place."""
 
     @property
     def name(self) -> str:

@@ -24,7 +24,10 @@ class EmptySave(Rule):
         wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
         right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
         '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',
-        messages=("size mismatch for weight: copying a param with shape torch.Size([0]) from checkpoint",),
+        messages=(
+            "size mismatch for weight: copying a param with shape torch.Size([0]) from checkpoint",
+            "mat2 must be a matrix",
+        ),
     )
 
     def see(self, event: Event) -> bool:

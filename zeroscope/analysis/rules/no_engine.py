@@ -21,7 +21,7 @@ class NoEngine(Rule):
         wrong="with deepspeed.zero.Init(config_dict_or_path=config):\n    teacher = Net()\ntarget = teacher(x)",
         right="with deepspeed.zero.Init(config_dict_or_path=config):\n    teacher = Net()\n"
         "teacher, *_ = deepspeed.initialize(model=teacher, config=config)\ntarget = teacher(x)",
-        messages=("'weight' must be 2-D", "weight should have at least three dimensions", "size mismatch, got input"),
+        messages=("'weight' must be 2-D", "weight should have at least three dimensions", "mat2 must be a matrix"),
     )
 
     def see(self, event: Event) -> bool:

@@ -23,7 +23,7 @@ class StaleAlias(Rule):
         "train_one_step()\nnorm = table.norm()  # of the weight before the step",
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.detach().norm()",
-        messages=("setStorage: sizes [16, 32] ... are out of bounds for storage of size 0",),
+        messages=("out of bounds for storage of size 0", "Segmentation fault"),
     )
 
     def see(self, event: Event) -> bool:

@@ -113,7 +113,8 @@ class UnguardedRead(Rule):
         wrong="norm = model.head.weight.norm()  # 0.0: the placeholder's",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
         messages=(
-            "mat2 must be a matrix, got 1-D tensor",
+            "mat2 must be a matrix",
+            "'weight' must be 2-D",
             "Dimension out of range (expected to be in range of [-1, 0], but got 1)",
             "The size of tensor a (16) must match the size of tensor b (0)",
             "returned an invalid gradient at index 0",

@@ -21,7 +21,10 @@ class Origin(Enum):
 
 
 _ORIGINS = (
-    (("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py"), Origin.DISPATCH),
+    (
+        ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/disguise.py"),
+        Origin.DISPATCH,
+    ),
     (("/deepspeed/runtime/zero/linear.py",), Origin.LINEAR),
     (("/deepspeed/runtime/", "/deepspeed/utils/", "/deepspeed/accelerator/", "/deepspeed/compile/"), Origin.RUNTIME),
     (("/deepspeed/profiling/", "/zeroscope/capture/zero/", "/torch/distributed/fsdp/"), Origin.RUNTIME),

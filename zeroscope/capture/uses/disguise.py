@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.uses.callers import Origin, origins
 
 set_class = vars(object)["__class__"].__set__
 unreported = torch._C.DisableTorchFunctionSubclass
@@ -43,6 +46,22 @@ def _cheap(name: str) -> property:
     return property(get, put, descriptor.__delete__)
 
 
+def _cheap_for_runtime() -> dict[str, Any]:
+    """`.data` and `.numel()`: most calls are the runtime's, and those need no report."""
+    base, runtime, get_frame = torch._C.TensorBase, Origin.RUNTIME, sys._getframe
+
+    def shortcut(function: Function) -> Function:
+        def call(*args: Any) -> Any:
+            if origins[get_frame(1).f_code.co_filename] is not runtime:
+                return function(*args)
+            with unreported():
+                return function(*args)
+
+        return call
+
+    return {"data": property(shortcut(base.data.__get__), shortcut(base.data.__set__)), "numel": shortcut(base.numel)}
+
+
 @contextmanager
 def bare(tensors: Iterable[Any]) -> Iterator[None]:
     """Give tensors their own classes back for a moment."""
@@ -61,6 +80,7 @@ def unmask(tensor: Any) -> None:
         set_class(tensor, type(tensor).__base__)
 
 
+@cache
 def has_own_dispatch(kind: type) -> bool:
     """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
     base: Any = kind.__base__ if type(kind) is Disguise else kind
@@ -84,8 +104,9 @@ class Wardrobe:
             set_class(tensor, kind)
             self.dress(tensor)
 
+        stock = base in (torch.Tensor, torch.nn.Parameter)
         members = {
-            **({} if has_own_dispatch(base) else {name: _cheap(name) for name in _CHEAP}),
+            **({**{name: _cheap(name) for name in _CHEAP}, **_cheap_for_runtime()} if stock else {}),
             **self._members,
             "__class__": property(lambda _: base, change_class),
             "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),

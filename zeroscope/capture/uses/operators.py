@@ -99,6 +99,8 @@ def operands(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     first, others = operator.first, operator.others
     if operator.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         others = Role.WRITE  # the rows that are looked up get rescaled in place
+    elif operator.name == "pad" and not any(kwargs.get("pad") or args[1]):
+        first = Role.VIEW  # a plain copy, as Transformers makes of a bias when it ties weights
     elif kwargs.get("inplace"):
         first = Role.WRITE
     roles = [first, *[others] * (len(args) + len(kwargs) - 1)]
