@@ -78,7 +78,9 @@ def _settings(run: Run, labels: list[str]) -> dict[str, str]:
 
 def _shapes(run: Run, labels: list[str]) -> dict[str, str]:
     return {
-        f"shape of {labels[weight.model]}.{weight.name}": shape_text(weight.shape) for weight in run.catalog.parameters
+        f"shape of {labels[weight.model]}.{weight.name}": shape_text(weight.shape)
+        for weight in run.catalog.parameters
+        if not weight.replaced
     }
 
 

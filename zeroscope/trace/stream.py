@@ -7,7 +7,6 @@ define what the events refer to. Zeros follow the last row.
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
 import struct
@@ -17,14 +16,15 @@ from typing import Final
 
 import msgspec
 import numpy as np
-from msgspec import structs
 
 from zeroscope.trace import limits
-from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
-from zeroscope.trace.events import AnyDetail, Engine, Raised
+from zeroscope.trace.catalog import Shard
+from zeroscope.trace.definitions import Definition as Definition
+from zeroscope.trace.definitions import Header as Header
+from zeroscope.trace.definitions import encode, version_of
+from zeroscope.trace.definitions import enter as enter
 from zeroscope.trace.limits import TraceError
-from zeroscope.trace.private import Identity, environment_secrets, hide, hide_within, identity
-from zeroscope.trace.run import ROW, About, Catalog, Exit, Rows
+from zeroscope.trace.run import ROW, Catalog, Exit, Rows
 
 VERSION: Final = 1
 SUFFIX: Final = ".zeroscope-stream"
@@ -40,97 +40,6 @@ pack_row: Final = struct.Struct("<qiiii").pack
 
 class StreamError(TraceError):
     """A file is not a stream that this version can read."""
-
-
-class Header(Record, frozen=True):
-    version: int
-    rank: int
-    about: About
-    clock_offset: int
-    """Add this to the rank's monotonic nanoseconds for nanoseconds since 1970."""
-    clock: str = ""
-    """Equal for ranks that share a clock."""
-    machine: Identity | None = None
-    """The names to hide when the stream is read elsewhere. The writer fills it in."""
-
-
-class Definition(Record, frozen=True):
-    """One line of text. Models, modules and weights have an `id`, as they can be defined anew."""
-
-    header: Header | None = None
-    frame: Frame | None = None
-    stack: Stack | None = None
-    detail: AnyDetail | None = None
-    group: Group | None = None
-    id: int = -1
-    model: Model | None = None
-    module: Module | None = None
-    parameter: Parameter | None = None
-    shard: Shard | None = None
-    source: tuple[str, str] | None = None
-    version: tuple[str, str] | None = None
-    remark: str | None = None
-    meeting: str | None = None
-    """A random word that the ranks of a recorded run agreed on."""
-    exit: Exit | None = None
-    """A recorded rank's own word on how it is about to exit."""
-
-
-class _Edition(Record, frozen=True):
-    version: int
-
-
-class _Opening(Record, frozen=True):
-    """What the first line of any version's stream holds."""
-
-    header: _Edition
-
-
-def _without_secrets(line: Definition) -> Definition:
-    """A stream may be read on a machine that cannot know this one's secrets, so they never enter it."""
-    if line.header is not None:
-        about = structs.replace(line.header.about, command=hide(line.header.about.command, environment_secrets()))
-        return Definition(header=structs.replace(line.header, about=about, machine=line.header.machine or identity()))
-    if line.source is not None:
-        return Definition(source=(line.source[0], hide(line.source[1], environment_secrets())))
-    if line.frame is not None and line.frame.user and ('"' in line.frame.text or "'" in line.frame.text):
-        frame, secrets = line.frame, environment_secrets()
-        start, end = (len(hide(frame.text[:column], secrets)) for column in (frame.column, frame.end_column))
-        return Definition(frame=structs.replace(frame, text=hide(frame.text, secrets), column=start, end_column=end))
-    if isinstance(line.detail, Raised):
-        return Definition(detail=structs.replace(line.detail, message=hide(line.detail.message, environment_secrets())))
-    if isinstance(line.detail, Engine):
-        config = hide_within(json.loads(line.detail.config), environment_secrets())
-        return Definition(detail=structs.replace(line.detail, config=json.dumps(config)))
-    return line
-
-
-def _encode(line: Definition) -> bytes:
-    line = _without_secrets(line)
-    try:
-        return msgspec.json.encode(line)
-    except UnicodeEncodeError:  # A file name or a message can hold bytes that are not UTF-8.
-        return json.dumps(msgspec.to_builtins(line), ensure_ascii=False).encode(errors="replace")
-
-
-def enter(catalog: Catalog, line: Definition) -> None:
-    """Add a definition to a rank's tables."""
-    if line.detail is not None:
-        catalog.details.append(line.detail)
-    elif line.frame is not None:
-        catalog.frames.append(line.frame)
-    elif line.stack is not None:
-        catalog.stacks.append(line.stack)
-    elif line.group is not None:
-        catalog.groups.append(line.group)
-    elif line.source is not None:
-        catalog.sources[line.source[0]] = line.source[1]
-    elif line.model is not None:
-        catalog.models[line.id : line.id + 1] = [line.model]
-    elif line.module is not None:
-        catalog.modules[line.id : line.id + 1] = [line.module]
-    elif line.parameter is not None:
-        catalog.parameters[line.id : line.id + 1] = [line.parameter]
 
 
 def stream_path(directory: Path, rank: int) -> Path:
@@ -199,7 +108,7 @@ class StreamWriter:
             self.write(row)
 
     def define(self, line: Definition) -> None:
-        text = _encode(line) + b"\n"
+        text = encode(line) + b"\n"
         with self._lock:
             for start in range(0, len(text), _PAYLOAD):
                 self.write(text[start : start + _PAYLOAD].ljust(_PAYLOAD) + _TEXT_MARK)
@@ -300,7 +209,7 @@ class StreamReader:
     def _read_lines(self, text: bytes) -> None:
         limits.check_json(text)
         if self.header is None:
-            version = msgspec.json.decode(text.partition(b"\n")[0], type=_Opening).header.version
+            version = version_of(text.partition(b"\n")[0])
             if version > VERSION:
                 raise TraceError(f"it has stream version {version}, and this zeroscope reads up to {VERSION}; upgrade")
         for line in self._decoder.decode_lines(text):
