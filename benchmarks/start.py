@@ -55,7 +55,8 @@ notebook_launcher(train, num_processes=2, use_port="{port}")
 IPYPARALLEL = """
 def train(rank):
     import os
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
     exec(open("train.py").read(), {{"__name__": "__main__"}})
 with ipyparallel.Cluster(n=2, log_level=40) as client:
     answers = [client[rank].apply_async(train, rank) for rank in range(2)]
@@ -78,9 +79,8 @@ def kernel(folder, name, setup):
     def run(code):
         shown = []
         client.execute_interactive(code, output_hook=lambda message: shown.append(message["content"]), timeout=600)
-        return "\n".join(
-            one.get("text") or one.get("data", {}).get("text/plain") or one.get("evalue", "") for one in shown
-        )
+        texts = [one.get("text") or one.get("data", {}).get("text/plain") or one.get("evalue") for one in shown]
+        return "\n".join(filter(None, texts))
 
     try:
         client.wait_for_ready(60)
@@ -110,6 +110,8 @@ def measure(rows, rounds, check=lambda name, text: None, settle=0.0):
             text = action()
             seconds[name].append(time.perf_counter() - began)
             check(name, text)
+            if settle:
+                print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr, flush=True)
             time.sleep(settle)
     return {name: times[1:] for name, times in seconds.items()}, {name: times[0] for name, times in seconds.items()}
 

@@ -80,6 +80,14 @@ def test_a_failing_program_exits_1(command, tmp_path):
     assert (status, err) == (1, "[0-1] no data\n") and "error[crash]" in out
 
 
+def test_a_trace_is_not_lost_with_the_folder_that_it_was_meant_for(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "train.py").write_text("import os\nif os.environ['RANK'] == '0': os.rmdir('out'), open('out', 'w')")
+    status, _, err = command("run", "-o", "out/t.zeroscope.json", "train.py")
+    assert status == 2 and zeroscope.load(err.split("the trace is in ")[1].strip()).run.about.ending == "finished"
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_explain(command, kind):
     status, out, _ = command("explain", kind)

@@ -47,6 +47,18 @@ def test_a_shim_is_named_only_when_it_took_effect(run_program):
     assert shims(run_program("import deepspeed\ndeepspeed.init_distributed()")) == ["DeepSpeed"]
 
 
+def test_a_program_that_picks_its_own_port_meets_all_the_same(run_program):
+    ran = run_program("""
+        import os, socket, torch.distributed as dist
+        unserved = socket.socket()
+        unserved.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(unserved.getsockname()[1])
+        dist.init_process_group("gloo")
+        print(dist.get_world_size())
+    """)
+    assert ran.output == "2" and "the ranks met at the launcher's store" in ran.trace.run.about.remarks[0]
+
+
 def test_accelerate_without_deepspeed_gets_real_ranks(run_program):
     ran = run_program("""
         import torch

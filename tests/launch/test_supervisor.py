@@ -171,6 +171,15 @@ def test_nothing_outlives_a_launcher_that_is_killed(tmp_path):
     assert not list((tmp_path / "temporary").glob("zeroscope-*"))
 
 
+@pytest.mark.parametrize("cold", [False, True])
+def test_an_interrupt_before_the_ranks_are_up_still_gives_a_trace(tmp_path, cold):
+    (tmp_path / "train.py").write_text("import os; os.environ['FOR_A_NEW_PARENT'] = '1'\nimport torch")
+    supervisor = Supervisor(plan_for(tmp_path / "train.py", 2, (), (), {"cold": cold}))
+    supervisor.stop()
+    trace = zeroscope.Trace(supervisor.snapshot())
+    assert trace.verdict.failed and "interrupted" in trace.report() and not supervisor.crew.job.folder.exists()
+
+
 def test_a_data_loader_with_workers_runs(run_program):
     ran = run_program(program("print(sum(map(int, torch.utils.data.DataLoader(range(10), num_workers=1))))"))
     assert (ran.printed(0), ran.trace.verdict.failed) == (["45"], False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -16,6 +17,7 @@ from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program import Function, Program, Script
 from zeroscope.launch.supervisor import Supervisor
 from zeroscope.trace.file import write_atomically
+from zeroscope.trace.limits import TraceError
 
 Target = Callable[[], object] | str | os.PathLike[str]
 
@@ -84,11 +86,15 @@ def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], No
 
 
 def write(trace: Trace, path: Path) -> None:
-    """What `-o` does."""
-    if path.suffix.lower() == ".html":
-        write_atomically(path, trace.report("html").encode(errors="backslashreplace"))
-    else:
-        trace.save(path)
+    """What `-o` does. If that fails, the trace is saved elsewhere and the error says where."""
+    try:
+        if path.suffix.lower() == ".html":
+            write_atomically(path, trace.report("html").encode(errors="backslashreplace"))
+        else:
+            trace.save(path)
+    except (OSError, TraceError) as error:
+        spare = trace.save(Path(tempfile.gettempdir(), f"{trace.run.about.run_id}.zeroscope.json.gz"))
+        raise TraceError(f"{error}; the trace is in {spare}") from None
 
 
 def run(

@@ -33,7 +33,7 @@ def execute(arguments: Namespace) -> int:
     # A copy, so that the report names it as it would a user's script, not by a path into this package.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path(file).write_bytes(resources.files("zeroscope.demos").joinpath(file).read_bytes())
-        trace = launch(Script(file), arguments, output)
+        trace = launch(Script(file), arguments, output, f"zeroscope demo {arguments.name}")
     others = ", ".join(name for name in DEMOS if name != arguments.name)
     show(f"\nWrote {output}\nOther demos: {others}\n")
     return 0 if any(finding.kind == kind for finding in trace.findings) else 1

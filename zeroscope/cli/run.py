@@ -21,14 +21,14 @@ def configure(parser: ArgumentParser) -> None:
     add_program(parser)
 
 
-def launch(program: Program, arguments: Namespace, output: Path | None) -> Trace:
+def launch(program: Program, arguments: Namespace, output: Path | None, typed: str = "") -> Trace:
     """Run, with a prompt at each pause, then print the report and write `output`."""
     import signal
 
     from zeroscope.launch.plan import make_plan
     from zeroscope.launch.warm import PARENTS
 
-    plan = make_plan(program, options_from(arguments))
+    plan = make_plan(program, options_from(arguments), typed)
     PARENTS.learning = False
     if not plan.options.cold:
         PARENTS.prepare(plan.environment, plan.needs, plan.placement.ranks)

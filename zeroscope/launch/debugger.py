@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import traceback
@@ -56,6 +57,7 @@ class Debugger:
         self._sentry: Sentry | None = None
         self._program_file = ""
         self._listening = False
+        self._process = os.getpid()
         self._until = "continue"
         """`continue`, `finish`, `halt`, or the kind of step under way."""
         self._depth = self._step = 0
@@ -136,6 +138,9 @@ class Debugger:
         return [(frame, line) for frame, line in found if not is_ours(frame.f_code.co_filename)]
 
     def _breakpoint(self, *_: object, **__: object) -> None:
+        # A data loader's worker is forked with this hook, and has no thread that could resume it.
+        if os.environ.get("PYTHONBREAKPOINT") == "0" or os.getpid() != self._process:
+            return
         if not self._job.attended:
             self._capture.journal.remark("breakpoint() was passed over, as nobody was there to resume the run.")
         elif not self._capture.journal.local.looking:

@@ -13,10 +13,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _SHUTDOWN_SECONDS = 1.0
-_FILE = io.IOBase.__mro__[1]
+_FILE: Any = io.IOBase.__mro__[1]
 """The base class in C, which is much quicker to test for than the abstract one."""
 _INNERMOST = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.StringIO)
 

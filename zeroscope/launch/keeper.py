@@ -11,6 +11,7 @@ import select
 import shutil
 import signal
 import socket
+import threading
 import traceback
 from collections.abc import Container
 from dataclasses import replace
@@ -102,11 +103,20 @@ class _Ranks:
             self.channel.send(Exited(rank, code, killed=code == -signal.SIGKILL))
 
 
-def _host_store(listener: socket.socket) -> object:
-    from torch.distributed import TCPStore
+def _failure(error: Exception) -> LaunchError:
+    return LaunchError(f"the ranks could not be started: {type(error).__name__}: {error}")
 
-    port = listener.getsockname()[1]
-    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+def _host_store(listener: socket.socket, channel: Channel) -> None:
+    """On a thread: a cold keeper has torch to import first, and must take orders meanwhile."""
+    try:
+        from torch.distributed import TCPStore
+
+        port = listener.getsockname()[1]
+        _store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        threading.Event().wait()
+    except Exception as error:
+        channel.send(_failure(error))
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -131,8 +141,8 @@ def keep(job: Job, descriptors: list[int], spares: list[Interpreter] | None) -> 
         signal.set_wakeup_fd(waker.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        # Only now, as the store has a thread and the ranks had to be forked without one.
-        _store = _host_store(listener)
+        # Only now, as the ranks had to be forked from a process with one thread.
+        threading.Thread(target=_host_store, args=(listener, channel), daemon=True).start()
         # A process that the launcher forked holds its end of the channel too, so the channel may not close.
         while channel.open and _is_alive(launcher):
             ranks.reap()
@@ -142,7 +152,7 @@ def keep(job: Job, descriptors: list[int], spares: list[Interpreter] | None) -> 
             for order in channel.drain() if channel.socket in ready else ():
                 ranks.end(order.ranks)
     except Exception as error:
-        channel.send(LaunchError(f"the ranks could not be started: {type(error).__name__}: {error}"))
+        channel.send(_failure(error))
     finally:
         ranks.end()
         shutil.rmtree(job.folder, ignore_errors=True)

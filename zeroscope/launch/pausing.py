@@ -59,12 +59,17 @@ class Pausing:
 
     def resume(self, how: str) -> float:
         """Returns for how long the run was paused."""
-        now = time.monotonic()
+        seconds = time.monotonic() - self._since if self._since else 0.0
         for rank in self._crew.ranks:
             self._crew.tell(rank, Resume(how, seen=rank.paused is not None))
-            rank.paused, rank.moved = None, now
-        since, self._since, self._halted = self._since, None, None
-        return now - since if since else 0.0
+        self.forget()
+        return seconds
+
+    def forget(self) -> None:
+        """From now on, every rank counts as moving."""
+        self._since = self._halted = None
+        for rank in self._crew.ranks:
+            rank.paused, rank.moved = None, time.monotonic()
 
     def ask(self, ranks: Iterable[Progress], question: str, *arguments: Any) -> int:
         """Put one of `zeroscope.launch.questions` to these ranks. Returns the number to collect answers by."""

@@ -22,11 +22,15 @@ class Plan:
     placement: Placement
     environment: dict[str, str]
     needs: Needs
+    typed: str = ""
+    """The command that made it, where that is not `zeroscope run`."""
 
     @property
     def command(self) -> str:
         """What reproduces the run."""
         options = self.options.words(self.placement.ranks)
+        if self.typed:
+            return f"{self.typed} {options}"
         if isinstance(self.program, Cell):
             return f"%%zeroscope {options}"
         if isinstance(self.program, Function):
@@ -34,7 +38,7 @@ class Plan:
         return f"zeroscope run {options} {self.program.words}"
 
 
-def make_plan(program: Program, options: Options) -> Plan:
+def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
     if os.name != "posix":
         raise LaunchError("ranks can be started on Linux and macOS only; on Windows, use WSL")
     if isinstance(program, Script):
@@ -49,4 +53,4 @@ def make_plan(program: Program, options: Options) -> Plan:
         ):
             raise LaunchError(f"there is no module {package or program.name}")
     placement = place(options, count_gpus())
-    return Plan(program, options, placement, shared_environment(placement), survey(program))
+    return Plan(program, options, placement, shared_environment(placement), survey(program), typed)

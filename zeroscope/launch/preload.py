@@ -8,6 +8,7 @@ import importlib.util
 import os
 import pickle
 import random
+import re
 import sys
 import threading
 import weakref
@@ -25,6 +26,7 @@ LIBRARIES = frozenset(
 its neighbours, so the parent holds it only where one of these imports it."""
 
 _ALWAYS = ("torch", "numpy.random", "torch.distributed", "zeroscope.launch.rank", "zeroscope.capture.adapters")
+_ACTS_ON_IMPORT = re.compile(r"__main__|testing|^zeroscope[.:]demos")
 _READ_BY_C = (
     "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "DNNL_", "ONEDNN_", "TORCH_", "PYTORCH_", "GLOG_",
     "CUDA_", "HIP_", "TQDM_",
@@ -88,11 +90,15 @@ class Preloaded:
 
     def _eligible(self, wanted: str) -> bool:
         package = wanted.partition(":")[0].partition(".")[0]
-        if wanted in self._reads or wanted in sys.modules or package == "__main__":
+        if wanted in self._reads or wanted in sys.modules or _ACTS_ON_IMPORT.search(wanted):
             return False
         return package in sys.modules or (package in LIBRARIES and importlib.util.find_spec(package) is not None)
 
     def load(self, imports: Iterable[str]) -> None:
+        try:
+            os.getcwd()
+        except OSError:  # an earlier run's folder has been removed, and some imports ask where they are
+            os.chdir(os.sep)
         gc.disable()
         for wanted in imports:
             if self._spoiled is None and self._eligible(wanted):

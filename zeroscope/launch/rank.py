@@ -93,8 +93,10 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
 
     pid, known, status = os.getpid(), set(sys.modules), 0
     capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)
+    patches = Patches()
+    shims.meet_at_our_store(patches, capture.journal.remark)
     if job.about.device == "cpu":
-        shims.install(Patches(), capture.journal.remark)
+        shims.install(patches, capture.journal.remark)
     debugger = Debugger(job, capture, channel)
     try:
         capture.start()

@@ -85,6 +85,24 @@ def _lightning_on_cpu(patches: Patches, remark: Remark, module: ModuleType) -> N
     patches.set(strategy, "setup_environment", setup_environment)
 
 
+def meet_at_our_store(patches: Patches, remark: Remark) -> None:
+    """On any device. With torchrun's variables no rank hosts a store, so a port that the program picks has none."""
+    ours = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    def redirect(original: Any) -> Any:
+        def _create_c10d_store(hostname: str, port: int, *arguments: Any, **keywords: Any) -> Any:
+            if port != ours[1] and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+                remark(f"The program asked to meet on port {port}; the ranks met at the launcher's store instead.")
+                hostname, port = ours
+            return original(hostname, port, *arguments, **keywords)
+
+        return _create_c10d_store
+
+    patches.when_imported(
+        "torch.distributed.rendezvous", lambda module: patches.wrap(module, "_create_c10d_store", redirect, True)
+    )
+
+
 def install(patches: Patches, remark: Remark) -> None:
     """For a rank that computes on the CPU. Libraries that are not imported yet are patched when they are."""
     once = cache(remark)

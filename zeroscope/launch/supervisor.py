@@ -27,7 +27,7 @@ from zeroscope.trace.events import Kind, Raised
 from zeroscope.trace.merge import merge
 from zeroscope.trace.run import About, Ending, Line, Run
 
-_TICK = 0.05
+_TICK = 0.1
 
 
 class Stage(Enum):
@@ -63,6 +63,7 @@ class Supervisor:
         """Counts the stages that it has entered."""
         self._cell_starts: dict[int, int] = {}
         self._began = self.about.started
+        self._followed = 0.0
         self._keyboard = keyboard
         self._interrupted = False
         self._error: BaseException | None = None
@@ -74,7 +75,7 @@ class Supervisor:
         try:
             self._start()
             while self.stage is not Stage.OVER:
-                ready = self.crew.wait(_TICK if self.stage is Stage.RUNNING or self.pausing.active else 4 * _TICK)
+                ready = self.crew.wait(_TICK)
                 with self.changed:
                     for read in ready:
                         read()
@@ -105,8 +106,9 @@ class Supervisor:
     def _begin(self, program: Program) -> None:
         now = time.monotonic()
         self.patience = Patience(self.plan.options, self.crew.job, self._deadlocked, self.crew.asleep, now)
+        self.pausing.forget()
         for rank in self.crew.ranks:
-            rank.ended, rank.moved = None, now
+            rank.ended = None
             self.crew.tell(rank, Execute(program, self.plan.options.breaks))
         self._enter(Stage.RUNNING)
 
@@ -117,8 +119,11 @@ class Supervisor:
 
     def _look(self) -> None:
         now, ranks = time.monotonic(), self.crew.ranks
-        for rank in ranks:
-            rank.follow(now)
+        # Each piece of output wakes this thread, and the ranks need the cores.
+        if now - self._followed >= _TICK:
+            self._followed = now
+            for rank in ranks:
+                rank.follow(now)
         if self.stage is Stage.IDLE:
             if self._interrupted or any(rank.exited for rank in ranks):
                 self._end(Ending.INTERRUPTED if self._interrupted else Ending.FAILED)

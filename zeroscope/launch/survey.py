@@ -188,7 +188,8 @@ def _is_installed(folder: str) -> bool:
 
 def survey(program: Program) -> Needs:
     path = [*program.search_path(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    visitor = _Survey([folder for folder in map(os.path.abspath, path) if not _is_installed(folder)])
+    path = list(map(os.path.abspath, path))
+    visitor = _Survey([folder for folder in path if not _is_installed(folder)])
     if isinstance(program, Script):
         visitor.enter(Path(program.path).absolute())
     elif isinstance(program, Module):
@@ -204,7 +205,7 @@ def survey(program: Program) -> Needs:
         (*visitor.imports, *(["torch._dynamo"] if trains else [])),
         visitor.settings,
         visitor.later_settings,
-        tuple(visitor.folders),
+        tuple(dict.fromkeys([*path, *visitor.folders])),
         visitor.obstacle,
         visitor.hashes,
         visitor.pauses,

@@ -26,7 +26,9 @@ class Cancelled(Exception):
 
 
 def _key(environment: dict[str, str], spares: int) -> object:
-    return {name: text for name, text in environment.items() if name not in _VOLATILE}, spares
+    # An interpreter resolves relative folders on its path once, as it starts.
+    path = [os.path.abspath(folder) for folder in environment.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    return {name: text for name, text in environment.items() if name not in _VOLATILE}, path, spares
 
 
 class _Parent:

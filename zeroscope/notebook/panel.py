@@ -64,7 +64,7 @@ class Panel:
         self._status, self._ranks = widgets.HTML(), widgets.HTML()
 
         self._frame = widgets.Dropdown(description="Frame", layout={"width": "auto", "max_width": "100%"})
-        self._frame.observe(lambda _: self._filling or self._submit(self._ranks, self._rank_cards), "value")
+        self._frame.observe(self._frame_chosen, "value")
 
         self._expression = widgets.Text(placeholder="An expression, such as x.shape", layout={"flex": "1 1 260px"})
         self._chosen = widgets.TagsInput(value=list(map(str, ranks)), allowed_tags=list(map(str, ranks)))
@@ -112,6 +112,10 @@ class Panel:
             self._enable(False)
         except LiveError as error:
             self._status.value = cards.problem(str(error))
+
+    def _frame_chosen(self, _: object) -> None:
+        if not self._filling:
+            self._submit(self._ranks, self._rank_cards)
 
     def _stop(self) -> None:
         self._live.give_up.set()
