@@ -153,7 +153,7 @@ export class Store {
     const nodes = call ? [tree.modules[subject[moment.position]]] : tree.ofWeight[rank.weightAt(moment.position)];
     batch(() => {
       this.moveTo(moment);
-      if (nodes && !nodes.includes(this.selection.value as Node)) this.select(nodes[0]);
+      if (nodes && tree.byKey.has(nodes[0].key) && !nodes.includes(this.selection.value as Node)) this.select(nodes[0]);
     });
   }
 

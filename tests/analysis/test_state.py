@@ -60,3 +60,19 @@ def test_resident_bytes_follow_every_change():
     assert positions.tolist() == RUN.ranks[0].positions(Kind.STATE).tolist()
     assert sizes.tolist() == [state_at(RUN, 0, position).resident_bytes for position in positions.tolist()]
     assert sizes[-1] == WHOLE // 2
+
+
+def test_a_replaced_weight_gives_up_its_name_and_its_bytes():
+    run, _ = synthetic(blocks=2)
+    weights = run.catalog.parameters
+    weights[0] = structs.replace(weights[0], names=weights[1].names, replaced=True)
+    state = state_at(run)
+    assert list(state.weights) == [weight.name for weight in weights[1:]]
+    assert state.resident_bytes == (WHOLE - weights[0].nbytes) // 2
+
+
+def test_a_gather_does_not_undo_tensor_parallelism():
+    run, verdict = synthetic(blocks=2)
+    position = verdict.findings[0].places[1].moment.position
+    run.catalog.parameters[4] = structs.replace(run.catalog.parameters[4], gathered_shards=2)
+    assert state_at(RUN, 0, position).resident_bytes - state_at(run, 0, position).resident_bytes == 256 * 64 * 4 // 2

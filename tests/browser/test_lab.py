@@ -1,7 +1,6 @@
 """The viewer in a real JupyterLab: as a cell's output, as a widget, and on a trace file."""
 
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, viewer_in
@@ -61,15 +60,17 @@ def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, la
     expect(page.get_by_role("tabpanel", name="Output")).to_have_count(1)
 
 
-@pytest.mark.parametrize("name", ["plain.zeroscope.json", "packed.zeroscope.json.gz"])
-def test_a_double_click_opens_a_trace_file(page, lab, name):
-    file.save(lab.root / name, RUN, VERDICT)
+def test_a_double_click_opens_a_trace_file(page, lab):
+    names = ["plain.zeroscope.json", "packed.zeroscope.json.gz"]
+    for name, blocks in zip(names, (2, 3), strict=True):
+        file.save(lab.root / name, *synthetic(blocks=blocks))
     (lab.root / "empty.zeroscope.json").write_bytes(b"")
     lab.visit(page)
     listing = page.locator(".jp-DirListing-item")
-    listing.filter(has_text=name).dblclick()
-    app = viewer_in(page)
-    expect(app.locator(".sentence")).to_contain_text("reads blocks.5.up.weight")
+    for index, name in enumerate(names):
+        listing.filter(has_text=name).dblclick()
+        app = viewer_in(page.locator(".jp-MimeDocument:visible"))
+        expect(app.locator(".sentence")).to_contain_text(f"reads blocks.{index + 1}.up.weight")
     listing.filter(has_text="empty.zeroscope.json").dblclick()
     expect(page.locator(".refusal")).to_have_text("Cannot open this trace: it is empty.")
 

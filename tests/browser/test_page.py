@@ -3,7 +3,9 @@
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+from msgspec import structs
 from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, on_store, viewer_in
@@ -45,7 +47,7 @@ def test_it_opens_on_the_first_finding_and_makes_no_request(page, show, tmp_path
     selected = app.get_by_role("treeitem", selected=True)
     expect(selected).to_have_attribute("data-name", "blocks.5.up.weight")
     expect(selected).to_contain_text("[256, 64][8192]partitioned")
-    expect(app.locator("footer")).to_contain_text("the source of train.py and 1 line of output. No tensor values.")
+    expect(app.locator("footer")).to_contain_text("source (train.py) and 1 line of output. No tensor values.")
     for chart, text in (
         ("Resident bytes", "unsharded size"),
         ("Gathered by", "blocks.0.up"),
@@ -126,6 +128,30 @@ def test_ranks_that_did_the_same_share_a_lane(show):
     assert on_store(app, "({lanes}) => lanes.value.map((lane) => lane.odd)") == [False, False, True, False]
 
 
+def test_a_wait_on_one_rank_is_no_difference_and_shifts_nothing(show):
+    run, verdict = synthetic(faulty=False)
+    other = run.ranks[1]
+    other.rows = np.delete(other.rows, other.positions(Kind.WAIT, Kind.DONE)[::3])
+    app = show(run, verdict)
+    expect(app.locator(".label.head")).to_have_text(["ranks 0-1alike"])
+    position = int(run.ranks[0].positions(Kind.STATE)[-1])
+    on_store(app, "(store, position) => store.moveTo({rank: 0, position})", position)
+    app.get_by_label("Rank", exact=True).select_option("1")
+    assert cursor(app) == (1, other.positions(Kind.STATE)[-1])
+
+
+def test_a_replaced_weight_is_in_the_tree_only_for_a_finding(show):
+    run, verdict = synthetic()
+    weights = run.catalog.parameters
+    for index in (20, 21):
+        weights[index] = structs.replace(weights[index], replaced=True)
+    app = show(run, verdict)
+    app.get_by_role("searchbox").fill("5.up")
+    expect(app.get_by_role("tree").locator(".name")).to_have_text(
+        ["Net", "blocks", "blocks.5", "up", "weight (replaced)"]
+    )
+
+
 def test_the_tree_folds_like_blocks_rolls_badges_up_and_searches(page, show):
     app = show()
     tree = app.get_by_role("tree")
@@ -144,7 +170,7 @@ def test_the_tree_folds_like_blocks_rolls_badges_up_and_searches(page, show):
 
 def test_a_clean_run_says_what_was_checked_after_what_was_not(show):
     run, verdict = synthetic(faulty=False)
-    app = show(run, type(verdict)("0", watched=verdict.watched, unseen=("Rank 1 was lost.",)))
+    app = show(run, structs.replace(verdict, unseen=("Rank 1 was lost.",)))
     expect(app.locator(".findings > *")).to_have_text(
         ["Not seen: Rank 1 was lost.", f"No errors or warnings in what was seen{verdict.watched[0]}"]
     )
@@ -225,3 +251,6 @@ def test_an_excerpt_says_so_and_shows_the_true_state(page, tmp_path):
     expect(app.locator(".position")).to_contain_text(
         f"step {state_at(run, 0, verdict.findings[0].moments[0].position).step} "
     )
+    app.get_by_role("button", name="Share").click()
+    app.get_by_role("button", name="Save the trace file").click()
+    expect(app.get_by_role("status")).to_contain_text("only a part of the run")

@@ -74,8 +74,8 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Collective": {
         "kind=WAIT&parameters!=": "waits for the other ranks in the `{operation}` of {parameters:weights}",
-        "kind=WAIT": "waits in `{operation}` number {subject} among {group:group}",
-        "kind=DONE": "stops waiting: `{operation}` number {subject} is complete",
+        "kind=WAIT": "waits in `{operation}` until all of {group:group} have joined",
+        "kind=DONE": "stops waiting: the `{operation}` is complete",
         "purpose=gradients&parameters!=": "issues `{operation}` of the gradients of {parameters:weights}, "
         "{nbytes:bytes}, among {group:group}",
         "parameters!=": "issues `{operation}` of {parameters:weights}, {nbytes:bytes}, among {group:group}",
@@ -93,7 +93,10 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
             f"access={access}{condition}": f"{verb} {_WEIGHT} with `{{operator}}`{rest}"
             for access, verb in (("read", "reads"), ("write", "writes to"), ("save", "saves"), ("copy", "copies"))
             for condition, rest in (
-                ("&route!=direct&route!=alias", " through an earlier tensor ({route}) of shape {seen:shape}"),
+                ("&route=empty alias", " through a view of its empty placeholder, of shape {seen:shape}"),
+                ("&route=empty copy", " through a copy of its empty placeholder, of shape {seen:shape}"),
+                ("&route=released alias", " through a view that is left over from an earlier gather"),
+                ("&route=stale alias", " through a view from an earlier gather, which is out of date"),
                 ("&state!=gathered", f" {_PLACEHOLDER}"),
                 ("&guard=none", " while it is whole, although nothing guards it"),
                 ("", " while it is gathered"),
@@ -110,13 +113,17 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "fate=dropped": f"drops its write to {_WEIGHT}: it is not copied into the shard",
         "fate=overwritten": f"is about to overwrite its write to {_WEIGHT} with the optimizer's master copy",
         "fate=loaded": f"replaces its write to {_WEIGHT} from a checkpoint",
-        "": f"has written to {_WEIGHT}, which is now {{fate}}",
+        "fate=used": f"uses what it wrote to {_WEIGHT}, which is still gathered",
+        "": f"gathers {_WEIGHT} again after writing to it",
     },
     "Engine": {
         "stage!=-1": "hands `{module:module}` to {name}, ZeRO stage {stage}",
         "": "hands `{module:module}` to {name}",
     },
-    "Replacement": {"": "replaces `{attribute}` of `{module:module}` while {holder} holds the old weight"},
+    "Replacement": {
+        "added=true": "adds `{attribute}` to `{module:module}` after {holder} took its weights",
+        "": "replaces `{attribute}` of `{module:module}` while {holder} holds the old weight",
+    },
     "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
     "Bypass": {"": "calls `{module:module}` without the wrapper that averages its gradients"},

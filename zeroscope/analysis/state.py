@@ -35,11 +35,12 @@ class Snapshot:
 
 
 def weight_names(catalog: Catalog) -> list[tuple[str, ...]]:
-    """Each weight's names, with its model's label in front where the name alone is ambiguous."""
-    seen = Counter(name for weight in catalog.parameters for name in weight.names)
+    """Each weight's names, after its model's label where they are ambiguous. A replaced weight has none."""
+    seen = Counter(name for weight in catalog.parameters if not weight.replaced for name in weight.names)
     return [
-        tuple(name if seen[name] == 1 else f"{catalog.models[weight.model].label}:{name}" for name in weight.names)
+        tuple(name if seen[name] == 1 else f"{catalog.models[weight.model].label}:{name}" for name in names)
         for weight in catalog.parameters
+        for names in [() if weight.replaced else weight.names]
     ]
 
 
@@ -117,7 +118,7 @@ def _shard_bytes(run: Run, rank: Rank) -> list[int]:
 def _held(catalog: Catalog, index: int, change: Change, shard: int) -> int:
     """A gather fills a second, whole buffer: the shard stays beside it."""
     weight = catalog.parameters[index]
-    if not weight.names:  # It has left its model, as the head does when it is tied to the embedding.
+    if weight.replaced:
         return 0
     if change.state is State.PARTITIONED:
         return shard

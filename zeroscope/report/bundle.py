@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from functools import cache
 from html import escape
 from typing import Any, Final
 
@@ -24,6 +25,18 @@ _HOPELESS: Final = 2_000_000
 """Events. So many never fit, and are not packed to find that out."""
 _EXCERPTS: Final = (256_000, 64_000, 16_000, 4_000)
 _WHERE: Final = "For all of it, open the trace file that `-o FILE` or `trace.save(FILE)` writes."
+
+
+@cache
+def _loader() -> str:
+    """Every output carries the viewer, so it travels packed."""
+    return f"""(async (here, packed) => {{
+  const bytes = new Blob([Uint8Array.from(atob(packed), (char) => char.charCodeAt(0))]);
+  const source = await new Response(bytes.stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  const script = Object.assign(document.createElement("script"), {{ textContent: "(" + source + ")().embed();" }});
+  if (here?.parentNode) here.before(script);
+  else document.head.append(script);
+}})(document.currentScript, "{pack(asset("viewer.js"))}");"""
 
 
 def _fitted(run: Run, verdict: Verdict, room: int) -> tuple[str, str]:
@@ -68,6 +81,6 @@ def mimebundle(run: Run, verdict: Verdict, room: int = ROOM) -> dict[str, Any]:
     page = (
         f'<div data-zeroscope="cell">\n{still}\n'
         f'<script type="application/json" class="zeroscope-envelope">{as_script(envelope)}</script>\n</div>\n'
-        f"<script>({asset('viewer.js')})().embed();</script>"
+        f"<script>{_loader()}</script>"
     )
     return {MIME: msgspec.json.decode(msgspec.json.encode(envelope)), "text/html": page, "text/plain": plain}

@@ -68,7 +68,7 @@ class Charts:
             x, y = times[index][positions[kept]].tolist(), sizes[kept].tolist()
             line = {"shape": "hv", "width": 1.5, "dash": _DASHES[index % len(_DASHES)]}
             data.append(Scatter(x=[*x, max(ends)], y=y + y[-1:], name=f"rank {rank.rank}", mode="lines", line=line))
-        whole = sum(weight.nbytes for weight in run.catalog.parameters if weight.names)
+        whole = sum(weight.nbytes for weight in run.catalog.parameters if not weight.replaced)
         line = {"dash": "dot", "color": _COLOURS[-1]}
         data.append(Scatter(x=[min(ends), max(ends)], y=[whole, whole], name="unsharded size", mode="lines", line=line))
         return _figure("Resident parameter bytes", data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)

@@ -103,20 +103,21 @@ def _scalar(value: object) -> object:
 
 
 class Parameters(Sequence[Parameter]):
-    """Every weight, by index or by any of its dotted names (`Model:name` where two models share one)."""
+    """The models' weights, by index or by any of its dotted names (`Model:name` where two models share one)."""
 
     def __init__(self, run: Run) -> None:
         self._catalog = run.catalog
+        self._weights = [weight for weight in run.catalog.parameters if not weight.replaced]
 
     def __len__(self) -> int:
-        return len(self._catalog.parameters)
+        return len(self._weights)
 
     @overload
     def __getitem__(self, index: int | str) -> Parameter: ...
     @overload
     def __getitem__(self, index: slice) -> list[Parameter]: ...
     def __getitem__(self, index: int | str | slice) -> Parameter | list[Parameter]:
-        weights = self._catalog.parameters
+        weights = self._weights
         if not isinstance(index, str):
             return weights[index]
         label, _, name = index.rpartition(":")
@@ -128,7 +129,7 @@ class Parameters(Sequence[Parameter]):
         return found[-1]
 
     def __repr__(self) -> str:
-        shown = [f"{weight.name} {shape_text(weight.shape)}" for weight in self._catalog.parameters[:3]]
+        shown = [f"{weight.name} {shape_text(weight.shape)}" for weight in self._weights[:3]]
         return f"<{counted(len(self), 'weight')}: {', '.join(shown)}{', ...' if len(self) > 3 else ''}>"
 
     def _model(self, weight: Parameter) -> str:
@@ -136,7 +137,7 @@ class Parameters(Sequence[Parameter]):
 
     def to_pandas(self) -> DataFrame:
         """One row for each weight."""
-        weights = self._catalog.parameters
+        weights = self._weights
         plain = (
             "shape",
             "dtype",

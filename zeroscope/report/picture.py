@@ -104,7 +104,9 @@ def _weights(run: Run, lanes: list[_Lane], finding: Finding | None) -> list[int]
         nearest = changes[np.argsort(np.abs(changes - lane.cursor), kind="stable")[:40]]
         wanted += lane.rank.rows["subject"][nearest].tolist()
     count = 4 if len(lanes) > 1 else 8 if finding else 12
-    return sorted(list(dict.fromkeys([*wanted, *range(min(len(run.catalog.parameters), count))]))[:count])
+    weights, blamed = run.catalog.parameters, finding.parameter_ids if finding else ()
+    candidates = dict.fromkeys([*wanted, *range(len(weights))])
+    return sorted([one for one in candidates if one in blamed or not weights[one].replaced][:count])
 
 
 def _tree(catalog: Catalog, weights: list[int]) -> Iterator[tuple[int, str, int, int]]:

@@ -12,6 +12,7 @@ from anywidget import AnyWidget
 from zeroscope.analysis.state import Snapshot, state_at
 from zeroscope.report import markdown, perfetto, picture, summary
 from zeroscope.report.envelope import asset
+from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.file import encode
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Severity, Verdict
@@ -19,11 +20,15 @@ from zeroscope.trace.verdict import Severity, Verdict
 _REPORTS: Final = {"markdown": markdown.render, "svg": picture.render, "perfetto": perfetto.render}
 
 
+def _paths(weight: Parameter) -> list[str]:
+    return [f"{name} (replaced)" if weight.replaced else name for name in weight.names or (weight.key,)]
+
+
 def _names(run: Run) -> dict[str, str]:
     """From each way to name a module or weight to the way that the viewer does."""
     catalog = run.catalog
     paths = [(module.model, module.path) for module in catalog.modules]
-    paths += [(weight.model, name) for weight in catalog.parameters for name in weight.names or (weight.key,)]
+    paths += [(weight.model, name) for weight in catalog.parameters for name in _paths(weight)]
     both = [(f"{catalog.models[model].label}:{path}", path or catalog.models[model].label) for model, path in paths]
     seen = Counter(short for _, short in both)
     return {name: short if seen[short] == 1 else long for long, short in reversed(both) for name in (long, short)}
@@ -97,7 +102,7 @@ class Viewer(AnyWidget):
         for moment in finding.moments[:1]:
             self.cursor = moment.rank, moment.position
         for weight in (self._run.catalog.parameters[one] for one in finding.parameter_ids[:1]):
-            self.selection = f"{self._run.catalog.models[weight.model].label}:{weight.name}"
+            self.selection = f"{self._run.catalog.models[weight.model].label}:{_paths(weight)[0]}"
 
     def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:
         wanted = request.get("wanted")

@@ -18,7 +18,9 @@ function save(name: string, content: string | Bytes): string {
   return `Saved \`${name}\`.`;
 }
 
-async function zipped({ store: { trace } }: Surroundings): Promise<Bytes> {
+/** An excerpt is never passed on as a trace: judged anew, its gaps could look like faults. */
+async function zipped({ store: { trace }, envelope }: Surroundings): Promise<Bytes> {
+  if (envelope.note) throw new Error("this output holds only a part of the run; `trace.save(FILE)` writes all of it");
   return isGzip(trace.file) ? trace.file : gzip(trace.file);
 }
 

@@ -10,6 +10,8 @@ import base from "../style/base.css";
 import findings from "../style/findings.css";
 import layout from "../style/layout.css";
 import panes from "../style/panes.css";
+import states from "../style/states.css";
+import theme from "../style/theme.css";
 import timeline from "../style/timeline.css";
 import { type Bytes, fromBase64 } from "../trace/bytes";
 import { conform, TraceError } from "../trace/conform";
@@ -46,7 +48,7 @@ class Guard extends Component<{ children: ComponentChildren }, { error?: unknown
 export function mount(element: HTMLElement, host: Host): Mounted {
   const shadow = element.attachShadow({ mode: "open" });
   const frame = Object.assign(document.createElement("div"), { className: host.fill ? "frame fill" : "frame" });
-  const textContent = [base, layout, findings, timeline, panes].join("");
+  const textContent = [theme, base, states, layout, findings, timeline, panes].join("");
   shadow.append(Object.assign(document.createElement("style"), { textContent }), frame);
   // Otherwise JupyterLab takes the keys for its own: A adds a cell, and D twice deletes one.
   element.dataset.lmSuppressShortcuts = "true";
@@ -69,6 +71,7 @@ export function mount(element: HTMLElement, host: Host): Mounted {
         const trace = await Trace.open(typeof packed === "string" ? fromBase64(packed) : packed);
         if (turn !== latest) return;
         const next = new Store(trace, store.value ?? undefined);
+        const focused = shadow.activeElement;
         render(
           <Guard key={turn}>
             <Around.Provider value={{ store: next, host, envelope, dark }}>
@@ -78,6 +81,7 @@ export function mount(element: HTMLElement, host: Host): Mounted {
           frame,
         );
         store.value = next;
+        if (focused) frame.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
       } catch (error) {
         if (turn === latest) render(<Refusal error={error} />, frame);
       }

@@ -28,6 +28,24 @@ function gist(detail: Detail): string {
   }
 }
 
+/** A collective's subject is only its number in its group. */
+function subjectOf({ events }: Rank, position: number): number {
+  return events.kind[position] === Kind.COLLECTIVE ? 0 : events.subject[position];
+}
+
+/** Two hashes of a rank's events, so that many ranks are sorted without comparing each pair. */
+function digest(rank: Rank, gists: Int32Array): string {
+  const { kind, detail } = rank.events;
+  let [first, second] = [1, 1];
+  for (let at = 0; at < rank.count; at++) {
+    if (rank.isIncidental(at)) continue;
+    const [what, subject] = [gists[detail[at]] * 16 + kind[at], subjectOf(rank, at)];
+    first = Math.imul(Math.imul(first ^ what, 0x01000193) ^ subject, 0x01000193);
+    second = Math.imul(Math.imul(second + what, 0x2c1b3c6d) + subject, 0x297a2d39) ^ (second >>> 15);
+  }
+  return `${first} ${second}`;
+}
+
 /** The first position in `one` at which the two differ, or -1. */
 function difference(one: Rank, other: Rank, gists: Int32Array): number {
   const [a, b] = [one.events, other.events];
@@ -36,9 +54,7 @@ function difference(one: Rank, other: Rank, gists: Int32Array): number {
     while (j < other.count && other.isIncidental(j)) j++;
     if (i === one.count && j === other.count) return -1;
     const same = a.kind[i] === b.kind[j] && gists[a.detail[i]] === gists[b.detail[j]];
-    if (!same || (a.kind[i] !== Kind.COLLECTIVE && a.subject[i] !== b.subject[j])) {
-      return Math.max(Math.min(i, one.count - 1), 0);
-    }
+    if (!same || subjectOf(one, i) !== subjectOf(other, j)) return Math.max(Math.min(i, one.count - 1), 0);
   }
 }
 
@@ -55,13 +71,12 @@ export function foldRanks(ranks: Rank[], document: Document): Lane[] {
     if (!numbers.has(key)) numbers.set(key, numbers.size);
     return numbers.get(key) as number;
   });
-  const fates = new Map(ranks.map((rank) => [rank, fateOf(rank, document)]));
-  const groups: Rank[][] = [];
+  const alike = new Map<string, Rank[]>();
   for (const rank of ranks) {
-    const group = groups.find(([first]) => fates.get(first) === fates.get(rank) && difference(first, rank, gists) < 0);
-    if (group) group.push(rank);
-    else groups.push([rank]);
+    const key = `${fateOf(rank, document)} ${digest(rank, gists)}`;
+    alike.set(key, [...(alike.get(key) ?? []), rank]);
   }
+  const groups = [...alike.values()];
   const [usual, second] = groups.toSorted((a, b) => b.length - a.length);
   const tied = second?.length === usual?.length;
   return groups.map((group) => {

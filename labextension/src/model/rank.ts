@@ -70,6 +70,13 @@ export class Rank {
     return this.document.details[this.events.detail[position]] as T;
   }
 
+  /** A weight's whole shape here. Ranks that each keep a copy can disagree on it, by mistake. */
+  shapeOf(id: number): number[] {
+    const weight = this.document.parameters[id];
+    const copied = weight.system === "plain" || weight.system === "replicated";
+    return (copied && this.shards.get(id)?.shape) || weight.shape;
+  }
+
   changesOf(weight: number): number[] {
     return this.changes[weight] ?? NONE;
   }
@@ -126,7 +133,7 @@ export class Rank {
         return weight.offload ? 0 : count * weight.itemsize;
       });
       return this.sum(parameters.keys(), (id, change) => {
-        if (!parameters[id].names.length) return 0;
+        if (parameters[id].replaced) return 0;
         if (change.state !== "partitioned" && change.cause === "creation") return sizeOf(parameters[id]);
         if (change.state === "partitioned") return pieces[id];
         const copied = isSplit(parameters[id]) && parameters[id].shards > 1;

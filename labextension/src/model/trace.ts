@@ -30,7 +30,7 @@ export class Trace {
     this.lanes = foldRanks(this.ranks, document);
     this.axes = { order: orderAxis(this.ranks, document), time: timeAxis(this.ranks) };
     this.findings = document.verdict.findings;
-    this.unsharded = document.parameters.reduce((sum, weight) => sum + (weight.names.length ? sizeOf(weight) : 0), 0);
+    this.unsharded = document.parameters.reduce((sum, weight) => sum + (weight.replaced ? 0 : sizeOf(weight)), 0);
     for (const node of this.tree.byKey.values())
       this.byPath.set(node.path, [...(this.byPath.get(node.path) ?? []), node]);
   }

@@ -38,12 +38,12 @@ export class Tree {
   readonly ofWeight: Node[][];
   readonly byKey = new Map<string, Node>();
 
-  constructor({ models, modules, parameters }: Document) {
+  constructor({ models, modules, parameters, verdict }: Document) {
     const depths: number[] = [];
     const add = (model: number, path: string, parent: Node | null, rest: Partial<Node>) => {
       const { label } = models[model];
       let key = `${label}:${path}`;
-      // A replaced weight and its successor have one name.
+      // A slot can be filled anew more than once.
       while (this.byKey.has(key)) key += `#${this.byKey.size}`;
       const inside = parent?.parent && path.startsWith(`${parent.path}.`) ? path.slice(parent.path.length + 1) : path;
       const blank = { className: "", module: -1, weight: -1, children: [], from: 0, to: 0, build: "" };
@@ -64,13 +64,19 @@ export class Tree {
         add(model, path, depths[module] ? this.modules[parent] : null, { className: class_name, module }),
       );
     });
-    this.ofWeight = parameters.map(({ model, names, owners, key, shape }, weight) =>
+    this.ofWeight = parameters.map(({ model, names, owners, key, shape, replaced }, weight) =>
       (names.length ? names : [key]).map((name, index) =>
-        add(model, name, this.modules[owners[index]] ?? null, { weight, build: `${shape}` }),
+        add(model, replaced ? `${name} (replaced)` : name, this.modules[owners[index]] ?? null, {
+          weight,
+          build: `${shape}`,
+        }),
       ),
     );
-    // A weight with no name has left its model, as the head does when it is tied to the embedding.
-    const named = this.ofWeight.filter((_, weight) => parameters[weight].names.length).flat();
+    // One that has left its model, as the head does when it is tied to the embedding, matters only to a finding.
+    const blamed = new Set(verdict.findings.flatMap((finding) => finding.parameter_ids));
+    const listed = (weight: number) => !parameters[weight].replaced || blamed.has(weight);
+    for (const node of this.ofWeight.filter((_, weight) => !listed(weight)).flat()) this.byKey.delete(node.key);
+    const named = this.ofWeight.filter((_, weight) => listed(weight)).flat();
     for (const node of [...named, ...this.modules]) (node.parent?.children ?? this.roots).push(node);
     const builds = new Map<string, string>();
     const visit = (node: Node) => {

@@ -1,5 +1,5 @@
 // One finding in full: the line, why it went wrong, the weight's story, and what to do.
-import { innermostUserFrame, momentOf } from "../model/trace";
+import { innermostUserFrame } from "../model/trace";
 import { counted, ranksText } from "../model/words";
 import { numbered } from "../timeline/marks";
 import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
@@ -13,7 +13,8 @@ const MOST_NAMES = 6;
 const MOST_SIDES = 8;
 
 function Excerpt({ site, label }: { site: Frame; label: string }) {
-  const lines = useStore().trace.document.sources.get(site.file)?.split("\n") ?? [];
+  const store = useStore();
+  const lines = store.trace.document.sources.get(site.file)?.split("\n") ?? [];
   const known = lines[site.line - 1]?.trim() === site.text.trim();
   const above: [number, string][] = [];
   for (let line = site.line - 1; known && line > site.line - 3 && lines[line - 1]?.trim(); line--) {
@@ -27,6 +28,11 @@ function Excerpt({ site, label }: { site: Frame; label: string }) {
     <div class="excerpt">
       <header>
         <Where frame={site} named />
+        {!store.findingHere.value && (
+          <button type="button" class="link" onClick={() => store.choose(store.chosen.value)}>
+            Back to this moment
+          </button>
+        )}
       </header>
       <div class="code">
         {above.map(([line, text]) => (
@@ -199,11 +205,6 @@ export function FindingCard({ finding }: { finding: Finding }) {
               <Step key={at} place={place} number={stops.indexOf(place) + 1} />
             ))}
           </ol>
-        )}
-        {!store.findingHere.value && momentOf(finding) && (
-          <button type="button" class="link" onClick={() => store.choose(store.chosen.value)}>
-            Back to the moment of this finding
-          </button>
         )}
       </div>
       {finding.advice.length > 0 && (

@@ -10,8 +10,9 @@ import { Prose } from "./Prose";
 
 const LISTED_AT_FIRST = 4;
 
-function scope({ ranks, step, count, repaired }: Finding): string {
+function scope({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
   const parts = [
+    manyModels && model && !title.includes(model) && model,
     ranks.length && ranksText(ranks),
     `step ${step}`,
     count > ranks.length && `${numberText(count)} times`,
@@ -24,7 +25,12 @@ function Entry({ finding, index }: { finding: Finding; index: number }) {
   const chosen = store.chosen.value === index;
   return (
     <article class="finding" data-severity={finding.severity}>
-      <button type="button" class="title" aria-expanded={chosen} onClick={() => store.choose(index)}>
+      <button
+        type="button"
+        class="title"
+        aria-expanded={chosen}
+        onClick={() => store.choose(chosen && finding.severity === "note" ? -1 : index)}
+      >
         <Icon name={finding.severity} />
         <span class="words">
           <Prose text={finding.title} />
@@ -33,7 +39,7 @@ function Entry({ finding, index }: { finding: Finding; index: number }) {
           <span class="kind">
             {finding.severity}[{finding.kind}]
           </span>{" "}
-          {scope(finding)}
+          {scope(finding, store.trace.tree.roots.filter((root) => root.to > root.from).length > 1)}
         </span>
       </button>
       {chosen && <FindingCard finding={finding} />}

@@ -11,14 +11,14 @@ const TOKEN_CLASSES = ["", "comment", "string", "keyword", "number"];
 
 /** Lets a long dotted name break at its dots, and keeps a shape or a size on one line. */
 function breakable(text: string) {
-  return text.split(/(\[[\d, ]{1,30}\]|\b\d[\d.]{0,8} [kMGT]?B\b)/).map((part, index) => {
+  return text.split(/(\[[-\d, ]{1,30}\]|\b\d[\d.]{0,8} [kMGT]?B\b)/).map((part, index) => {
     if (index % 2)
       return (
         <span key={index} class="unbroken">
           {part}
         </span>
       );
-    return part.split(/(?<=\w\.)(?=\w)(?<=\S{12})/).flatMap((piece, at) => (at ? [<wbr key={at} />, piece] : piece));
+    return part.split(/(?<=\w\.)(?=\w)(?<=\S{24})/).flatMap((piece, at) => (at ? [<wbr key={at} />, piece] : piece));
   });
 }
 

@@ -7,11 +7,11 @@ import { Prose } from "./Prose";
 
 /** For whoever is about to pass the trace on. */
 export function holdings({ sources, output, frames }: Document): string {
-  const files = [...sources.keys()].map(fileText);
+  const files = [...sources.keys()].map(fileText).sort();
   const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
   const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
   const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
-  return `Holds names, shapes, timings, ${named ? `the source of ${named}` : lines} and ${printed}. No tensor values.`;
+  return `Holds names, shapes, timings, ${named ? `source (${named})` : lines} and ${printed}. No tensor values.`;
 }
 
 function indented(json: string): string {
@@ -37,7 +37,9 @@ export function RunPane() {
     ["Command", about.command ? [<code key="">{about.command}</code>] : []],
     [
       "Recorded",
-      [`${counted(events, "event")}, ${counted(document.parameters.length, "weight")} of ${bytesText(unsharded)}`],
+      [
+        `${counted(events, "event")}, ${counted(document.parameters.filter((weight) => !weight.replaced).length, "weight")} of ${bytesText(unsharded)}`,
+      ],
     ],
     ["Checked", sentences(verdict.watched)],
     ["Remarks", sentences(about.remarks)],

@@ -66,6 +66,7 @@ export function ShardBar({ weight, labelled }: { weight: number; labelled?: bool
           title={sliceText(slice)}
         >
           {labelled && (slices.length <= 4 ? ranksText(slice.ranks) : slices.length <= 16 ? slice.ranks[0] : "")}
+          {labelled && slices.length === 1 && slice.ranks.length > 1 && ", a copy on each"}
         </span>
       ))}
     </span>
@@ -99,25 +100,28 @@ export function WeightCard({ weight: id }: { weight: number }) {
   const look = useLook(id);
   const shard = store.rank.value?.shards.get(id);
   const { rank } = store.cursor.value;
+  const shape = store.rank.value?.shapeOf(id) ?? weight.shape;
   return (
     <figure class="weight">
       <figcaption>
-        <Prose text={`\`${weight.names[0] ?? weight.key}\``} />
+        <Prose text={`\`${store.trace.tree.ofWeight[id][0].path}\``} />
         <span class="soft">
-          {shapeText(weight.shape)} · {weight.dtype} · {bytesText(sizeOf(weight))}
+          {shapeText(shape)} · {weight.dtype} · {bytesText(sizeOf({ ...weight, shape }))}
         </span>
         <Traits weight={id} />
       </figcaption>
       <ShardBar weight={id} labelled />
-      <p>
-        <b class="state" data-look={look}>
-          <Icon name={look} />
-          {look === "absent" ? "not there" : look} on rank {rank}.
-        </b>{" "}
-        {meaningOf(weight, look)}
-        {shard &&
-          (look === "sharded" || isCutTwice(weight)) &&
-          `  This rank's own slice is  ${shapeText(shard.shape)}.`}
+      <p data-longest={`in flight on rank ${rank}. ... ${meaningOf(weight, "partitioned")}`}>
+        <span>
+          <b class="state" data-look={look}>
+            <Icon name={look} />
+            {look === "absent" ? "not there" : look} on rank {rank}.
+          </b>{" "}
+          {meaningOf(weight, look)}
+          {shard &&
+            (look === "sharded" || isCutTwice(weight)) &&
+            `  This rank's own slice is  ${shapeText(shard.shape)}.`}
+        </span>
       </p>
     </figure>
   );

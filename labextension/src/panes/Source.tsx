@@ -1,6 +1,6 @@
 // The source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
-import { useCallback, useMemo } from "preact/hooks";
+import { useMemo } from "preact/hooks";
 import { counted, fileText, shapeText } from "../model/words";
 import type { Store } from "../store";
 import { type Frame, Kind } from "../trace/schema";
@@ -21,7 +21,8 @@ function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, num
   }
   if (detail.type === "Use") found.push(["saw", [detail.seen]], ["operands", detail.operands]);
   if (detail.type === "Collective" && detail.numel > 0) found.push(["sends", [[detail.numel]]]);
-  if (id >= 0) found.push(["weight", [trace.document.parameters[id].shape]], ["shard", [rank.shards.get(id)?.shape]]);
+  if (id >= 0) found.push(["weight", [rank.shapeOf(id)]]);
+  if (trace.document.parameters[id]?.shards > 1) found.push(["shard", [rank.shards.get(id)?.shape]]);
   return found.filter(([, shapes]) => shapes[0]) as [string, number[][]][];
 }
 
@@ -57,6 +58,23 @@ function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefine
   );
 }
 
+/** Scrolls sideways, but only when the marked expression would otherwise be mostly cut off. */
+function keepMarkInSight(row: HTMLElement | null) {
+  const observer = new ResizeObserver(() => {
+    const [list, mark] = [row?.closest(".list"), row?.querySelector("mark")];
+    if (!list || !mark) return;
+    const origin = list.getBoundingClientRect().left - list.scrollLeft;
+    const { left, right } = mark.getBoundingClientRect();
+    const width = list.clientWidth;
+    list.scrollLeft = left - origin > width * 0.7 ? Math.min(right + 12 - width, left - width * 0.4) - origin : 0;
+  });
+  queueMicrotask(() => {
+    const list = row?.closest(".list");
+    if (list) observer.observe(list);
+  });
+  return () => observer.disconnect();
+}
+
 function Listing({ frame }: { frame: Frame }) {
   const store = useStore();
   const source = store.trace.document.sources.get(frame.file);
@@ -64,23 +82,17 @@ function Listing({ frame }: { frame: Frame }) {
   const whole = frame.line >= 1 && frame.line <= lines.length;
   const finding = store.finding.value;
   const atSite = finding?.site?.file === frame.file && finding.site.line === frame.line;
-  const marked = useCallback(
-    (row: HTMLElement | null) => {
-      void frame;
-      const [list, mark] = [row?.closest(".list"), row?.querySelector("mark")];
-      if (!list || !mark) return;
-      const { left, right } = mark.getBoundingClientRect();
-      const origin = list.getBoundingClientRect().left - list.scrollLeft;
-      list.scrollLeft = Math.max(Math.min(right - origin + 12 - list.clientWidth, left - origin - 60), 0);
-    },
-    [frame],
-  );
   if (!whole && !frame.text) return <p class="empty">This trace does not hold that source.</p>;
   const line = (index: number) => {
     const number = whole ? index + 1 : frame.line;
     const here = number === frame.line;
     return (
-      <div key={number} class={here ? "line here" : "line"} data-line={number} ref={here ? marked : undefined}>
+      <div
+        key={here ? `${number} ${frame.column}` : number}
+        class={here ? "line here" : "line"}
+        data-line={number}
+        ref={here ? keepMarkInSight : undefined}
+      >
         <span>
           {here && frame.text ? <Code text={frame.text} span={spanOf(frame)} /> : <Code text={lines[index]} />}
         </span>

@@ -37,7 +37,7 @@ function WeightCells({ weight: id }: { weight: number }) {
   const store = useStore();
   const look = useLook(id);
   const local = look === "whole" || look === "absent" ? undefined : store.rank.value?.shards.get(id)?.shape;
-  const { shape } = store.trace.document.parameters[id];
+  const shape = store.rank.value?.shapeOf(id) ?? store.trace.document.parameters[id].shape;
   return (
     <>
       <span class="shape" title="The whole weight's shape">

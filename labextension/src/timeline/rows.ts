@@ -92,7 +92,7 @@ export function layOut(store: Store): Layout {
       add("node", node.key, { node, depth, open: node.children.length || node.blocks ? open : undefined });
     }
   });
-  return { rows, tops: rows.map((row) => row.y), height: y };
+  return { rows, tops: rows.map((row) => row.y), height: y + 3 };
 }
 
 /** The rows above a lane's weights, which stay in sight while those scroll, if there is room for both. */

@@ -123,6 +123,7 @@ export interface Parameter {
   offload: string;
   placement: string;
   gathered_shards: number;
+  replaced: boolean;
 }
 
 export interface Group {
@@ -426,7 +427,7 @@ export const RECORDS: Record<string, Fields> = {
   Advice: {"text": ["str"], "code": ["str", ""]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
-  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1]},
+  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false]},
   Group: {"name": ["str"], "ranks": [{"list": "int"}]},
   Stack: {"frames": [{"list": {"id": "frames"}}], "parent": [{"id": "stacks"}, -1]},
   Change: {"state": ["str"], "cause": ["str"], "module": [{"id": "modules"}, -1]},
