@@ -246,6 +246,12 @@ def test_an_expression_that_blocks_can_be_interrupted(debug):
     assert live.eval("rank") == [0, 1]
 
 
+def test_an_interrupt_pauses_ranks_that_were_resumed(debug):
+    live = debug([], "import torch\nlayer = torch.nn.Linear(1, 1)\nbreakpoint()\nwhile True: layer(torch.ones(1))")
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    assert [(one.state, one.reason, one.site.line) for one in live.resume()] == [("paused", "on request", 4)] * 2
+
+
 def test_a_rank_that_is_lost_during_a_pause(debug):
     live = debug(["line:4"], ONE_PAUSES)
     with pytest.raises(LiveError, match="rank 1: the rank is gone"):
@@ -254,8 +260,9 @@ def test_a_rank_that_is_lost_during_a_pause(debug):
     assert [(one.kind, one.ranks) for one in live.finish().findings] == [("crash", (1,))]
 
 
-def test_a_function_and_a_huge_weight():
-    width = 1 << 14
+def test_a_function_and_a_huge_weight(monkeypatch):
+    monkeypatch.setattr("zeroscope.api.live.MOST_VALUES", 1 << 19)
+    width = 1 << 10
 
     def train():
         import torch
@@ -269,3 +276,7 @@ def test_a_function_and_a_huge_weight():
         with pytest.raises(LiveError, match="too large to fetch whole"):
             live.peek("weight")
         assert live.peek("weight", index=np.s_[-1, :3]).tolist() == [0, 1, 2]
+        summary = live.summary("weight")
+        assert (summary.values.shape, summary.values[0, 1]) == ((128, 128), 8)
+        assert (summary.statistics.count, summary.statistics.mean) == (width * width, 511.5)
+        assert "an even sample" in summary._repr_html_() and "ranks 0-1" in repr(summary)

@@ -16,7 +16,7 @@ class Net(nn.Module):
         super().__init__()
         self.body, self.head = nn.Linear(24, 48), nn.Linear(48, 21)
 
-    def forward(self, x, note="<img src=x onerror=alert(1)>"):
+    def forward(self, x):
         hidden = self.body(x).tanh()
         return self.head(hidden).square().mean()
 
@@ -53,13 +53,15 @@ def test_the_panel_steps_evaluates_peeks_and_gives_way_to_the_report(page, lab):
     expect(status).to_have_text("Paused in step 0: entering the forward of head")
     cards = panel.locator(".zs-card")
     expect(cards).to_have_count(2)
-    for text in ("rank 1", "cell 2, line 12", "float32[4, 48]: mean", "<img src=x onerror=alert(1)>"):
+    for text in ("rank 1", "cell 2, line 12", "float32[4, 48]: mean"):
         expect(cards.nth(1)).to_contain_text(text)
     app = viewer_in(panel)
     before = cursor(app)
 
     enter("An expression", "engine.global_rank + 40")
     expect(cards.locator("section > pre")).to_have_text(["40", "41"])
+    enter("An expression", "'<img src=x>'")
+    expect(cards.locator("section > pre")).to_have_text(["'<img src=x>'"] * 2)
     enter("An expression", "time.sleep(600)")
     press("Interrupt")
     expect(panel.locator(".zs-problem")).to_contain_text("The run can go on")

@@ -6,6 +6,7 @@ import pytest
 
 from zeroscope.launch.cells import Names, make_cell
 from zeroscope.launch.options import LaunchError
+from zeroscope.launch.shipping import unpack
 
 
 @pytest.mark.parametrize(
@@ -35,8 +36,6 @@ def notebook(text):
 def on_a_rank(text, namespace):
     cell, _, _ = make_cell("<cell 2>", text, namespace, {"earlier": "<cell 1>"}.get)
     ranks_own = {"__name__": "__main__"}
-    from zeroscope.launch.shipping import unpack
-
     ranks_own.update(unpack(cell.parcel.data, ranks_own))
     exec(text, ranks_own)
     return ranks_own
@@ -47,6 +46,11 @@ def test_earlier_functions_share_the_cells_namespace_and_keep_their_cell():
     rank = on_a_rank("engine = 21\nanswer = scaled()\nsame = items is alias", namespace)
     assert (rank["answer"], rank["same"]) == (42, True)
     assert rank["scaled"].__code__.co_filename == "<cell 1>"
+
+
+def test_the_class_of_a_value_comes_under_its_own_name():
+    rank = on_a_rank("kind = type(settings)", notebook("class Settings: pass\nsettings = Settings()"))
+    assert rank["Settings"] is rank["kind"]
 
 
 def test_a_name_that_cannot_be_sent_is_named_through_the_function_that_uses_it():

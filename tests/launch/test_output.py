@@ -45,6 +45,12 @@ def test_a_progress_bar_stays_one_line():
     assert output.unfinished() == []
 
 
+def test_a_message_that_lands_behind_a_bar_is_a_line_of_its_own():
+    text = "\r 20%|# | 1/5 [00:00<00:01, {}it/s]saved [1]\n\r100%|##| 5/5 [00:01<00:00, 4it/s, x=[1]] \n"
+    lines = fed((0, text.format(3.5)), (1, text.format(3.6))).lines()
+    assert pairs(lines) == [((0, 1), "saved [1]"), ((0, 1), "100%|##| 5/5 [00:01<00:00, 4it/s, x=[1]] ")]
+
+
 def test_chatter_is_marked_and_folded_despite_its_time_stamps():
     line = "[2026-01-01 10:00:00,{}] [INFO] [logging.py:12:log_dist] DeepSpeed info\n"
     error = "[2026-01-01 10:00:00,3] [ERROR] [engine.py:1:step] it broke\n"

@@ -81,6 +81,15 @@ def test_wrong_usage_is_one_line(kernel, code, message):
     assert text.startswith("UsageError: ") and message in text and len(text.splitlines()) == 1
 
 
+def test_cells_outside_the_history_keep_their_own_lines(kernel):
+    kernel.run("""
+        get_ipython().run_cell("def fail():\\n    raise KeyError('here')")
+        get_ipython().run_cell("%%zeroscope --as trace\\nfail()")
+    """)
+    lines = kernel.run("[one.text.strip() for one in trace.findings[0].stack]").value
+    assert eval(lines) == ["fail()", "raise KeyError('here')"]
+
+
 def test_an_interrupt_ends_the_ranks_and_gives_the_report_so_far(kernel):
     kernel.run(MODEL)
     interrupts = []
@@ -126,6 +135,15 @@ def test_a_paused_cell_leaves_the_kernel_free(kernel):
     assert any("application/vnd.jupyter.widget-view+json" in data for data in ran.displays.values())
     assert kernel.run("live.eval('mine * 10'), live.where()[1].site.line").value == "([0, 10], 4)"
     assert kernel.run("[line.text for line in live.finish().run.output]").value == "['on']"
+
+
+def test_a_sessions_cell_can_pause_and_the_session_goes_on(kernel):
+    kernel.run("%%zeroscope --session p\ncount = 1")
+    kernel.run("%%zeroscope --session p --break line:3 --as live\ncount += 1\ncount += 1")
+    assert "still in an earlier cell" in kernel.run("%%zeroscope --session p\ncount").streams
+    assert kernel.run("held = live; held.eval('count'), held.finish().verdict.failed").value == "([2, 2], False)"
+    assert "[0-1] 3" in kernel.run("%%zeroscope --session p\ncount").text
+    kernel.run("%zeroscope stop p")
 
 
 def test_a_lost_rank_ends_its_session_and_no_rank_outlives_a_killed_kernel(kernel):

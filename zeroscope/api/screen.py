@@ -16,7 +16,7 @@ from zeroscope.launch.progress import Status
 from zeroscope.report.terminal import visible
 from zeroscope.trace.run import Line
 
-_NOTICE_SECONDS = 5.0
+_NOTICE_SECONDS = 10.0
 
 
 def label(ranks: Sequence[int]) -> str:
@@ -57,7 +57,7 @@ class Terminal(Screen):
         self._chatter = chatter
         self._folded = 0
         self._footer: list[str] = []
-        self._noticed: tuple[str, ...] = ()
+        self._notice_at = _NOTICE_SECONDS
 
     def _dim(self, stream: TextIO, text: str) -> str:
         return f"\x1b[2m{text}\x1b[0m" if _is_terminal(stream) and not os.environ.get("NO_COLOR") else text
@@ -77,8 +77,11 @@ class Terminal(Screen):
             stream = sys.stderr if line.error else sys.stdout
             _write(stream, f"{self._dim(stream, label(line.ranks))} {line.text}\n")
         if not _is_terminal(sys.stderr):
-            if status.seconds >= _NOTICE_SECONDS and status.delays != self._noticed:
-                self._noticed = status.delays
+            # A log cannot be redrawn, so one delay is told ever more rarely.
+            if not status.delays:
+                self._notice_at = _NOTICE_SECONDS
+            elif status.seconds >= self._notice_at:
+                self._notice_at = 4 * status.seconds
                 _write(sys.stderr, "".join(f"zeroscope: {visible(text)}\n" for text in status_lines(status)[1:]))
         elif not self._footer:
             # No line may wrap, or erasing would miss a part of it.

@@ -50,7 +50,7 @@ class Control:
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
             if isinstance(message, Halt):
-                self._debugger.halt()
+                self._debugger.halt(message.reason)
             elif isinstance(message, Resume):
                 self._debugger.resume(message)
             elif isinstance(message, Ask):

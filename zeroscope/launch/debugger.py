@@ -55,7 +55,7 @@ class Debugger:
         self._job, self._capture, self._channel = job, capture, channel
         self._breaks: list[Break] = []
         self._sentry: Sentry | None = None
-        self._program_file = ""
+        self._program_file = self._halt_reason = ""
         self._listening = False
         self._process = os.getpid()
         self._until = "continue"
@@ -102,10 +102,10 @@ class Debugger:
             self._listening = True
             self._capture.journal.listen(self._on_event)
 
-    def halt(self) -> None:
+    def halt(self, reason: str) -> None:
         with self._state:
             if self._until != "finish":
-                self._until = "halt"
+                self._until, self._halt_reason = "halt", reason
                 self._listen()
 
     def resume(self, order: Resume) -> None:
@@ -168,7 +168,7 @@ class Debugger:
         if reason := self._break_at(event) or self._step_ends_at(event):
             self._pause(reason)
         elif self._until == "halt":
-            self._pause("another rank paused", halted=True)
+            self._pause(self._halt_reason, halted=True)
 
     def _module_text(self, event: Event) -> str:
         assert isinstance(event.detail, Call)

@@ -130,7 +130,7 @@ class Paused:
 
 @dataclass(frozen=True)
 class Halt:
-    pass
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _FIRST_KEPT, _LAST_KEPT, _LONGEST = 2_000, 8_000, 100_000
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|.?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:,]+\] ")
 _BAR = re.compile(r"(.*\d+%\|.*\| *\S+/\S+|.*\dit) \[\d.*\]")
+_INTERRUPTED_BAR = re.compile(r"^.{0,200}?(\| *\S+/\S+|\dit) \[\d[\d:]*[<,][^\]]*\](?= *[^\s\]])")
 _CHATTER = re.compile(
     r"\[\d{4}-\d\d-\d\d [\d:,]+\] \[(DEBUG|INFO|WARNING)\] \[\w+\.py:\d+"
     r"|(\[rank\d+\]:)?\[?[IW]\d{3,4} [\d:.]+ "
@@ -84,7 +85,8 @@ class Output:
             lines, rest = [*lines, rest], ""
         pipe.partial = rest
         for text in lines:
-            self._add(rank, error, _visible(text), now)
+            # What is printed while a bar is drawn lands behind it, and the bar is drawn again below.
+            self._add(rank, error, _INTERRUPTED_BAR.sub("", _visible(text)), now)
 
     def flush(self, now: float) -> None:
         """Take unfinished lines as they are."""

@@ -39,14 +39,14 @@ class Pausing:
             rank.paused = message
             self._since = self._since or time.monotonic()
 
-    def halt(self) -> None:
+    def halt(self, reason: str) -> None:
         """Have every rank pause at its next event."""
         with self._changed:
             self._halted = time.monotonic()
             self._since = self._since or self._halted
             for rank in self._crew.ranks:
                 if rank.running and rank.paused is None:
-                    self._crew.tell(rank, Halt())
+                    self._crew.tell(rank, Halt(reason))
 
     def settle(self, now: float, patience: Patience) -> bool:
         """Whether every rank has come to rest, or has had its time to."""
@@ -54,7 +54,7 @@ class Pausing:
         moving = [rank for rank in self._crew.ranks if rank.running and not rank.paused]
         at_rest = all(patience.blocked(rank, now) for rank in moving)
         if self._halted is None and (at_rest or now - self._since >= CATCH_UP_SECONDS):
-            self.halt()
+            self.halt("another rank paused")
         return at_rest or (self._halted is not None and now - self._halted >= HALT_SECONDS)
 
     def resume(self, how: str) -> float:

@@ -11,7 +11,6 @@ import runpy
 import shlex
 import sys
 import types
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,9 +133,10 @@ class Function:
         return list(self.parcel.path)
 
     def execute(self) -> None:
-        function: Callable[[], object] = self.parcel.unpack(new_main())[self.name]
+        namespace = new_main()
+        namespace.update(self.parcel.unpack(namespace))
         sys.argv += self.arguments
-        function()
+        namespace[self.name]()
 
 
 Program = Script | Module | Cell | Function

@@ -39,6 +39,8 @@ class _Packer(cloudpickle.Pickler):
         self.functions: list[types.FunctionType] = []
         self.needed: dict[str, tuple[Any, str]] = {}
         """The globals of the functions packed so far, each with a function that uses it."""
+        self.defined: dict[str, Any] = {}
+        """The namespace's classes and functions among what was packed."""
         self._namespace, self._cell_name, self._withheld = namespace, cell_name, withheld
         self._stand_in: dict[str, Any] = {}
         # cloudpickle would give these functions a private copy of their globals.
@@ -55,6 +57,8 @@ class _Packer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(_renamed(value, name) if name else value),)
         if isinstance(value, types.ModuleType):
             self.imports[value.__name__] = None
+        if isinstance(value, type | types.FunctionType) and (self._namespace or {}).get(value.__name__) is value:
+            self.defined[value.__name__] = value
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and isinstance(value, type | types.FunctionType):
             self.imports[value.__module__] = None
@@ -123,7 +127,11 @@ def pack(
             packer.dump((name, value))
         except Exception as error:
             raise _blame(name, value, lambda more: _Packer(namespace, cell_name, {*withheld, *more}), error) from None
-    sent = {name: value for name, (value, _) in packer.needed.items()} | dict(values)
+    # An instance can be pickled, as by `torch.save`, only if its class is found under its name.
+    defined = {name: value for name, value in packer.defined.items() if name not in withheld}
+    for pair in defined.items():
+        packer.dump(pair)
+    sent = {name: value for name, (value, _) in packer.needed.items()} | defined | dict(values)
     return Parcel(packer.file.getvalue(), packer.sources, _outline(packer), tuple(sys.path)), sent
 
 

@@ -223,7 +223,7 @@ class Supervisor:
         """Have every rank pause at its next event. It returns at once."""
         with self.changed:
             if self.stage is Stage.RUNNING:
-                self.pausing.halt()
+                self.pausing.halt("on request")
 
     def resume(self, how: str) -> None:
         with self.changed:

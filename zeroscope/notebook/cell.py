@@ -62,13 +62,6 @@ def _plain_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
-def _this_cell() -> str:
-    frame: Any = sys._getframe()
-    while frame is not None and not (frame.f_code.co_name == "<module>" and shells.cell_name(frame.f_code.co_filename)):
-        frame = frame.f_back
-    return (frame and shells.cell_name(frame.f_code.co_filename)) or "<cell 0>"
-
-
 def _editor_cell(shell: Any, body: str) -> str:
     """What stays the same when a cell is run again: its id, where the front end tells it."""
     request = shell.get_parent() if shells.in_notebook() else {}
@@ -83,14 +76,14 @@ def _forget_paused(editor_cell: str | None = None) -> None:
             del _PAUSED[name]
 
 
-def _start(shell: Any, arguments: Namespace, text: str) -> tuple[Supervisor, Session | None]:
+def _start(shell: Any, arguments: Namespace, name: str, text: str) -> tuple[Supervisor, Session | None]:
     options, namespace = options_from(arguments), shell.user_ns
     hidden = {name for name, value in shell.user_ns_hidden.items() if namespace.get(name) is value}
     if arguments.session is None:
-        cell, _, _ = make_cell(_this_cell(), text, namespace, shells.cell_name, hidden)
+        cell, _, _ = make_cell(name, text, namespace, shells.cell_name, hidden)
         return Supervisor(make_plan(cell, options), attended=True), None
     session = _SESSIONS.get(arguments.session) or Session(arguments.session)
-    supervisor = session.start_cell(_this_cell(), text, namespace, hidden, options)
+    supervisor = session.start_cell(name, text, namespace, hidden, options)
     _SESSIONS[session.name] = session
     return supervisor, session
 
@@ -101,9 +94,10 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         raise UsageError(f"--as takes the name of a variable, not {arguments.name!r}")
     with _plain_errors():
         output, screen = output_from(arguments), screen_here(chatter=arguments.chatter)
+        name = shells.running_cell(body)
         _forget_paused(_editor_cell(shell, body))
         # An empty line stands for the magic's own, so that line numbers are the editor's.
-        supervisor, session = _start(shell, arguments, f"\n{body}")
+        supervisor, session = _start(shell, arguments, name, f"\n{body}")
         follow(supervisor, screen)
         live = Live(supervisor, Screen(), session.judge if session else Trace)
         supervisor.raise_error()
@@ -126,7 +120,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
             from zeroscope.notebook.panel import Panel
 
             if session is None:
-                _PAUSED[_this_cell().strip("<>").replace(" ", "-")] = _editor_cell(shell, body), supervisor
+                _PAUSED[name.strip("<>").replace(" ", "-")] = _editor_cell(shell, body), supervisor
             Panel(live, screen, conclude).open()
         else:
             from zeroscope.api.prompt import Prompt
