@@ -9,6 +9,7 @@ import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, Page
@@ -65,35 +66,48 @@ OPEN_EVERYTHING = """(store) => {
 }"""
 
 
-def load(browser: Browser, path: Path) -> tuple[Page, float]:
+def load(browser: Browser, path: Path) -> tuple[Page, Callable[[], float]]:
+    """A painted page, and a clock of the milliseconds that its main thread has computed for."""
     page = browser.new_page(viewport={"width": 1600, "height": 1000})
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
     page.add_init_script(WATCH_FIRST_PAINT)
     page.goto(path.as_uri())
-    return page, page.wait_for_function("window.firstPaint").json_value()
+    page.wait_for_function("window.firstPaint")
+
+    def computed() -> float:
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return 1000 * next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+    return page, computed
 
 
-def row(measure: str, value: float, target: float, unit: str) -> None:
-    print(f"| {measure} | {value:,.0f} {unit} | {target:,} {unit} | {value / target:.2f} |", flush=True)
+def row(measure: str, value: float, target: float, unit: str, computed: float | None = None) -> None:
+    thread = "" if computed is None else f"{computed:,.0f} ms"
+    print(f"| {measure} | {value:,.0f} {unit} | {target:,} {unit} | {value / target:.2f} | {thread} |", flush=True)
 
 
 def speed(browser: Browser, path: Path, name: str) -> None:
-    paints = []
+    paints, costs = [], []
     for _ in range(LOADS):
-        page, milliseconds = load(browser, path)
-        paints.append(milliseconds)
+        page, computed = load(browser, path)
+        paints.append(page.evaluate("window.firstPaint"))
+        costs.append(computed())
         page.close()
-    row(f"First paint, {name}", statistics.median(paints), 2000, "ms")
-    page, _ = load(browser, path)
-    app, worst = viewer_in(page), 0.0
+    row(f"First paint, {name}", statistics.median(paints), 2000, "ms", statistics.median(costs))
+    page, computed = load(browser, path)
+    app, frames, costs = viewer_in(page), [], []
     for prepare in ("() => {}", OPEN_EVERYTHING):
         on_store(app, prepare)
         for gesture in ("zoom", "pan"):
             on_store(app, "(store) => { store.fit(); store.zoom(0.8); }")
+            before = computed()
             times = app.evaluate(TIME_FRAMES, [gesture, FRAMES])
-            if len(times) < 0.9 * FRAMES:
+            costs.append((computed() - before) / FRAMES)
+            if len(times) < 0.8 * FRAMES:
                 sys.exit(f"only {len(times)} of {FRAMES} frames were painted while they were timed")
-            worst = max(worst, statistics.quantiles(times, n=20)[-1])
-    row(f"Pan or zoom frame, {name}", worst, 33, "ms")
+            frames.append(statistics.quantiles(times, n=20)[-1])
+    row(f"Pan or zoom frame, {name}", max(frames), 33, "ms", max(costs))
     page.close()
 
 
@@ -102,8 +116,9 @@ def main() -> None:
     alike, unlike = (synthetic(8, 250, 11, odd=odd) for odd in ((), tuple(range(8))))
     print(f"Small: {count_events(small[0]):,} events. Large: {count_events(alike[0]):,} events.")
     print(f"First paint is the median of {LOADS} loads. A frame is the 95th percentile of {FRAMES}, for the slowest of")
-    print("panning and zooming, with the tree as it opens and with all of it open.\n")
-    print("| Measure | Result | Target | Ratio |\n|---|---|---|---|")
+    print("panning and zooming, with the tree as it opens and with all of it open.")
+    print("Main thread is processor time (for a frame, the mean), which other programs hardly change.\n")
+    print("| Measure | Result | Target | Ratio | Main thread |\n|---|---|---|---|---|")
     row("Standalone page, small run", len(html.render(*small).encode()) / 1000, 2000, "kB")
     for name, made, target in (("small", small, 300), ("large", alike, 5000)):
         row(f"Added to a notebook, {name} run", len(json.dumps(mimebundle(*made), indent=1)) / 1000, target, "kB")

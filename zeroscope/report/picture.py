@@ -92,8 +92,7 @@ def _lanes(run: Run, finding: Finding | None) -> list[_Lane]:
     fallback = next((rank for rank in alive if rank.rank in finding.ranks), alive[0])
     points = points or [(fallback, (fallback.rank,), len(fallback.rows) - 1)]
     before = min(_BEFORE, max(at for _, _, at in points) + 1)
-    after = min(_AFTER, max(len(rank.rows) - at for rank, _, at in points) + 12)
-    return [_Lane(rank, ranks_text(ranks), at, at - before, at + after) for rank, ranks, at in points]
+    return [_Lane(rank, ranks_text(ranks), at, at - before, at + _AFTER) for rank, ranks, at in points]
 
 
 def _weights(run: Run, lanes: list[_Lane], finding: Finding | None) -> list[int]:
@@ -188,7 +187,7 @@ def _track(sheet: _Sheet, lane: _Lane, spans: list[_Span]) -> None:
             continue
         drawn = right
         sheet.box(left, right, fill or _FAINT, 3 if fill else _ROW / 2 - 1)
-        if fill and right - left > len(caption) * 6.4 + 10:
+        if fill and caption != "in flight" and right - left > len(caption) * 6.4 + 10:
             if fill.startswith("url"):
                 sheet.box(left + 3, left + len(caption) * 5.8 + 7, "#fff", 4)
             sheet.write(caption, left + 5, right, "#fff" if fill == _WHOLE else _TEXT, 10)
@@ -220,7 +219,7 @@ def _draw_lane(sheet: _Sheet, run: Run, lane: _Lane, weights: list[int], finding
     bottom, x = sheet.y + _ROW, lane.x(lane.cursor)
     sheet.shapes.append(f'<path d="M{x:.1f} {top}V{bottom}" stroke="{colour}" stroke-width="1.5"/>')
     if finding:
-        sheet.y, text = (marks or [top])[0], finding.kind[:30]
+        sheet.y, text = marks[0] if marks and not finding.sides else top, finding.kind[:30]
         width = len(text) * 7.2 + 14
         flag = x if x + width <= _RIGHT else x - width
         sheet.box(flag, flag + width, colour, 2)

@@ -1,8 +1,10 @@
 // Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
 import type { Frame, Phase } from "../trace/schema";
 
+const GROUPED = new Intl.NumberFormat("en");
+
 export function numberText(count: number): string {
-  return count.toLocaleString("en");
+  return GROUPED.format(count);
 }
 
 export function counted(count: number, noun: string): string {

@@ -2,9 +2,10 @@
 import { useSignalEffect } from "@preact/signals";
 import { useContext, useRef } from "preact/hooks";
 import { Around, useViewport } from "../panes/hooks";
-import { Brush, readPalette, Scale } from "./brush";
+import { Brush, readPalette } from "./brush";
 import { follow } from "./gestures";
 import { paintOverview } from "./paint";
+import { Scale } from "./scale";
 
 export function Overview() {
   const { store, dark } = useContext(Around);

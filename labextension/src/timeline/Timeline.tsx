@@ -5,7 +5,7 @@ import type { Rank } from "../model/rank";
 import { Around, bringIntoSight, useStore, useViewport } from "../panes/hooks";
 import { IconButton } from "../panes/Icon";
 import { Prose } from "../panes/Prose";
-import { Brush, readPalette, Scale } from "./brush";
+import { Brush, readPalette } from "./brush";
 import { follow, wheel } from "./gestures";
 import { type Hit, hitAt } from "./hit";
 import { Labels } from "./Labels";
@@ -13,6 +13,7 @@ import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
 import { paintRows, paintRuler } from "./paint";
 import { heading, inSight, layOut, type Row } from "./rows";
+import { Scale } from "./scale";
 
 const RULER = 22;
 const LEGEND = [

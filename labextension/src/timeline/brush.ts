@@ -1,8 +1,6 @@
 // A canvas with the theme's colours, a horizontal scale, and the strokes that the timeline is drawn with.
-import type { Axis } from "../model/axis";
 import type { Rank, Series } from "../model/rank";
-import { lastAtMost } from "../model/search";
-import type { View } from "../store";
+import type { Scale } from "./scale";
 
 const COLOURS = [
   ...["page", "raised", "line", "text", "soft", "faint", "accent", "picked", "on-solid"],
@@ -26,54 +24,11 @@ export interface Fill {
   hatch?: { colour: Colour; lean: 1 | -1 | 0 };
 }
 
-/** Converts between the axis and pixels. */
-export class Scale {
-  readonly from: number;
-  readonly perPixel: number;
-
-  constructor(
-    readonly axis: Axis,
-    [from, to]: View,
-    readonly width: number,
-  ) {
-    this.from = from;
-    this.perPixel = (to - from) / Math.max(width, 1);
-  }
-
-  pixel(x: number): number {
-    return (x - this.from) / this.perPixel;
-  }
-
-  x(pixel: number): number {
-    return this.from + pixel * this.perPixel;
-  }
-
-  place(rank: Rank, position: number): number {
-    return this.pixel(this.axis.at(rank, position));
-  }
-
-  /** The index of the last of `positions` that lies at or before a pixel, or -1. */
-  index(rank: Rank, positions: ArrayLike<number>, pixel: number): number {
-    return lastAtMost(positions, this.axis.before(rank, this.x(pixel)));
-  }
-
-  /** Visits the positions in view, and the one before; of those that share `gap` pixels, the first and the last. */
-  each(rank: Rank, positions: ArrayLike<number>, gap: number, visit: (index: number, pixel: number) => void): void {
-    const column = this.axis.of(rank);
-    for (let index = Math.max(this.index(rank, positions, 0), 0); index < positions.length; ) {
-      const pixel = this.pixel(column[positions[index]]);
-      if (pixel > this.width) return;
-      visit(index, pixel);
-      const crowded = this.pixel(column[positions[index + 2]]) < pixel + gap;
-      index = crowded ? Math.max(this.index(rank, positions, pixel + gap), index + 1) : index + 1;
-    }
-  }
-}
-
 export class Brush {
   readonly context: CanvasRenderingContext2D;
   /** Stretches of the row being drawn that captions keep clear of. */
   covered: [number, number][] = [];
+  private band?: { style: string | CanvasPattern; from: number; to: number; top: number; height: number };
   private readonly patterns = new Map<Fill, CanvasPattern>();
   private readonly ratio = window.devicePixelRatio || 1;
 
@@ -96,14 +51,38 @@ export class Brush {
     this.context.font = `${weight} ${size}px ${this.palette.font}`;
   }
 
+  /** Slivers that nearly touch are drawn as one band, which is faster and has no moire. Call `flush` at the end. */
   box(fill: Colour | Fill, left: number, right: number, top: number, height: number): void {
-    const from = Math.round(Math.max(left, -2));
-    const width = Math.max(Math.round(Math.min(right, this.scale.width + 2)) - from, 1);
     if (right < 0) return;
-    if (typeof fill === "string") this.context.fillStyle = this.palette[fill];
-    else if (!fill.hatch) this.context.fillStyle = this.palette[fill.colour];
-    else this.context.fillStyle = width < 4 ? this.palette[fill.hatch.colour] : this.pattern(fill);
-    this.context.fillRect(from, top, width, height);
+    const from = Math.round(Math.max(left, -2));
+    const to = Math.max(Math.round(Math.min(right, this.scale.width + 2)), from + 1);
+    const hatched = typeof fill !== "string" && fill.hatch && to - from >= 4;
+    const style = hatched
+      ? this.pattern(fill)
+      : this.palette[typeof fill === "string" ? fill : (fill.hatch ?? fill).colour];
+    const { band } = this;
+    if (
+      band?.style === style &&
+      band.top === top &&
+      band.height === height &&
+      to - from <= 2 &&
+      from >= band.from &&
+      from <= band.to + 2
+    ) {
+      band.to = Math.max(band.to, to);
+      return;
+    }
+    this.flush();
+    this.band = { style, from, to, top, height };
+    if (to - from > 2) this.flush();
+  }
+
+  flush(): void {
+    if (!this.band) return;
+    const { style, from, to, top, height } = this.band;
+    this.context.fillStyle = style;
+    this.context.fillRect(from, top, to - from, height);
+    this.band = undefined;
   }
 
   private pattern(fill: Fill): CanvasPattern {
@@ -147,6 +126,7 @@ export class Brush {
   }
 
   text(text: string, colour: Colour, left: number, middle: number): void {
+    this.flush();
     this.context.fillStyle = this.palette[colour];
     this.context.fillText(text, left, middle + 0.5);
   }
@@ -189,6 +169,7 @@ export class Brush {
     sign = "",
   ): void {
     const { context } = this;
+    this.flush();
     context.beginPath();
     if (shape === "circle") context.arc(x, y, radius, 0, 2 * Math.PI);
     else {
@@ -218,6 +199,7 @@ export class Brush {
   }
 
   flag(text: string, colour: Colour, left: number, right: number, middle: number): void {
+    this.flush();
     this.context.beginPath();
     this.context.roundRect(left, middle - 8, right - left, 16, 4);
     this.context.fillStyle = this.palette[colour];

@@ -3,9 +3,9 @@ import { OPEN, type Spans } from "../model/spans";
 import type { Trace } from "../model/trace";
 import { bytesText, counted, durationText } from "../model/words";
 import type { Moment } from "../trace/schema";
-import type { Scale } from "./brush";
 import type { Placed } from "./marks";
 import { type Row, soleWeight } from "./rows";
+import type { Scale } from "./scale";
 
 export interface Hit {
   text: string;

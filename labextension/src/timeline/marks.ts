@@ -3,8 +3,9 @@ import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
-import type { Brush, Colour, Scale } from "./brush";
+import type { Brush, Colour } from "./brush";
 import { type Row, soleWeight } from "./rows";
+import type { Scale } from "./scale";
 
 interface Mark {
   moment: Moment;

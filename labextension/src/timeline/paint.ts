@@ -25,6 +25,7 @@ export function paintRows(brush: Brush, store: Store, rows: Row[], marks: Map<Ro
     cursor(brush, store, row.y, row.height);
     drawMarks(brush, row, own);
   }
+  brush.flush();
 }
 
 export function paintRuler(brush: Brush, store: Store): void {
@@ -55,6 +56,7 @@ export function paintRuler(brush: Brush, store: Store): void {
   brush.box("line", 0, scale.width, height - 1, 1);
   cursor(brush, store, height - 8, 8);
   if (rank) brush.token("diamond", "accent", scale.pixel(store.x.value), height - 6, 5);
+  brush.flush();
 }
 
 /** The whole run. It changes rarely; the window and the cursor are elements laid over it. */
@@ -64,6 +66,7 @@ export function paintOverview(brush: Brush, store: Store): void {
   if (!rank) return;
   brush.area(rank, rank.resident, rank.resident.peak, 3, height - 10);
   phases(brush, rank, height - 6, 6, false);
+  brush.flush();
   for (const { moments, severity } of store.trace.findings.toReversed()) {
     const own = moments[0] && store.trace.rank(moments[0].rank);
     if (!own || severity === "note") continue;

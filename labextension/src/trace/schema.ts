@@ -299,6 +299,7 @@ export interface Memory {
   gradients: number;
   master: number;
   optimizer: number;
+  buffers: number;
 }
 
 export interface Blind {
@@ -446,7 +447,7 @@ export const RECORDS: Record<string, Fields> = {
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false]},
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},
-  Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"]},
+  Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
   Blind: {"what": ["str"]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"]},
