@@ -76,7 +76,7 @@ def _import_everything() -> None:
 
 
 def steps(folder: Path) -> None:
-    print("| Steps | Events | A rank's own memory at the end | .json | .json.gz | Misuses counted |\n" + "|---" * 6 + "|")
+    print("| Steps | Events | A rank's own memory | .json | .json.gz | Misuses counted |\n" + "|---" * 6 + "|")
     for count in (1_000, 10_000):
         trace = real_run(folder, count, "misuse")
         resident = max(int(line.text.split()[1]) for line in trace.run.output if line.text.startswith("resident"))

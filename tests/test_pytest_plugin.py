@@ -1,5 +1,6 @@
 """The plugin, in a library author's suite."""
 
+import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
@@ -61,7 +62,8 @@ class TestUnit(unittest.TestCase):
 
 def pytest_in(folder, *words):
     command = [sys.executable, "-m", "pytest", "--strict-markers", *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
+    own_options = {**os.environ, "PYTEST_ADDOPTS": ""}
+    return subprocess.run(command, cwd=folder, env=own_options, capture_output=True, text=True, timeout=280)
 
 
 @pytest.fixture(scope="module")
