@@ -1,4 +1,4 @@
-"""One architecture on one rank: `sweep_rank.py NAME (load | build) FOLDER`. It trains unsharded, then under ZeRO-3."""
+"""One architecture, unsharded and then under ZeRO-3: `sweep_rank.py NAME (load | wrap | build) FOLDER`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from transformers.integrations import HfDeepSpeedConfig
 name, mode, folder = sys.argv[1:]
 family, auto_class, settings = ARCHITECTURES[name]
 auto = getattr(transformers, auto_class)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed()
 rank = dist.get_rank()
 
@@ -70,5 +71,5 @@ else:
     if shape and rank == 0:
         whole.save_pretrained(source)
     tell("unsharded", losses(whole, 0))
-    partitioning = HfDeepSpeedConfig(configuration(3))
+    partitioning = HfDeepSpeedConfig(configuration(3)) if mode == "load" else None
     tell("sharded", losses(auto.from_pretrained(source), 3))

@@ -73,7 +73,8 @@ MISUSES = {
     "numpy": read("float(model.head.weight.detach().numpy().sum())"),
     "keyword": read("torch.sum(input=model.head.weight)"),
     "persistent": read("model.head.weight.norm()", kind="lucky-use", zero=DEFAULTS, severity="warning"),
-    "persistent alias": read("model.head.weight.data.double().sum()", kind="lucky-use", zero=DEFAULTS, severity="warning"),
+    "persistent alias": read("model.head.weight.data.double().sum()",
+                             kind="lucky-use", zero=DEFAULTS, severity="warning"),
     "other thread": Misuse("unguarded-read", "head.weight", "GatheredParameters(", """
         initialize(Net())
         def log():
@@ -286,6 +287,60 @@ MISUSES = {
                 return super().forward(x) + extra
         initialize(Cached())
         tell(train(3))
+    """),
+    "state_dict from before the engine": Misuse("stale-alias", "head.weight", "at each use", """
+        model, source = Net(), torch.ones(32)
+        model.body.bias = nn.Parameter(source)
+        values = model.state_dict()  #-
+        initialize(model)
+        train(2)
+        source.sum()
+        tell(values["head.weight"].sum())  #!
+        with Gathered(model.parameters()):  #+
+            tell(model.state_dict()["head.weight"].sum())  #+
+    """, severity="warning"),
+    "tied through data": Misuse("replaced-parameter", "2.weight", "Tie the parameters themselves", """
+        model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+        model[2].weight.data = model[0].weight.data  #-
+        model[2].weight = model[0].weight  #+
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)  #!
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)  #+
+        tell(train(3))
+    """),
+    "second optimizer": Misuse("lost-write", "head.weight", "one optimizer with a parameter group", """
+        model = Net()
+        groups = [{"params": model.body.parameters()}]
+        other = torch.optim.SGD(model.head.parameters(), lr=0.01)  #-
+        groups.append({"params": model.head.parameters(), "lr": 0.01})  #+
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(groups, lr=0.1), config=config)
+        for _ in range(3):
+            loss = engine(x).pow(2).mean()
+            engine.backward(loss)
+            other.step()  #!
+            engine.step()
+        tell(loss)
+    """),
+    "layers in a plain list": Misuse("not-sharded", "weight", "nn.ModuleList", """
+        class Listed(Net):
+            def __init__(self):
+                super().__init__()
+                self.extra = [nn.Linear(5, 5)]  #-
+                self.extra = nn.ModuleList([nn.Linear(5, 5)])  #+
+            def forward(self, x):
+                return self.extra[0](super().forward(x))  #!
+                return self.extra[0](super().forward(x))  #+
+        initialize(Listed())
+        tell(train())
+    """, severity="warning"),
+    "forward inside the gather": Misuse("unguarded-read", "head.weight", "enter the gather anew", """
+        initialize(Net())
+        with Gathered(model.parameters()):  #-
+            engine(x)  #-
+            tell(model.head.weight.sum())  #!
+        engine(x)  #+
+        with Gathered(model.parameters()):  #+
+            tell(model.head.weight.sum())  #+
     """),
     "side loss stored on a module": Misuse("released-before-backward", "gate.weight", "Return that tensor", """
         class Gate(nn.Module):

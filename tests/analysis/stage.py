@@ -28,10 +28,11 @@ def begin(stage, zero, extra):
     global config, x
     config = {
         "train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False, "zero_optimization": {"stage": stage}, **extra,
+        "zero_force_ds_cpu_optimizer": False, **extra,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000},
     }
     if stage == 3:
-        config["zero_optimization"].update({"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10_000, **zero})
+        config["zero_optimization"].update({"stage3_param_persistence_threshold": 0, **zero})
     x = torch.randn(4, 16, generator=torch.Generator().manual_seed(rank))
     x = x.bfloat16() if "bf16" in extra else x
     torch.manual_seed(0)

@@ -53,6 +53,15 @@ FAULTS = {
         torch.ones(32) @ model.head.weight.t()  #!
         torch.ones(32) @ model.head.weight.full_tensor().t()  #+
     """),
+    "forward called directly": Misuse("unguarded-read", "norm.weight", "model(x)", """
+        class Direct(Net):
+            def forward(self, x):
+                return self.norm(x)  #!
+                return self.norm(x)  #+
+        model = fully_shard(Direct(), mesh=mesh)
+        model.forward(x)  #-
+        model(x)  #+
+    """),
     "optimizer before sharding": Misuse("replaced-parameter", "head.weight", "after the last call of `fully_shard`", """
         model = Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  #-
@@ -231,6 +240,16 @@ OPAQUE = {
         model.body = torch.compile(model.body, backend="aot_eager")
         train(DistributedDataParallel(model))
         train(torch.compile(shard(Net()), backend="eager"))
+    """,
+    "compiled regions": """
+        import deepspeed
+        model, zero = Net(), {"stage": 3, "stage3_param_persistence_threshold": 0}
+        config = {"train_batch_size": 8, "zero_allow_untested_optimizer": True, "zero_optimization": zero}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)
+        engine.compile(backend="eager")
+        for _ in range(3):
+            engine.backward(engine(x).sum())
+            engine.step()
     """,
     "FSDP1": """
         from torch.distributed.fsdp import FullyShardedDataParallel

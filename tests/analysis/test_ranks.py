@@ -54,6 +54,13 @@ DIVERGENCES = {
         dist.all_reduce(x, group=groups[rank])  #!
         dist.all_reduce(x, group=groups[1 - rank])
     """),
+    "extra collective that pairs with the next": ("same order", """
+        if rank == 1:
+            dist.all_reduce(x)  #!
+        dist.all_reduce(x)
+        dist.all_reduce(x.clone())
+        dist.barrier()
+    """),
     "both receive first": ("same order", """
         dist.recv(x, 1 - rank)  #!
         dist.send(x, 1 - rank)
@@ -79,7 +86,7 @@ def test_a_divergence_is_the_only_finding(run_program, name):
     assert [finding.kind for finding in alarms(ran)] == ["rank-divergence"], report
     finding = alarms(ran)[0]
     assert ran.trace.run.about.ending is not Ending.TIMEOUT
-    assert finding.site.line == ran.line("#!") or name == "groups in another order", report
+    assert finding.site.line == ran.line("#!"), report
     assert any(advice in one.text + one.code for one in finding.advice), report
     assert sorted(rank for side in finding.sides for rank in side.ranks) == [0, 1]
 

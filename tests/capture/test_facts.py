@@ -128,7 +128,8 @@ def test_a_forked_data_loader_writes_nothing_to_the_stream(run_program):
     code = """
         initialize(Net())
         encoder = nn.Linear(16, 16)
-        for batch in torch.utils.data.DataLoader(list(x), 2, num_workers=1, collate_fn=lambda rows: encoder(rows[0]).detach()):
+        encode = lambda rows: encoder(rows[0]).detach()
+        for batch in torch.utils.data.DataLoader(list(x), 2, num_workers=1, collate_fn=encode):
             train()
     """
     ran = run_program(program((3, code)))

@@ -40,7 +40,8 @@ LOAD = """
 import glob, sys, torch
 sys.modules["zeroscope"] = None
 weights = torch.load(sys.argv[1] + "/model.pt", weights_only=True)
-assert {type(value) for value in weights.values()} == {torch.Tensor} and weights["layer.linear1.weight"].shape == (32, 16)
+assert {type(value) for value in weights.values()} == {torch.Tensor}
+assert weights["layer.linear1.weight"].shape == (32, 16)
 print(len([torch.load(path, weights_only=False) for path in glob.glob(sys.argv[1] + "/checkpoint/last/*.pt")]))
 """
 

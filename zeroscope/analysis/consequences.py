@@ -62,9 +62,10 @@ def link(scene: Scene, claims: list[Claim]) -> set[int]:
         scored = [(3 if rank in claim.explains else _closeness(scene, claim, end, raised), claim) for claim in claims]
         # An error outweighs a warning, and of two errors the earlier is the root.
         score, claim = max(
-            scored, default=(0, None),
+            scored,
+            default=(0, None),
             key=lambda pair: (pair[0], pair[1].finding.severity is Severity.ERROR, -pair[1].evidence.time),
-        )  # fmt: skip
+        )
         if claim is None or not score:
             continue
         explained.add(rank)

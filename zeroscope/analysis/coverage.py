@@ -31,8 +31,9 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
     for model in list(dict.fromkeys(model for model, _ in counts))[:8]:
         parts = [
             f"{counted(count, 'weight')} ({bytes_text(sizes[owner, system])}) {_HOW[system]}"
-            for (owner, system), count in counts.items() if owner == model
-        ]  # fmt: skip
+            for (owner, system), count in counts.items()
+            if owner == model
+        ]
         found = scene.engine_of(model)
         under = ""
         if found and (model, System.REPLICATED) in counts:
@@ -43,7 +44,8 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
         phases = rank.rows["subject"][rank.positions(Kind.PHASE)]
         steps, collectives = int(phases.max(initial=0)), len(rank.positions(Kind.COLLECTIVE))
         compared = f"{counted(collectives, 'collective')} compared across {counted(len(run.ranks), 'rank')}"
-        yield f"{counted(steps, 'optimizer step')} checked; {compared if len(run.ranks) > 1 else 'one rank, so none to compare with'}."
+        compared = compared if len(run.ranks) > 1 else "one rank, so none to compare with"
+        yield f"{counted(steps, 'optimizer step')} checked; {compared}."
 
 
 def unseen(scene: Scene, run: Run) -> Iterator[str]:
@@ -60,7 +62,7 @@ def unseen(scene: Scene, run: Run) -> Iterator[str]:
     for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind)):
         yield f"Not seen: {what}."
     if any(isinstance(detail, Use) and detail.repaired for detail in details):
-        yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results are not the program's own."
+        yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)
         yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."

@@ -26,9 +26,10 @@ def stuck_ranks(run: Run, matching: Matching, where: dict[int, Standing]) -> set
     while True:
         halted = stuck | gone
         hopeless = {
-            key for key, (members, missing, mismatched) in needs.items()
+            key
+            for key, (members, missing, mismatched) in needs.items()
             if missing & halted or (mismatched and members <= halted)
-        }  # fmt: skip
+        }
         still = {rank for rank in stuck if awaited[rank] in hopeless}
         if still == stuck:
             return stuck

@@ -52,11 +52,12 @@ def _fold(claims: list[Claim]) -> list[Claim]:
         if first is not claim:
             ours = first.finding
             first.finding = structs.replace(
-                ours, parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
+                ours,
+                parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
                 parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
                 count=ours.count + finding.count,
                 places=ours.places + tuple(place for place in finding.places if place.label == "led to")[:1],
-            )  # fmt: skip
+            )
     return list(kept.values())
 
 
@@ -80,7 +81,11 @@ def judge(run: Run) -> Verdict:
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     return Verdict(
-        __version__, findings, tuple(claim.finding for claim in sorted(_fold(ignored), key=_order)),
-        tuple(coverage.watched(scene, run)), tuple(coverage.unseen(scene, run)),
-        not ended_well or any(finding.severity in fatal for finding in findings), narration.sentences(run),
-    )  # fmt: skip
+        __version__,
+        findings,
+        tuple(claim.finding for claim in sorted(_fold(ignored), key=_order)),
+        tuple(coverage.watched(scene, run)),
+        tuple(coverage.unseen(scene, run)),
+        not ended_well or any(finding.severity in fatal for finding in findings),
+        narration.sentences(run),
+    )

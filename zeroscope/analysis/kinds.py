@@ -35,5 +35,5 @@ RULES: tuple[type[Rule], ...] = (
     Crash,
 )
 
-_MOST_COMMON_FIRST = (UnguardedRead, NoEngine, LostWrite, PlaceholderShape, EmptySave, *RULES)
+_MOST_COMMON_FIRST: tuple[type[Rule], ...] = (UnguardedRead, NoEngine, LostWrite, PlaceholderShape, EmptySave, *RULES)
 KINDS: dict[str, Lesson] = {rule.lesson.name: rule.lesson for rule in _MOST_COMMON_FIRST}

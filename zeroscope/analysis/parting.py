@@ -50,7 +50,11 @@ def describe(scene: Scene, event: Event) -> str:
     size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
     if collective.purpose == "gradients":
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
-    root = f" from rank {collective.root}" if collective.operation in ("broadcast", "scatter") else ""
+    root = (
+        f" from rank {collective.root}"
+        if collective.operation in ("broadcast", "scatter") and collective.root >= 0
+        else ""
+    )
     what = f" of {names}" if names else f" of {collective.numel:,} {collective.dtype}" if collective.numel > 0 else ""
     return f"{collective.operation}{what}{root}{size if names else ''}"
 
@@ -149,11 +153,19 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
     if any(scene.catalog.groups[one.group].name == REPAIR_GROUP for one in collectives):
         return (Advice("Mend the use on this line first, and run again to find the rest."),)
     if handling := next((one.handling for one in collectives if one.handling), ""):
-        return (Advice(f"A rank met a `{handling}` and went on to a collective. Find that exception first: "
-                       "a rank cannot skip or clean up on its own."),)  # fmt: skip
+        return (
+            Advice(
+                f"A rank met a `{handling}` and went on to a collective. Find that exception first: "
+                "a rank cannot skip or clean up on its own."
+            ),
+        )
     if some("generate"):
-        return (Advice("Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
-                       "model.generate(..., synced_gpus=True)"),)  # fmt: skip
+        return (
+            Advice(
+                "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
+                "model.generate(..., synced_gpus=True)",
+            ),
+        )
     if some("save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"):
         return (
             Advice(
@@ -161,21 +173,24 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
             ),
         )
     if some("__enter__", "__exit__") and any(one.purpose == "weights" for one in collectives):
-        return (Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:",
-                       f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."),)  # fmt: skip
+        return (
+            Advice(
+                "Enter the gather on every rank, with the same weights, and put the branch inside it:",
+                f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ...",
+            ),
+        )
     if any(one.purpose == "creation" for one in collectives) or any(
         frame.function == "Init.__init__" for lot in active for frame in scene.frames(lot.first.stack)
     ):
-        return (
-            Advice(
-                "Under `zero.Init`, building a layer is a collective. Build the same models in the same order on every rank."
-            ),
-        )
+        return (Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),)
     if any(one.operation == "new_group" for one in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     if router := _router(scene, lots):
-        leaf = Advice(f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
-                      "give each child a gradient:", f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])")  # fmt: skip
+        leaf = Advice(
+            f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
+            "give each child a gradient:",
+            f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
+        )
         same = Advice(
             f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
         )
@@ -184,9 +199,17 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
         lot for lot in active if lot.collective is not None and (lot.collective.module >= 0 or lot.collective.purpose)
     ]
     if modular and len(modular) < len(lots) and all(map(training, modular)):
-        return (Advice("Give every rank the same number of batches, as `DistributedSampler` does, "
-                       "and make a decision to skip or stop on all ranks together."),)  # fmt: skip
+        return (
+            Advice(
+                "Give every rank the same number of batches, as `DistributedSampler` does, "
+                "and make a decision to skip or stop on all ranks together."
+            ),
+        )
     if modular:
-        return (Advice("A forward or backward of a sharded model is a run of collectives. "
-                       "Make the call on every rank, and branch only on what to do with the result."),)  # fmt: skip
+        return (
+            Advice(
+                "A forward or backward of a sharded model is a run of collectives. "
+                "Make the call on every rank, and branch only on what to do with the result."
+            ),
+        )
     return (Advice("Issue the same collectives in the same order, with the same sizes, on every rank of the group."),)

@@ -11,13 +11,14 @@ from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Event
 
 _SHOWN = re.compile(r"\s*(print|display|(\w+\.)?(debug|info|warning|print))\(")
+_ASKS = re.compile(r"\bds_(shape|numel)\b")
 _BRANCH = re.compile(r"\b(if|elif|else|assert)\b")
 
 
 def is_only_looking(frame: Frame) -> bool:
     """The size is tested for zero or shown as it is, so nothing takes it for the weight's."""
     shown = bool(_SHOWN.match(frame.text)) or frame.text.strip() == frame.text[frame.column : frame.end_column]
-    return frame.tests_for_empty or (shown and "sum(" not in frame.text) or "ds_" in frame.text
+    return frame.tests_for_empty or (shown and "sum(" not in frame.text) or bool(_ASKS.search(frame.text))
 
 
 class Sizes:

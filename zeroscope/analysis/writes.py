@@ -107,9 +107,13 @@ class Writes:
             self._lose(self._lost, Loss.DROPPED, gather.first, gather.context, end)
 
     def _lose(
-        self, into: dict[tuple[object, ...], Lost], loss: Loss, write: Event, context: Event | None = None,
+        self,
+        into: dict[tuple[object, ...], Lost],
+        loss: Loss,
+        write: Event,
+        context: Event | None = None,
         end: Event | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         key = (loss, write.subject, self._scene.line(write.stack), is_allowed(write))
         into.setdefault(key, Lost(loss, Evidence(), context, end)).evidence.add(write)
 

@@ -92,9 +92,17 @@ class Collectives:
             purpose = "creation" if operation == "broadcast" and local.cause in _CREATING else "weights"
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
         detail = Collective(
-            group, operation, numel if even and operation != "all_to_all" else -1, dtype, nbytes, root,
-            tuple([weight.id for weight in weights]), module, purpose, _handling(),
-        )  # fmt: skip
+            group,
+            operation,
+            numel if even and operation != "all_to_all" else -1,
+            dtype,
+            nbytes,
+            root,
+            tuple([weight.id for weight in weights]),
+            module,
+            purpose,
+            _handling(),
+        )
         with probe.journal.lock:
             number = self._counts[group] = self._counts.get(group, -1) + 1
         ticket = Ticket(number, probe.journal.number(detail), probe.stacks.take(sys._getframe(2)))

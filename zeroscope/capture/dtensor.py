@@ -116,7 +116,7 @@ class DTensors:
             found = [self._probe.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
             return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
 
-        Digests(self._probe, group, weights)
+        Digests(self._probe, group, weights).also_without_steps()
 
     def _saving(self, original: Function) -> Function:
         def reduce(tensor: Any, protocol: int) -> Any:

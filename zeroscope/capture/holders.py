@@ -138,9 +138,14 @@ class Holders:
             new = dict(own_parameters(module)).get(gone.attribute)
             if new is not None and new.requires_grad and id(new) not in stepped:
                 fact = Replacement(
-                    probe.models.number(module), gone.attribute, type(optimizer).__name__,
-                    probe.stacks.resolve(built_at), gone.by, tensor.grad is not None, gone.time in self.allowed_edits,
-                )  # fmt: skip
+                    probe.models.number(module),
+                    gone.attribute,
+                    type(optimizer).__name__,
+                    probe.stacks.resolve(built_at),
+                    gone.by,
+                    tensor.grad is not None,
+                    gone.time in self.allowed_edits,
+                )
                 probe.journal.fact(fact, probe.stacks.resolve(gone.mark), probe.models.weight(new).id)
 
     def _note_stray(self, weight: Weight) -> None:
@@ -153,7 +158,11 @@ class Holders:
         if not strays:
             return
         stepped = {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
-        sharded = {weight.model for weight in probe.models.all_weights() if weight.layout.system is not System.PLAIN}
+        sharded = {
+            weight.model
+            for weight in probe.models.all_weights()
+            if weight.layout.system in (System.ZERO3, System.FSDP2)
+        }
         for weight, caller, mark in strays:
             tensor = weight.tensor
             unowned = weight.model not in sharded and probe.journal.catalog.modules[caller].model in sharded
@@ -218,8 +227,13 @@ class Holder:
                 continue
             time, mark = holders.last_edit(module, attribute)
             fact = Replacement(
-                probe.models.number(module), attribute, self._name, self._stack, untied=old is not None and old in present,
-                added=old is None, allowed=time in holders.allowed_edits,
-            )  # fmt: skip
+                probe.models.number(module),
+                attribute,
+                self._name,
+                self._stack,
+                untied=old is not None and old in present,
+                added=old is None,
+                allowed=time in holders.allowed_edits,
+            )
             weight = self._slots[name] = probe.models.weight(tensor)
             probe.journal.fact(fact, probe.stacks.resolve(mark) if mark else probe.stacks.take(), weight.id)

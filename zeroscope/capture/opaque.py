@@ -12,13 +12,25 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 
 _SYSTEMS = (
-    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "__init__",
-     "the weights that FSDP1 flattens, and their uses"),
-    ("torch.distributed.pipelining.stage", "_PipelineStageBase", "__init__",
-     "the pipeline's schedule; its sends and receives were matched"),
-    ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler",
-     "module calls, uses of weights and collectives inside compiled regions"),
-)  # fmt: skip
+    (
+        "torch.distributed.fsdp.fully_sharded_data_parallel",
+        "FullyShardedDataParallel",
+        "__init__",
+        "the weights that FSDP1 flattens, and their uses",
+    ),
+    (
+        "torch.distributed.pipelining.stage",
+        "_PipelineStageBase",
+        "__init__",
+        "the pipeline's schedule; its sends and receives were matched",
+    ),
+    (
+        "torch._dynamo.output_graph",
+        "OutputGraph",
+        "call_user_compiler",
+        "module calls, uses of weights and collectives inside compiled regions",
+    ),
+)
 
 
 def watch_for_opaque_systems(probe: Probe) -> None:

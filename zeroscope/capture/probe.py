@@ -50,8 +50,8 @@ class Probe:
         self.enter_phase(Phase.BETWEEN)
 
     def _lead(self) -> int:
-        """An optimizer that is new in the first step shares it with those that went before."""
-        return 1 if self.journal.step == 1 else 0
+        """An optimizer that is new in the first step shares it with those that went before and still exist."""
+        return int(self.journal.step == 1 and bool(self._steps))
 
     def change(self, weight: Weight, state: State, cause: Cause, stack: StackId) -> None:
         if state is _PARTITIONED:

@@ -14,6 +14,8 @@ from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import Replica
 
 _SAMPLE = 1 << 16
+_EARLY = 20
+_THEN_EVERY = 100
 
 
 def _digest(tensor: Any) -> str:
@@ -30,11 +32,14 @@ class Digests:
         self._weights = weights
         self._told = -1
         probe.after_step.append(self._after_step)
-        probe.at_end.append(lambda: self._tell(NO_STACK))
+
+    def also_without_steps(self) -> None:
+        """After training, one rank may rightly change its copy to export it. So the end counts only for inference."""
+        self._probe.at_end.append(lambda: None if self._probe.journal.step else self._tell(NO_STACK))
 
     def _after_step(self) -> None:
         step = self._probe.journal.step
-        if step & (step - 1) == 0:  # steps 1, 2, 4, 8 and so on, as reading values waits for the GPU
+        if step <= _EARLY or step % _THEN_EVERY == 0:  # not always, as reading values waits for the GPU
             self._tell(self._probe.stacks.take())
 
     def _tell(self, stack: StackId) -> None:

@@ -80,6 +80,8 @@ class Weight:
         self.changes = 0
         """Counts the times that its values changed."""
         self.shard_numel = 0
+        self.order = 0
+        """Its place among the weights of one gather."""
         self.contexts = 0
         self.held = False
         """Somebody gathered it by hand."""
@@ -104,9 +106,18 @@ class Weight:
         tensor, layout = self.tensor, self.layout
         dtype = str(tensor.dtype).removeprefix("torch.")
         return Parameter(
-            self.key, self.model, self.names, self.owners, layout.shape(tensor), dtype, tensor.element_size(),
-            layout.system, trainable=tensor.requires_grad, replaced=self.replaced, **layout.traits(tensor),
-        )  # fmt: skip
+            self.key,
+            self.model,
+            self.names,
+            self.owners,
+            layout.shape(tensor),
+            dtype,
+            tensor.element_size(),
+            layout.system,
+            trainable=tensor.requires_grad,
+            replaced=self.replaced,
+            **layout.traits(tensor),
+        )
 
     def shard(self) -> Shard:
         return self.layout.shard(self.id, self.tensor)

@@ -158,6 +158,10 @@ class Route(StrEnum):
     """An alias of an earlier gather, and the weight has changed since or the memory is freed."""
 
 
+FOREIGN_STEP = "optimizer.step"
+"""The operator of a write by an optimizer that is not the engine's."""
+
+
 class Use(Detail, frozen=True):
     access: Access
     operator: str
@@ -233,6 +237,10 @@ class Engine(Detail, frozen=True):
     module: ModuleId
     stage: int = -1
     config: str = "{}"
+
+
+PARTITIONING = "partitioning"
+"""As `Replacement.by`: the weight had shared its memory with the one that `attribute` names."""
 
 
 class Replacement(Detail, frozen=True):
@@ -317,6 +325,8 @@ class Memory(Detail, frozen=True):
     gradients: int
     master: int
     optimizer: int
+    buffers: int = 0
+    """The buckets that gradients are reduced in."""
 
 
 ANY_SOURCE = "a receive from any rank: sends and receives were not matched"

@@ -156,11 +156,15 @@ class Crash(Rule):
         )
         events = [where[rank].stall or where[rank].last for rank in ranks if rank in where]
         return self._make(
-            ranks, events, f"{ranks_text(ranks)} was stopped by a signal" if stopped else title,
-            scene.frames(events[0].stack) if events and events[0] else (), [], label="it stood here",
+            ranks,
+            events,
+            f"{ranks_text(ranks)} was stopped by a signal" if stopped else title,
+            scene.frames(events[0].stack) if events and events[0] else (),
+            [],
+            label="it stood here",
             why="no deadlock was proven: given time, the run may have gone on" if busy and not stopped else "",
             sides=sides if len(sides) > 1 else (),
-        )  # fmt: skip
+        )
 
     def _make(
         self,
@@ -210,9 +214,10 @@ class Crash(Rule):
         subjects, index = np.unique(rows["subject"], return_index=True)
         changes = zip(subjects.tolist(), (run.catalog.details[detail] for detail in rows["detail"][index]), strict=True)
         resident = {
-            weight: change.cause for weight, change in changes
+            weight: change.cause
+            for weight, change in changes
             if isinstance(change, Change) and change.state is not State.PARTITIONED and weights[weight].shards > 1
-        }  # fmt: skip
+        }
         return dict(sorted(resident.items(), key=lambda item: -weights[item[0]].nbytes))
 
     def _resident(self, run: Run, rank: int) -> Iterator[Place]:

@@ -93,17 +93,24 @@ class EmptySave(Rule):
             elif not any(frame.user and "copy" in frame.text for frame in scene.frames(stack)):
                 severity = Severity.NOTE
         if use.route is Route.EMPTY_ALIAS and scene.line(use.origin_stack) != scene.line(stack):
-            advice = [Advice("Take the tensors inside a gather that every rank enters:",
-                             story.gathered(scene, evidence, stack=use.origin_stack))]  # fmt: skip
+            advice = [
+                Advice(
+                    "Take the tensors inside a gather that every rank enters:",
+                    story.gathered(scene, evidence, stack=use.origin_stack),
+                )
+            ]
         elif story.on_some_ranks(scene, evidence):
             advice = [Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))]
         else:
             advice = [Advice("Gather first, on every rank:", story.gathered(scene, evidence, stack=stack))]
         if verb == "saved":
-            advice.append(Advice(
-                "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
-                "and call this on every rank:", "engine.save_16bit_model(folder)",
-            ))  # fmt: skip
+            advice.append(
+                Advice(
+                    "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
+                    "and call this on every rank:",
+                    "engine.save_16bit_model(folder)",
+                )
+            )
         label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(scene.weight(event).shape)}"
         title = f"{story.subject(names)} {verb} empty"
         return self.make(

@@ -29,8 +29,8 @@ class LayoutMismatch(Rule):
         "the model, and names no weight.\n\n"
         "Shard every layer that feeds a row-wise layer, and divide the number of heads where a reshape uses it. "
         "A plan entry that matches no module is reported even if nothing fails.",
-        wrong='model = parallelize_module(Net(), mesh, {"bdy": ColwiseParallel(), "head": RowwiseParallel()})\nmodel(x)',
-        right='model = parallelize_module(Net(), mesh, {"body": ColwiseParallel(), "head": RowwiseParallel()})\nmodel(x)',
+        wrong='plan = {"bdy": ColwiseParallel(), "head": RowwiseParallel()}\nparallelize_module(Net(), mesh, plan)(x)',
+        right='plan = {"body": ColwiseParallel(), "head": RowwiseParallel()}\nparallelize_module(Net(), mesh, plan)(x)',
         messages=(
             "a and b must have same reduction dim",
             "mat1 and mat2 shapes cannot be multiplied",
@@ -77,9 +77,14 @@ class LayoutMismatch(Rule):
             title, label = f"{story.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
             advice = "Give its module a style in the plan, such as `SequenceParallel()`, or make the input plain."
         return self.make(
-            evidence, Severity.ERROR, title, label=label, why="one operator cannot take both DTensors and plain tensors",
-            places=tuple(self._plan_places(weight.owners[0] if weight.owners else -1)), advice=(Advice(advice),),
-        )  # fmt: skip
+            evidence,
+            Severity.ERROR,
+            title,
+            label=label,
+            why="one operator cannot take both DTensors and plain tensors",
+            places=tuple(self._plan_places(weight.owners[0] if weight.owners else -1)),
+            advice=(Advice(advice),),
+        )
 
     def _of_failures(self, told: set[int]) -> Iterator[Claim]:
         scene, run = self.scene, self.scene.run
@@ -168,7 +173,10 @@ class LayoutMismatch(Rule):
             module = getattr(evidence.first.detail, "module", -1)
             inside = [one.path.rpartition(".")[2] for one in self.scene.catalog.modules if one.parent == module >= 0]
             yield self.make(
-                evidence, Severity.WARNING, f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
-                label="the layers that it means stay whole", why="`parallelize_module` skips an entry that matches nothing",
+                evidence,
+                Severity.WARNING,
+                f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
+                label="the layers that it means stay whole",
+                why="`parallelize_module` skips an entry that matches nothing",
                 advice=(Advice(f"Use the names of `{self.scene.module_name(module)}`: {', '.join(inside[:12])}."),),
-            )  # fmt: skip
+            )

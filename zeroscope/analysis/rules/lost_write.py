@@ -12,7 +12,7 @@ from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.words import names_text, ranks_text
 from zeroscope.analysis.writes import Loss, Lost, Writes
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Access, Cause, Event, Guard, Route, Use
+from zeroscope.trace.events import FOREIGN_STEP, Access, Cause, Event, Guard, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 _KEEP = ", modifier_rank=0"
@@ -86,6 +86,12 @@ class LostWrite(Rule):
             Loss.OTHER_RANK: self._on_other_rank,
             Loss.MASTER: self._under_master,
         }.get(lost.loss, self._dropped)(lost)
+        if story.use_of(event).operator == FOREIGN_STEP or "torch/optim/" in scene.innermost(event.stack).file:
+            title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
+            why = "the engine's own optimizer steps the shards, and this one has only the placeholders"
+            advice = [
+                Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
+            ]
         places = list(story.places(scene, event))
         if lost.end is not None:
             what = "undone" if lost.loss is Loss.MASTER else "dropped"
@@ -95,9 +101,14 @@ class LostWrite(Rule):
         if lost.loss is not Loss.MASTER and story.use_of(event).engine and self._has_master(event):
             advice.append(_MASTER_TOO)
         return self.make(
-            evidence, Severity.NOTE if lost.loss is Loss.SCRATCH else Severity.ERROR, f"a write to {names} {title}",
-            label=label, why=why, places=tuple(places), advice=tuple(advice),
-        )  # fmt: skip
+            evidence,
+            Severity.NOTE if lost.loss is Loss.SCRATCH else Severity.ERROR,
+            f"a write to {names} {title}",
+            label=label,
+            why=why,
+            places=tuple(places),
+            advice=tuple(advice),
+        )
 
     def _has_master(self, event: Event) -> bool:
         weight = self.scene.weight(event)
@@ -142,22 +153,26 @@ class LostWrite(Rule):
             "\n"
         )[0]
         return (
-            f"was replaced by the copy of rank {modifier}", f"written on {writers}, and not on rank {modifier}",
+            f"was replaced by the copy of rank {modifier}",
+            f"written on {writers}, and not on rank {modifier}",
             f"the block ends by sending the copy of its `modifier_rank`, rank {modifier}, to every rank",
             [Advice("Name the rank that writes:", head)],
-        )  # fmt: skip
+        )
 
     def _under_master(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
         weight = story.expression(self.scene, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
         return (
-            "was undone by the next optimizer step", "stored in the shards, but not in the optimizer's copy",
+            "was undone by the next optimizer step",
+            "stored in the shards, but not in the optimizer's copy",
             "the optimizer took an fp32 master copy at `deepspeed.initialize`, and each step writes it over the shards",
             [
                 Advice("Make this write before `deepspeed.initialize`."),
-                Advice("Or set the master copy as well, on every rank:",
-                       f"deepspeed.utils.safe_set_full_fp32_param({weight}, value)"),
+                Advice(
+                    "Or set the master copy as well, on every rank:",
+                    f"deepspeed.utils.safe_set_full_fp32_param({weight}, value)",
+                ),
             ],
-        )  # fmt: skip
+        )
 
     def _dropped(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
         guard, advice = story.use_of(lost.evidence.first).guard, self._keeping(lost)

@@ -30,13 +30,14 @@ def what_kept_it(scene: Scene, event: Event) -> tuple[str, str]:
     if weight.persistent:
         limit = scene.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
         return (
-            f"it is persistent: its {weight.numel:,} elements are within {setting('stage3_param_persistence_threshold')}",
+            f"it is persistent: its {weight.numel:,} elements are within "
+            f"{setting('stage3_param_persistence_threshold')}",
             f"once the weight has more than {limit:,} elements, with a threshold below {weight.numel:,}, "
             "or before the first optimizer step",
         )
     if use.gathered_by is Cause.PREFETCH:
         return (
-            f"a prefetch within {setting('stage3_prefetch_bucket_size')} had gathered it, and nothing had released it yet",
+            f"a prefetch within {setting('stage3_prefetch_bucket_size')} had gathered it ahead of its module",
             "when the model outgrows that bucket or `stage3_max_reuse_distance`, or its modules run in another order",
         )
     if use.gathered_by in (Cause.FORWARD, Cause.BACKWARD):
@@ -112,7 +113,11 @@ class LuckyUse(Rule):
         why, when = what_kept_it(scene, event)
         verb = "written" if access is Access.WRITE else "used"
         return self.make(
-            evidence, Severity.WARNING, f"{story.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
-            label="whole this time, though nothing gathered it for this line", why=why, advice=advice,
+            evidence,
+            Severity.WARNING,
+            f"{story.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
+            label="whole this time, though nothing gathered it for this line",
+            why=why,
+            advice=advice,
             places=(*story.places(scene, event), Place("will fail", when)),
-        )  # fmt: skip
+        )

@@ -30,6 +30,10 @@ class NoEngine(Rule):
             return False
         weight = self.scene.weight(event)
         called = weight.system is System.ZERO3 and self.scene.model_of(use.module) == weight.model
+        # A parametrisation is a module too, and reading its `weight` calls it.
+        names = [frame.function.rpartition(".")[2] for frame in self.scene.frames(event.stack)]
+        if "get_parametrized" in names and "forward" not in names[: names.index("get_parametrized")]:
+            return False
         return called and use.access in (Access.READ, Access.SHAPE, Access.WRITE) and self.count(event, "called")
 
     def claim(self, evidence: Evidence) -> Claim:
@@ -44,12 +48,20 @@ class NoEngine(Rule):
         late = scene.engine_of(model)
         if late is not None and late[1].stage == 3:
             why = "the model was called before `deepspeed.initialize` put hooks on it"
-            advice = [Advice("Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
-                             f"with {story.GATHER}(model.parameters()):\n    ...")]  # fmt: skip
+            advice = [
+                Advice(
+                    "Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
+                    f"with {story.GATHER}(model.parameters()):\n    ...",
+                )
+            ]
         elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in scene.frames(event.stack)):
             why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
-            advice = [Advice("Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
-                             "or `nn.ModuleDict` if it is one of many.")]  # fmt: skip
+            advice = [
+                Advice(
+                    "Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
+                    "or `nn.ModuleDict` if it is one of many."
+                )
+            ]
         elif late is not None:
             why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
             advice = [
@@ -58,13 +70,25 @@ class NoEngine(Rule):
         else:
             why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
             name = label.partition("(")[2].rstrip(")") or "model"
-            advice = [Advice("Give this model an engine of its own. One that is not trained needs no optimizer:",
-                             f"{name}, *_ = deepspeed.initialize(model={name}, config=config)")]  # fmt: skip
+            advice = [
+                Advice(
+                    "Give this model an engine of its own. One that is not trained needs no optimizer:",
+                    f"{name}, *_ = deepspeed.initialize(model={name}, config=config)",
+                )
+            ]
             if dict(scene.about.versions).keys() & {"accelerate", "transformers"}:
-                advice.append(Advice("Or keep it whole on every rank: load it before the `Accelerator`, "
-                                     "`TrainingArguments` or `HfDeepSpeedConfig` is made."))  # fmt: skip
+                advice.append(
+                    Advice(
+                        "Or keep it whole on every rank: load it before the `Accelerator`, "
+                        "`TrainingArguments` or `HfDeepSpeedConfig` is made."
+                    )
+                )
         return self.make(
-            evidence, Severity.ERROR, f"{label} was called while partitioned, with no engine to gather it",
-            label=f"{scene.weight(event).name}: {story.seen(scene, event)}", why=why, places=tuple(places),
+            evidence,
+            Severity.ERROR,
+            f"{label} was called while partitioned, with no engine to gather it",
+            label=f"{scene.weight(event).name}: {story.seen(scene, event)}",
+            why=why,
+            places=tuple(places),
             advice=tuple(advice),
-        )  # fmt: skip
+        )

@@ -14,21 +14,24 @@ from zeroscope.trace.verdict import Advice, Severity
 
 _REASONS = {
     "never released": (
-        "gathered and never released", Severity.WARNING,
+        "gathered and never released",
+        Severity.WARNING,
         "nothing ends this gather, so every rank keeps the whole of it",
         f"Gather in a `with {story.GATHER}(...)` block, which releases at its end.",
     ),
     "outside the model": (
-        "used in forward without being part of the model", Severity.WARNING,
+        "used in forward without being part of the model",
+        Severity.WARNING,
         "a module in a plain list or dict is not among its parent's modules, so it is neither sharded nor trained",
         "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
     ),
     "outside every unit": (
-        "left outside every FSDP2 unit", Severity.WARNING,
+        "left outside every FSDP2 unit",
+        Severity.WARNING,
         "FSDP2 neither shards such a weight nor averages its gradient, so each rank trains its own",
         "Call `fully_shard` on the whole model as well, after its parts.",
     ),
-}  # fmt: skip
+}
 
 
 class NotSharded(Rule):
@@ -60,9 +63,13 @@ class NotSharded(Rule):
                 what, severity, why, advice = _REASONS[detail.reason]
                 size = bytes_text(sum(self.scene.catalog.parameters[weight].nbytes for weight in evidence.weights))
                 yield self.make(
-                    evidence, severity, f"{story.subject(self.names(evidence))} {what}",
-                    label=f"{size} stay whole on each rank", why=why, advice=(Advice(advice),),
-                )  # fmt: skip
+                    evidence,
+                    severity,
+                    f"{story.subject(self.names(evidence))} {what}",
+                    label=f"{size} stay whole on each rank",
+                    why=why,
+                    advice=(Advice(advice),),
+                )
             elif isinstance(detail, Engine):
                 yield from self._engine(evidence, detail)
 
@@ -82,23 +89,34 @@ class NotSharded(Rule):
         if engine.stage == 0 and (misspelt or misplaced or idle):
             wrong = (misspelt or misplaced or idle)[0]
             yield self.make(
-                whole, Severity.WARNING, f"{label} is not partitioned: its engine runs ZeRO stage 0",
-                label="every rank keeps the whole model", why=f"DeepSpeed takes no stage from `{wrong}`",
+                whole,
+                Severity.WARNING,
+                f"{label} is not partitioned: its engine runs ZeRO stage 0",
+                label="every rank keeps the whole model",
+                why=f"DeepSpeed takes no stage from `{wrong}`",
                 advice=(Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
-            )  # fmt: skip
+            )
         elif sharded and scene.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
             yield self.make(
-                whole, Severity.WARNING, f"{label} is partitioned over one rank, of {scene.about.world_size}",
-                label="every rank keeps the whole model", why="the process group that it was partitioned over has one member",
+                whole,
+                Severity.WARNING,
+                f"{label} is partitioned over one rank, of {scene.about.world_size}",
+                label="every rank keeps the whole model",
+                why="the process group that it was partitioned over has one member",
                 advice=(Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
-            )  # fmt: skip
+            )
         elif sharded and 2 * sum(one.numel for one in sharded if one.persistent) > sum(one.numel for one in sharded):
             whole.weights = {number: None for number, weight in weights.items() if weight.persistent}
             limit = scene.setting(model, "stage3_param_persistence_threshold") or 0
             yield self.make(
-                whole, Severity.NOTE,
+                whole,
+                Severity.NOTE,
                 f"most of {label} ({counted(len(whole.weights), 'weight')}) is persistent, and stays gathered",
                 why=f"weights within `stage3_param_persistence_threshold` ({limit:,} elements) are not released",
-                advice=(Advice("To make a small model behave like a large one, put this in `zero_optimization`:",
-                               '"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0'),),
-            )  # fmt: skip
+                advice=(
+                    Advice(
+                        "To make a small model behave like a large one, put this in `zero_optimization`:",
+                        '"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0',
+                    ),
+                ),
+            )

@@ -80,6 +80,13 @@ class PlaceholderShape(Rule):
         ours, theirs = self.scene.frames(read.stack), self.scene.frames(event.stack)
         if event.step != read.step or self.scene.line(read.stack) not in [(one.file, one.line) for one in theirs]:
             return False
+        if (
+            ours
+            and theirs
+            and (ours[-1].file, ours[-1].line) == (theirs[-1].file, theirs[-1].line)
+            and not ours[-1].user
+        ):
+            return True
         # A traceback starts at the program, and a stack may start further out.
         ours = ours[next((i for i, frame in enumerate(ours) if frame.function == theirs[0].function), 0) :]
         pairs = zip(ours, theirs, strict=False)
@@ -103,9 +110,15 @@ class PlaceholderShape(Rule):
             title = f"`{reader.function}` read the size of {names} from the placeholder"
             advice = Advice(
                 f"`{reader.function}` does not know of placeholders. Call it inside a gather, on every rank, "
-                "with `modifier_rank=0` if it changes the weights:", story.gathered(scene, evidence),
-            )  # fmt: skip
+                "with `modifier_rank=0` if it changes the weights:",
+                story.gathered(scene, evidence),
+            )
         return self.make(
-            evidence, severity, title, label=label, places=story.places(scene, event),
-            why="reading a size gathers nothing, and the placeholder answers for itself", advice=(advice,),
-        )  # fmt: skip
+            evidence,
+            severity,
+            title,
+            label=label,
+            places=story.places(scene, event),
+            why="reading a size gathers nothing, and the placeholder answers for itself",
+            advice=(advice,),
+        )

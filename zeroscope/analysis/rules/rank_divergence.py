@@ -17,6 +17,8 @@ from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Moment, Place, Severity, Side
 
+_FURTHEST_BACK = 200
+
 
 class RankDivergence(Rule):
     lesson = Lesson(
@@ -52,7 +54,7 @@ class RankDivergence(Rule):
         found = [lots for group in matching.groups if (lots := self._split(run, matching, where, stuck, group))]
         if found:
             lots = min(found, key=lambda lots: max(event.time for lot in lots for event in lot.events.values()))
-            yield self._claim(run, matching, lots, bool(stuck))
+            yield self._claim(run, matching, self._rewind(run, matching, lots) or lots, bool(stuck))
         elif (callers := self._refused_order(run, where)) is not None:
             yield self._claim(run, matching, callers, False)
 
@@ -90,6 +92,38 @@ class RankDivergence(Rule):
         idle = first and first.operation in POINT_TO_POINT and all(where[rank].finished for rank in members)
         return [] if first is None or (idle and not any(where[rank].failed for rank in members)) else ordered
 
+    def _rewind(self, run: Run, matching: Matching, lots: list[parting.Lot]) -> list[parting.Lot] | None:
+        """An extra collective can pair with a look-alike, and the ranks then run on, one apart. Find the extra one."""
+        collective, number = lots[0].collective, lots[0].first.subject
+        if collective is None or len(lots) != 2 or lots[1].doing == "waits":
+            return None
+        issued = matching.groups[collective.group]
+
+        def at(rank: int, number: int) -> Event | None:
+            position = issued[rank].position(number) if rank in issued else None
+            return None if position is None else run.event(rank, position)
+
+        for ahead, behind in (lots, lots[::-1]):
+            start = number
+            while number - start < _FURTHEST_BACK:
+                ours, theirs, before = (
+                    at(ahead.first.rank, start),
+                    *(at(lot.first.rank, start - 1) for lot in (behind, ahead)),
+                )
+                if (
+                    ours is None
+                    or theirs is None
+                    or before is None
+                    or ours.stack != theirs.stack
+                    or before.stack == theirs.stack
+                ):
+                    break
+                start -= 1
+            if start < number:
+                found = [{rank: event for rank in lot.events if (event := at(rank, start))} for lot in (ahead, behind)]
+                return [parting.Lot("issues", events) for events in found]
+        return None
+
     def _by_peer(self, rank: int) -> bool:
         return rank in self.scene.raised and self.scene.raised[rank][1].in_collective
 
@@ -114,15 +148,22 @@ class RankDivergence(Rule):
             for event in lot.events.values():
                 evidence.add(event, parting.weights_of(scene, lot))
         sides = tuple(
-            Side(tuple(lot.events), parting.tell(scene, lot), () if lot.doing == "finished" else scene.frames(lot.first.stack),
-                 Moment(lot.first.rank, lot.first.position))
+            Side(
+                tuple(lot.events),
+                parting.tell(scene, lot),
+                () if lot.doing == "finished" else scene.frames(lot.first.stack),
+                Moment(lot.first.rank, lot.first.position),
+            )
             for lot in lots
-        )  # fmt: skip
+        )
         issued = [lot.collective for lot in lots if lot.doing == "issues" and lot.collective is not None]
         who, rest = ranks_text(lead.events), ranks_text(lots[1].events) if len(lots) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
             title = f"`--keep-going` stopped: only {who} stood at this use"
             why = "a repair is a gather, which every rank must enter at the same use"
+        elif len(issued) == len(lots) and len(set(map(meaning, issued))) == 1:
+            title = f"{who} issued a collective that {rest} did not"
+            why = "collectives pair up by order, so it took the place of the next one, and the ranks ran on one apart"
         elif len(issued) == len(lots) and len(set(map(outline, issued))) == 1:
             title = f"{who} {'reduced' if issued[0].purpose == 'gradients' else 'gathered'} other weights than {rest}"
             why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
@@ -140,10 +181,23 @@ class RankDivergence(Rule):
             places.append(Place("led to", "a deadlock"))
         module = lead.collective.module if lead.collective else lead.first.subject
         claim = self.make(
-            evidence, Severity.ERROR, title, lead.first.stack, label=f"{who}: {sides[0].text}", why=why, sides=sides,
-            places=tuple(places), advice=parting.advise(scene, lots), count=1, step=lead.first.step,
-            **({"model": run.catalog.models[scene.model_of(module)].label} if module >= 0 and not evidence.weights else {}),
-        )  # fmt: skip
+            evidence,
+            Severity.ERROR,
+            title,
+            lead.first.stack,
+            label=f"{who}: {sides[0].text}",
+            why=why,
+            sides=sides,
+            places=tuple(places),
+            advice=parting.advise(scene, lots),
+            count=1,
+            step=lead.first.step,
+            **(
+                {"model": run.catalog.models[scene.model_of(module)].label}
+                if module >= 0 and not evidence.weights
+                else {}
+            ),
+        )
         claim.when = max(event.time for event in evidence.firsts.values())
         claim.explains = frozenset(rank for rank in standings(run) if self._follows(run, rank, evidence))
         return claim

@@ -53,7 +53,11 @@ class ReleasedBeforeBackward(Rule):
         if use.access is Access.BACKWARD:
             places = (Place("needed", "by backward", scene.site(use.origin_stack)), *places)
         return self.make(
-            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} released before backward needed it",
-            label=f"the backward of this `{use.operator}` {story.seen(scene, event)}", why=why, places=places,
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence))} released before backward needed it",
+            label=f"the backward of this `{use.operator}` {story.seen(scene, event)}",
+            why=why,
+            places=places,
             advice=(Advice(advice),),
-        )  # fmt: skip
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis import story
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.trace.events import Event, Replacement
+from zeroscope.trace.events import PARTITIONING, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
@@ -31,6 +31,17 @@ class ReplacedParameter(Rule):
     def claim(self, evidence: Evidence) -> Claim:
         swap = evidence.first.detail
         assert isinstance(swap, Replacement)
+        if swap.by == PARTITIONING:
+            return self.make(
+                evidence,
+                Severity.ERROR,
+                f"{story.subject(self.names(evidence))} untied from {swap.attribute or 'its twin'} by partitioning",
+                label="each gets shards of its own here",
+                why="they are two parameters on one memory, and ZeRO-3 keeps a tie only where there is one parameter",
+                advice=(
+                    Advice("Tie the parameters themselves, not their `.data`:", "decoder.weight = encoder.weight"),
+                ),
+            )
         is_engine = swap.holder.startswith("the ") or swap.holder == "DDP"
         holder = swap.holder if is_engine else f"the `{swap.holder}` optimizer"
         verb = "added" if swap.added else "untied" if swap.untied else "replaced"
@@ -46,7 +57,11 @@ class ReplacedParameter(Rule):
         else:
             why = f"{holder} still steps the old parameters, so the new ones are never trained"
         return self.make(
-            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} {verb} after {holder} took the model",
-            label=label, why=why, places=(Place("held", f"by {holder}", self.scene.site(swap.holder_stack)),),
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence))} {verb} after {holder} took the model",
+            label=label,
+            why=why,
+            places=(Place("held", f"by {holder}", self.scene.site(swap.holder_stack)),),
             advice=(Advice(advice),),
-        )  # fmt: skip
+        )

@@ -26,7 +26,7 @@ class ReplicaMismatch(Rule):
         "update. A shape that depends on a rank's own data, such as a vocabulary, fails DDP's first check with an "
         "error that names no weight. A forward that goes around the wrapper, or an update that only some ranks make, "
         "fails nothing: the replicas drift apart, and the checkpoint is one rank's private model.\n\n"
-        "Values are compared after steps 1, 2, 4, 8 and so on, and at the end.",
+        "Values are compared after each of the first 20 steps, and then after every hundredth.",
         wrong="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
         "ddp.module(x).sum().backward()\noptimizer.step()",
         right="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
@@ -76,9 +76,14 @@ class ReplicaMismatch(Rule):
         for event in events.values():
             lots.setdefault(_replica(event).shape, []).append(event)
         sides = [
-            Side(tuple(event.rank for event in lot), f"has shape {shape_text(shape)}", scene.frames(lot[0].stack), Moment(*lot[0][:2]))
+            Side(
+                tuple(event.rank for event in lot),
+                f"has shape {shape_text(shape)}",
+                scene.frames(lot[0].stack),
+                Moment(*lot[0][:2]),
+            )
             for shape, lot in lots.items()
-        ]  # fmt: skip
+        ]
         if lacking := sorted(ranks - set(events)):
             sides.append(Side(tuple(lacking), "does not train this weight"))
         # A rank that changed the shape later than the others made theirs is the one to point at.
@@ -87,11 +92,17 @@ class ReplicaMismatch(Rule):
         if any(scene.passes_through(event.stack, "resize_token_embeddings") for event in events.values()):
             advice = "Add the same tokens on every rank, in the same order, before `resize_token_embeddings`."
         claim = self.make(
-            evidence, Severity.ERROR, f"{story.subject(self.names(evidence), 'differs')} in shape across ranks", lead.stack,
-            label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]), sides=tuple(sides),
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence), 'differs')} in shape across ranks",
+            lead.stack,
+            label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]),
+            sides=tuple(sides),
             why="DDP averages gradients element by element, so every rank must have the same weights",
-            advice=(Advice(advice),), ranks=tuple(sorted(ranks)), count=1,
-        )  # fmt: skip
+            advice=(Advice(advice),),
+            ranks=tuple(sorted(ranks)),
+            count=1,
+        )
         claim.explains = frozenset(ranks)
         return claim
 
@@ -137,9 +148,16 @@ class ReplicaMismatch(Rule):
             places.append(Place("wrapped", "in DDP", scene.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(
-            evidence, Severity.ERROR, f"{story.subject(self.names(evidence), 'has')} drifted apart across ranks", stack,
-            label=label, why=why, places=tuple(places), advice=(advice,), count=1,
-        )  # fmt: skip
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence), 'has')} drifted apart across ranks",
+            stack,
+            label=label,
+            why=why,
+            places=tuple(places),
+            advice=(advice,),
+            count=1,
+        )
 
     def _reduced(self, event: Event) -> bool:
         run = self.scene.run

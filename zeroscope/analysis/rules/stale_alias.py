@@ -30,7 +30,9 @@ class StaleAlias(Rule):
         use = event.detail
         if not isinstance(use, Use) or use.route is not Route.STALE_ALIAS or use.access is Access.WRITE:
             return False
-        return use.shared or self.count(event, *self.scene.line(use.origin_stack))
+        return use.shared or self.count(
+            event, *self.scene.line(use.origin_stack if use.origin_stack >= 0 else event.stack)
+        )
 
     def claim(self, evidence: Evidence) -> Claim:
         scene, event = self.scene, evidence.first
@@ -41,13 +43,19 @@ class StaleAlias(Rule):
         else:
             title, label = "after the weight changed", "this tensor still has the values of an earlier gather"
             why = "each gather makes new memory, so an alias of an earlier one no longer follows the weight"
+            if use.origin_stack < 0:
+                label = "this tensor still has the values from before partitioning"
+                why = "partitioning gives a weight new memory, so an alias from before no longer follows it"
         certain = use.module >= 0 or scene.weight(event).system is System.FSDP2
         return self.make(
-            evidence, Severity.ERROR if certain else Severity.WARNING,
-            f"an alias of {names_text(names)} was read {title}", label=label, why=why,
+            evidence,
+            Severity.ERROR if certain else Severity.WARNING,
+            f"an alias of {names_text(names)} was read {title}",
+            label=label,
+            why=why,
             places=story.places(scene, event),
             advice=(
                 Advice("Do not keep the alias: take it from the weight at each use, while the weight is gathered."),
                 Advice("If you want the values of that moment, add `.clone()` where the alias is taken."),
             ),
-        )  # fmt: skip
+        )

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from zeroscope.analysis import story
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
 from zeroscope.analysis.scene import Scene
-from zeroscope.trace.catalog import System
+from zeroscope.trace.catalog import Frame, System
 from zeroscope.trace.events import Access, Cause, Event, Phase, Route, State, Use
 from zeroscope.trace.verdict import Advice, Severity
 
 
-def calls_forward_directly(scene: Scene, event: Event) -> bool:
-    site = scene.site(event.stack)
-    return site is not None and ".forward(" in site.text[site.column : site.end_column or None]
+def direct_forward(scene: Scene, event: Event) -> Frame | None:
+    """The user's line that called `.forward()` on the module whose hooks would have gathered the weight."""
+    frames, weight, modules = scene.frames(event.stack), scene.weight(event), scene.catalog.modules
+    classes = {modules[owner].class_name for owner in weight.owners}
+    if weight.system is System.FSDP2:  # the unit may be any module above
+        classes = {module.class_name for module in modules if module.model == weight.model}
+    for caller, callee in reversed(list(pairwise(frames))):
+        call = caller.text[caller.column : caller.end_column or None]
+        owns = callee.function.removesuffix(".forward").rpartition(".")[2] in classes
+        if caller.user and ".forward(" in call and "super(" not in call and (owns or caller == scene.site(event.stack)):
+            return caller
+    return None
 
 
 def why_no_hook(scene: Scene, event: Event) -> str:
@@ -21,7 +32,7 @@ def why_no_hook(scene: Scene, event: Event) -> str:
     running, site = scene.module_name(use.module), scene.site(event.stack)
     if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
         return "the tensor was taken from the placeholder before the gather, and a gather does not fill it"
-    if calls_forward_directly(scene, event):
+    if direct_forward(scene, event):
         return "calling `.forward()` skips the module's hooks, which gather its weights"
     if weight.system is System.FSDP2:
         return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
@@ -54,11 +65,13 @@ def why_no_hook(scene: Scene, event: Event) -> str:
 def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
     event = evidence.first
     use, weight = story.use_of(event), scene.weight(event)
-    spelled, line = story.expression(scene, evidence), story.statement(scene, event.stack)
+    spelled = story.expression(scene, evidence) if len(evidence.weights) == 1 else "weight"
     if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
         return (Advice("Take `.data`, `.detach()` or `state_dict()` inside the gather, not before it."),)
-    if calls_forward_directly(scene, event):
-        return (Advice("Call the module itself, so that its hooks run:", line.replace(".forward(", "(")),)
+    if (caller := direct_forward(scene, event)) is not None:
+        return (
+            Advice("Call the module itself, so that its hooks run:", caller.text.strip().replace(".forward(", "(")),
+        )
     if use.interrupted:
         return (
             Advice(
@@ -74,21 +87,22 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
             Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()"),
         )
     if use.module >= 0 and use.engine and not use.engine_forward and use.module not in weight.owners:
-        one = spelled if len(evidence.weights) == 1 else "weight"
         return (
             Advice(
                 f"Tell DeepSpeed that `{scene.module_name(use.module)}` needs this weight, in its `__init__`. "
                 "Its hooks then gather it, in backward too:",
-                f"deepspeed.zero.register_external_parameter(self, {one})",
+                f"deepspeed.zero.register_external_parameter(self, {spelled})",
             ),
             Advice("Or make the call from the model's `forward`, where `module.weight` gathers on access."),
         )
     if use.engine_forward:
         return (
             Advice("Reach the weight as an attribute of its module at the time of use, as in `self.layer.weight`."),
-            Advice("Or register it in the `__init__` of the module that uses it:",
-                   "deepspeed.zero.register_external_parameter(self, weight)"),
-        )  # fmt: skip
+            Advice(
+                "Or register it in the `__init__` of the module that uses it:",
+                "deepspeed.zero.register_external_parameter(self, weight)",
+            ),
+        )
     if story.on_some_ranks(scene, evidence):
         gather = Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))
     else:
@@ -135,7 +149,11 @@ class UnguardedRead(Rule):
         if story.use_of(event).access is Access.MIX:
             label = f"a plain tensor met this rank's shard, 1/{scene.weight(event).shards} of the weight"
         return self.make(
-            evidence, Severity.ERROR, f"{story.subject(self.names(evidence))} used while partitioned",
-            label=label, why=why_no_hook(scene, event), places=story.places(scene, event),
+            evidence,
+            Severity.ERROR,
+            f"{story.subject(self.names(evidence))} used while partitioned",
+            label=label,
+            why=why_no_hook(scene, event),
+            places=story.places(scene, event),
             advice=how_to_guard(scene, evidence),
-        )  # fmt: skip
+        )

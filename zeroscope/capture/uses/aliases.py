@@ -17,7 +17,8 @@ Step = Callable[[Any], Any]
 @dataclass(slots=True)
 class Alias:
     weight: Weight
-    origin: Mark
+    origin: Mark | None
+    """None for one that is older than the partitioning."""
     state: State
     """The weight's, when the alias was made."""
     gathers: int

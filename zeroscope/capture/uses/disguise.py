@@ -105,7 +105,7 @@ class Wardrobe:
             self.dress(tensor)
 
         stock = base in (torch.Tensor, torch.nn.Parameter)
-        members = {
+        members: dict[str, Any] = {
             **({**{name: _cheap(name) for name in _CHEAP}, **_cheap_for_runtime()} if stock else {}),
             **self._members,
             "__class__": property(lambda _: base, change_class),

@@ -11,7 +11,7 @@ import torch
 
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
-from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.backward import Tripwires
 from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
 from zeroscope.capture.uses.disguise import (
@@ -23,6 +23,7 @@ from zeroscope.capture.uses.disguise import (
     unmask,
     unreported,
 )
+from zeroscope.capture.uses.elders import Elders
 from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, operands
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.witness import Touch, Witness, shape_of
@@ -51,6 +52,7 @@ class Watch:
         self._probe = probe
         self._repair = repair
         self.witness = Witness(probe)
+        self.elders = Elders()
         self._tripwires = Tripwires(probe, self.witness, repair.for_backward if repair else None)
         self.members = {
             "__torch_function__": classmethod(self._dispatcher()),
@@ -67,6 +69,12 @@ class Watch:
     def _unmask_all(self) -> None:
         for tensor in [*self.witness.aliases.keys(), *self._probe.models.weights.keys()]:
             unmask(tensor)
+
+    def adopt_elders(self) -> None:
+        """Follow the aliases that partitioning has just cut off from their weights."""
+        for tensor, weight in self.elders.take():
+            self.wardrobe.dress(tensor)
+            self.witness.aliases.put(tensor, Alias(weight, None, State.GATHERED, -1, weight.changes, guarded=True))
 
     def _dispatcher(self) -> Function:
         known: dict[Any, Operator] = {}
@@ -150,9 +158,16 @@ class Watch:
         )
 
     def _view(
-        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, source: Touch, frame: Any,
+        self,
+        function: Function,
+        operator: Operator,
+        types: Any,
+        args: Any,
+        kwargs: Any,
+        source: Touch,
+        frame: Any,
         origin: Origin,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         if source.route is Route.STALE_ALIAS and source.weight.layout.system is System.FSDP2:
             self.witness.record(source, Access.READ, operator.name, frame)  # first: a copy of freed memory is fatal
             return _run(function, types, args, kwargs)
@@ -221,6 +236,8 @@ class Watch:
         """`Parameter(data)` goes by the exact class of `data`."""
 
         def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if type(data) is torch.Tensor and not torch.compiler.is_compiling():
+                self.elders.sources.put(data, True)
             if type(type(data)) is not Disguise:
                 return original(cls, data, *args, **kwargs)
             with bare([data]):
@@ -235,6 +252,7 @@ class Watch:
     def _swapping(self, original: Function) -> Function:
         def swap_tensors(t1: Any, t2: Any) -> None:
             for tensor in (t1, t2):
+                self.elders.sources.pop(tensor)
                 if self.witness.aliases.pop(tensor) is not None:
                     unmask(tensor)
             original(t1, t2)

@@ -96,12 +96,25 @@ class Witness:
             shard = weight.local("weight") if touch.guard is Guard.NONE or access is Access.WRITE else None
             shared = shard is not None and not touch.empty and storage_of(shard) == storage_of(touch.tensor)
         use = Use(
-            access, operator, touch.state, touch.guard, touch.route, shape_of(touch.tensor),
-             phase=probe.phase, engine=engine is not None,
-            engine_forward=engine is not None and engine.forward >= 0, needs_grad=needs_grad, shared=shared, interrupted=weight.contexts > 0 and weight.state is not State.GATHERED,
-            gathered_by=weight.gathered_by, gathered_stack=weight.gathered_stack, released_by=weight.released_by,
-            released_stack=weight.released_stack, origin_stack=origin, **{"allowed": allowed.get(), "module": probe.local.module, **more},
-        )  # fmt: skip
+            access,
+            operator,
+            touch.state,
+            touch.guard,
+            touch.route,
+            shape_of(touch.tensor),
+            phase=probe.phase,
+            engine=engine is not None,
+            engine_forward=engine is not None and engine.forward >= 0,
+            needs_grad=needs_grad,
+            shared=shared,
+            interrupted=weight.contexts > 0 and weight.state is not State.GATHERED,
+            gathered_by=weight.gathered_by,
+            gathered_stack=weight.gathered_stack,
+            released_by=weight.released_by,
+            released_stack=weight.released_stack,
+            origin_stack=origin,
+            **{"allowed": allowed.get(), "module": probe.local.module, **more},
+        )
         probe.journal.emit(Kind.USE, weight.id, use, stack)
 
     def follow(self, result: Any, touch: Touch, mark: Mark, copy: bool) -> Alias:
@@ -113,8 +126,15 @@ class Witness:
             )
         else:
             alias = Alias(
-                weight, mark if copy and not parent.copy else parent.origin, parent.state, parent.gathers, parent.changes, copy or parent.copy,
-                parent.guarded, parent.snapshot, parent.recipe,
-            )  # fmt: skip
+                weight,
+                mark if copy and not parent.copy else parent.origin,
+                parent.state,
+                parent.gathers,
+                parent.changes,
+                copy or parent.copy,
+                parent.guarded,
+                parent.snapshot,
+                parent.recipe,
+            )
         self.aliases.put(result, alias)
         return alias

@@ -31,7 +31,6 @@ _SETTINGS = {
     "stage3_gather_16bit_weights_on_model_save": "gather_16bit_weights_on_model_save",
     **{name: name for name in ("reduce_bucket_size", "overlap_comm", "reduce_scatter", "contiguous_gradients")},
 }
-_MEASURED_STEPS = 3
 
 
 def _configuration(engine: Any) -> str:
@@ -50,6 +49,7 @@ class Engines:
     def __init__(self, probe: Probe, calls: Calls, holders: Holders, watch: Watch) -> None:
         self._probe = probe
         self._holders = holders
+        self._watch = watch
         self._held: weakref.WeakKeyDictionary[Any, Holder] = weakref.WeakKeyDictionary()
         self._parameters = Parameters(probe, watch)
         Hooks(probe, self._parameters)
@@ -77,6 +77,7 @@ class Engines:
             finally:
                 self._parameters.stack = None
                 probe.models.touch(model)
+            self._watch.adopt_elders()
             self._hold(engine, stack)
 
         return initialize
@@ -110,7 +111,7 @@ class Engines:
             for weight in holder.weights:
                 if weight.updated:
                     self._compare_with_master(weight, stack)
-            measured = self._gradient_bytes(engine) if engine.global_steps < _MEASURED_STEPS else None
+            measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
             self._parameters.stack = stack
             try:
                 with probe.because(Cause.STEP):
@@ -137,16 +138,19 @@ class Engines:
                 self._probe.journal.fact(WriteFate(Fate.OVERWRITTEN, Cause.STEP), stack, weight.id)
 
     def _gradient_bytes(self, engine: Any) -> int:
-        attached = [tensor.grad for *_, tensor in slots(engine.module)]
-        return kept.bytes_in([*attached, *kept.gradients(engine.optimizer)], set())
+        with self._probe.looking():
+            return kept.gradient_bytes(engine)
 
     def _tell_memory(self, engine: Any, holder: Holder, gradients: int, stack: StackId) -> None:
         seen: set[int] = set()
-        weights = kept.bytes_in([weight.local("weight") for weight in holder.weights], seen)
+        with self._probe.looking():
+            # A persistent weight is gathered again by the step, and then lies beside its shard.
+            whole = [tensor.data for *_, tensor in slots(engine.module)]
+            weights = kept.bytes_in([whole, [weight.local("weight") for weight in holder.weights]], seen)
         master = kept.bytes_in(kept.masters(engine.optimizer), seen)
         state = kept.bytes_in(kept.states(engine.optimizer), seen)
         module = self._probe.models.node(engine.module).id
-        self._probe.journal.fact(Memory(module, weights, gradients, master, state), stack)
+        self._probe.journal.fact(Memory(module, weights, gradients, master, state, kept.bucket_bytes(engine)), stack)
 
     def _loading(self, original: Function) -> Function:
         probe = self._probe

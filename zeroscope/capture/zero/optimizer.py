@@ -7,19 +7,36 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch.utils._pytree import tree_leaves
 
+from zeroscope.capture.models import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
-_GRADIENTS = ("grad_partitions_flat_buffer", "averaged_gradients")
-_MASTERS = ("fp32_partitioned_groups_flat", "single_partition_of_fp32_groups", "fp32_groups_flat_partition")
+_GRADIENTS = (
+    *("grad_partitions_flat_buffer", "grad_partitions_flat_buffers"),  # Stage 3
+    *("averaged_gradients", "all_grad_tensors"),  # Stages 1 and 2
+    "fp32_groups_gradients_flat",  # bf16 weights whose gradients add up in fp32
+)
+_MASTERS = (
+    "fp32_partitioned_groups_flat",  # Stage 3
+    "single_partition_of_fp32_groups",  # Stages 1 and 2
+    "fp32_groups_flat_partition",  # bf16 weights whose gradients add up in fp32
+    *("fp32_groups_flat", "fp32_groups"),  # Stage 0, with a fused optimizer and with any other
+)
+_OLD_BUCKETS = ("ipg_buffer", f"{_PRIVATE}ipg_bucket_flat_buffer")
+"""Where the reduce bucket was before DeepSpeed had one for each dtype."""
+MEASURED_STEPS = 3
+_Peaks = weakref.WeakKeyDictionary[Any, int]
+"""For each engine, the most bytes that a backward pass has ended with since its last step."""
+_gradient_peaks, _bucket_peaks = _Peaks(), _Peaks()
 
 
 def name_reductions(probe: Probe) -> None:
-    """Have each reduction of gradients list the weights that they belong to."""
+    """Have each reduction of gradients list the weights that they belong to, and weigh them before the last."""
 
     def make(original: Function) -> Function:
         def reduce(optimizer: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +51,18 @@ def name_reductions(probe: Probe) -> None:
 
         return reduce
 
+    def weighing(original: Function) -> Function:
+        # Stage 1 drops the gradients of other ranks' shares here, so by the step it looks like stage 2.
+        def reduce(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            if engine.global_steps < MEASURED_STEPS:
+                with probe.looking():
+                    _gradient_peaks[engine], _bucket_peaks[engine] = gradient_bytes(engine), bucket_bytes(engine)
+            return original(engine, *args, **kwargs)
+
+        return reduce
+
     probe.patches.wrap(DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads", make, optional=True)
+    probe.patches.wrap(DeepSpeedEngine, "allreduce_gradients", weighing, optional=True)
 
 
 class Shards:
@@ -59,23 +87,43 @@ class Shards:
         return flat.detach().narrow(0, start, length) if torch.is_tensor(flat) and flat.dim() else None
 
 
+def _dense(values: Iterable[Any]) -> list[Any]:
+    """The tensors among some nested values, without scalars such as Adam's count of steps."""
+    return [one for one in tree_leaves(list(values)) if torch.is_tensor(one) and one.dim() and not one.is_sparse]
+
+
 def bytes_in(values: Iterable[Any], seen: set[int]) -> int:
     """The memory under some tensors, less what `seen` says was counted before."""
     total = 0
-    for tensor in tree_leaves(list(values)):
-        if torch.is_tensor(tensor) and tensor.dim() and not tensor.is_sparse:
-            storage = tensor.untyped_storage()
-            total += 0 if storage.data_ptr() in seen else storage.nbytes()
-            seen.add(storage.data_ptr())
+    for tensor in _dense(values):
+        storage = tensor.untyped_storage()
+        total += 0 if storage.data_ptr() in seen else storage.nbytes()
+        seen.add(storage.data_ptr())
     return total
 
 
-def gradients(optimizer: Any) -> list[Any]:
-    return [getattr(optimizer, name, None) for name in _GRADIENTS]
+def gradient_bytes(engine: Any) -> int:
+    """The gradients that an engine holds now, or held when a backward pass of this step ended, if that was more."""
+    weights = {id(tensor): tensor for *_, tensor in slots(engine.module)}.values()
+    # A gradient that waits in the reduce bucket is a view of it, and the bucket may be far larger than the model.
+    attached = _dense((weight.grad, getattr(weight, "grad_accum", None)) for weight in weights)
+    own = sum({gradient.data_ptr(): gradient.nbytes for gradient in attached}.values())
+    kept = [getattr(engine.optimizer, name, None) for name in _GRADIENTS]
+    offloaded = [master.grad for master in _dense(masters(engine.optimizer)) if master.is_leaf]
+    seen = {gradient.untyped_storage().data_ptr() for gradient in attached}
+    return max(own + bytes_in([kept, offloaded], seen), _gradient_peaks.pop(engine, 0))
+
+
+def bucket_bytes(engine: Any) -> int:
+    """The same for its reduce buckets, which stages 1 and 2 have only during backward."""
+    optimizer = engine.optimizer
+    buckets = [bucket.buffer for bucket in getattr(optimizer, "ipg_buckets", {}).values()]
+    buckets += [getattr(optimizer, name, None) for name in _OLD_BUCKETS]
+    return max(bytes_in(buckets, set()), _bucket_peaks.pop(engine, 0))
 
 
 def masters(optimizer: Any) -> list[Any]:
-    return [getattr(optimizer, name, None) for name in (*_MASTERS, "fp32_groups_flat", "fp32_groups")]
+    return [getattr(optimizer, name, None) for name in _MASTERS]
 
 
 def states(optimizer: Any) -> list[Any]:

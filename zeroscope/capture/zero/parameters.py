@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+from bisect import insort
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters as zero
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zeroscope.capture.patches import Function, UnsupportedVersion, missing
 from zeroscope.capture.probe import Probe
@@ -16,10 +19,23 @@ from zeroscope.capture.uses.disguise import Wardrobe, unmask, unreported
 from zeroscope.capture.uses.watch import Watch
 from zeroscope.capture.weight import Layout, Weight
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
-from zeroscope.trace.events import Access, Cause, Fate, GatherContext, Guard, State, Unsharded, WriteFate
+from zeroscope.trace.events import (
+    FOREIGN_STEP,
+    PARTITIONING,
+    Access,
+    Cause,
+    Fate,
+    GatherContext,
+    Guard,
+    Replacement,
+    State,
+    Unsharded,
+    WriteFate,
+)
 
 _STATES = {"AVAILABLE": State.GATHERED, "NOT_AVAILABLE": State.PARTITIONED, "INFLIGHT": State.IN_FLIGHT}
 _NEEDED = ("ds_status", "ds_shape", "ds_numel", "ds_tensor", "ds_active_sub_modules", "ds_persist", "ds_process_group")
+_ORDER = attrgetter("order")
 _HOOKS = (Cause.FORWARD, Cause.BACKWARD)
 
 
@@ -79,6 +95,7 @@ class Zero3(Layout):
 class Parameters:
     def __init__(self, probe: Probe, watch: Watch) -> None:
         self._probe = probe
+        self._watch = watch
         self._witness = watch.witness
         self._layouts: dict[tuple[tuple[int, ...], str], Zero3] = {}
         self._keeping = False
@@ -100,6 +117,7 @@ class Parameters:
         wrap(zero.InsertPostInitMethodToModuleSubClasses, "__exit__", self._leaving_init)
         wrap(zero.GatheredParameters, "__enter__", lambda original: self._context(original, True))
         wrap(zero.GatheredParameters, "__exit__", lambda original: self._context(original, False))
+        probe.patches.later(register_optimizer_step_pre_hook(self._before_foreign_step).remove)
         probe.at_end.append(self._tell_unreleased)
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
@@ -141,7 +159,7 @@ class Parameters:
                     cause = Cause.PREFETCH
                 weight.held = cause is Cause.NONE or cause is Cause.MANUAL
                 if state is in_flight and weight not in local.carrying:
-                    local.carrying.append(weight)
+                    insort(local.carrying, weight, key=_ORDER)  # older releases sort only after this
             probe.change(weight, state, Cause.MANUAL if cause is Cause.NONE else cause, stack)
 
         return self._asked("ds_status", put)
@@ -173,9 +191,14 @@ class Parameters:
             if key not in self._layouts:
                 self._layouts[key] = Zero3(key[0], dist.get_rank(), key[1])
             weight = probe.models.weight(tensor)
-            weight.layout, weight.held = self._layouts[key], True
+            weight.layout, weight.held, weight.order = self._layouts[key], True, tensor.ds_id
             with unreported():
                 weight.shard_numel = weight.shard().shape[0]
+            if (twin := self._watch.elders.note(weight, tensor)) is not None and weight.owners:
+                split = Replacement(
+                    weight.owners[0], twin.names[0] if twin.names else "", "", by=PARTITIONING, untied=True
+                )
+                probe.journal.fact(split, probe.stacks.take(), weight.id)
             self._wardrobe.dress(tensor)
             probe.local.carrying[:] = [weight]
 
@@ -192,6 +215,7 @@ class Parameters:
     def _leaving_init(self, original: Function) -> Function:
         def leave(*args: Any) -> Any:
             self._probe.models.settle()
+            self._watch.adopt_elders()
             return original(*args)
 
         return leave
@@ -250,6 +274,20 @@ class Parameters:
             return result
 
         return cross
+
+    def _before_foreign_step(self, optimizer: Any, *_: Any) -> None:
+        """An engine's optimizer has taken the gradients, so another optimizer skips these weights in silence."""
+        if self._probe.local.cause is Cause.NONE:
+            for tensor in [tensor for group in optimizer.param_groups for tensor in group["params"]]:
+                touch = self._witness.identify(tensor)
+                if (
+                    touch is not None
+                    and touch.weight.optimizer
+                    and touch.weight.engine
+                    and tensor.requires_grad
+                    and tensor.grad is None
+                ):
+                    self._witness.record(touch, Access.WRITE, FOREIGN_STEP, sys._getframe(1))
 
     def _tell_unreleased(self) -> None:
         by_place: dict[StackId, list[ParameterId]] = {}

@@ -1,0 +1,46 @@
+"""Aliases that were taken before a weight was partitioned, when nothing watched it yet."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.weight import Weight
+
+_OWN_REFERENCES = 2  # the weight's, and that of the storage object which asks
+
+
+class Elders:
+    def __init__(self) -> None:
+        self._shared: dict[int, tuple[Any, dict[tuple[int, int], Weight]]] = {}
+        """Memory that more than a weight refers to. Holding it keeps its address from being used again."""
+        self.sources: IdentityTable[bool] = IdentityTable()
+        """Tensors that parameters were made from. Their owners rightly keep them as they were."""
+
+    def note(self, weight: Weight, tensor: Any) -> Weight | None:
+        """Take note of a weight that is about to lose its memory. Returns another that is the very same memory."""
+        if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_meta:
+            return None
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._shared and torch._C._storage_Use_Count(storage._cdata) <= _OWN_REFERENCES:
+            return None
+        weights = self._shared.setdefault(storage._cdata, (storage, {}))[1]
+        first = weights.setdefault((tensor.storage_offset(), tensor.numel()), weight)
+        return None if first is weight else first
+
+    def take(self) -> Iterator[tuple[Any, Weight]]:
+        """Each tensor that still points at such memory, with its weight. Only then is the heap searched."""
+        shared, self._shared = self._shared, {}
+        if not any(torch._C._storage_Use_Count(address) > 1 for address in shared):
+            return
+        for tensor in [one for one in gc.get_objects() if type(one) is torch.Tensor]:
+            if (address := storage_of(tensor)) in shared and not self.sources.get(tensor):
+                for (start, length), weight in shared[address][1].items():
+                    if start <= tensor.storage_offset() < start + length:
+                        yield tensor, weight
+                        break
