@@ -50,11 +50,8 @@ def describe(scene: Scene, event: Event) -> str:
     size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
     if collective.purpose == "gradients":
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
-    root = (
-        f" from rank {collective.root}"
-        if collective.operation in ("broadcast", "scatter") and collective.root >= 0
-        else ""
-    )
+    sends = collective.operation in ("broadcast", "scatter") and collective.root >= 0
+    root = f" from rank {collective.root}" if sends else ""
     what = f" of {names}" if names else f" of {collective.numel:,} {collective.dtype}" if collective.numel > 0 else ""
     return f"{collective.operation}{what}{root}{size if names else ''}"
 

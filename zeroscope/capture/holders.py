@@ -209,6 +209,9 @@ class Holder:
 
     def begin_forward(self, stack: StackId) -> None:
         self.forward = next(self._forwards)
+        self.check_if_edited()
+
+    def check_if_edited(self) -> None:
         if self._checked != self._holders.edits:
             self.check()
 

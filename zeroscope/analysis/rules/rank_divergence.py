@@ -106,17 +106,9 @@ class RankDivergence(Rule):
         for ahead, behind in (lots, lots[::-1]):
             start = number
             while number - start < _FURTHEST_BACK:
-                ours, theirs, before = (
-                    at(ahead.first.rank, start),
-                    *(at(lot.first.rank, start - 1) for lot in (behind, ahead)),
-                )
-                if (
-                    ours is None
-                    or theirs is None
-                    or before is None
-                    or ours.stack != theirs.stack
-                    or before.stack == theirs.stack
-                ):
+                ours, before = at(ahead.first.rank, start), at(ahead.first.rank, start - 1)
+                theirs = at(behind.first.rank, start - 1)
+                if not (ours and theirs and before) or not ours.stack == theirs.stack != before.stack:
                     break
                 start -= 1
             if start < number:

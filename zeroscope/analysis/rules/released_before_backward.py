@@ -22,7 +22,11 @@ class ReleasedBeforeBackward(Rule):
         right="def add_penalty(module, inputs, output):  # or write it into the model's forward\n"
         "    return output.sum() + module.weight.pow(2).sum()\n\n"
         "model.head.register_forward_hook(add_penalty, prepend=True)\nengine.backward(engine(x))",
-        messages=("mat2 must be a matrix", "The size of tensor a (0) must match the size of tensor b"),
+        messages=(
+            "Recomputed values for the following tensors have different metadata",
+            "mat2 must be a matrix",
+            "The size of tensor a (0) must match the size of tensor b",
+        ),
     )
 
     def see(self, event: Event) -> bool:
@@ -33,13 +37,22 @@ class ReleasedBeforeBackward(Rule):
         # A custom autograd function. A hook on a gradient that looks at a weight is a plain unguarded read.
         in_function = use.phase is Phase.BACKWARD and scene.innermost(event.stack).function.endswith(".backward")
         needed = use.access is Access.BACKWARD or (use.access is Access.READ and in_function)
-        return needed and self.count(event)
+        return (needed or self._is_recomputed(event)) and self.count(event)
+
+    def _is_recomputed(self, event: Event) -> bool:
+        """Non-reentrant checkpointing compares what it saved with what it recomputed, and finds a placeholder."""
+        use = story.use_of(event)
+        checking = self.scene.innermost(event.stack).file.endswith("torch/utils/checkpoint.py")
+        return checking and use.phase is Phase.BACKWARD and use.access is Access.SHAPE
 
     def claim(self, evidence: Evidence) -> Claim:
         scene, event = self.scene, evidence.first
         use, weight = story.use_of(event), scene.weight(event)
         module = f"`{scene.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
-        if use.opaque:
+        if self._is_recomputed(event):
+            why = "checkpointing ran the forward again, and its hook released the weight, as it is frozen"
+            advice = "Checkpoint with `use_reentrant=True`, or move to a DeepSpeed release that holds such weights."
+        elif use.opaque:
             why = f"{module} returns a `{use.opaque}`, and no hook can be put on the tensors inside such an object"
             advice = f"Make `{use.opaque}` a `NamedTuple`, or return a tuple, list or dict of tensors."
         elif use.module < 0 and use.access is Access.BACKWARD:

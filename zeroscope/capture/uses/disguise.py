@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -80,8 +79,7 @@ def unmask(tensor: Any) -> None:
         set_class(tensor, type(tensor).__base__)
 
 
-@cache
-def has_own_dispatch(kind: type) -> bool:
+def has_own_dispatch(kind: Any) -> bool:
     """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
     base: Any = kind.__base__ if type(kind) is Disguise else kind
     return base is not torch.Tensor and base.__torch_function__ is not torch._C._disabled_torch_function_impl

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,12 +32,13 @@ from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Cause, Guard, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
+_has_own_dispatch = cache(has_own_dispatch)
 _sequence_number = torch._C._autograd._get_sequence_nr
 
 
 def _run(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the operator as it would have run with nobody watching."""
-    if any(map(has_own_dispatch, types)):
+    if any(map(_has_own_dispatch, types)):
         return _run_bare(function, args, kwargs)
     with unreported():
         return function(*args, **kwargs)

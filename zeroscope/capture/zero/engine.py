@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
+from torch.compiler import is_compiling
 
 from zeroscope.capture.calls import Calls
 from zeroscope.capture.holders import Holder, Holders
@@ -56,6 +57,7 @@ class Engines:
         kept.name_reductions(probe)
         wrap = probe.patches.wrap
         wrap(DeepSpeedEngine, "__init__", self._initializing)
+        wrap(DeepSpeedEngine, "forward", self._forwarding)
         wrap(DeepSpeedEngine, "backward", calls.as_backward)
         wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
         wrap(DeepSpeedEngine, "load_checkpoint", self._loading)
@@ -97,6 +99,16 @@ class Engines:
             probe.blind(
                 "pipeline parallelism: its schedule and the stages' weights were not checked against each other"
             )
+
+    def _forwarding(self, original: Function) -> Function:
+        """Older releases fail on a swapped layer before the model itself is called."""
+
+        def forward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and (holder := self._held.get(engine)) is not None:
+                holder.check_if_edited()
+            return original(engine, *args, **kwargs)
+
+        return forward
 
     def _stepping(self, original: Function) -> Function:
         probe = self._probe
