@@ -26,6 +26,7 @@ settings = dict(max_steps=3, per_device_train_batch_size=2, report_to=[], deepsp
 def train(model):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.train()
     for _ in range(3):
         engine.backward(engine(input_ids=tokens[:2], labels=tokens[:2]).loss)
         engine.step()

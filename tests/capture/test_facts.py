@@ -98,12 +98,10 @@ def test_the_effective_configuration_versions_and_memory(run):
         10**9,
     )
     assert {"python", "torch", "deepspeed", "zeroscope"} <= dict(run.about.versions).keys()
-    shards = sum(
-        -(-weight.numel // 3)
-        for weight in run.catalog.parameters
-        if run.catalog.models[weight.model].label == "Tied" and not weight.replaced
-    )
-    assert details(run, Memory)[0][1].parameters == 4 * shards
+    models = run.catalog.models
+    weights = [one for one in run.catalog.parameters if models[one.model].label == "Tied" and not one.replaced]
+    elements = sum(-(-weight.numel // 3) + weight.numel * weight.persistent for weight in weights)
+    assert details(run, Memory)[0][1].parameters == 4 * elements
 
 
 def test_backward_on_another_thread_keeps_its_findings(run_program):

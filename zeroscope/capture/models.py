@@ -247,9 +247,9 @@ class Models:
             if weight.model in keys and weight.names:
                 earlier = self._namesakes[weight.model, weight.names[0]].index(weight.id)
                 weight.key = f"{keys[weight.model]}:{weight.names[0]}{'+' * earlier}"
-            self._define_weight(weight)
+            self.define_weight(weight)
 
-    def _define_weight(self, weight: Weight) -> None:
+    def define_weight(self, weight: Weight) -> None:
         known, alive = self._journal.catalog.parameters[weight.id], weight.tensor is not None
         record = weight.describe() if alive else structs.replace(known, key=weight.key, replaced=weight.replaced)
         if known != record:

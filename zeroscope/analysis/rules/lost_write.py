@@ -29,7 +29,8 @@ class LostWrite(Rule):
         "The truth of a ZeRO-3 weight is its shards. A write into the placeholder changes nothing. A write into a "
         "gathered weight lasts only until the release, unless the gather has a `modifier_rank`: then that one rank's "
         "copy is sent to all and stored. After `deepspeed.initialize` in bf16 or fp16 there is a third copy, the "
-        "optimizer's fp32 master, and each step writes it over the shards.\n\n"
+        "optimizer's fp32 master, and each step writes it over the shards. Older releases of DeepSpeed keep "
+        "that copy in fp32 training too.\n\n"
         "Write inside `GatheredParameters(..., modifier_rank=0)`, on rank 0 or on all ranks, and before "
         "`deepspeed.initialize` where you can. A lost write that a later, kept one replaces is not reported.",
         wrong="torch.nn.init.zeros_(model.head.weight)  # zeroes the placeholder",

@@ -19,19 +19,22 @@ class Elders:
     def __init__(self) -> None:
         self._shared: dict[int, tuple[Any, dict[tuple[int, int], Weight]]] = {}
         """Memory that more than a weight refers to. Holding it keeps its address from being used again."""
+        self.twins: dict[Weight, Weight] = {}
+        """Weights that are the very same memory as an earlier one."""
         self.sources: IdentityTable[bool] = IdentityTable()
         """Tensors that parameters were made from. Their owners rightly keep them as they were."""
 
-    def note(self, weight: Weight, tensor: Any) -> Weight | None:
-        """Take note of a weight that is about to lose its memory. Returns another that is the very same memory."""
+    def note(self, weight: Weight, tensor: Any) -> None:
+        """Take note of a weight that is about to lose its memory."""
         if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_meta:
-            return None
+            return
         storage = tensor.untyped_storage()
         if storage._cdata not in self._shared and torch._C._storage_Use_Count(storage._cdata) <= _OWN_REFERENCES:
-            return None
+            return
         weights = self._shared.setdefault(storage._cdata, (storage, {}))[1]
         first = weights.setdefault((tensor.storage_offset(), tensor.numel()), weight)
-        return None if first is weight else first
+        if first is not weight:
+            self.twins[weight] = first
 
     def take(self) -> Iterator[tuple[Any, Weight]]:
         """Each tensor that still points at such memory, with its weight. Only then is the heap searched."""

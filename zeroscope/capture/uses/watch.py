@@ -29,7 +29,7 @@ from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, 
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.witness import Touch, Witness, shape_of
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Access, Cause, Guard, Route, State
+from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Replacement, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
 _has_own_dispatch = cache(has_own_dispatch)
@@ -75,8 +75,14 @@ class Watch:
     def adopt_elders(self) -> None:
         """Follow the aliases that partitioning has just cut off from their weights."""
         for tensor, weight in self.elders.take():
-            self.wardrobe.dress(tensor)
-            self.witness.aliases.put(tensor, Alias(weight, None, State.GATHERED, -1, weight.changes, guarded=True))
+            if weight.layout.system is System.ZERO3:
+                self.wardrobe.dress(tensor)
+                self.witness.aliases.put(tensor, Alias(weight, None, State.GATHERED, -1, weight.changes, guarded=True))
+        while self.elders.twins:
+            weight, twin = self.elders.twins.popitem()
+            if weight.layout.system is System.ZERO3 and weight.owners:
+                split = Replacement(weight.owners[0], "".join(twin.names[:1]), "", by=PARTITIONING, untied=True)
+                self._probe.journal.fact(split, self._probe.stacks.take(), weight.id)
 
     def _dispatcher(self) -> Function:
         known: dict[Any, Operator] = {}

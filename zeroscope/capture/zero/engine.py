@@ -72,6 +72,9 @@ class Engines:
             stack = probe.stacks.take(sys._getframe(1))
             probe.models.claim(model)
             probe.models.settle()
+            for *_, tensor in slots(model):  # now, as a move to the device or a cast gives them other memory
+                if (weight := probe.models.weights.get(tensor)) is not None and weight.layout.system is System.PLAIN:
+                    self._watch.elders.note(weight, tensor)
             self._parameters.stack = stack
             try:
                 with probe.because(Cause.INITIALIZE):

@@ -21,13 +21,11 @@ from zeroscope.capture.weight import Layout, Weight
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
 from zeroscope.trace.events import (
     FOREIGN_STEP,
-    PARTITIONING,
     Access,
     Cause,
     Fate,
     GatherContext,
     Guard,
-    Replacement,
     State,
     Unsharded,
     WriteFate,
@@ -194,11 +192,8 @@ class Parameters:
             weight.layout, weight.held, weight.order = self._layouts[key], True, tensor.ds_id
             with unreported():
                 weight.shard_numel = weight.shard().shape[0]
-            if (twin := self._watch.elders.note(weight, tensor)) is not None and weight.owners:
-                split = Replacement(
-                    weight.owners[0], twin.names[0] if twin.names else "", "", by=PARTITIONING, untied=True
-                )
-                probe.journal.fact(split, probe.stacks.take(), weight.id)
+                probe.models.define_weight(weight)
+            self._watch.elders.note(weight, tensor)
             self._wardrobe.dress(tensor)
             probe.local.carrying[:] = [weight]
 

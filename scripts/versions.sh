@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs the faulty and the planted programs against each set of library versions that docs/versions.md lists.
+# Each set is installed beside .venv, not into it. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bash scripts/install.sh test
+
+sets=(
+    "deepspeed==0.14.4"
+    "deepspeed==0.16.0"
+    "deepspeed==0.18.0"
+    "transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.17.1 trl==0.24.0 datasets==3.6.0"
+    ""
+)
+tests=(
+    tests/analysis/test_misuses.py::test_the_misuse_is_the_first_finding
+    tests/analysis/test_planted.py
+    tests/analysis/test_ranks.py
+    tests/analysis/test_libraries.py::test_wrong_use_is_found_at_the_users_line
+)
+failed=0
+for packages in "${sets[@]}"; do
+    folder="$PWD/.venv/versions/$(echo "$packages" | cksum | cut -d' ' -f1)/site-packages"
+    if [ -n "$packages" ] && [ ! -d "$folder" ]; then
+        # shellcheck disable=SC2086
+        .venv/bin/python -m pip install --quiet --no-deps --target "$folder" $packages
+    fi
+    printf '\n== %s\n' "${packages:-the versions in .venv}"
+    # That release fails by itself on a module that returns a dataclass, and on gathering a new embedding.
+    chosen=$([ "$packages" = deepspeed==0.14.4 ] && echo "not custom and not (resize and engine)" || true)
+    PYTHONPATH="$folder" bash scripts/test.sh -q -k "$chosen" "${tests[@]}" "$@" || failed=1
+done
+exit "$failed"
