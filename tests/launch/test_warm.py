@@ -1,6 +1,7 @@
 """A warm start never changes a result."""
 
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -53,7 +54,7 @@ def test_warm_cold_and_torchrun_agree_bit_for_bit(tmp_path, monkeypatch):
         return found
 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    subprocess.run([*launcher, "--nproc-per-node", "2", "train.py"], check=True, capture_output=True)
+    subprocess.run([*launcher, "--nproc-per-node", "2", "train.py"], env=os.environ, check=True, capture_output=True)
     expected = results()
     traces = []
     for cold in (False, True):
