@@ -1,6 +1,7 @@
 """Events and weights as sequences and as data frames."""
 
 import pytest
+from msgspec import structs
 
 from tests.browser.synthetic import synthetic
 from zeroscope.report.frames import Events, Parameters
@@ -39,3 +40,12 @@ def test_weights_are_found_by_name_and_convert():
     assert list(weights.to_pandas().loc[0, ["name", "shape", "nbytes"]]) == ["blocks.0.up.weight", (256, 64), 65536]
     with pytest.raises(KeyError, match="no weight named lm_head"):
         weights["lm_head"]
+
+
+def test_ids_keep_their_meaning_when_a_replaced_weight_is_left_out():
+    run, verdict = synthetic(blocks=2)
+    run.catalog.parameters[0] = structs.replace(run.catalog.parameters[0], replaced=True)
+    weights, finding = Parameters(run), verdict.findings[0]
+    assert len(weights) == len(list(weights)) == 7 and "blocks.0.up.weight" not in weights
+    (number,) = finding.parameter_ids
+    assert weights[number].name == weights.to_pandas().loc[number, "name"] == finding.parameters[0]

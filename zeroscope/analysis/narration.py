@@ -135,8 +135,10 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "": "takes a checksum of the output of `{module:module}`",
     },
     "Memory": {
+        "buffers!=0": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master "
+        "copies, {optimizer:bytes} of optimizer state and {buffers:bytes} of buckets for `{module:module}`",
         "": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master copies "
-        "and {optimizer:bytes} of optimizer state for `{module:module}`"
+        "and {optimizer:bytes} of optimizer state for `{module:module}`",
     },
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -102,8 +102,11 @@ def _scalar(value: object) -> object:
     return str(value) if isinstance(value, str) else value
 
 
-class Parameters(Sequence[Parameter]):
-    """The models' weights, by index or by any of its dotted names (`Model:name` where two models share one)."""
+class Parameters(Collection[Parameter]):
+    """The models' weights, looked up by id or by any dotted name (`Model:name` where two models share one).
+
+    A replaced weight is not among them, but its id still finds it, as events and findings may hold that id.
+    """
 
     def __init__(self, run: Run) -> None:
         self._catalog = run.catalog
@@ -112,14 +115,22 @@ class Parameters(Sequence[Parameter]):
     def __len__(self) -> int:
         return len(self._weights)
 
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self._weights)
+
+    def __contains__(self, item: object) -> bool:
+        return any(item == weight or item in weight.names for weight in self._weights)
+
     @overload
     def __getitem__(self, index: int | str) -> Parameter: ...
     @overload
     def __getitem__(self, index: slice) -> list[Parameter]: ...
     def __getitem__(self, index: int | str | slice) -> Parameter | list[Parameter]:
         weights = self._weights
-        if not isinstance(index, str):
+        if isinstance(index, slice):
             return weights[index]
+        if not isinstance(index, str):
+            return self._catalog.parameters[index]
         label, _, name = index.rpartition(":")
         found = [weight for weight in weights if name in weight.names and label in ("", self._model(weight))]
         if len(found) > 1 and len(labels := sorted(set(map(self._model, found)))) > 1:
@@ -136,7 +147,7 @@ class Parameters(Sequence[Parameter]):
         return self._catalog.models[weight.model].label
 
     def to_pandas(self) -> DataFrame:
-        """One row for each weight."""
+        """One row for each weight, indexed by its id."""
         weights = self._weights
         plain = (
             "shape",
@@ -157,4 +168,4 @@ class Parameters(Sequence[Parameter]):
                 "tied_to": [weight.names[1:] for weight in weights],
                 **{name: [_scalar(getattr(weight, name)) for weight in weights] for name in plain},
             }
-        )
+        ).set_axis([number for number, weight in enumerate(self._catalog.parameters) if not weight.replaced])
