@@ -96,10 +96,8 @@ def _in_loader(scene: Scene, stack: int, use: Use) -> bool:
     frames = scene.frames(stack)
     below = frames[max((index for index, frame in enumerate(frames) if frame.user), default=0) :]
     loading = any(frame.function.endswith(("from_pretrained", "from_config")) for frame in below)
-    if dict(scene.about.versions).get("transformers", "").startswith("4.") and scene.passes_through(
-        stack, "_from_config"
-    ):
-        return True  # it enters `zero.Init` there, and gathers for no initialiser
+    if dict(scene.about.versions).get("transformers", "").startswith("4."):
+        return loading  # its gathers are elsewhere, and its initialisers miss them
     return loading and any("integrations/deepspeed" in one.file for one in (*below, *scene.frames(use.gathered_stack)))
 
 
