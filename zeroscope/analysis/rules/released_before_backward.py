@@ -20,7 +20,7 @@ class ReleasedBeforeBackward(Rule):
         wrong="with deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    penalty = model.head.weight.pow(2).sum()\nengine.backward(engine(x).sum() + penalty)",
         right="def add_penalty(module, inputs, output):  # or write it into the model's forward\n"
-        "    return output.sum() + module.weight.pow(2).sum()\n\n"
+        "    return output.sum() + module.weight.pow(2).sum()\n\n\n"
         "model.head.register_forward_hook(add_penalty, prepend=True)\nengine.backward(engine(x))",
         messages=(
             "Recomputed values for the following tensors have different metadata",
