@@ -57,8 +57,10 @@ class _Packer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(_renamed(value, name) if name else value),)
         if isinstance(value, types.ModuleType):
             self.imports[value.__name__] = None
-        if isinstance(value, type | types.FunctionType) and (self._namespace or {}).get(value.__name__) is value:
-            self.defined[value.__name__] = value
+        if isinstance(value, type | types.FunctionType):
+            own_name = value.__name__
+            if (self._namespace or {}).get(own_name) is value:
+                self.defined[own_name] = value
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and isinstance(value, type | types.FunctionType):
             self.imports[value.__module__] = None
