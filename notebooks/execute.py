@@ -13,6 +13,7 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 
 LESSONS = sorted(Path(__file__).parent.glob("*.ipynb"))
+_CHECKOUT = f"{Path(__file__).resolve().parents[1]}/"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _SCRIPT = re.compile(r"<script\b.*?</script>", re.DOTALL)
 _CHATTER = re.compile(r"<details><summary[^>]*>[^<]* of library chatter</summary>.*?</details>", re.DOTALL)
@@ -49,7 +50,7 @@ def _for_reading(output: NotebookNode) -> NotebookNode | None:
         data["text/html"] = _BARE_PRE.sub(r"<pre><code>\1</code></pre>", data["text/html"])
     for kind in {"text/html", "text/plain"} & data.keys():
         data[kind] = "".join(
-            piece if piece.startswith("<img") else _INSTALLED.sub("", piece)
+            piece if piece.startswith("<img") else _INSTALLED.sub("", piece).replace(_CHECKOUT, "")
             for piece in re.split(r"(<img [^>]*>)", data[kind])
         )
     return output
