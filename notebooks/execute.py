@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import base64
+import gzip
 import re
 import tempfile
 import time
@@ -14,6 +16,7 @@ from nbformat import NotebookNode
 
 LESSONS = sorted(Path(__file__).parent.glob("*.ipynb"))
 _CHECKOUT = f"{Path(__file__).resolve().parents[1]}/"
+_REPORT = "application/vnd.zeroscope+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _SCRIPT = re.compile(r"<script\b.*?</script>", re.DOTALL)
 _CHATTER = re.compile(r"<details><summary[^>]*>[^<]* of library chatter</summary>.*?</details>", re.DOTALL)
@@ -48,6 +51,10 @@ def _for_reading(output: NotebookNode) -> NotebookNode | None:
         data["text/html"] = _CHATTER.sub("", _SCRIPT.sub("", data["text/html"]))
         # Jupyter's static styles set a bare <pre> in the text font, which moves a report's carets off their mark.
         data["text/html"] = _BARE_PRE.sub(r"<pre><code>\1</code></pre>", data["text/html"])
+    if _REPORT in data:
+        # The trace holds the ranks' output, where a warning can name a file of an editable install.
+        document = gzip.decompress(base64.b64decode(data[_REPORT]["document"])).replace(_CHECKOUT.encode(), b"")
+        data[_REPORT]["document"] = base64.b64encode(gzip.compress(document, mtime=0)).decode()
     for kind in {"text/html", "text/plain"} & data.keys():
         data[kind] = "".join(
             piece if piece.startswith("<img") else _INSTALLED.sub("", piece).replace(_CHECKOUT, "")

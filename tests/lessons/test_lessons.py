@@ -1,6 +1,8 @@
 """The lessons assert their own claims, so executing them tests them. The saved copies must read well as they are."""
 
+import base64
 import getpass
+import gzip
 import json
 import re
 import socket
@@ -33,6 +35,8 @@ def assert_fit_to_publish(notebook):
         assert "application/vnd.jupyter.widget-view+json" not in data
         if "application/vnd.zeroscope+json" in data:
             assert "<pre>" in data["text/html"] and "<img" in data["text/html"]
+            trace = base64.b64decode(data["application/vnd.zeroscope+json"]["document"])
+            readable.append(json.dumps(json.loads(gzip.decompress(trace))))
         readable += [re.sub(r"base64,[\w+/=]+", "", text) for kind, text in data.items() if kind.startswith("text/")]
     text = "\n".join(readable)
     assert readable and "<script" not in text
