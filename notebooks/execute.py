@@ -20,7 +20,6 @@ _REPORT = "application/vnd.zeroscope+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _SCRIPT = re.compile(r"<script\b.*?</script>", re.DOTALL)
 _CHATTER = re.compile(r"<details><summary[^>]*>[^<]* of library chatter</summary>.*?</details>", re.DOTALL)
-_BARE_PRE = re.compile(r"<pre>([^<]*)</pre>")
 _LOGGED = re.compile(r"^\[[\d:, -]+\] \[(?:INFO|WARNING)\] .*\n", re.MULTILINE)
 _INSTALLED = re.compile(r"/[^\s\"'<>&]*/(?=(?:site|dist)-packages/|lib/python3[\d.t]*/(?!site-|dist-))")
 
@@ -49,8 +48,6 @@ def _for_reading(output: NotebookNode) -> NotebookNode | None:
     if "text/html" in data:
         # Each report carries a copy of the viewer for hosts without the extension, and GitHub would not run it.
         data["text/html"] = _CHATTER.sub("", _SCRIPT.sub("", data["text/html"]))
-        # Jupyter's static styles set a bare <pre> in the text font, which moves a report's carets off their mark.
-        data["text/html"] = _BARE_PRE.sub(r"<pre><code>\1</code></pre>", data["text/html"])
     if _REPORT in data:
         # The trace holds the ranks' output, where a warning can name a file of an editable install.
         document = gzip.decompress(base64.b64decode(data[_REPORT]["document"])).replace(_CHECKOUT.encode(), b"")

@@ -44,6 +44,7 @@ RIGHT = {
         trainer.evaluate()
         trainer.save_model("final")
         dist.barrier()
+        arguments = TrainingArguments("out", gradient_checkpointing=True, weight_decay=0.1, **settings)
         again = AutoModelForCausalLM.from_pretrained("final")
         Trainer(again, arguments, train_dataset=rows).train(resume_from_checkpoint="out/checkpoint-2")
     """,

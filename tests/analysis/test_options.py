@@ -85,6 +85,7 @@ def test_keep_going_stops_when_ranks_disagree(run_program):
     ran = run_program(program((3, MISUSES["only rank 0"].wrong)), keep_going=True)
     assert [finding.kind for finding in alarms(ran)] == ["unguarded-read", "rank-divergence"]
     assert "only rank 0" in alarms(ran)[1].title
+    assert not alarms(ran)[0].repaired and not ran.trace.verdict.unseen
 
 
 def test_keep_going_leaves_correct_code_alone(run_program):

@@ -30,6 +30,15 @@ DIVERGENCES = {
             engine.backward(engine(x).sum())  #!
             engine.step()
     """),
+    "skipped batch": ("skip or stop on all ranks together", """
+        initialize(Net())
+        for step in range(4):
+            loss = engine(x).sum()  #! the weights stay resident, so only the last step has no partner
+            if step == 1 and rank == 1:
+                continue
+            engine.backward(loss)
+            engine.step()
+    """),
     "gather in a branch": ("put the branch inside", """
         initialize(Net())
         if rank == 1:

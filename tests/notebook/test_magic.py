@@ -90,6 +90,12 @@ def test_cells_outside_the_history_keep_their_own_lines(kernel):
     assert eval(lines) == ["fail()", "raise KeyError('here')"]
 
 
+def test_a_partial_runs_where_the_notebook_has_imported_that_name(kernel):
+    kernel.run("import zeroscope\nfrom functools import partial\ndef show(word):\n    print(word)")
+    code = "zeroscope.run(partial(show, 'sent'), ranks=1, quiet=True).run.output[-1].text"
+    assert kernel.run(code).value == "'sent'"
+
+
 def test_an_interrupt_ends_the_ranks_and_gives_the_report_so_far(kernel):
     kernel.run(MODEL)
     interrupts = []

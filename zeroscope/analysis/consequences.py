@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from msgspec import structs
 
 from zeroscope.analysis.rule import Claim
 from zeroscope.analysis.scene import Scene
+from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import Access, Event, Raised, Replacement, Use
 from zeroscope.trace.verdict import Moment, Place, Severity
 
@@ -55,6 +57,26 @@ def _closeness(scene: Scene, claim: Claim, end: Event, raised: Raised) -> int:
     return int((last.step == end.step or lingers) and speaks_of_sizes(raised))
 
 
+def _link_signals(scene: Scene, claims: list[Claim]) -> Iterator[int]:
+    """The ranks that a fatal signal ended at the very line of their last misuse, as a read of freed memory does."""
+    for rank in scene.run.ranks if scene.run else ():
+        site = innermost_user_frame(rank.fault)
+        if site is None or rank.exit is None:
+            continue
+        for claim in claims:
+            last = claim.evidence.lasts.get(rank.rank)
+            misused = last is not None and isinstance(last.detail, Use) and claim.finding.severity is Severity.ERROR
+            if last and misused and scene.line(last.stack) == (site.file, site.line):
+                _add_end(claim, Place("led to", rank.exit.signal, site))
+                yield rank.rank
+
+
+def _add_end(claim: Claim, end: Place) -> None:
+    finding = claim.finding
+    if not any(place.label == "led to" for place in finding.places):
+        claim.finding = structs.replace(finding, severity=Severity.ERROR, places=(*finding.places, end))
+
+
 def link(scene: Scene, claims: list[Claim]) -> set[int]:
     """Add `led to` to the findings that explain an exception. Returns the ranks that are explained."""
     explained: set[int] = set()
@@ -69,8 +91,6 @@ def link(scene: Scene, claims: list[Claim]) -> set[int]:
         if claim is None or not score:
             continue
         explained.add(rank)
-        finding = claim.finding
-        if not any(place.label == "led to" for place in finding.places):
-            place = Place("led to", headline(raised), scene.site(end.stack), Moment(rank, end.position))
-            claim.finding = structs.replace(finding, severity=Severity.ERROR, places=(*finding.places, place))
+        _add_end(claim, Place("led to", headline(raised), scene.site(end.stack), Moment(rank, end.position)))
+    explained.update(_link_signals(scene, claims))
     return explained.union(*(claim.explains for claim in claims))

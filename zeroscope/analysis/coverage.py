@@ -10,7 +10,7 @@ from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.standing import standings
 from zeroscope.analysis.words import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Kind, Skipped, Use
+from zeroscope.trace.events import Blind, Collective, Kind, Skipped
 from zeroscope.trace.run import Ending, Run
 
 _HOW = {
@@ -61,7 +61,7 @@ def unseen(scene: Scene, run: Run) -> Iterator[str]:
         yield "No weight was partitioned, so no use of a weight could be unguarded."
     for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind)):
         yield f"Not seen: {what}."
-    if any(isinstance(detail, Use) and detail.repaired for detail in details):
+    if about.keep_going and any(map(scene.was_repaired, details)):
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)

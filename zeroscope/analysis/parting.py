@@ -97,7 +97,11 @@ def earlier_parting(scene: Scene, run: Run, lots: list[Lot]) -> Iterator[Place]:
     """Resident weights need no gather, so the ranks' paths can part well before their collectives do."""
     calls = _calls(scene, lots)
     if calls and scene.line(calls[0].stack) not in [scene.line(lot.first.stack) for lot in lots]:
-        text = " while ".join(f"rank {call.rank} called `{scene.module_name(call.subject)}`" for call in calls)
+        text = " while ".join(
+            f"rank {call.rank} {'ran the backward of' if getattr(call.detail, 'backward', False) else 'called'} "
+            f"`{scene.module_name(call.subject)}`"
+            for call in calls
+        )
         moment = Moment(calls[0].rank, calls[0].position)
         yield Place(
             "paths parted",
@@ -105,6 +109,10 @@ def earlier_parting(scene: Scene, run: Run, lots: list[Lot]) -> Iterator[Place]:
             scene.site(calls[0].stack),
             moment,
         )
+
+
+def _passes(calls: list[Event]) -> int:
+    return len({getattr(call.detail, "backward", False) for call in calls})
 
 
 def _router(scene: Scene, lots: list[Lot]) -> str:
@@ -122,7 +130,8 @@ def _router(scene: Scene, lots: list[Lot]) -> str:
                 if not modules[number].class_name.startswith(("ModuleList", "ModuleDict"))
             ]
         )
-    if len(calls) < 2 or not all(lineages):
+    # One rank in its backward and one in its next forward chose no child: the second skipped a step.
+    if len(calls) < 2 or not all(lineages) or _passes(calls) > 1:
         return ""
     # Where one rank went on to the next block and the other to one more expert, the deeper call names the router.
     return modules[max(lineages, key=len)[0]].class_name
@@ -195,7 +204,7 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
     modular = [
         lot for lot in active if lot.collective is not None and (lot.collective.module >= 0 or lot.collective.purpose)
     ]
-    if modular and len(modular) < len(lots) and all(map(training, modular)):
+    if _passes(_calls(scene, lots)) > 1 or (modular and len(modular) < len(lots) and all(map(training, modular))):
         return (
             Advice(
                 "Give every rank the same number of batches, as `DistributedSampler` does, "

@@ -145,7 +145,7 @@ class Rule:
             "count": evidence.count,
             "moments": tuple(Moment(rank, event.position) for rank, event in sorted(evidence.firsts.items())),
             "parameter_ids": tuple(evidence.weights),
-            "repaired": bool(getattr(first.detail, "repaired", False)),
+            "repaired": scene.was_repaired(first.detail),
         }
         if isinstance(first.detail, Use) and _in_loader(scene, first.stack, first.detail):
             more.update(why=_LOADER_WHY, advice=(_LOADER_ADVICE,))

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
-from zeroscope.trace.events import Engine, Event, Raised
+from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
 from zeroscope.trace.run import About, Catalog, Run
 
 
@@ -52,6 +52,13 @@ class Scene:
 
     def weight(self, event: Event) -> Parameter:
         return self.catalog.parameters[event.subject]
+
+    def was_repaired(self, detail: object) -> bool:
+        """A use is recorded before the ranks agree, and they may never do so."""
+        if not isinstance(detail, Use) or not detail.repaired:
+            return False
+        gathers = (isinstance(one, Change) and one.cause is Cause.REPAIR for one in self.catalog.details)
+        return detail.access is Access.SHAPE or self.run is None or any(gathers)
 
     def module_name(self, module: int) -> str:
         return self.catalog.module_name(module) if module >= 0 else ""

@@ -93,12 +93,14 @@ def expression(scene: Scene, evidence: Evidence, stack: int | None = None) -> st
     text = site.text[:400] if site else ""
     attribute = re.escape(weight.name.rpartition(".")[2])
     spelled = list(dict.fromkeys(re.findall(rf"(?<![\w.\]])[A-Za-z_][\w.\[\]-]{{0,120}}\.{attribute}\b", text)))
+    label = scene.catalog.models[weight.model].label.partition(" ")[0]
+    model = "self" if site and f"{label}." in site.function else "model"
     if len(evidence.weights) == 1:
-        return spelled[0] if len(spelled) == 1 else "model." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
+        return spelled[0] if len(spelled) == 1 else f"{model}." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
     owner = re.search(
         r"(?<![\w.\]])([A-Za-z_][\w.\[\]]{0,120})\.(?:parameters|state_dict|forward|load_state_dict)\(", text
     )
-    return f"{owner[1] if owner else 'model'}.parameters()"
+    return f"{owner[1] if owner else model}.parameters()"
 
 
 def statement(scene: Scene, stack: int) -> str:

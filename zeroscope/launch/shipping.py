@@ -130,7 +130,7 @@ def pack(
         except Exception as error:
             raise _blame(name, value, lambda more: _Packer(namespace, cell_name, {*withheld, *more}), error) from None
     # An instance can be pickled, as by `torch.save`, only if its class is found under its name.
-    defined = {name: value for name, value in packer.defined.items() if name not in withheld}
+    defined = {name: value for name, value in packer.defined.items() if name not in {*withheld, *values}}
     for pair in defined.items():
         packer.dump(pair)
     sent = {name: value for name, (value, _) in packer.needed.items()} | defined | dict(values)

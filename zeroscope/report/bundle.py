@@ -70,7 +70,7 @@ def mimebundle(run: Run, verdict: Verdict, room: int = ROOM) -> dict[str, Any]:
     document, note = _fitted(run, verdict, room)
     # What GitHub shows. It strips scripts, styles and inline SVG, and keeps these two.
     still = (
-        f"<pre>{escape(plain)}</pre>\n"
+        f"<pre><code>{escape(plain)}</code></pre>\n"
         f'<img alt="The timeline and the module tree" width="{picture.WIDTH}" style="max-width: 100%" '
         f'src="data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}">'
     )

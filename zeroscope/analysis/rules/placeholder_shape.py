@@ -54,7 +54,8 @@ class PlaceholderShape(Rule):
         if isinstance(use, Use) and use.access is Access.ASK:
             self._sizes.ask(event)
         elif isinstance(use, Use) and use.access is Access.SHAPE and story.is_empty(use):
-            self._sizes.read(event)
+            if self.scene.innermost(event.stack).user or not self.scene.weight(event).replaced:
+                self._sizes.read(event)
             return True
         return False
 

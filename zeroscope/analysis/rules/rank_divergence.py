@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -18,6 +19,15 @@ from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Moment, Place, Severity, Side
 
 _FURTHEST_BACK = 200
+
+
+def _precedence(run: Run, lots: list[parting.Lot]) -> tuple[bool, float, int]:
+    """A repair that failed comes first, then the earliest split. Waits for each other have no earliest."""
+    collective = lots[0].collective
+    repair = collective is not None and run.catalog.groups[collective.group].name == REPAIR_GROUP
+    mutual = any(lot.doing == "waits" for lot in lots)
+    time = math.inf if mutual else max(event.time for lot in lots for event in lot.events.values())
+    return not repair, time, lots[0].first.rank
 
 
 class RankDivergence(Rule):
@@ -53,7 +63,7 @@ class RankDivergence(Rule):
             stuck = set()
         found = [lots for group in matching.groups if (lots := self._split(run, matching, where, stuck, group))]
         if found:
-            lots = min(found, key=lambda lots: max(event.time for lot in lots for event in lot.events.values()))
+            lots = min(found, key=lambda lots: _precedence(run, lots))
             yield self._claim(run, matching, self._rewind(run, matching, lots) or lots, bool(stuck))
         elif (callers := self._refused_order(run, where)) is not None:
             yield self._claim(run, matching, callers, False)

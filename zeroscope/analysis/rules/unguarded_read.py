@@ -112,7 +112,10 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
         "If this is part of the loss, move it into the model's `forward`. "
         "A gather here would end before backward needs the weight."
     )
-    return (into_forward, gather) if use.needs_grad and use.engine else (gather,)
+    if not (use.needs_grad and use.engine):
+        return (gather,)
+    # A placeholder's gradient makes backward raise, so a use that led to no exception is likely not in the loss.
+    return (into_forward, gather) if event.rank in scene.raised or use.repaired else (gather, into_forward)
 
 
 class UnguardedRead(Rule):
