@@ -1,11 +1,20 @@
 """Runs program text on real ranks, forked from one warm parent that all tests share."""
 
+import signal
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 
 import zeroscope
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and several tests send it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @dataclass
