@@ -100,7 +100,8 @@ def test_the_effective_configuration_versions_and_memory(run):
     assert {"python", "torch", "deepspeed", "zeroscope"} <= dict(run.about.versions).keys()
     models = run.catalog.models
     weights = [one for one in run.catalog.parameters if models[one.model].label == "Tied" and not one.replaced]
-    elements = sum(-(-weight.numel // 3) + weight.numel * weight.persistent for weight in weights)
+    # Its own shard of each, and all three shards, with their padding, of a persistent weight.
+    elements = sum(-(-weight.numel // 3) * (1 + 3 * weight.persistent) for weight in weights)
     assert details(run, Memory)[0][1].parameters == 4 * elements
 
 
