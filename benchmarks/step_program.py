@@ -5,7 +5,6 @@ Two runs that name the same empty folder as GATE start their steps together, so 
 
 from __future__ import annotations
 
-import contextlib
 import os
 import statistics
 import sys
@@ -48,17 +47,21 @@ while len(os.listdir(gate)) < 2:
         sys.exit("the other run never reached the gate")
     time.sleep(0.05)
 
-profiler = torch.profiler.profile(record_shapes=True, with_stack=True) if profiling else contextlib.nullcontext()
+profiler = torch.profiler.profile(record_shapes=True, with_stack=True)
+if profiling:
+    profiler.start()
 seconds = []
-with profiler:
-    for _ in range(WARM_UP + (min(steps, 40) if profiling else steps)):
-        tokens = torch.randint(1024, (2, length)).to(engine.device)
-        started = time.perf_counter()
-        loss = engine(input_ids=tokens, labels=tokens).loss
-        engine.backward(loss)
-        engine.step()
-        loss.item()
-        seconds.append(time.perf_counter() - started)
+for _ in range(WARM_UP + (min(steps, 40) if profiling else steps)):
+    tokens = torch.randint(1024, (2, length)).to(engine.device)
+    started = time.perf_counter()
+    loss = engine(input_ids=tokens, labels=tokens).loss
+    engine.backward(loss)
+    engine.step()
+    loss.item()
+    seconds.append(time.perf_counter() - started)
 
 if dist.get_rank() == 0:
-    print(f"step_ms: {1000 * statistics.median(seconds[WARM_UP:]):.2f}")
+    print(f"step_ms: {1000 * statistics.median(seconds[WARM_UP:]):.2f}", flush=True)
+if profiling:
+    dist.barrier()
+    os._exit(0)  # stopping the profiler takes minutes, and is no part of a step
