@@ -28,6 +28,7 @@ for packages in "${sets[@]}"; do
     printf '\n== %s\n' "${packages:-the versions in .venv}"
     # That release fails by itself on a module that returns a dataclass, and on gathering a new embedding.
     chosen=$([ "$packages" = deepspeed==0.14.4 ] && echo "not custom and not (resize and engine)" || true)
-    PYTHONPATH="$folder" bash scripts/test.sh -q -k "$chosen" "${tests[@]}" "$@" || failed=1
+    # .venv's huggingface_hub announces a pytest plugin that an older one lacks.
+    PYTHONPATH="$folder" bash scripts/test.sh -q -p no:huggingface_hub -k "$chosen" "${tests[@]}" "$@" || failed=1
 done
 exit "$failed"
