@@ -26,8 +26,13 @@ for packages in "${sets[@]}"; do
         .venv/bin/python -m pip install --quiet --no-deps --target "$folder" $packages
     fi
     printf '\n== %s\n' "${packages:-the versions in .venv}"
-    # That release fails by itself on a module that returns a dataclass, and on gathering a new embedding.
-    chosen=$([ "$packages" = deepspeed==0.14.4 ] && echo "not custom and not (resize and engine)" || true)
+    case $packages in
+        # It fails by itself on a module that returns a dataclass, and on gathering a new embedding.
+        deepspeed==0.14.4) chosen="not custom and not (resize and engine)" ;;
+        # Its loader lacks the fault that this program shows in Transformers 5.
+        transformers==4.*) chosen="not initialisation" ;;
+        *) chosen="" ;;
+    esac
     # .venv's huggingface_hub announces a pytest plugin that an older one lacks.
     PYTHONPATH="$folder" bash scripts/test.sh -q -p no:huggingface_hub -k "$chosen" "${tests[@]}" "$@" || failed=1
 done
