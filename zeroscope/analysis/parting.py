@@ -115,21 +115,13 @@ def _passes(calls: list[Event]) -> int:
     return len({getattr(call.detail, "backward", False) for call in calls})
 
 
-def _router(scene: Scene, lots: list[Lot]) -> str:
+def _router(scene: Scene, calls: list[Event]) -> str:
     """The class of the module in which ranks chose different children."""
-    calls, modules = _calls(scene, lots), scene.catalog.modules
-    lineages = []
-    for call in calls:
-        lineage = [modules[call.subject].parent]
-        while lineage[-1] >= 0 and len(lineage) <= len(modules):
-            lineage.append(modules[lineage[-1]].parent)
-        lineages.append(
-            [
-                number
-                for number in lineage[:-1]
-                if not modules[number].class_name.startswith(("ModuleList", "ModuleDict"))
-            ]
-        )
+    modules, containers = scene.catalog.modules, ("ModuleList", "ModuleDict")
+    lineages = [
+        [above for above in scene.lineage(call.subject)[1:] if not modules[above].class_name.startswith(containers)]
+        for call in calls
+    ]
     # One rank in its backward and one in its next forward chose no child: the second skipped a step.
     if len(calls) < 2 or not all(lineages) or _passes(calls) > 1:
         return ""
@@ -191,7 +183,8 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
         return (Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),)
     if any(one.operation == "new_group" for one in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
-    if router := _router(scene, lots):
+    calls = _calls(scene, lots)
+    if router := _router(scene, calls):
         leaf = Advice(
             f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
             "give each child a gradient:",
@@ -204,7 +197,7 @@ def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
     modular = [
         lot for lot in active if lot.collective is not None and (lot.collective.module >= 0 or lot.collective.purpose)
     ]
-    if _passes(_calls(scene, lots)) > 1 or (modular and len(modular) < len(lots) and all(map(training, modular))):
+    if _passes(calls) > 1 or (modular and len(modular) < len(lots) and all(map(training, modular))):
         return (
             Advice(
                 "Give every rank the same number of batches, as `DistributedSampler` does, "

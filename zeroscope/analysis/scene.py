@@ -63,6 +63,15 @@ class Scene:
     def module_name(self, module: int) -> str:
         return self.catalog.module_name(module) if module >= 0 else ""
 
+    def lineage(self, module: int) -> list[int]:
+        """A module and those above it, innermost first."""
+        modules = self.catalog.modules
+        found: list[int] = []
+        while module >= 0 and len(found) < len(modules):
+            found.append(module)
+            module = modules[module].parent
+        return found
+
     def engine_of(self, model: int) -> tuple[Event, Engine] | None:
         return next((pair for pair in reversed(self.engines) if self.model_of(pair[1].module) == model), None)
 

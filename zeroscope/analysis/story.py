@@ -33,9 +33,7 @@ def use_of(event: Event) -> Use:
 
 def is_empty(use: Use) -> bool:
     """The tensor that was touched does not hold the weight's values."""
-    if use.route is Route.DIRECT:
-        return use.state is not State.GATHERED
-    return use.route in (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
+    return use.route.is_empty(use.state)
 
 
 def by_cause(cause: Cause) -> str:

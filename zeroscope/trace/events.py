@@ -157,6 +157,12 @@ class Route(StrEnum):
     STALE_ALIAS = "stale alias"
     """An alias of an earlier gather, and the weight has changed since or the memory is freed."""
 
+    def is_empty(self, state: State) -> bool:
+        """Whether a tensor reached this way lacks the values of a weight in that state."""
+        if self is Route.DIRECT:
+            return state is not State.GATHERED
+        return self in (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
+
 
 FOREIGN_STEP = "optimizer.step"
 """The operator of a write by an optimizer that is not the engine's."""

@@ -56,9 +56,7 @@ class LayoutMismatch(Rule):
 
     def _plan_places(self, module: int) -> list[Place]:
         """The plans that were applied to a module or above it, with their entries that matched nothing."""
-        modules, lineage = self.scene.catalog.modules, [module]
-        while lineage[-1] >= 0 and len(lineage) <= len(modules):
-            lineage.append(modules[lineage[-1]].parent)
+        lineage = self.scene.lineage(module)
         places: dict[int, Place] = {}
         for event, plan in self._plans:
             if plan.module in lineage:

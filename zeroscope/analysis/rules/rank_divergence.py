@@ -201,7 +201,7 @@ class RankDivergence(Rule):
             ),
         )
         claim.when = max(event.time for event in evidence.firsts.values())
-        claim.explains = frozenset(rank for rank in standings(run) if self._follows(run, rank, evidence))
+        claim.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
         return claim
 
     def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:

@@ -17,8 +17,6 @@ from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import NO_STACK, Shape, StackId, System
 from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
 
-_EMPTY = (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
-
 
 class Touch(NamedTuple):
     tensor: Any
@@ -31,7 +29,7 @@ class Touch(NamedTuple):
     @property
     def empty(self) -> bool:
         """The tensor does not hold the weight's values."""
-        return self.route in _EMPTY or (self.route is Route.DIRECT and self.state is not State.GATHERED)
+        return self.route.is_empty(self.state)
 
 
 def shape_of(tensor: Any) -> Shape:
@@ -70,8 +68,8 @@ class Witness:
         if weight.unread and route in (Route.DIRECT, Route.ALIAS):
             weight.unread = False
             self._probe.journal.fact(WriteFate(Fate.USED), NO_STACK, weight.id)
-        if route is Route.RELEASED_ALIAS or (route is Route.ALIAS and touch.alias and touch.alias.guarded):
-            return route is Route.RELEASED_ALIAS and not (touch.alias and touch.alias.guarded)
+        if route in (Route.ALIAS, Route.RELEASED_ALIAS) and touch.alias is not None and touch.alias.guarded:
+            return False
         return touch.guard is Guard.NONE
 
     def record(
