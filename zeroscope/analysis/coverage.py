@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from zeroscope.analysis import parting
 from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.standing import standings
 from zeroscope.analysis.words import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Kind, Skipped
@@ -56,7 +55,7 @@ def unseen(scene: Scene, run: Run) -> Iterator[str]:
     if about.ending is Ending.INTERRUPTED:
         yield "The run was interrupted; this is the report so far."
     elif about.ending is Ending.UNKNOWN:
-        yield from _cut_short(scene, run)
+        yield from _cut_short(scene)
     if not any(weight.system in (System.ZERO3, System.FSDP2, System.DTENSOR) for weight in run.catalog.parameters):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
     for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind)):
@@ -68,9 +67,9 @@ def unseen(scene: Scene, run: Run) -> Iterator[str]:
         yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."
 
 
-def _cut_short(scene: Scene, run: Run) -> Iterator[str]:
+def _cut_short(scene: Scene) -> Iterator[str]:
     alike: dict[str, list[int]] = {}
-    for rank, standing in standings(run).items():
+    for rank, standing in scene.standings.items():
         if not standing.gone:
             event = standing.stall or standing.last
             site = scene.site(event.stack) if event else None

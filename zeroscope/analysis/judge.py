@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import structs
 
-from zeroscope.analysis import coverage, narration
+from zeroscope.analysis import coverage, loader, narration
 from zeroscope.analysis.consequences import link
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.kinds import RULES
@@ -35,7 +35,7 @@ class Bench:
                 return
 
     def claims(self) -> list[Claim]:
-        return [claim for rule in self.rules for claim in rule.claims()]
+        return [loader.reword(self.scene, claim) for rule in self.rules for claim in rule.claims()]
 
     def sets_aside(self, claim: Claim) -> bool:
         names = [self.scene.catalog.parameters[weight].names for weight in claim.finding.parameter_ids]

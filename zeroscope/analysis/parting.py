@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 import numpy as np
 
@@ -15,12 +16,19 @@ from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
 
 
+class Doing(StrEnum):
+    ISSUES = "issues"
+    WAITS = "waits"
+    """In another group's collective."""
+    FINISHED = "finished"
+    CALLS = "calls"
+
+
 @dataclass
 class Lot:
     """Ranks that did the same thing."""
 
-    doing: str
-    """`issues`, `waits` (elsewhere), `finished` or `calls`."""
+    doing: Doing
     events: dict[int, Event] = field(default_factory=dict)
 
     @property
@@ -30,11 +38,11 @@ class Lot:
     @property
     def collective(self) -> Collective | None:
         detail = self.first.detail
-        return detail if isinstance(detail, Collective) and self.doing != "finished" else None
+        return detail if isinstance(detail, Collective) and self.doing != Doing.FINISHED else None
 
 
 def weights_of(scene: Scene, lot: Lot) -> list[int]:
-    if lot.doing == "calls":
+    if lot.doing == Doing.CALLS:
         return [number for number, weight in enumerate(scene.catalog.parameters) if lot.first.subject in weight.owners]
     return list(lot.collective.parameters) if lot.collective else []
 
@@ -57,7 +65,7 @@ def describe(scene: Scene, event: Event) -> str:
 
 
 def tell(scene: Scene, lot: Lot) -> str:
-    if lot.doing == "finished":
+    if lot.doing == Doing.FINISHED:
         return "finished without it"
     if lot.collective is None:
         return f"calls `{scene.module_name(lot.first.subject)}`"
@@ -66,7 +74,7 @@ def tell(scene: Scene, lot: Lot) -> str:
         text += f" in `{scene.module_name(lot.collective.module)}`"
     if lot.collective.handling:
         text += f", while handling a `{lot.collective.handling}`"
-    return f"waits in another group's {text}" if lot.doing == "waits" else f"{text}, step {lot.first.step}"
+    return f"waits in another group's {text}" if lot.doing == Doing.WAITS else f"{text}, step {lot.first.step}"
 
 
 def first_different_call(run: Run, one: int, one_end: int, other: int, other_end: int) -> list[Event]:
@@ -130,7 +138,7 @@ def _router(scene: Scene, calls: list[Event]) -> str:
 
 
 def advise(scene: Scene, lots: list[Lot]) -> tuple[Advice, ...]:
-    active = [lot for lot in lots if lot.doing != "finished"]
+    active = [lot for lot in lots if lot.doing != Doing.FINISHED]
     collectives = [lot.collective for lot in active if lot.collective is not None]
 
     def some(*functions: str) -> bool:

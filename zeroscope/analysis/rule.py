@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from zeroscope.analysis.scene import Scene
-from zeroscope.trace.events import Event, Use
-from zeroscope.trace.verdict import Advice, Finding, Moment, Severity
+from zeroscope.trace.events import Event
+from zeroscope.trace.verdict import Finding, Moment, Severity
 
 
 @dataclass(frozen=True)
@@ -84,23 +84,6 @@ def is_allowed(event: Event) -> bool:
     return bool(getattr(event.detail, "allowed", False))
 
 
-_LOADER_WHY = "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
-_LOADER_ADVICE = Advice(
-    "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
-    "`deepspeed.initialize` then partitions the finished model."
-)
-
-
-def _in_loader(scene: Scene, stack: int, use: Use) -> bool:
-    """The model does not exist yet at the user's line, so no gather can go around that line."""
-    frames = scene.frames(stack)
-    below = frames[max((index for index, frame in enumerate(frames) if frame.user), default=0) :]
-    loading = any(frame.function.endswith(("from_pretrained", "from_config")) for frame in below)
-    if dict(scene.about.versions).get("transformers", "").startswith("4."):
-        return loading  # its gathers are elsewhere, and its initialisers miss them
-    return loading and any("integrations/deepspeed" in one.file for one in (*below, *scene.frames(use.gathered_stack)))
-
-
 class Rule:
     """Takes a rank's `USE` and `FACT` events in order, then one rank's after another's."""
 
@@ -147,6 +130,4 @@ class Rule:
             "parameter_ids": tuple(evidence.weights),
             "repaired": scene.was_repaired(first.detail),
         }
-        if isinstance(first.detail, Use) and _in_loader(scene, first.stack, first.detail):
-            more.update(why=_LOADER_WHY, advice=(_LOADER_ADVICE,))
         return Claim(Finding(self.lesson.name, severity, title, **{**fields, **more}), evidence, is_allowed(first))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from functools import cached_property
 from typing import Any
 
+from zeroscope.analysis.standing import Standing, standings
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
 from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
 from zeroscope.trace.run import About, Catalog, Run
@@ -21,12 +23,17 @@ class Scene:
         """The exception that ended each rank."""
         self._stacks: dict[int, tuple[Frame, ...]] = {}
         self._sites: dict[int, Frame | None] = {}
+        self._configs: dict[str, Any] = {}
 
     def see(self, event: Event) -> None:
         if isinstance(event.detail, Engine):
             self.engines.append((event, event.detail))
         elif isinstance(event.detail, Raised):
             self.raised[event.rank] = (event, event.detail)
+
+    @cached_property
+    def standings(self) -> dict[int, Standing]:
+        return standings(self.run) if self.run is not None else {}
 
     def frames(self, stack: int) -> tuple[Frame, ...]:
         if stack not in self._stacks:
@@ -80,7 +87,10 @@ class Scene:
 
     def config(self, model: int) -> dict[str, Any]:
         found = self.engine_of(model)
-        config = json.loads(found[1].config) if found else {}
+        text = found[1].config if found else "{}"
+        if text not in self._configs:
+            self._configs[text] = json.loads(text)
+        config = self._configs[text]
         return config if isinstance(config, dict) else {}
 
     def setting(self, model: int, name: str) -> int | None:

@@ -14,7 +14,7 @@ from zeroscope.analysis import parting, story
 from zeroscope.analysis.consequences import headline
 from zeroscope.analysis.narration import tell
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.standing import Standing, standings
+from zeroscope.analysis.standing import Standing
 from zeroscope.analysis.words import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Kind, State, Unrepaired
@@ -48,7 +48,7 @@ class Crash(Rule):
         run = self.scene.run
         if run is None:
             return
-        where = standings(run)
+        where = self.scene.standings
         failed = [rank for rank, standing in where.items() if standing.failed and not self._interrupted(run, rank)]
         if run.about.ending is Ending.UNKNOWN and failed and all(self._lost_a_peer(run, rank) for rank in failed):
             failed += [rank for rank, standing in where.items() if not standing.gone and standing.stall is None]

@@ -10,8 +10,9 @@ import numpy as np
 from zeroscope.analysis import parting
 from zeroscope.analysis.deadlock import stuck_ranks
 from zeroscope.analysis.matching import POINT_TO_POINT, Matching, meaning, outline
+from zeroscope.analysis.parting import Doing
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.standing import Standing, standings
+from zeroscope.analysis.standing import Standing
 from zeroscope.analysis.words import ranks_text
 from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
@@ -25,7 +26,7 @@ def _precedence(run: Run, lots: list[parting.Lot]) -> tuple[bool, float, int]:
     """A repair that failed comes first, then the earliest split. Waits for each other have no earliest."""
     collective = lots[0].collective
     repair = collective is not None and run.catalog.groups[collective.group].name == REPAIR_GROUP
-    mutual = any(lot.doing == "waits" for lot in lots)
+    mutual = any(lot.doing == Doing.WAITS for lot in lots)
     time = math.inf if mutual else max(event.time for lot in lots for event in lot.events.values())
     return not repair, time, lots[0].first.rank
 
@@ -55,7 +56,7 @@ class RankDivergence(Rule):
         run = self.scene.run
         if run is None or len(run.ranks) < 2:
             return
-        matching, where = Matching(run), standings(run)
+        matching, where = Matching(run), self.scene.standings
         stuck = stuck_ranks(run, matching, where)
         if run.about.ending is not Ending.DEADLOCK:  # streams of a job that still runs end at different moments
             stuck = {rank for rank in stuck if where[rank].stall is not None}
@@ -92,11 +93,11 @@ class RankDivergence(Rule):
             if issued is not None and (position := issued.position(number)) is not None:
                 event = run.event(rank, position)
                 assert isinstance(event.detail, Collective)
-                lots.setdefault(meaning(event.detail), parting.Lot("issues")).events[rank] = event
+                lots.setdefault(meaning(event.detail), parting.Lot(Doing.ISSUES)).events[rank] = event
             elif rank in absent and (last := where[rank].last) is not None:
-                doing = "waits" if rank in stuck else "finished"
+                doing = Doing.WAITS if rank in stuck else Doing.FINISHED
                 lots.setdefault((doing, last.stack if rank in stuck else 0), parting.Lot(doing)).events[rank] = last
-        ordered = sorted(lots.values(), key=lambda lot: (lot.doing != "issues", len(lot.events), min(lot.events)))
+        ordered = sorted(lots.values(), key=lambda lot: (lot.doing != Doing.ISSUES, len(lot.events), min(lot.events)))
         first = ordered[0].collective if len(ordered) > 1 else None
         # A receive that was posted in case and never needed is no fault.
         idle = first and first.operation in POINT_TO_POINT and all(where[rank].finished for rank in members)
@@ -105,7 +106,7 @@ class RankDivergence(Rule):
     def _rewind(self, run: Run, matching: Matching, lots: list[parting.Lot]) -> list[parting.Lot] | None:
         """An extra collective can pair with a look-alike, and the ranks then run on, one apart. Find the extra one."""
         collective, number = lots[0].collective, lots[0].first.subject
-        if collective is None or len(lots) != 2 or lots[1].doing == "waits":
+        if collective is None or len(lots) != 2 or lots[1].doing == Doing.WAITS:
             return None
         issued = matching.groups[collective.group]
 
@@ -123,7 +124,7 @@ class RankDivergence(Rule):
                 start -= 1
             if start < number:
                 found = [{rank: event for rank in lot.events if (event := at(rank, start))} for lot in (ahead, behind)]
-                return [parting.Lot("issues", events) for events in found]
+                return [parting.Lot(Doing.ISSUES, events) for events in found]
         return None
 
     def _by_peer(self, rank: int) -> bool:
@@ -140,7 +141,7 @@ class RankDivergence(Rule):
             other = min(set(where) - {rank})
             if self.scene.innermost(event.stack).function in checker:
                 calls = parting.first_different_call(run, other, len(run.rank(other).rows), rank, event.position)
-                return [parting.Lot("calls", {call.rank: call}) for call in calls] if len(calls) == 2 else None
+                return [parting.Lot(Doing.CALLS, {call.rank: call}) for call in calls] if len(calls) == 2 else None
         return None
 
     def _claim(self, run: Run, matching: Matching, lots: list[parting.Lot], deadlock: bool) -> Claim:
@@ -153,12 +154,12 @@ class RankDivergence(Rule):
             Side(
                 tuple(lot.events),
                 parting.tell(scene, lot),
-                () if lot.doing == "finished" else scene.frames(lot.first.stack),
+                () if lot.doing == Doing.FINISHED else scene.frames(lot.first.stack),
                 Moment(lot.first.rank, lot.first.position),
             )
             for lot in lots
         )
-        issued = [lot.collective for lot in lots if lot.doing == "issues" and lot.collective is not None]
+        issued = [lot.collective for lot in lots if lot.doing == Doing.ISSUES and lot.collective is not None]
         who, rest = ranks_text(lead.events), ranks_text(lots[1].events) if len(lots) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
             title = f"`--keep-going` stopped: only {who} stood at this use"
