@@ -31,8 +31,6 @@ def tensors_in(value: Any, depth: int = 2) -> list[Any]:
 
 
 def shapes_of(value: Any) -> tuple[Shape, ...]:
-    if type(value) is torch.Tensor and not value.is_nested:
-        return (value.shape,)
     with _unwatched():
         return tuple([_shape_of(tensor) for tensor in tensors_in(value)[:_MOST_SHAPES] if not tensor.is_nested])
 
@@ -62,7 +60,7 @@ class Calls:
         return self._failure[1] if self._failure[0] == id(exception) else NO_MODULE
 
     def _number(self, value: Any) -> int:
-        shapes = shapes_of(value)
+        shapes = (value.shape,) if type(value) is torch.Tensor and not value.is_nested else shapes_of(value)
         try:
             return self._numbers[shapes]
         except KeyError:

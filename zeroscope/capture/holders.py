@@ -12,7 +12,7 @@ from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.identity import IdentityTable
-from zeroscope.capture.models import children, own_parameters, slots
+from zeroscope.capture.models import children, own_parameters, slots, walk
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.stacks import Mark
@@ -205,6 +205,8 @@ class Holder:
         models = holders.probe.models
         self._slots = {name: models.weights.get(tensor) for name, *_, tensor in slots(model)}
         self.weights = [weight for weight in dict.fromkeys(self._slots.values()) if weight is not None]
+        self._modules: list[weakref.ref[Any]] = []
+        self._seen: list[Any] | None = None
         models.node(model).holder = self
 
     def begin_forward(self, stack: StackId) -> None:
@@ -218,7 +220,27 @@ class Holder:
     def end_forward(self) -> None:
         self.forward = -2
 
+    def _contents(self) -> list[Any]:
+        """What the modules hold now. Code that writes into their tables by itself calls no registration hook."""
+        models = self._holders.probe.models
+        scopes = [vars(module) for reference in self._modules if (module := reference()) is not None]
+        return [
+            known.by_id.get(id(value))
+            for name, known in (("_parameters", models.weights), ("_modules", models.nodes))
+            for scope in scopes
+            for value in scope.get(name, {}).values()
+            if value is not None
+        ]
+
     def check(self) -> None:
+        if self._checked != self._holders.edits or self._contents() != self._seen:
+            self._compare_slots()
+            model = self.model()
+            modules = [] if model is None else [model, *(module for _, module, _ in walk(model))]
+            self._modules = list(map(weakref.ref, modules))
+            self._seen = None if None in (contents := self._contents()) else contents
+
+    def _compare_slots(self) -> None:
         holders, probe, model = self._holders, self._holders.probe, self.model()
         self._checked = holders.edits
         now = [(*slot, probe.models.weights.get(slot[-1])) for slot in slots(model)] if model is not None else []

@@ -17,19 +17,20 @@ from zeroscope.trace.stream import Definition, StreamWriter, enter, pack_row
 class Local(threading.local):
     """What one thread is in the middle of."""
 
-    looking = False
-    """The debugger itself is at work, so nothing is recorded."""
-    module: ModuleId = NO_MODULE
-    anchor: FrameType | None = None
-    """A live frame whose stack is `anchor_stack`: walks stop there."""
-    anchor_stack: StackId = NO_STACK
-    cause = Cause.NONE
-    cause_module: ModuleId = NO_MODULE
-    purpose = ""
-
     def __init__(self) -> None:
+        self.looking = False
+        """The debugger itself is at work, so nothing is recorded."""
+        self.module: ModuleId = NO_MODULE
+        self.anchor: FrameType | None = None
+        """A live frame whose stack is `anchor_stack`: walks stop there."""
+        self.anchor_stack: StackId = NO_STACK
+        self.cause = Cause.NONE
+        self.cause_module: ModuleId = NO_MODULE
+        self.purpose = ""
         self.carrying: list[Any] = []
         """The weights that the next collectives are for."""
+        self.backstage: list[Any] | None = None
+        """While one of DeepSpeed's own functions runs: the weights that it has been given in plain classes."""
 
 
 class Journal:
@@ -74,7 +75,11 @@ class Journal:
     def write(self, kind: Kind, subject: int, detail: int, stack: StackId) -> None:
         """`emit`, for a detail whose number the caller has kept."""
         now = monotonic_ns()
-        self.writer.write(pack_row(now, subject, detail, stack, kind))
+        row = pack_row(now, subject, detail, stack, kind)
+        try:
+            self.writer.window.write(row)  # a call less, for every event
+        except ValueError:
+            self.writer.write(row)
         self.count += 1
         if kind in self._listeners:
             time = (now - self._began) // 1000

@@ -67,7 +67,7 @@ class Probe:
         key = (state, cause, self.local.cause_module)
         number = self._changes.get(key)
         if number is None:
-            number = self._changes[key] = self.journal.number(Change(state, cause, self.local.cause_module))
+            number = self._changes[key] = self.journal.number(Change(*key))
         self.journal.write(_STATE, weight.id, number, stack)
 
     def blind(self, what: str) -> None:

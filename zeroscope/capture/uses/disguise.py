@@ -15,7 +15,7 @@ from zeroscope.capture.uses.callers import Origin, origins
 set_class = vars(object)["__class__"].__set__
 unreported = torch._C.DisableTorchFunctionSubclass
 _CHEAP = ("dtype", "device", "requires_grad", "grad")
-"""DeepSpeed reads these all the time, and a property is quicker than `__torch_function__`."""
+"""A runtime reads these all the time, and a property is quicker than `__torch_function__`."""
 
 
 class Disguise(type(torch.nn.Parameter)):  # type: ignore[misc]
@@ -88,21 +88,23 @@ def has_own_dispatch(kind: Any) -> bool:
 class Wardrobe:
     """Makes one reporting class for each class of tensor, with the given members."""
 
-    def __init__(self, members: dict[str, Any]) -> None:
+    def __init__(self, members: dict[str, Any], shortcuts: bool = True) -> None:
+        """`shortcuts` suit a runtime that reads attributes while `__torch_function__` is on."""
         self._members = members
+        self._shortcuts = shortcuts
         self._classes: dict[type, type] = {}
 
     def dress(self, tensor: Any) -> None:
         base = type(tensor)
         if type(base) is not Disguise:
-            set_class(tensor, self._classes.get(base) or self._tailor(base))
+            set_class(tensor, self._classes.get(base) or self.tailor(base))
 
-    def _tailor(self, base: type) -> type:
+    def tailor(self, base: type) -> type:
         def change_class(tensor: Any, kind: type) -> None:
             set_class(tensor, kind)
             self.dress(tensor)
 
-        stock = base in (torch.Tensor, torch.nn.Parameter)
+        stock = self._shortcuts and base in (torch.Tensor, torch.nn.Parameter)
         members: dict[str, Any] = {
             **({**{name: _cheap(name) for name in _CHEAP}, **_cheap_for_runtime()} if stock else {}),
             **self._members,

@@ -19,6 +19,9 @@ class Role(Enum):
     """A write that does not depend on the old values."""
 
 
+_READ = Role.READ
+
+
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
@@ -92,6 +95,13 @@ def classify(function: Any) -> Operator:
     else:
         first = Role.READ
     return Operator(name, first, _OTHERS.get(name, Role.READ))
+
+
+def only_reads(operator: Operator, kwargs: dict[str, Any]) -> bool:
+    """True if `operands` would call every operand a read. It is the quicker of the two, and may err towards False."""
+    if operator.first is not _READ or operator.others is not _READ or operator.name == "pad":
+        return False
+    return not kwargs or (kwargs.get("max_norm") is None and not kwargs.get("inplace") and "out" not in kwargs)
 
 
 def operands(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Role]]:

@@ -25,7 +25,7 @@ from zeroscope.capture.uses.disguise import (
     unreported,
 )
 from zeroscope.capture.uses.elders import Elders
-from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, operands
+from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, only_reads, operands
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.witness import Touch, Witness, shape_of
 from zeroscope.trace.catalog import System
@@ -87,6 +87,7 @@ class Watch:
     def _dispatcher(self) -> Function:
         known: dict[Any, Operator] = {}
         local, is_compiling = self._probe.local, torch.compiler.is_compiling
+        guarded_weights = self.witness.guarded_weights
         inert, runtime, checkpoint = Role.INERT, Origin.RUNTIME, Cause.CHECKPOINT
 
         def dispatch(cls: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -105,6 +106,8 @@ class Watch:
             frame, origin = caller_of(frame)
             if origin is runtime or local.cause is checkpoint:
                 return _run(function, types, args, kwargs)
+            if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
+                return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
             return self._observe(function, operator, types, args, kwargs, frame, origin)
 
         return dispatch
@@ -140,6 +143,11 @@ class Watch:
                 return result
         if source is not None:
             return self._view(function, operator, types, args, kwargs, source, frame, origin)
+        return self._run_guarded(function, operator, types, args, kwargs, frame, saved)
+
+    def _run_guarded(
+        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, frame: Any, saved: list[Touch]
+    ) -> Any:
         if not (saved and torch.is_grad_enabled()):
             return _run(function, types, args, kwargs)
         first = _sequence_number()

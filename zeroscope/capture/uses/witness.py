@@ -12,10 +12,12 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.stacks import Mark
 from zeroscope.capture.uses.aliases import Alias, storage_of
-from zeroscope.capture.uses.disguise import unreported
+from zeroscope.capture.uses.disguise import Disguise, unreported
 from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import NO_STACK, Shape, StackId, System
 from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
+
+_GATHERED, _DIRECT, _UNGUARDED, _ZERO3 = State.GATHERED, Route.DIRECT, Guard.NONE, System.ZERO3
 
 
 class Touch(NamedTuple):
@@ -57,6 +59,21 @@ class Witness:
             return Touch(tensor, weight, alias, route, weight.state, Guard.NONE)
         guard = Guard.NONE if alias.copy else weight.layout.guard(weight)
         return Touch(tensor, weight, alias, route, State.GATHERED, guard)
+
+    def guarded_weights(self, values: tuple[Any, ...]) -> list[Touch] | None:
+        """The usual case: each watched operand is a guarded ZeRO-3 weight, and reading it tells nothing new."""
+        touches, weights, aliases = [], self._probe.models.weights.by_id, self.aliases.by_id
+        for value in values:
+            if type(type(value)) is Disguise:
+                weight = weights.get(id(value))
+                if weight is None or weight.state is not _GATHERED or weight.unread or id(value) in aliases:
+                    return None
+                if weight.layout.system is not _ZERO3 or (guard := weight.layout.guard(weight)) is _UNGUARDED:
+                    return None
+                touches.append(Touch(value, weight, None, _DIRECT, _GATHERED, guard))
+            elif isinstance(value, (list, tuple)) and Disguise in map(type, map(type, value)):
+                return None
+        return touches
 
     def matters(self, touch: Touch, access: Access) -> bool:
         """Whether to record it. A guarded read is not recorded, but may show that a write was used."""

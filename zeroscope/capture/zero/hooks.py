@@ -19,6 +19,7 @@ from zeroscope.trace.events import Call, Cause, Kind, State
 class Hooks:
     def __init__(self, probe: Probe, parameters: Parameters) -> None:
         self._probe = probe
+        self._backstage = parameters.backstage
         self._module: Any = None
         parameters.is_wanted = self._is_wanted
         offload, wrap = parameter_offload.DeepSpeedZeRoOffload, probe.patches.wrap
@@ -33,21 +34,26 @@ class Hooks:
     def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
         probe, local, nodes = self._probe, self._probe.local, self._probe.models.nodes.by_id
         write, backward = probe.journal.write, probe.journal.number(Call(backward=True))
+        enters, leaves, backstage = kind is Kind.ENTER, kind is Kind.EXIT, self._backstage
 
         def hook(offload: Any, module: Any) -> None:
-            node = nodes.get(id(module))
-            outer, outer_module = local.cause, local.cause_module
-            local.cause = cause
-            number = local.cause_module = NO_MODULE if node is None else node.id
+            node, own = nodes.get(id(module)), local.__dict__  # quicker than the attributes of a thread-local
+            number = NO_MODULE if node is None else node.id
+            outer = own["cause"], own["cause_module"], own["backstage"]
+            own["cause"], own["cause_module"], own["backstage"] = cause, number, (plain := [])
             self._module = module
-            if kind is Kind.ENTER and number != NO_MODULE:
+            if enters and number != NO_MODULE:
                 write(kind, number, backward, probe.backward_stack)
             try:
-                original(offload, module)
+                with backstage.silence():
+                    original(offload, module)
             finally:
-                local.cause, local.cause_module, self._module = outer, outer_module, None
-                local.carrying.clear()
-            if kind is Kind.EXIT and number != NO_MODULE:
+                own["cause"], own["cause_module"], own["backstage"] = outer
+                self._module = None
+                own["carrying"].clear()
+                if plain:
+                    backstage.restore(plain)
+            if leaves and number != NO_MODULE:
                 write(kind, number, backward, probe.backward_stack)
 
         return hook

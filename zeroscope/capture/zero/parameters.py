@@ -15,9 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from zeroscope.capture.patches import Function, UnsupportedVersion, missing
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.uses.callers import Origin, for_runtime, origins
-from zeroscope.capture.uses.disguise import Wardrobe, unmask, unreported
+from zeroscope.capture.uses.disguise import Wardrobe, set_class, unmask, unreported
 from zeroscope.capture.uses.watch import Watch
 from zeroscope.capture.weight import Layout, Weight
+from zeroscope.capture.zero.backstage import Backstage
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
 from zeroscope.trace.events import (
     FOREIGN_STEP,
@@ -34,6 +35,7 @@ from zeroscope.trace.events import (
 _STATES = {"AVAILABLE": State.GATHERED, "NOT_AVAILABLE": State.PARTITIONED, "INFLIGHT": State.IN_FLIGHT}
 _NEEDED = ("ds_status", "ds_shape", "ds_numel", "ds_tensor", "ds_active_sub_modules", "ds_persist", "ds_process_group")
 _ORDER = attrgetter("order")
+_HOOK = Guard.HOOK
 _HOOKS = (Cause.FORWARD, Cause.BACKWARD)
 
 
@@ -67,8 +69,8 @@ class Zero3(Layout):
     def guard(self, weight: Weight) -> Guard:
         if weight.contexts:
             return Guard.CONTEXT
-        if vars(weight.tensor)["ds_active_sub_modules"]:
-            return Guard.HOOK
+        if weight.tensor.__dict__["ds_active_sub_modules"]:
+            return _HOOK
         # Inside the engine's forward, `module.weight` would have gathered it had it not been here.
         if weight.engine is not None and weight.fetched_in == weight.engine.forward:
             return Guard.HOOK
@@ -101,12 +103,14 @@ class Parameters:
         """Where the changes of state that are under way come from, if a patch has looked."""
         self.is_wanted: Callable[[Weight], bool] = lambda _: True
         """Whether the running hook gathers a weight for its own module, and not ahead of time."""
+        set_status = self._status_setter()
+        self.backstage = Backstage(probe, watch.members, set_status)
         members = {
-            "ds_status": self._status(),
+            "ds_status": self._asked("ds_status", set_status),
             "ds_shape": self._asked("ds_shape"),
             "ds_numel": self._asked("ds_numel"),
         }
-        self._wardrobe = Wardrobe({**watch.members, **members})
+        self._wardrobe = Wardrobe({**watch.members, **members}, shortcuts=False)
         wrap = probe.patches.wrap
         wrap(zero.Init, "_convert_to_deepspeed_param", self._converting)
         wrap(zero.Init, "_post_init_method", self._partitioning_module)
@@ -120,10 +124,13 @@ class Parameters:
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
         """An attribute that tells when somebody other than DeepSpeed reads it."""
-        runtime, get_frame = Origin.RUNTIME, sys._getframe
+        runtime, get_frame, local, plain = Origin.RUNTIME, sys._getframe, self._probe.local, self.backstage.plain
 
         def get(tensor: Any) -> Any:
-            if origins[get_frame(1).f_code.co_filename] is not runtime:
+            if (backstage := local.backstage) is not None:
+                set_class(tensor, plain[type(tensor)])
+                backstage.append(tensor)
+            elif origins[get_frame(1).f_code.co_filename] is not runtime:
                 self._ask(tensor, name, get_frame(1))
             return tensor.__dict__[name]
 
@@ -134,10 +141,10 @@ class Parameters:
         if touch is not None and self._witness.matters(touch, Access.ASK) and not for_runtime(frame):
             self._witness.record(touch, Access.ASK, name, frame)
 
-    def _status(self) -> property:
+    def _status_setter(self) -> Callable[[Any, Any], None]:
         probe, local, weights = self._probe, self._probe.local, self._probe.models.weights.by_id
         states = {id(zero.ZeroParamStatus[name]): state for name, state in _STATES.items()}
-        partitioned, in_flight = State.PARTITIONED, State.IN_FLIGHT
+        partitioned, in_flight, none, manual = State.PARTITIONED, State.IN_FLIGHT, Cause.NONE, Cause.MANUAL
 
         def put(tensor: Any, status: Any) -> None:
             tensor.__dict__["ds_status"] = status
@@ -155,12 +162,12 @@ class Parameters:
             else:
                 if cause in _HOOKS and not self.is_wanted(weight):
                     cause = Cause.PREFETCH
-                weight.held = cause is Cause.NONE or cause is Cause.MANUAL
+                weight.held = cause is none or cause is manual
                 if state is in_flight and weight not in local.carrying:
                     insort(local.carrying, weight, key=_ORDER)  # older releases sort only after this
-            probe.change(weight, state, Cause.MANUAL if cause is Cause.NONE else cause, stack)
+            probe.change(weight, state, manual if cause is none else cause, stack)
 
-        return self._asked("ds_status", put)
+        return put
 
     def _settle(self, weight: Weight, cause: Cause, stack: StackId) -> None:
         """Tell what a release does with what was written since the gather."""
@@ -195,6 +202,7 @@ class Parameters:
                 probe.models.define_weight(weight)
             self._watch.elders.note(weight, tensor)
             self._wardrobe.dress(tensor)
+            self.backstage.admit(tensor)
             probe.local.carrying[:] = [weight]
 
         return convert
