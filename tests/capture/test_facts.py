@@ -1,9 +1,12 @@
 """What capture records of a correct ZeRO-3 run."""
 
 import json
+import os
+from importlib.metadata import version
 
 import pytest
 
+import zeroscope
 from tests.analysis.misuses import OFFLOAD
 from tests.analysis.stage import assert_clean, program
 from zeroscope.trace.events import Call, Cause, Change, Collective, Engine, Kind, Memory, Phase, PhaseChange, State
@@ -139,7 +142,6 @@ def test_a_forked_data_loader_writes_nothing_to_the_stream(run_program):
 def test_a_missing_private_name_is_an_error_that_names_the_version(tmp_path):
     import types
 
-    import zeroscope
     from zeroscope.capture.patches import Patches, UnsupportedVersion
 
     with pytest.raises(
@@ -148,19 +150,9 @@ def test_a_missing_private_name_is_an_error_that_names_the_version(tmp_path):
         Patches().wrap(types.ModuleType("zeroscope.old"), "hook", lambda original: original)
 
 
-def test_a_collective_that_returns_before_it_ends_still_proves_a_deadlock(run_program):
-    """As NCCL's do: nobody waits in the collective, and the rank blocks at a later line."""
-    code = """
-        import time
-        from zeroscope.capture import collectives
-        collectives.runs_on_device = lambda tensor: True
-        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
-        work = dist.all_reduce(x, group=groups[rank], async_op=True)  # unmatched
-        while not work.is_completed():
-            time.sleep(100)
-    """
-    ran = run_program(program((3, code)), timeout=60)
-    assert ran.trace.run.about.ending == "deadlock"
-    assert [(finding.kind, finding.site.line) for finding in ran.trace.findings] == [
-        ("rank-divergence", ran.line("# unmatched"))
-    ]
+def test_a_deepspeed_that_lacks_a_private_name_fails_the_run_and_is_named(run_program, monkeypatch, tmp_path):
+    removal = "import deepspeed\ndel deepspeed.DeepSpeedEngine._take_model_step\n"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif sys.argv[1:2] == ['rank']:\n    exec({removal!r})\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(zeroscope.LaunchError, match=rf"deepspeed {version('deepspeed')}: .*\._take_model_step"):
+        run_program("import deepspeed", ranks=1, cold=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from zeroscope.capture.collectives import Collectives
 from zeroscope.capture.ddp import Ddp
 from zeroscope.capture.holders import Holders
 from zeroscope.capture.opaque import keep_out_of_compiler, watch_for_opaque_systems
-from zeroscope.capture.patches import Function
+from zeroscope.capture.patches import Function, UnsupportedVersion
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.watch import Watch
@@ -42,8 +43,16 @@ class Adapters:
             ("torch.distributed.fsdp", self._join_fsdp2),
             ("deepspeed", self._join_deepspeed),
         ):
-            probe.patches.when_imported(module, join)
+            probe.patches.when_imported(module, partial(self._join, join))
         probe.patches.when_imported("torch._dynamo.eval_frame", self._join_compiler)
+
+    def _join(self, join: Callable[[ModuleType], None], library: ModuleType) -> None:
+        try:
+            join(library)
+        except UnsupportedVersion as refusal:
+            # It is raised by the program's own import, which may stand in a `try`.
+            self._probe.blind(f"{library.__name__}, as {refusal}".removesuffix("."))
+            raise
 
     def _join_functional(self, _: ModuleType) -> None:
         from zeroscope.capture.functional import Functional

@@ -10,17 +10,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from zeroscope.capture.calls import shapes_of, tensors_in
+from zeroscope.capture.devices import DeviceWaits, is_capturing
+from zeroscope.capture.devices import Ticket as Ticket
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
 from zeroscope.capture.weight import Weight
-from zeroscope.trace.catalog import NO_MODULE, GroupId, StackId
+from zeroscope.trace.catalog import NO_MODULE, GroupId
 from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind
 
 # The method, the operation, and which argument is this rank's input.
@@ -43,20 +45,15 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MOST_UNAWAITED = 4096
 
 
-class Ticket(NamedTuple):
-    number: int
-    detail: int
-    stack: StackId
-
-
 class Collectives:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._groups: IdentityTable[GroupId] = IdentityTable()
         self._counts: dict[GroupId, int] = {}
         self._tickets: dict[int, Ticket] = {}
-        self._on_device: dict[GroupId, tuple[Any, Ticket]] = {}
-        self._announced: Ticket | None = None
+        self._devices = DeviceWaits(probe.journal)
+        self._on_device: dict[int, GroupId] = {}
+        """The details of the collectives that run on a GPU, with their groups."""
         self.unmatched: set[GroupId] = set()
         """Groups whose ranks rightly issue different calls."""
         self.failed = 0
@@ -106,6 +103,8 @@ class Collectives:
         with probe.journal.lock:
             number = self._counts[group] = self._counts.get(group, -1) + 1
         ticket = Ticket(number, probe.journal.number(detail), probe.stacks.take(sys._getframe(2)))
+        if tensors and runs_on_device(tensors[0]):
+            self._on_device[ticket.detail] = group
         probe.journal.write(Kind.COLLECTIVE, *ticket)
         return ticket
 
@@ -125,12 +124,30 @@ class Collectives:
             self._probe.journal.write(Kind.WAIT, *ticket)
         try:
             yield
+            self.waited(ticket)
         except Exception as error:
             self.failed = id(error)
             raise
         finally:
             if ticket is not None:
                 self._probe.journal.write(Kind.DONE, *ticket)
+
+    def waited(self, ticket: Ticket | None) -> None:
+        """The host's wait is over. On a GPU, the stream's has only begun."""
+        if ticket is not None and ticket.detail in self._on_device:
+            self._devices.follow(self._on_device[ticket.detail], ticket)
+
+    @contextmanager
+    def calling(self, ticket: Ticket | None) -> Iterator[None]:
+        """Around the call that issues a collective, which seldom blocks."""
+        if _is_users_thread():
+            yield
+            return
+        self._devices.issuing = ticket
+        try:
+            yield
+        finally:
+            self._devices.issuing = None
 
     def expect_wait(self, handle: object, ticket: Ticket) -> None:
         if len(self._tickets) >= _MOST_UNAWAITED:
@@ -157,11 +174,12 @@ class Collectives:
                 tensors = tensors_in(args[argument]) if len(args) > argument else []
                 uneven = operation == "all_gather" and isinstance(args[0], list) and len(set(shapes_of(args[0]))) > 1
                 ticket = self.issue(group, operation, tensors, root, even=not uneven)
-                work = original(process_group, *args, **kwargs)
-                if ticket is not None and work is not None:
+                with self.calling(ticket):
+                    work = original(process_group, *args, **kwargs)
+                if work is None:  # a synchronous collective of NCCL's, which is on the current stream
+                    self.waited(ticket)
+                elif ticket is not None:
                     self.expect_wait(work, ticket)
-                    if tensors and runs_on_device(tensors[0]):
-                        self._on_device[group] = (work, ticket)
                 return work
 
             return collective
@@ -196,13 +214,15 @@ class Collectives:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             ticket = tickets.pop(id(work), None)
             # A wait with a time limit ends by itself, and one on a thread of the user's blocks no rank.
-            if ticket is not None and (args or kwargs or work.is_completed() or _is_users_thread()):
+            if ticket is not None and (args or kwargs or _is_users_thread() or is_capturing() or work.is_completed()):
                 ticket = None
             if ticket is not None:
                 stack = take(sys._getframe(1))
                 write(Kind.WAIT, ticket.number, ticket.detail, stack)
             try:
-                return original(work, *args, **kwargs)
+                result = original(work, *args, **kwargs)
+                self.waited(ticket)
+                return result
             except Exception as error:
                 self.failed = id(error)
                 raise
@@ -213,14 +233,7 @@ class Collectives:
         return wait
 
     def tell_device_waits(self, stalled: bool) -> None:
-        """NCCL's `wait` returns at once and the host blocks at a later line, so the watchdog asks the work."""
-        pending = [ticket for work, ticket in list(self._on_device.values()) if stalled and not work.is_completed()]
-        if self._announced is not None and self._announced not in pending:
-            self._probe.journal.write(Kind.DONE, *self._announced)
-            self._announced = None
-        if pending and self._announced is None:
-            self._announced = pending[0]
-            self._probe.journal.write(Kind.WAIT, *pending[0])
+        self._devices.tell(stalled)
 
 
 def runs_on_device(tensor: Any) -> bool:

@@ -167,5 +167,6 @@ class Ddp:
             if ticket is not None:
                 probe.journal.write(Kind.WAIT, *ticket)
                 probe.after_backward.append(lambda: probe.journal.write(Kind.DONE, *ticket))
+                probe.after_backward.append(lambda: self._collectives.waited(ticket))
 
         torch.autograd.Variable._execution_engine.queue_callback(wait)

@@ -43,7 +43,8 @@ class Functional:
                 )
                 ticket = self._running = self._collectives.issue(group, operation, [tensor])
                 try:
-                    result = original(*args, **kwargs)
+                    with self._collectives.calling(ticket):
+                        result = original(*args, **kwargs)
                 finally:
                     self._running = None
                 if ticket is not None and isinstance(result, functional.AsyncCollectiveTensor):

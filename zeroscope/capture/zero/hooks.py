@@ -34,16 +34,17 @@ class Hooks:
     def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
         probe, local, nodes = self._probe, self._probe.local, self._probe.models.nodes.by_id
         write, backward = probe.journal.write, probe.journal.number(Call(backward=True))
-        enters, leaves, backstage = kind is Kind.ENTER, kind is Kind.EXIT, self._backstage
+        enter, leave, backstage = Kind.ENTER, Kind.EXIT, self._backstage
 
         def hook(offload: Any, module: Any) -> None:
             node, own = nodes.get(id(module)), local.__dict__  # quicker than the attributes of a thread-local
             number = NO_MODULE if node is None else node.id
             outer = own["cause"], own["cause_module"], own["backstage"]
-            own["cause"], own["cause_module"], own["backstage"] = cause, number, (plain := [])
+            plain: list[Any] = []
+            own["cause"], own["cause_module"], own["backstage"] = cause, number, plain
             self._module = module
-            if enters and number != NO_MODULE:
-                write(kind, number, backward, probe.backward_stack)
+            if kind is enter and number != NO_MODULE:
+                write(enter, number, backward, probe.backward_stack)
             try:
                 with backstage.silence():
                     original(offload, module)
@@ -53,8 +54,8 @@ class Hooks:
                 own["carrying"].clear()
                 if plain:
                     backstage.restore(plain)
-            if leaves and number != NO_MODULE:
-                write(kind, number, backward, probe.backward_stack)
+            if kind is leave and number != NO_MODULE:
+                write(leave, number, backward, probe.backward_stack)
 
         return hook
 

@@ -1,0 +1,52 @@
+"""The ways in which NCCL blocks, played by gloo: its calls are made to return, or to block, as NCCL's do."""
+
+import pytest
+
+from tests.analysis.stage import assert_clean, program
+
+LIKE_NCCL = """
+    import time
+    from zeroscope.capture import collectives, devices
+
+    def beneath(patched, make):
+        cell = patched.__closure__[patched.__code__.co_freevars.index("original")]
+        cell.cell_contents = make(cell.cell_contents)
+
+    stream, wait = [], dist.Work.wait.__wrapped__
+    groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+    collectives.runs_on_device = lambda tensor: True
+    devices.mark_stream = lambda: stream[-1].is_completed if stream else lambda: True
+"""
+WAYS = {
+    "a synchronous call returns no work": """
+    beneath(dist.ProcessGroup.allreduce, lambda issue: lambda *args: stream.append(issue(*args)))
+    """,
+    "wait returns at once": """
+    beneath(dist.Work.wait, lambda _: stream.append)
+    """,
+    "the first call blocks to connect": """
+    beneath(dist.ProcessGroup.allreduce, lambda issue: lambda *args: wait(issue(*args)) and None)
+    """,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_deadlock_is_proven_and_placed_at_the_collective(run_program, way):
+    code = """
+    dist.all_reduce(x, group=groups[rank])  # unmatched
+    time.sleep(100)  # where the host would block, as in `loss.item()`
+    """
+    ran = run_program(program((3, LIKE_NCCL + WAYS[way] + code)), timeout=60)
+    assert ran.trace.run.about.ending == "deadlock"
+    assert [(one.kind, one.site.line) for one in ran.trace.findings] == [("rank-divergence", ran.line("# unmatched"))]
+
+
+def test_a_collective_that_nothing_waits_for_yet_does_not_make_a_slow_rank_deadlocked(run_program):
+    code = """
+    if rank == 0:
+        early = dist.all_reduce(x, group=groups[0], async_op=True)
+        time.sleep(4)
+    dist.barrier(group=groups[1])
+    early.wait() if rank == 0 else dist.all_reduce(x, group=groups[0])
+    """
+    assert_clean(run_program(program((3, LIKE_NCCL + code))))
