@@ -15,6 +15,7 @@ import threading
 import traceback
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 
 import psutil
 
@@ -113,7 +114,12 @@ def _host_store(listener: socket.socket, channel: Channel) -> None:
         from torch.distributed import TCPStore
 
         port = listener.getsockname()[1]
-        _store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        host = partial(TCPStore, LOOPBACK, port, is_master=True, wait_for_workers=False)
+        descriptor = listener.detach()
+        try:
+            _store = host(master_listen_fd=descriptor)
+        except NotImplementedError:  # in older releases, only the server without libuv takes an open socket
+            _store = host(master_listen_fd=descriptor, use_libuv=False)
         threading.Event().wait()
     except Exception as error:
         channel.send(_failure(error))

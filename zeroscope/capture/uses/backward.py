@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,27 @@ from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import ModuleId, System
 from zeroscope.trace.events import Access, Guard, State
 
+_CAN_LOOK = hasattr(torch._C._autograd.SavedTensor, "data")
+"""At a saved tensor without unpacking it, which under activation checkpointing would run the forward again."""
+
+
+def _may_unpack() -> bool:
+    """No hooks pack what is saved now, so unpacking it later runs no code."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
+def _saved_by(node: Any) -> Iterator[Any]:
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError):  # the node will raise it again
+                saved = getattr(node, name if _CAN_LOOK else name.removeprefix("_raw"))
+                for one in saved if isinstance(saved, tuple) else (saved,):
+                    yield getattr(one, "data", None)
+
 
 def _saves(node: Any, tensor: Any, first: int) -> bool:
     """Whether a node, or one before it that the same operator made, saved the tensor's present memory."""
@@ -26,12 +48,8 @@ def _saves(node: Any, tensor: Any, first: int) -> bool:
         if node is None or node in seen or not first <= node._sequence_nr() < 2**63:
             continue
         seen.add(node)
-        for name in dir(node):
-            saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
-            # `.data` does not unpack, which under activation checkpointing would run the forward again.
-            values = [getattr(one, "data", None) for one in (saved if isinstance(saved, tuple) else (saved,))]
-            if any(torch.is_tensor(value) and storage_of(value) == storage_of(tensor) for value in values):
-                return True
+        if any(torch.is_tensor(value) and storage_of(value) == storage_of(tensor) for value in _saved_by(node)):
+            return True
         pending += [earlier for earlier, _ in node.next_functions]
     return False
 
@@ -48,7 +66,7 @@ class Tripwires:
         if type(result) is tuple and result:
             result = result[0]
         node = getattr(result, "grad_fn", None)
-        if node is None:
+        if node is None or not (_CAN_LOOK or _may_unpack()):
             return
         mark, module, is_allowed = self._probe.stacks.mark(frame), self._probe.local.module, allowed.get()
 

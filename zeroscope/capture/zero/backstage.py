@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero import partition_parameters, stage3
 
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
@@ -19,6 +19,8 @@ from zeroscope.capture.uses.disguise import Wardrobe, has_own_dispatch, set_clas
 
 _OPTIMIZER = stage3.DeepSpeedZeroOptimizer_Stage3
 _CHORES = (
+    (partition_parameters.Init, "_all_gather"),
+    (partition_parameters.Init, "_partition"),
     (_OPTIMIZER, "reduce_ready_partitions_and_remove_grads"),
     (_OPTIMIZER, "independent_gradient_partition_epilogue"),
     (_OPTIMIZER, "_partition_all_parameters"),
@@ -66,13 +68,14 @@ class Backstage:
         local = self._local
 
         def chore(*args: Any, **kwargs: Any) -> Any:
-            outer = local.backstage
+            if local.backstage is not None:
+                return original(*args, **kwargs)
             plain = local.backstage = []
             try:
                 with self.silence():
                     return original(*args, **kwargs)
             finally:
-                local.backstage = outer
+                local.backstage = None
                 if plain:
                     self.restore(plain)
 
