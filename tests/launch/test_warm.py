@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -146,6 +148,19 @@ def test_an_edited_library_spoils_the_parent(tmp_path, monkeypatch):
     assert "library" in sys.modules and "unlisted" not in sys.modules
     (tmp_path / "library.py").unlink()
     assert preloaded.meet(Needs()).reason.endswith("library.py has changed")
+
+
+def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_path, monkeypatch):
+    from zeroscope.launch import preload
+
+    preloaded = library_preloaded(tmp_path, monkeypatch, "")
+    folder = tempfile.TemporaryDirectory()
+    monkeypatch.setattr(preload.weakref.finalize, "_registry", [folder._finalizer])
+    Path(folder.name, "generated.py").write_text("")
+    monkeypatch.setitem(sys.modules, "generated", SimpleNamespace(__file__=f"{folder.name}/generated.py"))
+    assert preloaded.meet(Needs()) is None
+    folder.cleanup()
+    assert preloaded.meet(Needs()) is None
 
 
 def library_preloaded(folder, monkeypatch, text):

@@ -38,7 +38,7 @@ def _colours(values: NDArray[Any], owners: NDArray[np.int16]) -> tuple[NDArray[n
     return pixels.astype(np.uint8), limit
 
 
-def _picture(summary: Summary) -> str:
+def _picture(summary: Summary, inline: bool) -> str:
     rows = len(summary.values) if summary.values.ndim > 1 else 1
     values, owners = np.real(summary.values).astype(float).reshape(rows, -1), summary.owners.reshape(rows, -1)
     pixels, limit = _colours(values, owners)
@@ -61,9 +61,12 @@ def _picture(summary: Summary) -> str:
     sampled = "; an even sample" if any(abs(axis.step) > 1 for axis in summary.selection) else ""
     odd = "; yellow is not finite" if not np.isfinite(values).all() else ""
     key = f"blue {-limit:.3g} to red {limit:.3g}{odd}{sampled}"
-    return (
-        f'<svg role="img" aria-label="Heat map of {escape(summary.title)}" width="{_WIDTH + _MARGIN + 2}" '
-        f'viewBox="{-_MARGIN} -2 {_WIDTH + _MARGIN + 2} {height + 20}" style="max-width:100%;font-size:11px">'
+    label, width = f"Heat map of {escape(summary.title)}: {key}", _WIDTH + _MARGIN + 2
+    # An image cannot know the page's colours, so it takes a grey that shows on light and on dark.
+    style = "max-width:100%;font-size:11px" + ("" if inline else ";color:#808080;font-family:sans-serif")
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" role="img" aria-label="{label}" width="{width}" '
+        f'viewBox="{-_MARGIN} -2 {width} {height + 20}" style="{style}">'
         f'<image width="{_WIDTH}" height="{height}" preserveAspectRatio="none" style="image-rendering:pixelated" '
         f'href="data:image/png;base64,{_png(pixels)}"/>'
         f'<path class="shard-borders" d="{"".join(borders)}" stroke="#000" stroke-width="2" fill="none"/>'
@@ -71,13 +74,17 @@ def _picture(summary: Summary) -> str:
         f'stroke-linejoin="round" paint-order="stroke">{"".join(names)}</g><g fill="currentColor">{"".join(ticks)}'
         f'<text x="{_WIDTH // 2}" y="{height + 14}" text-anchor="middle">{key}</text></g></svg>'
     )
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return svg if inline else f'<img alt="{label}" width="{width}" src="{source}">'
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, inline: bool = True) -> str:
+    """A saved notebook cannot have its picture `inline`: GitHub strips SVG, as Jupyter does until it is trusted."""
     table = "".join(
         "<tr>" + "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in row) + "</tr>" for row in summary.rows()
     )
+    picture = _picture(summary, inline) if summary.values.size else ""
     return (
         f'<div class="zeroscope-peek" style="line-height:1.5"><b>{escape(summary.title)}</b>'
-        f'<table style="margin:2px 0 6px">{table}</table>{_picture(summary) if summary.values.size else ""}</div>'
+        f'<table style="margin:2px 0 6px">{table}</table>{picture}</div>'
     )

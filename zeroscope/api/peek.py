@@ -124,4 +124,4 @@ class Summary:
     def _repr_html_(self) -> str:
         from zeroscope.api.heat_map import render
 
-        return render(self)
+        return render(self, inline=False)

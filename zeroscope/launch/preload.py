@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from zeroscope.launch.environment import PER_RANK
@@ -107,13 +108,18 @@ class Preloaded:
         gc.freeze()
         gc.enable()
         # These undo imports that the ranks share. Unregistering torch's operators is most of an exit's time.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizers = list(weakref.finalize._registry)  # type: ignore[attr-defined]
+        for finalizer in finalizers:
             finalizer.atexit = False
+        # Some releases of torch import a module that they write into such a folder, which a rank's exit removes.
+        owners = [(finalizer.peek() or [None])[0] for finalizer in finalizers]
+        temporary = tuple(owner.name + os.sep for owner in owners if isinstance(owner, TemporaryDirectory))
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             # Not by attribute: lazy modules import on any access.
             with contextlib.suppress(AttributeError):
-                if file := object.__getattribute__(sys.modules[name], "__dict__").get("__file__"):
+                file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
+                if file and not file.startswith(temporary):
                     self._files.setdefault(file, _modified(file))
 
     def _load(self, wanted: str) -> None:
