@@ -36,9 +36,12 @@ install_torch() {
 }
 
 # The extension is copied into .venv, so a change to it calls for a new install too.
-stamp=.venv/installed-${extras:-plain}
-wanted=$(cat pyproject.toml scripts/install.sh scripts/tested.txt zeroscope/labextension/package.json | cksum)
-[ "$(cat "$stamp" 2>/dev/null)" = "$wanted $PWD" ] && exit 0
+wanted="$(cat pyproject.toml scripts/install.sh scripts/tested.txt zeroscope/labextension/package.json | cksum) $PWD"
+stamps=(.venv/installed-plain)
+for extra in ${extras//,/ }; do
+    stamps+=(".venv/installed-$extra")
+done
+[ "$(cat "${stamps[@]}" 2>/dev/null | grep -cxF "$wanted")" = ${#stamps[@]} ] && exit 0
 
 if ! pip --version >/dev/null 2>&1; then
     python=$(find_python)
@@ -50,4 +53,4 @@ if ! pip show --quiet torch 2>/dev/null; then
 fi
 echo "Installing zeroscope and its dependencies into .venv; this takes a few minutes" >&2
 pip install --quiet --constraint scripts/tested.txt --editable ".${extras:+[$extras]}"
-echo "$wanted $PWD" >"$stamp"
+echo "$wanted" | tee "${stamps[@]}" >/dev/null

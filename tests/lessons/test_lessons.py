@@ -39,7 +39,7 @@ def assert_fit_to_publish(notebook):
             readable.append(json.dumps(json.loads(gzip.decompress(trace))))
         readable += [re.sub(r"base64,[\w+/=]+", "", text) for kind, text in data.items() if kind.startswith("text/")]
     text = "\n".join(readable)
-    assert readable and "<script" not in text
+    assert readable and "<script" not in text and "<svg" not in text
     assert not re.findall(r"(?<![\w.<-])/(?:home|Users|root|tmp|var|usr|opt|private)/\S*", text)
     assert not [place for place in (sys.prefix, str(REPOSITORY)) if f"{place}/" in text]
     assert not re.findall(rf"\b{re.escape(getpass.getuser())}@|\b{re.escape(socket.gethostname())}:\d", text)

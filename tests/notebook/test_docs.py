@@ -1,17 +1,9 @@
 """The examples in the manual's pages on running, live debugging, the API and recipes."""
 
-import re
-from pathlib import Path
-
 import pytest
 
+from tests.manual import examples
 from tests.notebook.kernel import Kernel
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.S | re.M)
 
 
 @pytest.fixture(scope="module")

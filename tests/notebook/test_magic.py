@@ -46,7 +46,7 @@ def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):
     ran = kernel.run("""
         %%zeroscope -n 2 --as trace -o run.zeroscope.json.gz
         engine = build()
-        print("<b>width</b>", WIDTH)
+        print("<b>width</b>", WIDTH, end="\\n[Gloo] Rank 0 is connected\\n")
         penalty()
     """)
     output, report = ran.displays.values()
