@@ -1,17 +1,21 @@
 """A warm start never changes a result."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import zeroscope
 from zeroscope.launch.messages import Needs
+from zeroscope.launch.warm import PARENTS
 from zeroscope.trace.events import Kind
 
 TRAINING = """
@@ -87,6 +91,41 @@ def test_no_state_is_left_and_seeds_differ(run_program):
     assert len({number for lines in printed for number in lines[1:]}) == 12
 
 
+WHO = "import os, torch\nprint(os.getpid(), os.environ['WORLD_SIZE'], torch.rand(1).item())"
+
+
+def ranks_standing_by(run_program):
+    """Those that the parent forks after a run of two."""
+    run_program(WHO)
+    deadline, parent = time.monotonic() + 60, psutil.Process(PARENTS._parents[-1].process.pid)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(psutil.Error):
+            ranks = [rank for keeper in parent.children() for rank in keeper.children()]
+            if len(ranks) == 2:
+                return ranks
+        time.sleep(0.05)
+    pytest.fail("no ranks were forked ahead")
+
+
+def test_ranks_that_were_forked_ahead_take_the_next_run_with_seeds_of_their_own(run_program):
+    waiting = ranks_standing_by(run_program)
+    ran = run_program(WHO)
+    pids, _, draws = zip(*(ran.printed(rank)[0].split() for rank in (0, 1)), strict=True)
+    assert set(map(int, pids)) == {rank.pid for rank in waiting} and draws[0] != draws[1]
+
+
+@pytest.mark.parametrize("ranks", [2, 3], ids=["one was killed", "the run has more"])
+def test_ranks_that_do_not_suit_are_replaced_and_end(run_program, ranks):
+    waiting = ranks_standing_by(run_program)
+    if ranks == 2:
+        waiting[0].kill()
+        while waiting[0].status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+    ran = run_program(WHO, ranks)
+    assert [ran.printed(rank)[0].split()[1] for rank in range(ranks)] == [str(ranks)] * ranks
+    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in psutil.wait_procs(waiting, 5)[1])
+
+
 def test_runs_share_a_parent_and_edited_modules_take_effect(tmp_path):
     (tmp_path / "train.py").write_text("import psutil, shape\nprint(shape.WIDTH, psutil.Process().parent().ppid())")
     printed = []
@@ -158,7 +197,7 @@ def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_pat
     monkeypatch.setattr(preload.weakref.finalize, "_registry", [folder._finalizer])
     Path(folder.name, "generated.py").write_text("")
     monkeypatch.setitem(sys.modules, "generated", SimpleNamespace(__file__=f"{folder.name}/generated.py"))
-    assert preloaded.meet(Needs()) is None
+    preloaded.load(())
     folder.cleanup()
     assert preloaded.meet(Needs()) is None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from zeroscope.capture.identity import IdentityTable
@@ -13,6 +15,8 @@ class Layout:
     """How a system stores its weights. This one keeps them whole."""
 
     system = System.PLAIN
+    quietly: Callable[..., AbstractContextManager[Any]] = nullcontext
+    """Inside, a weight's attributes are read without a report."""
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         return tuple(map(int, tensor.shape))
@@ -103,7 +107,10 @@ class Weight:
         return self._table.object(self._address) if self._table.by_id.get(self._address) is self else None
 
     def describe(self) -> Parameter:
-        tensor, layout = self.tensor, self.layout
+        with self.layout.quietly():
+            return self._describe(self.tensor, self.layout)
+
+    def _describe(self, tensor: Any, layout: Layout) -> Parameter:
         dtype = str(tensor.dtype).removeprefix("torch.")
         return Parameter(
             self.key,
@@ -120,7 +127,8 @@ class Weight:
         )
 
     def shard(self) -> Shard:
-        return self.layout.shard(self.id, self.tensor)
+        with self.layout.quietly():
+            return self.layout.shard(self.id, self.tensor)
 
     def local(self, part: str) -> Any:
         """This rank's piece of `weight`, `grad`, `master` or an optimizer state. It takes no collective."""

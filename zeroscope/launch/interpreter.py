@@ -1,13 +1,15 @@
-"""Starts a new interpreter in one of the launcher's roles, joined to this process by a channel."""
+"""Starts a process in one of the launcher's roles: as a new interpreter with a channel to this one, or forked."""
 
 from __future__ import annotations
 
+import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from zeroscope.launch.channel import Channel
 
@@ -29,3 +31,20 @@ def spawn(role: str, environment: Mapping[str, str], log: IO[bytes] | int | None
             start_new_session=True,
         )
     return process, Channel(ours)
+
+
+class Forked(NamedTuple):
+    pid: int
+
+
+def fork(main: Callable[[], object]) -> Forked:
+    """The child runs `main`, and never returns into its parent's code."""
+    if pid := os.fork():
+        return Forked(pid)
+    try:
+        main()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

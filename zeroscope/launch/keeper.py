@@ -12,8 +12,7 @@ import shutil
 import signal
 import socket
 import threading
-import traceback
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,28 +20,25 @@ import psutil
 
 from zeroscope.launch.channel import Channel
 from zeroscope.launch.environment import LOOPBACK, rank_environment
-from zeroscope.launch.interpreter import Interpreter, spawn
+from zeroscope.launch.interpreter import Forked, Interpreter, fork, spawn
 from zeroscope.launch.messages import Exited, Job, Started, Stopped
 from zeroscope.launch.options import LaunchError
+
+_Spares = Sequence[Interpreter | tuple[Forked, Channel]]
 
 
 def _fork_rank(job: Job, own: list[int], others: list[int]) -> int:
     keeper = os.getpid()
-    if pid := os.fork():
-        return pid
-    try:
+
+    def main() -> None:
         from zeroscope.launch import rank
 
-        os.setsid()
         for descriptor in others:
             os.close(descriptor)
-        rank.die_with(keeper)
-        rank.reseed()
+        rank.leave_parent(keeper)
         rank.serve(job, own)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+
+    return fork(main).pid
 
 
 class _Ranks:
@@ -51,9 +47,7 @@ class _Ranks:
         self.pids: list[int] = []
         self.alive: dict[int, int] = {}
 
-    def start(
-        self, job: Job, descriptors: list[int], listener: socket.socket, spares: list[Interpreter] | None
-    ) -> None:
+    def start(self, job: Job, descriptors: list[int], listener: socket.socket, spares: _Spares | None) -> None:
         stdin, *rest = descriptors
         about = job.about
         for rank in range(about.world_size):
@@ -132,7 +126,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def keep(job: Job, descriptors: list[int], spares: list[Interpreter] | None) -> None:
+def keep(job: Job, descriptors: list[int], spares: _Spares | None) -> None:
     """Each rank is one of the `spares`; without any, it is forked from this process."""
     channel = Channel(socket.socket(fileno=descriptors[0]))
     ranks = _Ranks(channel)

@@ -73,6 +73,10 @@ class Refusal:
 @dataclass(frozen=True)
 class Preload:
     imports: tuple[str, ...]
+    sources: tuple[str, ...] = ()
+    """Files whose lines the last run read, for its stacks."""
+    ranks: int = 0
+    """How many to fork ahead, for the next run."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,8 @@ class Ended:
     traceback: str = ""
     imported: tuple[str, ...] = ()
     """The modules that it loaded."""
+    sources: tuple[str, ...] = ()
+    """The files whose lines it read."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib.util
+import linecache
 import os
 import pickle
 import random
@@ -12,6 +13,7 @@ import re
 import sys
 import threading
 import weakref
+from array import array
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from tempfile import TemporaryDirectory
@@ -121,6 +123,13 @@ class Preloaded:
                 file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
                 if file and not file.startswith(temporary):
                     self._files.setdefault(file, _modified(file))
+        # As two objects: after a fork, to touch thousands of old ones is to copy the pages that they are on.
+        self._paths, self._times = "\0".join(self._files), array("q", self._files.values())
+
+    def read(self, sources: Iterable[str]) -> None:
+        """Only files whose change spoils this parent, so that no rank gets lines that are out of date."""
+        for path in self._files.keys() & sources:
+            linecache.getlines(path)
 
     def _load(self, wanted: str) -> None:
         module, _, name = wanted.partition(":")
@@ -148,9 +157,12 @@ class Preloaded:
 
     def meet(self, needs: Needs) -> Refusal | None:
         """Make the program's imports, or say why a rank with what is loaded would not be faithful to it."""
-        if edited := next((file for file, time in self._files.items() if _modified(file) != time), None):
+        paths = self._paths.split("\0")
+        if (times := array("q", map(_modified, paths))) != self._times:
+            edited = next(path for path, now, then in zip(paths, times, self._times, strict=True) if now != then)
             return Refusal(f"{edited} has changed", spoiled=True)
-        self.load(needs.imports)
+        if any(map(self._eligible, needs.imports)):
+            self.load(needs.imports)
         if self._spoiled is not None:
             return self._spoiled
         for name, earlier in needs.later_settings.items():

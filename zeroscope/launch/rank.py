@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import linecache
 import os
 import signal
 import socket
@@ -38,6 +39,13 @@ def die_with(keeper: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)
+
+
+def leave_parent(keeper: int) -> None:
+    """What makes a forked rank a process of its own."""
+    os.setsid()
+    die_with(keeper)
+    reseed()
 
 
 def _traceback_text(error: BaseException) -> str:
@@ -121,7 +129,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
             capture.next_cell()
         else:
             capture.finish()
-        channel.send(Ended(status, words, _loaded_since(known)))
+        channel.send(Ended(status, words, _loaded_since(known), tuple(linecache.cache)))
         # A rank that failed stays until it is told to leave, so that its peers lose no connection
         # before they have reached the same fault.
         if not job.lingers and not status:

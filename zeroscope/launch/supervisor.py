@@ -15,7 +15,7 @@ from msgspec import structs
 from zeroscope.analysis.words import counted
 from zeroscope.launch.crew import Crew
 from zeroscope.launch.history import since
-from zeroscope.launch.messages import Execute, Job
+from zeroscope.launch.messages import Ended, Execute, Job
 from zeroscope.launch.output import Output
 from zeroscope.launch.patience import Patience
 from zeroscope.launch.pausing import Pausing
@@ -157,8 +157,8 @@ class Supervisor:
         if not was_idle:
             self._print_tracebacks()
             if self._warm and PARENTS.learning and not self._cell_starts:
-                imported = next((rank.ended.imported for rank in crew.ranks if rank.ended), ())
-                PARENTS.prepare(self.plan.environment, self.plan.needs, len(crew.ranks), imported)
+                ended = next((rank.ended for rank in crew.ranks if rank.ended), Ended(0))
+                PARENTS.prepare(self.plan.environment, self.plan.needs, len(crew.ranks), ended.imported, ended.sources)
         if not usable:
             self._final = self.snapshot()
         self._enter(Stage.IDLE if usable else Stage.OVER)

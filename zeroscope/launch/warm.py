@@ -86,12 +86,19 @@ class Parents:
             self._parents.pop(0).close()
         return parent
 
-    def prepare(self, environment: dict[str, str], needs: Needs, ranks: int, imported: Iterable[str] = ()) -> None:
+    def prepare(
+        self,
+        environment: dict[str, str],
+        needs: Needs,
+        ranks: int,
+        imported: Iterable[str] = (),
+        sources: tuple[str, ...] = (),
+    ) -> None:
         """Have a parent make a program's imports, and those that its last run made late, while nobody waits."""
         if not needs.obstacle and self._lock.acquire(blocking=False):
             try:
-                imports = self._allowed([*needs.imports, *imported])
-                self._parent(environment, needs, ranks).channel.send(Preload(imports))
+                order = Preload(self._allowed([*needs.imports, *imported]), sources, ranks if self.learning else 0)
+                self._parent(environment, needs, ranks).channel.send(order)
             finally:
                 self._lock.release()
 

@@ -15,6 +15,7 @@ from zeroscope.capture.holders import Holder, Holders
 from zeroscope.capture.models import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.disguise import unreported
 from zeroscope.capture.uses.watch import Watch
 from zeroscope.capture.weight import REPLICATED, Weight
 from zeroscope.capture.zero import optimizer as kept
@@ -153,12 +154,12 @@ class Engines:
                 self._probe.journal.fact(WriteFate(Fate.OVERWRITTEN, Cause.STEP), stack, weight.id)
 
     def _gradient_bytes(self, engine: Any) -> int:
-        with self._probe.looking():
+        with self._probe.looking(), unreported():
             return kept.gradient_bytes(engine)
 
     def _tell_memory(self, engine: Any, holder: Holder, gradients: int, stack: StackId) -> None:
         seen: set[int] = set()
-        with self._probe.looking():
+        with self._probe.looking(), unreported():
             # A persistent weight is gathered again by the step, and then lies beside its shard.
             whole = [tensor.data for *_, tensor in slots(engine.module)]
             weights = kept.bytes_in([whole, [weight.local("weight") for weight in holder.weights]], seen)

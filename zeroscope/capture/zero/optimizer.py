@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.models import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.uses.disguise import unreported
 
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
 _GRADIENTS = (
@@ -55,7 +56,7 @@ def name_reductions(probe: Probe) -> None:
         # Stage 1 drops the gradients of other ranks' shares here, so by the step it looks like stage 2.
         def reduce(engine: Any, *args: Any, **kwargs: Any) -> Any:
             if engine.global_steps < MEASURED_STEPS:
-                with probe.looking():
+                with probe.looking(), unreported():
                     _gradient_peaks[engine], _bucket_peaks[engine] = gradient_bytes(engine), bucket_bytes(engine)
             return original(engine, *args, **kwargs)
 

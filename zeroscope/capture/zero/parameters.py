@@ -45,6 +45,7 @@ def _ranks(tensor: Any) -> tuple[int, ...]:
 
 class Zero3(Layout):
     system = System.ZERO3
+    quietly = unreported
 
     def __init__(self, ranks: tuple[int, ...], rank: int, offload: str) -> None:
         self._ranks, self._index, self._offload = ranks, ranks.index(rank), offload
@@ -197,9 +198,8 @@ class Parameters:
                 self._layouts[key] = Zero3(key[0], dist.get_rank(), key[1])
             weight = probe.models.weight(tensor)
             weight.layout, weight.held, weight.order = self._layouts[key], True, tensor.ds_id
-            with unreported():
-                weight.shard_numel = weight.shard().shape[0]
-                probe.models.define_weight(weight)
+            weight.shard_numel = weight.shard().shape[0]
+            probe.models.define_weight(weight)
             self._watch.elders.note(weight, tensor)
             self._wardrobe.dress(tensor)
             self.backstage.admit(tensor)
