@@ -75,3 +75,10 @@ def test_a_flood_is_all_shown_and_its_middle_is_left_out_of_the_trace():
     lines = output.lines()
     assert (lines[0].text, lines[-1].text, len(lines)) == ("0", "29999", 10_001)
     assert lines[2000].text == "... 20,000 lines are left out ..."
+
+
+def test_chatter_in_every_step_pushes_none_of_the_programs_lines_out():
+    steps = "".join(f"loss {step}\n" + "[Gloo] Rank 0 is connected\n" * 4 for step in range(5_000))
+    lines = fed((0, steps), ranks=1).lines()
+    assert [line.text for line in lines if not line.chatter] == [f"loss {step}" for step in range(5_000)]
+    assert [line.text for line in lines if line.chatter][500] == "... 19,000 lines of chatter are left out ..."

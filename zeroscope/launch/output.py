@@ -12,7 +12,7 @@ from zeroscope.trace.run import Line
 
 HOLD_SECONDS = 0.75
 """How long a line waits for the other ranks to print it too."""
-_FIRST_KEPT, _LAST_KEPT, _LONGEST = 2_000, 8_000, 100_000
+_FIRST_KEPT, _LAST_KEPT, _CHATTER_KEPT, _LONGEST = 2_000, 8_000, 500, 100_000
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|.?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:,]+\] ")
 _BAR = re.compile(r"(.*\d+%\|.*\| *\S+/\S+|.*\dit) \[\d.*\]")
@@ -65,13 +65,34 @@ class _Pipe:
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=12))
 
 
+class _Ends:
+    """The first and the last of many lines."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self._room, self._count = first, 0
+        self._first: list[_Entry] = []
+        self._last: deque[_Entry] = deque(maxlen=last)
+
+    def add(self, entry: _Entry) -> None:
+        self._count += 1
+        (self._first if len(self._first) < self._room else self._last).append(entry)
+
+    def entries(self, ranks: int) -> list[_Entry]:
+        kept = [*self._first, *self._last]
+        if dropped := self._count - len(kept):
+            before = max(self._first, key=lambda one: one.order)
+            text = f"... {dropped:,} lines {'of chatter ' * before.chatter}are left out ..."
+            kept.append(_Entry((*before.order, 0), set(range(ranks)), text, False, before.chatter, 0.0))
+        return kept
+
+
 class Output:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._pipes = {(rank, error): _Pipe() for rank in range(ranks) for error in (False, True)}
         self._count = 0
-        self._first: list[_Entry] = []
-        self._last: deque[_Entry] = deque(maxlen=_LAST_KEPT)
+        self._own, self._chatter = _Ends(_FIRST_KEPT, _LAST_KEPT), _Ends(_CHATTER_KEPT, _CHATTER_KEPT)
+        """Apart, as a library that warns in every step would push the program's lines out."""
         self._held: dict[_Entry, None] = {}
         self._open: dict[tuple[bool, str], deque[_Entry]] = {}
         """Recent lines that some rank has not printed yet."""
@@ -129,7 +150,7 @@ class Output:
     def _new(self, ranks: set[int], text: str, error: bool, chatter: bool, now: float) -> _Entry:
         entry = _Entry((self._count, 0, self._count), ranks, text, error, chatter, now)
         self._count += 1
-        (self._first if len(self._first) < _FIRST_KEPT else self._last).append(entry)
+        (self._chatter if chatter else self._own).add(entry)
         self._held[entry] = None
         return entry
 
@@ -158,10 +179,8 @@ class Output:
         return list(found.values())
 
     def lines(self) -> tuple[Line, ...]:
-        first, last = (sorted(part, key=lambda one: one.order) for part in (self._first, self._last))
-        dropped = self._count - len(first) - len(last)
-        gap = [Line(tuple(range(self._ranks)), f"... {dropped:,} lines are left out ...")] if dropped else []
-        return (*(one.line(one.ranks) for one in first), *gap, *(one.line(one.ranks) for one in last))
+        entries = [*self._own.entries(self._ranks), *self._chatter.entries(self._ranks)]
+        return tuple(one.line(one.ranks) for one in sorted(entries, key=lambda one: one.order))
 
     def last_words(self, rank: int) -> str:
         return "\n".join(self._pipes[rank, True].tail)[-2000:]
