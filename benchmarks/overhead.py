@@ -1,54 +1,82 @@
 """Step time when watched, as a ratio to unwatched: `python benchmarks/overhead.py [ROUNDS]`.
 
-Each pair runs at the same time, on 2 ranks each, as two runs one after the other can differ by a fifth.
+Two runs one after the other can differ by a fifth, and so can two at once that share cores. So the runs take
+turns, step by step: each step has the machine to itself, and is set beside the unwatched one just before it.
 """
 
 from __future__ import annotations
 
-import re
+import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-PROGRAM = str(Path(__file__).with_name("step_program.py"))
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr",
-    "127.0.0.1",
-    "--nproc-per-node",
-    "2",
-    PROGRAM,
-]
-WATCHERS = {
-    "zeroscope": (["-m", "zeroscope", "run", "-n", "2", PROGRAM], []),
-    "`torch.profiler` with shapes and stacks": (TORCHRUN, ["--profile"]),
-}
+from rows import PEER, TORCHRUN, Row
+
+PROGRAM = Path(__file__).with_name("step_program.py")
+SIZES = {"small": ("compute-bound", 1.03, 24), "tiny": ("hook-bound", 1.15, 100)}
+"""What each model stands for, its target, and the steps of a round."""
+WARM_UP = 3
+PROFILED_STEPS = 10
 
 
-def ratio(size: str, launcher: list[str], flags: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as gate:
-        commands = ([sys.executable, *launcher, size, gate, *flags], [sys.executable, *TORCHRUN, size, gate])
-        runs = [subprocess.Popen(one, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for one in commands]
-        outputs = [run.communicate()[0] for run in runs]
-    times = [re.search(r"step_ms: ([\d.]+)", output) for output in outputs]
-    if times[0] is None or times[1] is None:
-        raise SystemExit("\n".join(outputs))
-    return float(times[0][1]) / float(times[1][1])
+@contextmanager
+def launched(words: Sequence[str]) -> Iterator[Callable[[], float]]:
+    """Yields a function that has the run take one step, and gives its slower rank's seconds."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := f"{folder}/turns")
+        server.listen()
+        server.settimeout(180)
+        ranks: list[socket.socket] = []
+        with (log := Path(folder, "log")).open("w") as sink:
+            environment = os.environ | {"STEPS_TURNS": address}
+            run = subprocess.Popen([sys.executable, *words], env=environment, stdout=sink, stderr=sink)
+
+        def step() -> float:
+            try:
+                ranks.extend(server.accept()[0] for _ in range(2 - len(ranks)))
+                for rank in ranks:
+                    rank.sendall(b"!")
+                return max(float(rank.recv(64)) for rank in ranks)
+            except (OSError, ValueError):
+                raise SystemExit(log.read_text(errors="replace")) from None
+
+        try:
+            yield step
+        finally:
+            for connection in (*ranks, server):
+                connection.close()
+            run.wait()
 
 
-def main() -> None:
-    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 3
-    print("| Model | Watched by | Step time against unwatched | Rounds |\n|---|---|---|---|")
-    for size in ("small", "tiny"):
-        for name, (launcher, flags) in WATCHERS.items():
-            ratios = [ratio(size, launcher, flags) for _ in range(1 if flags else rounds)]
-            each = ", ".join(f"{one:.2f}" for one in ratios)
-            print(f"| {size} | {name} | {statistics.median(ratios):.2f} | {each} |", flush=True)
+def ratios(program: Path, size: str, steps: int, watcher: Sequence[str]) -> float:
+    """The median, over the steps, of watched against unwatched."""
+    words = (str(program), size, str(steps + 1))
+    with ExitStack() as runs:
+        plain, watched = (runs.enter_context(launched((*one, *words))) for one in ((*TORCHRUN, PEER), watcher))
+        pairs = [(plain(), watched()) for _ in range(WARM_UP + steps)]
+    return statistics.median(ours / theirs for theirs, ours in pairs[WARM_UP:])
+
+
+def overhead(rounds: int, program: Path = PROGRAM) -> Iterator[Row]:
+    for size, (name, target, steps) in SIZES.items():
+        each = [ratios(program, size, steps, ("-m", "zeroscope", "run", "-n", "2", PEER)) for _ in range(rounds)]
+        profiled = ratios(program, size, PROFILED_STEPS, (*TORCHRUN, PEER, "--profile"))
+        median = statistics.median(each)
+        yield Row(
+            f"Step time, {name} model",
+            f"{median:.3f} times unwatched (rounds: {', '.join(f'{one:.3f}' for one in each)})",
+            f"{target}",
+            median <= target,
+            f"`torch.profiler` with shapes and stacks {profiled:.2f}",
+        )
 
 
 if __name__ == "__main__":
-    main()
+    for row in overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 3):
+        print(row, flush=True)

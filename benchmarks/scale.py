@@ -5,7 +5,9 @@ python benchmarks/scale.py [steps] [events] [ranks]
 
 import argparse
 import json
+import re
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from msgspec import structs
+from rows import PEER, TORCHRUN, Row
 
 import zeroscope
 from zeroscope.trace import file
@@ -26,6 +29,10 @@ from zeroscope.trace.verdict import Verdict
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.trace.handmade import write_stream
 
+LINEAR = 1.25
+"""Linear, through noise: the cost of one unit grows by this factor at most."""
+NO_GROWTH = 50
+"""Bytes a step more than unwatched: a leak of one Python object a step is more."""
 PROGRAM = """\
 import sys
 import deepspeed, psutil, torch
@@ -42,11 +49,12 @@ for step in range(steps):
     engine.step()
     if ending == "misuse" and step >= steps // 2:
         model[0].weight.norm()
+    if step + 1 in (1_000, 10_000) and dist.get_rank() == 0:
+        memory = psutil.Process().memory_info()
+        print("resident", memory.rss - getattr(memory, "shared", 0), flush=True)
 if ending == "diverge" and dist.get_rank() == 1:
     engine(torch.randn(4, 16))
 dist.barrier()
-memory = psutil.Process().memory_info()
-print("resident", memory.rss - getattr(memory, "shared", 0))
 """
 
 
@@ -72,18 +80,31 @@ def apart(function, *arguments) -> tuple[float, float, object]:
 
 
 def _import_everything() -> None:
-    pass
+    """The new process imports this file to find this function, and with it what the measured call needs."""
 
 
-def steps(folder: Path) -> None:
-    print("| Steps | Events | A rank's own memory | .json | .json.gz | Misuses counted |\n" + "|---" * 6 + "|")
-    for count in (1_000, 10_000):
-        trace = real_run(folder, count, "misuse")
-        resident = max(int(line.text.split()[1]) for line in trace.run.output if line.text.startswith("resident"))
-        plain, packed = (trace.save(folder / name) for name in ("run.zeroscope.json", "run.zeroscope.json.gz"))
-        sizes = " | ".join(f"{path.stat().st_size / 1e6:.2f} MB" for path in (plain, packed))
-        counted = zeroscope.load(packed).findings[0].count
-        print(f"| {count:,} | {len(trace.events):,} | {resident / 1e6:.1f} MB | {sizes} | {counted:,} of {count:,} |")
+def _growth(output: str) -> float:
+    """Bytes for each step between the 1,000th and the 10,000th."""
+    early, late = map(int, re.findall(r"resident (\d+)", output))
+    return (late - early) / 9_000
+
+
+def steps(folder: Path) -> Row:
+    trace = real_run(folder, 10_000, "misuse")
+    command = [sys.executable, *TORCHRUN, PEER, "train.py", "10000", "misuse"]
+    theirs = _growth(subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout)
+    ours = _growth("\n".join(line.text for line in trace.run.output))
+    saved = trace.save(folder / "run.zeroscope.json")
+    size, counted = saved.stat().st_size / 1e6, zeroscope.load(saved).findings[0].count
+    row = Row(
+        "10,000 steps against 1,000",
+        f"The rank grows by {ours:,.0f} bytes a step. The trace is {size:.1f} MB, and counts {counted:,} misuses",
+        "no growth; 25 MB; all 10,000",
+        ours <= theirs + NO_GROWTH and size < 25 and counted == 10_000,
+        f"unwatched, it grows by {theirs:,.0f}",
+    )
+    print(f"{len(trace.events):,} events")
+    return row
 
 
 def _lengthened(run, events: int):
@@ -127,9 +148,10 @@ def _write_plain(run, path: Path) -> None:
         plain.write("]")
 
 
-def events(folder: Path) -> None:
+def events(folder: Path) -> Row:
     seed = real_run(folder, 12, "misuse").run
     print("| Events | Load, judge, text and HTML | Peak memory | json.loads | Ratio |\n|---|---|---|---|---|")
+    measured = []
     for count in (1_000_000, 10_000_000):
         run = _lengthened(seed, count)
         file.save(folder / "whole.zeroscope.json.gz", run, Verdict("unjudged"))
@@ -138,6 +160,15 @@ def events(folder: Path) -> None:
         theirs = apart(_parse, folder / "plain.json")[2]
         assert kinds[0] == "unguarded-read", kinds
         print(f"| {count:,} | {ours:.2f} s | {peak:.2f} GB | {theirs:.2f} s | {ours / theirs:.2f} |")
+        measured.append((ours, ours / theirs, peak))
+    (short, first, _), (long, second, peak) = measured
+    return Row(
+        "Load, judge and render 1 and 10 million events",
+        f"{first:.2f} and {second:.2f} of the peer's time ({short:.1f} s and {long:.1f} s); {peak:.2f} GB",
+        "1, linear, 2 GB",
+        max(first, second) <= 1 and long <= 10 * LINEAR * short and peak < 2,
+        "`json.loads` of the same events as plain objects",
+    )
 
 
 def _merge_and_render(folder: Path) -> str:
@@ -147,9 +178,10 @@ def _merge_and_render(folder: Path) -> str:
     return f"{first.kind}, rank {min((side.ranks for side in first.sides), key=len)[0]}"
 
 
-def ranks(folder: Path) -> None:
+def ranks(folder: Path) -> Row:
     seed = real_run(folder, 12, "diverge").run
     print("| Ranks | Merge, judge and text | For each rank | Peak memory | Found | The odd rank |\n" + "|---" * 6 + "|")
+    each, named = [], True
     for count in (128, 1024):
         odd = count * 2 // 3
         groups = [structs.replace(group, ranks=tuple(range(count))) for group in seed.catalog.groups]
@@ -160,6 +192,10 @@ def ranks(folder: Path) -> None:
             write_stream(folder / f"job{count}" / f"node{number // 8}", run, number, "word", skew=number // 8 * 0.37)
         seconds, peak, found = apart(_merge_and_render, folder / f"job{count}")
         print(f"| {count:,} | {seconds:.2f} s | {seconds / count * 1e3:.1f} ms | {peak:.2f} GB | {found} | {odd} |")
+        each.append(seconds / count)
+        named &= found == f"rank-divergence, rank {odd}"
+    result = f"{each[1] / each[0]:.2f} times as long for each rank; the odd rank is {'named' if named else 'missed'}"
+    return Row("Merging 1,024 ranks against 128", result, "linear", named and each[1] <= LINEAR * each[0])
 
 
 def main() -> None:
@@ -171,7 +207,7 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
-            rows[name](Path(folder))
+            print(rows[name](Path(folder)))
         print(flush=True)
 
 

@@ -21,6 +21,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jupyter_client.manager import KernelManager
+from rows import TORCHRUN, Row
 
 PROGRAM = """\
 import deepspeed
@@ -66,6 +67,9 @@ with ipyparallel.Cluster(n=2, log_level=40) as client:
 """
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SETTLE_SECONDS = 1.0
+AGAIN = "`%%zeroscope`, run again"
+QUICK_SAMPLES = 7
+"""A run of under a second meets one moment's noise, so a round takes several: about as long as torchrun's one."""
 
 
 @contextmanager
@@ -106,13 +110,16 @@ def measure(rows, rounds, check=lambda name, text: None, settle=0.0):
     seconds = {name: [] for name in rows}
     for _ in range(rounds + 1):
         for name, action in rows.items():
-            began = time.perf_counter()
-            text = action()
-            seconds[name].append(time.perf_counter() - began)
-            check(name, text)
+            samples = []
+            for _ in range(QUICK_SAMPLES if name == AGAIN and seconds[name] else 1):
+                began = time.perf_counter()
+                text = action()
+                samples.append(time.perf_counter() - began)
+                check(name, text)
+                time.sleep(settle)
+            seconds[name].append(statistics.median(samples))
             if settle:
-                print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr, flush=True)
-            time.sleep(settle)
+                print(f"{name}: {', '.join(f'{one:.2f}' for one in samples)} s", file=sys.stderr, flush=True)
     return {name: times[1:] for name, times in seconds.items()}, {name: times[0] for name, times in seconds.items()}
 
 
@@ -126,14 +133,13 @@ def runs(rounds, script):
     with tempfile.TemporaryDirectory() as name, ExitStack() as kernels:
         folder = Path(name)
         (folder / "train.py").write_text(NO_BUILD + program)
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
         ours = kernels.enter_context(kernel(folder, "a", "%load_ext zeroscope"))
         # As in a real notebook, the kernel that accelerate forks has made the program's imports.
         imports = "\n".join(line for line in program.splitlines() if line.startswith(("import ", "from ")))
         theirs = kernels.enter_context(kernel(folder, "b", f"{imports}\nfrom accelerate import notebook_launcher"))
         rows = {
-            "torchrun": lambda: python(folder, *torchrun, "train.py"),
-            "`%%zeroscope`, run again": lambda: ours(f"%%zeroscope -n 2\n{program}"),
+            "torchrun": lambda: python(folder, *TORCHRUN, "train.py"),
+            AGAIN: lambda: ours(f"%%zeroscope -n 2\n{program}"),
             "accelerate's `notebook_launcher`": lambda: theirs(NOTEBOOK_LAUNCHER.format(port=free_port())),
             "`zeroscope run`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "train.py"),
             "`zeroscope run --cold`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "--cold", "train.py"),
@@ -147,6 +153,23 @@ def runs(rounds, script):
         ratio = statistics.median(seconds["torchrun"]) / statistics.median(times)
         spread = f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
         print(f"| {row} | {spread} | {first[row]:.1f} | {ratio:.2f} times |")
+    base, again, launcher, command, cold, *engines = map(statistics.median, seconds.values())
+    peers = f"torchrun {base:.1f} s; `notebook_launcher` {launcher:.1f} s; ipyparallel with fresh engines "
+    return [
+        Row(
+            "Running a cell again, until the report shows",
+            f"{again:.2f} s, {base / again:.1f} times as fast as torchrun",
+            "15 times",
+            base / again >= 15,
+            peers + (f"{engines[0]:.1f} s" if engines else "is not installed"),
+        ),
+        Row(
+            "`zeroscope run` from nothing",
+            f"{command / base:.2f} of torchrun's time; with `--cold` {cold / base:.2f}",
+            "1",
+            max(command, cold) <= base,
+        ),
+    ]
 
 
 def imports(rounds):
@@ -164,6 +187,9 @@ def imports(rounds):
     print("| Command | Milliseconds, median | Of `import IPython` |\n|---|---|---|")
     for row, times in seconds.items():
         print(f"| {row} | {1000 * statistics.median(times):.0f} | {statistics.median(times) / base:.2f} |")
+    *_, helping, loading = (statistics.median(times) / base for times in seconds.values())
+    result = f"{loading:.2f} and {helping:.2f} of `import IPython`"
+    return [Row("`%load_ext zeroscope` and `zeroscope --help`", result, "0.5", max(helping, loading) < 0.5)]
 
 
 def main():

@@ -1,11 +1,7 @@
-"""ZeRO-3 training of a GPT-2 that prints its median step time: `step_program.py SIZE GATE [--profile]`.
-
-Two runs that name the same empty folder as GATE start their steps together, so both meet the same noise.
-"""
+"""ZeRO-3 training of a GPT-2 that prints its median step time: `step_program.py SIZE [STEPS]`."""
 
 from __future__ import annotations
 
-import os
 import statistics
 import sys
 import time
@@ -21,14 +17,13 @@ SIZES = {"tiny": (4, 64, 16, 200), "small": (6, 384, 128, 24)}
 WARM_UP = 3
 
 layers, width, length, steps = SIZES[sys.argv[1]]
-gate, profiling = sys.argv[2], "--profile" in sys.argv
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else steps
 zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 config = {
     "train_micro_batch_size_per_gpu": 2,
     "zero_allow_untested_optimizer": True,
     "zero_optimization": {**zero, "reduce_bucket_size": 5_000_000},
 }
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed()
 torch.manual_seed(0)
 partitioning = HfDeepSpeedConfig(config)
@@ -39,19 +34,8 @@ model = AutoModelForCausalLM.from_config(
 )
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
 
-if dist.get_rank() == 0:
-    os.mkdir(os.path.join(gate, str(os.getpid())))
-deadline = time.monotonic() + 180
-while len(os.listdir(gate)) < 2:
-    if time.monotonic() > deadline:
-        sys.exit("the other run never reached the gate")
-    time.sleep(0.05)
-
-profiler = torch.profiler.profile(record_shapes=True, with_stack=True)
-if profiling:
-    profiler.start()
 seconds = []
-for _ in range(WARM_UP + (min(steps, 40) if profiling else steps)):
+for _ in range(WARM_UP + steps):
     tokens = torch.randint(1024, (2, length)).to(engine.device)
     started = time.perf_counter()
     loss = engine(input_ids=tokens, labels=tokens).loss
@@ -62,6 +46,3 @@ for _ in range(WARM_UP + (min(steps, 40) if profiling else steps)):
 
 if dist.get_rank() == 0:
     print(f"step_ms: {1000 * statistics.median(seconds[WARM_UP:]):.2f}", flush=True)
-if profiling:
-    dist.barrier()
-    os._exit(0)  # stopping the profiler takes minutes, and is no part of a step
