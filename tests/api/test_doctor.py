@@ -23,8 +23,13 @@ def test_a_broken_library_is_named_with_its_cure(tmp_path, monkeypatch, capsys):
 
 def test_missing_and_untested_releases_say_what_to_install(monkeypatch):
     monkeypatch.setattr(doctor, "_installed", {"torch": "2.1.0"}.get)
-    assert doctor.check_library("torch")[1:3] == ("warning", "2.1.0; zeroscope is tested with 2.13")
+    assert doctor.check_library("torch")[1:3] == ("warning", "2.1.0; zeroscope is tested with 2.8 to 2.16")
     assert doctor.check_library("deepspeed")[1:] == ("error", "not installed", "`pip install 'deepspeed==0.20.*'`")
+
+
+def test_releases_are_compared_as_numbers(monkeypatch):
+    monkeypatch.setattr(doctor, "_installed", {"torch": "2.10.0+cu128", "deepspeed": "0.21.0"}.get)
+    assert [doctor.check_library(name).status for name in ("torch", "deepspeed")] == ["ok", "warning"]
 
 
 def test_a_stale_or_disabled_extension_is_found(tmp_path, monkeypatch):

@@ -21,6 +21,8 @@ from zeroscope.trace.version import __version__
 
 _TESTED: Final = {"torch": "2.13", "deepspeed": "0.20"}
 """The releases that the test suite runs on. zeroscope reads private names of both."""
+_RANGES: Final = {"torch": ("2.8", "2.16"), "deepspeed": ("0.14", "0.20")}
+"""The oldest and the newest that it has passed with."""
 _REINSTALL: Final = "install zeroscope again, from the same place, with `pip install --force-reinstall --no-deps`"
 _GATHER: Final = """\
 import deepspeed
@@ -57,14 +59,18 @@ def _installed(package: str) -> str | None:
         return None
 
 
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
 def check_library(package: str) -> Check:
     version, tested = _installed(package), _TESTED.get(package)
     install = f"`pip install '{package}=={tested}.*'`" if tested else f"`pip install {package}`"
     if version is None:
         return Check(package, "error" if tested else "warning", "not installed", install)
-    if tested and not f"{version}.".startswith(f"{tested}."):
+    if tested and not _release(_RANGES[package][0]) <= _release(version) <= _release(_RANGES[package][1]):
         cure = f"if the gather below fails, {install}"
-        return Check(package, "warning", f"{version}; zeroscope is tested with {tested}", cure)
+        return Check(package, "warning", f"{version}; zeroscope is tested with {' to '.join(_RANGES[package])}", cure)
     return Check(package, "ok", version)
 
 
