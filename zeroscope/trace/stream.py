@@ -33,6 +33,7 @@ TEXT: Final = 0x7A73
 _PAYLOAD: Final = ROW.itemsize - 4
 _TEXT_MARK: Final = struct.pack("<i", TEXT)
 _WINDOW: Final = ROW.itemsize * 65536  # a multiple of the row and of every page size
+_ZEROS: Final = [bytes(65536)] * ROW.itemsize  # a window's worth in one piece would stay in the rank's heap
 
 pack_row: Final = struct.Struct("<qiiii").pack
 """(nanoseconds on the rank's monotonic clock, subject, detail, stack, kind) as bytes."""
@@ -84,7 +85,7 @@ class StreamWriter:
 
     def _map(self) -> mmap.mmap:
         # Real zeros: a write to a hole in a full disk would end the rank with SIGBUS.
-        if os.pwrite(self._file, bytes(_WINDOW), self._offset) < _WINDOW:
+        if os.pwritev(self._file, _ZEROS, self._offset) < _WINDOW:
             raise OSError("no space left for the stream")
         return mmap.mmap(self._file, _WINDOW, offset=self._offset)
 
