@@ -88,7 +88,7 @@ class Questions:
     def variables(self, index: int | None) -> dict[str, str]:
         scopes, summary = self._scopes(index), _Summary(self._capture, 120)
         names = dict(scopes[-1].f_locals if scopes else vars(sys.modules["__main__"]))
-        shown = [name for name, value in names.items() if not issubclass(type(value), _DEFINITIONS)]
+        shown = [name for name, value in names.items() if name != ".0" and not issubclass(type(value), _DEFINITIONS)]
         return {name: summary.text(names[name]) for name in shown[:200] if name != "_" and not name.startswith("__")}
 
     def _evaluate(self, expression: str, index: int | None) -> Any:

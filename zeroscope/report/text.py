@@ -117,7 +117,8 @@ class _Layout:
         told = []
         if below := stack[at + 1 :]:
             told.append(("inside", summary.where(below[-1])))
-        if above := [frame for frame in reversed(stack[:at]) if frame.user]:
+        # A comprehension is called from its own line.
+        if above := [frame for frame in reversed(stack[:at]) if frame.user and frame.place != site.place]:
             shown = above if len(above) <= 3 else [*above[:2], above[-1]]
             told.append(("called from", "\n".join(map(summary.where, shown))))
         return told
