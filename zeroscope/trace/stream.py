@@ -110,14 +110,10 @@ class StreamWriter:
 
     def define(self, line: Definition) -> None:
         text = encode(line) + b"\n"
-        text += b" " * (-len(text) % _PAYLOAD)
-        rows = [text[start : start + _PAYLOAD] + _TEXT_MARK for start in range(0, len(text), _PAYLOAD)]
         with self._lock:
-            try:
-                self.window.write(b"".join(rows))
-            except ValueError:  # they reach past the window's end
-                for row in rows:
-                    self.write(row)
+            # Row by row: a longer copy stores its first bytes last, and a reader could take that row too soon.
+            for start in range(0, len(text), _PAYLOAD):
+                self.write(text[start : start + _PAYLOAD].ljust(_PAYLOAD) + _TEXT_MARK)
 
     @property
     def size(self) -> int:
