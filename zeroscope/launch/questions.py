@@ -88,8 +88,9 @@ class Questions:
     def variables(self, index: int | None) -> dict[str, str]:
         scopes, summary = self._scopes(index), _Summary(self._capture, 120)
         names = dict(scopes[-1].f_locals if scopes else vars(sys.modules["__main__"]))
-        shown = [name for name, value in names.items() if name != ".0" and not issubclass(type(value), _DEFINITIONS)]
-        return {name: summary.text(names[name]) for name in shown[:200] if name != "_" and not name.startswith("__")}
+        shown = [name for name, value in names.items() if not issubclass(type(value), _DEFINITIONS)]
+        own = [name for name in shown[:200] if name not in ("_", ".0") and not name.startswith("__")]
+        return {name: summary.text(names[name]) for name in own}
 
     def _evaluate(self, expression: str, index: int | None) -> Any:
         # One copied namespace: comprehensions then see the locals, and nothing is bound in the program.

@@ -29,20 +29,15 @@ def _fork_with_channel(main: Callable[[Channel], None], others: Iterable[Channel
     return process, ours
 
 
-def _await_job(channel: Channel) -> Job:
-    if not isinstance(job := channel.receive(), Job):
-        os._exit(0)
-    channel.close()
-    return job
-
-
 def _rank(keeper_pid: int, channel: Channel) -> None:
     from zeroscope.launch import rank
 
     rank.leave_parent(keeper_pid)
     # Capture looks into every module as it starts. The pages that this writes to are copied now instead.
     _ = [(name, vars(module)) for name, module in list(sys.modules.items()) if type(module) is ModuleType]
-    rank.serve(_await_job(channel), channel.descriptors)
+    if isinstance(job := channel.receive(), Job):
+        channel.close()
+        rank.serve(job, channel.descriptors)
 
 
 def _keeper(count: int, channel: Channel) -> None:
