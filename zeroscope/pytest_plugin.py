@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ import pytest
 
 if TYPE_CHECKING:
     from zeroscope.api.trace import Trace
+
+_STARTED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,6 +40,19 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         plain = isinstance(item, pytest.Function) and not hasattr(item.cls, "skipTest")
         if not plain or inspect.iscoroutinefunction(getattr(item, "obj", None)):
             pytest.fail("the zeroscope mark takes plain test functions and methods, not unittest or async ones", False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Another plugin or a conftest can run the test in our place, and it would pass with no rank started."""
+    item.stash[_STARTED] = False
+    yield
+    if item.get_closest_marker("zeroscope") is not None and not item.stash[_STARTED]:
+        pytest.fail(
+            "zeroscope: nothing was checked, as another plugin or a conftest.py ran this test in its own hook. "
+            "Have that hook return early where `item.get_closest_marker('zeroscope')` is not None.",
+            pytrace=False,
+        )
 
 
 def _with_fixtures(item: pytest.Function) -> Any:
@@ -71,6 +87,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     mark = pyfuncitem.get_closest_marker("zeroscope")
     if mark is None:
         return None
+    pyfuncitem.stash[_STARTED] = True
     from zeroscope.api.run import run
     from zeroscope.launch.options import LaunchError
     from zeroscope.trace.run import Ending

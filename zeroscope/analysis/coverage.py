@@ -10,7 +10,7 @@ from zeroscope.analysis.scene import Scene
 from zeroscope.analysis.words import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Kind, Skipped
-from zeroscope.trace.run import Ending, Run
+from zeroscope.trace.run import Ending, Rank, Run
 
 _HOW = {
     System.ZERO3: "partitioned by ZeRO-3",
@@ -19,6 +19,24 @@ _HOW = {
     System.REPLICATED: "replicated",
     System.PLAIN: "whole",
 }
+
+
+_SHARDED = (System.ZERO3, System.FSDP2, System.DTENSOR)
+_INSTEAD = {
+    "quantised": "load the model and the optimizer unquantised",
+    "a custom kernel": "switch to its plain PyTorch version",
+    "an inference engine": "generate with the model itself, as with `use_vllm=False`",
+    "a part of CUDA": "try `--emulate-cuda`, or leave that call out",
+}
+
+
+def steps_of(rank: Rank) -> int:
+    return int(rank.rows["subject"][rank.positions(Kind.PHASE)].max(initial=0))
+
+
+def checked(run: Run) -> bool:
+    """Whether anything happened that a clean report would vouch for."""
+    return any(weight.system in _SHARDED for weight in run.catalog.parameters) or any(map(steps_of, run.ranks))
 
 
 def watched(scene: Scene, run: Run) -> Iterator[str]:
@@ -40,8 +58,7 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
         yield f"{run.catalog.models[model].label}: {', '.join(parts)}{under}."
     if run.ranks:
         rank = run.ranks[0]
-        phases = rank.rows["subject"][rank.positions(Kind.PHASE)]
-        steps, collectives = int(phases.max(initial=0)), len(rank.positions(Kind.COLLECTIVE))
+        steps, collectives = steps_of(rank), len(rank.positions(Kind.COLLECTIVE))
         compared = f"{counted(collectives, 'collective')} compared across {counted(len(run.ranks), 'rank')}"
         compared = compared if len(run.ranks) > 1 else "one rank, so none to compare with"
         yield f"{counted(steps, 'optimizer step')} checked; {compared}."
@@ -50,21 +67,43 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
 def unseen(scene: Scene, run: Run) -> Iterator[str]:
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
+    yield from _limits(scene)
+    yield from _children(run)
     if missing := [rank for rank in range(about.world_size) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."
     if about.ending is Ending.INTERRUPTED:
         yield "The run was interrupted; this is the report so far."
     elif about.ending is Ending.UNKNOWN:
         yield from _cut_short(scene)
-    if not any(weight.system in (System.ZERO3, System.FSDP2, System.DTENSOR) for weight in run.catalog.parameters):
+    if not any(weight.system in _SHARDED for weight in run.catalog.parameters):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
-    for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind)):
+    for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind) and not detail.child):
         yield f"Not seen: {what}."
     if about.keep_going and any(map(scene.was_repaired, details)):
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)
         yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."
+
+
+def _limits(scene: Scene) -> Iterator[str]:
+    places = {(raised.needs_gpu, scene.site(event.stack)) for event, raised in scene.at_limit.values()}
+    for what, site in sorted(places, key=str)[:4]:
+        instead = next((text for kind, text in _INSTEAD.items() if what.startswith(kind)), "leave it out")
+        yield (
+            f"The rest of the program. It stopped{f' at {site.place},' if site else ''} at a limit of this machine "
+            f"and not at a fault: the CPU cannot stand in for {what}. For this check, {instead}. "
+            "Or run it on GPUs, with `zeroscope run` or `zeroscope record`."
+        )
+
+
+def _children(run: Run) -> Iterator[str]:
+    """Where the ranks trained too, a child is taken for a helper."""
+    children = [detail for detail in run.catalog.details if isinstance(detail, Blind) and detail.child]
+    for command in list(dict.fromkeys(child.command for child in children))[:4] if not checked(run) else ():
+        cure = f"run `zeroscope run -n {max(run.about.world_size, 2)} {command}`"
+        cure = cure if command else "give `-n` the number of workers, or wrap each in `with zeroscope.record(DIR):`"
+        yield f"The program started a child process, and any training in it ran unwatched. To watch it, {cure}."
 
 
 def _cut_short(scene: Scene) -> Iterator[str]:

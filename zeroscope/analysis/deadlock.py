@@ -21,6 +21,7 @@ def stuck_ranks(run: Run, matching: Matching, where: dict[int, Standing]) -> set
                 members = set(run.catalog.groups[group].ranks)
                 difference = matching.first_difference(group, outline_only=True)
                 missing = {member for member in members if matching.last(group, member) < number}
+                missing |= {member for member in members & where.keys() if (group, number) in where[member].held_up}
                 needs[group, number] = (members, missing, difference is not None and difference <= number)
     stuck = set(awaited)
     while True:

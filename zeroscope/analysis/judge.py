@@ -75,17 +75,20 @@ def judge(run: Run) -> Verdict:
     ignored: list[Claim] = []
     for claim in bench.claims():
         (ignored if bench.sets_aside(claim) else claims).append(claim)
-    for claim in Crash(scene).failures(link(scene, claims)):
+    for claim in Crash(scene).failures(link(scene, claims) | set(scene.at_limit)):
         (ignored if bench.sets_aside(claim) else claims).append(claim)
     findings = tuple(claim.finding for claim in sorted(_fold(claims), key=_order))
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
+    checked = coverage.checked(run)
+    hollow = run.about.strict and not checked and run.about.ending is Ending.FINISHED
     return Verdict(
         __version__,
         findings,
         tuple(claim.finding for claim in sorted(_fold(ignored), key=_order)),
         tuple(coverage.watched(scene, run)),
         tuple(coverage.unseen(scene, run)),
-        not ended_well or any(finding.severity in fatal for finding in findings),
+        not ended_well or hollow or any(finding.severity in fatal for finding in findings),
         narration.sentences(run),
+        checked,
     )

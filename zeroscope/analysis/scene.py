@@ -21,6 +21,8 @@ class Scene:
         self.engines: list[tuple[Event, Engine]] = []
         self.raised: dict[int, tuple[Event, Raised]] = {}
         """The exception that ended each rank."""
+        self.at_limit: dict[int, tuple[Event, Raised]] = {}
+        """In its place, for a rank that ended for want of a GPU."""
         self._stacks: dict[int, tuple[Frame, ...]] = {}
         self._sites: dict[int, Frame | None] = {}
         self._configs: dict[str, Any] = {}
@@ -29,7 +31,7 @@ class Scene:
         if isinstance(event.detail, Engine):
             self.engines.append((event, event.detail))
         elif isinstance(event.detail, Raised):
-            self.raised[event.rank] = (event, event.detail)
+            (self.at_limit if event.detail.needs_gpu else self.raised)[event.rank] = (event, event.detail)
 
     @cached_property
     def standings(self) -> dict[int, Standing]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from zeroscope.trace.events import Event, Finished, Kind, Raised, Stall
+from zeroscope.trace.events import Collective, Event, Finished, Kind, Raised, Stall
 from zeroscope.trace.run import Rank, Run
 
 _TAIL = 4_000
@@ -22,6 +23,8 @@ class Standing(NamedTuple):
     """It raised or died by itself."""
     gone: bool = False
     """Its process ended by itself."""
+    held_up: frozenset[tuple[int, int]] = frozenset()
+    """The collectives, by group and number, that its GPU cannot start before its wait is over."""
 
     @property
     def wait(self) -> Event | None:
@@ -46,7 +49,17 @@ def standing(run: Run, rank: Rank) -> Standing:
     gone = ended is not None and not ended.by_launcher and ended.signal != "SIGSTOP"
     # Gloo can abort at interpreter exit, after a program that was right.
     died = ended is not None and gone and (bool(ended.status) if not ended.signal else not finished)
-    return Standing(last, stall, finished, raised or died, gone or finished or raised)
+    return Standing(last, stall, finished, raised or died, gone or finished or raised, _held_up(run, rank, last))
+
+
+def _held_up(run: Run, rank: Rank, last: Event | None) -> frozenset[tuple[int, int]]:
+    """They stand just before the wait, as waits that have not ended either."""
+    if last is None or last.kind is not Kind.WAIT:
+        return frozenset()
+    rows = rank.rows[max(last.position - _TAIL, 0) : last.position][::-1]
+    waits = takewhile(lambda row: row["kind"] == Kind.WAIT, rows)
+    details = [(run.catalog.details[row["detail"]], int(row["subject"])) for row in waits]
+    return frozenset((detail.group, number) for detail, number in details if isinstance(detail, Collective))
 
 
 def standings(run: Run) -> dict[int, Standing]:

@@ -22,6 +22,9 @@ def add_verdict_options(parser: ArgumentParser) -> None:
         help="set aside findings of a kind, on all weights or on those that match (repeatable)",
     )
     parser.add_argument("--checksums", action="store_true", help="record sums of weights and outputs, for `compare`")
+    parser.add_argument(
+        "--emulate-cuda", action="store_true", help="use the CPU, and tell the program that it has a GPU for each rank"
+    )
 
 
 def add_run_options(parser: ArgumentParser) -> None:
@@ -29,6 +32,7 @@ def add_run_options(parser: ArgumentParser) -> None:
     add("-n", "--ranks", type=int, metavar="N", help="the number of ranks (default: one for each GPU, at least 2)")
     add("-o", "--output", metavar="FILE", help="save the trace (NAME.zeroscope.json[.gz]) or its page (NAME.html)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs when there is one for each rank")
+    add("--config-file", "--config_file", metavar="YAML", help="accelerate's configuration; -n overrides its count")
     add("--timeout", type=float, metavar="S", help="end the run after S seconds")
     add("--hang-after", type=float, metavar="S", help="end the run when no rank has made progress for S seconds")
     add("--keep-going", action="store_true", help="repair unguarded uses where that is safe, to find the next ones")
@@ -52,6 +56,7 @@ def options_from(arguments: Namespace) -> Options:
     return Options(
         arguments.ranks, arguments.device, arguments.timeout, arguments.hang_after, arguments.keep_going,
         arguments.strict, tuple(arguments.ignore), arguments.checksums, tuple(arguments.breaks), arguments.cold,
+        arguments.config_file, arguments.emulate_cuda,
     )  # fmt: skip
 
 
@@ -82,9 +87,9 @@ def add_program(parser: ArgumentParser) -> None:
 
 def program_from(arguments: Namespace) -> Script | Module:
     from zeroscope.launch.options import LaunchError
-    from zeroscope.launch.program import Module, Script
+    from zeroscope.launch.program import program_for
 
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         raise LaunchError("name a script to run, or a module after -m")
-    return (Module if arguments.module else Script)(words[0], tuple(words[1:]))
+    return program_for(words, arguments.module)

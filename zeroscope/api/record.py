@@ -31,15 +31,19 @@ def _announce(directory: str, rank: int, finding: Finding, sources: dict[str, st
 
 
 def record(
-    directory: str | os.PathLike[str], *, strict: bool = False, ignore: Iterable[str] = (), checksums: bool = False
+    directory: str | os.PathLike[str],
+    *,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    checksums: bool = False,
+    emulate_cuda: bool = False,
 ) -> AbstractContextManager[None]:
     """Write this rank's events to a stream in `directory` for the length of a `with` block.
 
     Enter it before the model is built. `zeroscope.load(directory)` merges the ranks' streams.
     """
-    options = Options(
-        strict=strict, ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore), checksums=checksums
-    )
+    specs = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    options = Options(strict=strict, ignore=specs, checksums=checksums, emulate_cuda=emulate_cuda)
     return recording(Path(directory), shlex.join(sys.argv), options, partial(_announce, os.fspath(directory)))
 
 
@@ -51,7 +55,7 @@ def record_program(directory: str, program: Script | Module, words: str, options
         del sys.path[0]  # The interpreter put it there for zeroscope, and it could shadow the program's imports.
     begun = False
     try:
-        with recording(Path(directory), words, options, partial(_announce, directory)):
+        with recording(Path(directory), words, options, partial(_announce, directory), program.text()):
             begun = True
             program.execute()
             join_threads()

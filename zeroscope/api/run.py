@@ -14,7 +14,7 @@ from zeroscope.api.screen import Screen, Terminal
 from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError, Options
 from zeroscope.launch.plan import Plan, make_plan
-from zeroscope.launch.program import Function, Program, Script
+from zeroscope.launch.program import Function, Program, program_for
 from zeroscope.launch.supervisor import Supervisor
 from zeroscope.trace.file import write_atomically
 from zeroscope.trace.limits import TraceError
@@ -31,6 +31,8 @@ class RunOptions(TypedDict, total=False):
     ignore: str | Iterable[str]
     checksums: bool
     cold: bool
+    config_file: str | os.PathLike[str] | None
+    emulate_cuda: bool
 
 
 def _program(target: Target, arguments: Sequence[str]) -> Program:
@@ -38,7 +40,7 @@ def _program(target: Target, arguments: Sequence[str]) -> Program:
         raise LaunchError(f"args is a list of words, such as {arguments.split()!r}")
     words = tuple(map(str, arguments))
     if isinstance(target, str | os.PathLike):
-        return Script(os.path.expanduser(target), words)
+        return program_for([os.path.expanduser(target), *words])
     if not callable(target):
         raise LaunchError(f"give a function or the path of a script to run, not {type(target).__name__}")
     from zeroscope.launch import shipping

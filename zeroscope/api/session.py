@@ -32,6 +32,8 @@ _FIXED = {
     "keep_going": "--keep-going",
     "checksums": "--checksums",
     "cold": "--cold",
+    "config_file": "--config-file",
+    "emulate_cuda": "--emulate-cuda",
 }
 """The options that are settled when the ranks start."""
 
@@ -128,6 +130,7 @@ class Session:
         )
         failing = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
         failed = run.about.ending is not Ending.FINISHED or any(one.severity in failing for one in findings)
+        failed |= run.about.strict and not verdict.checked
         return Trace(run, structs.replace(verdict, findings=findings, failed=verdict.failed and failed))
 
     def stop(self) -> None:

@@ -18,6 +18,7 @@ from zeroscope.capture.holders import Holders
 from zeroscope.capture.opaque import keep_out_of_compiler, watch_for_opaque_systems
 from zeroscope.capture.patches import Function, UnsupportedVersion
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.requests import watch_for_requests
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.watch import Watch
 from zeroscope.capture.watchdog import Watchdog
@@ -35,6 +36,7 @@ class Adapters:
         watchdog.on_tick.append(self._collectives.tell_device_waits)
         Ddp(probe, self._holders, self._collectives)
         watch_for_opaque_systems(probe)
+        watch_for_requests(probe)
         if checksums:
             take_checksums(probe)
         for module, join in (

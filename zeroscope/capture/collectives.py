@@ -51,9 +51,7 @@ class Collectives:
         self._groups: IdentityTable[GroupId] = IdentityTable()
         self._counts: dict[GroupId, int] = {}
         self._tickets: dict[int, Ticket] = {}
-        self._devices = DeviceWaits(probe.journal)
-        self._on_device: dict[int, GroupId] = {}
-        """The details of the collectives that run on a GPU, with their groups."""
+        self._devices = DeviceWaits(probe.journal, probe.patches)
         self.unmatched: set[GroupId] = set()
         """Groups whose ranks rightly issue different calls."""
         self.failed = 0
@@ -104,7 +102,7 @@ class Collectives:
             number = self._counts[group] = self._counts.get(group, -1) + 1
         ticket = Ticket(number, probe.journal.number(detail), probe.stacks.take(sys._getframe(2)))
         if tensors and runs_on_device(tensors[0]):
-            self._on_device[ticket.detail] = group
+            self._devices.issue(tensors[0].device, ticket)
         probe.journal.write(Kind.COLLECTIVE, *ticket)
         return ticket
 
@@ -134,8 +132,8 @@ class Collectives:
 
     def waited(self, ticket: Ticket | None) -> None:
         """The host's wait is over. On a GPU, the stream's has only begun."""
-        if ticket is not None and ticket.detail in self._on_device:
-            self._devices.follow(self._on_device[ticket.detail], ticket)
+        if ticket is not None:
+            self._devices.follow(ticket)
 
     @contextmanager
     def calling(self, ticket: Ticket | None) -> Iterator[None]:

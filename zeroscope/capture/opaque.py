@@ -10,13 +10,14 @@ import torch
 
 from zeroscope.capture.patches import Function
 from zeroscope.capture.probe import Probe
+from zeroscope.trace.events import FSDP1
 
 _SYSTEMS = (
     (
         "torch.distributed.fsdp.fully_sharded_data_parallel",
         "FullyShardedDataParallel",
         "__init__",
-        "the weights that FSDP1 flattens, and their uses",
+        FSDP1,
     ),
     (
         "torch.distributed.pipelining.stage",

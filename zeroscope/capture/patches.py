@@ -71,9 +71,13 @@ class Patches:
             if optional:
                 return
             raise UnsupportedVersion(missing(owner, name))
-        replacement = functools.update_wrapper(make(original), original)
+        replacement = self.wrapper(original, make)
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.set(owner, name, staticmethod(replacement) if is_static else replacement)
+
+    @staticmethod
+    def wrapper(original: Function, make: Callable[[Function], Function]) -> Function:
+        return functools.update_wrapper(make(original), original)
 
     def wrap_everywhere(self, module: str, name: str, make: Callable[[Function], Function]) -> None:
         """Replace a module's function there, and in each module that has imported it by name."""

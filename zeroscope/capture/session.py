@@ -11,9 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from zeroscope.capture.children import watch_for_children
 from zeroscope.capture.journal import Journal
 from zeroscope.capture.patches import UnsupportedVersion
 from zeroscope.capture.probe import Probe
+from zeroscope.capture.requests import tell_request
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import NO_MODULE
@@ -61,6 +63,7 @@ class Capture:
         self._watchdog.start()
         patches = self._probe.patches
         try:
+            watch_for_children(self._probe)
             for name in _LIBRARIES:
                 patches.when_imported(name, self._tell_version)
             patches.when_imported("torch", self._join_torch)
@@ -103,8 +106,12 @@ class Capture:
         self._probe.models.settle()
         return self._probe.models.all_weights()
 
-    def raised(self, exception: BaseException) -> None:
-        """Record the exception that ends the program."""
+    def request(self, system: str, by: str) -> None:
+        """Record that the launcher's configuration asks for `DeepSpeed` or `FSDP`."""
+        tell_request(self._probe, system, by)
+
+    def raised(self, exception: BaseException, needs_gpu: str = "") -> None:
+        """Record the exception that ends the program. `needs_gpu` names what CPU ranks could not give it."""
         self._failed = True
         chain = [exception]
         while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
@@ -123,7 +130,7 @@ class Capture:
         memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message
         self._probe.models.settle()
         stack = self._probe.stacks.of_traceback(exception.__traceback__)
-        self.journal.fact(Raised(name, message, module, in_collective, memory), stack)
+        self.journal.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
 
     def next_cell(self) -> None:
         """End one program's events, and keep watching for the next."""

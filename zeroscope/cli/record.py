@@ -21,7 +21,8 @@ def execute(arguments: Namespace) -> int:
     from zeroscope.api.record import record_program
     from zeroscope.launch.options import Options
 
-    options = Options(strict=arguments.strict, ignore=tuple(arguments.ignore), checksums=arguments.checksums)
+    given = {name: getattr(arguments, name) for name in ("strict", "checksums", "emulate_cuda")}
+    options = Options(ignore=tuple(arguments.ignore), **given)
     program = program_from(arguments)
     launched = replace(program, arguments=(*arguments.launcher_words, *program.arguments))
     return record_program(arguments.output, launched, program.words, options)

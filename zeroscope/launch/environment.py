@@ -39,13 +39,18 @@ def count_gpus() -> int:
 
 def place(options: Options, gpus: int) -> Placement:
     ranks = options.ranks or max(gpus, 2)
-    if options.device == "cpu":
+    if options.emulate_cuda and options.device == "cuda":
+        raise LaunchError("--emulate-cuda runs on the CPU, so it cannot go with --device cuda")
+    if options.device == "cpu" or options.emulate_cuda:
         return Placement(ranks, "cpu", gpus)
     if gpus >= ranks:
         return Placement(ranks, "cuda", gpus)
     found = counted(gpus, "GPU") if gpus else "no GPU"
+    if options.device == "cuda" and not gpus:
+        raise LaunchError("--device cuda needs a GPU, and torch sees none; without that option, the CPU stands in")
     if options.device == "cuda":
-        raise LaunchError(f"--device cuda needs one GPU for each of {counted(ranks, 'rank')}, and torch sees {found}")
+        shared = f"{ranks} ranks shared {found}. To NCCL they were {counted(-(-ranks // gpus), 'machine')}."
+        return Placement(ranks, "cuda", gpus, (shared,))
     remarks = (f"The ranks ran on the CPU, as there are {ranks} of them and torch sees {found}.",) if gpus else ()
     return Placement(ranks, "cpu", gpus, remarks)
 
@@ -66,13 +71,22 @@ def shared_environment(placement: Placement) -> dict[str, str]:
     return environment
 
 
-def rank_environment(rank: int, ranks: int, port: int, run_id: str) -> dict[str, str]:
-    """What `torchrun --standalone` adds for one worker."""
+def rank_environment(rank: int, ranks: int, port: int, run_id: str, gpus: int = 0) -> dict[str, str]:
+    """What `torchrun --standalone` adds for one worker.
+
+    NCCL refuses two ranks of one host on one GPU. So ranks that share GPUs are laid out as on several machines, each
+    with all of the GPUs, and NCCL is told as much. It then joins them over loopback sockets.
+    """
+    per_node = gpus if 0 < gpus < ranks else ranks
+    node, local_rank = divmod(rank, per_node)
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **({"NCCL_HOSTID": f"zeroscope-{node}", "NCCL_NET": "Socket"} if per_node < ranks else {}),
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(min(per_node, ranks - node * per_node)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(-(-ranks // per_node)),
         "ROLE_NAME": "default",
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),

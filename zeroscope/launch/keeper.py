@@ -52,7 +52,7 @@ class _Ranks:
         about = job.about
         for rank in range(about.world_size):
             own, rest = rest[:3], rest[3:]
-            added = rank_environment(rank, about.world_size, listener.getsockname()[1], about.run_id)
+            added = rank_environment(rank, about.world_size, listener.getsockname()[1], about.run_id, job.gpus)
             own_job = replace(job, environment=job.environment | added)
             if spares is None:
                 pid = _fork_rank(own_job, [stdin, *own], [*rest, listener.fileno(), self.channel.fileno()])

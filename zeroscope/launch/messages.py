@@ -25,6 +25,10 @@ class Job:
     """Someone is there to resume a pause."""
     expects_pauses: bool = False
     session: bool = False
+    config_file: str = ""
+    emulate_cuda: bool = False
+    gpus: int = 0
+    """How many the ranks have between them; 0 on the CPU."""
 
     @property
     def lingers(self) -> bool:

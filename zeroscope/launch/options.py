@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ class Options:
     checksums: bool = False
     breaks: tuple[str, ...] = ()
     cold: bool = False
+    config_file: str | None = None
+    emulate_cuda: bool = False
 
     def __post_init__(self) -> None:
         from zeroscope.launch.breaks import parse
@@ -57,4 +60,6 @@ class Options:
             words += [name, f"{seconds:g}"] if seconds else []
         flags = {"--keep-going": self.keep_going, "--strict": self.strict, "--checksums": self.checksums}
         words += [name for name, given in (flags | {"--cold": self.cold}).items() if given]
+        words += ["--emulate-cuda"] if self.emulate_cuda else []
+        words += ["--config-file", os.fspath(self.config_file)] if self.config_file else []
         return shlex.join([*words, *(word for spec in self.ignore for word in ("--ignore", spec))])

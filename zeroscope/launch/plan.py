@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
@@ -52,5 +52,24 @@ def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
             PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
         ):
             raise LaunchError(f"there is no module {package or program.name}")
-    placement = place(options, count_gpus())
-    return Plan(program, options, placement, shared_environment(placement), survey(program), typed)
+    needs, ranks = survey(program), options.ranks
+    if options.config_file is not None:
+        counted = _process_count(options.config_file)
+        needs, ranks = replace(needs, imports=(*needs.imports, "accelerate.commands.launch")), ranks or counted
+    placement = place(replace(options, ranks=ranks), count_gpus())
+    return Plan(program, options, placement, shared_environment(placement), needs, typed)
+
+
+def _process_count(path: str) -> int | None:
+    """The ranks read the rest of the file, with accelerate, whose import this process is spared."""
+    import yaml
+
+    try:
+        with open(path, "rb") as file:
+            settings = yaml.safe_load(file)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise LaunchError(f"cannot read {path}: {getattr(error, 'strerror', ' '.join(str(error).split()))}") from None
+    if not isinstance(settings, dict) or "distributed_type" not in settings:
+        raise LaunchError(f"{path} is not a configuration file of accelerate: it has no `distributed_type`")
+    count = settings.get("num_processes")
+    return count if isinstance(count, int) and count > 0 else None

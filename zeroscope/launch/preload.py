@@ -28,7 +28,10 @@ LIBRARIES = frozenset(
 """Importing these changes nothing for a program that does not use them. Any other library might patch
 its neighbours, so the parent holds it only where one of these imports it."""
 
-_ALWAYS = ("torch", "numpy.random", "torch.distributed", "zeroscope.launch.rank", "zeroscope.capture.adapters")
+_ALWAYS = (
+    *("torch", "numpy.random", "torch.distributed", "zeroscope.launch.rank", "zeroscope.capture.adapters"),
+    *("zeroscope.launch.emulation.cuda", "zeroscope.launch.emulation.distributed"),
+)
 _ACTS_ON_IMPORT = re.compile(r"__main__|testing|^zeroscope[.:]demos")
 _READ_BY_C = (
     "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "DNNL_", "ONEDNN_", "TORCH_", "PYTORCH_", "GLOG_",

@@ -7,12 +7,19 @@ import builtins
 import importlib.machinery
 import linecache
 import os
+import re
 import runpy
 import shlex
+import shutil
 import sys
+import sysconfig
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from zeroscope.launch.options import LaunchError
 
 _replaced: list[types.ModuleType] = []
 """Earlier `__main__` modules, whose frames are still running."""
@@ -30,14 +37,20 @@ def new_main() -> dict[str, Any]:
 class Script:
     path: str
     arguments: tuple[str, ...] = ()
+    typed: str = ""
+    """The name of the command that it is."""
 
     @property
     def words(self) -> str:
-        return shlex.join([self.path, *self.arguments])
+        return shlex.join([self.typed or self.path, *self.arguments])
 
     def search_path(self) -> list[str]:
         """The folders that come before the interpreter's own on `sys.path`."""
         return [os.path.dirname(os.path.realpath(self.path))]
+
+    def text(self) -> bytes:
+        """What tells whether the program names CUDA. Its imports are read as they are made."""
+        return Path(self.path).read_bytes() + os.fsencode(self.words)
 
     def execute(self) -> None:
         path = os.path.abspath(self.path)
@@ -61,6 +74,9 @@ class Module:
     def search_path(self) -> list[str]:
         return [os.getcwd()]
 
+    def text(self) -> bytes:
+        return os.fsencode(self.words)
+
     def execute(self) -> None:
         sys.argv = ["-m", *self.arguments]
         sys.path[:0] = self.search_path()
@@ -80,6 +96,9 @@ class Parcel:
     """Its imports and functions as source text, for the warm start to survey."""
     path: tuple[str, ...] = ()
     """The launching process's `sys.path`."""
+
+    def text(self) -> bytes:
+        return "\n".join([self.outline, *self.sources.values()]).encode(errors="replace") + self.data
 
     def unpack(self, namespace: dict[str, Any]) -> dict[str, Any]:
         """The values. Functions that lived in the sender's namespace now live in `namespace`."""
@@ -105,6 +124,9 @@ class Cell:
 
     def search_path(self) -> list[str]:
         return list(self.parcel.path)
+
+    def text(self) -> bytes:
+        return self.parcel.text()
 
     def execute(self) -> object:
         """Returns the value of a final expression, which a notebook would show."""
@@ -132,6 +154,9 @@ class Function:
     def search_path(self) -> list[str]:
         return list(self.parcel.path)
 
+    def text(self) -> bytes:
+        return self.parcel.text() + os.fsencode(shlex.join(self.arguments))
+
     def execute(self) -> None:
         namespace = new_main()
         namespace.update(self.parcel.unpack(namespace))
@@ -140,3 +165,30 @@ class Function:
 
 
 Program = Script | Module | Cell | Function
+_NOT_PYTHON = {
+    ".ipynb": "a notebook. Put `%%zeroscope` on its training cell, or convert it: `jupyter nbconvert --to script`",
+    **dict.fromkeys((".json", ".yaml", ".yml", ".toml"), "a configuration file. Name the script that reads it"),
+    **dict.fromkeys(
+        (".sh", ".bash", ".slurm", ".sbatch"), "a shell script. Put `zeroscope run` before the launch line in it"
+    ),
+}
+
+
+def program_for(words: Sequence[str], module: bool = False) -> Script | Module:
+    """A command line's program. A name that is no file is looked for among the installed commands."""
+    name, *arguments = words
+    if module:
+        return Module(name, tuple(arguments))
+    if what := _NOT_PYTHON.get(Path(name).suffix.lower()):
+        raise LaunchError(f"{name} is not a Python script but {what}")
+    if os.path.isfile(name) or os.sep in name:
+        return Script(name, tuple(arguments))
+    if re.fullmatch(r"python[\d.]*", name) and arguments:
+        arguments = arguments[arguments[0] == "-u" :]
+        return program_for(arguments[1:], True) if arguments[:1] == ["-m"] else program_for(arguments or [name])
+    command = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if command is not None:
+        with open(command, "rb") as file:
+            if b"python" not in (start := file.read(400)) or not start.startswith(b"#!"):
+                raise LaunchError(f"{command} is not a Python program")
+    return Script(command or name, tuple(arguments), typed=name)

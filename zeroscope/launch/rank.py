@@ -1,4 +1,4 @@
-"""A rank's entry point: it joins capture, the shims and the debugger to the user's program."""
+"""A rank's entry point: it joins capture, the emulation and the debugger to the user's program."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ import sys
 import traceback
 from typing import NoReturn
 
-from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
-from zeroscope.launch import departure, shims
+from zeroscope.launch import departure
 from zeroscope.launch.channel import Channel
 from zeroscope.launch.control import Control
 from zeroscope.launch.debugger import Debugger
+from zeroscope.launch.launchers.in_place import WrongRanks
 from zeroscope.launch.messages import Ended, Job, Leave, Preload
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.program import Program
+from zeroscope.launch.surroundings import Surroundings
 
 _PR_SET_PDEATHSIG = 1
 
@@ -58,9 +59,9 @@ def _traceback_text(error: BaseException) -> str:
     return "".join(whole.format())
 
 
-def _execute(program: Program, capture: Capture) -> BaseException | None:
+def _execute(program: Program, surroundings: Surroundings, capture: Capture) -> BaseException | None:
     try:
-        value = program.execute()
+        value = surroundings.execute(program)
         if value is not None:
             with capture.looking():
                 print(repr(value))
@@ -101,27 +102,27 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
 
     pid, known, status = os.getpid(), set(sys.modules), 0
     capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)
-    patches = Patches()
-    shims.meet_at_our_store(patches, capture.journal.remark)
-    if job.about.device == "cpu":
-        shims.install(patches, capture.journal.remark)
+    surroundings = Surroundings(job, capture)
     debugger = Debugger(job, capture, channel)
     try:
         capture.start()
-    except UnsupportedVersion as refusal:
+        surroundings.configure()
+    except (UnsupportedVersion, LaunchError) as refusal:
         channel.send(LaunchError(str(refusal)))
         os._exit(2)
     control = Control(channel, capture, debugger)
     while (order := control.next_order()) is not None:
         debugger.arm(order.breaks, order.program)
-        error = _execute(order.program, capture)
+        error = _execute(order.program, surroundings, capture)
+        if isinstance(error, WrongRanks):
+            channel.send(LaunchError(str(error)))
         status, words = _outcome(error)
         if os.getpid() != pid:
             # The program forked, and this child ran on to its end.
             sys.stderr.write(words)
             departure.depart(status, lambda: None)
         if error is not None and status:
-            capture.raised(error)
+            capture.raised(error, surroundings.missing_for(error))
         elif not job.session:
             departure.join_threads()
         debugger.disarm(error if status else None)

@@ -19,6 +19,7 @@ from zeroscope.analysis.sentry import Sentry
 from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
 from zeroscope.launch import job
+from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import About, Exit
@@ -57,8 +58,13 @@ class _Recorder:
         self._announce = announce
         self._sentry: Sentry | None = Sentry(self.capture.journal.catalog, self.about)
         self._met = False
+        self._emulates = options.emulate_cuda
 
-    def start(self) -> None:
+    def start(self, text: bytes) -> None:
+        if self._emulates:
+            from zeroscope.launch.emulation.install import Installer
+
+            Installer(self.patches, self.capture.journal, always=True).read(text)
         self.capture.journal.listen(self._see, (Kind.USE, Kind.FACT))
         self.capture.start()
         self.patches.when_imported("torch.distributed.distributed_c10d", self._meet_when_grouped)
@@ -120,18 +126,18 @@ class _Recorder:
     def finish(self, error: BaseException | None) -> None:
         clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
         if error is not None and not clean:
-            self.capture.raised(error)
+            self.capture.raised(error, missing_for(error) if self._emulates else "")
             code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
             self.capture.journal.define(Definition(exit=Exit(code & 0xFF)))
-        self.patches.undo()
         failure = self.capture.journal.writer.error
         self.capture.finish()
+        self.patches.undo()
         if failure is not None:
             print(f"zeroscope: rank {self.rank} stopped recording early: {failure}", file=sys.stderr)
 
 
 @contextlib.contextmanager
-def recording(directory: Path, words: str, options: Options, announce: Announce) -> Iterator[None]:
+def recording(directory: Path, words: str, options: Options, announce: Announce, text: bytes = b"") -> Iterator[None]:
     """Watch this process until the block ends. `words` are the program and its arguments, as they are typed."""
     pid = os.getpid()
     if pid in _recording or "zeroscope.launch.rank" in sys.modules:
@@ -142,7 +148,7 @@ def recording(directory: Path, words: str, options: Options, announce: Announce)
     _recording.add(pid)
     error: BaseException | None = None
     try:
-        recorder.start()
+        recorder.start(text)
         yield
     except BaseException as raised:
         error = raised

@@ -54,6 +54,7 @@ class Supervisor:
         job = Job(
             self.about, Path(tempfile.mkdtemp(prefix="zeroscope-")), os.getcwd(), plan.environment, os.getpid(),
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
+            os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
         )  # fmt: skip
         self.crew: Crew = Crew(job, lambda rank, message: self.pausing.hear(rank, message))
         self.pausing = Pausing(self.crew, self.changed)

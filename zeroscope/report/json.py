@@ -26,6 +26,7 @@ def render(run: Run, verdict: Verdict) -> str:
         "findings": in_full(verdict.findings),
         "ignored": in_full(verdict.ignored),
         "failed": verdict.failed,
+        "checked": verdict.checked,
         "unseen": verdict.unseen,
         "watched": verdict.watched,
         "run": about | {"versions": dict(run.about.versions), "ranks": [rank.rank for rank in run.ranks]},

@@ -8,6 +8,7 @@ from typing import Final
 from zeroscope.analysis.words import counted, ranks_text
 from zeroscope.report.terminal import shorten
 from zeroscope.trace.catalog import Frame
+from zeroscope.trace.events import Raised
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Severity, Verdict
 
@@ -30,7 +31,9 @@ def setting(run: Run) -> str:
     about = run.about
     took = f" after {about.seconds:,.1f} s" if about.seconds else ""
     device = _DEVICES.get(about.device, about.device)
-    return f"{counted(about.world_size, 'rank')} on {device}, {_ENDINGS[about.ending]}{took}"
+    at_limit = any(isinstance(detail, Raised) and detail.needs_gpu for detail in run.catalog.details)
+    ending = "stopped for want of a GPU" if at_limit else _ENDINGS[about.ending]
+    return f"{counted(about.world_size, 'rank')} on {device}, {ending}{took}"
 
 
 def tally(verdict: Verdict) -> str:
@@ -38,7 +41,8 @@ def tally(verdict: Verdict) -> str:
     counts = Counter(finding.severity for finding in verdict.findings)
     parts = [counted(counts[severity], severity.value) for severity in Severity if counts[severity]]
     if not counts[Severity.ERROR] and not counts[Severity.WARNING]:
-        parts.insert(0, "no errors or warnings" + (" in what was seen" if verdict.unseen else ""))
+        clean = "no errors or warnings" + (" in what was seen" if verdict.unseen else "")
+        parts.insert(0, clean if verdict.checked else "nothing was checked")
     if verdict.ignored:
         parts.append(f"{len(verdict.ignored):,} ignored")
     return ", ".join(parts)

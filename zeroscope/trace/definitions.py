@@ -25,6 +25,15 @@ class Header(Record, frozen=True):
     """The names to hide when the stream is read elsewhere. The writer fills it in."""
 
 
+class StandIn(Record, frozen=True):
+    """Something that a CPU rank did in another way than the program asked for."""
+
+    what: str
+    """Its name in the report's list. Empty for a sentence that holds only while CUDA is not emulated."""
+    alone: str = ""
+    """A sentence for it, in a run that emulates no CUDA. Empty for a part of that emulation."""
+
+
 class Definition(Record, frozen=True):
     """One line of text. Models, modules and weights have an `id`, as they can be defined anew."""
 
@@ -41,6 +50,7 @@ class Definition(Record, frozen=True):
     source: tuple[str, str] | None = None
     version: tuple[str, str] | None = None
     remark: str | None = None
+    stand_in: StandIn | None = None
     meeting: str | None = None
     """A random word that the ranks of a recorded run agreed on."""
     exit: Exit | None = None

@@ -264,12 +264,20 @@ class Replacement(Detail, frozen=True):
     """The slot itself is new."""
 
 
+ASKED_FOR = "asked for"
+"""As `Unsharded.reason`: the fact is the request alone, and names no weight."""
+
+
 class Unsharded(Detail, frozen=True):
     """Weights that are whole on this rank although a sharding system was asked for."""
 
     parameters: tuple[ParameterId, ...]
     reason: str
-    """`never released`, `outside every unit` or `outside the model`."""
+    """`never released`, `outside every unit`, `outside the model` or `asked for`."""
+    system: str = ""
+    """`DeepSpeed` or `FSDP`, for a request."""
+    by: str = ""
+    """The setting that made the request."""
 
 
 class Replica(Detail, frozen=True):
@@ -306,6 +314,8 @@ class Raised(Detail, frozen=True):
     in_collective: bool = False
     """It came out of a collective, so its cause may be on another rank."""
     out_of_memory: bool = False
+    needs_gpu: str = ""
+    """What the program needed and CPU ranks could not give it, if that is why it ended."""
 
 
 class Stall(Detail, frozen=True):
@@ -336,12 +346,17 @@ class Memory(Detail, frozen=True):
 
 
 ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
+FSDP1 = "the weights that FSDP1 flattens, and their uses"
 
 
 class Blind(Detail, frozen=True):
     """Something ran that capture cannot see into."""
 
     what: str
+    child: bool = False
+    """It is another process, which the rank started."""
+    command: str = ""
+    """That process's program and arguments, as `zeroscope run` takes them."""
 
 
 class Unrepaired(Detail, frozen=True):

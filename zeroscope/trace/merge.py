@@ -11,6 +11,7 @@ from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, FrameId, GroupId, ModelId, ModuleId, ParameterId, Record, StackId
 from zeroscope.trace.checks import ID_TYPES, id_fields
+from zeroscope.trace.definitions import StandIn
 from zeroscope.trace.events import MODULE_KINDS, PARAMETER_KINDS
 from zeroscope.trace.run import About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.stream import StreamReader, fault_text
@@ -104,6 +105,13 @@ def _fault(stream: StreamReader) -> tuple[Frame, ...]:
     return tuple(reversed(frames))
 
 
+def _stood_in(stand_ins: list[StandIn]) -> list[str]:
+    """One line for all that the ranks stood in for, where CUDA is among it."""
+    if all(one.alone for one in stand_ins):
+        return [one.alone for one in stand_ins]
+    return [f"The CPU stood in for CUDA: {', '.join(dict.fromkeys(one.what for one in stand_ins if one.what))}."]
+
+
 def merge(
     streams: Sequence[StreamReader],
     about: About,
@@ -121,5 +129,6 @@ def merge(
         ranks.append(Rank(header.rank, rows, shards, (exits or {}).get(header.rank), _fault(stream)))
         versions.update(stream.versions)
         remarks.update(dict.fromkeys(stream.remarks))
+    remarks.update(dict.fromkeys(_stood_in([one for _, stream in headed for one in stream.stand_ins])))
     about = structs.replace(about, versions=tuple(versions.items()), remarks=tuple(remarks))
     return Run(about, union.catalog, ranks, tuple(output))

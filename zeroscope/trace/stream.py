@@ -21,7 +21,7 @@ from zeroscope.trace import limits
 from zeroscope.trace.catalog import Shard
 from zeroscope.trace.definitions import Definition as Definition
 from zeroscope.trace.definitions import Header as Header
-from zeroscope.trace.definitions import encode, version_of
+from zeroscope.trace.definitions import StandIn, encode, version_of
 from zeroscope.trace.definitions import enter as enter
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import ROW, Catalog, Exit, Rows
@@ -150,6 +150,7 @@ class StreamReader:
         self.shards: dict[int, Shard] = {}
         self.versions: dict[str, str] = {}
         self.remarks: list[str] = []
+        self.stand_ins: list[StandIn] = []
         self.meeting = ""
         self.exit: Exit | None = None
         self._chunks: list[Rows] = []
@@ -226,6 +227,8 @@ class StreamReader:
             self.versions[line.version[0]] = line.version[1]
         elif line.remark is not None:
             self.remarks.append(line.remark)
+        elif line.stand_in is not None:
+            self.stand_ins.append(line.stand_in)
         elif line.meeting is not None:
             self.meeting = line.meeting
         elif line.exit is not None:

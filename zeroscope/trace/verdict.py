@@ -86,3 +86,5 @@ class Verdict(Record, frozen=True, omit_defaults=False):
     """The program did not finish, or a finding fails the run."""
     sentences: tuple[str, ...] = ()
     """Templates that tell events in words; see `zeroscope.analysis.narration`."""
+    checked: bool = True
+    """False for a run that sharded nothing and stepped nothing."""

@@ -54,7 +54,7 @@ function Checked() {
     <div class="checked">
       <h2>
         <Icon name={whole ? "clean" : "note"} />
-        No errors or warnings{whole ? "" : " in what was seen"}
+        {verdict.checked ? `No errors or warnings${whole ? "" : " in what was seen"}` : "Nothing was checked"}
       </h2>
       <ul>
         {verdict.watched.map((sentence) => (

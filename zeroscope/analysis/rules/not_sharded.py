@@ -6,10 +6,12 @@ import difflib
 from collections.abc import Iterator
 
 from zeroscope.analysis import story
+from zeroscope.analysis.coverage import steps_of
+from zeroscope.analysis.isolation import first_steps, may_share_training
 from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.words import bytes_text, counted
-from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Engine, Event, Unsharded
+from zeroscope.analysis.words import bytes_text, counted, ranks_text
+from zeroscope.trace.catalog import Parameter, System
+from zeroscope.trace.events import ASKED_FOR, FSDP1, Blind, Engine, Event, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
 
 _REASONS = {
@@ -34,6 +36,10 @@ _REASONS = {
 }
 
 
+def _is_fsdp2(weight: Parameter) -> bool:
+    return weight.system is System.FSDP2
+
+
 class NotSharded(Rule):
     lesson = Lesson(
         "not-sharded",
@@ -41,7 +47,8 @@ class NotSharded(Rule):
         "Sharding that does not happen raises no error: the model trains, and runs out of memory at a larger size. "
         "DeepSpeed ignores a misspelt `zero_optimization` key, and the `stage3_` settings below stage 3. A weight "
         "that is gathered by hand stays whole until somebody releases it. FSDP2 leaves alone the weights that no "
-        "`fully_shard` call covers.\n\n"
+        "`fully_shard` call covers. The Trainer and accelerate fall back to DDP, and ranks that no process group "
+        "joins each train a model of their own.\n\n"
         "Weights that stay resident because the configuration says so, by the persistence threshold, are a note.",
         wrong="model.head.weight.all_gather()\nnorm = model.head.weight.norm()",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
@@ -52,14 +59,19 @@ class NotSharded(Rule):
         detail = event.detail
         if isinstance(detail, Unsharded) and detail.parameters and detail.reason in _REASONS:
             self.tally[detail.reason, self.scene.line(event.stack)].add(event, detail.parameters)
+        elif isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
+            self.tally[ASKED_FOR, detail.system].add(event, ())
         elif isinstance(detail, Engine) and detail.name == "DeepSpeed":
             self.tally["engine", detail.module].add(event, ())
         return False
 
     def claims(self) -> Iterator[Claim]:
+        unmet: list[Claim] = []
         for evidence in self.tally.values():
             detail = evidence.first.detail
-            if isinstance(detail, Unsharded):
+            if isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
+                unmet = [*unmet, *self._request(evidence, detail)]
+            elif isinstance(detail, Unsharded):
                 what, severity, why, advice = _REASONS[detail.reason]
                 size = bytes_text(sum(self.scene.catalog.parameters[weight].nbytes for weight in evidence.weights))
                 yield self.make(
@@ -72,6 +84,51 @@ class NotSharded(Rule):
                 )
             elif isinstance(detail, Engine):
                 yield from self._engine(evidence, detail)
+
+        yield from unmet or self._trained_alone()
+
+    def _request(self, evidence: Evidence, request: Unsharded) -> Iterator[Claim]:
+        """It is unmet once the program has trained, and the system has taken no model."""
+        run, engines = self.scene.run, [engine.name for _, engine in self.scene.engines]
+        if run is None or not any(map(steps_of, run.ranks)) or Blind(FSDP1) in run.catalog.details:
+            return
+        if any(name.startswith(request.system) for name in engines) or any(map(_is_fsdp2, run.catalog.parameters)):
+            return
+        first_step = first_steps(run)
+        yield self.make(
+            evidence if evidence.first.stack >= 0 or not first_step.firsts else first_step,
+            Severity.ERROR,
+            f"{request.system} was asked for, and the model trained without it",
+            label="every rank keeps the whole model",
+            why=f"{request.by} asks for {request.system}, but no model was given to it"
+            + (f"; {engines[0]} took the model in its place" if engines else ""),
+            advice=(
+                Advice(
+                    "Train with the Trainer, or pass the model and the optimizer through `accelerator.prepare`. "
+                    "Leave `use_cpu` and `cpu=True` out, as they switch sharding off."
+                ),
+            ),
+        )
+
+    def _trained_alone(self) -> Iterator[Claim]:
+        run = self.scene.run
+        if run is None or len((evidence := first_steps(run)).firsts) < 2 or may_share_training(run):
+            return
+        in_groups = any(len(group.ranks) > 1 for group in run.catalog.groups)
+        advice = (
+            "Wrap the model in `DistributedDataParallel`, or give it to `fully_shard`, `deepspeed.initialize` or "
+            "`accelerator.prepare`, after the process group is made from the launcher's variables."
+        )
+        yield self.make(
+            evidence,
+            Severity.ERROR,
+            f"{ranks_text(evidence.firsts)} each trained a model alone",
+            label="this step used one rank's gradients only",
+            why="no collective carried weights, gradients or activations between the ranks"
+            if in_groups
+            else "no process group joins the ranks",
+            advice=(Advice(advice), Advice("If the program is meant for one process, run it with `-n 1`.")),
+        )
 
     def _engine(self, evidence: Evidence, engine: Engine) -> Iterator[Claim]:
         scene, model = self.scene, self.scene.model_of(engine.module)
@@ -90,7 +147,7 @@ class NotSharded(Rule):
             wrong = (misspelt or misplaced or idle)[0]
             yield self.make(
                 whole,
-                Severity.WARNING,
+                Severity.ERROR if misspelt or misplaced else Severity.WARNING,
                 f"{label} is not partitioned: its engine runs ZeRO stage 0",
                 label="every rank keeps the whole model",
                 why=f"DeepSpeed takes no stage from `{wrong}`",

@@ -25,6 +25,11 @@ _ORIGINS = (
         ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/disguise.py"),
         Origin.DISPATCH,
     ),
+    (("/zeroscope/launch/emulation/tensors.py", "/zeroscope/launch/emulation/call_sites.py"), Origin.DISPATCH),
+    (
+        ("/zeroscope/launch/emulation/optimizer_kernels.py", "/zeroscope/launch/emulation/distributed.py"),
+        Origin.CARRIER,
+    ),
     (("/deepspeed/runtime/zero/linear.py",), Origin.LINEAR),
     (("/deepspeed/runtime/", "/deepspeed/utils/", "/deepspeed/accelerator/", "/deepspeed/compile/"), Origin.RUNTIME),
     (("/deepspeed/profiling/", "/zeroscope/capture/zero/", "/torch/distributed/fsdp/"), Origin.RUNTIME),

@@ -1,4 +1,4 @@
-"""DeepSpeed's compiled Adam kernels, written with torch operators for CPU ranks that have no compiler."""
+"""DeepSpeed's compiled optimizer kernels, written with torch operators for CPU ranks."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def _step(
             kept.data.copy_(computed)
 
 
-class AdamKernels:
-    """Stands in for the extension modules behind `DeepSpeedCPUAdam` and `FusedAdam`, with their argument orders."""
+class Kernels:
+    """Stands in for the extension modules behind DeepSpeed's optimizers, with their argument orders."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
         self._build = build
@@ -62,6 +62,26 @@ class AdamKernels:
         lr, beta1, beta2, eps, step, decoupled, corrected, decay = arguments
         for gradient, weight, mean, square in zip(*lists, strict=True):
             _step((weight.data, gradient, mean, square), step, (lr, beta1, beta2, eps, decay), corrected, decoupled, 1)
+
+    def multi_tensor_lion(self, _chunk: int, _skip: Any, lists: Any, *arguments: Any) -> None:
+        lr, beta1, beta2, _step, decay = arguments
+        for gradient, weight, mean in zip(*lists, strict=True):
+            direction = torch.lerp(gradient.float(), mean.float(), beta1)
+            weight.data.copy_(weight.data.float() * (1 - lr * decay) - torch.where(direction > 0, lr, -lr))
+            mean.copy_(torch.lerp(gradient.float(), mean.float(), beta2))
+
+    def lamb(self, weight: Any, half_copy: Any, mean: Any, square: Any, gradient: Any, *arguments: Any) -> Any:
+        lr, beta1, beta2, most, least, eps, scale, step, eps_outside, corrected, decay = arguments
+        gradient = gradient.float() / scale
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient.square(), 1 - beta2)
+        update = mean / (square.sqrt() + eps if eps_outside else (square + eps).sqrt()) + decay * weight
+        norms = weight.norm(), update.norm()
+        trust = (norms[0] / norms[1]).clamp(least, most) if all(norms) else torch.ones(())
+        weight.sub_(update * trust, alpha=lr * math.sqrt(1 - beta2**step) / (1 - beta1**step) if corrected else lr)
+        if half_copy.numel():
+            half_copy.copy_(weight)
+        return trust
 
     def __getattr__(self, name: str) -> Any:
         """Anything rarer, such as a rollback, is left to the real kernels."""

@@ -1,0 +1,233 @@
+"""Making tensors on a GPU, and moving them to it and back."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.utils._device import DeviceContext, _device_constructors
+
+from zeroscope.capture.patches import Function
+from zeroscope.capture.stacks import is_ours
+from zeroscope.launch.emulation.state import Emulation, is_program
+
+_Device = torch.device
+CPU = _Device("cpu")
+HOST = _Device("cpu")
+"""What the program's `torch.device("cpu")` gives. A tensor's own device is an equal object, and means the GPU."""
+_MORE_FACTORIES = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal from_file"
+_NEW_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"
+_PLACED, _PINNED = "zeroscope_on_gpu", "zeroscope_pinned"
+"""Attributes of a storage, which no copy or pickle takes along."""
+_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
+
+
+def is_gpu(device: Any) -> bool:
+    """An index means a GPU. DeepSpeed's accelerator for the CPU gives its index as a string."""
+    if isinstance(device, _Device):
+        return bool(device.type == "cuda")
+    if isinstance(device, str):
+        return device.startswith("cuda") or device.isdecimal()
+    return hasattr(device, "__index__") and not isinstance(device, bool | torch.Tensor)
+
+
+def _marks(tensor: Any) -> dict[str, Any]:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or torch.compiler.is_compiling():
+        return {}
+    marks: dict[str, Any] = tensor.untyped_storage().__dict__
+    return marks
+
+
+def _is_on_host(tensor: Any) -> bool:
+    """It is certainly not on the GPU yet, or at least no weight or other tensor would miss its memory."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.grad_fn is not None:
+        return False
+    if _PLACED in _marks(tensor):
+        return False
+    if tensor._base is not None:
+        return type(tensor._base) is torch.Tensor and not tensor._base.requires_grad
+    return bool(_references(tensor.untyped_storage()._cdata) <= 2)  # its own, and the storage object's
+
+
+@cache
+def _expects_gpu(path: str) -> bool:
+    """Torch and DeepSpeed know that they are on the CPU. To all other code, `.cpu()` leaves a GPU."""
+    return not (is_ours(path) or "/torch/" in path or "/deepspeed/" in path) or is_program(path)
+
+
+def copy_to_host(emulation: Emulation) -> None:
+    """`.cpu()` is a copy. That of a gathered ZeRO-3 weight is one even in a program that names no GPU."""
+    to = torch._C.TensorBase.to
+
+    def make(original: Function) -> Function:
+        def cpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and _expects_gpu(sys._getframe(1).f_code.co_filename):
+                if not emulation.active and emulation.wanted and "ds_id" in tensor.__dict__:
+                    emulation.tell("`.cpu()` as a copy", "`.cpu()` of a ZeRO-3 weight made a copy, as on a GPU.")
+                    return to(tensor, CPU, copy=True, **kwargs)
+                if emulation.active:
+                    return to(tensor, CPU, copy=True, **kwargs)
+            return original(tensor, *args, **kwargs)
+
+        return cpu
+
+    emulation.patches.wrap(torch.Tensor, "cpu", make)
+
+
+class Tensors:
+    def __init__(self, emulation: Emulation) -> None:
+        """The patches that cost nothing: they are on functions that are seldom called, or that fail on the CPU."""
+        self._emulation = emulation
+        self._placed = False
+        self._seed: int | None = None
+        emulation.patches.wrap(torch.Tensor, "cuda", self._cuda)
+        emulation.patches.wrap(torch._C._nn, "_parse_to", self._parsing)
+        torch.serialization._package_registry.insert(0, entry := (0, lambda _: None, self._restore))
+        emulation.patches.later(lambda: torch.serialization._package_registry.remove(entry))
+
+    def arm(self) -> None:
+        patches = self._emulation.patches
+        # Torch's device context knows the factories by identity, and must have met the originals.
+        factories = {*_device_constructors(), *(getattr(torch, name) for name in _MORE_FACTORIES.split())}
+        self._replace_everywhere({id(factory): factory for factory in factories})
+        for name in _NEW_METHODS.split():
+            patches.wrap(torch.Tensor, name, self._factory)
+        patches.wrap(torch.Tensor, "to", self._to)
+        torch.nn.parameter.UninitializedTensorMixin._allowed_methods += (torch.Tensor.to, torch.Tensor.cuda)
+        patches.wrap(torch.Tensor, "type", self._typed)
+        patches.wrap(torch, "set_default_tensor_type", self._typed)
+        patches.wrap(torch.Tensor, "pin_memory", lambda _: self._pin_memory())
+        patches.wrap(torch.Tensor, "is_pinned", lambda _: lambda tensor, *_, **__: _PINNED in _marks(tensor))
+        patches.wrap(torch.Tensor, "record_stream", lambda _: lambda *_: None)
+        self._emulation.edit_arguments(DeviceContext, "__init__", self._edit_device)
+        for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
+            patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+
+    def _replace_everywhere(self, factories: dict[int, Function]) -> None:
+        """`zero.Init` keeps its own references to the factories, and puts those into `torch` when it ends."""
+        patches = self._emulation.patches
+        replacements = {number: patches.wrapper(factory, self._factory) for number, factory in factories.items()}
+        for number, replacement in replacements.items():
+            if builtin := _find_builtin(factories[number]):
+                _register_builtin(replacement, builtin)
+        for name, module in list(sys.modules.items()):
+            outside_torch = not name.startswith("torch.") or name in ("torch.fft", "torch.nested")
+            if outside_torch and isinstance(module, ModuleType):
+                members = object.__getattribute__(module, "__dict__")
+                if not replacements.keys().isdisjoint(map(id, members.values())):
+                    for key in [key for key, value in members.items() if id(value) in replacements]:
+                        patches.set(module, key, replacements[id(members[key])])
+
+    def seed(self, seed: int) -> None:
+        """One generator serves both devices. Until something is on the GPU, draws are taken for the host's."""
+        is_fresh = torch.equal(torch.Generator().manual_seed(seed).get_state(), torch.get_rng_state())
+        self._seed = None if is_fresh else seed
+        if self._placed:
+            self.place()
+
+    def forget_seed(self) -> None:
+        self._seed = None
+
+    def place(self) -> None:
+        """Something is about to be put on the GPU."""
+        if torch.compiler.is_compiling():
+            return
+        self._emulation.use("devices")
+        self._placed = True
+        if self._seed is not None:
+            torch.default_generator.manual_seed(self._seed)
+            self._seed = None
+
+    def _edit_device(self, arguments: dict[str, Any]) -> None:
+        if is_gpu(arguments.get("device")):
+            self.place()
+            arguments["device"] = CPU
+
+    def _factory(self, original: Function) -> Function:
+        def factory(*args: Any, **kwargs: Any) -> Any:
+            device = kwargs.get("device")
+            if device is not None and is_gpu(device):
+                self.place()
+                made = original(*args, **{**kwargs, "device": CPU})
+                _marks(made)[_PLACED] = True
+                return made
+            if kwargs.get("pin_memory"):
+                self._emulation.use("pinned memory")
+                made = original(*args, **{**kwargs, "pin_memory": False})
+                _marks(made)[_PINNED] = True
+                return made
+            return original(*args, **kwargs)
+
+        return factory
+
+    def _to_gpu(self, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For the program, a tensor that leaves the host is copied. One that is on the GPU already is not."""
+        self.place()
+        if not torch.compiler.is_compiling() and is_program(sys._getframe(2).f_code.co_filename):
+            kwargs = {**kwargs, "copy": True} if len(args) < 3 and _is_on_host(tensor) else kwargs
+        moved = torch._C.TensorBase.to(tensor, CPU, *args, **kwargs)
+        _marks(moved)[_PLACED] = True
+        return moved
+
+    def _cuda(self, _: Function) -> Function:
+        def cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+            return self._to_gpu(tensor, (), kwargs)
+
+        return cuda
+
+    def _to(self, original: Function) -> Function:
+        emulation, dtype = self._emulation, torch.dtype
+
+        def to(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            device = args[0] if args else kwargs.get("device")
+            if device is None or type(device) is dtype:
+                return original(tensor, *args, **kwargs)
+            if is_gpu(device):
+                return self._to_gpu(tensor, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
+            to_host = emulation.active and (device is HOST or (type(device) is str and device == "cpu"))
+            if to_host and len(args) < 4 and not torch.compiler.is_compiling():
+                kwargs = {**kwargs, "copy": True} if is_program(sys._getframe(1).f_code.co_filename) else kwargs
+            return original(tensor, *args, **kwargs)
+
+        return to
+
+    def _parsing(self, original: Function) -> Function:
+        """`Module.to` reads its arguments with this."""
+
+        def parse(*args: Any, **kwargs: Any) -> Any:
+            if args and is_gpu(args[0]):
+                self.place()
+                args = (CPU, *args[1:])
+            self._edit_device(kwargs)
+            return original(*args, **kwargs)
+
+        return parse
+
+    def _typed(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[-1], str) and ".cuda." in args[-1]:
+                self.place()
+                args = (*args[:-1], args[-1].replace(".cuda.", "."))
+            return original(*args, **kwargs)
+
+        return call
+
+    def _pin_memory(self) -> Function:
+        def pin_memory(tensor: Any, device: Any = None) -> Any:
+            self._emulation.use("pinned memory")
+            pinned = tensor if _PINNED in _marks(tensor) else tensor.clone()
+            _marks(pinned)[_PINNED] = True
+            return pinned
+
+        return pin_memory
+
+    def _restore(self, storage: Any, location: str) -> Any:
+        """`torch.load` of a file that was saved from a GPU, or with one as its `map_location`."""
+        if not location.startswith("cuda"):
+            return None
+        self.place()
+        return storage

@@ -1,0 +1,1 @@
+"""Gives a rank what the program expects of its usual launcher: torchrun, `deepspeed` or `accelerate launch`."""
