@@ -32,8 +32,9 @@ class _Retirement(NamedTuple):
 
 
 def _raw_shape(tensor: Any) -> tuple[int, ...]:
+    """A lazy module's weight refuses to tell its own."""
     with torch._C.DisableTorchFunction():
-        return tuple(tensor.shape)
+        return tuple(torch._C.TensorBase.size(tensor))
 
 
 class Holders:

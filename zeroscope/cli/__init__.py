@@ -15,7 +15,7 @@ VERBS = {
     "record": "run a script as one rank under any launcher, and record it",
     "report": "render a trace",
     "compare": "tell how two runs differ",
-    "explain": "describe a kind of finding, with wrong and right code",
+    "explain": "describe a kind of finding, or give the likely causes of an error message",
     "demo": "run a small faulty program, and show its report",
     "doctor": "check this installation",
 }

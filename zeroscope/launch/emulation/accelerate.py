@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from zeroscope.capture.patches import Function
+from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.emulation.state import Emulation
 
 _GLOO = "CPU shim: accelerate found no GPU backend and was given gloo."
@@ -62,6 +62,26 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
     emulation.patches.wrap(module.Accelerator, "__init__", with_fp16)
 
 
+def _patch_fsdp_plugin(emulation: Emulation, module: ModuleType) -> None:
+    def as_on_gpus(original: Function) -> Function:
+        """It refuses `sync_module_states` on the CPU."""
+
+        def post_init(plugin: Any) -> None:
+            emulation.use("accelerate's GPUs")
+            for_now = Patches()
+            for_now.wrap(module, "get_torch_accelerator_backend", lambda _: lambda **_: ("cuda", None), optional=True)
+            for_now.wrap(module, "is_cuda_available", lambda _: lambda: True, optional=True)
+            try:
+                original(plugin)
+            finally:
+                for_now.undo()
+
+        return post_init
+
+    emulation.patches.wrap(module.FullyShardedDataParallelPlugin, "__post_init__", as_on_gpus)
+
+
 def install(emulation: Emulation) -> None:
     emulation.patches.when_imported("accelerate.state", partial(_patch_state, emulation))
+    emulation.patches.when_imported("accelerate.utils.dataclasses", partial(_patch_fsdp_plugin, emulation))
     emulation.patches.when_imported("accelerate.accelerator", partial(_patch_accelerator, emulation))

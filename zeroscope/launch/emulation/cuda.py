@@ -261,6 +261,6 @@ class Cuda:
             self._command(
                 owner, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=torch.initial_seed,
                 get_rng_state_all=lambda: [state()] * local_ranks(),
-                set_rng_state_all=lambda states: set_state(list(states)[self._index]),
+                set_rng_state_all=lambda states: [set_state(one) for one in list(states)[self._index :][:1]],
             )  # fmt: skip
         emulation.patches.set(torch.cuda, "default_generators", (torch.default_generator,) * local_ranks())

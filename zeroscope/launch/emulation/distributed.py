@@ -77,9 +77,11 @@ class Distributed:
         def edit(arguments: dict[str, Any]) -> None:
             if arguments.get("device_id") is None or is_gpu(arguments["device_id"]):
                 self._emulation.use("devices")
-                arguments["device_id"] = CPU
+            arguments["device_id"] = CPU  # accelerate's has an index, which no tensor's device has
 
         self._emulation.edit_arguments(fsdp.FullyShardedDataParallel, "__init__", edit)
+        refusal = "_check_module_states_for_sync_module_states"  # of weights on the CPU
+        self._emulation.patches.wrap(fsdp._init_utils, refusal, lambda _: lambda *_: None, optional=True)
 
     def _naming_backend(self, original: Function) -> Function:
         def get_backend(group: Any = None) -> Any:

@@ -98,6 +98,8 @@ class Tensors:
             patches.wrap(torch.Tensor, name, self._factory)
         patches.wrap(torch.Tensor, "to", self._to)
         torch.nn.parameter.UninitializedTensorMixin._allowed_methods += (torch.Tensor.to, torch.Tensor.cuda)
+        for storage in (torch.UntypedStorage, torch.TypedStorage):  # in a `map_location` that is a function
+            patches.wrap(storage, "cuda", lambda _: lambda one, *_, **__: self._restore(one, "cuda"))
         patches.wrap(torch.Tensor, "type", self._typed)
         patches.wrap(torch, "set_default_tensor_type", self._typed)
         patches.wrap(torch.Tensor, "pin_memory", lambda _: self._pin_memory())

@@ -1,0 +1,52 @@
+import io
+
+import pytest
+
+from zeroscope.analysis.kinds import KINDS
+from zeroscope.analysis.messages import causes_of
+from zeroscope.cli import main
+
+TRACEBACK = """\
+[rank3]: Traceback (most recent call last):
+[rank3]:   File "train.py", line 40, in <module>
+[rank3]:   File "torch/autograd/graph.py", line 829, in _engine_run_backward
+[rank3]: RuntimeError: mat2 must be a matrix, got 1-D tensor
+[rank0]: RuntimeError: [pair.cc:534] Connection closed by peer [10.0.0.1]:4711
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("RuntimeError: 'weight' must be 2-D", "unguarded-read"),
+        ("The size of tensor a (4096) must match the size of tensor b (0) at non-singleton", "unguarded-read"),
+        ("size mismatch for lm_head.weight: copying a param with shape torch.Size([0]) from checkpoint", "empty-save"),
+        ("Detected a disagreement on list length between rank0 and rank17", "rank-divergence"),
+        ("exitcode  : -9 (pid: 7)", "crash"),
+        (TRACEBACK, "released-before-backward"),
+    ],
+)
+def test_the_likeliest_cause_comes_first(text, kind):
+    assert causes_of(text)[0].kinds[0] == kind
+
+
+def test_every_listed_message_leads_to_its_kind():
+    for lesson in KINDS.values():
+        assert all(any(lesson.name in match.kinds for match in causes_of(text)) for text in lesson.messages)
+
+
+@pytest.mark.parametrize("text", ["The size of tensor a (3) must match the size of tensor b (4)", "exitcode: -15"])
+def test_other_sizes_and_signals_are_not_put_down_to_sharding(text):
+    assert causes_of(text) == []
+
+
+def test_a_traceback_from_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(TRACEBACK.encode() + b"\xff")))
+    assert main(["explain", "-"]) == 0
+    output = capsys.readouterr().out
+    assert output.index("released-before-backward") < output.index("rank-divergence")
+
+
+def test_an_unknown_message_is_called_that(capsys):
+    assert main(["explain", "KeyError:", "'labels'"]) == 0
+    assert "not a message that sharding is known to cause" in capsys.readouterr().out
