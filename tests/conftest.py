@@ -1,5 +1,6 @@
 """Runs program text on real ranks, forked from one warm parent that all tests share."""
 
+import os
 import signal
 import textwrap
 from dataclasses import dataclass
@@ -15,6 +16,15 @@ def interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def visible_gpus():
+    """Ranks run on the CPU on every machine. `tests/gpu` shows them these GPUs again."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield visible
 
 
 @dataclass

@@ -108,3 +108,23 @@ def test_a_suite_that_does_not_use_it_imports_nothing_heavy(tmp_path):
         "    assert not {'torch', 'msgspec', 'zeroscope.api'} & sys.modules.keys()\n"
     )
     assert "1 passed" in pytest_in(tmp_path).stdout
+
+
+CONFTEST = """\
+import pytest
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    item.obj()
+    item.runtest = lambda: True
+"""
+
+
+def test_a_marked_test_that_another_hook_ran_fails_until_the_hook_lets_it_through(tmp_path):
+    (tmp_path / "test_a.py").write_text("import pytest\n@pytest.mark.zeroscope\ndef test_a():\n    pass\n")
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+    done = pytest_in(tmp_path)
+    assert "1 failed" in done.stdout and "ran this test in its own hook" in done.stdout
+    early = "    if item.get_closest_marker('zeroscope') is not None:\n        return\n    item.obj()"
+    (tmp_path / "conftest.py").write_text(CONFTEST.replace("    item.obj()", early))
+    assert "1 passed" in pytest_in(tmp_path).stdout

@@ -86,7 +86,8 @@ def test_trl_with_its_default_bf16_a_device_map_and_lora(run_program):
     model = AutoModelForCausalLM.from_pretrained("model", device_map={"": PartialState().process_index})
     data = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
     lora = peft.LoraConfig(target_modules=["q_proj"])
-    trl.SFTTrainer(tell_dtype(model), arguments, train_dataset=data, processing_class=tokenizer, peft_config=lora).train()
+    tell_dtype(model)
+    trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer, peft_config=lora).train()
     """
     ran = run_program(LLAMA + textwrap.dedent(code))
     assert_clean(ran)

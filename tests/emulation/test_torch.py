@@ -233,7 +233,8 @@ IDIOMS = {
     "FSDP1": """
         from torch.distributed.fsdp import FullyShardedDataParallel
         dist.init_process_group("nccl")
-        model = FullyShardedDataParallel(nn.Linear(8, 2), device_id=torch.cuda.current_device(), sync_module_states=True)
+        index = torch.cuda.current_device()
+        model = FullyShardedDataParallel(nn.Linear(8, 2), device_id=index, sync_module_states=True)
         train(model)
         assert sum(weight.numel() for weight in model.parameters()) == 9
     """,

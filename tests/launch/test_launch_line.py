@@ -29,6 +29,7 @@ accelerator.backward(model(next(iter(loader)).to(net.weight.dtype)).sum())
 optimizer.step()
 print(accelerator.num_processes, accelerator.distributed_type.value, net.weight.dtype)
 """
+PARSER = "import argparse, click\np = argparse.ArgumentParser()\n"
 DDP = """
 import os, sys, torch
 def train(rank=None):
@@ -79,18 +80,18 @@ def test_a_file_that_the_script_never_uses_is_an_error(run_program):
 @pytest.mark.parametrize(
     "code",
     [
-        "p = argparse.ArgumentParser()\np.add_argument('--local_rank', required=True)\nprint(p.parse_args().local_rank)",
-        "p = argparse.ArgumentParser()\np.add_argument('--local-rank')\nprint(p.parse_known_args()[0].local_rank)",
+        "p.add_argument('--local_rank', required=True)\nprint(p.parse_args().local_rank)",
+        "p.add_argument('--local-rank')\nprint(p.parse_known_args()[0].local_rank)",
         "click.command()(click.option('--local_rank')(lambda local_rank: print(local_rank)))()",
     ],
 )
 def test_a_script_that_declares_its_local_rank_gets_it(run_program, code):
-    ran = run_program(f"import argparse, click\n{code}")
+    ran = run_program(PARSER + code)
     assert (ran.printed(0), ran.printed(1)) == (["0"], ["1"])
 
 
 def test_one_that_does_not_or_is_given_one_gets_none(run_program):
-    code = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--NAME')\nprint(*vars(p.parse_args()).values())"
+    code = PARSER + "p.add_argument('--NAME')\nprint(*vars(p.parse_args()).values())"
     assert run_program(code).output == "None"
     assert run_program(code.replace("NAME", "local_rank"), args=["--local_rank", "7"]).output == "7"
 

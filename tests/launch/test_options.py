@@ -3,7 +3,7 @@ import math
 import pytest
 
 from zeroscope.launch.breaks import Break, parse
-from zeroscope.launch.environment import Placement, place, shared_environment
+from zeroscope.launch.environment import Placement, place, rank_environment, shared_environment
 from zeroscope.launch.options import LaunchError, Options
 
 
@@ -58,8 +58,19 @@ def test_too_few_gpus_are_a_remark_or_an_error():
     assert place(Options(ranks=4), 2).remarks == (
         "The ranks ran on the CPU, as there are 4 of them and torch sees 2 GPUs.",
     )
-    with pytest.raises(LaunchError, match="one GPU for each of 4 ranks, and torch sees 2 GPUs"):
-        place(Options(ranks=4, device="cuda"), 2)
+    with pytest.raises(LaunchError, match="needs a GPU, and torch sees none"):
+        place(Options(ranks=4, device="cuda"), 0)
+
+
+def test_ranks_that_share_gpus_are_on_machines_of_their_own_to_nccl():
+    assert place(Options(ranks=3, device="cuda"), 2).device == "cuda"
+    names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NCCL_HOSTID")
+    assert [[rank_environment(rank, 3, 0, "", gpus=2)[name] for name in names] for rank in range(3)] == [
+        ["0", "2", "zeroscope-0"],
+        ["1", "2", "zeroscope-0"],
+        ["0", "1", "zeroscope-1"],
+    ]
+    assert "NCCL_HOSTID" not in rank_environment(1, 2, 0, "", gpus=2)
 
 
 def test_cpu_ranks_are_shown_no_gpu():

@@ -81,7 +81,10 @@ def check_devices() -> Check:
     if not gpus and Path("/dev/nvidia0").exists():
         cure = "install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES"
         return Check("devices", "warning", "there is an NVIDIA GPU, but torch cannot use it", cure)
-    return Check("devices", "ok", f"{'1 GPU' if gpus else 'no GPU'}; two or more ranks run on the CPU, over gloo")
+    shared = ", or share the GPU with `--device cuda`" if gpus else ""
+    return Check(
+        "devices", "ok", f"{'1 GPU' if gpus else 'no GPU'}; two or more ranks run on the CPU, over gloo{shared}"
+    )
 
 
 def check_extension() -> Check:

@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMOS = f"{_PACKAGE}demos{os.sep}"
 _LIBRARIES = tuple(
     f"{folder}{os.sep}"
-    for folder in {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()}
+    for folder in {*map(sysconfig.get_path, ("stdlib", "platstdlib", "scripts")), *site.getsitepackages()}
 )
 _LONGEST_SOURCE = 1_000_000
 _LONGEST_LINE = 2_000
@@ -146,8 +146,8 @@ class Stacks:
         return Frame(name, line or code.co_firstlineno, code.co_qualname, user, text, column, end_column)
 
     def _file(self, path: str) -> tuple[str, bool]:
-        if path not in self._names:
-            user = is_users(path)
+        user = is_users(path)  # a library's script becomes the user's when a launcher runs it
+        if path not in self._names or (user and not self._names[path][1]):
             name = (_shown(path) if user else path).encode(errors="replace").decode()
             self._names[path] = (name, user)
             if user and 0 < len(source := "".join(linecache.getlines(path))) <= _LONGEST_SOURCE:

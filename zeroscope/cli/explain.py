@@ -42,7 +42,10 @@ def _causes(text: str, pen: Pen) -> list[str]:
     for message, kinds in causes_of(text):
         lines += [*pen.hang("message: ", message, "bold", "bold"), "In a sharded run, its likely causes are:"]
         width = max(map(len, kinds)) + 2
-        lines += [*(line for kind in kinds for line in pen.hang(f"  {kind:<{width}}", KINDS[kind].summary, "error")), ""]
+        lines += [
+            *(line for kind in kinds for line in pen.hang(f"  {kind:<{width}}", KINDS[kind].summary, "error")),
+            "",
+        ]
     if lines:
         return [*lines, *pen.wrap(f"`zeroscope explain KIND` shows wrong and right code. {_RUN_IT}", pen.width)]
     if re.fullmatch(r"[\w-]+", text):

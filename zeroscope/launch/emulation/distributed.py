@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -82,6 +83,8 @@ class Distributed:
         self._emulation.edit_arguments(fsdp.FullyShardedDataParallel, "__init__", edit)
         refusal = "_check_module_states_for_sync_module_states"  # of weights on the CPU
         self._emulation.patches.wrap(fsdp._init_utils, refusal, lambda _: lambda *_: None, optional=True)
+        # It takes the move for a copy, and frees the memory that it has moved.
+        self._emulation.patches.set(fsdp._flat_param.FlatParamHandle, "to_cpu", lambda _: nullcontext())
 
     def _naming_backend(self, original: Function) -> Function:
         def get_backend(group: Any = None) -> Any:

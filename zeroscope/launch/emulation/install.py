@@ -14,7 +14,7 @@ from zeroscope.capture.journal import Journal
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.stacks import is_users
 from zeroscope.launch.emulation import accelerate, deepspeed, lightning, transformers
-from zeroscope.launch.emulation.state import Emulation
+from zeroscope.launch.emulation.state import Emulation, is_program
 
 _NAMES_GPU = re.compile(
     rb"cuda|nccl|pin_memory|torch\.accelerator|GradScaler|flash_attn|apex\b|current_device|capturable|"
@@ -51,6 +51,7 @@ class Installer:
     def read(self, text: bytes, module: str = "") -> None:
         """Take in some of the program before it runs: source, arguments or pickled values. `module` runs as it."""
         self._module = module or self._module
+        is_program.cache_clear()
         for pattern in list(self._waiting):
             if pattern.search(text):
                 self._call(pattern)
