@@ -337,7 +337,7 @@ def test_a_finding_stands_at_the_users_line(run_program, use, kind):
         ("import bitsandbytes", "quantised weights (`bitsandbytes`)", "unquantised"),
         ("from vllm import LLM", "an inference engine (`vllm`)", "use_vllm=False"),
         ("graph = torch.cuda.CUDAGraph()", "a CUDA graph", "leave it out"),
-        ("torch.cuda.list_gpu_processes(), torch.cuda.current_blas_handle()", "a part of CUDA", "leave that call out"),
+        ("torch.cuda.cudart()", "a part of CUDA", "leave that call out"),
     ],
 )
 def test_what_has_no_stand_in_is_this_machines_limit(run_program, code, named, advice):
