@@ -25,7 +25,7 @@ PROGRAM = """\
 import gc, itertools, os, signal, sys, time
 import deepspeed, torch
 from torch import nn
-from zeroscope.capture.journal import Journal
+from zeroscope.capture.recorder import Journal
 from zeroscope.trace.events import Kind
 
 folder, fault, victim, moment = sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4])

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.browser.chromium import launch, on_store, viewer_in
 from tests.browser.synthetic import synthetic
 from zeroscope.report import html
-from zeroscope.report.bundle import mimebundle
-from zeroscope.report.envelope import count_events
+from zeroscope.report.mimebundle import mimebundle
+from zeroscope.report.viewer_payload import count_events
 
 LOADS, FRAMES = 5, 90
 WATCH_FIRST_PAINT = """(function look() {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from zeroscope.analysis.kinds import KINDS
+from zeroscope.analysis.rules.registry import KINDS
 
 DOCS = Path(__file__).parents[1] / "docs"
 PART = re.compile(r"(<!-- (\w+): written by scripts/findings_pages\.py -->\n).*?(<!-- end -->)", re.S)
@@ -13,9 +13,9 @@ PART = re.compile(r"(<!-- (\w+): written by scripts/findings_pages\.py -->\n).*?
 
 def parts() -> dict[str, str]:
     causes: dict[str, list[str]] = {}
-    for lesson in KINDS.values():
-        for message in lesson.messages:
-            causes.setdefault(message, []).append(f"[`{lesson.name}`](findings.md#{lesson.name})")
+    for doc in KINDS.values():
+        for message in doc.messages:
+            causes.setdefault(message, []).append(f"[`{doc.name}`](findings.md#{doc.name})")
     kinds = [f"| [`{one.name}`](#{one.name}) | {one.summary} |" for one in KINDS.values()]
     messages = [f"| `{message}` | {', '.join(causes[message])} |" for message in sorted(causes, key=str.lower)]
     lessons = [

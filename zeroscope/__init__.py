@@ -1,6 +1,6 @@
 """The debugger for sharded PyTorch training. Its public names load on first use, so importing it costs nothing."""
 
-from zeroscope.trace.version import __version__
+from zeroscope.version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -63,7 +63,7 @@ def _with_fixtures(item: pytest.Function) -> Any:
 
 
 def _conclude(item: pytest.Function, trace: Trace) -> None:
-    from zeroscope.analysis.words import ranks_text
+    from zeroscope.analysis.explain.formatting import ranks_text
     from zeroscope.trace.events import Raised
 
     output = "".join(f"[{ranks_text(line.ranks)}] {line.text}\n" for line in trace.run.output if not line.chatter)

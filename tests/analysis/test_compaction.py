@@ -5,8 +5,8 @@ import pytest
 
 import zeroscope
 from tests.trace.handmade import make_run
-from zeroscope.analysis.compaction import compact, judge_stored
-from zeroscope.analysis.judge import judge
+from zeroscope.analysis.analyze import analyze
+from zeroscope.analysis.reduce.steps import analyze_stored, compact
 from zeroscope.analysis.state import state_at
 from zeroscope.trace.checks import check_run, check_verdict
 from zeroscope.trace.events import Blind, Cause, Change, Checksum, Kind, Skipped, State
@@ -18,7 +18,7 @@ def gaps(run, rank=0):
 
 
 def compacted(run):
-    whole = judge(run)
+    whole = analyze(run)
     short, verdict = compact(run, whole, long=0)
     check_run(short)
     check_verdict(short, verdict)
@@ -27,7 +27,7 @@ def compacted(run):
 
 def test_a_short_run_is_kept_whole():
     run = make_run(steps=100)
-    assert compact(run, judge(run))[0] is run
+    assert compact(run, analyze(run))[0] is run
 
 
 def test_first_and_last_steps_and_those_around_a_finding_stay():
@@ -38,7 +38,7 @@ def test_first_and_last_steps_and_those_around_a_finding_stay():
         assert after.position < before.position
         assert short.event(after.rank, after.position)[2:4] == run.event(before.rank, before.position)[2:4]
         assert short.event(after.rank, after.position).step == 50
-    again = judge_stored(short, verdict)
+    again = analyze_stored(short, verdict)
     assert again.findings == verdict.findings and again.findings[0].count == whole.findings[0].count == 102
     assert any("47" in sentence or "85" in sentence for sentence in verdict.unseen)
 
@@ -99,7 +99,7 @@ PROGRAM = """
 def test_a_real_run_is_judged_the_same_without_its_steady_steps(run_program, fault, kinds):
     whole, short, verdict = compacted(run_program(PROGRAM.replace("FAULT", fault)).trace.run)
     assert gaps(short) and gaps(short, 0) == gaps(short, 1)
-    again = judge_stored(short, verdict).findings
+    again = analyze_stored(short, verdict).findings
     assert [one.kind for one in again if one.severity != "note"] == kinds
     assert [(one.site, one.count) for one in again] == [(one.site, one.count) for one in whole.findings]
     assert [one.moments for one in again] == [one.moments for one in verdict.findings]
@@ -118,4 +118,4 @@ def test_other_systems_compact_with_no_false_alarm(run_program, wrapper):
             optimizer.step()
     """
     _, short, verdict = compacted(run_program(program, checksums=True).trace.run)
-    assert gaps(short) == [(5, 34)] and judge_stored(short, verdict).findings == ()
+    assert gaps(short) == [(5, 34)] and analyze_stored(short, verdict).findings == ()

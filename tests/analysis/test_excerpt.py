@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.browser.synthetic import synthetic
-from zeroscope.analysis.excerpt import excerpt
+from zeroscope.analysis.reduce.excerpt import excerpt
 from zeroscope.analysis.state import state_at
 from zeroscope.trace import file
 from zeroscope.trace.events import Skipped

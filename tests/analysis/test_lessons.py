@@ -9,7 +9,7 @@ import pytest
 from tests.analysis import test_layouts
 from tests.analysis.misuses import DEFAULTS
 from tests.analysis.stage import alarms, assert_clean, program
-from zeroscope.analysis.kinds import KINDS
+from zeroscope.analysis.rules.registry import KINDS
 
 
 def example(kind, code):

@@ -5,7 +5,7 @@ import typing
 import pytest
 
 from tests.browser.synthetic import synthetic
-from zeroscope.analysis.narration import sentences, tell
+from zeroscope.analysis.explain.event_text import sentences, tell
 from zeroscope.trace import events
 from zeroscope.trace.events import Access, Call, Cause, Change, Event, GatherContext, Kind, Raised, State, Use
 

@@ -1,6 +1,6 @@
 import re
 
-from zeroscope.api.cell_screen import output_html
+from zeroscope.api.display.cell_screen import output_html
 from zeroscope.trace.run import Line
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from zeroscope.analysis import narration
+from zeroscope.analysis.explain import event_text
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard, Stack, System
 from zeroscope.trace.events import (
     Access,
@@ -145,4 +145,4 @@ def synthetic(
     run = Run(about, catalog, made, (Line(tuple(range(ranks)), f"loss 4.2{text}"),))
     findings = _findings(catalog, script.rows, uses, ranks, text)
     watched = (f"{len(catalog.parameters)} weights were watched for unguarded use.{text}",)
-    return run, Verdict("0", findings, watched=watched, failed=faulty, sentences=narration.sentences(run))
+    return run, Verdict("0", findings, watched=watched, failed=faulty, sentences=event_text.sentences(run))

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.browser.chromium import cursor, viewer_in
 from tests.browser.lab import serve
 from tests.browser.synthetic import synthetic
-from zeroscope.report.bundle import MIME, mimebundle
+from zeroscope.report.mimebundle import MIME, mimebundle
 from zeroscope.trace import file
 
 MAKE = """from tests.browser.synthetic import synthetic

@@ -12,7 +12,7 @@ from tests.browser.chromium import cursor, on_store, viewer_in
 from tests.browser.synthetic import synthetic
 from zeroscope.analysis.state import state_at
 from zeroscope.report import html
-from zeroscope.report.bundle import mimebundle
+from zeroscope.report.mimebundle import mimebundle
 from zeroscope.trace import file
 from zeroscope.trace.events import Kind, Phase
 

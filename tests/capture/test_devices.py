@@ -6,7 +6,8 @@ from tests.analysis.stage import assert_clean, program
 
 LIKE_NCCL = """
     import time
-    from zeroscope.capture import collectives, devices
+    from zeroscope.capture.collectives import c10d
+    from zeroscope.capture.collectives import cuda_waits
 
     def beneath(patched, make):
         cell = patched.__closure__[patched.__code__.co_freevars.index("original")]
@@ -14,8 +15,8 @@ LIKE_NCCL = """
 
     stream, wait = [], dist.Work.wait.__wrapped__
     groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
-    collectives.runs_on_device = lambda tensor: True
-    devices.mark_stream = lambda device: stream[-1].is_completed if stream else lambda: True
+    c10d.runs_on_device = lambda tensor: True
+    cuda_waits.mark_stream = lambda device: stream[-1].is_completed if stream else lambda: True
 """
 WAYS = {
     "a synchronous call returns no work": """
@@ -74,7 +75,8 @@ def test_a_mark_is_on_the_tensors_device_and_is_not_asked_while_a_graph_is_captu
     ran = run_program(
         """
         import types, torch
-        from zeroscope.capture import devices, patches
+        from zeroscope.capture.collectives import cuda_waits
+        from zeroscope.capture import patches
 
         class Event:
             def record(self, stream):
@@ -87,10 +89,10 @@ def test_a_mark_is_on_the_tensors_device_and_is_not_asked_while_a_graph_is_captu
             capture_begin = capture_end = lambda self: None
 
         vars(torch.cuda).update(Event=Event, CUDAGraph=Graph, current_stream=str, set_device=str)
-        waits = devices.DeviceWaits(types.SimpleNamespace(count=0, write=lambda *row: None), patches.Patches())
-        waits.issue("second GPU", ticket := devices.Ticket(0, 0, 0))
+        waits = cuda_waits.DeviceWaits(types.SimpleNamespace(count=0, write=lambda *row: None), patches.Patches())
+        waits.issue("second GPU", ticket := cuda_waits.Ticket(0, 0, 0))
         waits.follow(ticket)
-        Graph().capture_begin(), waits.tell(True), print("captured"), Graph().capture_end(), waits.tell(True)
+        Graph().capture_begin(), waits.record(True), print("captured"), Graph().capture_end(), waits.record(True)
         """,
         1,
     )

@@ -2,8 +2,8 @@ import io
 
 import pytest
 
-from zeroscope.analysis.kinds import KINDS
-from zeroscope.analysis.messages import causes_of
+from zeroscope.analysis.explain.messages import causes_of
+from zeroscope.analysis.rules.registry import KINDS
 from zeroscope.cli import main
 
 TRACEBACK = """\

@@ -10,7 +10,7 @@ import pexpect
 import pytest
 
 import zeroscope
-from zeroscope.analysis.kinds import KINDS
+from zeroscope.analysis.rules.registry import KINDS
 from zeroscope.cli import main
 from zeroscope.demos import DEMOS
 
@@ -22,7 +22,7 @@ HEALTHY = "import os, sys\nprint('words', sys.argv[1:])\nprint('rank', os.enviro
 def command(tmp_path, monkeypatch, capfd):
     """Runs `main` in this process, where the parent is warm. Returns the status, standard output and error."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("zeroscope.launch.warm.PARENTS.learning", True)
+    monkeypatch.setattr("zeroscope.launch.forkserver.pool.PARENTS.learning", True)
     (tmp_path / "train.py").write_text(HEALTHY)
     handler = signal.getsignal(signal.SIGTERM)
 

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from zeroscope.launch.cells import Names, make_cell
 from zeroscope.launch.options import LaunchError
-from zeroscope.launch.shipping import unpack
+from zeroscope.launch.program.cell_names import Names, make_cell
+from zeroscope.launch.program.pickling import unpack
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def notebook(text):
 def on_a_rank(text, namespace):
     cell, _, _ = make_cell("<cell 2>", text, namespace, {"earlier": "<cell 1>"}.get)
     ranks_own = {"__name__": "__main__"}
-    ranks_own.update(unpack(cell.parcel.data, ranks_own))
+    ranks_own.update(unpack(cell.pickled.data, ranks_own))
     exec(text, ranks_own)
     return ranks_own
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from zeroscope.launch.breaks import Break, parse
+from zeroscope.launch.debug.breakpoints import Break, parse
 from zeroscope.launch.environment import Placement, place, rank_environment, shared_environment
 from zeroscope.launch.options import LaunchError, Options
 

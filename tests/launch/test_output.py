@@ -1,4 +1,4 @@
-from zeroscope.launch.output import HOLD_SECONDS, Output
+from zeroscope.launch.supervisor.output import HOLD_SECONDS, Output
 
 
 def fed(*pieces, ranks=2):

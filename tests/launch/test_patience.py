@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from zeroscope.launch.messages import Ended, Exited, Job
 from zeroscope.launch.options import Options
-from zeroscope.launch.patience import Patience
-from zeroscope.launch.progress import Progress, status
+from zeroscope.launch.process.messages import Ended, Exited, Job
+from zeroscope.launch.supervisor.progress import Progress, status
+from zeroscope.launch.supervisor.termination import Termination
 from zeroscope.trace.run import About, Ending
 from zeroscope.trace.stream import StreamReader
 
@@ -16,12 +16,12 @@ def ranks(*states):
     return [Progress(rank, StreamReader(Path("absent")), START, **state) for rank, state in enumerate(states)]
 
 
-def ends(crew, proven=False, session=False, asleep=True, **options):
+def ends(workers, proven=False, session=False, asleep=True, **options):
     """The ending, and after how many seconds it comes, if in ten minutes."""
-    job = Job(About("run", len(crew)), Path(), "", {}, 0, session=session)
-    patience = Patience(Options(**options), job, lambda: proven, lambda _: asleep, START)
+    job = Job(About("run", len(workers)), Path(), "", {}, 0, session=session)
+    termination = Termination(Options(**options), job, lambda: proven, lambda _: asleep, START)
     for tenth in range(6000):
-        if ending := patience.ending(crew, START + tenth / 10):
+        if ending := termination.ending(workers, START + tenth / 10):
             return ending, pytest.approx(tenth / 10, abs=0.11)
     return None
 
@@ -70,6 +70,6 @@ def test_an_abort_while_groups_shut_down_is_no_failure():
 
 
 def test_the_status_names_who_waits_for_whom():
-    crew = ranks(WAITING, BUSY, WAITING)
-    assert status(crew, START + 1).delays == ()
-    assert status(crew, START + 9).delays == ("rank 1: busy", "ranks 0, 2: waiting in all_reduce")
+    workers = ranks(WAITING, BUSY, WAITING)
+    assert status(workers, START + 1).delays == ()
+    assert status(workers, START + 9).delays == ("rank 1: busy", "ranks 0, 2: waiting in all_reduce")

@@ -18,7 +18,7 @@ import pytest
 
 import zeroscope
 from zeroscope.cli import main
-from zeroscope.launch import job
+from zeroscope.launch.record import launcher_env
 from zeroscope.trace.events import Kind
 
 TOOLS = Path(sys.executable).parent
@@ -240,10 +240,10 @@ def test_the_working_directory_shadows_no_import_of_the_script(tmp_path):
 def test_a_ranks_number_comes_from_the_nearest_launcher(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch.distributed", raising=False)
     slurm = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "64"}
-    assert job.own_rank({}) == (0, 1) and job.own_rank(slurm) == (1, 2)
-    assert job.own_rank({**slurm, "RANK": "9", "WORLD_SIZE": "16"}) == (9, 16)
+    assert launcher_env.own_rank({}) == (0, 1) and launcher_env.own_rank(slurm) == (1, 2)
+    assert launcher_env.own_rank({**slurm, "RANK": "9", "WORLD_SIZE": "16"}) == (9, 16)
     with pytest.raises(zeroscope.LaunchError, match="RANK='2' and WORLD_SIZE='2' name no rank"):
-        job.own_rank({"RANK": "2", "WORLD_SIZE": "2"})
+        launcher_env.own_rank({"RANK": "2", "WORLD_SIZE": "2"})
 
 
 SPAWNING = """\

@@ -13,7 +13,7 @@ import pytest
 
 import zeroscope
 from zeroscope.api.run import plan_for
-from zeroscope.launch.supervisor import Supervisor
+from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.run import Ending
 
 GROUP = """\
@@ -177,7 +177,7 @@ def test_an_interrupt_before_the_ranks_are_up_still_gives_a_trace(tmp_path, cold
     supervisor = Supervisor(plan_for(tmp_path / "train.py", 2, (), (), {"cold": cold}))
     supervisor.stop()
     trace = zeroscope.Trace(supervisor.snapshot())
-    assert trace.verdict.failed and "interrupted" in trace.report() and not supervisor.crew.job.folder.exists()
+    assert trace.verdict.failed and "interrupted" in trace.report() and not supervisor.workers.job.folder.exists()
 
 
 def test_a_data_loader_with_workers_runs(run_program):

@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
-from zeroscope.launch.program import Module, Script
-from zeroscope.launch.survey import survey
+from zeroscope.launch.forkserver.source_scan import scan_source
+from zeroscope.launch.program.targets import Module, Script
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def needs_of(tmp_path, monkeypatch):
             path = tmp_path / f"{name.replace('__slash__', '/')}.py"
             path.parent.mkdir(exist_ok=True)
             path.write_text(textwrap.dedent(content))
-        return survey(program)
+        return scan_source(program)
 
     return read
 

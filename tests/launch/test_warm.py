@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import zeroscope
-from zeroscope.launch.messages import Needs
-from zeroscope.launch.warm import PARENTS
+from zeroscope.launch.forkserver.pool import SERVERS
+from zeroscope.launch.process.messages import Needs
 from zeroscope.trace.events import Kind
 
 TRAINING = """
@@ -97,10 +97,10 @@ WHO = "import os, torch\nprint(os.getpid(), os.environ['WORLD_SIZE'], torch.rand
 def ranks_standing_by(run_program):
     """Those that the parent forks after a run of two."""
     run_program(WHO)
-    deadline, parent = time.monotonic() + 60, psutil.Process(PARENTS._parents[-1].process.pid)
+    deadline, parent = time.monotonic() + 60, psutil.Process(SERVERS._servers[-1].process.pid)
     while time.monotonic() < deadline:
         with contextlib.suppress(psutil.Error):
-            ranks = [rank for keeper in parent.children() for rank in keeper.children()]
+            ranks = [rank for agent in parent.children() for rank in agent.children()]
             if len(ranks) == 2:
                 return ranks
         time.sleep(0.05)
@@ -178,7 +178,7 @@ def test_spare_processes_hash_strings_as_new_interpreters_do(run_program, monkey
 def test_an_import_that_differs_between_ranks_spoils_the_parent(tmp_path, monkeypatch, text, reason):
     preloaded = library_preloaded(tmp_path, monkeypatch, text)
     refusal = preloaded.meet(Needs(("library",)))
-    assert (refusal.reason, refusal.spoiled, refusal.culprit) == (f"importing library {reason}", True, "library")
+    assert (refusal.reason, refusal.stale, refusal.culprit) == (f"importing library {reason}", True, "library")
 
 
 def test_an_edited_library_spoils_the_parent(tmp_path, monkeypatch):
@@ -190,7 +190,7 @@ def test_an_edited_library_spoils_the_parent(tmp_path, monkeypatch):
 
 
 def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_path, monkeypatch):
-    from zeroscope.launch import preload
+    from zeroscope.launch.forkserver import preload
 
     preloaded = library_preloaded(tmp_path, monkeypatch, "")
     folder = tempfile.TemporaryDirectory()
@@ -203,7 +203,7 @@ def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_pat
 
 
 def library_preloaded(folder, monkeypatch, text):
-    from zeroscope.launch import preload
+    from zeroscope.launch.forkserver import preload
 
     for name in ("library", "unlisted"):
         (folder / f"{name}.py").write_text(text)

@@ -11,11 +11,11 @@ from msgspec import structs
 
 from tests.browser.synthetic import synthetic
 from zeroscope.report import html
-from zeroscope.report.bundle import MIME, mimebundle
-from zeroscope.report.envelope import asset
+from zeroscope.report.mimebundle import MIME, mimebundle
+from zeroscope.report.viewer_payload import asset
 from zeroscope.trace import file
 from zeroscope.trace.run import Line
-from zeroscope.trace.version import __version__
+from zeroscope.version import __version__
 
 REPOSITORY = Path(__file__).parents[2]
 

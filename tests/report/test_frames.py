@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from tests.browser.synthetic import synthetic
-from zeroscope.report.frames import Events, Parameters
+from zeroscope.report.dataframes import Events, Parameters
 
 RUN, VERDICT = synthetic(blocks=2, odd=(1,))
 

@@ -6,12 +6,12 @@ import pytest
 from msgspec import structs
 
 from tests.browser.synthetic import synthetic
-from zeroscope.report import picture
+from zeroscope.report import svg
 from zeroscope.trace.verdict import Moment, Side
 
 
 def texts(run, verdict):
-    root = ElementTree.fromstring(picture.render(run, verdict))
+    root = ElementTree.fromstring(svg.render(run, verdict))
     assert {one.tag.rpartition("}")[2] for one in root.iter()} <= {
         "svg",
         "title",

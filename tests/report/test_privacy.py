@@ -11,7 +11,7 @@ from zeroscope.report.privacy import REDACTED, scrub
 from zeroscope.trace import file
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Raised
-from zeroscope.trace.private import Identity
+from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.run import Exit, Line
 
 MACHINE = Identity("mkowalski", "gpu-node-17.lab.example", "/nfs/people/mkowalski")

@@ -7,8 +7,8 @@ import pytest
 from msgspec import structs
 
 from tests.trace.handmade import make_run, write_stream
+from zeroscope.trace.discovery import read_folders
 from zeroscope.trace.events import Kind, Raised
-from zeroscope.trace.folders import read_folders
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import ROW, About, Ending
 from zeroscope.trace.stream import Definition, Header, StreamReader, StreamWriter, fault_path, pack_row

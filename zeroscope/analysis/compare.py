@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Final, NamedTuple
 
-from zeroscope.analysis.words import shape_text
+from zeroscope.analysis.explain.formatting import shape_text
 from zeroscope.trace.catalog import Record
 from zeroscope.trace.events import Checksum, Engine, Kind
 from zeroscope.trace.run import Rank, Run

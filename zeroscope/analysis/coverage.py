@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from zeroscope.analysis import parting
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.words import bytes_text, counted, ranks_text
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Kind, Skipped
 from zeroscope.trace.run import Ending, Rank, Run
@@ -39,7 +39,7 @@ def checked(run: Run) -> bool:
     return any(weight.system in _SHARDED for weight in run.catalog.parameters) or any(map(steps_of, run.ranks))
 
 
-def watched(scene: Scene, run: Run) -> Iterator[str]:
+def watched(context: Context, run: Run) -> Iterator[str]:
     weights = [weight for weight in run.catalog.parameters if not weight.replaced]
     counts = Counter((weight.model, weight.system) for weight in weights)
     sizes: Counter[tuple[int, System]] = Counter()
@@ -51,7 +51,7 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
             for (owner, system), count in counts.items()
             if owner == model
         ]
-        found = scene.engine_of(model)
+        found = context.engine_of(model)
         under = ""
         if found and (model, System.REPLICATED) in counts:
             under = f" under ZeRO stage {found[1].stage}" if found[1].stage >= 0 else f" under {found[1].name}"
@@ -64,30 +64,30 @@ def watched(scene: Scene, run: Run) -> Iterator[str]:
         yield f"{counted(steps, 'optimizer step')} checked; {compared}."
 
 
-def unseen(scene: Scene, run: Run) -> Iterator[str]:
+def unseen(context: Context, run: Run) -> Iterator[str]:
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
-    yield from _limits(scene)
+    yield from _limits(context)
     yield from _children(run)
     if missing := [rank for rank in range(about.world_size) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."
     if about.ending is Ending.INTERRUPTED:
         yield "The run was interrupted; this is the report so far."
     elif about.ending is Ending.UNKNOWN:
-        yield from _cut_short(scene)
+        yield from _cut_short(context)
     if not any(weight.system in _SHARDED for weight in run.catalog.parameters):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
     for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind) and not detail.child):
         yield f"Not seen: {what}."
-    if about.keep_going and any(map(scene.was_repaired, details)):
+    if about.keep_going and any(map(context.was_repaired, details)):
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)
         yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."
 
 
-def _limits(scene: Scene) -> Iterator[str]:
-    places = {(raised.needs_gpu, scene.site(event.stack)) for event, raised in scene.at_limit.values()}
+def _limits(context: Context) -> Iterator[str]:
+    places = {(raised.needs_gpu, context.site(event.stack)) for event, raised in context.at_limit.values()}
     for what, site in sorted(places, key=str)[:4]:
         instead = next((text for kind, text in _INSTEAD.items() if what.startswith(kind)), "leave it out")
         yield (
@@ -106,14 +106,18 @@ def _children(run: Run) -> Iterator[str]:
         yield f"The program started a child process, and any training in it ran unwatched. To watch it, {cure}."
 
 
-def _cut_short(scene: Scene) -> Iterator[str]:
+def _cut_short(context: Context) -> Iterator[str]:
     alike: dict[str, list[int]] = {}
-    for rank, standing in scene.standings.items():
-        if not standing.gone:
-            event = standing.stall or standing.last
-            site = scene.site(event.stack) if event else None
-            waiting = standing.wait is not None and isinstance(standing.wait.detail, Collective)
-            doing = f", waiting in the {parting.describe(scene, standing.wait)}" if waiting and standing.wait else ""
-            alike.setdefault(f"{f' at {site.place}' if site else ''}{doing}", []).append(rank)
+    for rank, final_state in context.final_states.items():
+        if not final_state.gone:
+            event = final_state.stall or final_state.last
+            site = context.site(event.stack) if event else None
+            waiting = final_state.wait is not None and isinstance(final_state.wait.detail, Collective)
+            action = (
+                f", waiting in the {divergence.describe(context, final_state.wait)}"
+                if waiting and final_state.wait
+                else ""
+            )
+            alike.setdefault(f"{f' at {site.place}' if site else ''}{action}", []).append(rank)
     for text, ranks in list(alike.items())[:4]:
         yield f"The record of {ranks_text(ranks)} ends{text or ' early'}: still running, or killed."

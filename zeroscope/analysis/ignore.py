@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from zeroscope.analysis.kinds import KINDS
+from zeroscope.analysis.rules.registry import KINDS
 from zeroscope.trace.verdict import Finding
 
 

@@ -12,12 +12,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
-from zeroscope.analysis.words import counted
+from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.run import run
 from zeroscope.launch.environment import count_gpus
 from zeroscope.launch.options import LaunchError
 from zeroscope.trace.events import Change, State
-from zeroscope.trace.version import __version__
+from zeroscope.version import __version__
 
 _TESTED: Final = {"torch": "2.13", "deepspeed": "0.20"}
 """The releases that the test suite runs on. zeroscope reads private names of both."""

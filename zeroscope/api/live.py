@@ -12,16 +12,16 @@ from typing import Any, Self, Unpack
 
 from numpy.typing import NDArray
 
-from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.analysis.explain.formatting import ranks_text, shape_text
+from zeroscope.api.display.screen import Screen
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
 from zeroscope.api.run import RunOptions, Target, follow, plan_for, screen_here
-from zeroscope.api.screen import Screen
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
-from zeroscope.launch.messages import Answer
 from zeroscope.launch.options import LiveError
-from zeroscope.launch.progress import Progress
-from zeroscope.launch.supervisor import Stage, Supervisor
+from zeroscope.launch.process.messages import Answer
+from zeroscope.launch.supervisor.progress import Progress
+from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
 from zeroscope.trace.run import Run
 
@@ -57,8 +57,8 @@ class Position:
 class Live:
     """A run that is under way. Looking at it changes nothing in it."""
 
-    def __init__(self, supervisor: Supervisor, screen: Screen, judge: Callable[[Run], Trace] = Trace) -> None:
-        self.supervisor, self._screen, self._judge = supervisor, screen, judge
+    def __init__(self, supervisor: Supervisor, screen: Screen, analyze: Callable[[Run], Trace] = Trace) -> None:
+        self.supervisor, self._screen, self._analyze = supervisor, screen, analyze
         self.give_up = threading.Event()
         """Set from another thread, it interrupts the expression that is being evaluated."""
         self._stuck = ""
@@ -70,10 +70,10 @@ class Live:
     @property
     def trace(self) -> Trace:
         """What has been recorded so far, and what it shows."""
-        return self._judge(self.supervisor.snapshot())
+        return self._analyze(self.supervisor.snapshot())
 
     def _chosen(self, ranks: Ranks) -> list[Progress]:
-        everyone = self.supervisor.crew.ranks
+        everyone = self.supervisor.workers.ranks
         numbers = range(len(everyone)) if ranks is None else [ranks] if isinstance(ranks, int) else list(ranks)
         if wrong := [number for number in numbers if number not in range(len(everyone))]:
             raise LiveError(f"there is no rank {wrong[0]!r}; this run has {ranks_text(range(len(everyone)))}")
@@ -84,19 +84,22 @@ class Live:
             raise LiveError("the run is over and its ranks are gone; its `trace` remains")
         if self.supervisor.stage not in (Stage.PAUSED, Stage.IDLE):
             raise LiveError("the ranks are running; pause them first")
-        pausing, deadline = self.supervisor.pausing, time.monotonic() + (math.inf if timeout is None else timeout)
+        pause_state, deadline = (
+            self.supervisor.pause_state,
+            time.monotonic() + (math.inf if timeout is None else timeout),
+        )
         self.give_up.clear()
-        number = pausing.ask(dict.fromkeys(ranks), *question)
+        number = pause_state.ask(dict.fromkeys(ranks), *question)
         try:
-            while not (whole := pausing.answered(number, ranks, 0.1)):
+            while not (whole := pause_state.answered(number, ranks, 0.1)):
                 if self.give_up.is_set() or time.monotonic() >= deadline:
                     break
         except KeyboardInterrupt:
             whole = False
         if not whole:
-            pausing.abandon(number, ranks)
-            pausing.answered(number, ranks, 2)
-        answers = pausing.collect(number)
+            pause_state.abandon(number, ranks)
+            pause_state.answered(number, ranks, 2)
+        answers = pause_state.collect(number)
         if not whole:
             self._tell_of_interruption(ranks, answers)
         return [answers.get(rank.rank, Answer(number, error="the rank is gone")) for rank in ranks]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from zeroscope.launch.options import Options
-    from zeroscope.launch.program import Module, Script
+    from zeroscope.launch.program.targets import Module, Script
 
 
 def add_verdict_options(parser: ArgumentParser) -> None:
@@ -87,7 +87,7 @@ def add_program(parser: ArgumentParser) -> None:
 
 def program_from(arguments: Namespace) -> Script | Module:
     from zeroscope.launch.options import LaunchError
-    from zeroscope.launch.program import program_for
+    from zeroscope.launch.program.targets import program_for
 
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:

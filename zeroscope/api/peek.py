@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.capture.peek import Piece, Statistics
 from zeroscope.launch.options import LiveError
 from zeroscope.trace.catalog import Parameter
@@ -122,6 +122,6 @@ class Summary:
         return "\n".join([self.title, *(f"  {who:<{first}}  {part:<{second}}  {text}" for who, part, text in rows)])
 
     def _repr_html_(self) -> str:
-        from zeroscope.api.heat_map import render
+        from zeroscope.api.display.heat_map import render
 
         return render(self, inline=False)

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-from zeroscope.launch.departure import join_threads
 from zeroscope.launch.options import Options
-from zeroscope.launch.program import Module, Script
-from zeroscope.launch.recording import recording
+from zeroscope.launch.program.targets import Module, Script
+from zeroscope.launch.record.recorder import recording
+from zeroscope.launch.worker.shutdown import join_threads
 from zeroscope.report.text import render_finding
 from zeroscope.trace.verdict import Finding
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from zeroscope.api import shell
-from zeroscope.api.screen import Screen, Terminal
+from zeroscope.api.display.screen import Screen, Terminal
 from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError, Options
 from zeroscope.launch.plan import Plan, make_plan
-from zeroscope.launch.program import Function, Program, program_for
-from zeroscope.launch.supervisor import Supervisor
+from zeroscope.launch.program.targets import Function, Program, program_for
+from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.file import write_atomically
 from zeroscope.trace.limits import TraceError
 
@@ -43,13 +43,13 @@ def _program(target: Target, arguments: Sequence[str]) -> Program:
         return program_for([os.path.expanduser(target), *words])
     if not callable(target):
         raise LaunchError(f"give a function or the path of a script to run, not {type(target).__name__}")
-    from zeroscope.launch import shipping
+    from zeroscope.launch.program import pickling
 
     name = getattr(target, "__name__", type(target).__name__)
-    with shipping.by_value_unless_importable(target):
-        parcel, _ = shipping.pack({name: target}, vars(sys.modules["__main__"]), shell.cell_name)
+    with pickling.by_value_unless_importable(target):
+        pickled, _ = pickling.pack({name: target}, vars(sys.modules["__main__"]), shell.cell_name)
     file = getattr(getattr(target, "__code__", None), "co_filename", "")
-    return Function(name, parcel, words, shell.cell_name(file) or file)
+    return Function(name, pickled, words, shell.cell_name(file) or file)
 
 
 def plan_for(
@@ -64,7 +64,7 @@ def plan_for(
 
 def screen_here(quiet: bool = False, chatter: bool = False) -> Screen:
     if not quiet and shell.in_notebook():
-        from zeroscope.api.cell_screen import CellScreen
+        from zeroscope.api.display.cell_screen import CellScreen
 
         return CellScreen(chatter)
     return Screen() if quiet else Terminal(chatter)

@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec import structs
 
-from zeroscope.analysis.words import counted
+from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api import shell
+from zeroscope.api.display.screen import Screen
 from zeroscope.api.live import Live
-from zeroscope.api.screen import Screen
 from zeroscope.api.trace import Trace
-from zeroscope.launch.cells import make_cell
 from zeroscope.launch.options import LaunchError, Options
 from zeroscope.launch.plan import make_plan
-from zeroscope.launch.supervisor import Stage, Supervisor
+from zeroscope.launch.program.cell_names import make_cell
+from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Severity
 
@@ -60,7 +60,7 @@ class Session:
     @property
     def live(self) -> Live:
         assert self._supervisor is not None
-        return Live(self._supervisor, Screen(), self.judge)
+        return Live(self._supervisor, Screen(), self.analyze)
 
     def loss(self) -> str:
         """Why the ranks are gone; empty while they are there."""
@@ -72,8 +72,8 @@ class Session:
             return str(error)
         if run.about.ending in _REASONS:
             return _REASONS[run.about.ending]
-        for rank in self._supervisor.crew.ranks:
-            left = self._supervisor.crew.exit(rank)
+        for rank in self._supervisor.workers.ranks:
+            left = self._supervisor.workers.exit(rank)
             if left is not None and rank.exited and not left.by_launcher and not rank.leaving_since:
                 return f"rank {rank.rank} was lost to {left.signal or f'an exit with status {left.status}'}"
         return "some raised an exception while the others waited for them in a collective"
@@ -117,7 +117,7 @@ class Session:
         self.cells += 1
         return self._supervisor
 
-    def judge(self, run: Run) -> Trace:
+    def analyze(self, run: Run) -> Trace:
         """The latest cell's trace, without the findings that earlier cells reported and it did not repeat."""
         assert self._supervisor is not None
         verdict, starts = Trace(run).verdict, self._supervisor.first_positions

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Final
 
 from zeroscope.analysis.state import Snapshot, state_at
 from zeroscope.report import privacy, summary, text
-from zeroscope.report.frames import Events, Parameters
+from zeroscope.report.dataframes import Events, Parameters
 from zeroscope.trace import file
-from zeroscope.trace.folders import read_folders
+from zeroscope.trace.discovery import read_folders
 from zeroscope.trace.run import Run
 from zeroscope.trace.stream import is_stream
 from zeroscope.trace.verdict import Finding, Verdict
@@ -27,7 +27,7 @@ _RENDERERS: Final = {
     "json": "json",
     "markdown": "markdown",
     "html": "html",
-    "svg": "picture",
+    "svg": "svg",
     "perfetto": "perfetto",
 }
 """Each format's module in `zeroscope.report`, imported when it is asked for."""
@@ -35,10 +35,10 @@ _WIDGET_EVENTS: Final = 5_000_000
 """Up to this many, a widget gets every step, so that its cursor is a position in `Trace.events`."""
 
 
-def _judge(run: Run) -> Verdict:
-    from zeroscope.analysis.judge import judge
+def _analyze(run: Run) -> Verdict:
+    from zeroscope.analysis.analyze import analyze
 
-    return judge(run)
+    return analyze(run)
 
 
 class Trace:
@@ -46,7 +46,7 @@ class Trace:
 
     def __init__(self, run: Run, verdict: Verdict | None = None) -> None:
         self.run = run
-        self.verdict = _judge(run) if verdict is None else verdict
+        self.verdict = _analyze(run) if verdict is None else verdict
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -82,7 +82,7 @@ class Trace:
 
     @cached_property
     def _compacted(self) -> tuple[Run, Verdict]:
-        from zeroscope.analysis.compaction import compact
+        from zeroscope.analysis.reduce.steps import compact
 
         return compact(self.run, self.verdict)
 
@@ -115,7 +115,7 @@ class Trace:
         return Viewer(*(privacy.scrub(self.run, self.verdict) if whole else self._shared()))
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
-        from zeroscope.report.bundle import mimebundle
+        from zeroscope.report.mimebundle import mimebundle
 
         return mimebundle(*self._shared())
 
@@ -127,16 +127,16 @@ class Trace:
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str | None = None) -> Trace:
-    """Open a trace file, a shared page, or folders of streams. The events are judged by this version's rules.
+    """Open a trace file, a shared page, or folders of streams. The events are analysed by this version's rules.
 
     Where the folders hold several runs, `run` names one: by the start of its id, or as `latest`.
     """
     paths = [Path(one).expanduser() for one in (path, *more)]
     if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
-        from zeroscope.analysis.compaction import judge_stored
+        from zeroscope.analysis.reduce.steps import analyze_stored
 
         stored, verdict = file.load(paths[0])
-        # Some rules read the source line, so without it they would judge worse than they did.
-        return Trace(stored, verdict if privacy.REDACTED in stored.about.remarks else judge_stored(stored, verdict))
+        # Some rules read the source line, so without it they would do worse than they did.
+        return Trace(stored, verdict if privacy.REDACTED in stored.about.remarks else analyze_stored(stored, verdict))
     merged, machines = read_folders(paths, run)
-    return Trace(*privacy.scrub(merged, _judge(merged), others=machines))
+    return Trace(*privacy.scrub(merged, _analyze(merged), others=machines))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from zeroscope.capture.calls import tensors_in
-from zeroscope.capture.models import own_parameters
-from zeroscope.capture.probe import Probe
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.module_calls import tensors_in
+from zeroscope.capture.model.registry import own_parameters
 from zeroscope.trace.catalog import NO_MODULE, ModuleId
 from zeroscope.trace.events import Checksum
 
@@ -24,17 +24,17 @@ def _checksum(module: ModuleId, tensor: Any) -> Checksum:
     return Checksum(module, norm if finite else 0, projection if finite else 0, str(tensor.dtype)[6:], finite)
 
 
-def take_checksums(probe: Probe) -> None:
+def take_checksums(context: Context) -> None:
     def after_forward(module: Any, _: Any, output: Any) -> None:
         """A global hook runs before the module's own, so its weights are still gathered."""
-        if torch.compiler.is_compiling() or probe.local.looking or probe.models.node(module).id == NO_MODULE:
+        if torch.compiler.is_compiling() or context.local.inspecting or context.models.node(module).id == NO_MODULE:
             return
-        number, stack = probe.models.node(module).id, probe.local.anchor_stack
-        with probe.looking(), torch.no_grad():
+        number, stack = context.models.node(module).id, context.local.anchor_stack
+        with context.inspecting(), torch.no_grad():
             outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()][:1]
             for tensor in [*(tensor for _, tensor in own_parameters(module)), *outputs]:
-                weight = probe.models.weights.get(tensor)
+                weight = context.models.weights.get(tensor)
                 if tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested:
-                    probe.journal.fact(_checksum(number, tensor), stack, -1 if weight is None else weight.id)
+                    context.recorder.fact(_checksum(number, tensor), stack, -1 if weight is None else weight.id)
 
-    probe.patches.later(register_module_forward_hook(after_forward).remove)
+    context.patches.later(register_module_forward_hook(after_forward).remove)

@@ -10,8 +10,8 @@ import sys
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
-from zeroscope.capture.probe import Probe
 from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.trace.events import Blind
 
@@ -49,9 +49,9 @@ def _caller() -> str:
     return str(frame.f_code.co_filename)
 
 
-def watch_for_children(probe: Probe) -> None:
-    def tell(what: str, command: str = "") -> None:
-        probe.journal.fact(Blind(what, child=True, command=command), probe.stacks.take())
+def watch_for_children(context: Context) -> None:
+    def record(what: str, command: str = "") -> None:
+        context.recorder.fact(Blind(what, child=True, command=command), context.stacks.take())
 
     def running(position: int) -> Any:
         def make(original: Function) -> Function:
@@ -59,7 +59,7 @@ def watch_for_children(probe: Probe) -> None:
                 command = args[position] if len(args) > position else kwargs.get("args")
                 words = _program_in(_words(command)) if isinstance(command, str | bytes | list | tuple) else []
                 if words and (is_users(_caller()) or any(map(_LAUNCHER.fullmatch, words[:2]))):
-                    tell("a child process", shlex.join(words))
+                    record("a child process", shlex.join(words))
                 return original(*args, **kwargs)
 
             return run
@@ -69,12 +69,12 @@ def watch_for_children(probe: Probe) -> None:
     def starting(original: Function) -> Function:
         def start(process: Any) -> Any:
             if is_users(caller := _caller()) or caller.endswith("/torch/multiprocessing/spawn.py"):
-                tell("a child process")
+                record("a child process")
             return original(process)
 
         return start
 
-    wrap = probe.patches.wrap
+    wrap = context.patches.wrap
     wrap(subprocess.Popen, "__init__", running(1))
     wrap(os, "system", running(0))
     wrap(os, "execv", running(1))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.capture.weight import Weight
+from zeroscope.capture.model.parameter import Weight
 
 _BLOCK = 1 << 22
 

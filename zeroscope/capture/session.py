@@ -11,21 +11,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from zeroscope.capture.adapters.requests import record_request
 from zeroscope.capture.children import watch_for_children
-from zeroscope.capture.journal import Journal
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import UnsupportedVersion
-from zeroscope.capture.probe import Probe
-from zeroscope.capture.requests import tell_request
+from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.watchdog import Watchdog
-from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import Finished, Raised
 from zeroscope.trace.run import About
 from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
-from zeroscope.trace.version import __version__
+from zeroscope.version import __version__
 
 if TYPE_CHECKING:
-    from zeroscope.capture.adapters import Adapters
+    from zeroscope.capture.adapters.registry import Adapters
 
 __all__ = ["Capture", "UnsupportedVersion"]
 
@@ -46,26 +46,26 @@ class Capture:
         self._path = stream_path(directory, rank)
         self._about = about
         self._supervised = supervised
-        self.journal = Journal(StreamWriter(self._path), rank)
+        self.recorder = Recorder(StreamWriter(self._path), rank)
         header = Header(VERSION, rank, about, time.time_ns() - time.monotonic_ns(), _clock_name())
-        self.journal.writer.define(Definition(header=header))
-        self._probe = Probe(self.journal)
-        self._watchdog = Watchdog(self._probe, flush=not supervised)
+        self.recorder.writer.define(Definition(header=header))
+        self._context = Context(self.recorder)
+        self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self._failed = False
         self._process = os.getpid()
 
     def start(self) -> None:
-        self.journal.define(Definition(version=("python", platform.python_version())))
-        self.journal.define(Definition(version=("zeroscope", __version__)))
+        self.recorder.define(Definition(version=("python", platform.python_version())))
+        self.recorder.define(Definition(version=("zeroscope", __version__)))
         os.register_at_fork(after_in_child=self._leave_to_parent)
         self._catch_fatal_signals()
         self._watchdog.start()
-        patches = self._probe.patches
+        patches = self._context.patches
         try:
-            watch_for_children(self._probe)
+            watch_for_children(self._context)
             for name in _LIBRARIES:
-                patches.when_imported(name, self._tell_version)
+                patches.when_imported(name, self._record_version)
             patches.when_imported("torch", self._join_torch)
         except BaseException:
             self.finish()
@@ -83,32 +83,32 @@ class Capture:
             file.close()
             path.unlink(missing_ok=True)
 
-        self._probe.patches.later(stop)
+        self._context.patches.later(stop)
 
-    def _tell_version(self, library: ModuleType) -> None:
-        self.journal.define(Definition(version=(library.__name__, str(getattr(library, "__version__", "unknown")))))
+    def _record_version(self, library: ModuleType) -> None:
+        self.recorder.define(Definition(version=(library.__name__, str(getattr(library, "__version__", "unknown")))))
 
     def _join_torch(self, _: ModuleType) -> None:
-        from zeroscope.capture.adapters import Adapters
+        from zeroscope.capture.adapters.registry import Adapters
 
         repairs = self._path.parent if self._about.keep_going and self._supervised else None
-        self._adapters = Adapters(self._probe, self._watchdog, repairs, self._about.checksums)
+        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums)
 
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
-        self.journal.abandon()
+        self.recorder.abandon()
 
-    def looking(self) -> AbstractContextManager[None]:
+    def inspecting(self) -> AbstractContextManager[None]:
         """Inside, this thread records no use of a weight, and `module.weight` gathers nothing."""
-        return self._probe.looking()
+        return self._context.inspecting()
 
     def weights(self) -> list[Weight]:
-        self._probe.models.settle()
-        return self._probe.models.all_weights()
+        self._context.models.refresh()
+        return self._context.models.all_weights()
 
     def request(self, system: str, by: str) -> None:
         """Record that the launcher's configuration asks for `DeepSpeed` or `FSDP`."""
-        tell_request(self._probe, system, by)
+        record_request(self._context, system, by)
 
     def raised(self, exception: BaseException, needs_gpu: str = "") -> None:
         """Record the exception that ends the program. `needs_gpu` names what CPU ranks could not give it."""
@@ -118,19 +118,19 @@ class Capture:
             chain.append(cause)
         module, in_collective = self._adapters.trace_back(chain) if self._adapters else (NO_MODULE, False)
         try:
-            with self.looking():
+            with self.inspecting():
                 message = str(exception)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
         except Exception:
             message = "(its message could not be made)"
         for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
-            with self.looking():
+            with self.inspecting():
                 explain(exception)
         name = type(exception).__name__
         # On the CPU, torch's allocator has no exception class of its own.
         memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message
-        self._probe.models.settle()
-        stack = self._probe.stacks.of_traceback(exception.__traceback__)
-        self.journal.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
+        self._context.models.refresh()
+        stack = self._context.stacks.of_traceback(exception.__traceback__)
+        self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
 
     def next_cell(self) -> None:
         """End one program's events, and keep watching for the next."""
@@ -138,18 +138,18 @@ class Capture:
         self._failed = False
 
     def _conclude(self) -> None:
-        self._probe.models.settle()
-        for callback in () if self._failed else self._probe.at_end:
+        self._context.models.refresh()
+        for callback in () if self._failed else self._context.at_end:
             callback()
-        self.journal.fact(Finished())
+        self.recorder.fact(Finished())
 
     def finish(self) -> None:
         if os.getpid() != self._process:
             return
         self._watchdog.stop()
-        self.journal.silence()
+        self.recorder.silence()
         try:
             self._conclude()
         finally:
-            self._probe.patches.undo()
-            self.journal.writer.close()
+            self._context.patches.undo()
+            self.recorder.writer.close()

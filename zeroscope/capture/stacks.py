@@ -12,7 +12,7 @@ from itertools import islice
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from zeroscope.capture.journal import Journal
+from zeroscope.capture.recorder import Recorder
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId
 from zeroscope.trace.stream import Definition
 
@@ -53,9 +53,9 @@ def _shown(path: str) -> str:
 
 
 class Stacks:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._local = journal.local
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._local = recorder.local
         self._stacks: dict[tuple[int, ...], StackId] = {}
         self._frames: dict[tuple[int, int], FrameId | None] = {}
         self._codes: dict[int, CodeType] = {}  # held, so that no other code gets the same id
@@ -106,19 +106,19 @@ class Stacks:
         return self._define(NO_STACK, places[::-1])
 
     def innermost(self, stack: StackId) -> Frame | None:
-        frames = self._journal.catalog.stack(stack)
+        frames = self._recorder.catalog.stack(stack)
         return frames[-1] if frames else None
 
     def _define(self, parent: StackId, places: list[tuple[CodeType, int]]) -> StackId:
         key = (*(number for code, offset in places for number in (id(code), offset)), parent)
-        with self._journal.lock:
+        with self._recorder.lock:
             if key not in self._stacks:
                 frames = list(self._number(reversed(places)))
                 if len(frames) > _DEEPEST:
                     frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
                 if frames:
-                    self._journal.define(Definition(stack=Stack(tuple(frames), parent)))
-                self._stacks[key] = StackId(len(self._journal.catalog.stacks) - 1) if frames else parent
+                    self._recorder.define(Definition(stack=Stack(tuple(frames), parent)))
+                self._stacks[key] = StackId(len(self._recorder.catalog.stacks) - 1) if frames else parent
             return self._stacks[key]
 
     def _number(self, places: Iterable[tuple[CodeType, int]]) -> Iterable[FrameId]:
@@ -128,8 +128,8 @@ class Stacks:
                 self._codes[id(code)] = code
                 self._frames[key] = None
                 if not is_ours(code.co_filename) and code.co_qualname not in _CALL_PLUMBING:
-                    self._journal.define(Definition(frame=self._describe(code, offset)))
-                    self._frames[key] = FrameId(len(self._journal.catalog.frames) - 1)
+                    self._recorder.define(Definition(frame=self._describe(code, offset)))
+                    self._frames[key] = FrameId(len(self._recorder.catalog.frames) - 1)
             if (number := self._frames[key]) is not None:
                 yield number
 
@@ -151,5 +151,5 @@ class Stacks:
             name = (_shown(path) if user else path).encode(errors="replace").decode()
             self._names[path] = (name, user)
             if user and 0 < len(source := "".join(linecache.getlines(path))) <= _LONGEST_SOURCE:
-                self._journal.define(Definition(source=(name, source.encode(errors="replace").decode())))
+                self._recorder.define(Definition(source=(name, source.encode(errors="replace").decode())))
         return self._names[path]

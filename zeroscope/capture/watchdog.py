@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from zeroscope.capture.probe import Probe
+from zeroscope.capture.context import Context
 from zeroscope.trace.catalog import NO_STACK
 from zeroscope.trace.events import Stall
 
@@ -16,12 +16,12 @@ _QUIET_TICKS = 4
 
 
 class Watchdog:
-    def __init__(self, probe: Probe, flush: bool) -> None:
-        self._probe = probe
+    def __init__(self, context: Context, flush: bool) -> None:
+        self._context = context
         self._flush = flush
         self._stop = threading.Event()
         self._watched = threading.get_ident()
-        self._thread = threading.Thread(target=self._watch, name="zeroscope watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="zeroscope watchdog", daemon=True)
         self.on_tick: list[Callable[[bool], None]] = []
         """Called with whether the rank is stalled."""
 
@@ -33,20 +33,20 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join(2)
 
-    def _watch(self) -> None:
-        journal, seen, quiet, told = self._probe.journal, -1, 0, NO_STACK
+    def _run(self) -> None:
+        recorder, seen, quiet, recorded = self._context.recorder, -1, 0, NO_STACK
         while not self._stop.wait(_TICK):
-            quiet = quiet + 1 if journal.count == seen else 0
-            told = told if quiet else NO_STACK
-            before = journal.count
+            quiet = quiet + 1 if recorder.count == seen else 0
+            recorded = recorded if quiet else NO_STACK
+            before = recorder.count
             for callback in self.on_tick:
                 callback(quiet >= _QUIET_TICKS)
             if quiet and quiet % _QUIET_TICKS == 0:
                 with contextlib.suppress(RuntimeError):  # the program changed a model under the walk
-                    self._probe.models.settle(adopt=False)
-                stack = self._probe.stacks.of_thread(sys._current_frames().get(self._watched))
-                if stack != told and journal.count == before:
-                    journal.fact(Stall(), told := stack)
+                    self._context.models.refresh(adopt=False)
+                stack = self._context.stacks.of_thread(sys._current_frames().get(self._watched))
+                if stack != recorded and recorder.count == before:
+                    recorder.fact(Stall(), recorded := stack)
                 if self._flush and quiet == _QUIET_TICKS:
-                    journal.writer.flush()
-            seen = journal.count
+                    recorder.writer.flush()
+            seen = recorder.count

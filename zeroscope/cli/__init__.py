@@ -8,7 +8,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from zeroscope.trace.version import __version__
+from zeroscope.version import __version__
 
 VERBS = {
     "run": "run a script on several ranks of this machine, and report what went wrong",

@@ -22,7 +22,7 @@ def execute(arguments: Namespace) -> int:
 
     from zeroscope.cli.report import show
     from zeroscope.cli.run import launch
-    from zeroscope.launch.program import Script
+    from zeroscope.launch.program.targets import Script
 
     kind, summary = DEMOS[arguments.name]
     file = f"{arguments.name.replace('-', '_')}.py"

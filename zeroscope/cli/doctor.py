@@ -13,13 +13,13 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     from zeroscope.api.doctor import examine
-    from zeroscope.report.terminal import Pen
+    from zeroscope.report.terminal import Styler
 
-    pen, broken = Pen(*terminal_style()), False
+    styler, broken = Styler(*terminal_style()), False
     for check in examine():
         style = "good" if check.status == "ok" else check.status
-        lines = pen.hang(f"{check.status:<8}{check.subject:<14}", check.found, style)
-        lines += pen.hang(f"{'to mend: ':>22}", check.cure, "dim") if check.cure else []
+        lines = styler.hang(f"{check.status:<8}{check.subject:<14}", check.found, style)
+        lines += styler.hang(f"{'to mend: ':>22}", check.cure, "dim") if check.cure else []
         show("\n".join(lines) + "\n")
         broken |= check.status == "error"
     return int(broken)

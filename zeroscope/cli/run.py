@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from zeroscope.api.trace import Trace
-    from zeroscope.launch.program import Program
+    from zeroscope.launch.program.targets import Program
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -25,19 +25,19 @@ def launch(program: Program, arguments: Namespace, output: Path | None, typed: s
     """Run, with a prompt at each pause, then print the report and write `output`."""
     import signal
 
+    from zeroscope.launch.forkserver.pool import SERVERS
     from zeroscope.launch.plan import make_plan
-    from zeroscope.launch.warm import PARENTS
 
     plan = make_plan(program, options_from(arguments), typed)
-    PARENTS.learning = False
+    SERVERS.learning = False
     if not plan.options.cold:
-        PARENTS.prepare(plan.environment, plan.needs, plan.placement.ranks)
+        SERVERS.prepare(plan.environment, plan.needs, plan.placement.ranks)
 
+    from zeroscope.api.display.screen import Terminal
     from zeroscope.api.run import follow, write
-    from zeroscope.api.screen import Terminal
     from zeroscope.api.trace import Trace
     from zeroscope.cli.report import show, terminal_style
-    from zeroscope.launch.supervisor import Stage, Supervisor
+    from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
     from zeroscope.report import text
 
     # A scheduler's or `timeout`'s signal ends the run as Ctrl-C does, with its report.
@@ -48,8 +48,8 @@ def launch(program: Program, arguments: Namespace, output: Path | None, typed: s
     screen = Terminal(arguments.chatter)
     follow(supervisor, screen)
     if supervisor.stage is Stage.PAUSED:
+        from zeroscope.api.display.prompt import Prompt
         from zeroscope.api.live import Live
-        from zeroscope.api.prompt import Prompt
 
         Prompt(Live(supervisor, screen)).converse()
     trace = Trace(supervisor.snapshot())

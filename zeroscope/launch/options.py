@@ -34,7 +34,7 @@ class Options:
     emulate_cuda: bool = False
 
     def __post_init__(self) -> None:
-        from zeroscope.launch.breaks import parse
+        from zeroscope.launch.debug.breakpoints import parse
 
         if self.ranks is not None and (type(self.ranks) is not int or self.ranks < 1):
             raise LaunchError(f"the number of ranks must be a whole number from 1, not {self.ranks!r}")

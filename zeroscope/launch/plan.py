@@ -9,10 +9,10 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
-from zeroscope.launch.messages import Needs
+from zeroscope.launch.forkserver.source_scan import scan_source
 from zeroscope.launch.options import LaunchError, Options
-from zeroscope.launch.program import Cell, Function, Module, Program, Script
-from zeroscope.launch.survey import survey
+from zeroscope.launch.process.messages import Needs
+from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
             PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
         ):
             raise LaunchError(f"there is no module {package or program.name}")
-    needs, ranks = survey(program), options.ranks
+    needs, ranks = scan_source(program), options.ranks
     if options.config_file is not None:
         counted = _process_count(options.config_file)
         needs, ranks = replace(needs, imports=(*needs.imports, "accelerate.commands.launch")), ranks or counted

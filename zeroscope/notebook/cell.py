@@ -14,16 +14,16 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from zeroscope.api import shell as shells
+from zeroscope.api.display.screen import Screen
 from zeroscope.api.live import Live
 from zeroscope.api.options import add_run_options, options_from, output_from
 from zeroscope.api.run import follow, screen_here, write
-from zeroscope.api.screen import Screen
 from zeroscope.api.session import Session, describe
 from zeroscope.api.trace import Trace
-from zeroscope.launch.cells import make_cell
 from zeroscope.launch.options import LaunchError, LiveError
 from zeroscope.launch.plan import make_plan
-from zeroscope.launch.supervisor import Stage, Supervisor
+from zeroscope.launch.program.cell_names import make_cell
+from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
 from zeroscope.trace.limits import TraceError
 
 _SESSIONS: dict[str, Session] = {}
@@ -99,7 +99,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         # An empty line stands for the magic's own, so that line numbers are the editor's.
         supervisor, session = _start(shell, arguments, name, f"\n{body}")
         follow(supervisor, screen)
-        live = Live(supervisor, Screen(), session.judge if session else Trace)
+        live = Live(supervisor, Screen(), session.analyze if session else Trace)
         supervisor.raise_error()
         if arguments.name:
             shell.user_ns[arguments.name] = live
@@ -123,7 +123,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
                 _PAUSED[name.strip("<>").replace(" ", "-")] = _editor_cell(shell, body), supervisor
             Panel(live, screen, conclude).open()
         else:
-            from zeroscope.api.prompt import Prompt
+            from zeroscope.api.display.prompt import Prompt
 
             Prompt(Live(supervisor, screen)).converse()
             conclude(display)

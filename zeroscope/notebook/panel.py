@@ -16,12 +16,12 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from zeroscope.api import heat_map
+from zeroscope.api.display import heat_map
+from zeroscope.api.display.screen import Screen, status_lines
 from zeroscope.api.live import Live, Position
 from zeroscope.api.peek import parse_index
-from zeroscope.api.screen import Screen, status_lines
 from zeroscope.launch.options import LiveError
-from zeroscope.launch.supervisor import Stage
+from zeroscope.launch.supervisor.supervisor import Stage
 from zeroscope.notebook import cards
 from zeroscope.report.privacy import scrub
 

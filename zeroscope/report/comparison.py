@@ -6,14 +6,14 @@ import json
 from typing import Final
 
 from zeroscope.analysis.compare import Differences, Divergence, Setting
-from zeroscope.analysis.words import counted
+from zeroscope.analysis.explain.formatting import counted
 from zeroscope.report.json import in_full
-from zeroscope.report.terminal import Pen, shorten
+from zeroscope.report.terminal import Styler, shorten
 
 _MOST_ROWS: Final = 40
 
 
-def _table(settings: tuple[Setting, ...], pen: Pen) -> list[str]:
+def _table(settings: tuple[Setting, ...], styler: Styler) -> list[str]:
     if not settings:
         return ["  the same"]
     rows = [("", "A", "B")]
@@ -22,13 +22,13 @@ def _table(settings: tuple[Setting, ...], pen: Pen) -> list[str]:
         rows.append((shorten(one.name, 70), first, second))
     names, firsts = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [
-        pen.paint(f"  {name:<{names}}  {first:<{firsts}}  {second}", "" if name else "dim")
+        styler.paint(f"  {name:<{names}}  {first:<{firsts}}  {second}", "" if name else "dim")
         for name, first, second in rows
     ]
     return lines + [f"  and {len(settings) - _MOST_ROWS:,} more: see --format json"] * (len(settings) > _MOST_ROWS)
 
 
-def _findings(differences: Differences, pen: Pen) -> list[str]:
+def _findings(differences: Differences, styler: Styler) -> list[str]:
     lines = []
     groups = (
         ("gone", "good", differences.gone),
@@ -38,13 +38,13 @@ def _findings(differences: Differences, pen: Pen) -> list[str]:
     for word, style, findings in groups:
         for finding in findings[:_MOST_ROWS]:
             where = f" ({finding.site.place})" if finding.site else ""
-            lines += pen.hang(f"  {word:<9}", f"{finding.severity}[{finding.kind}]: {finding.title}{where}", style)
+            lines += styler.hang(f"  {word:<9}", f"{finding.severity}[{finding.kind}]: {finding.title}{where}", style)
         if len(findings) > _MOST_ROWS:
             lines.append(f"  {word:<9}and {len(findings) - _MOST_ROWS:,} more")
     return lines or ["  none in either run"]
 
 
-def _divergence(found: Divergence, pen: Pen) -> list[str]:
+def _divergence(found: Divergence, styler: Styler) -> list[str]:
     module = f"`{found.module}` in `{found.model}`" if found.module else f"`{found.model}`"
     what = f"the weight `{found.weight}` of `{found.model}`" if found.weight else f"the output of {module}"
     first, second = (
@@ -52,24 +52,24 @@ def _divergence(found: Divergence, pen: Pen) -> list[str]:
     )
     apart = f"; they differ by about {found.difference * 100:.3g}% of that" if all(found.finite) else ""
     return [
-        *pen.hang("  first difference  ", f"{what}, in step {found.step} on rank {found.rank}", "error", "bold"),
-        *pen.hang("  norm              ", f"{first} in A and {second} in B{apart}", "dim"),
-        *pen.hang("  before it         ", f"{counted(found.agreed, 'tensor')} on that rank agreed", "dim"),
+        *styler.hang("  first difference  ", f"{what}, in step {found.step} on rank {found.rank}", "error", "bold"),
+        *styler.hang("  norm              ", f"{first} in A and {second} in B{apart}", "dim"),
+        *styler.hang("  before it         ", f"{counted(found.agreed, 'tensor')} on that rank agreed", "dim"),
     ]
 
 
 def render(differences: Differences, sides: tuple[str, str], color: bool = False, width: int = 100) -> str:
     """`sides` say in a line what A and B are."""
-    pen = Pen(color, width)
-    values = _divergence(differences.divergence, pen) if differences.divergence else []
+    styler = Styler(color, width)
+    values = _divergence(differences.divergence, styler) if differences.divergence else []
     if differences.compared and not values:
-        values = [pen.paint(f"  equal up to rounding in all {differences.compared:,} weights and outputs", "good")]
-    values += [line for caution in differences.cautions for line in pen.hang("  ", caution)]
+        values = [styler.paint(f"  equal up to rounding in all {differences.compared:,} weights and outputs", "good")]
+    values += [line for caution in differences.cautions for line in styler.hang("  ", caution)]
     blocks = [
-        [*pen.hang("A  ", sides[0], "bold"), *pen.hang("B  ", sides[1], "bold")],
-        [pen.paint("settings", "bold"), *_table(differences.settings, pen)],
-        [pen.paint("findings", "bold"), *_findings(differences, pen)],
-        [pen.paint("values", "bold"), *values],
+        [*styler.hang("A  ", sides[0], "bold"), *styler.hang("B  ", sides[1], "bold")],
+        [styler.paint("settings", "bold"), *_table(differences.settings, styler)],
+        [styler.paint("findings", "bold"), *_findings(differences, styler)],
+        [styler.paint("values", "bold"), *values],
     ]
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 

@@ -7,8 +7,8 @@ from functools import cache
 from html import escape
 from typing import Final
 
-from zeroscope.report import markdown, perfetto, picture, summary, text
-from zeroscope.report.envelope import Envelope, Report, as_script, asset, count_events, pack
+from zeroscope.report import markdown, perfetto, summary, svg, text
+from zeroscope.report.viewer_payload import Report, ViewerPayload, as_script, asset, count_events, pack
 from zeroscope.trace.file import encode
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Verdict
@@ -23,7 +23,7 @@ def _plotly() -> str:
 
 
 def render(run: Run, verdict: Verdict) -> str:
-    renderers = {"markdown": markdown.render, "svg": picture.render}
+    renderers = {"markdown": markdown.render, "svg": svg.render}
     if count_events(run) <= _PERFETTO_EVENTS:
         renderers["perfetto"] = perfetto.render
     reports = tuple(Report(name, pack(write(run, verdict))) for name, write in renderers.items())
@@ -32,7 +32,7 @@ def render(run: Run, verdict: Verdict) -> str:
         "title": escape(f"{headline} · zeroscope"),
         "fallback": f"<pre>{escape(text.render(run, verdict))}</pre>",
         "document": pack(encode(run, verdict)),
-        "envelope": as_script(Envelope(reports=reports)),
+        "envelope": as_script(ViewerPayload(reports=reports)),
         "plotly": _plotly(),
         "viewer": asset("viewer.js"),
     }

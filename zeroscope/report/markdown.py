@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Final
 
-from zeroscope.analysis.words import counted, ranks_text
+from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.report import summary
 from zeroscope.report.terminal import length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final
 
-from zeroscope.trace.private import HIDDEN, Identity, hide, names_a_secret
+from zeroscope.trace.host_identity import HIDDEN, Identity, hide, names_a_secret
 
 _TOKEN: Final = re.compile(
     r"""\b(?:hf_[A-Za-z0-9]{20,} | gh[pousr]_[A-Za-z0-9]{20,} | github_pat_\w{20,} | glpat-[\w-]{16,}

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from zeroscope.analysis.narration import tell
+from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.state import resident_bytes
 from zeroscope.trace.catalog import System, innermost_user_frame
 from zeroscope.trace.events import Call, Change, Collective, Event, Kind, PhaseChange, State, Use

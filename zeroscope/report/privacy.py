@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from zeroscope.report.masking import Mask, assigned_secrets, hide_values
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.private import HIDDEN, Identity, environment_secrets, identity, names_a_secret
+from zeroscope.trace.host_identity import HIDDEN, Identity, environment_secrets, identity, names_a_secret
 from zeroscope.trace.run import Exit, Line, Run
 from zeroscope.trace.verdict import Advice, Verdict
 

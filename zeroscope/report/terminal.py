@@ -31,7 +31,7 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
-class Pen:
+class Styler:
     """Every piece of text that comes from a trace passes through one of these methods."""
 
     def __init__(self, color: bool, width: int) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from itertools import chain, zip_longest
 from typing import Final
 
-from zeroscope.analysis.words import counted, ranks_text
+from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.report import summary
-from zeroscope.report.terminal import Pen, length, shorten, visible
+from zeroscope.report.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
@@ -21,30 +21,30 @@ _MOST_SIDES: Final = 8
 class _Layout:
     """One finding's lines, which share a gutter as wide as its line number."""
 
-    def __init__(self, finding: Finding, sources: Mapping[str, str], pen: Pen) -> None:
-        self.finding, self.sources, self.pen = finding, sources, pen
+    def __init__(self, finding: Finding, sources: Mapping[str, str], styler: Styler) -> None:
+        self.finding, self.sources, self.styler = finding, sources, styler
         self.margin = " " * max(len(str(finding.site.line)) if finding.site else 0, 2)
-        self.bar = pen.paint(f"{self.margin} |", "gutter")
-        self.room = pen.width - len(self.margin) - 3
+        self.bar = styler.paint(f"{self.margin} |", "gutter")
+        self.room = styler.width - len(self.margin) - 3
         self.label = summary.label(finding)
 
     def lines(self) -> list[str]:
         return [*self._heading(), *self._excerpt(), *self._sides(), *self._story(), *self._advice()]
 
     def _heading(self) -> list[str]:
-        finding, pen = self.finding, self.pen
-        lines = pen.hang(f"{finding.severity}[{finding.kind}]: ", finding.title, finding.severity, "bold")
-        where = pen.paint(summary.where(finding.site) if finding.site else "no line is known")
-        arrow = f"{pen.paint(f'{self.margin}-->', 'gutter')} {where}"
-        scope = pen.paint(summary.scope(finding), "dim")
-        if length(arrow) + length(scope) + 3 <= pen.width:
+        finding, styler = self.finding, self.styler
+        lines = styler.hang(f"{finding.severity}[{finding.kind}]: ", finding.title, finding.severity, "bold")
+        where = styler.paint(summary.where(finding.site) if finding.site else "no line is known")
+        arrow = f"{styler.paint(f'{self.margin}-->', 'gutter')} {where}"
+        scope = styler.paint(summary.scope(finding), "dim")
+        if length(arrow) + length(scope) + 3 <= styler.width:
             return [*lines, f"{arrow}   {scope}"]
         return [*lines, arrow, f"{self.margin}    {scope}"]
 
     def _excerpt(self) -> list[str]:
-        site, pen, style = self.finding.site, self.pen, self.finding.severity
+        site, styler, style = self.finding.site, self.styler, self.finding.severity
         if site is None or not site.text.strip():
-            return [f"{self.bar} {line}" for line in pen.wrap(self.label, self.room, style) if line]
+            return [f"{self.bar} {line}" for line in styler.wrap(self.label, self.room, style) if line]
         indent = len(site.text) - len(site.text.lstrip())
         spanned = indent <= site.column < site.end_column
         start, end = (site.column, site.end_column) if spanned else (indent, len(site.text))
@@ -56,10 +56,12 @@ class _Layout:
             before, lead_in = "..." + before[-21:], {}
         after = shorten(after, max(self.room - len(before) - len(marked), 12))
         lines = [self.bar]
-        lines += [self._source(at, pen.paint(shorten(text[spare:], self.room), "dim")) for at, text in lead_in.items()]
-        lines.append(self._source(site.line, before + pen.paint(marked, "bold") + after))
-        offset, carets = " " * length(before), pen.paint("^" * max(length(marked), 1), style)
-        label = pen.wrap(self.label, self.room, style)
+        lines += [
+            self._source(at, styler.paint(shorten(text[spare:], self.room), "dim")) for at, text in lead_in.items()
+        ]
+        lines.append(self._source(site.line, before + styler.paint(marked, "bold") + after))
+        offset, carets = " " * length(before), styler.paint("^" * max(length(marked), 1), style)
+        label = styler.wrap(self.label, self.room, style)
         if len(label) == 1 and len(offset) + length(carets) + 1 + length(label[0]) <= self.room:
             return [*lines, f"{self.bar} {offset}{carets} {label[0]}".rstrip(), self.bar]
         under = offset[: max(self.room - max(map(length, label)), 0)]
@@ -78,18 +80,18 @@ class _Layout:
         return dict(sorted(found.items()))
 
     def _source(self, number: int, painted: str) -> str:
-        return f"{self.pen.paint(f'{number:>{len(self.margin)}} |', 'gutter')} {painted}"
+        return f"{self.styler.paint(f'{number:>{len(self.margin)}} |', 'gutter')} {painted}"
 
     def _side(self, side: Side, width: int) -> list[list[str]]:
         """Who, what, where and the line there: the parts that stand level with the other side's."""
         elsewhere = any(innermost_user_frame(one.stack) != self.finding.site for one in self.finding.sides)
-        pen, frame = self.pen, innermost_user_frame(side.stack) if elsewhere else None
+        styler, frame = self.styler, innermost_user_frame(side.stack) if elsewhere else None
         source = visible(frame.text.strip()) if frame else ""
         return [
-            pen.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"),
-            pen.wrap(side.text, width),
-            pen.wrap(summary.where(frame), width, "dim") if frame else [],
-            [pen.paint(shorten(f"  {source}", width), "code")] if source else [],
+            styler.wrap(shorten(ranks_text(side.ranks), 200), width, "bold"),
+            styler.wrap(side.text, width),
+            styler.wrap(summary.where(frame), width, "dim") if frame else [],
+            [styler.paint(shorten(f"  {source}", width), "code")] if source else [],
         ]
 
     def _sides(self) -> list[str]:
@@ -98,7 +100,7 @@ class _Layout:
         width = (self.room - 3) // 2
         columns = [self._side(side, width) for side in sides[:2]]
         if len(sides) == 2 and width >= 36 and all(length(line) <= width for line in chain(*columns[0])):
-            rule = self.pen.paint("|", "gutter")
+            rule = self.styler.paint("|", "gutter")
             for left, right in chain(*(zip_longest(*parts, fillvalue="") for parts in zip(*columns, strict=True))):
                 lines.append(f"{self.bar} {left}{' ' * (width - length(left))} {rule} {right}".rstrip())
             return [*lines, self.bar]
@@ -128,24 +130,24 @@ class _Layout:
         column = max((len(label) for label, _ in told if len(label) <= 20), default=0)
         lines = []
         for label, text in told:
-            first, *rest = self.pen.hang(f"{self.margin} = {label:<{column}}  ", text, "gutter")
+            first, *rest = self.styler.hang(f"{self.margin} = {label:<{column}}  ", text, "gutter")
             lines += [first, *rest]
         return lines
 
     def _advice(self) -> list[str]:
         lines = []
         for advice in self.finding.advice:
-            lines += [self.bar, *self.pen.hang("help: ", advice.text, "good")]
-            lines += [f"{self.bar}     {self.pen.paint(line, 'code')}".rstrip() for line in advice.code.splitlines()]
+            lines += [self.bar, *self.styler.hang("help: ", advice.text, "good")]
+            lines += [f"{self.bar}     {self.styler.paint(line, 'code')}".rstrip() for line in advice.code.splitlines()]
         return lines
 
 
 def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = False, width: int = 100) -> str:
     """One finding in full. `sources` gives the lines that lead up to its site."""
-    return "\n".join(_Layout(finding, sources, Pen(color, width)).lines())
+    return "\n".join(_Layout(finding, sources, Styler(color, width)).lines())
 
 
-def _notes(notes: list[Finding], pen: Pen) -> list[str]:
+def _notes(notes: list[Finding], styler: Styler) -> list[str]:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for note in notes:
         alike.setdefault((note.kind, note.title), []).append(note)
@@ -153,31 +155,31 @@ def _notes(notes: list[Finding], pen: Pen) -> list[str]:
     for first, *others in groups[:_MOST_NOTES]:
         more = f", and {len(others):,} more like it" if others else ""
         where = f" ({first.site.place}{more})" if first.site else more
-        lines += pen.hang(f"note[{first.kind}]: ", first.title + where, "note")
+        lines += styler.hang(f"note[{first.kind}]: ", first.title + where, "note")
     if left := sum(map(len, groups[_MOST_NOTES:])):
-        lines.append(pen.paint(f"and {counted(left, 'more note')}: see --format json or html", "dim"))
+        lines.append(styler.paint(f"and {counted(left, 'more note')}: see --format json or html", "dim"))
     return lines
 
 
-def _closing(run: Run, verdict: Verdict, serious: list[Finding], pen: Pen) -> list[str]:
+def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler) -> list[str]:
     style = "error" if verdict.failed else "warning" if serious or verdict.unseen else "good"
-    lines = pen.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
+    lines = styler.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
     for sentence in () if serious else verdict.watched:
-        lines += pen.hang("  watched: ", sentence, "dim")
+        lines += styler.hang("  watched: ", sentence, "dim")
     for remark in run.about.remarks:
-        lines += pen.hang("   remark: ", remark, "dim", "dim")
+        lines += styler.hang("   remark: ", remark, "dim", "dim")
     if serious:
-        lines += pen.hang("     more: ", f"zeroscope explain {serious[0].kind}", "dim", "dim")
+        lines += styler.hang("     more: ", f"zeroscope explain {serious[0].kind}", "dim", "dim")
     return lines
 
 
 def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) -> str:
-    pen = Pen(color, width)
+    styler = Styler(color, width)
     serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
-    blocks = [[line for sentence in summary.unseen(verdict) for line in pen.hang("not seen: ", sentence, "warning")]]
-    blocks += [_Layout(finding, run.catalog.sources, pen).lines() for finding in serious[:_MOST_FINDINGS]]
+    blocks = [[line for sentence in summary.unseen(verdict) for line in styler.hang("not seen: ", sentence, "warning")]]
+    blocks += [_Layout(finding, run.catalog.sources, styler).lines() for finding in serious[:_MOST_FINDINGS]]
     if len(serious) > _MOST_FINDINGS:
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
-    blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], pen))
-    blocks.append(_closing(run, verdict, serious, pen))
+    blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], styler))
+    blocks.append(_closing(run, verdict, serious, styler))
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
 from zeroscope.trace.events import AnyDetail, Engine, Raised
-from zeroscope.trace.private import Identity, environment_secrets, hide, hide_within, identity
+from zeroscope.trace.host_identity import Identity, environment_secrets, hide, hide_within, identity
 from zeroscope.trace.run import About, Catalog, Exit
 
 

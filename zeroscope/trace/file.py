@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from zeroscope.trace import checks, container, limits
+from zeroscope.trace import checks, limits, unpack
 from zeroscope.trace.document import FORMAT, VERSION, Document, from_document, to_document
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import Run
@@ -51,7 +51,7 @@ def _check_label(text: bytes) -> None:
 
 def decode(data: bytes) -> tuple[Run, Verdict]:
     """The run and the stored verdict in a file's bytes, with every index checked."""
-    text = container.unwrap(data)
+    text = unpack.unwrap(data)
     limits.check_json(text)
     _check_label(text)
     try:
@@ -68,7 +68,7 @@ def decode(data: bytes) -> tuple[Run, Verdict]:
 def load(path: Path) -> tuple[Run, Verdict]:
     try:
         with path.open("rb") as file:
-            return decode(container.read_bounded(file))
+            return decode(unpack.read_bounded(file))
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror or error}") from None
     except TraceError as error:

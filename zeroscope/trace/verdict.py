@@ -73,7 +73,7 @@ class Finding(Record, frozen=True, omit_defaults=False):
 
 class Verdict(Record, frozen=True, omit_defaults=False):
     analyser: str
-    """The version of zeroscope that judged."""
+    """The version of zeroscope that analysed the run."""
     findings: tuple[Finding, ...] = ()
     """Root cause first; notes last."""
     ignored: tuple[Finding, ...] = ()
@@ -85,6 +85,6 @@ class Verdict(Record, frozen=True, omit_defaults=False):
     failed: bool = False
     """The program did not finish, or a finding fails the run."""
     sentences: tuple[str, ...] = ()
-    """Templates that tell events in words; see `zeroscope.analysis.narration`."""
+    """Templates that tell events in words; see `zeroscope.analysis.explain.event_text`."""
     checked: bool = True
     """False for a run that sharded nothing and stepped nothing."""

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from zeroscope.analysis import parting, story
-from zeroscope.analysis.consequences import headline
-from zeroscope.analysis.narration import tell
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.standing import Standing
-from zeroscope.analysis.words import bytes_text, counted, ranks_text
+from zeroscope.analysis.explain import divergence, uses
+from zeroscope.analysis.explain.event_text import tell
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.ranks.final_state import FinalState
+from zeroscope.analysis.root_cause import headline
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
@@ -31,7 +31,7 @@ _LESS_MEMORY = Advice(
 
 
 class Crash(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "crash",
         "An exception, signal or time-out that none of the other kinds explains",
         "When one rank fails, the others fail after it with closed connections or time-outs, and their errors bury "
@@ -43,22 +43,26 @@ class Crash(Rule):
         messages=("Connection closed by peer", "exitcode: -9", "Segmentation fault", "CUDA out of memory"),
     )
 
-    def failures(self, explained: set[int]) -> Iterator[Claim]:
+    def failures(self, explained: set[int]) -> Iterator[Draft]:
         """What is left once the other findings have explained the ranks in `explained`."""
-        run = self.scene.run
+        run = self.context.run
         if run is None:
             return
-        where = self.scene.standings
-        failed = [rank for rank, standing in where.items() if standing.failed and not self._interrupted(run, rank)]
+        where = self.context.final_states
+        failed = [
+            rank for rank, final_state in where.items() if final_state.failed and not self._interrupted(run, rank)
+        ]
         if run.about.ending is Ending.UNKNOWN and failed and all(self._lost_a_peer(run, rank) for rank in failed):
-            failed += [rank for rank, standing in where.items() if not standing.gone and standing.stall is None]
+            failed += [
+                rank for rank, final_state in where.items() if not final_state.gone and final_state.stall is None
+            ]
         roots = [rank for rank in failed if rank not in explained and not self._lost_a_peer(run, rank)]
         if not roots and not explained:
             roots = failed
         alike: dict[object, list[int]] = {}
         for rank in roots:
-            raised, ended = self.scene.raised.get(rank), run.rank(rank).exit
-            key = (raised[1].type_name, self.scene.line(raised[0].stack)) if raised else ended and ended.signal
+            raised, ended = self.context.raised.get(rank), run.rank(rank).exit
+            key = (raised[1].type_name, self.context.line(raised[0].stack)) if raised else ended and ended.signal
             alike.setdefault(key, []).append(rank)
         peers = [rank for rank in failed if rank not in roots and self._lost_a_peer(run, rank)]
         for ranks in alike.values():
@@ -69,25 +73,25 @@ class Crash(Rule):
             yield self._hang(run, where)
 
     def _interrupted(self, run: Run, rank: int) -> bool:
-        raised = self.scene.raised.get(rank)
+        raised = self.context.raised.get(rank)
         return (
             raised is not None and raised[1].type_name == "KeyboardInterrupt" and run.about.ending is not Ending.FAILED
         )
 
     def _lost_a_peer(self, run: Run, rank: int) -> bool:
-        if rank in self.scene.raised:
-            raised = self.scene.raised[rank][1]
+        if rank in self.context.raised:
+            raised = self.context.raised[rank][1]
             return raised.in_collective or bool(_LOST_PEER.search(raised.message))
         ended = run.rank(rank).exit
         return ended is not None and ended.signal == "SIGABRT" and bool(_LOST_PEER.search(ended.last_words))
 
-    def _failure(self, run: Run, where: dict[int, Standing], ranks: list[int], peers: list[int]) -> Claim:
-        scene, rank, who = self.scene, run.rank(ranks[0]), ranks_text(ranks)
+    def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
+        context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
         last, ended, advice = where[rank.rank].last, rank.exit, []
         frames, why = rank.fault, ""
-        if rank.rank in scene.raised:
-            event, raised = scene.raised[rank.rank]
-            frames, title, label = scene.frames(event.stack), f"{who} raised {headline(raised)}", raised.type_name
+        if rank.rank in context.raised:
+            event, raised = context.raised[rank.rank]
+            frames, title, label = context.frames(event.stack), f"{who} raised {headline(raised)}", raised.type_name
             if last is not None and isinstance(last.detail, Unrepaired):
                 title, why = f"`--keep-going` could not repair a use on {who}", last.detail.why
             elif raised.out_of_memory:
@@ -109,7 +113,7 @@ class Crash(Rule):
         places = [*self._last_events(run, last), *self._resident(run, rank.rank)]
         if peers:
             places.append(Place("led to", f"lost connections on {ranks_text(peers)}"))
-        events = [scene.raised[one][0] if one in scene.raised else where[one].last for one in ranks]
+        events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
         weights = self._gathered(run, rank.rank) if advice else {}
         return self._make(
             ranks,
@@ -123,10 +127,10 @@ class Crash(Rule):
             advice=tuple(advice),
         )
 
-    def _hang(self, run: Run, where: dict[int, Standing]) -> Claim:
-        scene = self.scene
+    def _hang(self, run: Run, where: dict[int, FinalState]) -> Draft:
+        context = self.context
         stopped = [rank.rank for rank in run.ranks if rank.exit is not None and rank.exit.signal == "SIGSTOP"]
-        alive = [rank for rank, standing in where.items() if not standing.finished]
+        alive = [rank for rank, final_state in where.items() if not final_state.finished]
         busy = [rank for rank in alive if where[rank].wait is None]
         ranks = (
             stopped
@@ -135,19 +139,21 @@ class Crash(Rule):
             or alive
             or list(range(run.about.world_size))
         )
-        lots: dict[tuple[str, int], list[Event]] = {}
+        rank_sets: dict[tuple[str, int], list[Event]] = {}
         for rank in alive:
             wait, event = where[rank].wait, where[rank].stall or where[rank].last
             text = (
-                f"waits in the {parting.describe(scene, wait)}"
+                f"waits in the {divergence.describe(context, wait)}"
                 if wait and isinstance(wait.detail, Collective)
                 else "runs"
             )
             if event is not None:
-                lots.setdefault(("was stopped by a signal" if rank in stopped else text, event.stack), []).append(event)
+                rank_sets.setdefault(("was stopped by a signal" if rank in stopped else text, event.stack), []).append(
+                    event
+                )
         sides = tuple(
-            Side(tuple(event.rank for event in events), text, scene.frames(stack), Moment(*events[0][:2]))
-            for (text, stack), events in lots.items()
+            Side(tuple(event.rank for event in events), text, context.frames(stack), Moment(*events[0][:2]))
+            for (text, stack), events in rank_sets.items()
         )
         option = "`--timeout`" if run.about.ending is Ending.TIMEOUT else "`--hang-after`"
         ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else f"by {option}"
@@ -159,7 +165,7 @@ class Crash(Rule):
             ranks,
             events,
             f"{ranks_text(ranks)} was stopped by a signal" if stopped else title,
-            scene.frames(events[0].stack) if events and events[0] else (),
+            context.frames(events[0].stack) if events and events[0] else (),
             [],
             label="it stood here",
             why="no deadlock was proven: given time, the run may have gone on" if busy and not stopped else "",
@@ -174,17 +180,17 @@ class Crash(Rule):
         frames: tuple[Frame, ...],
         weights: list[int],
         **more: Any,
-    ) -> Claim:
+    ) -> Draft:
         evidence = Evidence()
         for event in filter(None, events):
             evidence.add(event, weights)
         if not evidence.firsts:
-            return Claim(Finding("crash", Severity.ERROR, title, tuple(ranks)), evidence)
-        claim = self.make(
+            return Draft(Finding("crash", Severity.ERROR, title, tuple(ranks)), evidence)
+        draft = self.make(
             evidence, Severity.ERROR, title, ranks=tuple(ranks), site=innermost_user_frame(frames), **more
         )
-        claim.finding = structs.replace(claim.finding, stack=frames)
-        return claim
+        draft.finding = structs.replace(draft.finding, stack=frames)
+        return draft
 
     def _last_events(self, run: Run, last: Event | None) -> Iterator[Place]:
         if last is None:
@@ -193,7 +199,7 @@ class Crash(Rule):
         chosen = rank.positions(Kind.ENTER, Kind.COLLECTIVE, Kind.USE)
         chosen = chosen[chosen < self._before_unwinding(run, last.rank)][-2:]
         for label, event in zip(("last event", "before that"), run.events(rank, chosen[::-1]), strict=False):
-            yield Place(label, tell(run, event), self.scene.site(event.stack), Moment(*event[:2]))
+            yield Place(label, tell(run, event), self.context.site(event.stack), Moment(*event[:2]))
 
     def _before_unwinding(self, run: Run, number: int) -> int:
         """On its way out, an exception ends each `GatheredParameters` block, which releases the evidence."""
@@ -224,7 +230,7 @@ class Crash(Rule):
         weights, resident = run.catalog.parameters, self._gathered(run, rank)
         sizes: Counter[str] = Counter()
         for weight, cause in resident.items():
-            sizes["as persistent" if weights[weight].persistent else story.by_cause(cause).replace("its", "a")] += (
+            sizes["as persistent" if weights[weight].persistent else uses.cause_text(cause).replace("its", "a")] += (
                 weights[weight].nbytes
             )
         if resident:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.words import shape_text
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import shape_text
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
 class EmptySave(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "empty-save",
         "Placeholders were saved or copied",
         "`state_dict()`, `copy.deepcopy` and `.clone()` take each weight as it is at that moment. Under ZeRO-3 that is "
@@ -31,41 +31,41 @@ class EmptySave(Rule):
     )
 
     def see(self, event: Event) -> bool:
-        use, scene = event.detail, self.scene
-        if not isinstance(use, Use) or not story.is_empty(use) or use.access is Access.ASK:
+        use, context = event.detail, self.context
+        if not isinstance(use, Use) or not uses.is_empty(use) or use.access is Access.ASK:
             return False
         if use.route is Route.EMPTY_COPY and self._was_kept(event, use):
             # A look at the copy's size by a library does not yet show that the copy matters.
-            idle = use.access is Access.SHAPE and not scene.innermost(event.stack).user
-            return False if idle else self.count(event, *scene.line(use.origin_stack))
+            idle = use.access is Access.SHAPE and not context.innermost(event.stack).user
+            return False if idle else self.count(event, *context.line(use.origin_stack))
         return use.access in (Access.SAVE, Access.COPY) and self.count(event)
 
     def _was_kept(self, event: Event, use: Use) -> bool:
         """A copy made to be kept, and not a cast on the way to a computation."""
-        scene = self.scene
-        if use.access is Access.SAVE or scene.line(use.origin_stack) == scene.line(event.stack):
-            return use.access is not Access.SAVE and scene.passes_through(use.origin_stack, "deepcopy")
+        context = self.context
+        if use.access is Access.SAVE or context.line(use.origin_stack) == context.line(event.stack):
+            return use.access is not Access.SAVE and context.passes_through(use.origin_stack, "deepcopy")
         return any(
-            word in scene.innermost(use.origin_stack).text for word in ("clone", "copier(", "copy", "Parameter(")
+            word in context.innermost(use.origin_stack).text for word in ("clone", "copier(", "copy", "Parameter(")
         )
 
-    def claims(self) -> Iterator[Claim]:
-        for evidence in self.tally.values():
-            if self.scene.weight(evidence.first).system is System.ZERO3:
-                yield self.claim(evidence)
-            elif story.on_some_ranks(self.scene, evidence):  # when each rank saves its own shard, nothing is lost
+    def drafts(self) -> Iterator[Draft]:
+        for evidence in self.by_cause.values():
+            if self.context.weight(evidence.first).system is System.ZERO3:
+                yield self.draft(evidence)
+            elif uses.on_some_ranks(self.context, evidence):  # when each rank saves its own shard, nothing is lost
                 yield self._of_shards(evidence)
 
-    def _of_shards(self, evidence: Evidence) -> Claim:
-        event, weight = evidence.first, self.scene.weight(evidence.first)
+    def _of_shards(self, evidence: Evidence) -> Draft:
+        event, weight = evidence.first, self.context.weight(evidence.first)
         code = (
             "options = StateDictOptions(full_state_dict=True)\nweights = get_model_state_dict(model, options=options)"
         )
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence))} saved as one rank's shard only",
-            label=f"saved shape {shape_text(story.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
+            f"{uses.subject(self.names(evidence))} saved as one rank's shard only",
+            label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
             why="a DTensor holds only this rank's part, and the other ranks saved nothing",
             advice=(
                 Advice(
@@ -76,12 +76,14 @@ class EmptySave(Rule):
             ),
         )
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event, last = self.scene, evidence.first, evidence.lasts[min(evidence.lasts)]
-        use, names = story.use_of(event), self.names(evidence)
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event, last = self.context, evidence.first, evidence.lasts[min(evidence.lasts)]
+        use, names = uses.use_of(event), self.names(evidence)
         stack = event.stack if use.access in (Access.SAVE, Access.COPY) else use.origin_stack
-        places = [place for place in story.places(scene, event) if place.frame != scene.site(stack) or not place.frame]
-        used = story.use_of(last).access is not Access.COPY
+        places = [
+            place for place in uses.places(context, event) if place.frame != context.site(stack) or not place.frame
+        ]
+        used = uses.use_of(last).access is not Access.COPY
         if use.access is Access.SAVE:
             verb, severity = "saved", Severity.ERROR
             why = "`state_dict()` gathers nothing: it hands out each weight as it is at that moment"
@@ -89,20 +91,20 @@ class EmptySave(Rule):
             verb, why = "copied", "a copy gathers nothing, and no later gather fills it"
             severity = Severity.ERROR if used else Severity.WARNING
             if used:
-                places.append(Place("copy used", "", scene.site(last.stack), Moment(last.rank, last.position)))
-            elif not any(frame.user and "copy" in frame.text for frame in scene.frames(stack)):
+                places.append(Place("copy used", "", context.site(last.stack), Moment(last.rank, last.position)))
+            elif not any(frame.user and "copy" in frame.text for frame in context.frames(stack)):
                 severity = Severity.NOTE
-        if use.route is Route.EMPTY_ALIAS and scene.line(use.origin_stack) != scene.line(stack):
+        if use.route is Route.EMPTY_ALIAS and context.line(use.origin_stack) != context.line(stack):
             advice = [
                 Advice(
                     "Take the tensors inside a gather that every rank enters:",
-                    story.gathered(scene, evidence, stack=use.origin_stack),
+                    uses.gathered(context, evidence, stack=use.origin_stack),
                 )
             ]
-        elif story.on_some_ranks(scene, evidence):
-            advice = [Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))]
+        elif uses.on_some_ranks(context, evidence):
+            advice = [Advice(uses.BRANCH, uses.gathered_around_branch(context, evidence))]
         else:
-            advice = [Advice("Gather first, on every rank:", story.gathered(scene, evidence, stack=stack))]
+            advice = [Advice("Gather first, on every rank:", uses.gathered(context, evidence, stack=stack))]
         if verb == "saved":
             advice.append(
                 Advice(
@@ -111,8 +113,8 @@ class EmptySave(Rule):
                     "engine.save_16bit_model(folder)",
                 )
             )
-        label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(scene.weight(event).shape)}"
-        title = f"{story.subject(names)} {verb} empty"
+        label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(context.weight(event).shape)}"
+        title = f"{uses.subject(names)} {verb} empty"
         return self.make(
             evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=tuple(advice)
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.consequences import speaks_of_sizes
-from zeroscope.analysis.fit import Layer, Misfit, misfit
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.words import names_text, shape_text
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import names_text, shape_text
+from zeroscope.analysis.root_cause import speaks_of_sizes
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Plan, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
@@ -20,7 +20,7 @@ _SLICING_CODE = re.compile(r"(//|chunk\(|split\()[^\n]{0,40}(world|tp_|ranks)|\)
 
 
 class LayoutMismatch(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "layout-mismatch",
         "A sharded layout met an operand that does not fit it",
         "Tensor parallelism cuts layers in pairs. A column-wise layer gives each rank a slice of its output, and the "
@@ -39,8 +39,8 @@ class LayoutMismatch(Rule):
         ),
     )
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._plans: list[tuple[Event, Plan]] = []
 
     def see(self, event: Event) -> bool:
@@ -49,30 +49,30 @@ class LayoutMismatch(Rule):
             self._plans.append((event, detail))
         return isinstance(detail, Use) and detail.access is Access.MIX and self.count(event)
 
-    def claims(self) -> Iterator[Claim]:
-        mixed = {rank for evidence in self.tally.values() for rank in evidence.firsts}
-        failures = [*map(self._of_mixing, self.tally.values()), *self._of_failures(mixed)]
+    def drafts(self) -> Iterator[Draft]:
+        mixed = {rank for evidence in self.by_cause.values() for rank in evidence.firsts}
+        failures = [*map(self._of_mixing, self.by_cause.values()), *self._of_failures(mixed)]
         yield from failures or self._of_idle_entries()
 
     def _plan_places(self, module: int) -> list[Place]:
         """The plans that were applied to a module or above it, with their entries that matched nothing."""
-        lineage = self.scene.lineage(module)
+        lineage = self.context.lineage(module)
         places: dict[int, Place] = {}
         for event, plan in self._plans:
             if plan.module in lineage:
                 missed = ", ".join(f"`{entry}`" for entry in plan.unmatched)
-                text = f"{missed} matched no module" if missed else f"for `{self.scene.module_name(plan.module)}`"
-                places.setdefault(plan.module, Place("plan", text, self.scene.site(event.stack), Moment(*event[:2])))
+                text = f"{missed} matched no module" if missed else f"for `{self.context.module_name(plan.module)}`"
+                places.setdefault(plan.module, Place("plan", text, self.context.site(event.stack), Moment(*event[:2])))
         return list(places.values())
 
-    def _of_mixing(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        weight, names = scene.weight(event), self.names(evidence)
+    def _of_mixing(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        weight, names = context.weight(event), self.names(evidence)
         if weight.system is System.DTENSOR:
             title, label = f"{names_text(names)} met a plain tensor", f"the weight is a DTensor ({weight.placement})"
             advice = "Call the module, whose hooks convert its input, or convert the operand with `DTensor.from_local`."
         else:
-            title, label = f"{story.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
+            title, label = f"{uses.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
             advice = "Give its module a style in the plan, such as `SequenceParallel()`, or make the input plain."
         return self.make(
             evidence,
@@ -84,10 +84,10 @@ class LayoutMismatch(Rule):
             advice=(Advice(advice),),
         )
 
-    def _of_failures(self, told: set[int]) -> Iterator[Claim]:
-        scene, run = self.scene, self.scene.run
+    def _of_failures(self, told: set[int]) -> Iterator[Draft]:
+        context, run = self.context, self.context.run
         found: dict[int, tuple[Misfit, Evidence]] = {}
-        for rank, (end, raised) in scene.raised.items():
+        for rank, (end, raised) in context.raised.items():
             if run is None or rank in told or raised.module < 0:
                 continue
             if raised.type_name == "RuntimeError" and not raised.in_collective and not raised.out_of_memory:
@@ -97,13 +97,13 @@ class LayoutMismatch(Rule):
                     evidence = found.setdefault(raised.module, (fault, Evidence()))[1]
                     evidence.add(end, [layer.weight for layer in sorted(layers, key=lambda layer: not layer.sharded)])
         for fault, evidence in found.values():
-            claim = self._of_misfit(fault, evidence)
-            claim.explains = frozenset(evidence.firsts)
-            yield claim
+            draft = self._of_misfit(fault, evidence)
+            draft.explains = frozenset(evidence.firsts)
+            yield draft
 
     def _is_about_sharding(self, fault: Misfit) -> bool:
         """Layers that slice their own weights look plain to capture. Their names or the source give them away."""
-        catalog, layers = self.scene.catalog, [*fault.producers, *([fault.consumer] if fault.consumer else [])]
+        catalog, layers = self.context.catalog, [*fault.producers, *([fault.consumer] if fault.consumer else [])]
         if any(
             layer.sharded or _SLICING_CLASS.search(catalog.modules[layer.event.subject].class_name) for layer in layers
         ):
@@ -112,16 +112,16 @@ class LayoutMismatch(Rule):
         return plain and any(map(_SLICING_CODE.search, catalog.sources.values()))
 
     def _describe(self, layer: Layer) -> str:
-        weight = self.scene.catalog.parameters[layer.weight]
+        weight = self.context.catalog.parameters[layer.weight]
         if not layer.sharded:
             return f"{weight.name} is {shape_text(weight.shape)}{', in no plan' if self._plans else ' on this rank'}"
         return (
             f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} on this rank ({weight.placement})"
         )
 
-    def _of_misfit(self, fault: Misfit, evidence: Evidence) -> Claim:
-        scene, consumer = self.scene, fault.consumer
-        producers = [scene.module_name(layer.event.subject) for layer in fault.producers]
+    def _of_misfit(self, fault: Misfit, evidence: Evidence) -> Draft:
+        context, consumer = self.context, fault.consumer
+        producers = [context.module_name(layer.event.subject) for layer in fault.producers]
         short = " and ".join(f"`{name.rpartition('.')[2]}`" for name in producers[:4]) or "the layer before it"
         places = [
             Place("fed by", f"{self._describe(layer)}, and gave width {layer.width}", None, Moment(*layer.event[:2]))
@@ -132,7 +132,7 @@ class LayoutMismatch(Rule):
             label, why = "this code expects the full width", "a column-wise layer gives each rank only its own slice"
             advice = "Divide the sizes that this code uses, such as the number of heads, by the number of ranks."
         else:
-            name = scene.catalog.parameters[consumer.weight].name
+            name = context.catalog.parameters[consumer.weight].name
             title = f"{name} takes width {fault.expected} on each rank, and was given {consumer.width}"
             label = self._describe(consumer)
             if consumer.width > fault.expected:
@@ -141,7 +141,7 @@ class LayoutMismatch(Rule):
             else:
                 why = f"it is whole and expects the full width, but {short} gave a slice"
                 advice = (
-                    f"Shard `{scene.module_name(consumer.event.subject)}` by rows, or gather the output of {short}."
+                    f"Shard `{context.module_name(consumer.event.subject)}` by rows, or gather the output of {short}."
                 )
         plans = self._plan_places(fault.at.subject)
         code = ""
@@ -157,24 +157,24 @@ class LayoutMismatch(Rule):
             advice=(Advice(advice, code),),
         )
 
-    def _of_idle_entries(self) -> Iterator[Claim]:
+    def _of_idle_entries(self) -> Iterator[Draft]:
         """One plan is often applied to blocks that differ, so an entry is idle only if it never matched."""
-        if self.scene.run is None:
+        if self.context.run is None:
             return
         matched = {entry for _, plan in self._plans for entry in plan.matched}
-        lots: dict[tuple[object, ...], Evidence] = {}
+        rank_sets: dict[tuple[object, ...], Evidence] = {}
         for event, plan in self._plans:
             if idle := tuple(entry for entry in plan.unmatched if entry not in matched):
-                lots.setdefault((self.scene.line(event.stack), idle), Evidence()).add(event, ())
-        for key, evidence in lots.items():
+                rank_sets.setdefault((self.context.line(event.stack), idle), Evidence()).add(event, ())
+        for key, evidence in rank_sets.items():
             assert isinstance(key[1], tuple)
             module = getattr(evidence.first.detail, "module", -1)
-            inside = [one.path.rpartition(".")[2] for one in self.scene.catalog.modules if one.parent == module >= 0]
+            inside = [one.path.rpartition(".")[2] for one in self.context.catalog.modules if one.parent == module >= 0]
             yield self.make(
                 evidence,
                 Severity.WARNING,
                 f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
                 label="the layers that it means stay whole",
                 why="`parallelize_module` skips an entry that matches nothing",
-                advice=(Advice(f"Use the names of `{self.scene.module_name(module)}`: {', '.join(inside[:12])}."),),
+                advice=(Advice(f"Use the names of `{self.context.module_name(module)}`: {', '.join(inside[:12])}."),),
             )

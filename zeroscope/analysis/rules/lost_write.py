@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Lesson, Rule, is_allowed
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import names_text, ranks_text
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule, is_allowed
 from zeroscope.analysis.rules.lucky_use import LuckyUse
 from zeroscope.analysis.rules.unguarded_read import why_no_hook
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.words import names_text, ranks_text
-from zeroscope.analysis.writes import Loss, Lost, Writes
+from zeroscope.analysis.tracking.writes import Loss, Lost, Writes
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import FOREIGN_STEP, Access, Cause, Event, Guard, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
@@ -23,7 +23,7 @@ _MASTER_TOO = Advice(
 
 
 class LostWrite(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "lost-write",
         "A write went into a placeholder, or into a gather that drops it",
         "The truth of a ZeRO-3 weight is its shards. A write into the placeholder changes nothing. A write into a "
@@ -44,9 +44,9 @@ class LostWrite(Rule):
         ),
     )
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self._writes = Writes(scene)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._writes = Writes(context)
 
     def see(self, event: Event) -> bool:
         use = event.detail
@@ -55,7 +55,7 @@ class LostWrite(Rule):
         elif use.access is Access.WRITE and use.route is Route.EMPTY_COPY:
             return True
         elif use.access is Access.WRITE or (
-            use.access is Access.SHAPE and story.is_empty(use) and self._gives_up(event)
+            use.access is Access.SHAPE and uses.is_empty(use) and self._gives_up(event)
         ):
             self._writes.write(event)
             return True
@@ -63,23 +63,25 @@ class LostWrite(Rule):
 
     def _gives_up(self, event: Event) -> bool:
         """Torch's initialisers and `load_state_dict` look at the size first, and never get to write."""
-        reader = self.scene.innermost(event.stack)
+        reader = self.context.innermost(event.stack)
         return reader.file.endswith("torch/nn/init.py") or reader.function == "Module._load_from_state_dict"
 
-    def claims(self) -> Iterator[Claim]:
-        scene = self.scene
-        lots: dict[tuple[object, ...], Lost] = {}
+    def drafts(self) -> Iterator[Draft]:
+        context = self.context
+        rank_sets: dict[tuple[object, ...], Lost] = {}
         for lost in sorted(self._writes.lost(), key=lambda lost: lost.evidence.first[:2]):
             event = lost.evidence.first
             # While it builds a model, a library may write what it is about to load over.
-            if scene.run is not None or scene.engines or scene.innermost(event.stack).user:
-                key = (lost.loss, scene.weight(event).model, scene.line(event.stack), is_allowed(event))
-                lots.setdefault(key, Lost(lost.loss, context=lost.context, end=lost.end)).evidence.absorb(lost.evidence)
-        for lost in lots.values():
-            yield LuckyUse(scene).claim(lost.evidence) if lost.loss is Loss.LUCKY else self._claim(lost)
+            if context.run is not None or context.engines or context.innermost(event.stack).user:
+                key = (lost.loss, context.weight(event).model, context.line(event.stack), is_allowed(event))
+                rank_sets.setdefault(key, Lost(lost.loss, block=lost.block, end=lost.end)).evidence.absorb(
+                    lost.evidence
+                )
+        for lost in rank_sets.values():
+            yield LuckyUse(context).draft(lost.evidence) if lost.loss is Loss.LUCKY else self._draft(lost)
 
-    def _claim(self, lost: Lost) -> Claim:
-        scene, evidence, event = self.scene, lost.evidence, lost.evidence.first
+    def _draft(self, lost: Lost) -> Draft:
+        context, evidence, event = self.context, lost.evidence, lost.evidence.first
         names = names_text(self.names(evidence))
         title, label, why, advice = {
             Loss.PLACEHOLDER: self._into_placeholder,
@@ -87,19 +89,19 @@ class LostWrite(Rule):
             Loss.OTHER_RANK: self._on_other_rank,
             Loss.MASTER: self._under_master,
         }.get(lost.loss, self._dropped)(lost)
-        if story.use_of(event).operator == FOREIGN_STEP or "torch/optim/" in scene.innermost(event.stack).file:
+        if uses.use_of(event).operator == FOREIGN_STEP or "torch/optim/" in context.innermost(event.stack).file:
             title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
             why = "the engine's own optimizer steps the shards, and this one has only the placeholders"
             advice = [
                 Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
             ]
-        places = list(story.places(scene, event))
+        places = list(uses.places(context, event))
         if lost.end is not None:
             what = "undone" if lost.loss is Loss.MASTER else "dropped"
-            cause = story.by_cause(getattr(lost.end.detail, "cause", Cause.NONE))
-            text = "at the end of the block" if lost.context and lost.loss is not Loss.MASTER else cause
-            places.append(Place(what, text, scene.site(lost.end.stack), Moment(lost.end.rank, lost.end.position)))
-        if lost.loss is not Loss.MASTER and story.use_of(event).engine and self._has_master(event):
+            cause = uses.cause_text(getattr(lost.end.detail, "cause", Cause.NONE))
+            text = "at the end of the block" if lost.block and lost.loss is not Loss.MASTER else cause
+            places.append(Place(what, text, context.site(lost.end.stack), Moment(lost.end.rank, lost.end.position)))
+        if lost.loss is not Loss.MASTER and uses.use_of(event).engine and self._has_master(event):
             advice.append(_MASTER_TOO)
         return self.make(
             evidence,
@@ -112,24 +114,24 @@ class LostWrite(Rule):
         )
 
     def _has_master(self, event: Event) -> bool:
-        weight = self.scene.weight(event)
-        zero = self.scene.config(weight.model).get("zero_optimization")
+        weight = self.context.weight(event)
+        zero = self.context.config(weight.model).get("zero_optimization")
         return weight.trainable and (weight.itemsize < 4 or (isinstance(zero, dict) and "offload_optimizer" in zero))
 
     def _keeping(self, lost: Lost) -> Advice:
-        scene, evidence = self.scene, lost.evidence
-        if story.on_some_ranks(scene, evidence):
+        context, evidence = self.context, lost.evidence
+        if uses.on_some_ranks(context, evidence):
             modifier = f", modifier_rank={min(evidence.firsts)}"
-            return Advice(story.BRANCH, story.gathered_around_branch(scene, evidence, modifier))
+            return Advice(uses.BRANCH, uses.gathered_around_branch(context, evidence, modifier))
         return Advice(
             "Write inside a gather with a `modifier_rank`, on every rank. That rank's result is stored in the shards:",
-            story.gathered(scene, evidence, _KEEP),
+            uses.gathered(context, evidence, _KEEP),
         )
 
     def _into_placeholder(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
-        scene, event = self.scene, lost.evidence.first
-        why, advice = why_no_hook(scene, event), self._keeping(lost)
-        if scene.passes_through(event.stack, "_init_weights"):
+        context, event = self.context, lost.evidence.first
+        why, advice = why_no_hook(context, event), self._keeping(lost)
+        if context.passes_through(event.stack, "_init_weights"):
             why = (
                 "`zero.Init` partitions each layer as soon as it is built, and Transformers sets the initial values "
                 "afterwards. It gathers for that only when it knows of ZeRO-3"
@@ -139,18 +141,18 @@ class LostWrite(Rule):
                 "partitioning = transformers.integrations.HfDeepSpeedConfig(config)\n"
                 "model = transformers.AutoModel.from_config(model_config)  # or from_pretrained",
             )
-        elif story.use_of(event).released_by is Cause.ZERO_INIT and scene.passes_through(event.stack, "__init__"):
+        elif uses.use_of(event).released_by is Cause.ZERO_INIT and context.passes_through(event.stack, "__init__"):
             why = "`zero.Init` partitions each layer as soon as its own `__init__` ends, before its parent's goes on"
-        return "went into the placeholder", story.seen(scene, event), why, [advice]
+        return "went into the placeholder", uses.seen(context, event), why, [advice]
 
     def _into_old_gather(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
         why = "the tensor is an alias of a gather that has ended, and the shards are other memory"
         return "went into a released copy", "this no longer is the weight", why, [self._keeping(lost)]
 
     def _on_other_rank(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
-        modifier = getattr(lost.context.detail, "modifier_rank", 0) if lost.context else 0
+        modifier = getattr(lost.block.detail, "modifier_rank", 0) if lost.block else 0
         writers = ranks_text(lost.evidence.firsts)
-        head = story.gathered(self.scene, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}").partition(
+        head = uses.gathered(self.context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}").partition(
             "\n"
         )[0]
         return (
@@ -161,7 +163,7 @@ class LostWrite(Rule):
         )
 
     def _under_master(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
-        weight = story.expression(self.scene, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
+        weight = uses.expression(self.context, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
         return (
             "was undone by the next optimizer step",
             "stored in the shards, but not in the optimizer's copy",
@@ -176,15 +178,15 @@ class LostWrite(Rule):
         )
 
     def _dropped(self, lost: Lost) -> tuple[str, str, str, list[Advice]]:
-        guard, advice = story.use_of(lost.evidence.first).guard, self._keeping(lost)
-        if self.scene.weight(lost.evidence.first).system is System.FSDP2:
+        guard, advice = uses.use_of(lost.evidence.first).guard, self._keeping(lost)
+        if self.context.weight(lost.evidence.first).system is System.FSDP2:
             why = "FSDP2 gathers a unit for reading: resharding stores nothing"
             advice = Advice(
                 "Write after the step, when the weight is its sharded DTensor again, or keep such state in a buffer."
             )
         elif guard is Guard.CONTEXT:
             why = "a `GatheredParameters` block with no `modifier_rank` is for reading: its end stores nothing"
-            site = self.scene.site(lost.context.stack) if lost.context else None
+            site = self.context.site(lost.block.stack) if lost.block else None
             head = site.text.strip() if site else ""
             if head.endswith("):") and "GatheredParameters(" in head.rpartition(", ")[2] and "modifier" not in head:
                 advice = Advice("Name the rank whose copy is to be stored:", f"{head[:-2]}{_KEEP}):")
@@ -193,7 +195,7 @@ class LostWrite(Rule):
             advice = Advice(
                 "Keep state that forward updates in a buffer (`register_buffer`), which is not partitioned. "
                 "Or make the write after the step, on every rank:",
-                f"with {story.GATHER}(weight{_KEEP}):\n    ...",
+                f"with {uses.GATHER}(weight{_KEEP}):\n    ...",
             )
         elif guard is Guard.MANUAL:
             why = "`partition()` stores nothing unless it is told `has_been_updated=True`"

@@ -5,30 +5,30 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule, Tally, is_allowed
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule, is_allowed
 from zeroscope.analysis.rules.placeholder_shape import true_size
 from zeroscope.analysis.rules.unguarded_read import how_to_guard
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.sizes import Sizes, is_only_looking
+from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
 from zeroscope.trace.events import Access, Cause, Event, Guard, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 _COMPARISON = re.compile(r"==|!=|\bis\b")
 
 
-def what_kept_it(scene: Scene, event: Event) -> tuple[str, str]:
+def what_kept_it(context: Context, event: Event) -> tuple[str, str]:
     """Why the weight was resident, and when it will not be."""
-    use, weight = story.use_of(event), scene.weight(event)
+    use, weight = uses.use_of(event), context.weight(event)
 
     def setting(name: str) -> str:
-        value = scene.setting(weight.model, name)
+        value = context.setting(weight.model, name)
         return f"`{name}`" if value is None else f"`{name}` ({value:,})"
 
     if use.access is Access.WRITE and use.shared:
         return "on one rank the gathered weight is the shard itself, so the write stays", "on 2 ranks or more"
     if weight.persistent:
-        limit = scene.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
+        limit = context.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
         return (
             f"it is persistent: its {weight.numel:,} elements are within "
             f"{setting('stage3_param_persistence_threshold')}",
@@ -46,13 +46,13 @@ def what_kept_it(scene: Scene, event: Event) -> tuple[str, str]:
             "when more elements than that lie between its forward and its backward, or with the setting at 0",
         )
     return (
-        f"it was gathered {story.by_cause(use.gathered_by)} and not yet released",
+        f"it was gathered {uses.cause_text(use.gathered_by)} and not yet released",
         "as soon as that use moves or goes",
     )
 
 
 class LuckyUse(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "lucky-use",
         "Unguarded, but resident through persistence, prefetch or reuse: it breaks at another size",
         "To save traffic, ZeRO-3 leaves some weights gathered: those under `stage3_param_persistence_threshold` "
@@ -66,19 +66,19 @@ class LuckyUse(Rule):
         "    norm = model.head.weight.norm()",
     )
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self._sizes = Sizes(scene)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._shape_reads = ShapeReads(context)
         self._checked: dict[tuple[int, int], int] = {}
         """The step in which the program last tested whether a weight was gathered."""
 
     def see(self, event: Event) -> bool:
         use = event.detail
-        if not isinstance(use, Use) or story.is_empty(use) or use.access in (Access.WRITE, Access.MIX):
+        if not isinstance(use, Use) or uses.is_empty(use) or use.access in (Access.WRITE, Access.MIX):
             return False
-        reader, key = self.scene.innermost(event.stack), (event.rank, event.subject)
+        reader, key = self.context.innermost(event.stack), (event.rank, event.subject)
         if use.access is Access.ASK:
-            self._sizes.ask(event)
+            self._shape_reads.ask(event)
             if use.operator == "ds_status" and _COMPARISON.search(reader.text):
                 self._checked[key] = event.step
             return False
@@ -89,35 +89,37 @@ class LuckyUse(Rule):
         if use.access is not Access.SHAPE:
             return self.count(event)
         if reader.user and not is_only_looking(reader):
-            self._sizes.read(event)
+            self._shape_reads.read(event)
         return True
 
-    def claims(self) -> Iterator[Claim]:
-        lots = Tally()
-        for evidence in self._sizes.unaware():
+    def drafts(self) -> Iterator[Draft]:
+        rank_sets = EvidenceTable()
+        for evidence in self._shape_reads.unaware():
             event = evidence.first
-            lots[self.scene.weight(event).model, is_allowed(event), self.scene.line(event.stack)].absorb(evidence)
-        return map(self.claim, [*self.tally.values(), *lots.values()])
+            rank_sets[self.context.weight(event).model, is_allowed(event), self.context.line(event.stack)].absorb(
+                evidence
+            )
+        return map(self.draft, [*self.by_cause.values(), *rank_sets.values()])
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        access = story.use_of(event).access
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        access = uses.use_of(event).access
         if access is Access.SHAPE:
-            advice: tuple[Advice, ...] = (true_size(scene, evidence),)
+            advice: tuple[Advice, ...] = (true_size(context, evidence),)
         elif access is Access.WRITE:
             advice = (
-                Advice("Write inside a gather that keeps it:", story.gathered(scene, evidence, ", modifier_rank=0")),
+                Advice("Write inside a gather that keeps it:", uses.gathered(context, evidence, ", modifier_rank=0")),
             )
         else:
-            advice = how_to_guard(scene, evidence)
-        why, when = what_kept_it(scene, event)
+            advice = how_to_guard(context, evidence)
+        why, when = what_kept_it(context, event)
         verb = "written" if access is Access.WRITE else "used"
         return self.make(
             evidence,
             Severity.WARNING,
-            f"{story.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
+            f"{uses.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
             label="whole this time, though nothing gathered it for this line",
             why=why,
             advice=advice,
-            places=(*story.places(scene, event), Place("will fail", when)),
+            places=(*uses.places(context, event), Place("will fail", when)),
         )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
 class NoEngine(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "no-engine",
         "A partitioned model was called with no engine's hooks on it",
         "`zero.Init` partitions every model that is built inside it, and Transformers enters it by itself for each "
@@ -26,35 +26,35 @@ class NoEngine(Rule):
 
     def see(self, event: Event) -> bool:
         use = event.detail
-        if not isinstance(use, Use) or use.engine or use.route is Route.EMPTY_COPY or not story.is_empty(use):
+        if not isinstance(use, Use) or use.engine or use.route is Route.EMPTY_COPY or not uses.is_empty(use):
             return False
-        weight = self.scene.weight(event)
-        called = weight.system is System.ZERO3 and self.scene.model_of(use.module) == weight.model
+        weight = self.context.weight(event)
+        called = weight.system is System.ZERO3 and self.context.model_of(use.module) == weight.model
         # A parametrisation is a module too, and reading its `weight` calls it.
-        names = [frame.function.rpartition(".")[2] for frame in self.scene.frames(event.stack)]
+        names = [frame.function.rpartition(".")[2] for frame in self.context.frames(event.stack)]
         if "get_parametrized" in names and "forward" not in names[: names.index("get_parametrized")]:
             return False
         return called and use.access in (Access.READ, Access.SHAPE, Access.WRITE) and self.count(event, "called")
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        model = scene.weight(event).model
-        label = scene.catalog.models[model].label
-        places = list(story.places(scene, event))
-        users = [frame for frame in scene.frames(event.stack) if frame.user]
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        model = context.weight(event).model
+        label = context.catalog.models[model].label
+        places = list(uses.places(context, event))
+        users = [frame for frame in context.frames(event.stack) if frame.user]
         caller = next((frame for frame in reversed(users) if not frame.function.endswith("forward")), None)
-        if caller is not None and caller != scene.site(event.stack):
+        if caller is not None and caller != context.site(event.stack):
             places.insert(0, Place("called", "", caller))
-        late = scene.engine_of(model)
+        late = context.engine_of(model)
         if late is not None and late[1].stage == 3:
             why = "the model was called before `deepspeed.initialize` put hooks on it"
             advice = [
                 Advice(
                     "Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
-                    f"with {story.GATHER}(model.parameters()):\n    ...",
+                    f"with {uses.GATHER}(model.parameters()):\n    ...",
                 )
             ]
-        elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in scene.frames(event.stack)):
+        elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in context.frames(event.stack)):
             why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
             advice = [
                 Advice(
@@ -76,7 +76,7 @@ class NoEngine(Rule):
                     f"{name}, *_ = deepspeed.initialize(model={name}, config=config)",
                 )
             ]
-            if dict(scene.about.versions).keys() & {"accelerate", "transformers"}:
+            if dict(context.about.versions).keys() & {"accelerate", "transformers"}:
                 advice.append(
                     Advice(
                         "Or keep it whole on every rank: load it before the `Accelerator`, "
@@ -87,7 +87,7 @@ class NoEngine(Rule):
             evidence,
             Severity.ERROR,
             f"{label} was called while partitioned, with no engine to gather it",
-            label=f"{scene.weight(event).name}: {story.seen(scene, event)}",
+            label=f"{context.weight(event).name}: {uses.seen(context, event)}",
             why=why,
             places=tuple(places),
             advice=tuple(advice),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
 from zeroscope.analysis.coverage import steps_of
-from zeroscope.analysis.isolation import first_steps, may_share_training
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.words import bytes_text, counted, ranks_text
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.ranks.isolation import first_steps, may_share_training
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import Parameter, System
 from zeroscope.trace.events import ASKED_FOR, FSDP1, Blind, Engine, Event, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
@@ -19,7 +19,7 @@ _REASONS = {
         "gathered and never released",
         Severity.WARNING,
         "nothing ends this gather, so every rank keeps the whole of it",
-        f"Gather in a `with {story.GATHER}(...)` block, which releases at its end.",
+        f"Gather in a `with {uses.GATHER}(...)` block, which releases at its end.",
     ),
     "outside the model": (
         "used in forward without being part of the model",
@@ -41,7 +41,7 @@ def _is_fsdp2(weight: Parameter) -> bool:
 
 
 class NotSharded(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "not-sharded",
         "A model meant to be partitioned is not, or is never released",
         "Sharding that does not happen raises no error: the model trains, and runs out of memory at a larger size. "
@@ -58,26 +58,26 @@ class NotSharded(Rule):
     def see(self, event: Event) -> bool:
         detail = event.detail
         if isinstance(detail, Unsharded) and detail.parameters and detail.reason in _REASONS:
-            self.tally[detail.reason, self.scene.line(event.stack)].add(event, detail.parameters)
+            self.by_cause[detail.reason, self.context.line(event.stack)].add(event, detail.parameters)
         elif isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
-            self.tally[ASKED_FOR, detail.system].add(event, ())
+            self.by_cause[ASKED_FOR, detail.system].add(event, ())
         elif isinstance(detail, Engine) and detail.name == "DeepSpeed":
-            self.tally["engine", detail.module].add(event, ())
+            self.by_cause["engine", detail.module].add(event, ())
         return False
 
-    def claims(self) -> Iterator[Claim]:
-        unmet: list[Claim] = []
-        for evidence in self.tally.values():
+    def drafts(self) -> Iterator[Draft]:
+        unmet: list[Draft] = []
+        for evidence in self.by_cause.values():
             detail = evidence.first.detail
             if isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
                 unmet = [*unmet, *self._request(evidence, detail)]
             elif isinstance(detail, Unsharded):
                 what, severity, why, advice = _REASONS[detail.reason]
-                size = bytes_text(sum(self.scene.catalog.parameters[weight].nbytes for weight in evidence.weights))
+                size = bytes_text(sum(self.context.catalog.parameters[weight].nbytes for weight in evidence.weights))
                 yield self.make(
                     evidence,
                     severity,
-                    f"{story.subject(self.names(evidence))} {what}",
+                    f"{uses.subject(self.names(evidence))} {what}",
                     label=f"{size} stay whole on each rank",
                     why=why,
                     advice=(Advice(advice),),
@@ -87,9 +87,9 @@ class NotSharded(Rule):
 
         yield from unmet or self._trained_alone()
 
-    def _request(self, evidence: Evidence, request: Unsharded) -> Iterator[Claim]:
+    def _request(self, evidence: Evidence, request: Unsharded) -> Iterator[Draft]:
         """It is unmet once the program has trained, and the system has taken no model."""
-        run, engines = self.scene.run, [engine.name for _, engine in self.scene.engines]
+        run, engines = self.context.run, [engine.name for _, engine in self.context.engines]
         if run is None or not any(map(steps_of, run.ranks)) or Blind(FSDP1) in run.catalog.details:
             return
         if any(name.startswith(request.system) for name in engines) or any(map(_is_fsdp2, run.catalog.parameters)):
@@ -110,8 +110,8 @@ class NotSharded(Rule):
             ),
         )
 
-    def _trained_alone(self) -> Iterator[Claim]:
-        run = self.scene.run
+    def _trained_alone(self) -> Iterator[Draft]:
+        run = self.context.run
         if run is None or len((evidence := first_steps(run)).firsts) < 2 or may_share_training(run):
             return
         in_groups = any(len(group.ranks) > 1 for group in run.catalog.groups)
@@ -130,12 +130,12 @@ class NotSharded(Rule):
             advice=(Advice(advice), Advice("If the program is meant for one process, run it with `-n 1`.")),
         )
 
-    def _engine(self, evidence: Evidence, engine: Engine) -> Iterator[Claim]:
-        scene, model = self.scene, self.scene.model_of(engine.module)
+    def _engine(self, evidence: Evidence, engine: Engine) -> Iterator[Draft]:
+        context, model = self.context, self.context.model_of(engine.module)
         if model < 0:
             return
-        label, config = scene.catalog.models[model].label, scene.config(model)
-        weights = {number: weight for number, weight in enumerate(scene.catalog.parameters) if weight.model == model}
+        label, config = context.catalog.models[model].label, context.config(model)
+        weights = {number: weight for number, weight in enumerate(context.catalog.parameters) if weight.model == model}
         whole = Evidence(evidence.firsts, evidence.lasts, dict.fromkeys(weights), evidence.count)
         zero = config.get("zero_optimization")
         others = [key for key in config if key != "zero_optimization"]
@@ -153,18 +153,18 @@ class NotSharded(Rule):
                 why=f"DeepSpeed takes no stage from `{wrong}`",
                 advice=(Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
             )
-        elif sharded and scene.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
+        elif sharded and context.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
             yield self.make(
                 whole,
                 Severity.WARNING,
-                f"{label} is partitioned over one rank, of {scene.about.world_size}",
+                f"{label} is partitioned over one rank, of {context.about.world_size}",
                 label="every rank keeps the whole model",
                 why="the process group that it was partitioned over has one member",
                 advice=(Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
             )
         elif sharded and 2 * sum(one.numel for one in sharded if one.persistent) > sum(one.numel for one in sharded):
             whole.weights = {number: None for number, weight in weights.items() if weight.persistent}
-            limit = scene.setting(model, "stage3_param_persistence_threshold") or 0
+            limit = context.setting(model, "stage3_param_persistence_threshold") or 0
             yield self.make(
                 whole,
                 Severity.NOTE,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.consequences import speaks_of_sizes
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule, Tally, is_allowed
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.sizes import Sizes, is_only_looking
-from zeroscope.analysis.words import names_text, shape_text
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import names_text, shape_text
+from zeroscope.analysis.root_cause import speaks_of_sizes
+from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule, is_allowed
+from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
 from zeroscope.trace.events import Access, Event, Use
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -17,9 +17,9 @@ _NUMEL = ("numel", "nelement", "nbytes")
 _NDIM = ("ndim", "dim", "ndimension")
 
 
-def true_size(scene: Scene, evidence: Evidence) -> Advice:
-    operator = story.use_of(evidence.first).operator
-    weight = story.expression(scene, evidence) if len(evidence.weights) == 1 else "p"
+def true_size(context: Context, evidence: Evidence) -> Advice:
+    operator = uses.use_of(evidence.first).operator
+    weight = uses.expression(context, evidence) if len(evidence.weights) == 1 else "p"
     if operator in _NUMEL:
         code = f"{weight}.ds_numel"
     elif operator in _NDIM:
@@ -32,7 +32,7 @@ def true_size(scene: Scene, evidence: Evidence) -> Advice:
 
 
 class PlaceholderShape(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "placeholder-shape",
         "`shape`, `numel`, `ndim` or `len` of a placeholder was taken for the weight's",
         "A partitioned weight has shape [0], no elements and one dimension. Code that reads a vocabulary size from it, "
@@ -45,41 +45,41 @@ class PlaceholderShape(Rule):
         messages=("the shape in current model is torch.Size([0])", "ZeroDivisionError: division by zero"),
     )
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self._sizes = Sizes(scene)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._shape_reads = ShapeReads(context)
 
     def see(self, event: Event) -> bool:
         use = event.detail
         if isinstance(use, Use) and use.access is Access.ASK:
-            self._sizes.ask(event)
-        elif isinstance(use, Use) and use.access is Access.SHAPE and story.is_empty(use):
-            if self.scene.innermost(event.stack).user or not self.scene.weight(event).replaced:
-                self._sizes.read(event)
+            self._shape_reads.ask(event)
+        elif isinstance(use, Use) and use.access is Access.SHAPE and uses.is_empty(use):
+            if self.context.innermost(event.stack).user or not self.context.weight(event).replaced:
+                self._shape_reads.read(event)
             return True
         return False
 
-    def claims(self) -> Iterator[Claim]:
-        scene, lots = self.scene, Tally()
-        for evidence in self._sizes.unaware():
-            event, reader = evidence.first, scene.innermost(evidence.first.stack)
+    def drafts(self) -> Iterator[Draft]:
+        context, rank_sets = self.context, EvidenceTable()
+        for evidence in self._shape_reads.unaware():
+            event, reader = evidence.first, context.innermost(evidence.first.stack)
             if any(self._raises(last) for last in evidence.lasts.values()):
                 severity = Severity.ERROR
             else:
                 severity = Severity.WARNING if reader.user and not is_only_looking(reader) else Severity.NOTE
-            place = reader.user if severity is Severity.NOTE else scene.line(event.stack)
-            lots[severity, scene.weight(event).model, is_allowed(event), place].absorb(evidence)
-        for key, evidence in lots.items():
+            place = reader.user if severity is Severity.NOTE else context.line(event.stack)
+            rank_sets[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)
+        for key, evidence in rank_sets.items():
             assert isinstance(key, tuple)
-            yield self._claim(evidence, key[0])
+            yield self._draft(evidence, key[0])
 
     def _raises(self, read: Event) -> bool:
         """The rank's exception came from the function that read the size, or from one close by."""
-        if read.rank not in self.scene.raised:
+        if read.rank not in self.context.raised:
             return False
-        event, raised = self.scene.raised[read.rank]
-        ours, theirs = self.scene.frames(read.stack), self.scene.frames(event.stack)
-        if event.step != read.step or self.scene.line(read.stack) not in [(one.file, one.line) for one in theirs]:
+        event, raised = self.context.raised[read.rank]
+        ours, theirs = self.context.frames(read.stack), self.context.frames(event.stack)
+        if event.step != read.step or self.context.line(read.stack) not in [(one.file, one.line) for one in theirs]:
             return False
         if (
             ours
@@ -94,17 +94,17 @@ class PlaceholderShape(Rule):
         shared = next((i for i, (a, b) in enumerate(pairs) if (a.file, a.function) != (b.file, b.function)), len(ours))
         return shared >= min(len(ours), len(theirs)) - 1 and speaks_of_sizes(raised)
 
-    def _claim(self, evidence: Evidence, severity: Severity) -> Claim:
-        scene, event = self.scene, evidence.first
-        use, weight, reader = story.use_of(event), scene.weight(event), scene.innermost(event.stack)
+    def _draft(self, evidence: Evidence, severity: Severity) -> Draft:
+        context, event = self.context, evidence.first
+        use, weight, reader = uses.use_of(event), context.weight(event), context.innermost(event.stack)
         names = names_text(self.names(evidence))
         if use.operator in _NUMEL:
             label = f"the placeholder has 0 elements; {weight.name} has {weight.numel:,}"
         elif use.operator in _NDIM:
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
-            label = story.seen(scene, event)
-        advice = true_size(scene, evidence)
+            label = uses.seen(context, event)
+        advice = true_size(context, evidence)
         if reader.user:
             title = f"the size of {names} was read from the placeholder"
         else:
@@ -112,14 +112,14 @@ class PlaceholderShape(Rule):
             advice = Advice(
                 f"`{reader.function}` does not know of placeholders. Call it inside a gather, on every rank, "
                 "with `modifier_rank=0` if it changes the weights:",
-                story.gathered(scene, evidence),
+                uses.gathered(context, evidence),
             )
         return self.make(
             evidence,
             severity,
             title,
             label=label,
-            places=story.places(scene, event),
+            places=uses.places(context, event),
             why="reading a size gathers nothing, and the placeholder answers for itself",
             advice=(advice,),
         )

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from zeroscope.analysis import parting
-from zeroscope.analysis.deadlock import stuck_ranks
-from zeroscope.analysis.matching import POINT_TO_POINT, Matching, meaning, outline
-from zeroscope.analysis.parting import Doing
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.standing import Standing
-from zeroscope.analysis.words import ranks_text
+from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain.divergence import Action
+from zeroscope.analysis.explain.formatting import ranks_text
+from zeroscope.analysis.ranks.deadlock import stuck_ranks
+from zeroscope.analysis.ranks.final_state import FinalState
+from zeroscope.analysis.ranks.matching import POINT_TO_POINT, Matching, meaning, outline
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
 from zeroscope.trace.run import Ending, Run
@@ -22,17 +22,17 @@ from zeroscope.trace.verdict import Moment, Place, Severity, Side
 _FURTHEST_BACK = 200
 
 
-def _precedence(run: Run, lots: list[parting.Lot]) -> tuple[bool, float, int]:
+def _precedence(run: Run, rank_sets: list[divergence.RankSet]) -> tuple[bool, float, int]:
     """A repair that failed comes first, then the earliest split. Waits for each other have no earliest."""
-    collective = lots[0].collective
+    collective = rank_sets[0].collective
     repair = collective is not None and run.catalog.groups[collective.group].name == REPAIR_GROUP
-    mutual = any(lot.doing == Doing.WAITS for lot in lots)
-    time = math.inf if mutual else max(event.time for lot in lots for event in lot.events.values())
-    return not repair, time, lots[0].first.rank
+    mutual = any(rank_set.action == Action.WAITS for rank_set in rank_sets)
+    time = math.inf if mutual else max(event.time for rank_set in rank_sets for event in rank_set.events.values())
+    return not repair, time, rank_sets[0].first.rank
 
 
 class RankDivergence(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "rank-divergence",
         "Ranks issued different collectives, or gathered different weights",
         "Collectives pair up by their order alone. Under ZeRO-3 and FSDP2 every forward, every gather and every "
@@ -52,30 +52,32 @@ class RankDivergence(Rule):
         ),
     )
 
-    def claims(self) -> Iterator[Claim]:
-        run = self.scene.run
+    def drafts(self) -> Iterator[Draft]:
+        run = self.context.run
         if run is None or len(run.ranks) < 2:
             return
-        matching, where = Matching(run), self.scene.standings
+        matching, where = Matching(run), self.context.final_states
         stuck = stuck_ranks(run, matching, where)
         if run.about.ending is not Ending.DEADLOCK:  # streams of a job that still runs end at different moments
             stuck = {rank for rank in stuck if where[rank].stall is not None}
-        if any(standing.failed for standing in where.values()) and run.about.ending is not Ending.DEADLOCK:
+        if any(final_state.failed for final_state in where.values()) and run.about.ending is not Ending.DEADLOCK:
             stuck = set()
-        found = [lots for group in matching.groups if (lots := self._split(run, matching, where, stuck, group))]
+        found = [
+            rank_sets for group in matching.groups if (rank_sets := self._split(run, matching, where, stuck, group))
+        ]
         if found:
-            lots = min(found, key=lambda lots: _precedence(run, lots))
-            yield self._claim(run, matching, self._rewind(run, matching, lots) or lots, bool(stuck))
+            rank_sets = min(found, key=lambda rank_sets: _precedence(run, rank_sets))
+            yield self._draft(run, matching, self._rewind(run, matching, rank_sets) or rank_sets, bool(stuck))
         elif (callers := self._refused_order(run, where)) is not None:
-            yield self._claim(run, matching, callers, False)
+            yield self._draft(run, matching, callers, False)
 
     def _split(
-        self, run: Run, matching: Matching, where: dict[int, Standing], stuck: set[int], group: int
-    ) -> list[parting.Lot]:
+        self, run: Run, matching: Matching, where: dict[int, FinalState], stuck: set[int], group: int
+    ) -> list[divergence.RankSet]:
         """The ranks, sorted by what they did at the group's first collective that is not the same on all."""
         members = [rank for rank in run.catalog.groups[group].ranks if rank in where]
         furthest = max((matching.last(group, rank) for rank in members), default=-1)
-        own_end = not any(standing.failed and not self._by_peer(rank) for rank, standing in where.items())
+        own_end = not any(final_state.failed and not self._by_peer(rank) for rank, final_state in where.items())
         absent = {
             rank: matching.last(group, rank) + 1
             for rank in members
@@ -87,26 +89,33 @@ class RankDivergence(Rule):
         if not candidates:
             return []
         number = min(candidates)
-        lots: dict[Hashable, parting.Lot] = {}
+        rank_sets: dict[Hashable, divergence.RankSet] = {}
         for rank in members:
             issued = matching.groups[group].get(rank)
             if issued is not None and (position := issued.position(number)) is not None:
                 event = run.event(rank, position)
                 assert isinstance(event.detail, Collective)
-                lots.setdefault(meaning(event.detail), parting.Lot(Doing.ISSUES)).events[rank] = event
+                rank_sets.setdefault(meaning(event.detail), divergence.RankSet(Action.ISSUES)).events[rank] = event
             elif rank in absent and (last := where[rank].last) is not None:
-                doing = Doing.WAITS if rank in stuck else Doing.FINISHED
-                lots.setdefault((doing, last.stack if rank in stuck else 0), parting.Lot(doing)).events[rank] = last
-        ordered = sorted(lots.values(), key=lambda lot: (lot.doing != Doing.ISSUES, len(lot.events), min(lot.events)))
+                action = Action.WAITS if rank in stuck else Action.FINISHED
+                rank_sets.setdefault((action, last.stack if rank in stuck else 0), divergence.RankSet(action)).events[
+                    rank
+                ] = last
+        ordered = sorted(
+            rank_sets.values(),
+            key=lambda rank_set: (rank_set.action != Action.ISSUES, len(rank_set.events), min(rank_set.events)),
+        )
         first = ordered[0].collective if len(ordered) > 1 else None
         # A receive that was posted in case and never needed is no fault.
         idle = first and first.operation in POINT_TO_POINT and all(where[rank].finished for rank in members)
         return [] if first is None or (idle and not any(where[rank].failed for rank in members)) else ordered
 
-    def _rewind(self, run: Run, matching: Matching, lots: list[parting.Lot]) -> list[parting.Lot] | None:
+    def _rewind(
+        self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet]
+    ) -> list[divergence.RankSet] | None:
         """An extra collective can pair with a look-alike, and the ranks then run on, one apart. Find the extra one."""
-        collective, number = lots[0].collective, lots[0].first.subject
-        if collective is None or len(lots) != 2 or lots[1].doing == Doing.WAITS:
+        collective, number = rank_sets[0].collective, rank_sets[0].first.subject
+        if collective is None or len(rank_sets) != 2 or rank_sets[1].action == Action.WAITS:
             return None
         issued = matching.groups[collective.group]
 
@@ -114,7 +123,7 @@ class RankDivergence(Rule):
             position = issued[rank].position(number) if rank in issued else None
             return None if position is None else run.event(rank, position)
 
-        for ahead, behind in (lots, lots[::-1]):
+        for ahead, behind in (rank_sets, rank_sets[::-1]):
             start = number
             while number - start < _FURTHEST_BACK:
                 ours, before = at(ahead.first.rank, start), at(ahead.first.rank, start - 1)
@@ -123,67 +132,76 @@ class RankDivergence(Rule):
                     break
                 start -= 1
             if start < number:
-                found = [{rank: event for rank in lot.events if (event := at(rank, start))} for lot in (ahead, behind)]
-                return [parting.Lot(Doing.ISSUES, events) for events in found]
+                found = [
+                    {rank: event for rank in rank_set.events if (event := at(rank, start))}
+                    for rank_set in (ahead, behind)
+                ]
+                return [divergence.RankSet(Action.ISSUES, events) for events in found]
         return None
 
     def _by_peer(self, rank: int) -> bool:
-        return rank in self.scene.raised and self.scene.raised[rank][1].in_collective
+        return rank in self.context.raised and self.context.raised[rank][1].in_collective
 
-    def _refused_order(self, run: Run, where: dict[int, Standing]) -> list[parting.Lot] | None:
+    def _refused_order(self, run: Run, where: dict[int, FinalState]) -> list[divergence.RankSet] | None:
         """DeepSpeed's own check of the order of modules raised, though every gather had matched."""
-        for rank, (event, _) in self.scene.raised.items():
+        for rank, (event, _) in self.context.raised.items():
             issued = run.rank(rank).positions(Kind.COLLECTIVE)
             last = run.event(rank, int(issued[-1])) if len(issued) else None
             if last is None or getattr(last.detail, "purpose", "") != "order check" or self._by_peer(rank):
                 continue
-            checker = {frame.function for frame in self.scene.frames(last.stack) if not frame.user}
+            checker = {frame.function for frame in self.context.frames(last.stack) if not frame.user}
             other = min(set(where) - {rank})
-            if self.scene.innermost(event.stack).function in checker:
-                calls = parting.first_different_call(run, other, len(run.rank(other).rows), rank, event.position)
-                return [parting.Lot(Doing.CALLS, {call.rank: call}) for call in calls] if len(calls) == 2 else None
+            if self.context.innermost(event.stack).function in checker:
+                calls = divergence.first_different_call(run, other, len(run.rank(other).rows), rank, event.position)
+                return (
+                    [divergence.RankSet(Action.CALLS, {call.rank: call}) for call in calls] if len(calls) == 2 else None
+                )
         return None
 
-    def _claim(self, run: Run, matching: Matching, lots: list[parting.Lot], deadlock: bool) -> Claim:
-        scene, lead = self.scene, lots[0]
+    def _draft(self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet], deadlock: bool) -> Draft:
+        context, lead = self.context, rank_sets[0]
         evidence = Evidence()
-        for lot in lots:
-            for event in lot.events.values():
-                evidence.add(event, parting.weights_of(scene, lot))
+        for rank_set in rank_sets:
+            for event in rank_set.events.values():
+                evidence.add(event, divergence.weights_of(context, rank_set))
         sides = tuple(
             Side(
-                tuple(lot.events),
-                parting.tell(scene, lot),
-                () if lot.doing == Doing.FINISHED else scene.frames(lot.first.stack),
-                Moment(lot.first.rank, lot.first.position),
+                tuple(rank_set.events),
+                divergence.tell(context, rank_set),
+                () if rank_set.action == Action.FINISHED else context.frames(rank_set.first.stack),
+                Moment(rank_set.first.rank, rank_set.first.position),
             )
-            for lot in lots
+            for rank_set in rank_sets
         )
-        issued = [lot.collective for lot in lots if lot.doing == Doing.ISSUES and lot.collective is not None]
-        who, rest = ranks_text(lead.events), ranks_text(lots[1].events) if len(lots) == 2 else "the rest"
+        issued = [
+            rank_set.collective
+            for rank_set in rank_sets
+            if rank_set.action == Action.ISSUES and rank_set.collective is not None
+        ]
+        who, rest = ranks_text(lead.events), ranks_text(rank_sets[1].events) if len(rank_sets) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
             title = f"`--keep-going` stopped: only {who} stood at this use"
             why = "a repair is a gather, which every rank must enter at the same use"
-        elif len(issued) == len(lots) and len(set(map(meaning, issued))) == 1:
+        elif len(issued) == len(rank_sets) and len(set(map(meaning, issued))) == 1:
             title = f"{who} issued a collective that {rest} did not"
             why = "collectives pair up by order, so it took the place of the next one, and the ranks ran on one apart"
-        elif len(issued) == len(lots) and len(set(map(outline, issued))) == 1:
+        elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
             title = f"{who} {'reduced' if issued[0].purpose == 'gradients' else 'gathered'} other weights than {rest}"
             why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
         elif len(issued) > 1:
-            title = f"{who} and {ranks_text(lots[1].events)} issued different collectives"
+            title = f"{who} and {ranks_text(rank_sets[1].events)} issued different collectives"
             why = "collectives pair up by order, and these two cannot match"
         elif issued:
-            title = f"{who} issued a collective that {ranks_text(lots[1].events)} never joined"
+            title = f"{who} issued a collective that {ranks_text(rank_sets[1].events)} never joined"
             why = "a collective ends only when every rank of its group has issued it"
         else:
-            title = f"{who} and {ranks_text(lots[1].events)} called different modules"
+            title = f"{who} and {ranks_text(rank_sets[1].events)} called different modules"
             why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
-        places = [*self._last_common(run, matching, lead), *parting.earlier_parting(scene, run, lots)]
+        places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place("led to", "a deadlock"))
         module = lead.collective.module if lead.collective else lead.first.subject
-        claim = self.make(
+        draft = self.make(
             evidence,
             Severity.ERROR,
             title,
@@ -192,33 +210,33 @@ class RankDivergence(Rule):
             why=why,
             sides=sides,
             places=tuple(places),
-            advice=parting.advise(scene, lots),
+            advice=divergence.advise(context, rank_sets),
             count=1,
             step=lead.first.step,
             **(
-                {"model": run.catalog.models[scene.model_of(module)].label}
+                {"model": run.catalog.models[context.model_of(module)].label}
                 if module >= 0 and not evidence.weights
                 else {}
             ),
         )
-        claim.when = max(event.time for event in evidence.firsts.values())
-        claim.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
-        return claim
+        draft.when = max(event.time for event in evidence.firsts.values())
+        draft.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
+        return draft
 
     def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:
         """After ranks part, a backend's error or abort follows, and so may garbage in the same step."""
-        if rank not in self.scene.raised or self._by_peer(rank):
+        if rank not in self.context.raised or self._by_peer(rank):
             ended = run.rank(rank).exit
-            return rank in self.scene.raised or ended is None or ended.signal != "SIGKILL" or ended.by_launcher
-        event, raised = self.scene.raised[rank]
+            return rank in self.context.raised or ended is None or ended.signal != "SIGKILL" or ended.by_launcher
+        event, raised = self.context.raised[rank]
         return event.time >= evidence.time and raised.type_name not in ("NameError", "KeyError", "TypeError", "OSError")
 
-    def _last_common(self, run: Run, matching: Matching, lead: parting.Lot) -> Iterator[Place]:
+    def _last_common(self, run: Run, matching: Matching, lead: divergence.RankSet) -> Iterator[Place]:
         event: Event = lead.first
         if lead.collective is not None:
             issued = matching.groups[lead.collective.group][event.rank]
             if (index := int(np.searchsorted(issued.numbers, event.subject))) > 0:
                 before = run.event(event.rank, int(issued.positions[index - 1]))
-                frame = innermost_user_frame(self.scene.frames(before.stack))
-                text = parting.describe(self.scene, before)
+                frame = innermost_user_frame(self.context.frames(before.stack))
+                text = divergence.describe(self.context, before)
                 yield Place("last agreed", f"on the {text}", frame, Moment(before.rank, before.position))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.events import Access, Cause, Event, Phase, Route, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
 class ReleasedBeforeBackward(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "released-before-backward",
         "Backward needed a weight that nothing gathered again",
         "Autograd saves the weight itself, not its values, and ZeRO-3 empties it after the forward. To gather it "
@@ -31,24 +31,24 @@ class ReleasedBeforeBackward(Rule):
 
     def see(self, event: Event) -> bool:
         use = event.detail
-        if not isinstance(use, Use) or use.route is Route.EMPTY_COPY or not story.is_empty(use):
+        if not isinstance(use, Use) or use.route is Route.EMPTY_COPY or not uses.is_empty(use):
             return False
-        scene = self.scene
+        context = self.context
         # A custom autograd function. A hook on a gradient that looks at a weight is a plain unguarded read.
-        in_function = use.phase is Phase.BACKWARD and scene.innermost(event.stack).function.endswith(".backward")
+        in_function = use.phase is Phase.BACKWARD and context.innermost(event.stack).function.endswith(".backward")
         needed = use.access is Access.BACKWARD or (use.access is Access.READ and in_function)
         return (needed or self._is_recomputed(event)) and self.count(event)
 
     def _is_recomputed(self, event: Event) -> bool:
         """Non-reentrant checkpointing compares what it saved with what it recomputed, and finds a placeholder."""
-        use = story.use_of(event)
-        checking = self.scene.innermost(event.stack).file.endswith("torch/utils/checkpoint.py")
+        use = uses.use_of(event)
+        checking = self.context.innermost(event.stack).file.endswith("torch/utils/checkpoint.py")
         return checking and use.phase is Phase.BACKWARD and use.access is Access.SHAPE
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        use, weight = story.use_of(event), scene.weight(event)
-        module = f"`{scene.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        use, weight = uses.use_of(event), context.weight(event)
+        module = f"`{context.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
         if self._is_recomputed(event):
             why = "checkpointing ran the forward again, and its hook released the weight, as it is frozen"
             advice = "Checkpoint with `use_reentrant=True`, or move to a DeepSpeed release that holds such weights."
@@ -62,14 +62,14 @@ class ReleasedBeforeBackward(Rule):
         else:
             why = f"the gradient came by a tensor that {module} did not return, and only its outputs carry its hook"
             advice = f"Return that tensor from the `forward` of {module} instead of storing it on an object."
-        places = story.places(scene, event)
+        places = uses.places(context, event)
         if use.access is Access.BACKWARD:
-            places = (Place("needed", "by backward", scene.site(use.origin_stack)), *places)
+            places = (Place("needed", "by backward", context.site(use.origin_stack)), *places)
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence))} released before backward needed it",
-            label=f"the backward of this `{use.operator}` {story.seen(scene, event)}",
+            f"{uses.subject(self.names(evidence))} released before backward needed it",
+            label=f"the backward of this `{use.operator}` {uses.seen(context, event)}",
             why=why,
             places=places,
             advice=(Advice(advice),),

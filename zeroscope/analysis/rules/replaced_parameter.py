@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.events import PARTITIONING, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
 class ReplacedParameter(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "replaced-parameter",
         "A parameter was swapped or untied while an engine or optimizer holds the old one",
         "An engine, a DDP wrapper and an optimizer each take hold of the parameter objects that the model has at "
@@ -28,14 +28,14 @@ class ReplacedParameter(Rule):
             return False
         return self.count(event, swap.by, swap.holder_stack) if swap.by else self.count(event)
 
-    def claim(self, evidence: Evidence) -> Claim:
+    def draft(self, evidence: Evidence) -> Draft:
         swap = evidence.first.detail
         assert isinstance(swap, Replacement)
         if swap.by == PARTITIONING:
             return self.make(
                 evidence,
                 Severity.ERROR,
-                f"{story.subject(self.names(evidence))} untied from {swap.attribute or 'its twin'} by partitioning",
+                f"{uses.subject(self.names(evidence))} untied from {swap.attribute or 'its twin'} by partitioning",
                 label="each gets shards of its own here",
                 why="they are two parameters on one memory, and ZeRO-3 keeps a tie only where there is one parameter",
                 advice=(
@@ -59,9 +59,9 @@ class ReplacedParameter(Rule):
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence))} {verb} after {holder} took the model",
+            f"{uses.subject(self.names(evidence))} {verb} after {holder} took the model",
             label=label,
             why=why,
-            places=(Place("held", f"by {holder}", self.scene.site(swap.holder_stack)),),
+            places=(Place("held", f"by {holder}", self.context.site(swap.holder_stack)),),
             advice=(Advice(advice),),
         )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule, Tally
-from zeroscope.analysis.scene import Scene
-from zeroscope.analysis.words import ranks_text, shape_text
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import ranks_text, shape_text
+from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Bypass, Collective, Event, Kind, Replica
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
@@ -19,7 +19,7 @@ def _replica(event: Event) -> Replica:
 
 
 class ReplicaMismatch(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "replica-mismatch",
         "Replicas differ across ranks in shape or value",
         "DDP averages gradients and nothing else. It relies on every rank having the same model and making the same "
@@ -37,8 +37,8 @@ class ReplicaMismatch(Rule):
         ),
     )
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._copies: dict[tuple[int, int, int], dict[int, Event]] = {}
         """For a group, a step and a weight: each rank's account of it."""
         self._bypasses: dict[int, list[Event]] = {}
@@ -47,18 +47,18 @@ class ReplicaMismatch(Rule):
         if isinstance(event.detail, Replica):
             self._copies.setdefault((event.detail.group, event.detail.step, event.subject), {})[event.rank] = event
         elif isinstance(event.detail, Bypass):
-            self._bypasses.setdefault(self.scene.model_of(event.detail.module), []).append(event)
+            self._bypasses.setdefault(self.context.model_of(event.detail.module), []).append(event)
         return False
 
-    def claims(self) -> Iterator[Claim]:
-        scene, shapes, values = self.scene, Tally(), Tally()
+    def drafts(self) -> Iterator[Draft]:
+        context, shapes, values = self.context, EvidenceTable(), EvidenceTable()
         wrapping: dict[tuple[int, int], set[int]] = {}
         for (group, step, weight), events in self._copies.items():
             if step < 0:
-                wrapping.setdefault((group, scene.catalog.parameters[weight].model), set()).update(events)
+                wrapping.setdefault((group, context.catalog.parameters[weight].model), set()).update(events)
         earliest: dict[int, int] = {}
         for (group, step, weight), events in sorted(self._copies.items(), key=lambda item: item[0][1]):
-            model = scene.catalog.parameters[weight].model
+            model = context.catalog.parameters[weight].model
             accounts = {(_replica(event).shape, _replica(event).digest) for event in events.values()}
             absent = step < 0 and set(events) != wrapping[group, model]
             if (len(accounts) > 1 or absent) and earliest.setdefault(model, step) == step:
@@ -69,32 +69,32 @@ class ReplicaMismatch(Rule):
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
         yield from map(self._of_values, values.values())
 
-    def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Claim:
-        scene, weight = self.scene, next(iter(evidence.weights))
+    def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Draft:
+        context, weight = self.context, next(iter(evidence.weights))
         events = self._copies[_replica(evidence.first).group, -1, weight]
-        lots: dict[tuple[int, ...], list[Event]] = {}
+        rank_sets: dict[tuple[int, ...], list[Event]] = {}
         for event in events.values():
-            lots.setdefault(_replica(event).shape, []).append(event)
+            rank_sets.setdefault(_replica(event).shape, []).append(event)
         sides = [
             Side(
-                tuple(event.rank for event in lot),
+                tuple(event.rank for event in rank_set),
                 f"has shape {shape_text(shape)}",
-                scene.frames(lot[0].stack),
-                Moment(*lot[0][:2]),
+                context.frames(rank_set[0].stack),
+                Moment(*rank_set[0][:2]),
             )
-            for shape, lot in lots.items()
+            for shape, rank_set in rank_sets.items()
         ]
         if lacking := sorted(ranks - set(events)):
             sides.append(Side(tuple(lacking), "does not train this weight"))
         # A rank that changed the shape later than the others made theirs is the one to point at.
-        lead = max(events.values(), key=lambda event: (getattr(scene.site(event.stack), "line", 0), -event.rank))
+        lead = max(events.values(), key=lambda event: (getattr(context.site(event.stack), "line", 0), -event.rank))
         advice = "Build the same model on every rank: take sizes from the whole data set, not from one rank's share."
-        if any(scene.passes_through(event.stack, "resize_token_embeddings") for event in events.values()):
+        if any(context.passes_through(event.stack, "resize_token_embeddings") for event in events.values()):
             advice = "Add the same tokens on every rank, in the same order, before `resize_token_embeddings`."
-        claim = self.make(
+        draft = self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence), 'differs')} in shape across ranks",
+            f"{uses.subject(self.names(evidence), 'differs')} in shape across ranks",
             lead.stack,
             label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]),
             sides=tuple(sides),
@@ -103,23 +103,23 @@ class ReplicaMismatch(Rule):
             ranks=tuple(sorted(ranks)),
             count=1,
         )
-        claim.explains = frozenset(ranks)
-        return claim
+        draft.explains = frozenset(ranks)
+        return draft
 
-    def _of_values(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        step, model = _replica(event).step, scene.weight(event).model
+    def _of_values(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        step, model = _replica(event).step, context.weight(event).model
         bypass = next((one for one in self._bypasses.get(model, ()) if one.step < step), None)
         places = [
             Place(
                 "first differed",
                 f"after {step} optimizer step{'s' * (step != 1)}",
-                scene.site(event.stack),
+                context.site(event.stack),
                 Moment(*event[:2]),
             )
         ]
-        plan = next((one for one, engine in scene.engines if engine.name == "tensor parallel"), None)
-        if plan is not None and scene.weight(event).system is not System.REPLICATED:
+        plan = next((one for one, engine in context.engines if engine.name == "tensor parallel"), None)
+        if plan is not None and context.weight(event).system is not System.REPLICATED:
             stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
             why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
             advice = Advice(
@@ -129,9 +129,9 @@ class ReplicaMismatch(Rule):
             stack, label = bypass.stack, "this call goes around the DDP wrapper"
             why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
             advice = Advice(
-                "Call the wrapper, not the model inside it.", story.statement(scene, stack).replace(".module(", "(")
+                "Call the wrapper, not the model inside it.", uses.statement(context, stack).replace(".module(", "(")
             )
-            advice = advice if ".module(" in story.statement(scene, stack) else Advice(advice.text)
+            advice = advice if ".module(" in uses.statement(context, stack) else Advice(advice.text)
         elif not self._reduced(event):
             stack, label = event.stack, "each rank stepped with its own gradients"
             why = "no backward before this step averaged the gradients"
@@ -144,13 +144,13 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Use the same learning rate and clipping on every rank, and make each change of weights on all."
             )
-        if (engine := scene.engine_of(model)) is not None and engine[1].name == "DDP":
-            places.append(Place("wrapped", "in DDP", scene.site(engine[0].stack)))
+        if (engine := context.engine_of(model)) is not None and engine[1].name == "DDP":
+            places.append(Place("wrapped", "in DDP", context.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence), 'has')} drifted apart across ranks",
+            f"{uses.subject(self.names(evidence), 'has')} drifted apart across ranks",
             stack,
             label=label,
             why=why,
@@ -160,7 +160,7 @@ class ReplicaMismatch(Rule):
         )
 
     def _reduced(self, event: Event) -> bool:
-        run = self.scene.run
+        run = self.context.run
         if run is None:
             return True
         rank = run.rank(event.rank)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.words import names_text
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import names_text
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 
 
 class StaleAlias(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "stale-alias",
         "A view or cached tensor was read after its weight changed or its storage was freed",
         "In plain PyTorch `weight.data`, `weight.detach()` and `weight.t()` share the weight's memory, so they follow "
@@ -31,13 +31,13 @@ class StaleAlias(Rule):
         if not isinstance(use, Use) or use.route is not Route.STALE_ALIAS or use.access is Access.WRITE:
             return False
         return use.shared or self.count(
-            event, *self.scene.line(use.origin_stack if use.origin_stack >= 0 else event.stack)
+            event, *self.context.line(use.origin_stack if use.origin_stack >= 0 else event.stack)
         )
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        use, names = story.use_of(event), self.names(evidence)
-        if scene.weight(event).system is System.FSDP2:
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        use, names = uses.use_of(event), self.names(evidence)
+        if context.weight(event).system is System.FSDP2:
             title, label = "after its memory was freed", "this tensor has a shape, and no memory behind it"
             why = "FSDP2 frees a unit's gathered weights when its forward ends, whoever still points at them"
         else:
@@ -46,14 +46,14 @@ class StaleAlias(Rule):
             if use.origin_stack < 0:
                 label = "this tensor still has the values from before partitioning"
                 why = "partitioning gives a weight new memory, so an alias from before no longer follows it"
-        certain = use.module >= 0 or scene.weight(event).system is System.FSDP2
+        certain = use.module >= 0 or context.weight(event).system is System.FSDP2
         return self.make(
             evidence,
             Severity.ERROR if certain else Severity.WARNING,
             f"an alias of {names_text(names)} was read {title}",
             label=label,
             why=why,
-            places=story.places(scene, event),
+            places=uses.places(context, event),
             advice=(
                 Advice("Do not keep the alias: take it from the weight at each use, while the weight is gathered."),
                 Advice("If you want the values of that moment, add `.clone()` where the alias is taken."),

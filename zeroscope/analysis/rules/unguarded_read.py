@@ -4,35 +4,40 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from zeroscope.analysis import story
-from zeroscope.analysis.rule import Claim, Evidence, Lesson, Rule
-from zeroscope.analysis.scene import Scene
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
 from zeroscope.trace.catalog import Frame, System
 from zeroscope.trace.events import Access, Cause, Event, Phase, Route, State, Use
 from zeroscope.trace.verdict import Advice, Severity
 
 
-def direct_forward(scene: Scene, event: Event) -> Frame | None:
+def direct_forward(context: Context, event: Event) -> Frame | None:
     """The user's line that called `.forward()` on the module whose hooks would have gathered the weight."""
-    frames, weight, modules = scene.frames(event.stack), scene.weight(event), scene.catalog.modules
+    frames, weight, modules = context.frames(event.stack), context.weight(event), context.catalog.modules
     classes = {modules[owner].class_name for owner in weight.owners}
     if weight.system is System.FSDP2:  # the unit may be any module above
         classes = {module.class_name for module in modules if module.model == weight.model}
     for caller, callee in reversed(list(pairwise(frames))):
         call = caller.text[caller.column : caller.end_column or None]
         owns = callee.function.removesuffix(".forward").rpartition(".")[2] in classes
-        if caller.user and ".forward(" in call and "super(" not in call and (owns or caller == scene.site(event.stack)):
+        if (
+            caller.user
+            and ".forward(" in call
+            and "super(" not in call
+            and (owns or caller == context.site(event.stack))
+        ):
             return caller
     return None
 
 
-def why_no_hook(scene: Scene, event: Event) -> str:
-    use, weight = story.use_of(event), scene.weight(event)
-    owner = f"`{scene.module_name(weight.owners[0])}`" if weight.owners else "its module"
-    running, site = scene.module_name(use.module), scene.site(event.stack)
+def why_no_hook(context: Context, event: Event) -> str:
+    use, weight = uses.use_of(event), context.weight(event)
+    owner = f"`{context.module_name(weight.owners[0])}`" if weight.owners else "its module"
+    running, site = context.module_name(use.module), context.site(event.stack)
     if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
         return "the tensor was taken from the placeholder before the gather, and a gather does not fill it"
-    if direct_forward(scene, event):
+    if direct_forward(context, event):
         return "calling `.forward()` skips the module's hooks, which gather its weights"
     if weight.system is System.FSDP2:
         return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
@@ -62,13 +67,13 @@ def why_no_hook(scene: Scene, event: Event) -> str:
     return f"{where or 'this line'} ran outside the engine's forward, and only a call of {owner} gathers its weights"
 
 
-def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
+def how_to_guard(context: Context, evidence: Evidence) -> tuple[Advice, ...]:
     event = evidence.first
-    use, weight = story.use_of(event), scene.weight(event)
-    spelled = story.expression(scene, evidence) if len(evidence.weights) == 1 else "weight"
+    use, weight = uses.use_of(event), context.weight(event)
+    spelled = uses.expression(context, evidence) if len(evidence.weights) == 1 else "weight"
     if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
         return (Advice("Take `.data`, `.detach()` or `state_dict()` inside the gather, not before it."),)
-    if (caller := direct_forward(scene, event)) is not None:
+    if (caller := direct_forward(context, event)) is not None:
         return (
             Advice("Call the module itself, so that its hooks run:", caller.text.strip().replace(".forward(", "(")),
         )
@@ -76,7 +81,7 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
         return (
             Advice(
                 "Call the model outside the gather, and enter the gather anew for this use:",
-                story.gathered(scene, evidence),
+                uses.gathered(context, evidence),
             ),
         )
     if weight.system is System.FSDP2:
@@ -89,7 +94,7 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
     if use.module >= 0 and use.engine and not use.engine_forward and use.module not in weight.owners:
         return (
             Advice(
-                f"Tell DeepSpeed that `{scene.module_name(use.module)}` needs this weight, in its `__init__`. "
+                f"Tell DeepSpeed that `{context.module_name(use.module)}` needs this weight, in its `__init__`. "
                 "Its hooks then gather it, in backward too:",
                 f"deepspeed.zero.register_external_parameter(self, {spelled})",
             ),
@@ -103,11 +108,11 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
                 "deepspeed.zero.register_external_parameter(self, weight)",
             ),
         )
-    if story.on_some_ranks(scene, evidence):
-        gather = Advice(story.BRANCH, story.gathered_around_branch(scene, evidence))
+    if uses.on_some_ranks(context, evidence):
+        gather = Advice(uses.BRANCH, uses.gathered_around_branch(context, evidence))
     else:
         lead = "If it needs no gradient, gather" if use.needs_grad else "Gather"
-        gather = Advice(f"{lead} the weight for this use, on every rank:", story.gathered(scene, evidence))
+        gather = Advice(f"{lead} the weight for this use, on every rank:", uses.gathered(context, evidence))
     into_forward = Advice(
         "If this is part of the loss, move it into the model's `forward`. "
         "A gather here would end before backward needs the weight."
@@ -115,11 +120,11 @@ def how_to_guard(scene: Scene, evidence: Evidence) -> tuple[Advice, ...]:
     if not (use.needs_grad and use.engine):
         return (gather,)
     # A placeholder's gradient makes backward raise, so a use that led to no exception is likely not in the loss.
-    return (into_forward, gather) if event.rank in scene.raised or use.repaired else (gather, into_forward)
+    return (into_forward, gather) if event.rank in context.raised or use.repaired else (gather, into_forward)
 
 
 class UnguardedRead(Rule):
-    lesson = Lesson(
+    doc = KindDoc(
         "unguarded-read",
         "Values of a partitioned weight were computed with",
         "ZeRO-3 keeps one slice of each weight on each rank and leaves an empty placeholder in the module. A hook "
@@ -143,20 +148,20 @@ class UnguardedRead(Rule):
         use = event.detail
         if not isinstance(use, Use):
             return False
-        mixed = use.access is Access.MIX and self.scene.weight(event).system is System.FSDP2
-        return (mixed or (use.access is Access.READ and story.is_empty(use))) and self.count(event)
+        mixed = use.access is Access.MIX and self.context.weight(event).system is System.FSDP2
+        return (mixed or (use.access is Access.READ and uses.is_empty(use))) and self.count(event)
 
-    def claim(self, evidence: Evidence) -> Claim:
-        scene, event = self.scene, evidence.first
-        label = story.seen(scene, event)
-        if story.use_of(event).access is Access.MIX:
-            label = f"a plain tensor met this rank's shard, 1/{scene.weight(event).shards} of the weight"
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        label = uses.seen(context, event)
+        if uses.use_of(event).access is Access.MIX:
+            label = f"a plain tensor met this rank's shard, 1/{context.weight(event).shards} of the weight"
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{story.subject(self.names(evidence))} used while partitioned",
+            f"{uses.subject(self.names(evidence))} used while partitioned",
             label=label,
-            why=why_no_hook(scene, event),
-            places=story.places(scene, event),
-            advice=how_to_guard(scene, evidence),
+            why=why_no_hook(context, event),
+            places=uses.places(context, event),
+            advice=how_to_guard(context, evidence),
         )

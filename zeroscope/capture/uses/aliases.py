@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.weight import Weight
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Route, State
 

@@ -22,7 +22,7 @@ class Origin(Enum):
 
 _ORIGINS = (
     (
-        ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/disguise.py"),
+        ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/subclass.py"),
         Origin.DISPATCH,
     ),
     (("/zeroscope/launch/emulation/tensors.py", "/zeroscope/launch/emulation/call_sites.py"), Origin.DISPATCH),
@@ -32,8 +32,8 @@ _ORIGINS = (
     ),
     (("/deepspeed/runtime/zero/linear.py",), Origin.LINEAR),
     (("/deepspeed/runtime/", "/deepspeed/utils/", "/deepspeed/accelerator/", "/deepspeed/compile/"), Origin.RUNTIME),
-    (("/deepspeed/profiling/", "/zeroscope/capture/zero/", "/torch/distributed/fsdp/"), Origin.RUNTIME),
-    (("-packages/torch/", "/deepspeed/comm/", "/copy.py", "/zeroscope/capture/collectives.py"), Origin.CARRIER),
+    (("/deepspeed/profiling/", "/zeroscope/capture/adapters/deepspeed/", "/torch/distributed/fsdp/"), Origin.RUNTIME),
+    (("-packages/torch/", "/deepspeed/comm/", "/copy.py", "/zeroscope/capture/collectives/c10d.py"), Origin.CARRIER),
     (("/safetensors/torch.py",), Origin.SAFETENSORS),
 )
 

@@ -12,56 +12,58 @@ import torch
 from torch.utils._pytree import tree_map
 
 from zeroscope.capture.allow import allowed
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
-from zeroscope.capture.probe import Probe
-from zeroscope.capture.uses.disguise import bare
 from zeroscope.capture.uses.operators import Role
-from zeroscope.capture.uses.witness import Touch
-from zeroscope.capture.weight import Weight
+from zeroscope.capture.uses.subclass import untraced
+from zeroscope.capture.uses.use_recorder import Operand
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Access, Cause, Collective, Kind, State, Unrepaired
 
-Noted = list[tuple[Touch, Access, Role]]
+Noted = list[tuple[Operand, Access, Role]]
 _DIGEST = 16
 
 
-class CannotGoOn(BaseException):
+class RepairFailed(BaseException):
     """Not an `Exception`, so that no handler in the program takes it for one of its own."""
 
 
 class Repair:
     """Ranks agree through small files, so that the user's process groups get no collective but the gather."""
 
-    def __init__(self, probe: Probe, directory: Path) -> None:
-        self._probe = probe
+    def __init__(self, context: Context, directory: Path) -> None:
+        self._context = context
         self._directory = directory
         self._rounds: dict[tuple[int, ...], int] = {}
 
     def is_due(self, noted: Noted, frame: Any) -> bool:
-        accesses = {access for touch, access, _ in noted if touch.empty and touch.weight.layout.system is System.ZERO3}
+        accesses = {
+            access for operand, access, _ in noted if operand.empty and operand.weight.layout.system is System.ZERO3
+        }
         if accesses != {Access.SHAPE}:
             return bool(accesses) and not allowed.get()
         # Libraries look at a placeholder's size on purpose, and so does a test for emptiness.
-        reader = self._probe.stacks.innermost(self._probe.stacks.take(frame))
+        reader = self._context.stacks.innermost(self._context.stacks.take(frame))
         return reader is not None and reader.user and not reader.tests_for_empty and not allowed.get()
 
     def run(self, function: Function, args: Any, kwargs: Any, noted: Noted, operator: str) -> Any:
         """The operator's result with whole weights in the place of the empty tensors."""
-        touches = {id(touch.tensor): touch for touch, *_ in noted if touch.empty}
-        weights = sorted({touch.weight for touch in touches.values()}, key=lambda weight: weight.key)
-        written = {touch.weight for touch, access, _ in noted if access is Access.WRITE and touch.empty}
-        for touch, access, _ in noted:
-            copy = touch.alias if touch.empty and touch.alias is not None and touch.alias.copy else None
-            if copy is not None and (access is Access.WRITE or copy.changes != touch.weight.changes):
-                self._stop(touch.weight, "the tensor is a copy of the placeholder, and its values cannot be had now")
-        sizes_only = all(access is Access.SHAPE for touch, access, _ in noted if touch.empty)
+        traced = {id(operand.tensor): operand for operand, *_ in noted if operand.empty}
+        weights = sorted({operand.weight for operand in traced.values()}, key=lambda weight: weight.key)
+        written = {operand.weight for operand, access, _ in noted if access is Access.WRITE and operand.empty}
+        for operand, access, _ in noted:
+            copy = operand.alias if operand.empty and operand.alias is not None and operand.alias.copy else None
+            if copy is not None and (access is Access.WRITE or copy.changes != operand.weight.changes):
+                self._stop(operand.weight, "the tensor is a copy of the placeholder, and its values cannot be had now")
+        sizes_only = all(access is Access.SHAPE for operand, access, _ in noted if operand.empty)
         if sizes_only and not operator.endswith("_like"):
-            return self._apply(function, args, kwargs, touches, meta=True)
+            return self._apply(function, args, kwargs, traced, meta=True)
         missing = self._gather(weights, operator)
         try:
-            return self._apply(function, args, kwargs, touches, meta=False)
+            return self._apply(function, args, kwargs, traced, meta=False)
         finally:
-            with self._probe.because(Cause.REPAIR):
+            with self._context.because(Cause.REPAIR):
                 for weight in missing:
                     weight.layout.release(weight, updated=weight in written)
 
@@ -69,20 +71,20 @@ class Repair:
         """The weight stays gathered for its gradient. The step releases it, as it does all others."""
         self._gather([weight], f"backward of {operator}")
 
-    def _apply(self, function: Function, args: Any, kwargs: Any, touches: dict[int, Touch], meta: bool) -> Any:
+    def _apply(self, function: Function, args: Any, kwargs: Any, traced: dict[int, Operand], meta: bool) -> Any:
         def whole(value: Any) -> Any:
-            touch = touches.get(id(value))
-            if touch is None:
+            operand = traced.get(id(value))
+            if operand is None:
                 return value
-            tensor = touch.weight.tensor
+            tensor = operand.weight.tensor
             if meta:
-                tensor = torch.empty(touch.weight.layout.shape(tensor), dtype=tensor.dtype, device="meta")
-            for step in touch.alias.recipe if touch.alias is not None else ():
+                tensor = torch.empty(operand.weight.layout.shape(tensor), dtype=tensor.dtype, device="meta")
+            for step in operand.alias.recipe if operand.alias is not None else ():
                 if (tensor := step(tensor)) is None:
-                    self._stop(touch.weight, "the tensor is one of several pieces of the placeholder")
+                    self._stop(operand.weight, "the tensor is one of several pieces of the placeholder")
             return tensor
 
-        with self._probe.looking(), bare([touch.weight.tensor for touch in touches.values()]):
+        with self._context.inspecting(), untraced([operand.weight.tensor for operand in traced.values()]):
             return function(*tree_map(whole, args), **tree_map(whole, kwargs))
 
     def _gather(self, weights: list[Weight], operator: str) -> list[Weight]:
@@ -91,30 +93,32 @@ class Repair:
             if weight.state is State.IN_FLIGHT:
                 self._stop(weight, "a prefetch has the weight in flight")
             self._agree(weight, operator)
-            with self._probe.because(Cause.REPAIR):
+            with self._context.because(Cause.REPAIR):
                 weight.layout.gather(weight)
         return missing
 
     def _agree(self, weight: Weight, operator: str) -> None:
         """Wait until the weight's other ranks stand at a use too. A wait in vain is a deadlock like any other."""
-        journal, ranks = self._probe.journal, weight.layout.ranks(weight)
+        recorder, ranks = self._context.recorder, weight.layout.ranks(weight)
         number = self._rounds[ranks] = self._rounds.get(ranks, -1) + 1
         mine = hashlib.blake2b(f"{weight.key} {operator}".encode(), digest_size=_DIGEST).digest()
         name = hashlib.blake2b(repr(ranks).encode(), digest_size=6).hexdigest()
-        with (self._directory / f"repairs-{name}-{journal.rank}").open("ab") as file:
+        with (self._directory / f"repairs-{name}-{recorder.rank}").open("ab") as file:
             file.write(mine)
-        stack = self._probe.stacks.take()
-        meeting = Collective(journal.group(REPAIR_GROUP, ranks), "agreement", parameters=(weight.id,), purpose=operator)
-        journal.emit(Kind.COLLECTIVE, number, meeting, stack)
-        journal.emit(Kind.WAIT, number, meeting, stack)
+        stack = self._context.stacks.take()
+        meeting = Collective(
+            recorder.group(REPAIR_GROUP, ranks), "agreement", parameters=(weight.id,), purpose=operator
+        )
+        recorder.emit(Kind.COLLECTIVE, number, meeting, stack)
+        recorder.emit(Kind.WAIT, number, meeting, stack)
         theirs = [_await(self._directory / f"repairs-{name}-{rank}", number) for rank in ranks]
-        journal.emit(Kind.DONE, number, meeting, stack)
+        recorder.emit(Kind.DONE, number, meeting, stack)
         if set(theirs) != {mine}:
             self._stop(weight, "the ranks stand at different uses")
 
     def _stop(self, weight: Weight, why: str) -> NoReturn:
-        self._probe.journal.fact(Unrepaired(why, weight.id), self._probe.stacks.take(), weight.id)
-        raise CannotGoOn(f"--keep-going cannot repair this use of {''.join(weight.names[:1])}: {why}")
+        self._context.recorder.fact(Unrepaired(why, weight.id), self._context.stacks.take(), weight.id)
+        raise RepairFailed(f"--keep-going cannot repair this use of {''.join(weight.names[:1])}: {why}")
 
 
 def _await(path: Path, number: int) -> bytes:

@@ -248,6 +248,11 @@ class Cuda:
             tensors.place()
             torch.set_rng_state(new_state)
 
+        def set_states(states: Any) -> None:
+            """A library that sees no GPU has saved none."""
+            for own in list(states)[self._index :][:1]:
+                set_state(own)
+
         def seed(seed: int) -> None:
             tensors.seed(int(seed))
 
@@ -261,6 +266,6 @@ class Cuda:
             self._command(
                 owner, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=torch.initial_seed,
                 get_rng_state_all=lambda: [state()] * local_ranks(),
-                set_rng_state_all=lambda states: [set_state(one) for one in list(states)[self._index :][:1]],
+                set_rng_state_all=set_states,
             )  # fmt: skip
         emulation.patches.set(torch.cuda, "default_generators", (torch.default_generator,) * local_ranks())

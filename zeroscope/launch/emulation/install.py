@@ -10,8 +10,8 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from zeroscope.capture.journal import Journal
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import is_users
 from zeroscope.launch.emulation import accelerate, deepspeed, lightning, transformers
 from zeroscope.launch.emulation.state import Emulation, is_program
@@ -27,9 +27,9 @@ _CHECKS_DEVICE = re.compile(rb"\b(assert|if) [^\n]{0,200}(is_cuda|\.device\b)")
 
 
 class Installer:
-    def __init__(self, patches: Patches, journal: Journal, always: bool = False) -> None:
+    def __init__(self, patches: Patches, recorder: Recorder, always: bool = False) -> None:
         """`always`: the program is told that there is a GPU, even if it could do without."""
-        self._emulation = emulation = Emulation(patches, journal)
+        self._emulation = emulation = Emulation(patches, recorder)
         self._waiting: dict[re.Pattern[bytes], Callable[[], None]] = {
             _NAMES_GPU: emulation.arm,
             _COPIES_TO_HOST: partial(self._with_torch, self._copy_to_host),

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from zeroscope.capture.journal import Journal
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.launch.emulation.source import requires_gpu
 from zeroscope.trace.definitions import Definition, StandIn
@@ -47,14 +47,14 @@ class Emulation:
     """It starts off. Patches on busy functions are made only once the program names CUDA, and change nothing until
     the program uses it."""
 
-    def __init__(self, patches: Patches, journal: Journal) -> None:
+    def __init__(self, patches: Patches, recorder: Recorder) -> None:
         self.patches = patches
         self.active = False
         """The program has used a GPU, or cannot run without one."""
         self.declined = False
         """The program has a path for the CPU, and was sent down it."""
         self.on_arm: list[Callable[[], None]] = []
-        self._journal = journal
+        self._recorder = recorder
         self._told: set[str] = set()
 
     def arm(self) -> None:
@@ -72,7 +72,7 @@ class Emulation:
         """Add to the report's list. `alone` is the sentence for a run in which CUDA itself was not emulated."""
         if what not in self._told:
             self._told.add(what)
-            self._journal.define(Definition(stand_in=StandIn(what, alone)))
+            self._recorder.define(Definition(stand_in=StandIn(what, alone)))
 
     @property
     def wanted(self) -> bool:

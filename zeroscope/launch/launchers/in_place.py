@@ -12,7 +12,7 @@ from typing import Any
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.launchers import accelerate_launch
-from zeroscope.launch.program import Module, Script, program_for
+from zeroscope.launch.program.targets import Module, Script, program_for
 
 
 class WrongRanks(BaseException):

@@ -1,0 +1,95 @@
+"""From a run to its verdict: every rule sees the events, then the findings are linked, folded and ordered."""
+
+from __future__ import annotations
+
+from msgspec import structs
+
+from zeroscope.analysis import coverage
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import event_text, transformers
+from zeroscope.analysis.ignore import is_ignored
+from zeroscope.analysis.root_cause import link
+from zeroscope.analysis.rules.base import Draft, Rule
+from zeroscope.analysis.rules.crash import Crash
+from zeroscope.analysis.rules.registry import RULES
+from zeroscope.trace.events import Event, Kind
+from zeroscope.trace.run import Ending, Run
+from zeroscope.trace.verdict import Severity, Verdict
+from zeroscope.version import __version__
+
+_WEIGHT = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
+_OF_ONE_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
+"""One statement often shows several of these at once, as a merge that reads and then writes does."""
+
+
+class RuleSet:
+    """The rules of one run, or of one running rank."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.rules: list[Rule] = [rule(context) for rule in RULES]
+
+    def see(self, event: Event) -> None:
+        self.context.see(event)
+        for rule in self.rules:
+            if rule.see(event):
+                return
+
+    def drafts(self) -> list[Draft]:
+        return [transformers.reword(self.context, draft) for rule in self.rules for draft in rule.drafts()]
+
+    def sets_aside(self, draft: Draft) -> bool:
+        names = [self.context.catalog.parameters[weight].names for weight in draft.finding.parameter_ids]
+        return draft.allowed or is_ignored(draft.finding, names, self.context.about.ignore)
+
+
+def _fold(drafts: list[Draft]) -> list[Draft]:
+    """Findings of one line and one model become the gravest of them, or the earliest."""
+    kept: dict[object, Draft] = {}
+    for draft in sorted(drafts, key=lambda draft: (_WEIGHT[draft.finding.severity], draft.time)):
+        finding, site = draft.finding, draft.finding.site
+        shares = finding.kind in _OF_ONE_LINE and site is not None and finding.severity is not Severity.NOTE
+        first = kept.setdefault((finding.model, site.file, site.line) if shares and site else id(draft), draft)
+        if first is not draft:
+            ours = first.finding
+            first.finding = structs.replace(
+                ours,
+                parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
+                parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
+                count=ours.count + finding.count,
+                places=ours.places + tuple(place for place in finding.places if place.label == "led to")[:1],
+            )
+    return list(kept.values())
+
+
+def _order(draft: Draft) -> tuple[int, bool, int]:
+    return _WEIGHT[draft.finding.severity], draft.finding.kind == "crash", draft.time
+
+
+def analyze(run: Run) -> Verdict:
+    context = Context(run.catalog, run.about, run)
+    rule_set = RuleSet(context)
+    for rank in run.ranks:
+        for event in run.events(rank, rank.positions(Kind.USE, Kind.FACT)):
+            rule_set.see(event)
+    drafts: list[Draft] = []
+    ignored: list[Draft] = []
+    for draft in rule_set.drafts():
+        (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
+    for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
+        (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
+    findings = tuple(draft.finding for draft in sorted(_fold(drafts), key=_order))
+    fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
+    ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
+    checked = coverage.checked(run)
+    hollow = run.about.strict and not checked and run.about.ending is Ending.FINISHED
+    return Verdict(
+        __version__,
+        findings,
+        tuple(draft.finding for draft in sorted(_fold(ignored), key=_order)),
+        tuple(coverage.watched(context, run)),
+        tuple(coverage.unseen(context, run)),
+        not ended_well or hollow or any(finding.severity in fatal for finding in findings),
+        event_text.sentences(run),
+        checked,
+    )

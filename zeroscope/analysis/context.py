@@ -1,0 +1,102 @@
+"""What every rule may look up while it sees an event."""
+
+from __future__ import annotations
+
+import json
+from functools import cached_property
+from typing import Any
+
+from zeroscope.analysis.ranks.final_state import FinalState, final_states
+from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
+from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
+from zeroscope.trace.run import About, Catalog, Run
+
+
+class Context:
+    def __init__(self, catalog: Catalog, about: About, run: Run | None = None) -> None:
+        self.catalog = catalog
+        self.about = about
+        self.run = run
+        """None inside a running rank, which knows neither the future nor the other ranks."""
+        self.engines: list[tuple[Event, Engine]] = []
+        self.raised: dict[int, tuple[Event, Raised]] = {}
+        """The exception that ended each rank."""
+        self.at_limit: dict[int, tuple[Event, Raised]] = {}
+        """In its place, for a rank that ended for want of a GPU."""
+        self._stacks: dict[int, tuple[Frame, ...]] = {}
+        self._sites: dict[int, Frame | None] = {}
+        self._configs: dict[str, Any] = {}
+
+    def see(self, event: Event) -> None:
+        if isinstance(event.detail, Engine):
+            self.engines.append((event, event.detail))
+        elif isinstance(event.detail, Raised):
+            (self.at_limit if event.detail.needs_gpu else self.raised)[event.rank] = (event, event.detail)
+
+    @cached_property
+    def final_states(self) -> dict[int, FinalState]:
+        return final_states(self.run) if self.run is not None else {}
+
+    def frames(self, stack: int) -> tuple[Frame, ...]:
+        if stack not in self._stacks:
+            self._stacks[stack] = self.catalog.stack(stack)
+        return self._stacks[stack]
+
+    def site(self, stack: int) -> Frame | None:
+        if stack not in self._sites:
+            self._sites[stack] = innermost_user_frame(self.frames(stack))
+        return self._sites[stack]
+
+    def line(self, stack: int) -> tuple[str, int]:
+        """What two events must share to count as one place."""
+        site = self.site(stack)
+        return (site.file, site.line) if site else ("", 0)
+
+    def innermost(self, stack: int) -> Frame:
+        frames = self.frames(stack)
+        return frames[-1] if frames else Frame("", 0)
+
+    def passes_through(self, stack: int, *functions: str) -> bool:
+        return any(frame.function.rpartition(".")[2] in functions for frame in self.frames(stack))
+
+    def weight(self, event: Event) -> Parameter:
+        return self.catalog.parameters[event.subject]
+
+    def was_repaired(self, detail: object) -> bool:
+        """A use is recorded before the ranks agree, and they may never do so."""
+        if not isinstance(detail, Use) or not detail.repaired:
+            return False
+        gathers = (isinstance(one, Change) and one.cause is Cause.REPAIR for one in self.catalog.details)
+        return detail.access is Access.SHAPE or self.run is None or any(gathers)
+
+    def module_name(self, module: int) -> str:
+        return self.catalog.module_name(module) if module >= 0 else ""
+
+    def lineage(self, module: int) -> list[int]:
+        """A module and those above it, innermost first."""
+        modules = self.catalog.modules
+        found: list[int] = []
+        while module >= 0 and len(found) < len(modules):
+            found.append(module)
+            module = modules[module].parent
+        return found
+
+    def engine_of(self, model: int) -> tuple[Event, Engine] | None:
+        return next((pair for pair in reversed(self.engines) if self.model_of(pair[1].module) == model), None)
+
+    def model_of(self, module: int) -> int:
+        return self.catalog.modules[module].model if module >= 0 else -1
+
+    def config(self, model: int) -> dict[str, Any]:
+        found = self.engine_of(model)
+        text = found[1].config if found else "{}"
+        if text not in self._configs:
+            self._configs[text] = json.loads(text)
+        config = self._configs[text]
+        return config if isinstance(config, dict) else {}
+
+    def setting(self, model: int, name: str) -> int | None:
+        """A number from the `zero_optimization` section of a model's engine."""
+        section = self.config(model).get("zero_optimization")
+        value = section.get(name) if isinstance(section, dict) else None
+        return int(value) if isinstance(value, (int, float)) and abs(value) < 1e30 else None

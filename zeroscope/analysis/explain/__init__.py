@@ -1,0 +1,1 @@
+"""The wording that rules and reports share."""

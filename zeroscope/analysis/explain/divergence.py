@@ -1,0 +1,230 @@
+"""Words for what each set of ranks did where the ranks parted, and the advice that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.formatting import bytes_text, names_text
+from zeroscope.analysis.explain.uses import GATHER
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
+from zeroscope.trace.run import Run
+from zeroscope.trace.verdict import Advice, Moment, Place
+
+
+class Action(StrEnum):
+    ISSUES = "issues"
+    WAITS = "waits"
+    """In another group's collective."""
+    FINISHED = "finished"
+    CALLS = "calls"
+
+
+@dataclass
+class RankSet:
+    """Ranks that did the same thing."""
+
+    action: Action
+    events: dict[int, Event] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Event:
+        return self.events[min(self.events)]
+
+    @property
+    def collective(self) -> Collective | None:
+        detail = self.first.detail
+        return detail if isinstance(detail, Collective) and self.action != Action.FINISHED else None
+
+
+def weights_of(context: Context, rank_set: RankSet) -> list[int]:
+    if rank_set.action == Action.CALLS:
+        return [
+            number
+            for number, weight in enumerate(context.catalog.parameters)
+            if rank_set.first.subject in weight.owners
+        ]
+    return list(rank_set.collective.parameters) if rank_set.collective else []
+
+
+def describe(context: Context, event: Event) -> str:
+    collective = event.detail
+    assert isinstance(collective, Collective)
+    names = names_text([context.catalog.parameters[weight].name for weight in collective.parameters])
+    if context.catalog.groups[collective.group].name == REPAIR_GROUP:
+        return f"repair of {names}"
+    if collective.purpose == "order check":
+        return f"{collective.operation} for DeepSpeed's check of the order of modules"
+    size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
+    if collective.purpose == "gradients":
+        return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
+    sends = collective.operation in ("broadcast", "scatter") and collective.root >= 0
+    root = f" from rank {collective.root}" if sends else ""
+    what = f" of {names}" if names else f" of {collective.numel:,} {collective.dtype}" if collective.numel > 0 else ""
+    return f"{collective.operation}{what}{root}{size if names else ''}"
+
+
+def tell(context: Context, rank_set: RankSet) -> str:
+    if rank_set.action == Action.FINISHED:
+        return "finished without it"
+    if rank_set.collective is None:
+        return f"calls `{context.module_name(rank_set.first.subject)}`"
+    text = describe(context, rank_set.first)
+    if rank_set.collective.module >= 0:
+        text += f" in `{context.module_name(rank_set.collective.module)}`"
+    if rank_set.collective.handling:
+        text += f", while handling a `{rank_set.collective.handling}`"
+    return (
+        f"waits in another group's {text}" if rank_set.action == Action.WAITS else f"{text}, step {rank_set.first.step}"
+    )
+
+
+def first_different_call(run: Run, one: int, one_end: int, other: int, other_end: int) -> list[Event]:
+    """The first module calls, before these positions, on which two ranks differ."""
+    ranks = (run.rank(one), run.rank(other))
+    calls = [rank.positions(Kind.ENTER) for rank in ranks]
+    calls = [calls[0][calls[0] <= one_end], calls[1][calls[1] <= other_end]]
+    sharded = {weight.model for weight in run.catalog.parameters if weight.shards > 1}
+    counts = np.array([module.model in sharded for module in run.catalog.modules] or [False])
+    calls = [chosen[counts[rank.rows["subject"][chosen]]] for rank, chosen in zip(ranks, calls, strict=True)]
+    length = min(map(len, calls))
+    modules = [rank.rows["subject"][chosen[:length]] for rank, chosen in zip(ranks, calls, strict=True)]
+    index = int(next(iter(np.flatnonzero(modules[0] != modules[1])), length))
+    return [
+        run.event(rank.rank, int(chosen[index]))
+        for rank, chosen in zip(ranks, calls, strict=True)
+        if index < len(chosen)
+    ]
+
+
+def _calls(context: Context, rank_sets: list[RankSet]) -> list[Event]:
+    assert context.run is not None
+    one, other = rank_sets[0].first, rank_sets[1].first
+    return first_different_call(context.run, one.rank, one.position, other.rank, other.position)
+
+
+def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Iterator[Place]:
+    """Resident weights need no gather, so the ranks' paths can part well before their collectives do."""
+    calls = _calls(context, rank_sets)
+    if calls and context.line(calls[0].stack) not in [context.line(rank_set.first.stack) for rank_set in rank_sets]:
+        text = " while ".join(
+            f"rank {call.rank} {'ran the backward of' if getattr(call.detail, 'backward', False) else 'called'} "
+            f"`{context.module_name(call.subject)}`"
+            for call in calls
+        )
+        moment = Moment(calls[0].rank, calls[0].position)
+        yield Place(
+            "paths parted",
+            f"in step {calls[0].step}: {text}{' alone' * (len(calls) == 1)}",
+            context.site(calls[0].stack),
+            moment,
+        )
+
+
+def _passes(calls: list[Event]) -> int:
+    return len({getattr(call.detail, "backward", False) for call in calls})
+
+
+def _router(context: Context, calls: list[Event]) -> str:
+    """The class of the module in which ranks chose different children."""
+    modules, containers = context.catalog.modules, ("ModuleList", "ModuleDict")
+    lineages = [
+        [above for above in context.lineage(call.subject)[1:] if not modules[above].class_name.startswith(containers)]
+        for call in calls
+    ]
+    # One rank in its backward and one in its next forward chose no child: the second skipped a step.
+    if len(calls) < 2 or not all(lineages) or _passes(calls) > 1:
+        return ""
+    # Where one rank went on to the next block and the other to one more expert, the deeper call names the router.
+    return modules[max(lineages, key=len)[0]].class_name
+
+
+def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
+    active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
+    collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
+
+    def some(*functions: str) -> bool:
+        return any(context.passes_through(rank_set.first.stack, *functions) for rank_set in active)
+
+    def training(rank_set: RankSet) -> bool:
+        assert context.run is not None
+        rank = context.run.rank(rank_set.first.rank)
+        starts = rank.positions(Kind.PHASE)
+        earlier = rank.rows["stack"][starts[starts < rank_set.first.position]].tolist()
+        return (
+            rank_set.first.step > 0
+            and bool(earlier)
+            and earlier.count(earlier[-1]) > 1
+            and earlier.count(earlier[-1]) >= rank_set.first.step
+        )
+
+    if any(context.catalog.groups[one.group].name == REPAIR_GROUP for one in collectives):
+        return (Advice("Mend the use on this line first, and run again to find the rest."),)
+    if handling := next((one.handling for one in collectives if one.handling), ""):
+        return (
+            Advice(
+                f"A rank met a `{handling}` and went on to a collective. Find that exception first: "
+                "a rank cannot skip or clean up on its own."
+            ),
+        )
+    if some("generate"):
+        return (
+            Advice(
+                "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
+                "model.generate(..., synced_gpus=True)",
+            ),
+        )
+    if some("save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"):
+        return (
+            Advice(
+                "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
+            ),
+        )
+    if some("__enter__", "__exit__") and any(one.purpose == "weights" for one in collectives):
+        return (
+            Advice(
+                "Enter the gather on every rank, with the same weights, and put the branch inside it:",
+                f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ...",
+            ),
+        )
+    if any(one.purpose == "creation" for one in collectives) or any(
+        frame.function == "Init.__init__" for rank_set in active for frame in context.frames(rank_set.first.stack)
+    ):
+        return (Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),)
+    if any(one.operation == "new_group" for one in collectives):
+        return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
+    calls = _calls(context, rank_sets)
+    if router := _router(context, calls):
+        leaf = Advice(
+            f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
+            "give each child a gradient:",
+            f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
+        )
+        same = Advice(
+            f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
+        )
+        return (same, leaf) if any(engine.stage == 3 for _, engine in context.engines) else (same,)
+    modular = [
+        rank_set
+        for rank_set in active
+        if rank_set.collective is not None and (rank_set.collective.module >= 0 or rank_set.collective.purpose)
+    ]
+    if _passes(calls) > 1 or (modular and len(modular) < len(rank_sets) and all(map(training, modular))):
+        return (
+            Advice(
+                "Give every rank the same number of batches, as `DistributedSampler` does, "
+                "and make a decision to skip or stop on all ranks together."
+            ),
+        )
+    if modular:
+        return (
+            Advice(
+                "A forward or backward of a sharded model is a run of collectives. "
+                "Make the call on every rank, and branch only on what to do with the result."
+            ),
+        )
+    return (Advice("Issue the same collectives in the same order, with the same sizes, on every rank of the group."),)

@@ -1,0 +1,208 @@
+"""Tells an event in a plain sentence, from templates that a trace carries so that the viewer can do the same.
+
+A template is `conditions|text`, and the first whose conditions all hold is used. Conditions are `field=value` or
+`field!=value`, joined by `&`. The text holds `{field}` or `{field:format}`. The fields are the detail's own, and
+`kind`, `type`, `rank`, `step` and `subject`; for an event about a weight, also `size`, `shards`, `shape` and `system`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Final
+
+from msgspec import structs
+
+from zeroscope.analysis.explain.formatting import bytes_text, counted, names_text, ranks_text, shape_text
+from zeroscope.trace.events import PARAMETER_KINDS, Event
+from zeroscope.trace.run import Catalog, Run
+
+_WEIGHT = "`{subject:weight}`"
+_GATHERS = f"gathers {_WEIGHT}, {{size:bytes}} from {{shards:shards}},"
+_ASKS = f"starts to gather {_WEIGHT}, {{size:bytes}} from {{shards:shards}},"
+_RELEASES = f"releases {_WEIGHT}, keeping only its own shard,"
+_PLACEHOLDER = "while it is {state}: it sees shape {seen:shape}, and the weight is {shape:shape}"
+_REASONS: Final = {
+    "forward hook&module!=-1": "because the forward of `{module:module}` is about to run",
+    "forward hook": "because its forward is about to run",
+    "backward hook&module!=-1": "because the backward of `{module:module}` is about to run",
+    "backward hook": "because its backward is about to run",
+    "prefetch": "ahead of time, because it expects to need it soon (a prefetch)",
+    "GatheredParameters": "because a `GatheredParameters` block asks for it",
+    "external parameter": "because a module other than its owner uses it",
+    "optimizer step": "because the optimizer step has changed it",
+    "checkpoint": "for a checkpoint",
+    "--keep-going": "so that `--keep-going` can repair an unguarded use",
+    "explicit call": "because the program asks for it",
+}
+
+_TEXTS: Final[dict[str, dict[str, str]]] = {
+    "Change": {
+        "cause=creation&state=partitioned": f"has {_WEIGHT}, {{shape:shape}}, as one of {{shards:shards}}",
+        "cause=creation": f"has {_WEIGHT}, {{shape:shape}}, whole",
+        "state=partitioned&cause=forward hook": f"{_RELEASES} because the forward that needed it is over",
+        "state=partitioned&cause=backward hook": f"{_RELEASES} because the backward that needed it is over",
+        "state=partitioned&cause=GatheredParameters": f"{_RELEASES} because a `GatheredParameters` block ends",
+        "state=partitioned&cause=optimizer step": f"{_RELEASES} because the optimizer step is about to change it",
+        **{
+            f"state=partitioned&cause={cause}": f"cuts {_WEIGHT} into {{shards:shards}} and keeps one, in `{cause}`"
+            for cause in ("zero.Init", "deepspeed.initialize", "fully_shard", "parallelize_module")
+        },
+        "state=partitioned": _RELEASES.rstrip(","),
+        **{f"state=in flight&cause={cause}": f"{_ASKS} {reason}" for cause, reason in _REASONS.items()},
+        "state=in flight": _ASKS.rstrip(","),
+        "system=plain": f"has {_WEIGHT}, {{shape:shape}}, whole",
+        "system=replicated": f"has a whole copy of {_WEIGHT}, {{shape:shape}}",
+        **{f"cause={cause}": f"{_GATHERS} {reason}" for cause, reason in _REASONS.items()},
+        "": _GATHERS.rstrip(","),
+    },
+    "Call": {
+        "kind=ENTER&backward=true": "starts the backward of `{subject:module}`",
+        "kind=ENTER&shapes!=": "starts the forward of `{subject:module}` on {shapes:shapes}",
+        "kind=ENTER": "starts the forward of `{subject:module}`",
+        "raised=true": "leaves `{subject:module}` with an exception",
+        "backward=true": "ends the backward of `{subject:module}`",
+        "shapes!=": "ends the forward of `{subject:module}`, which gives {shapes:shapes}",
+        "": "ends the forward of `{subject:module}`",
+    },
+    "PhaseChange": {
+        "phase=setup": "sets up",
+        "phase=between": "returns to the program's own code, in step {step}",
+        "phase=optimizer": "starts the optimizer's update of step {step}",
+        "": "starts the {phase} pass of step {step}",
+    },
+    "Collective": {
+        "kind=WAIT&parameters!=": "waits for the other ranks in the `{operation}` of {parameters:weights}",
+        "kind=WAIT": "waits in `{operation}` until all of {group:group} have joined",
+        "kind=DONE": "stops waiting: the `{operation}` is complete",
+        "purpose=gradients&parameters!=": "issues `{operation}` of the gradients of {parameters:weights}, "
+        "{nbytes:bytes}, among {group:group}",
+        "parameters!=": "issues `{operation}` of {parameters:weights}, {nbytes:bytes}, among {group:group}",
+        "purpose!=": "issues `{operation}` ({purpose}) among {group:group}",
+        "nbytes!=0": "issues `{operation}` of {nbytes:bytes} among {group:group}",
+        "": "issues `{operation}` among {group:group}",
+    },
+    "Use": {
+        "access=ask": f"asks for the full size of {_WEIGHT} with `{{operator}}`",
+        "access=mix": f"mixes the sharded {_WEIGHT} with a plain tensor in `{{operator}}`",
+        "access=backward": f"needs {_WEIGHT} for backward, and it is {{state}}",
+        "access=shape&state!=gathered": f"takes `{{operator}}` of {_WEIGHT} {_PLACEHOLDER}",
+        "access=shape": f"takes `{{operator}}` of {_WEIGHT} and sees {{seen:shape}}",
+        **{
+            f"access={access}{condition}": f"{verb} {_WEIGHT} with `{{operator}}`{rest}"
+            for access, verb in (("read", "reads"), ("write", "writes to"), ("save", "saves"), ("copy", "copies"))
+            for condition, rest in (
+                ("&route=empty alias", " through a view of its empty placeholder, of shape {seen:shape}"),
+                ("&route=empty copy", " through a copy of its empty placeholder, of shape {seen:shape}"),
+                ("&route=released alias", " through a view that is left over from an earlier gather"),
+                ("&route=stale alias", " through a view from an earlier gather, which is out of date"),
+                ("&state!=gathered", f" {_PLACEHOLDER}"),
+                ("&guard=none", " while it is whole, although nothing guards it"),
+                ("", " while it is gathered"),
+            )
+        },
+    },
+    "GatherContext": {
+        "entering=false": "leaves the `GatheredParameters` block of {parameters:weights}",
+        "modifier_rank=null": "enters a read-only `GatheredParameters` block of {parameters:weights}",
+        "": "enters a `GatheredParameters` block of {parameters:weights} that keeps what rank {modifier_rank} writes",
+    },
+    "WriteFate": {
+        "fate=kept": f"keeps its write to {_WEIGHT}: it is copied into the shard",
+        "fate=dropped": f"drops its write to {_WEIGHT}: it is not copied into the shard",
+        "fate=overwritten": f"is about to overwrite its write to {_WEIGHT} with the optimizer's master copy",
+        "fate=loaded": f"replaces its write to {_WEIGHT} from a checkpoint",
+        "fate=used": f"uses what it wrote to {_WEIGHT}, which is still gathered",
+        "": f"gathers {_WEIGHT} again after writing to it",
+    },
+    "Engine": {
+        "stage!=-1": "hands `{module:module}` to {name}, ZeRO stage {stage}",
+        "": "hands `{module:module}` to {name}",
+    },
+    "Replacement": {
+        "added=true": "adds `{attribute}` to `{module:module}` after {holder} took its weights",
+        "": "replaces `{attribute}` of `{module:module}` while {holder} holds the old weight",
+    },
+    "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
+    "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
+    "Bypass": {"": "calls `{module:module}` without the wrapper that averages its gradients"},
+    "Plan": {"": "applies a tensor-parallel plan to `{module:module}`"},
+    "Raised": {"": "raises `{type_name}`: {message}"},
+    "Stall": {"": "has recorded nothing for a while"},
+    "Checksum": {
+        "subject!=-1": f"takes a checksum of {_WEIGHT}",
+        "": "takes a checksum of the output of `{module:module}`",
+    },
+    "Memory": {
+        "buffers!=0": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master "
+        "copies, {optimizer:bytes} of optimizer state and {buffers:bytes} of buckets for `{module:module}`",
+        "": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master copies "
+        "and {optimizer:bytes} of optimizer state for `{module:module}`",
+    },
+    "Blind": {"": "runs something that cannot be watched: {what}"},
+    "Unrepaired": {"": "cannot go on: {why}"},
+    "Skipped": {"": "runs steps {first_step} to {last_step}, whose {events:number} events are left out here"},
+    "Finished": {"": "reaches the end of the program"},
+}
+_FALLBACK: Final = "|rank {rank} records an event of type {type}"
+_FIELD: Final = re.compile(r"\{(\w+)(?::(\w+))?\}")
+
+
+@cache
+def _templates(type_name: str) -> tuple[str, ...]:
+    return tuple(
+        f"type={type_name}{'&' if conditions else ''}{conditions}|rank {{rank}} {text}"
+        for conditions, text in _TEXTS.get(type_name, {}).items()
+    )
+
+
+def sentences(run: Run) -> tuple[str, ...]:
+    """The templates for the types of event that this run has, and for a gap that a report may cut into it."""
+    present = {type(detail).__name__ for detail in run.catalog.details} | {"Skipped", "Change"}
+    return (*(template for name in _TEXTS if name in present for template in _templates(name)), _FALLBACK)
+
+
+def tell(run: Run, event: Event) -> str:
+    """One sentence, with code in `backticks`."""
+    catalog = run.catalog
+    fields: dict[str, Any] = {}
+    if event.kind in PARAMETER_KINDS and event.subject >= 0:
+        weight = catalog.parameters[event.subject]
+        fields.update(size=weight.nbytes, shards=weight.shards, shape=weight.shape, system=weight.system)
+    fields.update(structs.asdict(event.detail))
+    name = type(event.detail).__name__
+    fields.update(kind=event.kind.name, type=name, rank=event.rank, step=event.step, subject=event.subject)
+    parts = (template.partition("|") for template in (*_templates(name), _FALLBACK))
+    text = next(text for conditions, _, text in parts if _holds(conditions, fields))
+    return _FIELD.sub(lambda found: _FORMATS[found[2]](catalog, fields.get(found[1])), text)
+
+
+def _plain(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return ",".join(f"[{one}]" for one in value) if isinstance(value, tuple) else str(value)
+
+
+def _holds(conditions: str, fields: dict[str, Any]) -> bool:
+    for condition in filter(None, conditions.split("&")):
+        name, _, value = condition.partition("=")
+        if (_plain(fields.get(name.rstrip("!"))) == value) == name.endswith("!"):
+            return False
+    return True
+
+
+_FORMATS: Final[dict[str | None, Callable[[Catalog, Any], str]]] = {
+    None: lambda _, value: _plain(value),
+    "number": lambda _, count: f"{count:,}",
+    "bytes": lambda _, count: bytes_text(count),
+    "shards": lambda _, count: counted(count or 1, "shard"),
+    "shape": lambda _, shape: shape_text(shape or ()),
+    "shapes": lambda _, shapes: ", ".join(map(shape_text, shapes)),
+    "group": lambda catalog, group: ranks_text(catalog.groups[group].ranks) if group >= 0 else "the ranks",
+    "module": lambda catalog, module: catalog.module_name(module) if module >= 0 else "a module",
+    "weight": lambda catalog, weight: catalog.parameters[weight].name if weight >= 0 else "a weight",
+    "weights": lambda catalog, weights: (
+        names_text([f"`{catalog.parameters[one].name}`" for one in weights]) or "no weights"
+    ),
+}

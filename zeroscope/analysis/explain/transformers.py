@@ -1,0 +1,35 @@
+"""Faults inside Transformers' loader, where the usual advice to gather around the user's line cannot work."""
+
+from __future__ import annotations
+
+from msgspec import structs
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.rules.base import Draft
+from zeroscope.trace.events import Use
+from zeroscope.trace.verdict import Advice
+
+_WHY = "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
+_ADVICE = Advice(
+    "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
+    "`deepspeed.initialize` then partitions the finished model."
+)
+
+
+def _in_loader(context: Context, stack: int, use: Use) -> bool:
+    """The model does not exist yet at the user's line, so no gather can go around that line."""
+    frames = context.frames(stack)
+    below = frames[max((index for index, frame in enumerate(frames) if frame.user), default=0) :]
+    loading = any(frame.function.endswith(("from_pretrained", "from_config")) for frame in below)
+    if dict(context.about.versions).get("transformers", "").startswith("4."):
+        return loading  # its gathers are elsewhere, and its initialisers miss them
+    return loading and any(
+        "integrations/deepspeed" in one.file for one in (*below, *context.frames(use.gathered_stack))
+    )
+
+
+def reword(context: Context, draft: Draft) -> Draft:
+    first = draft.evidence.first
+    if isinstance(first.detail, Use) and _in_loader(context, first.stack, first.detail):
+        draft.finding = structs.replace(draft.finding, why=_WHY, advice=(_ADVICE,))
+    return draft

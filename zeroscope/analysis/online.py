@@ -1,0 +1,37 @@
+"""The rules inside a running rank, for findings that must be known as they happen."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.analyze import RuleSet
+from zeroscope.analysis.context import Context
+from zeroscope.trace.events import Access, Engine, Event, Replacement, Unsharded, Use, WriteFate
+from zeroscope.trace.run import About, Catalog
+from zeroscope.trace.verdict import Finding, Severity
+
+
+class OnlineAnalysis:
+    def __init__(self, catalog: Catalog, about: About) -> None:
+        self._rule_set = RuleSet(Context(catalog, about))
+        self._weighed: set[object] = set()
+        self._told: set[object] = set()
+
+    def see(self, event: Event) -> Finding | None:
+        """The error or warning that this `USE` or `FACT` event shows for the first time."""
+        self._rule_set.see(event)
+        detail = event.detail
+        if isinstance(detail, Use):
+            silent = detail.access is Access.ASK
+            novelty: object = (event.stack, detail.access, detail.state, detail.route, detail.guard, detail.allowed)
+        else:
+            silent = not isinstance(detail, (WriteFate, Replacement, Unsharded, Engine))
+            novelty = (event.stack, detail)
+        if silent or novelty in self._weighed:
+            return None
+        self._weighed.add(novelty)
+        for draft in self._rule_set.drafts():
+            finding = draft.finding
+            key = (finding.model, (finding.site.file, finding.site.line) if finding.site else None)
+            if finding.severity is not Severity.NOTE and key not in self._told and not self._rule_set.sets_aside(draft):
+                self._told.add(key)
+                return finding
+        return None

@@ -1,0 +1,41 @@
+"""Proves that ranks wait for something that can never come. A slow rank proves nothing."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.ranks.final_state import FinalState, final_states
+from zeroscope.analysis.ranks.matching import Matching
+from zeroscope.trace.events import Collective
+from zeroscope.trace.run import Run
+
+
+def stuck_ranks(run: Run, matching: Matching, where: dict[int, FinalState]) -> set[int]:
+    """The ranks that stay blocked whatever the running ones go on to do."""
+    gone = {rank for rank, final_state in where.items() if final_state.gone}
+    waits = {rank: final_state.wait for rank, final_state in where.items() if final_state.wait is not None}
+    needs: dict[tuple[int, int], tuple[set[int], set[int], bool]] = {}
+    awaited = {}
+    for rank, wait in waits.items():
+        if isinstance(wait.detail, Collective) and wait.detail.group in matching.groups:
+            group, number = awaited[rank] = (wait.detail.group, wait.subject)
+            if (group, number) not in needs:
+                members = set(run.catalog.groups[group].ranks)
+                difference = matching.first_difference(group, outline_only=True)
+                missing = {member for member in members if matching.last(group, member) < number}
+                missing |= {member for member in members & where.keys() if (group, number) in where[member].held_up}
+                needs[group, number] = (members, missing, difference is not None and difference <= number)
+    stuck = set(awaited)
+    while True:
+        halted = stuck | gone
+        hopeless = {
+            key
+            for key, (members, missing, mismatched) in needs.items()
+            if missing & halted or (mismatched and members <= halted)
+        }
+        still = {rank for rank in stuck if awaited[rank] in hopeless}
+        if still == stuck:
+            return stuck
+        stuck = still
+
+
+def deadlocked(run: Run) -> bool:
+    return bool(stuck_ranks(run, Matching(run), final_states(run)))

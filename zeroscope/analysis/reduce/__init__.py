@@ -1,0 +1,1 @@
+"""Makes traces smaller."""

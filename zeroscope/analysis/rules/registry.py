@@ -1,0 +1,39 @@
+"""The rules, in the order in which they are offered an event."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.rules.base import KindDoc, Rule
+from zeroscope.analysis.rules.crash import Crash
+from zeroscope.analysis.rules.empty_save import EmptySave
+from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
+from zeroscope.analysis.rules.lost_write import LostWrite
+from zeroscope.analysis.rules.lucky_use import LuckyUse
+from zeroscope.analysis.rules.no_engine import NoEngine
+from zeroscope.analysis.rules.not_sharded import NotSharded
+from zeroscope.analysis.rules.placeholder_shape import PlaceholderShape
+from zeroscope.analysis.rules.rank_divergence import RankDivergence
+from zeroscope.analysis.rules.released_before_backward import ReleasedBeforeBackward
+from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
+from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
+from zeroscope.analysis.rules.stale_alias import StaleAlias
+from zeroscope.analysis.rules.unguarded_read import UnguardedRead
+
+RULES: tuple[type[Rule], ...] = (
+    NoEngine,
+    ReleasedBeforeBackward,
+    StaleAlias,
+    EmptySave,
+    UnguardedRead,
+    LostWrite,
+    PlaceholderShape,
+    LuckyUse,
+    ReplacedParameter,
+    NotSharded,
+    LayoutMismatch,
+    ReplicaMismatch,
+    RankDivergence,
+    Crash,
+)
+
+_MOST_COMMON_FIRST: tuple[type[Rule], ...] = (UnguardedRead, NoEngine, LostWrite, PlaceholderShape, EmptySave, *RULES)
+KINDS: dict[str, KindDoc] = {rule.doc.name: rule.doc for rule in _MOST_COMMON_FIRST}

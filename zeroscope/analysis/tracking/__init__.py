@@ -1,0 +1,1 @@
+"""State that rules keep across events."""

@@ -1,0 +1,1 @@
+"""One adapter for each system that shards or replicates a model."""

@@ -1,0 +1,172 @@
+"""DDP: the shapes and values of its replicas, and the collectives that its C++ reducer issues."""
+
+from __future__ import annotations
+
+import json
+import sys
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from zeroscope.capture.collectives.c10d import Collectives
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.module_calls import tensors_in
+from zeroscope.capture.model.parameter import REPLICATED, WHOLE, Weight
+from zeroscope.capture.model.registry import slots
+from zeroscope.capture.model.replacements import Replacements, WrappedModel
+from zeroscope.capture.model.replicas import Digests
+from zeroscope.capture.patches import Function
+from zeroscope.trace.catalog import GroupId, StackId
+from zeroscope.trace.events import Bypass, Engine, Kind, Replica
+
+_SETTINGS = (
+    "find_unused_parameters",
+    "static_graph",
+    "broadcast_buffers",
+    "gradient_as_bucket_view",
+    "bucket_bytes_cap",
+)
+
+
+class Replicas(WrappedModel):
+    """One DDP wrapper's model."""
+
+    def __init__(self, replacements: Replacements, wrapper: Any, group: GroupId, stack: StackId) -> None:
+        super().__init__(replacements, "DDP", wrapper.module, stack, gathers=False)
+        self.wrapper = weakref.ref(wrapper)
+        self.group = group
+        self.wrapped = False
+        """The wrapper's own forward is running."""
+        self.reduces_in = -1
+        """The last backward that passed through it."""
+        self._context = replacements.context
+        self._bypasses: set[StackId] = set()
+        Digests(self._context, group, self._compared)
+
+    def begin_forward(self, stack: StackId) -> None:
+        super().begin_forward(stack)
+        if not self.wrapped and torch.is_grad_enabled() and stack not in self._bypasses:
+            self._bypasses.add(stack)
+            self._context.recorder.fact(Bypass(self._context.models.node(self.model()).id), stack)
+
+    def _compared(self) -> list[Weight]:
+        wrapper = self.wrapper()
+        # A communication hook, as for local SGD, or `Join` may let replicas differ on purpose.
+        if wrapper is None or wrapper._comm_hooks or wrapper._join_config.enable:
+            return []
+        trained = [weight for weight in self.weights if weight.tensor is not None and weight.tensor.requires_grad]
+        return [weight for weight in trained if not wrapper.parameters_to_ignore.intersection(weight.names)]
+
+
+class Ddp:
+    def __init__(self, context: Context, replacements: Replacements, collectives: Collectives) -> None:
+        self._context = context
+        self._replacements = replacements
+        self._collectives = collectives
+        self._replicas: weakref.WeakKeyDictionary[Any, Replicas] = weakref.WeakKeyDictionary()
+        wrap = context.patches.wrap
+        wrap(DistributedDataParallel, "__init__", self._wrapping)
+        wrap(DistributedDataParallel, "forward", self._forwarding)
+        wrap(DistributedDataParallel, "join_hook", self._joining)
+        wrap(dist, "_verify_params_across_processes", self._verifying)
+        wrap(dist, "_broadcast_coalesced", self._broadcasting)
+
+    def _wrapping(self, original: Function) -> Function:
+        context = self._context
+
+        def wrap_model(wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+            stack = context.stacks.take(sys._getframe(1))
+            context.models.own_tree(module)
+            context.models.refresh()
+            for *_, tensor in slots(module):
+                if (weight := context.models.weights.get(tensor)) is not None and weight.layout is WHOLE:
+                    weight.layout = REPLICATED
+            number = context.models.number(module)
+            original(wrapper, module, *args, **kwargs)
+            config = json.dumps({name: getattr(wrapper, name, None) for name in _SETTINGS})
+            context.recorder.fact(Engine("DDP", number, config=config), stack)
+            group = self._collectives.group(wrapper.process_group)
+            self._replicas[wrapper] = Replicas(self._replacements, wrapper, group, stack)
+
+        return wrap_model
+
+    def _verifying(self, original: Function) -> Function:
+        def verify(process_group: Any, tensors: list[Any], *args: Any) -> Any:
+            group = self._collectives.group(process_group)
+            for tensor in tensors:
+                if (weight := self._context.models.weights.get(tensor)) is not None:
+                    self._context.recorder.fact(Replica(group, tuple(tensor.shape)), self._shaped_at(weight), weight.id)
+            with self._collectives.blocked_on(self._collectives.issue(group, "DDP's check of shapes", [])):
+                return original(process_group, tensors, *args)
+
+        return verify
+
+    def _shaped_at(self, weight: Weight) -> StackId:
+        """Where the weight got the shape that it has, or else here."""
+        attribute = "".join(weight.names[:1]).rpartition(".")[2]
+        for node in list(self._context.models.nodes.by_id.values()):
+            creation = node.created.get(attribute) if node.id in weight.owners[:1] else None
+            if creation is not None and creation[2] == tuple(weight.tensor.shape):
+                return self._context.stacks.resolve(creation[1])
+        return self._context.stacks.take()
+
+    def _broadcasting(self, original: Function) -> Function:
+        def broadcast(process_group: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+            group = self._collectives.group(process_group)
+            ticket = self._collectives.issue(group, "broadcast", list(tensors)) if tensors else None
+            with self._collectives.blocked_on(ticket):
+                return original(process_group, tensors, *args, **kwargs)
+
+        return broadcast
+
+    def _joining(self, original: Function) -> Function:
+        def join_hook(wrapper: Any, **kwargs: Any) -> Any:
+            self._collectives.unmatched.add(self._collectives.group(wrapper.process_group))
+            self._context.not_seen("the collectives of a group under `Join`, whose ranks rightly differ")
+            return original(wrapper, **kwargs)
+
+        return join_hook
+
+    def _forwarding(self, original: Function) -> Function:
+        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+            replicas = None if torch.compiler.is_compiling() else self._replicas.get(wrapper)
+            if replicas is None:
+                return original(wrapper, *args, **kwargs)
+            replicas.wrapped = True
+            try:
+                output = original(wrapper, *args, **kwargs)
+            finally:
+                replicas.wrapped = False
+            if wrapper.require_backward_grad_sync and not wrapper._comm_hooks:
+                for tensor in tensors_in(output):
+                    if tensor.grad_fn is not None:
+                        tensor.grad_fn.register_prehook(lambda _: self._expect_reduction(replicas))
+            return output
+
+        return forward
+
+    def _expect_reduction(self, replicas: Replicas) -> None:
+        """The reducer waits for its buckets in a callback at the end of backward. Ours is queued before it."""
+        context = self._context
+        if replicas.reduces_in == (task := torch._C._current_graph_task_id()):
+            return
+        replicas.reduces_in = task
+
+        def wait() -> None:
+            trained = [
+                weight for weight in replicas.weights if weight.tensor is not None and weight.tensor.requires_grad
+            ]
+            if not any(weight.tensor.grad is not None for weight in trained):
+                return  # a gradient of the inputs alone
+            context.local.purpose = "gradients"
+            ticket = self._collectives.issue(replicas.group, "all_reduce", [weight.tensor for weight in trained])
+            context.local.purpose = ""
+            if ticket is not None:
+                context.recorder.write(Kind.WAIT, *ticket)
+                context.after_backward.append(lambda: context.recorder.write(Kind.DONE, *ticket))
+                context.after_backward.append(lambda: self._collectives.waited(ticket))
+
+        torch.autograd.Variable._execution_engine.queue_callback(wait)

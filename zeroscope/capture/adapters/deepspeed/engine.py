@@ -1,0 +1,185 @@
+"""DeepSpeed engines: their making, their configuration, their steps and their checkpoints."""
+
+from __future__ import annotations
+
+import json
+import sys
+import weakref
+from typing import Any
+
+from deepspeed.runtime.engine import DeepSpeedEngine
+from torch.compiler import is_compiling
+
+from zeroscope.capture.adapters.deepspeed import optimizer as kept
+from zeroscope.capture.adapters.deepspeed.hooks import Hooks
+from zeroscope.capture.adapters.deepspeed.parameters import Parameters
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.module_calls import Calls
+from zeroscope.capture.model.parameter import REPLICATED, Weight
+from zeroscope.capture.model.registry import slots
+from zeroscope.capture.model.replacements import Replacements, WrappedModel
+from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.subclass import without_tracing
+from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.trace.catalog import StackId, System
+from zeroscope.trace.events import Cause, Engine, Fate, Memory, Phase, WriteFate
+
+_SETTINGS = {
+    "stage3_param_persistence_threshold": "param_persistence_threshold",
+    "stage3_model_persistence_threshold": "model_persistence_threshold",
+    "stage3_max_reuse_distance": "max_reuse_distance",
+    "stage3_max_live_parameters": "max_live_parameters",
+    "stage3_prefetch_bucket_size": "prefetch_bucket_size",
+    "stage3_gather_16bit_weights_on_model_save": "gather_16bit_weights_on_model_save",
+    **{name: name for name in ("reduce_bucket_size", "overlap_comm", "reduce_scatter", "contiguous_gradients")},
+}
+
+
+def _configuration(engine: Any) -> str:
+    """What the user gave, with the values that DeepSpeed took for the settings that matter here."""
+    given, effective = engine._config._param_dict, engine._config.zero_config
+    stage = int(engine.zero_optimization_stage())
+    chosen = {key: name for key, name in _SETTINGS.items() if stage == 3 or not key.startswith("stage3")}
+    zero = given.get("zero_optimization")
+    zero = {**(zero if isinstance(zero, dict) else {}), "stage": stage}
+    zero.update({key: getattr(effective, name) for key, name in chosen.items() if hasattr(effective, name)})
+    merged = {**given, "zero_optimization": zero, "gradient_accumulation_steps": engine.gradient_accumulation_steps()}
+    return json.dumps(merged, default=str, skipkeys=True)
+
+
+class Engines:
+    def __init__(self, context: Context, calls: Calls, replacements: Replacements, tracer: UseTracer) -> None:
+        self._context = context
+        self._replacements = replacements
+        self._tracer = tracer
+        self._held: weakref.WeakKeyDictionary[Any, WrappedModel] = weakref.WeakKeyDictionary()
+        self._parameters = Parameters(context, tracer)
+        Hooks(context, self._parameters)
+        kept.name_reductions(context)
+        wrap = context.patches.wrap
+        wrap(DeepSpeedEngine, "__init__", self._initializing)
+        wrap(DeepSpeedEngine, "forward", self._forwarding)
+        wrap(DeepSpeedEngine, "backward", calls.as_backward)
+        wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
+        wrap(DeepSpeedEngine, "load_checkpoint", self._loading)
+        for name in ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict"):
+            wrap(DeepSpeedEngine, name, context.caused_by(Cause.CHECKPOINT), optional=True)
+
+    def _initializing(self, original: Function) -> Function:
+        context = self._context
+
+        def initialize(engine: Any, *args: Any, **kwargs: Any) -> None:
+            model = kwargs["model"] if "model" in kwargs else args[1]
+            stack = context.stacks.take(sys._getframe(1))
+            context.models.own_tree(model)
+            context.models.refresh()
+            for *_, tensor in slots(model):  # now, as a move to the device or a cast gives them other memory
+                if (weight := context.models.weights.get(tensor)) is not None and weight.layout.system is System.PLAIN:
+                    self._tracer.early_aliases.note(weight, tensor)
+            self._parameters.stack = stack
+            try:
+                with context.because(Cause.INITIALIZE):
+                    original(engine, *args, **kwargs)
+            finally:
+                self._parameters.stack = None
+                context.models.mark_changed(model)
+            self._tracer.trace_early_aliases()
+            self._hold(engine, stack)
+
+        return initialize
+
+    def _hold(self, engine: Any, stack: StackId) -> None:
+        context, model, stage = self._context, engine.module, int(engine.zero_optimization_stage())
+        context.models.refresh()
+        holder = self._held[engine] = WrappedModel(
+            self._replacements, "the DeepSpeed engine", model, stack, gathers=stage == 3
+        )
+        shards = kept.Shards(engine.optimizer) if stage == 3 and engine.optimizer is not None else None
+        for weight in holder.weights:
+            if stage == 3:
+                weight.engine, weight.optimizer, weight.updated = holder, shards, False
+            elif weight.layout.system is System.PLAIN:
+                weight.layout = REPLICATED
+        context.recorder.fact(Engine("DeepSpeed", context.models.number(model), stage, _configuration(engine)), stack)
+        if "PipelineEngine" in {base.__name__ for base in type(engine).__mro__}:
+            context.not_seen(
+                "pipeline parallelism: its schedule and the stages' weights were not checked against each other"
+            )
+
+    def _forwarding(self, original: Function) -> Function:
+        """Older releases fail on a swapped layer before the model itself is called."""
+
+        def forward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and (holder := self._held.get(engine)) is not None:
+                holder.check_if_edited()
+            return original(engine, *args, **kwargs)
+
+        return forward
+
+    def _stepping(self, original: Function) -> Function:
+        context = self._context
+
+        def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            holder = self._held.get(engine)
+            if holder is None:
+                return original(engine, *args, **kwargs)
+            stack = context.stacks.take(sys._getframe(1))
+            holder.check()
+            context.enter_phase(Phase.OPTIMIZER, stack)
+            for weight in holder.weights:
+                if weight.updated:
+                    self._compare_with_master(weight, stack)
+            measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
+            self._parameters.stack = stack
+            try:
+                with context.because(Cause.STEP):
+                    result = original(engine, *args, **kwargs)
+            finally:
+                self._parameters.stack = None
+            for weight in holder.weights:
+                weight.changes += context.recorder.catalog.parameters[weight.id].trainable
+            if measured is not None:
+                self._record_memory(engine, holder, measured, stack)
+            context.stepped(engine)
+            return result
+
+        return step
+
+    def _compare_with_master(self, weight: Weight, stack: StackId) -> None:
+        """The step ends by copying the master over the shard, whatever a gather had put there."""
+        weight.updated = False
+        shard, master = weight.local("weight"), weight.local("master")
+        if master is not None and shard.shape == master.shape:
+            size = weight.shard().stop - weight.shard().start
+            ours, theirs = shard[:size], master[:size].to(shard)
+            if ((ours != theirs) & ~ours.isnan()).any():
+                self._context.recorder.fact(WriteFate(Fate.OVERWRITTEN, Cause.STEP), stack, weight.id)
+
+    def _gradient_bytes(self, engine: Any) -> int:
+        with self._context.inspecting(), without_tracing():
+            return kept.gradient_bytes(engine)
+
+    def _record_memory(self, engine: Any, holder: WrappedModel, gradients: int, stack: StackId) -> None:
+        seen: set[int] = set()
+        with self._context.inspecting(), without_tracing():
+            # A persistent weight is gathered again by the step, and then lies beside its shard.
+            whole = [tensor.data for *_, tensor in slots(engine.module)]
+            weights = kept.bytes_in([whole, [weight.local("weight") for weight in holder.weights]], seen)
+        master = kept.bytes_in(kept.masters(engine.optimizer), seen)
+        state = kept.bytes_in(kept.states(engine.optimizer), seen)
+        module = self._context.models.node(engine.module).id
+        self._context.recorder.fact(Memory(module, weights, gradients, master, state, kept.bucket_bytes(engine)), stack)
+
+    def _loading(self, original: Function) -> Function:
+        context = self._context
+
+        def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            with context.because(Cause.CHECKPOINT):
+                result = original(engine, *args, **kwargs)
+            for weight in self._held[engine].weights if result[0] is not None and engine in self._held else ():
+                weight.changes += 1
+                weight.updated = False
+                context.recorder.fact(WriteFate(Fate.LOADED, Cause.CHECKPOINT), context.stacks.take(), weight.id)
+            return result
+
+        return load

@@ -1,0 +1,102 @@
+"""The hooks with which a ZeRO-3 engine gathers and releases weights around each module."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from deepspeed.runtime.zero import parameter_offload, partitioned_param_coordinator
+from torch.compiler import is_compiling
+
+from zeroscope.capture.adapters.deepspeed.parameters import Parameters
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.patches import Function
+from zeroscope.trace.catalog import NO_MODULE
+from zeroscope.trace.events import Call, Cause, Kind, State
+
+
+class Hooks:
+    def __init__(self, context: Context, parameters: Parameters) -> None:
+        self._context = context
+        self._fast_path = parameters.fast_path
+        self._module: Any = None
+        parameters.is_wanted = self._is_wanted
+        offload, wrap = parameter_offload.DeepSpeedZeRoOffload, context.patches.wrap
+        wrap(offload, "pre_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
+        wrap(offload, "post_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
+        wrap(offload, "pre_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.ENTER))
+        wrap(offload, "post_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.EXIT))
+        wrap(offload, "release_backward_leftovers", context.caused_by(Cause.BACKWARD), optional=True)
+        wrap(partitioned_param_coordinator.PartitionedParameterCoordinator, "reset_step", self._checking_order)
+        wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
+
+    def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
+        context, local, nodes = self._context, self._context.local, self._context.models.nodes.by_id
+        write, backward = context.recorder.write, context.recorder.number(Call(backward=True))
+        enter, leave, fast_path = Kind.ENTER, Kind.EXIT, self._fast_path
+
+        def hook(offload: Any, module: Any) -> None:
+            node, own = nodes.get(id(module)), local.__dict__  # quicker than the attributes of a thread-local
+            number = NO_MODULE if node is None else node.id
+            outer = own["cause"], own["cause_module"], own["fast_path"]
+            plain: list[Any] = []
+            own["cause"], own["cause_module"], own["fast_path"] = cause, number, plain
+            self._module = module
+            if kind is enter and number != NO_MODULE:
+                write(enter, number, backward, context.backward_stack)
+            try:
+                with fast_path.silence():
+                    original(offload, module)
+            finally:
+                own["cause"], own["cause_module"], own["fast_path"] = outer
+                self._module = None
+                own["carrying"].clear()
+                if plain:
+                    fast_path.restore(plain)
+            if kind is leave and number != NO_MODULE:
+                write(leave, number, backward, context.backward_stack)
+
+        return hook
+
+    def _is_wanted(self, weight: Weight) -> bool:
+        if self._context.local.cause_module in weight.owners or self._module is None:
+            return True
+        tensor, module = weight.tensor, self._module
+        return id(tensor) in vars(module).get("_external_params", ()) or vars(tensor).get("ds_z3_leaf_module") is module
+
+    def _checking_order(self, original: Function) -> Function:
+        local = self._context.local
+
+        def reset_step(coordinator: Any) -> None:
+            local.purpose, outer, local.cause = "order check", local.cause, Cause.FORWARD
+            try:
+                original(coordinator)
+            finally:
+                local.purpose, local.cause = "", outer
+
+        return reset_step
+
+    def _fetching(self, original: Function) -> Function:
+        """`module.weight`, which gathers the weight while the engine's forward runs."""
+        context, local, weights = self._context, self._context.local, self._context.models.weights.by_id
+        look_up, gathered = OrderedDict.__getitem__, State.GATHERED
+
+        def get(table: Any, name: str) -> Any:
+            tensor = look_up(table, name)
+            if is_compiling():
+                return original(table, name)
+            weight = weights.get(id(tensor))
+            if local.inspecting:
+                return tensor
+            if weight is None or weight.engine is None or weight.engine.forward < 0:
+                return original(table, name)
+            if weight.state is gathered:
+                original(table, name)
+            else:
+                with context.because(Cause.EXTERNAL):
+                    original(table, name)
+            weight.fetched_in = weight.engine.forward
+            return tensor
+
+        return get

@@ -1,0 +1,131 @@
+"""What a ZeRO optimizer keeps: shards of gradients and state, and master copies of weights."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from torch.utils._pytree import tree_leaves
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.registry import slots
+from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.subclass import without_tracing
+
+_PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
+_GRADIENTS = (
+    *("grad_partitions_flat_buffer", "grad_partitions_flat_buffers"),  # Stage 3
+    *("averaged_gradients", "all_grad_tensors"),  # Stages 1 and 2
+    "fp32_groups_gradients_flat",  # bf16 weights whose gradients add up in fp32
+)
+_MASTERS = (
+    "fp32_partitioned_groups_flat",  # Stage 3
+    "single_partition_of_fp32_groups",  # Stages 1 and 2
+    "fp32_groups_flat_partition",  # bf16 weights whose gradients add up in fp32
+    *("fp32_groups_flat", "fp32_groups"),  # Stage 0, with a fused optimizer and with any other
+)
+_OLD_BUCKETS = ("ipg_buffer", f"{_PRIVATE}ipg_bucket_flat_buffer")
+"""Where the reduce bucket was before DeepSpeed had one for each dtype."""
+MEASURED_STEPS = 3
+_Peaks = weakref.WeakKeyDictionary[Any, int]
+"""For each engine, the most bytes that a backward pass has ended with since its last step."""
+_gradient_peaks, _bucket_peaks = _Peaks(), _Peaks()
+
+
+def name_reductions(context: Context) -> None:
+    """Have each reduction of gradients list the weights that they belong to, and weigh them before the last."""
+
+    def make(original: Function) -> Function:
+        def reduce(optimizer: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            local = context.local
+            local.carrying[:] = [weight for tensor in tensors if (weight := context.models.weights.get(tensor))]
+            local.purpose = "gradients"
+            try:
+                return original(optimizer, tensors, *args, **kwargs)
+            finally:
+                local.purpose = ""
+                local.carrying.clear()
+
+        return reduce
+
+    def measuring(original: Function) -> Function:
+        # Stage 1 drops the gradients of other ranks' shares here, so by the step it looks like stage 2.
+        def reduce(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            if engine.global_steps < MEASURED_STEPS:
+                with context.inspecting(), without_tracing():
+                    _gradient_peaks[engine], _bucket_peaks[engine] = gradient_bytes(engine), bucket_bytes(engine)
+            return original(engine, *args, **kwargs)
+
+        return reduce
+
+    context.patches.wrap(DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads", make, optional=True)
+    context.patches.wrap(DeepSpeedEngine, "allreduce_gradients", measuring, optional=True)
+
+
+class Shards:
+    """Finds a weight's part in a stage 3 optimizer's flat buffers."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    def part(self, tensor: Any, part: str) -> Any:
+        optimizer = self._optimizer()
+        if not isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3) or optimizer.swap_optimizer:
+            return None
+        position = optimizer.grad_position.get(optimizer.get_param_id(tensor))
+        if position is None:
+            return None
+        group, start, length = position
+        flat = optimizer.fp32_partitioned_groups_flat[group]
+        if part == "grad" and not optimizer.offload_optimizer:
+            return getattr(optimizer, f"{_PRIVATE}param_id_to_grad_partition").get(optimizer.get_param_id(tensor))
+        if part != "master":
+            flat = flat.grad if part == "grad" else optimizer.optimizer.state.get(flat, {}).get(part)
+        return flat.detach().narrow(0, start, length) if torch.is_tensor(flat) and flat.dim() else None
+
+
+def _dense(values: Iterable[Any]) -> list[Any]:
+    """The tensors among some nested values, without scalars such as Adam's count of steps."""
+    return [one for one in tree_leaves(list(values)) if torch.is_tensor(one) and one.dim() and not one.is_sparse]
+
+
+def bytes_in(values: Iterable[Any], seen: set[int]) -> int:
+    """The memory under some tensors, less what `seen` says was counted before."""
+    total = 0
+    for tensor in _dense(values):
+        storage = tensor.untyped_storage()
+        total += 0 if storage.data_ptr() in seen else storage.nbytes()
+        seen.add(storage.data_ptr())
+    return total
+
+
+def gradient_bytes(engine: Any) -> int:
+    """The gradients that an engine holds now, or held when a backward pass of this step ended, if that was more."""
+    weights = {id(tensor): tensor for *_, tensor in slots(engine.module)}.values()
+    # A gradient that waits in the reduce bucket is a view of it, and the bucket may be far larger than the model.
+    attached = _dense((weight.grad, getattr(weight, "grad_accum", None)) for weight in weights)
+    own = sum({gradient.data_ptr(): gradient.nbytes for gradient in attached}.values())
+    kept = [getattr(engine.optimizer, name, None) for name in _GRADIENTS]
+    offloaded = [master.grad for master in _dense(masters(engine.optimizer)) if master.is_leaf]
+    seen = {gradient.untyped_storage().data_ptr() for gradient in attached}
+    return max(own + bytes_in([kept, offloaded], seen), _gradient_peaks.pop(engine, 0))
+
+
+def bucket_bytes(engine: Any) -> int:
+    """The same for its reduce buckets, which stages 1 and 2 have only during backward."""
+    optimizer = engine.optimizer
+    buckets = [bucket.buffer for bucket in getattr(optimizer, "ipg_buckets", {}).values()]
+    buckets += [getattr(optimizer, name, None) for name in _OLD_BUCKETS]
+    return max(bytes_in(buckets, set()), _bucket_peaks.pop(engine, 0))
+
+
+def masters(optimizer: Any) -> list[Any]:
+    return [getattr(optimizer, name, None) for name in _MASTERS]
+
+
+def states(optimizer: Any) -> list[Any]:
+    return list(getattr(getattr(optimizer, "optimizer", optimizer), "state", {}).values())

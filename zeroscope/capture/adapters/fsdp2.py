@@ -1,0 +1,217 @@
+"""FSDP2: each unit's unshards and reshards, and the weights that no unit has."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import torch
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.distributed.tensor import DTensor
+
+from zeroscope.capture.adapters.dtensor import DISTRIBUTED, Distributed
+from zeroscope.capture.context import Context
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.model.registry import slots
+from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.trace.catalog import NO_MODULE, StackId, System
+from zeroscope.trace.events import Call, Cause, Engine, Fate, Guard, Kind, State, Unsharded, WriteFate
+
+
+class FullySharded(Distributed):
+    system = System.FSDP2
+
+    def __init__(self, gathered_shards: int) -> None:
+        self._gathered_shards = gathered_shards
+
+    def traits(self, tensor: Any) -> dict[str, Any]:
+        return {**super().traits(tensor), "gathered_shards": self._gathered_shards}
+
+    def guard(self, weight: Weight) -> Guard:
+        return Guard.HOOK if weight.state is State.GATHERED else Guard.NONE
+
+    def needs_backward_check(self, weight: Weight) -> bool:
+        return weight.state is State.GATHERED
+
+
+class Fsdp2:
+    def __init__(self, context: Context, replacements: Replacements, tracer: UseTracer) -> None:
+        self._tracer = tracer
+        self._context = context
+        self._replacements = replacements
+        self._weights: IdentityTable[Weight] = IdentityTable()
+        """By the `FSDPParam` that manages each."""
+        self._ignored: IdentityTable[bool] = IdentityTable()
+        self._states: IdentityTable[StackId] = IdentityTable()
+        self._checked: IdentityTable[bool] = IdentityTable()
+        wrap = context.patches.wrap
+        wrap(FSDPState, "init", self._making_unit)
+        wrap(FSDPState, "_lazy_init", self._starting)
+        wrap(FSDPParam, "_init_sharded_param", self._sharding)
+        wrap(FSDPParam, "reset_sharded_param", self._resetting)
+        wrap(FSDPParam, "to_unsharded", lambda original: self._moving(original, State.GATHERED))
+        for name in ("to_sharded", "to_sharded_post_forward"):
+            wrap(FSDPParam, name, lambda original: self._moving(original, State.PARTITIONED))
+        wrap(FSDPParamGroup, "unshard", self._unsharding)
+        wrap(FSDPParamGroup, "_prefetch_unshard", context.caused_by(Cause.PREFETCH), optional=True)
+        for name in ("pre_forward", "post_forward"):
+            wrap(FSDPParamGroup, name, lambda original: self._hook(original, Cause.FORWARD, None))
+        wrap(FSDPParamGroup, "pre_backward", lambda original: self._hook(original, Cause.BACKWARD, Kind.ENTER))
+        wrap(FSDPParamGroup, "post_backward", lambda original: self._hook(original, Cause.BACKWARD, Kind.EXIT))
+
+    def _making_unit(self, original: Function) -> Function:
+        def init(state: Any, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1)
+            self._states.put(state, self._context.stacks.take(caller))
+            for tensor in caller.f_locals.get("ignored_params") or ():
+                self._ignored.put(tensor, True)
+            return original(state, *args, **kwargs)
+
+        return init
+
+    def _sharding(self, original: Function) -> Function:
+        context, models = self._context, self._context.models
+
+        def shard(managed: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            info = managed._module_info
+            weight = models.weight(tensor)
+            with context.because(Cause.FULLY_SHARD):
+                self._replacements.note_removal(tensor, info.module, info.param_name)
+                result = original(managed, tensor, *args, **kwargs)
+            weight.layout = FullySharded(DISTRIBUTED.traits(tensor).get("shards", 1))
+            weight.bind(managed.sharded_param)
+            self._weights.put(managed, weight)
+            models.mark_changed(info.module)
+            context.change(weight, State.PARTITIONED, Cause.FULLY_SHARD, context.stacks.take())
+            return result
+
+        return shard
+
+    def _resetting(self, original: Function) -> Function:
+        """`to_empty` and `load_state_dict(assign=True)` give the weight another tensor."""
+
+        def reset(managed: Any) -> None:
+            original(managed)
+            if (weight := self._weights.get(managed)) is not None and weight.tensor is not managed.sharded_param:
+                weight.bind(managed.sharded_param)
+            self._context.models.mark_changed(managed._module_info.module)
+
+        return reset
+
+    def _starting(self, original: Function) -> Function:
+        context, models = self._context, self._context.models
+
+        def start(state: Any) -> Any:
+            first = state._is_root is None
+            result = original(state)
+            if first and self._checked.get(top := models.top(state._modules[0])) is None:
+                self._checked.put(top, True)
+                stack = self._states.by_id.get(id(state), context.stacks.take())
+                policy = state._mp_policy
+                config = {name: str(getattr(policy, name)) for name in ("param_dtype", "reduce_dtype")}
+                context.recorder.fact(Engine("FSDP2", models.number(top), config=json.dumps(config)), stack)
+                self._record_left_out(top, stack)
+            return result
+
+        return start
+
+    def _record_left_out(self, top: Any, stack: StackId) -> None:
+        """Once one of them gets a gradient that nobody averages: at the first step that has them."""
+        models = self._context.models
+
+        def check() -> None:
+            if left := [weight.id for weight in whole if weight.optimizer and weight.layout.system is System.PLAIN]:
+                self._context.recorder.fact(Unsharded(tuple(left), "outside every unit"), stack)
+            self._context.after_step.remove(check)
+
+        tensors = [tensor for *_, tensor in slots(top) if tensor.requires_grad and not self._ignored.get(tensor)]
+        whole = list(dict.fromkeys(models.weight(tensor) for tensor in tensors if not isinstance(tensor, DTensor)))
+        self._context.after_step.append(check)
+
+    def _stack(self) -> StackId:
+        local = self._context.local
+        return self._context.stacks.take() if local.cause is Cause.NONE else local.anchor_stack
+
+    def _moving(self, original: Function, state: State) -> Function:
+        context = self._context
+
+        def move(managed: Any) -> None:
+            weight = self._weights.get(managed)
+            if weight is None or torch.compiler.is_compiling():
+                original(managed)
+                return
+            if state is State.GATHERED and context.models.weights.get(whole := managed._unsharded_param) is None:
+                context.models.weights.put(whole, weight)
+                if type(whole) is torch.nn.Parameter and not context.compiles:
+                    self._tracer.classes.trace(whole)
+            elif state is State.PARTITIONED and weight.written:
+                weight.written = weight.unread = False
+                context.recorder.fact(WriteFate(Fate.DROPPED, context.local.cause), self._stack(), weight.id)
+            original(managed)
+            if weight.state is not state:
+                cause = weight.gathered_by if weight.state is State.IN_FLIGHT else context.local.cause
+                context.change(weight, state, Cause.MANUAL if cause is Cause.NONE else cause, self._stack())
+
+        return move
+
+    def _members(self, group: Any) -> list[Weight]:
+        return [weight for managed in group.fsdp_params if (weight := self._weights.get(managed)) is not None]
+
+    def _unsharding(self, original: Function) -> Function:
+        context, local = self._context, self._context.local
+
+        def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(group, *args, **kwargs)
+            weights = local.carrying[:] = self._members(group)
+            try:
+                return original(group, *args, **kwargs)
+            finally:
+                local.carrying.clear()
+                cause = Cause.MANUAL if local.cause is Cause.NONE else local.cause
+                for weight in weights if group._all_gather_result is not None else ():
+                    if weight.state is State.PARTITIONED:
+                        context.change(weight, State.IN_FLIGHT, cause, self._stack())
+
+        return unshard
+
+    def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
+        context, local = self._context, self._context.local
+
+        def hook(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(group, *args, **kwargs)
+            outer_module, module = local.cause_module, context.models.node(group.modules[0]).id
+            in_backward = group._training_state.name == "PRE_BACKWARD"
+            if kind is Kind.ENTER and not in_backward and module != NO_MODULE:
+                context.recorder.emit(kind, module, Call(backward=True), context.backward_stack)
+            local.cause_module = module
+            try:
+                with context.because(cause):
+                    if kind is Kind.EXIT:
+                        local.purpose, local.carrying[:] = "gradients", self._with_gradients(group)
+                    return original(group, *args, **kwargs)
+            finally:
+                local.cause_module, local.purpose = outer_module, ""
+                if kind is Kind.EXIT and in_backward and module != NO_MODULE:
+                    context.recorder.emit(kind, module, Call(backward=True), context.backward_stack)
+
+        return hook
+
+    def _with_gradients(self, group: Any) -> list[Weight]:
+        """FSDP2 reduces the gradients that exist, so ranks that used different weights mix them."""
+        if getattr(group, "reduce_scatter_unused_params", False):
+            return self._members(group)
+        return [
+            weight
+            for managed in group.fsdp_params
+            if (weight := self._weights.get(managed)) is not None
+            and hasattr(managed, "_unsharded_param")
+            and (managed._unsharded_param.grad is not None or managed.unsharded_accumulated_grad is not None)
+        ]

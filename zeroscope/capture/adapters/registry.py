@@ -1,0 +1,95 @@
+"""The list of adapters, and the module whose import brings each in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from zeroscope.capture.adapters.ddp import Ddp
+from zeroscope.capture.adapters.requests import watch_for_requests
+from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_for_unsupported_systems
+from zeroscope.capture.checksums import take_checksums
+from zeroscope.capture.collectives.c10d import Collectives
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.module_calls import Calls
+from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.patches import Function, UnsupportedVersion
+from zeroscope.capture.uses.repair import Repair
+from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.capture.watchdog import Watchdog
+from zeroscope.trace.catalog import NO_MODULE, ModuleId
+
+
+class Adapters:
+    def __init__(self, context: Context, watchdog: Watchdog, repairs: Path | None, checksums: bool) -> None:
+        self._context = context
+        self.on_exception: list[Callable[[BaseException], None]] = []
+        self._calls = Calls(context)
+        self._replacements = Replacements(context)
+        self._collectives = Collectives(context)
+        self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
+        watchdog.on_tick.append(self._collectives.record_device_waits)
+        Ddp(context, self._replacements, self._collectives)
+        watch_for_unsupported_systems(context)
+        watch_for_requests(context)
+        if checksums:
+            take_checksums(context)
+        for module, join in (
+            ("torch.distributed._functional_collectives", self._join_functional),
+            ("torch.distributed.tensor", self._join_dtensor),
+            ("torch.distributed.fsdp", self._join_fsdp2),
+            ("deepspeed", self._join_deepspeed),
+        ):
+            context.patches.when_imported(module, partial(self._join, join))
+        context.patches.when_imported("torch._dynamo.eval_frame", self._join_compiler)
+
+    def _join(self, join: Callable[[ModuleType], None], library: ModuleType) -> None:
+        try:
+            join(library)
+        except UnsupportedVersion as refusal:
+            # It is raised by the program's own import, which may stand in a `try`.
+            self._context.not_seen(f"{library.__name__}, as {refusal}".removesuffix("."))
+            raise
+
+    def _join_functional(self, _: ModuleType) -> None:
+        from zeroscope.capture.collectives.functional import Functional
+
+        Functional(self._context, self._collectives)
+
+    def _join_dtensor(self, _: ModuleType) -> None:
+        from zeroscope.capture.adapters.dtensor import DTensors
+
+        self.on_exception.append(DTensors(self._context, self._tracer.use_recorder, self._collectives).explain)
+
+    def _join_fsdp2(self, library: ModuleType) -> None:
+        if hasattr(library, "fully_shard"):
+            from zeroscope.capture.adapters.fsdp2 import Fsdp2
+
+            Fsdp2(self._context, self._replacements, self._tracer)
+
+    def _join_deepspeed(self, _: ModuleType) -> None:
+        from zeroscope.capture.adapters.deepspeed.engine import Engines
+
+        Engines(self._context, self._calls, self._replacements, self._tracer)
+
+    def _join_compiler(self, library: ModuleType) -> None:
+        def make(original: Function) -> Function:
+            def compile_(*args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    self._context.compiles = True
+                    keep_out_of_compiler()
+                return original(*args, **kwargs)
+
+            return compile_
+
+        self._context.patches.wrap(library, "_optimize", make, optional=True)
+
+    def trace_back(self, exceptions: list[BaseException]) -> tuple[ModuleId, bool]:
+        """The innermost module that a chain of exceptions left, and whether a collective raised one."""
+        modules = [module for exception in exceptions if (module := self._calls.module_of(exception)) != NO_MODULE]
+        return (modules[0] if modules else NO_MODULE), self._collectives.failed in map(id, exceptions)

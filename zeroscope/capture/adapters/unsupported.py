@@ -1,0 +1,73 @@
+"""Systems that run unharmed but that capture cannot see into. It records that they ran."""
+
+from __future__ import annotations
+
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.patches import Function
+from zeroscope.trace.events import FSDP1
+
+_SYSTEMS = (
+    (
+        "torch.distributed.fsdp.fully_sharded_data_parallel",
+        "FullyShardedDataParallel",
+        "__init__",
+        FSDP1,
+    ),
+    (
+        "torch.distributed.pipelining.stage",
+        "_PipelineStageBase",
+        "__init__",
+        "the pipeline's schedule; its sends and receives were matched",
+    ),
+    (
+        "torch._dynamo.output_graph",
+        "OutputGraph",
+        "call_user_compiler",
+        "module calls, uses of weights and collectives inside compiled regions",
+    ),
+)
+
+
+def watch_for_unsupported_systems(context: Context) -> None:
+    for module_name, class_name, method, what in _SYSTEMS:
+
+        def make(original: Function, what: str = what) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                context.not_seen(what)
+                return original(*args, **kwargs)
+
+            return call
+
+        def patch(module: ModuleType, class_name: str = class_name, method: str = method, make: Any = make) -> None:
+            if hasattr(module, class_name):
+                context.patches.wrap(getattr(module, class_name), method, make, optional=True)
+
+        context.patches.when_imported(module_name, patch)
+
+
+def keep_out_of_compiler() -> None:
+    """Between a compiled function's graphs, Dynamo would try to compile every frame of capture's."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+
+    def mark(code: CodeType) -> None:
+        frames.set_code_exec_strategy(code, skip)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                mark(constant)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("zeroscope.capture", "zeroscope.trace.stream")):
+            classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
+            for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
+                function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+                if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):
+                    mark(function.__code__)

@@ -1,0 +1,1 @@
+"""Records collectives, and the waits for them."""

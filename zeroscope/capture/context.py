@@ -1,0 +1,107 @@
+"""What all adapters share: the recorder, the stacks, the models, the patches and the phase."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.model.registry import Models
+from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.recorder import Recorder
+from zeroscope.capture.stacks import Stacks
+from zeroscope.trace.catalog import NO_STACK, StackId
+from zeroscope.trace.events import Blind, Cause, Change, Fate, Kind, Phase, PhaseChange, State, WriteFate
+
+_STATE, _PARTITIONED = Kind.STATE, State.PARTITIONED
+
+
+class Context:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.local = recorder.local
+        self.stacks = Stacks(recorder)
+        self.models = Models(recorder)
+        self.patches = Patches()
+        self.phase = Phase.SETUP
+        self.compiles = False
+        """The program has called `torch.compile`."""
+        self.backward_stack = NO_STACK
+        self.after_backward: list[Callable[[], None]] = []
+        """Called once, when the running backward returns."""
+        self.after_step: list[Callable[[], None]] = []
+        self.at_end: list[Callable[[], None]] = []
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._changes: dict[tuple[State, Cause, int], int] = {}
+        self._not_seen: set[str] = set()
+
+    def enter_phase(self, phase: Phase, stack: StackId = NO_STACK) -> None:
+        self.phase = phase
+        self.recorder.emit(Kind.PHASE, self.recorder.step, PhaseChange(phase), stack)
+
+    def stepped(self, optimizer: Any) -> None:
+        """An optimizer finished a step. With several, the one that is furthest counts."""
+        self._steps[optimizer] = self._steps.get(optimizer, self.recorder.step - self._lead()) + 1
+        self.recorder.step = max(self.recorder.step, self._steps[optimizer])
+        for callback in tuple(self.after_step):
+            callback()
+        self.enter_phase(Phase.BETWEEN)
+
+    def _lead(self) -> int:
+        """An optimizer that is new in the first step shares it with those that went before and still exist."""
+        return int(self.recorder.step == 1 and bool(self._steps))
+
+    def change(self, weight: Weight, state: State, cause: Cause, stack: StackId) -> None:
+        if state is _PARTITIONED:
+            weight.released_by, weight.released_stack = cause, stack
+            weight.gathers += 1
+            weight.held, weight.fetched_in = False, -1
+        elif weight.state is _PARTITIONED:
+            weight.gathered_by, weight.gathered_stack = cause, stack
+            if weight.lost:
+                weight.lost = False
+                self.recorder.fact(WriteFate(Fate.REGATHERED, cause), stack, weight.id)
+        weight.state = state
+        key = (state, cause, self.local.cause_module)
+        number = self._changes.get(key)
+        if number is None:
+            number = self._changes[key] = self.recorder.number(Change(*key))
+        self.recorder.write(_STATE, weight.id, number, stack)
+
+    def not_seen(self, what: str) -> None:
+        if what not in self._not_seen:
+            self._not_seen.add(what)
+            self.recorder.fact(Blind(what), self.stacks.take())
+
+    @contextmanager
+    def because(self, cause: Cause) -> Iterator[None]:
+        """Name the cause of the changes of state inside."""
+        local = self.local
+        outer, local.cause = local.cause, cause
+        try:
+            yield
+        finally:
+            local.cause = outer
+            local.carrying.clear()
+
+    def caused_by(self, cause: Cause) -> Callable[[Function], Function]:
+        """`because`, as a patch for a function."""
+
+        def make(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with self.because(cause):
+                    return original(*args, **kwargs)
+
+            return call
+
+        return make
+
+    @contextmanager
+    def inspecting(self) -> Iterator[None]:
+        outer, self.local.inspecting = self.local.inspecting, True
+        try:
+            yield
+        finally:
+            self.local.inspecting = outer

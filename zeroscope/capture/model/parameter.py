@@ -1,0 +1,135 @@
+"""What capture knows of one weight, whichever system holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from zeroscope.capture.identity import IdentityTable
+from zeroscope.trace.catalog import NO_STACK, ModelId, ModuleId, Parameter, ParameterId, Shard, System
+from zeroscope.trace.events import Cause, Guard, State
+
+
+class Layout:
+    """How a system stores its weights. This one keeps them whole."""
+
+    system = System.PLAIN
+    quietly: Callable[..., AbstractContextManager[Any]] = nullcontext
+    """Inside, a weight's attributes are read without a report."""
+
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(map(int, tensor.shape))
+
+    def traits(self, tensor: Any) -> dict[str, Any]:
+        """The fields of `Parameter` that depend on the system."""
+        return {}
+
+    def shard(self, number: ParameterId, tensor: Any) -> Shard:
+        return Shard(number, self.shape(tensor), 0, int(tensor.numel()), device=tensor.device.type)
+
+    def local(self, weight: Weight, part: str) -> Any:
+        """This rank's piece of `weight`, `grad`, `master` or an optimizer state, or None."""
+        tensor = weight.tensor
+        if part in ("weight", "grad"):
+            return tensor.data if part == "weight" else tensor.grad
+        optimizer = weight.optimizer() if weight.optimizer else None
+        return optimizer.state.get(tensor, {}).get(part) if optimizer else None
+
+    def guard(self, weight: Weight) -> Guard:
+        return Guard.HOOK
+
+    def needs_backward_check(self, weight: Weight) -> bool:
+        """Whether backward relies on a hook to bring the weight back."""
+        return False
+
+    def ranks(self, weight: Weight) -> tuple[int, ...]:
+        """The ranks that take part in `gather`."""
+        return ()
+
+    def gather(self, weight: Weight) -> None:
+        """Make the weight whole, for `--keep-going`."""
+
+    def release(self, weight: Weight, updated: bool) -> None:
+        """Undo `gather`."""
+
+
+class Replicated(Layout):
+    system = System.REPLICATED
+
+
+WHOLE = Layout()
+REPLICATED = Replicated()
+
+
+class Weight:
+    def __init__(self, number: ParameterId, table: IdentityTable[Weight], tensor: Any) -> None:
+        self.id = number
+        self.layout: Layout = WHOLE
+        self.model = ModelId(0)
+        self.key = f"unnamed:{number}"
+        self.names: tuple[str, ...] = ()
+        self.owners: tuple[ModuleId, ...] = ()
+        self.replaced = False
+        self.optimizer: Any = None
+        """A weak reference to the optimizer that steps it."""
+        self.engine: Any = None
+        """The `WrappedModel` whose hooks gather it."""
+
+        self.state = State.GATHERED
+        self.gathered_by = self.released_by = Cause.NONE
+        self.gathered_stack = self.released_stack = NO_STACK
+        self.gathers = 0
+        """Counts releases, so that an alias can tell whether it is of the present gather."""
+        self.changes = 0
+        """Counts the times that its values changed."""
+        self.shard_numel = 0
+        self.order = 0
+        """Its place among the weights of one gather."""
+        self.contexts = 0
+        self.held = False
+        """Somebody gathered it by hand."""
+        self.fetched_in = -1
+        """The engine's forward in which it was last read as a module's attribute."""
+        self.written = self.unread = self.lost = self.updated = False
+
+        self._table = table
+        self._address = 0
+        self.bind(tensor)
+
+    def bind(self, tensor: Any) -> None:
+        """Let `tensor` stand for the weight from now on."""
+        self._table.put(tensor, self)
+        self._address = id(tensor)
+
+    @property
+    def tensor(self) -> Any:
+        return self._table.object(self._address) if self._table.by_id.get(self._address) is self else None
+
+    def describe(self) -> Parameter:
+        with self.layout.quietly():
+            return self._describe(self.tensor, self.layout)
+
+    def _describe(self, tensor: Any, layout: Layout) -> Parameter:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Parameter(
+            self.key,
+            self.model,
+            self.names,
+            self.owners,
+            layout.shape(tensor),
+            dtype,
+            tensor.element_size(),
+            layout.system,
+            trainable=tensor.requires_grad,
+            replaced=self.replaced,
+            **layout.traits(tensor),
+        )
+
+    def shard(self) -> Shard:
+        with self.layout.quietly():
+            return self.layout.shard(self.id, self.tensor)
+
+    def local(self, part: str) -> Any:
+        """This rank's piece of `weight`, `grad`, `master` or an optimizer state. It takes no collective."""
+        return None if self.tensor is None else self.layout.local(self, part)

@@ -1,0 +1,60 @@
+"""Hashes weights that must be equal on every rank of a group, so that analysis can see them drift."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
+from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
+from zeroscope.trace.events import Replica
+
+_SAMPLE = 1 << 16
+_EARLY = 20
+_THEN_EVERY = 100
+
+
+def _digest(tensor: Any) -> str:
+    """Of an even sample of the values: replicas that drift do so nearly everywhere."""
+    flat = tensor.reshape(-1)
+    sample = flat[:: max(len(flat) // _SAMPLE, 1)].contiguous().cpu().view(torch.uint8)
+    return hashlib.blake2b(sample.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+class Digests:
+    def __init__(self, context: Context, group: GroupId, weights: Callable[[], list[Weight]]) -> None:
+        self._context = context
+        self._group = group
+        self._weights = weights
+        self._recorded = -1
+        context.after_step.append(self._after_step)
+
+    def also_without_steps(self) -> None:
+        """After training, one rank may rightly change its copy to export it. So the end counts only for inference."""
+        self._context.at_end.append(lambda: None if self._context.recorder.step else self._record(NO_STACK))
+
+    def _after_step(self) -> None:
+        step = self._context.recorder.step
+        if step <= _EARLY or step % _THEN_EVERY == 0:  # not always, as reading values waits for the GPU
+            self._record(self._context.stacks.take())
+
+    def _record(self, stack: StackId) -> None:
+        recorder = self._context.recorder
+        if recorder.step == self._recorded:
+            return
+        self._recorded = recorder.step
+        for weight in self._weights():
+            values = weight.local("weight")
+            if (
+                type(values) is torch.Tensor
+                and values.layout is torch.strided
+                and values.numel()
+                and not values.is_meta
+            ):
+                recorder.fact(
+                    Replica(self._group, tuple(values.shape), recorder.step, _digest(values)), stack, weight.id
+                )

@@ -1,0 +1,113 @@
+"""Writes a rank's events to its stream, and defines each thing the first time an event needs it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection
+from time import monotonic_ns
+from types import FrameType
+from typing import Any
+
+from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Group, GroupId, ModuleId, StackId
+from zeroscope.trace.events import AnyDetail, Cause, Event, Kind
+from zeroscope.trace.run import Catalog
+from zeroscope.trace.stream import Definition, StreamWriter, enter, pack_row
+
+
+class Local(threading.local):
+    """What one thread is in the middle of."""
+
+    def __init__(self) -> None:
+        self.inspecting = False
+        """The debugger itself is at work, so nothing is recorded."""
+        self.module: ModuleId = NO_MODULE
+        self.anchor: FrameType | None = None
+        """A live frame whose stack is `anchor_stack`: walks stop there."""
+        self.anchor_stack: StackId = NO_STACK
+        self.cause = Cause.NONE
+        self.cause_module: ModuleId = NO_MODULE
+        self.purpose = ""
+        self.carrying: list[Any] = []
+        """The weights that the next collectives are for."""
+        self.fast_path: list[Any] | None = None
+        """While one of DeepSpeed's own functions runs: the weights that it has been given in plain classes."""
+
+
+class Recorder:
+    def __init__(self, writer: StreamWriter, rank: int) -> None:
+        self.rank = rank
+        self.catalog = Catalog()
+        self.local = Local()
+        self.lock = threading.RLock()
+        self.step = 0
+        self.count = 0
+        self.writer = writer
+        self._began = monotonic_ns()
+        self._details: dict[AnyDetail, int] = {}
+        self._groups: dict[Group, GroupId] = {}
+        self._remarks: set[str] = set()
+        self._listeners: dict[int, list[Callable[[Event], None]]] = {}
+
+    def define(self, line: Definition) -> None:
+        with self.lock:
+            enter(self.catalog, line)
+            self.writer.define(line)
+
+    def number(self, detail: AnyDetail) -> int:
+        number = self._details.get(detail)
+        if number is None:
+            with self.lock:
+                self.define(Definition(detail=detail))
+                number = self._details[detail] = len(self.catalog.details) - 1
+        return number
+
+    def group(self, name: str, ranks: tuple[int, ...]) -> GroupId:
+        group = Group(name, ranks)
+        with self.lock:
+            if group not in self._groups:
+                self._groups[group] = GroupId(len(self.catalog.groups))
+                self.define(Definition(group=group))
+            return self._groups[group]
+
+    def emit(self, kind: Kind, subject: int, detail: AnyDetail, stack: StackId = NO_STACK) -> None:
+        self.write(kind, subject, self.number(detail), stack)
+
+    def write(self, kind: Kind, subject: int, detail: int, stack: StackId) -> None:
+        """`emit`, for a detail whose number the caller has kept."""
+        now = monotonic_ns()
+        row = pack_row(now, subject, detail, stack, kind)
+        try:
+            self.writer.window.write(row)  # a call less, for every event
+        except ValueError:
+            self.writer.write(row)
+        self.count += 1
+        if kind in self._listeners:
+            time = (now - self._began) // 1000
+            event = Event(
+                self.rank, self.count - 1, time, kind, subject, self.catalog.details[detail], stack, self.step
+            )
+            for listener in tuple(self._listeners[kind]):
+                listener(event)
+
+    def fact(self, detail: AnyDetail, stack: StackId = NO_STACK, subject: int = -1) -> None:
+        self.emit(Kind.FACT, subject, detail, stack)
+
+    def remark(self, sentence: str) -> None:
+        """Tell the report of something that zeroscope changed."""
+        if sentence not in self._remarks:
+            self._remarks.add(sentence)
+            self.define(Definition(remark=sentence))
+
+    def listen(self, callback: Callable[[Event], None], kinds: Collection[Kind] | None = None) -> None:
+        """Have events handed to `callback` on their own thread, before what they announce runs."""
+        for kind in kinds or Kind:
+            self._listeners.setdefault(kind, []).append(callback)
+
+    def silence(self) -> None:
+        self._listeners.clear()
+
+    def abandon(self) -> None:
+        """In a forked child: record nothing, and trust no lock that a thread of the parent may have held."""
+        self.lock = threading.RLock()
+        self.silence()
+        self.writer.abandon()

@@ -1,0 +1,133 @@
+"""Gives a live tensor a class that reports its uses and otherwise passes for the one it had."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.uses.callers import Origin, origins
+
+set_class = vars(object)["__class__"].__set__
+without_tracing = torch._C.DisableTorchFunctionSubclass
+_CHEAP = ("dtype", "device", "requires_grad", "grad")
+"""A runtime reads these all the time, and a property is quicker than `__torch_function__`."""
+
+
+class TracingType(type(torch.nn.Parameter)):  # type: ignore[misc]
+    """The class of the reporting classes. Each has one base, the class that it stands in for."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    __hash__ = type.__hash__
+
+
+def _cheap(name: str) -> property:
+    descriptor = getattr(torch._C.TensorBase, name)
+    read, write = descriptor.__get__, descriptor.__set__
+
+    def get(tensor: Any) -> Any:
+        with without_tracing():
+            return read(tensor)
+
+    def put(tensor: Any, value: Any) -> None:
+        with without_tracing():
+            write(tensor, value)
+
+    return property(get, put, descriptor.__delete__)
+
+
+def _cheap_for_runtime() -> dict[str, Any]:
+    """`.data` and `.numel()`: most calls are the runtime's, and those need no report."""
+    base, runtime, get_frame = torch._C.TensorBase, Origin.RUNTIME, sys._getframe
+
+    def shortcut(function: Function) -> Function:
+        def call(*args: Any) -> Any:
+            if origins[get_frame(1).f_code.co_filename] is not runtime:
+                return function(*args)
+            with without_tracing():
+                return function(*args)
+
+        return call
+
+    return {"data": property(shortcut(base.data.__get__), shortcut(base.data.__set__)), "numel": shortcut(base.numel)}
+
+
+@contextmanager
+def untraced(tensors: Iterable[Any]) -> Iterator[None]:
+    """Give tensors their own classes back for a moment."""
+    classes = [(tensor, type(tensor)) for tensor in tensors if type(type(tensor)) is TracingType]
+    for tensor, traced_class in classes:
+        set_class(tensor, traced_class.__base__)
+    try:
+        yield
+    finally:
+        for tensor, traced_class in classes:
+            set_class(tensor, traced_class)
+
+
+def restore_class(tensor: Any) -> None:
+    if type(type(tensor)) is TracingType:
+        set_class(tensor, type(tensor).__base__)
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
+    base: Any = kind.__base__ if type(kind) is TracingType else kind
+    return base is not torch.Tensor and base.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+class TracingClasses:
+    """Makes one reporting class for each class of tensor, with the given members."""
+
+    def __init__(self, members: dict[str, Any], shortcuts: bool = True) -> None:
+        """`shortcuts` suit a runtime that reads attributes while `__torch_function__` is on."""
+        self._members = members
+        self._shortcuts = shortcuts
+        self._classes: dict[type, type] = {}
+
+    def trace(self, tensor: Any) -> None:
+        base = type(tensor)
+        if type(base) is not TracingType:
+            set_class(tensor, self._classes.get(base) or self.make_class(base))
+
+    def make_class(self, base: type) -> type:
+        def change_class(tensor: Any, kind: type) -> None:
+            set_class(tensor, kind)
+            self.trace(tensor)
+
+        stock = self._shortcuts and base in (torch.Tensor, torch.nn.Parameter)
+        members: dict[str, Any] = {
+            **({**{name: _cheap(name) for name in _CHEAP}, **_cheap_for_runtime()} if stock else {}),
+            **self._members,
+            "__class__": property(lambda _: base, change_class),
+            "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),
+            "__module__": base.__module__,
+            "__qualname__": base.__qualname__,
+            "__doc__": base.__doc__,
+        }
+        made: type = TracingType(base.__name__, (base,), members)
+        self._classes[base] = made
+        return made
+
+
+def hide_from_fast_paths(patches: Patches) -> None:
+    """Attention layers leave their fused path, and change their rounding, for any overriding class."""
+
+    def make(original: Function) -> Function:
+        def has_torch_function(arguments: Iterable[Any]) -> Any:
+            return original(
+                [one for one in arguments if type(type(one)) is not TracingType or has_own_dispatch(type(one))]
+            )
+
+        return has_torch_function
+
+    patches.wrap(torch.overrides, "has_torch_function", make)

@@ -1,0 +1,307 @@
+"""The `__torch_function__` of watched tensors: every operator on a weight or its alias comes here."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.aliases import Alias, storage_of
+from zeroscope.capture.uses.autograd_hooks import AutogradHooks
+from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
+from zeroscope.capture.uses.early_aliases import EarlyAliases
+from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, only_reads, operands
+from zeroscope.capture.uses.repair import Repair
+from zeroscope.capture.uses.subclass import (
+    TracingClasses,
+    TracingType,
+    has_own_dispatch,
+    hide_from_fast_paths,
+    restore_class,
+    untraced,
+    without_tracing,
+)
+from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Replacement, Route, State
+
+_ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
+_has_own_dispatch = cache(has_own_dispatch)
+_sequence_number = torch._C._autograd._get_sequence_nr
+
+
+def _run(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the operator as it would have run with nobody watching."""
+    if any(map(_has_own_dispatch, types)):
+        return _run_untraced(function, args, kwargs)
+    with without_tracing():
+        return function(*args, **kwargs)
+
+
+def _run_untraced(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with untraced(torch.utils._pytree.tree_leaves((args, kwargs))):
+        return function(*args, **kwargs)
+
+
+class UseTracer:
+    def __init__(self, context: Context, repair: Repair | None) -> None:
+        self._context = context
+        self._repair = repair
+        self.use_recorder = UseRecorder(context)
+        self.early_aliases = EarlyAliases()
+        self._autograd_hooks = AutogradHooks(context, self.use_recorder, repair.for_backward if repair else None)
+        self.members = {
+            "__torch_function__": classmethod(self._dispatcher()),
+            "__deepcopy__": lambda tensor, memo: self._duplicate(tensor, lambda one: copy.deepcopy(one, memo)),
+            "__copy__": lambda tensor: self._duplicate(tensor, copy.copy),
+            "__reduce_ex__": lambda tensor, protocol: self._reduce(tensor, protocol),
+        }
+        self.classes = TracingClasses(self.members)
+        hide_from_fast_paths(context.patches)
+        context.patches.wrap(torch.nn.Parameter, "__new__", self._making_parameter)
+        context.patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
+        context.patches.later(self._restore_classes)
+
+    def _restore_classes(self) -> None:
+        for tensor in [*self.use_recorder.aliases.keys(), *self._context.models.weights.keys()]:
+            restore_class(tensor)
+
+    def trace_early_aliases(self) -> None:
+        """Follow the aliases that partitioning has just cut off from their weights."""
+        for tensor, weight in self.early_aliases.take():
+            if weight.layout.system is System.ZERO3:
+                self.classes.trace(tensor)
+                self.use_recorder.aliases.put(
+                    tensor, Alias(weight, None, State.GATHERED, -1, weight.changes, guarded=True)
+                )
+        while self.early_aliases.tied:
+            weight, twin = self.early_aliases.tied.popitem()
+            if weight.layout.system is System.ZERO3 and weight.owners:
+                split = Replacement(weight.owners[0], "".join(twin.names[:1]), "", by=PARTITIONING, untied=True)
+                self._context.recorder.fact(split, self._context.stacks.take(), weight.id)
+
+    def _dispatcher(self) -> Function:
+        known: dict[Any, Operator] = {}
+        local, is_compiling = self._context.local, torch.compiler.is_compiling
+        guarded_weights = self.use_recorder.guarded_weights
+        inert, runtime, checkpoint = Role.INERT, Origin.RUNTIME, Cause.CHECKPOINT
+
+        def dispatch(cls: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if is_compiling():
+                with without_tracing():
+                    return function(*args, **kwargs)
+            operator = known.get(function)
+            if operator is None:
+                operator = known[function] = classify(function)
+            if operator.name in TYPE_AWARE:
+                return _run_untraced(function, args, kwargs)
+            frame = sys._getframe(1)
+            if operator.first is inert or origins[frame.f_code.co_filename] is runtime or local.inspecting:
+                return _run(function, types, args, kwargs)
+            frame, origin = caller_of(frame)
+            if origin is runtime or local.cause is checkpoint:
+                return _run(function, types, args, kwargs)
+            if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
+                return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
+            return self._observe(function, operator, types, args, kwargs, frame, origin)
+
+        return dispatch
+
+    def _observe(
+        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, frame: Any, origin: Origin
+    ) -> Any:
+        use_recorder = self.use_recorder
+        source: Operand | None = None
+        noted: list[tuple[Operand, Access, Role]] = []
+        saved = []
+        for value, role in operands(operator, args, kwargs):
+            if (
+                type(type(value)) is not TracingType
+                or role is Role.INERT
+                or (operand := use_recorder.identify(value)) is None
+            ):
+                continue
+            if role is Role.VIEW:
+                source = operand
+                continue
+            access = _ACCESS[role]
+            if access is Access.SHAPE and origin is Origin.SAFETENSORS and saves_safetensors(frame):
+                access = Access.SAVE
+            if use_recorder.matters(operand, access):
+                noted.append((operand, access, role))
+            if (
+                access is Access.READ
+                and operand.alias is None
+                and operand.weight.layout.needs_backward_check(operand.weight)
+            ):
+                saved.append(operand)
+        if operator.name == ".data =" and self._is_recast(args):
+            noted.clear()
+        if noted and not for_runtime(frame):
+            name = "linear" if origin is Origin.LINEAR else operator.name
+            if self._note(noted, name, args, kwargs, frame) and self._repair is not None:
+                first = _sequence_number()
+                result = self._repair.run(function, args, kwargs, noted, name)
+                self._autograd_hooks.attach(
+                    result, [operand for operand, *_ in noted if operand.alias is None], name, frame, first
+                )
+                return result
+        if source is not None:
+            return self._view(function, operator, types, args, kwargs, source, frame, origin)
+        return self._run_guarded(function, operator, types, args, kwargs, frame, saved)
+
+    def _run_guarded(
+        self,
+        function: Function,
+        operator: Operator,
+        types: Any,
+        args: Any,
+        kwargs: Any,
+        frame: Any,
+        saved: list[Operand],
+    ) -> Any:
+        if not (saved and torch.is_grad_enabled()):
+            return _run(function, types, args, kwargs)
+        first = _sequence_number()
+        result = _run(function, types, args, kwargs)
+        self._autograd_hooks.attach(result, saved, operator.name, frame, first)
+        return result
+
+    def _note(self, noted: list[tuple[Operand, Access, Role]], name: str, args: Any, kwargs: Any, frame: Any) -> bool:
+        """Record the touches of one operator. True if it is to be repaired."""
+        repairs = self._repair is not None and self._repair.is_due(noted, frame)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        for operand, access, role in noted:
+            whole = role is Role.OVERWRITE or (name == "__setitem__" and _is_everything(args[1]))
+            whole = whole and (operand.alias is None or shape_of(operand.tensor) == shape_of(operand.weight.tensor))
+            others = tuple(tensor for tensor in tensors if tensor is not operand.tensor)
+            self.use_recorder.record(
+                operand, access, name, frame, others, whole=whole, repaired=repairs and operand.empty
+            )
+        return repairs
+
+    def _is_recast(self, args: Any) -> bool:
+        """`p.data = p.data.to(...)`, as `Module.to` does it, gives a weight no new values."""
+        target, value = self.use_recorder.identify(args[0]), self.use_recorder.identify(args[1])
+        return (
+            target is not None and value is not None and target.weight is value.weight and target.empty == value.empty
+        )
+
+    def _view(
+        self,
+        function: Function,
+        operator: Operator,
+        types: Any,
+        args: Any,
+        kwargs: Any,
+        source: Operand,
+        frame: Any,
+        origin: Origin,
+    ) -> Any:
+        if source.route is Route.STALE_ALIAS and source.weight.layout.system is System.FSDP2:
+            self.use_recorder.record(
+                source, Access.READ, operator.name, frame
+            )  # first: a copy of freed memory is fatal
+            return _run(function, types, args, kwargs)
+        try:
+            result = _run(function, types, args, kwargs)
+        except Exception:
+            if not source.empty or for_runtime(frame):
+                raise
+            noted = [(source, Access.READ, Role.READ)]
+            if not (self._note(noted, operator.name, args, kwargs, frame) and self._repair is not None):
+                raise
+            result = self._repair.run(function, args, kwargs, noted, operator.name)
+            source = source._replace(alias=None, route=Route.DIRECT, state=State.GATHERED, guard=Guard.MANUAL)
+            self._adopt(result, source, frame, copied=False).gathers -= 1
+            return result
+        if origin is Origin.LINEAR and source.guard is not Guard.NONE:
+            return result
+        for made in result if isinstance(result, tuple) else (result,):
+            if made is source.tensor and source.alias is not None and operator.name in MOVES:
+                source.alias.snapshot = True
+            elif type(made) is torch.Tensor:
+                with without_tracing():
+                    copied = storage_of(made) != storage_of(source.tensor)
+                if not copied or source.empty or self._is_lucky(source):
+                    alias = self._adopt(made, source, frame, copied)
+                    if self._repair is not None and source.empty:
+                        alias.recipe += (_step(function, args[1:], kwargs, isinstance(result, tuple)),)
+                elif self.use_recorder.matters(source, Access.READ) and not for_runtime(frame):
+                    self.use_recorder.record(source, Access.READ, operator.name, frame)
+        return result
+
+    @staticmethod
+    def _is_lucky(source: Operand) -> bool:
+        guarded = source.guard is not Guard.NONE or (source.alias is not None and source.alias.guarded)
+        return not guarded and source.route in (Route.DIRECT, Route.ALIAS)
+
+    def _adopt(self, made: Any, source: Operand, frame: Any, copied: bool) -> Any:
+        self.classes.trace(made)
+        return self.use_recorder.follow(made, source, self._context.stacks.mark(frame), copied)
+
+    def _whole_tensor(self, tensor: Any, access: Access, name: str, act: Callable[[Any], Any], frame: Any) -> Any:
+        """A copy or a pickle: nothing of ours may get into it."""
+        local = self._context.local
+        operand = None if local.inspecting or local.cause is Cause.CHECKPOINT else self.use_recorder.identify(tensor)
+        if operand is not None and self.use_recorder.matters(operand, access) and not for_runtime(frame):
+            noted = [(operand, access, Role.READ)]
+            if self._note(noted, name, (), {}, frame) and self._repair is not None:
+                return self._repair.run(act, (tensor,), {}, noted, name)
+        with untraced([tensor]):
+            return act(tensor)
+
+    def _duplicate(self, tensor: Any, act: Callable[[Any], Any]) -> Any:
+        frame = sys._getframe(2)
+        made = self._whole_tensor(tensor, Access.COPY, "deepcopy", act, frame)
+        operand = self.use_recorder.identify(tensor)
+        if operand is not None and operand.empty and shape_of(made) == shape_of(tensor):
+            self._adopt(made, operand, frame, copied=True)
+        return made
+
+    def _reduce(self, tensor: Any, protocol: int) -> Any:
+        return self._whole_tensor(
+            tensor, Access.SAVE, "save", lambda one: one.__reduce_ex__(protocol), sys._getframe(2)
+        )
+
+    def _making_parameter(self, original: Function) -> Function:
+        """`Parameter(data)` goes by the exact class of `data`."""
+
+        def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if type(data) is torch.Tensor and not torch.compiler.is_compiling():
+                self.early_aliases.sources.put(data, True)
+            if type(type(data)) is not TracingType:
+                return original(cls, data, *args, **kwargs)
+            with untraced([data]):
+                made = original(cls, data, *args, **kwargs)
+            operand = self.use_recorder.identify(data)
+            if operand is not None and operand.empty:
+                self._adopt(made, operand, sys._getframe(1), copied=True)
+            return made
+
+        return new
+
+    def _swapping(self, original: Function) -> Function:
+        def swap_tensors(t1: Any, t2: Any) -> None:
+            for tensor in (t1, t2):
+                self.early_aliases.sources.pop(tensor)
+                if self.use_recorder.aliases.pop(tensor) is not None:
+                    restore_class(tensor)
+            original(t1, t2)
+
+        return swap_tensors
+
+
+def _is_everything(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+
+
+def _step(function: Function, args: Any, kwargs: Any, several: bool) -> Callable[[Any], Any]:
+    return lambda tensor: None if several else function(tensor, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""What a rank can be asked while it is paused, waiting or idle. Each question is a method of `Queries`."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import os
+import pickle
+import reprlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from zeroscope.capture import peek
+from zeroscope.capture.session import Capture
+from zeroscope.capture.stacks import is_users
+from zeroscope.trace.catalog import Frame, Parameter
+
+Frames = list[tuple[types.FrameType, int]]
+"""Outermost first, each with its line."""
+_DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+
+
+def _is_module(value: object) -> bool:
+    return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
+
+
+class _Summary(reprlib.Repr):
+    def __init__(self, capture: Capture, length: int) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = length
+        self.maxlist = self.maxtuple = self.maxdict = self.maxset = length // 20
+        self.maxlevel = 3
+        self._weights = {id(weight.tensor): weight for weight in capture.weights()}
+
+    def repr1(self, x: Any, level: int) -> str:
+        if peek.is_tensor(x):
+            text = peek.describe(x, self._weights.get(id(x)))
+            return text if level == self.maxlevel else f"<{text}>"
+        if _is_module(x):
+            return f"<{type(x).__name__} module>"
+        if isinstance(x, dict):
+            return self.repr_dict(x, level)
+        return super().repr1(x, level)
+
+    def text(self, value: object) -> str:
+        try:
+            return self.repr(value)
+        except Exception as error:
+            return f"<{type(value).__name__} that cannot be shown: {error}>"
+
+
+class _AsArrays(cloudpickle.Pickler):
+    """The launching process has no torch loaded, and must not get a GPU's tensors."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if peek.is_tensor(value):
+            return peek.to_array(value).__reduce__()
+        if _is_module(value):
+            raise TypeError(f"a {type(value).__name__} is a module, whose weights are spread over the ranks")
+        if type(value).__module__ == "torch" and isinstance(value, tuple):
+            return tuple, (list(value),)
+        return super().reducer_override(value)
+
+
+class Queries:
+    def __init__(self, capture: Capture, frames: Callable[[], Frames]) -> None:
+        self._capture, self._frames = capture, frames
+
+    def stack(self) -> tuple[Frame, ...]:
+        found = []
+        for frame, line in self._frames():
+            file, user = frame.f_code.co_filename, is_users(frame.f_code.co_filename)
+            name = file.removeprefix(os.getcwd() + os.sep) if user else file
+            found.append(Frame(name, line, frame.f_code.co_qualname, user, linecache.getline(file, line).rstrip()))
+        return tuple(found)
+
+    def _scopes(self, index: int | None) -> list[types.FrameType]:
+        """The chosen frame, or the user's frames with the innermost last."""
+        frames = [frame for frame, _ in self._frames()]
+        if index is not None and not -len(frames) <= index < len(frames):
+            raise IndexError(f"the stack has {len(frames)} frames, so there is no frame {index}")
+        return [frames[index]] if index is not None else [one for one in frames if is_users(one.f_code.co_filename)]
+
+    def variables(self, index: int | None) -> dict[str, str]:
+        scopes, summary = self._scopes(index), _Summary(self._capture, 120)
+        names = dict(scopes[-1].f_locals if scopes else vars(sys.modules["__main__"]))
+        shown = [name for name, value in names.items() if not issubclass(type(value), _DEFINITIONS)]
+        own = [name for name in shown[:200] if name not in ("_", ".0") and not name.startswith("__")]
+        return {name: summary.text(names[name]) for name in own}
+
+    def _evaluate(self, expression: str, index: int | None) -> Any:
+        # One copied namespace: comprehensions then see the locals, and nothing is bound in the program.
+        scopes = self._scopes(index)
+        namespace = dict(vars(sys.modules["__main__"]))
+        for frame in scopes:
+            namespace |= frame.f_globals
+        for frame in scopes:
+            namespace |= frame.f_locals
+        return eval(compile(expression.strip(), "<expression>", "eval", dont_inherit=True), namespace)
+
+    def show(self, expression: str, index: int | None) -> str:
+        return _Summary(self._capture, 2000).text(self._evaluate(expression, index))
+
+    def value(self, expression: str, index: int | None, strict: bool) -> bytes:
+        """Pickled. Unless `strict`, a value that cannot travel is replaced by its description."""
+        value, file = self._evaluate(expression, index), io.BytesIO()
+        try:
+            _AsArrays(file).dump(value)
+        except Exception:
+            if strict:
+                raise
+            return pickle.dumps(_Summary(self._capture, 2000).text(value))
+        return file.getvalue()
+
+    def weights(self) -> list[tuple[str, Parameter]]:
+        """Each with its model's label."""
+        models = self._capture.recorder.catalog.models
+        alive = [weight.describe() for weight in self._capture.weights() if weight.tensor is not None]
+        return [(models[one.model].label if one.model < len(models) else "", one) for one in alive]
+
+    def piece(self, key: str, part: str, selection: tuple[range, ...], summarise: bool) -> peek.Piece | None:
+        weight = next((one for one in self._capture.weights() if one.key == key and one.tensor is not None), None)
+        return None if weight is None else peek.piece(weight, part, selection, summarise)

@@ -1,0 +1,76 @@
+"""The fork server: it makes the slow imports, runs no program itself, and forks an agent for each run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import sys
+
+from zeroscope.launch.forkserver.prefork import Preforked
+from zeroscope.launch.forkserver.preload import Preloaded
+from zeroscope.launch.process import agent
+from zeroscope.launch.process.channel import Channel
+from zeroscope.launch.process.messages import Refusal, Start
+from zeroscope.launch.process.spawn import fork
+
+
+def _cuda_survives_fork() -> bool:
+    """A child has to try: a library can load the driver without torch knowing."""
+    child = os.fork()
+    if child == 0:
+        try:
+            sys.modules["torch"].cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _start(
+    message: Start, descriptors: list[int], preloaded: Preloaded, preforked: Preforked | None, channel: Channel
+) -> None:
+    job, refusal = message.job, preloaded.meet(message.needs)
+    if refusal is None and job.about.device == "cuda" and not _cuda_survives_fork():
+        refusal = Refusal("importing the libraries initialised CUDA", stale=True, unforkable=True)
+    job.environment.update(preloaded.variables())
+    taken = refusal is None and preforked is not None and preforked.take(job, descriptors)
+    if preforked is not None:
+        preforked.close()
+
+    def run_agent() -> None:
+        channel.close()
+        agent.run_agent(job, descriptors, None)
+
+    if refusal is None and not taken:
+        fork(run_agent)
+    for one in descriptors:
+        os.close(one)
+    channel.send(refusal or True)
+
+
+def main(descriptor: int) -> None:
+    channel, launcher = Channel(socket.socket(fileno=descriptor)), os.getppid()
+    # Without this, asking whether CUDA is available loads the driver, after which no child can use it.
+    preloaded = Preloaded({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+    preforked: Preforked | None = None
+    while channel.open and os.getppid() == launcher:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if not select.select([channel], [], [], 1)[0]:
+            continue
+        for message in channel.drain():
+            if isinstance(message, Start):
+                descriptors, channel.descriptors = channel.descriptors, []
+                _start(message, descriptors, preloaded, preforked, channel)
+                preforked = None
+                continue
+            preloaded.read(message.sources)
+            preloaded.load(message.imports)
+            if preforked is not None:
+                preforked.close()
+            # Where the next run's descriptors have come already, a standby would hold them open.
+            preforked = Preforked(message.ranks, channel) if message.ranks and not channel.descriptors else None
+    os._exit(0)

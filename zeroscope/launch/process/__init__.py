@@ -1,0 +1,1 @@
+"""Starting processes, the agent that stands in for torchrun's, and the messages between them."""

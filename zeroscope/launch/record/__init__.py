@@ -1,0 +1,1 @@
+"""Recording a rank that another launcher started."""

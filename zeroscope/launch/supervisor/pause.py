@@ -1,0 +1,99 @@
+"""The launcher's side of a pause: it brings all ranks to rest, puts questions to them, and lets them go."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from zeroscope.launch.process.messages import Abandon, Answer, Ask, Halt, Paused, Resume
+from zeroscope.launch.supervisor.progress import Progress
+from zeroscope.launch.supervisor.termination import Termination
+from zeroscope.launch.supervisor.workers import Workers
+
+CATCH_UP_SECONDS = 2.0
+"""Ranks that run the same code get this long to reach the same breakpoint, before they are halted where they are."""
+HALT_SECONDS = 1.0
+
+
+class Pause:
+    def __init__(self, workers: Workers, changed: threading.Condition) -> None:
+        self._crew, self._changed = workers, changed
+        self._since: float | None = None
+        self._halted: float | None = None
+        self._numbers = itertools.count()
+        self._answers: dict[int, dict[int, Answer]] = {}
+
+    @property
+    def active(self) -> bool:
+        return self._since is not None and any(rank.running for rank in self._crew.ranks)
+
+    def receive(self, rank: Progress, message: object) -> None:
+        if isinstance(message, Answer) and message.number in self._answers:
+            self._answers[message.number][rank.rank] = message
+            self._changed.notify_all()
+        # A halt that was overtaken by the order to resume has been undone by it.
+        elif isinstance(message, Paused) and (self._since is not None or not message.halted):
+            rank.paused = message
+            self._since = self._since or time.monotonic()
+
+    def halt(self, reason: str) -> None:
+        """Have every rank pause at its next event."""
+        with self._changed:
+            self._halted = time.monotonic()
+            self._since = self._since or self._halted
+            for rank in self._crew.ranks:
+                if rank.running and rank.paused is None:
+                    self._crew.tell(rank, Halt(reason))
+
+    def settle(self, now: float, termination: Termination) -> bool:
+        """Whether every rank has come to rest, or has had its time to."""
+        assert self._since is not None
+        moving = [rank for rank in self._crew.ranks if rank.running and not rank.paused]
+        at_rest = all(termination.blocked(rank, now) for rank in moving)
+        if self._halted is None and (at_rest or now - self._since >= CATCH_UP_SECONDS):
+            self.halt("another rank paused")
+        return at_rest or (self._halted is not None and now - self._halted >= HALT_SECONDS)
+
+    def resume(self, how: str) -> float:
+        """Returns for how long the run was paused."""
+        seconds = time.monotonic() - self._since if self._since else 0.0
+        for rank in self._crew.ranks:
+            self._crew.tell(rank, Resume(how, seen=rank.paused is not None))
+        self.forget()
+        return seconds
+
+    def forget(self) -> None:
+        """From now on, every rank counts as moving."""
+        self._since = self._halted = None
+        for rank in self._crew.ranks:
+            rank.paused, rank.moved = None, time.monotonic()
+
+    def ask(self, ranks: Iterable[Progress], question: str, *arguments: Any) -> int:
+        """Put one of `zeroscope.launch.debug.queries` to these ranks. Returns the number to collect answers by."""
+        with self._changed:
+            number = next(self._numbers)
+            self._answers[number] = {}
+            for rank in ranks:
+                self._crew.tell(rank, Ask(number, question, arguments))
+            return number
+
+    def answered(self, number: int, ranks: list[Progress], seconds: float) -> bool:
+        def done() -> bool:
+            return all(rank.rank in self._answers[number] or rank.exited for rank in ranks)
+
+        with self._changed:
+            return self._changed.wait_for(done, seconds)
+
+    def abandon(self, number: int, ranks: list[Progress]) -> None:
+        """Have the ranks that are still at a question give it up, and answer with where they stood."""
+        with self._changed:
+            for rank in ranks:
+                if rank.rank not in self._answers[number]:
+                    self._crew.tell(rank, Abandon(number))
+
+    def collect(self, number: int) -> dict[int, Answer]:
+        with self._changed:
+            return self._answers.pop(number)

@@ -1,0 +1,109 @@
+"""What the launcher knows of each rank while it runs, and the status line that tells it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from zeroscope.analysis.explain.formatting import ranks_text
+from zeroscope.launch.process.messages import Ended, Exited, Paused
+from zeroscope.trace.catalog import NO_STACK
+from zeroscope.trace.events import Collective, Kind, Phase, PhaseChange, Stall
+from zeroscope.trace.stream import StreamReader
+
+SLOW_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Progress:
+    rank: int
+    stream: StreamReader
+    moved: float
+    """When it last recorded an event other than a stall."""
+    pid: int = 0
+    events: int = 0
+    step: int = 0
+    phase: Phase = Phase.SETUP
+    collective: str = ""
+    """The operation that it waits for, if its last event is a wait."""
+    stalled_at: int = NO_STACK
+    stopped_since: float | None = None
+    paused: Paused | None = None
+    ended: Ended | None = None
+    leaving_since: float | None = None
+    exited: Exited | None = None
+
+    @property
+    def failed(self) -> bool:
+        if self.ended is not None and self.ended.status:
+            return True
+        return self.exited is not None and self.exited.code != 0 and self.leaving_since is None
+
+    @property
+    def running(self) -> bool:
+        """It is still inside the program."""
+        return self.ended is None and self.exited is None
+
+    def follow(self, now: float) -> None:
+        """Take in the rank's new events."""
+        rows = self.stream.poll()
+        if not len(rows):
+            return
+        self.events += len(rows)
+        details = self.stream.catalog.details
+        for row in rows[np.flatnonzero(rows["kind"] == Kind.PHASE)[-1:]]:
+            if isinstance(change := details[row["detail"]], PhaseChange):
+                self.step, self.phase = int(row["subject"]), change.phase
+        stalled_at = NO_STACK
+        for row in rows[::-1]:
+            detail = details[row["detail"]]
+            if not isinstance(detail, Stall):
+                pending = isinstance(detail, Collective) and row["kind"] == Kind.WAIT
+                self.moved, self.collective = now, detail.operation if pending else ""
+                break
+            stalled_at = row["stack"] if stalled_at == NO_STACK else stalled_at
+        self.stalled_at = int(stalled_at)
+
+    def whereabouts(self) -> str:
+        """Its stack in brief, such as `train.py, line 40 > load (data.py, line 12)`."""
+        frames = self.stream.catalog.stack(self.stalled_at)
+        shown = [frame for frame in frames if frame.user][-3:]
+        shown += [frame for frame in frames[-1:] if not frame.user]
+        return " > ".join(
+            frame.place if frame.function == "<module>" else f"{frame.function} ({frame.place})" for frame in shown
+        )
+
+
+@dataclass(frozen=True)
+class Status:
+    headline: str
+    delays: tuple[str, ...] = ()
+    """A line for each set of ranks that has been in one place for a while."""
+    seconds: float = 0.0
+    """For how long the most recent of them has."""
+
+
+def status(ranks: Sequence[Progress], now: float) -> Status:
+    running = [rank for rank in ranks if rank.running]
+    places: dict[str, list[int]] = {}
+    for rank in ranks:
+        moving = f"step {rank.step}, {rank.phase}" if rank.phase != Phase.SETUP else "setting up"
+        place = moving.replace(", between", "") if rank.running else "failed" if rank.failed else "finished"
+        places.setdefault(place, []).append(rank.rank)
+    headline = " | ".join(f"{ranks_text(numbers)}: {place}" for place, numbers in list(places.items())[:4])
+    slow = [rank for rank in running if now - rank.moved >= SLOW_SECONDS and rank.paused is None]
+    delays: dict[str, list[int]] = {}
+    for rank in sorted(slow, key=lambda one: bool(one.collective)):
+        doing = (
+            "stopped by a signal"
+            if rank.stopped_since
+            else f"waiting in {rank.collective}"
+            if rank.collective
+            else "busy"
+        )
+        where = rank.whereabouts()
+        delays.setdefault(f"{doing} at {where}" if where else doing, []).append(rank.rank)
+    lines = tuple(f"{ranks_text(numbers)}: {text}" for text, numbers in list(delays.items())[:4])
+    return Status(headline, lines, min((now - rank.moved for rank in slow), default=0.0))

@@ -1,0 +1,1 @@
+"""A rank's process, from its start to its exit."""

@@ -1,0 +1,50 @@
+"""What a rank has in place of the program's own cluster: its launcher, and on the CPU its GPUs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zeroscope.capture.patches import Patches
+from zeroscope.capture.session import Capture
+from zeroscope.launch.emulation import limits
+from zeroscope.launch.emulation.install import Installer
+from zeroscope.launch.launchers.accelerate_launch import apply_config_file
+from zeroscope.launch.launchers.in_place import InPlace
+from zeroscope.launch.launchers.local_rank import supply_local_rank
+from zeroscope.launch.launchers.rendezvous import meet_at_our_store
+from zeroscope.launch.process.messages import Job
+from zeroscope.launch.program.targets import Module, Program
+
+
+class StandIns:
+    def __init__(self, job: Job, capture: Capture) -> None:
+        """It is made before capture starts, so that capture's patches lie over these and see the program's calls."""
+        self._job, self._capture = job, capture
+        patches, recorder = Patches(), capture.recorder
+        meet_at_our_store(patches, recorder.remark)
+        supply_local_rank(patches)
+        InPlace(patches, recorder.remark, self.execute, self._configured)
+        self._emulation = Installer(patches, recorder, job.emulate_cuda) if job.about.device == "cpu" else None
+
+    def configure(self) -> None:
+        if self._job.config_file:
+            self._configured(apply_config_file(self._job.config_file))
+
+    def _configured(self, options: Any) -> None:
+        """`options` are those of `accelerate launch`."""
+        if options.cpu or options.use_cpu:
+            return
+        for system, asked in (("DeepSpeed", options.use_deepspeed), ("FSDP", options.use_fsdp)):
+            if asked:
+                self._capture.request(system, "accelerate's configuration")
+        if self._emulation and (options.use_deepspeed or options.use_fsdp or options.multi_gpu):
+            self._emulation.use("accelerate's GPUs")
+
+    def execute(self, program: Program) -> object:
+        if self._emulation:
+            self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
+        return program.execute()
+
+    def missing_for(self, error: BaseException) -> str:
+        """What the ranks lack, if that is why the program ended."""
+        return limits.missing_for(error) if self._emulation else ""
