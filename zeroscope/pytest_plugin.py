@@ -63,18 +63,16 @@ def _with_fixtures(item: pytest.Function) -> Any:
 
 
 def _conclude(item: pytest.Function, trace: Trace) -> None:
-    from zeroscope.analysis.explain.formatting import ranks_text
-    from zeroscope.trace.events import Raised
+    from zeroscope.api.testing import only_exception, output_of, was_interrupted
 
-    output = "".join(f"[{ranks_text(line.ranks)}] {line.text}\n" for line in trace.run.output if not line.chatter)
-    item.add_report_section("call", "output of the ranks", output)
+    if was_interrupted(trace):
+        raise KeyboardInterrupt
+    item.add_report_section("call", "output of the ranks", output_of(trace))
     if not trace.verdict.failed:
         return
-    raised = [detail for detail in trace.run.catalog.details if isinstance(detail, Raised)]
-    misuse = any(finding.severity == "error" and finding.kind != "crash" for finding in trace.findings)
-    for name, outcome in (("Skipped", pytest.skip), ("XFailed", pytest.xfail)):
-        if raised and not misuse and all(one.type_name == name for one in raised):
-            outcome(raised[0].message)
+    name, message = only_exception(trace)
+    if name in ("Skipped", "XFailed"):
+        (pytest.skip if name == "Skipped" else pytest.xfail)(message)
     report = str(trace)
     if folder := item.config.getoption("--zeroscope-traces"):
         stem = re.sub(r"[^\w.-]+", "-", item.nodeid)[-180:]
@@ -88,16 +86,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if mark is None:
         return None
     pyfuncitem.stash[_STARTED] = True
+    from zeroscope.api.errors import LaunchError
     from zeroscope.api.run import run
-    from zeroscope.launch.options import LaunchError
-    from zeroscope.trace.run import Ending
 
     options = mark.kwargs if mark.args else {"ranks": 2, **mark.kwargs}
     try:
         trace = run(_with_fixtures(pyfuncitem), *mark.args, quiet=True, **options)
     except LaunchError as error:
         raise pytest.fail.Exception(f"zeroscope: {error}", pytrace=False) from None
-    if trace.run.about.ending is Ending.INTERRUPTED:
-        raise KeyboardInterrupt
     _conclude(pyfuncitem, trace)
     return True

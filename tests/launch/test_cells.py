@@ -6,7 +6,7 @@ import pytest
 
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.program.cell_names import Names, make_cell
-from zeroscope.launch.program.pickling import unpack
+from zeroscope.launch.program.pickled import unpack
 
 
 @pytest.mark.parametrize(

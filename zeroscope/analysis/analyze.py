@@ -14,7 +14,7 @@ from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Severity, Verdict
+from zeroscope.trace.verdict import Label, Severity, Verdict
 from zeroscope.version import __version__
 
 _WEIGHT = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
@@ -57,7 +57,7 @@ def _fold(drafts: list[Draft]) -> list[Draft]:
                 parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
                 parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
                 count=ours.count + finding.count,
-                places=ours.places + tuple(place for place in finding.places if place.label == "led to")[:1],
+                places=ours.places + tuple(place for place in finding.places if place.label == Label.LED_TO)[:1],
             )
     return list(kept.values())
 

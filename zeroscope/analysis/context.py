@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from zeroscope.analysis.ranks.final_state import FinalState, final_states
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
 from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
 from zeroscope.trace.run import About, Catalog, Run
+
+T = TypeVar("T")
 
 
 class Context:
@@ -23,6 +26,7 @@ class Context:
         """The exception that ended each rank."""
         self.at_limit: dict[int, tuple[Event, Raised]] = {}
         """In its place, for a rank that ended for want of a GPU."""
+        self._trackers: dict[object, Any] = {}
         self._stacks: dict[int, tuple[Frame, ...]] = {}
         self._sites: dict[int, Frame | None] = {}
         self._configs: dict[str, Any] = {}
@@ -32,6 +36,13 @@ class Context:
             self.engines.append((event, event.detail))
         elif isinstance(event.detail, Raised):
             (self.at_limit if event.detail.needs_gpu else self.raised)[event.rank] = (event, event.detail)
+
+    def tracker(self, kind: Callable[[Context], T]) -> T:
+        """The run's one instance of some state that several rules read."""
+        if kind not in self._trackers:
+            self._trackers[kind] = kind(self)
+        found: T = self._trackers[kind]
+        return found
 
     @cached_property
     def final_states(self) -> dict[int, FinalState]:

@@ -8,20 +8,11 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Kind, Skipped
 from zeroscope.trace.run import Ending, Rank, Run
 
-_HOW = {
-    System.ZERO3: "partitioned by ZeRO-3",
-    System.FSDP2: "sharded by FSDP2",
-    System.DTENSOR: "laid out as DTensors",
-    System.REPLICATED: "replicated",
-    System.PLAIN: "whole",
-}
-
-
-_SHARDED = (System.ZERO3, System.FSDP2, System.DTENSOR)
 _INSTEAD = {
     "quantised": "load the model and the optimizer unquantised",
     "a custom kernel": "switch to its plain PyTorch version",
@@ -34,9 +25,13 @@ def steps_of(rank: Rank) -> int:
     return int(rank.rows["subject"][rank.positions(Kind.PHASE)].max(initial=0))
 
 
+def _is_sharded(run: Run) -> bool:
+    return any(weight.capabilities.shards for weight in run.catalog.parameters)
+
+
 def checked(run: Run) -> bool:
     """Whether anything happened that a clean report would vouch for."""
-    return any(weight.system in _SHARDED for weight in run.catalog.parameters) or any(map(steps_of, run.ranks))
+    return _is_sharded(run) or any(map(steps_of, run.ranks))
 
 
 def watched(context: Context, run: Run) -> Iterator[str]:
@@ -47,13 +42,16 @@ def watched(context: Context, run: Run) -> Iterator[str]:
         sizes[weight.model, weight.system] += weight.nbytes
     for model in list(dict.fromkeys(model for model, _ in counts))[:8]:
         parts = [
-            f"{counted(count, 'weight')} ({bytes_text(sizes[owner, system])}) {_HOW[system]}"
+            f"{counted(count, 'weight')} ({bytes_text(sizes[owner, system])}) {PROVIDERS[system].described}"
             for (owner, system), count in counts.items()
             if owner == model
         ]
         found = context.engine_of(model)
         under = ""
-        if found and (model, System.REPLICATED) in counts:
+        if found and any(
+            one.manages and not one.shards
+            for one in (system.capabilities for owner, system in counts if owner == model)
+        ):
             under = f" under ZeRO stage {found[1].stage}" if found[1].stage >= 0 else f" under {found[1].name}"
         yield f"{run.catalog.models[model].label}: {', '.join(parts)}{under}."
     if run.ranks:
@@ -75,7 +73,7 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield "The run was interrupted; this is the report so far."
     elif about.ending is Ending.UNKNOWN:
         yield from _cut_short(context)
-    if not any(weight.system in _SHARDED for weight in run.catalog.parameters):
+    if not _is_sharded(run):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
     for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind) and not detail.child):
         yield f"Not seen: {what}."

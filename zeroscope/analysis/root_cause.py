@@ -11,7 +11,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import Access, Event, Raised, Replacement, Use
-from zeroscope.trace.verdict import Moment, Place, Severity
+from zeroscope.trace.verdict import Label, Moment, Place, Severity
 
 _TENSOR_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "CheckpointError")
 _SIZES = re.compile(
@@ -67,13 +67,13 @@ def _link_signals(context: Context, drafts: list[Draft]) -> Iterator[int]:
             last = draft.evidence.lasts.get(rank.rank)
             misused = last is not None and isinstance(last.detail, Use) and draft.finding.severity is Severity.ERROR
             if last and misused and context.line(last.stack) == (site.file, site.line):
-                _add_end(draft, Place("led to", rank.exit.signal, site))
+                _add_end(draft, Place(Label.LED_TO, rank.exit.signal, site))
                 yield rank.rank
 
 
 def _add_end(draft: Draft, end: Place) -> None:
     finding = draft.finding
-    if not any(place.label == "led to" for place in finding.places):
+    if not any(place.label == Label.LED_TO for place in finding.places):
         draft.finding = structs.replace(finding, severity=Severity.ERROR, places=(*finding.places, end))
 
 
@@ -91,6 +91,6 @@ def link(context: Context, drafts: list[Draft]) -> set[int]:
         if draft is None or not score:
             continue
         explained.add(rank)
-        _add_end(draft, Place("led to", headline(raised), context.site(end.stack), Moment(rank, end.position)))
+        _add_end(draft, Place(Label.LED_TO, headline(raised), context.site(end.stack), Moment(rank, end.position)))
     explained.update(_link_signals(context, drafts))
     return explained.union(*(draft.explains for draft in drafts))

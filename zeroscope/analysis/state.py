@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Cause, Change, Kind, Phase, PhaseChange, State
 from zeroscope.trace.run import Catalog, Rank, Run
 
@@ -124,5 +123,5 @@ def _held(catalog: Catalog, index: int, change: Change, shard: int) -> int:
         return shard
     if change.cause is Cause.CREATED:
         return weight.nbytes
-    copied = weight.system in (System.ZERO3, System.FSDP2) and weight.shards > 1
+    copied = weight.capabilities.gathers and weight.shards > 1
     return weight.nbytes // max(weight.gathered_shards, 1) + (shard if copied else 0)

@@ -16,6 +16,7 @@ from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.run import run
 from zeroscope.launch.environment import count_gpus
 from zeroscope.launch.options import LaunchError
+from zeroscope.report.terminal import Styler
 from zeroscope.trace.events import Change, State
 from zeroscope.version import __version__
 
@@ -50,6 +51,12 @@ class Check(NamedTuple):
     status: Literal["ok", "warning", "error"]
     found: str
     cure: str = ""
+
+    def render(self, color: bool, width: int) -> str:
+        styler, style = Styler(color, width), "good" if self.status == "ok" else self.status
+        lines = styler.hang(f"{self.status:<8}{self.subject:<14}", self.found, style)
+        lines += styler.hang(f"{'to mend: ':>22}", self.cure, "dim") if self.cure else []
+        return "\n".join(lines) + "\n"
 
 
 def _installed(package: str) -> str | None:

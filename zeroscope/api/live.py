@@ -8,20 +8,21 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
-from zeroscope.api.run import RunOptions, Target, follow, plan_for, screen_here
+from zeroscope.api.run import Target, follow, plan_for, screen_here
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
 from zeroscope.launch.options import LiveError
 from zeroscope.launch.process.messages import Answer
 from zeroscope.launch.supervisor.progress import Progress
-from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+from zeroscope.launch.supervisor.supervisor import Stage as Stage
+from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
 from zeroscope.trace.run import Run
 
@@ -84,22 +85,22 @@ class Live:
             raise LiveError("the run is over and its ranks are gone; its `trace` remains")
         if self.supervisor.stage not in (Stage.PAUSED, Stage.IDLE):
             raise LiveError("the ranks are running; pause them first")
-        pause_state, deadline = (
-            self.supervisor.pause_state,
+        pauses, deadline = (
+            self.supervisor.pauses,
             time.monotonic() + (math.inf if timeout is None else timeout),
         )
         self.give_up.clear()
-        number = pause_state.ask(dict.fromkeys(ranks), *question)
+        number = pauses.ask(dict.fromkeys(ranks), *question)
         try:
-            while not (whole := pause_state.answered(number, ranks, 0.1)):
+            while not (whole := pauses.answered(number, ranks, 0.1)):
                 if self.give_up.is_set() or time.monotonic() >= deadline:
                     break
         except KeyboardInterrupt:
             whole = False
         if not whole:
-            pause_state.abandon(number, ranks)
-            pause_state.answered(number, ranks, 2)
-        answers = pause_state.collect(number)
+            pauses.abandon(number, ranks)
+            pauses.answered(number, ranks, 2)
+        answers = pauses.collect(number)
         if not whole:
             self._tell_of_interruption(ranks, answers)
         return [answers.get(rank.rank, Answer(number, error="the rank is gone")) for rank in ranks]
@@ -268,7 +269,7 @@ def debug(
     *,
     args: Sequence[str] = (),
     quiet: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Any,
 ) -> Live:
     """Start a function or a script as `run` does, and return at its first pause, or at its end if it has none."""
     supervisor, screen = Supervisor(plan_for(target, ranks, args, breaks, options), attended=True), screen_here(quiet)

@@ -121,7 +121,10 @@ class Summary:
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         return "\n".join([self.title, *(f"  {who:<{first}}  {part:<{second}}  {text}" for who, part, text in rows)])
 
-    def _repr_html_(self) -> str:
-        from zeroscope.api.display.heat_map import render
+    def html(self, inline: bool = True) -> str:
+        from zeroscope.api.display.heat_map import Sample, render
 
-        return render(self, inline=False)
+        return render(Sample(self.title, self.selection, self.values, self.owners), self.rows(), inline)
+
+    def _repr_html_(self) -> str:
+        return self.html(inline=False)

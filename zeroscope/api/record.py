@@ -6,12 +6,12 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from zeroscope.launch.options import Options
+from zeroscope.launch.options import RECORD_OPTIONS, Options
 from zeroscope.launch.program.targets import Module, Script
 from zeroscope.launch.record.recorder import recording
 from zeroscope.launch.worker.shutdown import join_threads
@@ -30,21 +30,14 @@ def _announce(directory: str, rank: int, finding: Finding, sources: dict[str, st
         sys.stderr.flush()
 
 
-def record(
-    directory: str | os.PathLike[str],
-    *,
-    strict: bool = False,
-    ignore: Iterable[str] = (),
-    checksums: bool = False,
-    emulate_cuda: bool = False,
-) -> AbstractContextManager[None]:
+def record(directory: str | os.PathLike[str], **options: Any) -> AbstractContextManager[None]:
     """Write this rank's events to a stream in `directory` for the length of a `with` block.
 
     Enter it before the model is built. `zeroscope.load(directory)` merges the ranks' streams.
+    The keywords are the options of `zeroscope record`.
     """
-    specs = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    options = Options(strict=strict, ignore=specs, checksums=checksums, emulate_cuda=emulate_cuda)
-    return recording(Path(directory), shlex.join(sys.argv), options, partial(_announce, os.fspath(directory)))
+    chosen = Options.of(options, RECORD_OPTIONS)
+    return recording(Path(directory), shlex.join(sys.argv), chosen, partial(_announce, os.fspath(directory)))
 
 
 def record_program(directory: str, program: Script | Module, words: str, options: Options) -> int:

@@ -5,34 +5,21 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen, Terminal
-from zeroscope.api.trace import Trace
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.api.trace import Trace, write_report
+from zeroscope.launch.options import FLAGS, LaunchError, Options
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.targets import Function, Program, program_for
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.trace.file import write_atomically
 from zeroscope.trace.limits import TraceError
 
 Target = Callable[[], object] | str | os.PathLike[str]
-
-
-class RunOptions(TypedDict, total=False):
-    device: str
-    timeout: float | None
-    hang_after: float | None
-    keep_going: bool
-    strict: bool
-    ignore: str | Iterable[str]
-    checksums: bool
-    cold: bool
-    config_file: str | os.PathLike[str] | None
-    emulate_cuda: bool
 
 
 def _program(target: Target, arguments: Sequence[str]) -> Program:
@@ -53,13 +40,11 @@ def _program(target: Target, arguments: Sequence[str]) -> Program:
 
 
 def plan_for(
-    target: Target, ranks: int | None, arguments: Sequence[str], breaks: str | Iterable[str], given: RunOptions
+    target: Target, ranks: int | None, arguments: Sequence[str], breaks: str | Iterable[str], given: Mapping[str, Any]
 ) -> Plan:
-    if unknown := sorted(given.keys() - RunOptions.__optional_keys__):
-        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(RunOptions.__annotations__)}")
-    lists = {"ignore": given.get("ignore", ()), "breaks": breaks}
-    tuples = {name: (specs,) if isinstance(specs, str) else tuple(specs) for name, specs in lists.items()}
-    return make_plan(_program(target, arguments), Options(ranks, **{**given, **tuples}))  # type: ignore[arg-type]
+    options = Options.of(given, [name for name in FLAGS if name not in ("ranks", "breaks")])
+    specs = (breaks,) if isinstance(breaks, str) else tuple(breaks)
+    return make_plan(_program(target, arguments), replace(options, ranks=ranks, breaks=specs))
 
 
 def screen_here(quiet: bool = False, chatter: bool = False) -> Screen:
@@ -91,7 +76,7 @@ def write(trace: Trace, path: Path) -> None:
     """What `-o` does. If that fails, the trace is saved elsewhere and the error says where."""
     try:
         if path.suffix.lower() == ".html":
-            write_atomically(path, trace.report("html").encode(errors="backslashreplace"))
+            write_report(trace, path, "html")
         else:
             trace.save(path)
     except (OSError, TraceError) as error:
@@ -105,7 +90,7 @@ def run(
     *,
     args: Sequence[str] = (),
     quiet: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Any,
 ) -> Trace:
     """Run a function or a script on every rank, and return what happened.
 

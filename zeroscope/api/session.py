@@ -13,7 +13,7 @@ from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.live import Live
 from zeroscope.api.trace import Trace
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.options import FLAGS, LaunchError, Options
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
@@ -26,16 +26,7 @@ _REASONS = {
     Ending.TIMEOUT: "a cell ran for longer than --timeout allows",
     Ending.INTERRUPTED: "they were interrupted",
 }
-_FIXED = {
-    "ranks": "-n",
-    "device": "--device",
-    "keep_going": "--keep-going",
-    "checksums": "--checksums",
-    "cold": "--cold",
-    "config_file": "--config-file",
-    "emulate_cuda": "--emulate-cuda",
-}
-"""The options that are settled when the ranks start."""
+_FIXED = {name: flag.name for name, flag in FLAGS.items() if flag.at_start}
 
 
 def _identity(finding: Finding) -> Hashable:

@@ -126,6 +126,14 @@ class Trace:
         return f"<Trace: {summary.tally(self.verdict)}; {summary.setting(self.run)}>"
 
 
+def write_report(trace: Trace, path: Path, format: str, redact: bool = False) -> None:
+    file.write_atomically(path, trace.report(format, redact).encode(errors="backslashreplace"))
+
+
+def update_widget(viewer: Viewer, trace: Trace) -> None:
+    viewer.show(*privacy.scrub(trace.run, trace.verdict))
+
+
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str | None = None) -> Trace:
     """Open a trace file, a shared page, or folders of streams. The events are analysed by this version's rules.
 

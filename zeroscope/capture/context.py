@@ -57,7 +57,6 @@ class Context:
         if state is _PARTITIONED:
             weight.released_by, weight.released_stack = cause, stack
             weight.gathers += 1
-            weight.held, weight.fetched_in = False, -1
         elif weight.state is _PARTITIONED:
             weight.gathered_by, weight.gathered_stack = cause, stack
             if weight.lost:

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Iterator
-from itertools import islice
 from types import TracebackType
 from typing import Any
+
+from executing import Source
 
 
 def operands_of(traceback: TracebackType) -> Iterator[Any]:
     """Each `name`, `name.attribute` and `name[index]` inside the expression that a frame was running."""
-    frame = traceback.tb_frame
-    span = next(islice(frame.f_code.co_positions(), traceback.tb_lasti // 2, None), None)
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:
-        return
+    frame, node = traceback.tb_frame, Source.executing(traceback).node
     scope = {**frame.f_globals, **frame.f_locals}
-    for node in ast.walk(tree):
-        # Only the end counts: a method's call on a line of its own is placed from the method's name.
-        if (
-            span
-            and isinstance(node, (ast.expr, ast.AugAssign))
-            and (node.end_lineno, node.end_col_offset) == span[1::2]
-        ):
-            yield from (_value(part, scope) for part in ast.walk(node))
-            return
+    return (_value(part, scope) for part in (ast.walk(node) if node is not None else ()))
 
 
 def _value(node: ast.AST, scope: dict[str, Any]) -> Any:

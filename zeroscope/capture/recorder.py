@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Group, GroupId, ModuleId, StackId
-from zeroscope.trace.events import AnyDetail, Cause, Event, Kind
+from zeroscope.trace.events import AnyDetail, Cause, Event, Kind, Purpose
 from zeroscope.trace.run import Catalog
 from zeroscope.trace.stream import Definition, StreamWriter, enter, pack_row
 
@@ -26,7 +26,7 @@ class Local(threading.local):
         self.anchor_stack: StackId = NO_STACK
         self.cause = Cause.NONE
         self.cause_module: ModuleId = NO_MODULE
-        self.purpose = ""
+        self.purpose = Purpose.UNKNOWN
         self.carrying: list[Any] = []
         """The weights that the next collectives are for."""
         self.fast_path: list[Any] | None = None

@@ -32,17 +32,6 @@ def _parser(chosen: str | None) -> ArgumentParser:
     return parser
 
 
-def _explain(error: Exception) -> str | None:
-    """One line for an error that is the user's to mend; None for a fault of ours."""
-    from zeroscope.launch.options import LaunchError
-    from zeroscope.report.terminal import visible
-    from zeroscope.trace.limits import TraceError
-
-    if isinstance(error, OSError) and error.filename:
-        return visible(f"{error.filename}: {error.strerror}")
-    return visible(str(error)) if isinstance(error, LaunchError | TraceError | OSError) else None
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # The `deepspeed` launcher puts this before the module's own arguments.
@@ -57,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
-        if (line := _explain(error)) is None:
+        from zeroscope.api.errors import one_line
+
+        if (line := one_line(error)) is None:
             raise
         print(f"zeroscope: error: {line}", file=sys.stderr)
         return 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from zeroscope.cli.report import show, terminal_style
+from zeroscope.api.display.console import show, terminal_style
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from zeroscope.api.options import add_run_options, output_from
+from zeroscope.api.options import add_run_options, output_from, program_from
 from zeroscope.demos import DEMOS
 
 
@@ -20,9 +20,8 @@ def execute(arguments: Namespace) -> int:
     from importlib import resources
     from pathlib import Path
 
-    from zeroscope.cli.report import show
-    from zeroscope.cli.run import launch
-    from zeroscope.launch.program.targets import Script
+    from zeroscope.api.command import run_in_terminal
+    from zeroscope.api.display.console import show
 
     kind, summary = DEMOS[arguments.name]
     file = f"{arguments.name.replace('-', '_')}.py"
@@ -33,7 +32,8 @@ def execute(arguments: Namespace) -> int:
     # A copy, so that the report names it as it would a user's script, not by a path into this package.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path(file).write_bytes(resources.files("zeroscope.demos").joinpath(file).read_bytes())
-        trace = launch(Script(file), arguments, output, f"zeroscope demo {arguments.name}")
+        program = program_from(Namespace(words=[file], module=False))
+        trace = run_in_terminal(program, arguments, output, f"zeroscope demo {arguments.name}")
     others = ", ".join(name for name in DEMOS if name != arguments.name)
     show(f"\nWrote {output}\nOther demos: {others}\n")
     return 0 if any(finding.kind == kind for finding in trace.findings) else 1

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from zeroscope.cli.report import show, terminal_style
-
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "Exits 1 when something stops zeroscope from running ranks, else 0."
 
 
 def execute(arguments: Namespace) -> int:
+    from zeroscope.api.display.console import show, terminal_style
     from zeroscope.api.doctor import examine
-    from zeroscope.report.terminal import Styler
 
-    styler, broken = Styler(*terminal_style()), False
+    broken = False
     for check in examine():
-        style = "good" if check.status == "ok" else check.status
-        lines = styler.hang(f"{check.status:<8}{check.subject:<14}", check.found, style)
-        lines += styler.hang(f"{'to mend: ':>22}", check.cure, "dim") if check.cure else []
-        show("\n".join(lines) + "\n")
+        show(check.render(*terminal_style()))
         broken |= check.status == "error"
     return int(broken)

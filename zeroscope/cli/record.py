@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from zeroscope.api.options import add_program, add_verdict_options, program_from
+from zeroscope.api.options import add_program, add_record_options, options_from, program_from
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "zeroscope record -o DIR [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.epilog = "For example: torchrun --nproc-per-node 8 -m zeroscope record -o runs train.py"
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for this rank's stream")
-    add_verdict_options(parser)
+    add_record_options(parser)
     add_program(parser)
 
 
@@ -19,10 +19,7 @@ def execute(arguments: Namespace) -> int:
     from dataclasses import replace
 
     from zeroscope.api.record import record_program
-    from zeroscope.launch.options import Options
 
-    given = {name: getattr(arguments, name) for name in ("strict", "checksums", "emulate_cuda")}
-    options = Options(ignore=tuple(arguments.ignore), **given)
     program = program_from(arguments)
     launched = replace(program, arguments=(*arguments.launcher_words, *program.arguments))
-    return record_program(arguments.output, launched, program.words, options)
+    return record_program(arguments.output, launched, program.words, options_from(arguments))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from zeroscope.api.display.console import show, terminal_style
 
 _ENDINGS = {
     ".zeroscope.json": "trace",
@@ -32,28 +32,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--run", metavar="ID", help="where the folders hold several runs: one's id, or `latest`")
 
 
-def terminal_style() -> tuple[bool, int]:
-    """Whether standard output takes colour, and how wide to write."""
-    if not sys.stdout.isatty():
-        return False, 100
-    color = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return color, min(shutil.get_terminal_size().columns, 120)
-
-
-def show(rendered: str) -> None:
-    """Print, whatever the locale's encoding, and stop quietly when a pager has seen enough."""
-    encoding = (sys.stdout.encoding or "utf-8") if sys.stdout.isatty() else "utf-8"
-    try:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(rendered.encode(encoding, "backslashreplace"))
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def execute(arguments: Namespace) -> int:
-    from zeroscope.api.trace import load
-    from zeroscope.trace.file import TraceError, write_atomically
+    from zeroscope.api.errors import TraceError
+    from zeroscope.api.trace import load, write_report
 
     output: Path | None = arguments.output
     implied = (format for ending, format in _ENDINGS.items() if output and output.name.lower().endswith(ending))
@@ -69,5 +50,5 @@ def execute(arguments: Namespace) -> int:
     elif format == "trace":
         trace.save(output, arguments.redact)
     else:
-        write_atomically(output, trace.report(format, arguments.redact).encode(errors="backslashreplace"))
+        write_report(trace, output, format, arguments.redact)
     return 0

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -18,20 +19,80 @@ class LiveError(RuntimeError):
     """Running ranks cannot do what they were asked to."""
 
 
+class Flag(NamedTuple):
+    """How an option is typed and where it holds. The command line, the magic, the API and the mark follow from it."""
+
+    spellings: str
+    help: str
+    metavar: str = ""
+    """Empty for a switch."""
+    read: Callable[[str], Any] = str
+    at_start: bool = False
+    """It is settled when the ranks start, so a session's later cells cannot change it."""
+    in_record: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spellings.split()[0]
+
+
+def _option(default: Any, *flag: Any, **scope: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(*flag, **scope)})
+
+
 @dataclass(frozen=True)
 class Options:
-    ranks: int | None = None
-    device: str = "auto"
-    timeout: float | None = None
-    hang_after: float | None = None
-    keep_going: bool = False
-    strict: bool = False
-    ignore: tuple[str, ...] = ()
-    checksums: bool = False
-    breaks: tuple[str, ...] = ()
-    cold: bool = False
-    config_file: str | None = None
-    emulate_cuda: bool = False
+    """An option whose default is `()` can be given several times."""
+
+    ranks: int | None = _option(
+        None, "-n --ranks", "the number of ranks (default: one for each GPU, at least 2)", "N", int, at_start=True
+    )
+    device: str = _option(
+        "auto", "--device", "auto: GPUs when there is one for each rank", "|".join(DEVICES), at_start=True
+    )
+    timeout: float | None = _option(None, "--timeout", "end the run after S seconds", "S", float)
+    hang_after: float | None = _option(
+        None, "--hang-after", "end the run when no rank has made progress for S seconds", "S", float
+    )
+    keep_going: bool = _option(
+        False, "--keep-going", "repair unguarded uses where that is safe, to find the next ones", at_start=True
+    )
+    strict: bool = _option(False, "--strict", "fail on a warning too, and if nothing was checked", in_record=True)
+    ignore: tuple[str, ...] = _option(
+        (),
+        "--ignore",
+        "set aside findings of a kind, on all weights or on those that match (repeatable)",
+        "KIND[:PATTERN]",
+        in_record=True,
+    )
+    checksums: bool = _option(
+        False, "--checksums", "record sums of weights and outputs, for `compare`", at_start=True, in_record=True
+    )
+    breaks: tuple[str, ...] = _option(
+        (),
+        "--break",
+        "pause at finding, exception, module:PATTERN, gather:PATTERN, release:PATTERN, step:N or line:N (repeatable)",
+        "SPEC",
+    )
+    cold: bool = _option(False, "--cold", "start each rank as a new interpreter, with no shared imports", at_start=True)
+    config_file: str | None = _option(
+        None, "--config-file --config_file", "accelerate's configuration; -n overrides its count", "YAML", at_start=True
+    )
+    emulate_cuda: bool = _option(
+        False,
+        "--emulate-cuda",
+        "use the CPU, and tell the program that it has a GPU for each rank",
+        at_start=True,
+        in_record=True,
+    )
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], allowed: Collection[str]) -> Options:
+        """From keywords, where one string stands for a list of one."""
+        if unknown := sorted(given.keys() - allowed):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(allowed)}")
+        lists = {name: specs for name, specs in given.items() if DEFAULTS[name] == ()}
+        return cls(**{**given, **{name: (one,) if isinstance(one, str) else tuple(one) for name, one in lists.items()}})
 
     def __post_init__(self) -> None:
         from zeroscope.launch.debug.breakpoints import parse
@@ -55,11 +116,14 @@ class Options:
 
     def words(self, ranks: int) -> str:
         """The options that bear on the verdict, as they are typed."""
-        words = ["-n", str(ranks), *(["--device", self.device] if self.device != "auto" else [])]
-        for name, seconds in (("--timeout", self.timeout), ("--hang-after", self.hang_after)):
-            words += [name, f"{seconds:g}"] if seconds else []
-        flags = {"--keep-going": self.keep_going, "--strict": self.strict, "--checksums": self.checksums}
-        words += [name for name, given in (flags | {"--cold": self.cold}).items() if given]
-        words += ["--emulate-cuda"] if self.emulate_cuda else []
-        words += ["--config-file", os.fspath(self.config_file)] if self.config_file else []
-        return shlex.join([*words, *(word for spec in self.ignore for word in ("--ignore", spec))])
+        words = []
+        for name, value in (vars(self) | {"ranks": ranks, "breaks": ()}).items():
+            for one in () if value == DEFAULTS[name] else value if isinstance(value, tuple) else (value,):
+                text = f"{one:g}" if isinstance(one, float) else str(one)
+                words += [FLAGS[name].name, text] if FLAGS[name].metavar else [FLAGS[name].name]
+        return shlex.join(words)
+
+
+FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(Options)}
+DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Options)}
+RECORD_OPTIONS = tuple(name for name, flag in FLAGS.items() if flag.in_record)

@@ -16,14 +16,12 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from zeroscope.api.display import heat_map
 from zeroscope.api.display.screen import Screen, status_lines
-from zeroscope.api.live import Live, Position
+from zeroscope.api.errors import LiveError
+from zeroscope.api.live import Live, Position, Stage
 from zeroscope.api.peek import parse_index
-from zeroscope.launch.options import LiveError
-from zeroscope.launch.supervisor.supervisor import Stage
+from zeroscope.api.trace import update_widget
 from zeroscope.notebook import cards
-from zeroscope.report.privacy import scrub
 
 _MOVES = {
     "continue": ("Continue", "play", "Run to the next breakpoint"),
@@ -165,8 +163,7 @@ class Panel:
         self.widget.close()
 
     def _grow(self) -> None:
-        trace = self._live.trace
-        self._viewer.show(*scrub(trace.run, trace.verdict))
+        update_widget(self._viewer, self._live.trace)
 
     def _refresh(self) -> None:
         try:
@@ -214,4 +211,4 @@ class Panel:
 
     def _peek(self) -> str:
         index = parse_index(self._index.value) if self._index.value.strip() else None
-        return heat_map.render(self._live.summary(self._name.value.strip(), self._part.value, index))
+        return self._live.summary(self._name.value.strip(), self._part.value, index).html()

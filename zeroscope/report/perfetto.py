@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.state import resident_bytes
-from zeroscope.trace.catalog import System, innermost_user_frame
+from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import Call, Change, Collective, Event, Kind, PhaseChange, State, Use
 from zeroscope.trace.run import Rank, Run
 from zeroscope.trace.verdict import Verdict
@@ -72,7 +72,7 @@ class _Tracks:
             case Change(state, cause):
                 track = self._weight(event.subject)
                 self._finish(track, None, event)
-                sharded = catalog.parameters[event.subject].system not in (System.PLAIN, System.REPLICATED)
+                sharded = catalog.parameters[event.subject].capabilities.shards
                 if state is not State.PARTITIONED:
                     self._begin(track, None, event, state if sharded else "whole", self.end, cause=cause)
             case Collective() as collective:

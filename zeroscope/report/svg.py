@@ -14,7 +14,7 @@ from zeroscope.analysis.explain.formatting import counted, ranks_text, shape_tex
 from zeroscope.analysis.state import state_at
 from zeroscope.report import summary
 from zeroscope.report.terminal import visible
-from zeroscope.trace.catalog import Parameter, System
+from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.events import Call, Cause, Change, Collective, Kind, Phase, PhaseChange, State
 from zeroscope.trace.run import Catalog, Rank, Run
 from zeroscope.trace.verdict import Finding, Severity, Verdict
@@ -127,9 +127,10 @@ def _tree(catalog: Catalog, weights: list[int]) -> Iterator[tuple[int, str, int,
 
 
 def _look(weight: Parameter, state: State | None, born: bool = False) -> str:
-    if state is State.GATHERED and (born or weight.system not in (System.ZERO3, System.FSDP2)):
+    system = weight.capabilities
+    if state is State.GATHERED and (born or not system.gathers):
         return "whole"
-    if state is State.PARTITIONED and weight.system is System.DTENSOR:
+    if state is State.PARTITIONED and system.shards and not system.gathers:
         return "sharded"
     return state or "absent"
 

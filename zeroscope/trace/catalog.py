@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from enum import StrEnum
-from typing import Final, NewType
+from typing import Any, Final, NamedTuple, NewType
 
 from msgspec import Struct
 
@@ -22,11 +22,22 @@ NO_PARAMETER: Final = ParameterId(-1)
 
 Shape = tuple[int, ...]
 
+_PLACEMENT = re.compile(r"(?:(.*): )?(\w+)(?:\((-?\d{1,4})\))?")
 _AGAINST_ZERO = re.compile(r"(\[0\])?\s*(==|!=|>)\s*(0\b(?!\.)|\(0,\)|\[0\]|torch\.Size\(\[0\]\))")
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
     """An immutable, hashable value that is stored as a JSON object."""
+
+
+class OpenEnum(StrEnum):
+    """Known values of a field that is stored as any string. Another release's value is kept as it is."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        member = str.__new__(cls, str(value))
+        member._name_ = member._value_ = str(value)
+        return member
 
 
 class Frame(Record, frozen=True):
@@ -74,6 +85,34 @@ class System(StrEnum):
     REPLICATED = "replicated"
     """DDP, and ZeRO stages 0 to 2."""
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return _CAPABILITIES[self]
+
+
+class Capabilities(NamedTuple):
+    """What a system does with a weight. Code outside its adapter and its provider goes by these alone."""
+
+    manages: bool = False
+    """It keeps the ranks' weights in step."""
+    shards: bool = False
+    """A rank keeps only a part of each weight."""
+    gathers: bool = False
+    """Hooks make a weight whole for each use, in memory of its own, and release it again."""
+    has_placeholders: bool = False
+    """A released weight is an empty tensor. Without them it is this rank's shard."""
+    frees_aliases: bool = False
+    """A release frees the memory under every alias, and the next gather fills the same memory."""
+
+
+_CAPABILITIES: Final = {
+    System.PLAIN: Capabilities(),
+    System.REPLICATED: Capabilities(manages=True),
+    System.DTENSOR: Capabilities(manages=True, shards=True),
+    System.FSDP2: Capabilities(manages=True, shards=True, gathers=True, frees_aliases=True),
+    System.ZERO3: Capabilities(manages=True, shards=True, gathers=True, has_placeholders=True),
+}
+
 
 class Model(Record, frozen=True):
     """A module with no parent. Its label is the same on every rank and unique in the run."""
@@ -87,6 +126,19 @@ class Module(Record, frozen=True):
     """The dotted name inside the model; empty for the model itself."""
     class_name: str
     parent: ModuleId = NO_MODULE
+
+
+class Placement(NamedTuple):
+    """How a DTensor lies along one dimension of its mesh."""
+
+    mesh_dim: str
+    """Empty where the mesh has no names."""
+    kind: str
+    dim: int | None
+    """The weight's dimension that is cut."""
+
+    def __str__(self) -> str:
+        return f"{self.mesh_dim}: " * bool(self.mesh_dim) + self.kind + f"({self.dim})" * (self.dim is not None)
 
 
 class Parameter(Record, frozen=True):
@@ -119,6 +171,15 @@ class Parameter(Record, frozen=True):
     @property
     def name(self) -> str:
         return self.names[0] if self.names else self.key
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.system.capabilities
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        found = filter(None, map(_PLACEMENT.fullmatch, self.placement.split(", ")))
+        return tuple(Placement(one[1] or "", one[2], None if one[3] is None else int(one[3])) for one in found)
 
     @property
     def numel(self) -> int:

@@ -11,6 +11,7 @@ from zeroscope.trace.catalog import (
     NO_STACK,
     GroupId,
     ModuleId,
+    OpenEnum,
     ParameterId,
     Record,
     Shape,
@@ -101,6 +102,16 @@ REPAIR_GROUP = "--keep-going"
 """The name of the group in which ranks agree on a repair. No process group is behind it."""
 
 
+class Purpose(OpenEnum):
+    """What a library issues a collective for. In the group of `--keep-going` it is the operator to be repaired."""
+
+    UNKNOWN = ""
+    CREATION = "creation"
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    ORDER_CHECK = "order check"
+
+
 class Collective(Detail, frozen=True):
     group: GroupId
     operation: str
@@ -114,8 +125,7 @@ class Collective(Detail, frozen=True):
     parameters: tuple[ParameterId, ...] = ()
     """The weights that it carries, or whose gradients it carries."""
     module: ModuleId = NO_MODULE
-    purpose: str = ""
-    """What a library issues it for, when that is known: `creation`, `weights`, `gradients`, `order check`."""
+    purpose: Purpose = Purpose.UNKNOWN
     handling: str = ""
     """The class of the exception that the rank was handling."""
 
@@ -235,11 +245,17 @@ class WriteFate(Detail, frozen=True):
     cause: Cause = Cause.NONE
 
 
+class EngineName(OpenEnum):
+    DEEPSPEED = "DeepSpeed"
+    FSDP2 = "FSDP2"
+    DDP = "DDP"
+    TENSOR_PARALLEL = "tensor parallel"
+
+
 class Engine(Detail, frozen=True):
     """A system took charge of a model. `config` is its effective configuration, as JSON."""
 
-    name: str
-    """`DeepSpeed`, `FSDP2`, `DDP` or `tensor parallel`."""
+    name: EngineName
     module: ModuleId
     stage: int = -1
     config: str = "{}"
@@ -264,16 +280,19 @@ class Replacement(Detail, frozen=True):
     """The slot itself is new."""
 
 
-ASKED_FOR = "asked for"
-"""As `Unsharded.reason`: the fact is the request alone, and names no weight."""
+class Reason(OpenEnum):
+    NEVER_RELEASED = "never released"
+    OUTSIDE_UNITS = "outside every unit"
+    OUTSIDE_MODEL = "outside the model"
+    ASKED_FOR = "asked for"
+    """The fact is the request alone, and names no weight."""
 
 
 class Unsharded(Detail, frozen=True):
     """Weights that are whole on this rank although a sharding system was asked for."""
 
     parameters: tuple[ParameterId, ...]
-    reason: str
-    """`never released`, `outside every unit`, `outside the model` or `asked for`."""
+    reason: Reason
     system: str = ""
     """`DeepSpeed` or `FSDP`, for a request."""
     by: str = ""

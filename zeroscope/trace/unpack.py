@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import base64
 import binascii
-import codecs
 import gzip
 import io
+import json
 import re
 import zipfile
 import zlib
@@ -18,14 +18,6 @@ from zeroscope.trace.limits import TraceError
 _LAYERS: Final = 4
 """A zip of a page with a gzipped trace inside has three."""
 _SCRIPT: Final = re.compile(rb"""<script\b([^<>]{0,200}\bid=["']?zeroscope-trace\b[^<>]{0,200})>""", re.IGNORECASE)
-_MARKS: Final = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (b"{\0", "utf-16-le"),
-    (b"\0{", "utf-16-be"),
-)
 
 
 def read_bounded(file: IO[bytes] | gzip.GzipFile) -> bytes:
@@ -81,13 +73,12 @@ def _from_page(page: bytes) -> bytes:
 
 
 def _as_utf8(data: bytes) -> bytes:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        return data.removeprefix(codecs.BOM_UTF8)
+    if (encoding := json.detect_encoding(data)) == "utf-8":
+        return data
     try:
         return data.decode(encoding).encode()
     except UnicodeError:
-        raise TraceError(f"it starts as {encoding.upper()} text but is not") from None
+        raise TraceError(f"it starts as {encoding.upper().removesuffix('-SIG')} text but is not") from None
 
 
 def unwrap(data: bytes) -> bytes:

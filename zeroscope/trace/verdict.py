@@ -20,6 +20,12 @@ class Moment(Record, frozen=True):
     position: int
 
 
+class Label(StrEnum):
+    """The labels of places that analysis itself looks for. Any other is only shown."""
+
+    LED_TO = "led to"
+
+
 class Place(Record, frozen=True):
     """One line of a finding's story, read as `label`, `text`, then where."""
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.formatting import bytes_text, names_text
-from zeroscope.analysis.explain.uses import GATHER
-from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
+from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind, Purpose
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
 
@@ -57,10 +57,10 @@ def describe(context: Context, event: Event) -> str:
     names = names_text([context.catalog.parameters[weight].name for weight in collective.parameters])
     if context.catalog.groups[collective.group].name == REPAIR_GROUP:
         return f"repair of {names}"
-    if collective.purpose == "order check":
+    if collective.purpose is Purpose.ORDER_CHECK:
         return f"{collective.operation} for DeepSpeed's check of the order of modules"
     size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
-    if collective.purpose == "gradients":
+    if collective.purpose is Purpose.GRADIENTS:
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
     sends = collective.operation in ("broadcast", "scatter") and collective.root >= 0
     root = f" from rank {collective.root}" if sends else ""
@@ -184,30 +184,17 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
             ),
         )
-    if some("__enter__", "__exit__") and any(one.purpose == "weights" for one in collectives):
-        return (
-            Advice(
-                "Enter the gather on every rank, with the same weights, and put the branch inside it:",
-                f"with {GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ...",
-            ),
-        )
-    if any(one.purpose == "creation" for one in collectives) or any(
-        frame.function == "Init.__init__" for rank_set in active for frame in context.frames(rank_set.first.stack)
-    ):
-        return (Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),)
+    for provider in PROVIDERS.values():
+        if advice := provider.divergence_advice(context, [rank_set.first for rank_set in active]):
+            return advice
     if any(one.operation == "new_group" for one in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     calls = _calls(context, rank_sets)
     if router := _router(context, calls):
-        leaf = Advice(
-            f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
-            "give each child a gradient:",
-            f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
-        )
         same = Advice(
             f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
         )
-        return (same, leaf) if any(engine.stage == 3 for _, engine in context.engines) else (same,)
+        return (same, *(one for provider in PROVIDERS.values() for one in provider.routing_advice(context, router)))
     modular = [
         rank_set
         for rank_set in active

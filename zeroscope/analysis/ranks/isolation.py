@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from zeroscope.analysis.coverage import steps_of
-from zeroscope.analysis.rules.base import Evidence
-from zeroscope.trace.catalog import System
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.trace.events import Blind, Collective, Kind, Phase, PhaseChange
 from zeroscope.trace.run import Run
 
@@ -30,7 +29,7 @@ def may_share_training(run: Run) -> bool:
     if any(isinstance(detail, Blind) and not detail.child for detail in catalog.details):
         return True
     joined = any(len(group.ranks) > 1 for group in catalog.groups)
-    if joined and any(weight.system is not System.PLAIN for weight in catalog.parameters):
+    if joined and any(weight.capabilities.manages for weight in catalog.parameters):
         return True
     largest = max((weight.numel for weight in catalog.parameters if weight.trainable), default=0)
     enough = min(largest, _MOST_FOR_LOGGING + 1)

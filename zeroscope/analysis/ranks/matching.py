@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.trace.events import ANY_SOURCE, Blind, Collective, Kind
+from zeroscope.trace.events import ANY_SOURCE, Blind, Collective, Kind, Purpose
 from zeroscope.trace.run import Run
 
 POINT_TO_POINT = ("send", "recv")
@@ -25,7 +25,7 @@ def outline(collective: Collective) -> Hashable:
 
 def meaning(collective: Collective) -> Hashable:
     """What must be equal for the result to be right. A weight has no final name yet at its creation."""
-    return outline(collective), () if collective.purpose == "creation" else collective.parameters
+    return outline(collective), () if collective.purpose is Purpose.CREATION else collective.parameters
 
 
 class Issued(NamedTuple):

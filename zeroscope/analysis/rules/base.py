@@ -1,12 +1,15 @@
-"""What a rule is, and how the events of one cause become one finding."""
+"""What a rule is, and how its evidence becomes a finding."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.systems.base import Provider, Wording
+from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.events import Event
 from zeroscope.trace.verdict import Finding, Moment, Severity
 
@@ -25,45 +28,6 @@ class KindDoc:
 
 
 @dataclass
-class Evidence:
-    """The events of one cause."""
-
-    firsts: dict[int, Event] = field(default_factory=dict)
-    lasts: dict[int, Event] = field(default_factory=dict)
-    weights: dict[int, None] = field(default_factory=dict)
-    count: int = 0
-
-    def add(self, event: Event, weights: Iterable[int] | None = None) -> None:
-        if event.rank not in self.firsts or event.position < self.firsts[event.rank].position:
-            self.firsts[event.rank] = event
-        if event.rank not in self.lasts or event.position > self.lasts[event.rank].position:
-            self.lasts[event.rank] = event
-        self.weights.update(dict.fromkeys((event.subject,) if weights is None else weights))
-        self.count += 1
-
-    def absorb(self, other: Evidence) -> None:
-        count = self.count + other.count
-        for event in (*other.firsts.values(), *other.lasts.values()):
-            self.add(event, other.weights)
-        self.count = count
-
-    @property
-    def first(self) -> Event:
-        """The first event on the lowest rank."""
-        return self.firsts[min(self.firsts)]
-
-    @property
-    def time(self) -> int:
-        return min((event.time for event in self.firsts.values()), default=2**62)
-
-
-class EvidenceTable(dict[Hashable, Evidence]):
-    def __missing__(self, key: Hashable) -> Evidence:
-        self[key] = evidence = Evidence()
-        return evidence
-
-
-@dataclass
 class Draft:
     """A finding as its rule made it, before it is linked to an exception and put in order."""
 
@@ -78,10 +42,6 @@ class Draft:
     @property
     def time(self) -> int:
         return self.evidence.time if self.when is None else self.when
-
-
-def is_allowed(event: Event) -> bool:
-    return bool(getattr(event.detail, "allowed", False))
 
 
 class Rule:
@@ -110,6 +70,14 @@ class Rule:
         place = key or self.context.line(event.stack)
         self.by_cause[self.context.weight(event).model, is_allowed(event), *place].add(event)
         return True
+
+    def provider(self, event: Event) -> Provider:
+        """That of the system which holds the event's weight."""
+        return PROVIDERS[self.context.weight(event).system]
+
+    def worded(self, evidence: Evidence, severity: Severity, wording: Wording, **more: Any) -> Draft:
+        title, label, why, advice = wording
+        return self.make(evidence, severity, title, label=label, why=why, advice=advice, **more)
 
     def names(self, evidence: Evidence) -> list[str]:
         return [self.context.catalog.parameters[weight].name for weight in evidence.weights]

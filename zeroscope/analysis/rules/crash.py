@@ -10,23 +10,21 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence, uses
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.root_cause import headline
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.systems.registry import providers_in
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Advice, Finding, Moment, Place, Severity, Side
+from zeroscope.trace.verdict import Finding, Label, Moment, Place, Severity, Side
 
 _LOST_PEER = re.compile(
     r"(closed|reset) by peer|Broken pipe|Read error|remote process exited|Failed to recv|gloo::", re.I
-)
-_LESS_MEMORY = Advice(
-    "To keep less resident, lower `stage3_max_live_parameters`, `stage3_max_reuse_distance`, "
-    "`stage3_prefetch_bucket_size` and `stage3_param_persistence_threshold`, and gather one layer at a time."
 )
 
 
@@ -89,17 +87,18 @@ class Crash(Rule):
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
         last, ended, advice = where[rank.rank].last, rank.exit, []
         frames, why = rank.fault, ""
+        less_memory = [advice for provider in providers_in(run.catalog) for advice in provider.less_memory]
         if rank.rank in context.raised:
             event, raised = context.raised[rank.rank]
             frames, title, label = context.frames(event.stack), f"{who} raised {headline(raised)}", raised.type_name
             if last is not None and isinstance(last.detail, Unrepaired):
                 title, why = f"`--keep-going` could not repair a use on {who}", last.detail.why
             elif raised.out_of_memory:
-                title, why, advice = f"{who} ran out of memory", headline(raised), [_LESS_MEMORY]
+                title, why, advice = f"{who} ran out of memory", headline(raised), less_memory
         elif ended is not None and ended.signal:
             title, label = f"{who} died of {ended.signal}", ended.signal
             if ended.signal == "SIGKILL":
-                why, advice = "unless somebody sent it, the system ended the rank for lack of memory", [_LESS_MEMORY]
+                why, advice = "unless somebody sent it, the system ended the rank for lack of memory", less_memory
             else:
                 why = "".join(line for line in ended.last_words.strip().splitlines()[-1:])
         elif ended is not None:
@@ -112,9 +111,9 @@ class Crash(Rule):
             )
         places = [*self._last_events(run, last), *self._resident(run, rank.rank)]
         if peers:
-            places.append(Place("led to", f"lost connections on {ranks_text(peers)}"))
+            places.append(Place(Label.LED_TO, f"lost connections on {ranks_text(peers)}"))
         events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
-        weights = self._gathered(run, rank.rank) if advice else {}
+        weights = self._gathered(run, rank.rank) if advice is less_memory else {}
         return self._make(
             ranks,
             events,
@@ -139,7 +138,7 @@ class Crash(Rule):
             or alive
             or list(range(run.about.world_size))
         )
-        rank_sets: dict[tuple[str, int], list[Event]] = {}
+        alike: dict[tuple[str, int], list[Event]] = {}
         for rank in alive:
             wait, event = where[rank].wait, where[rank].stall or where[rank].last
             text = (
@@ -148,12 +147,12 @@ class Crash(Rule):
                 else "runs"
             )
             if event is not None:
-                rank_sets.setdefault(("was stopped by a signal" if rank in stopped else text, event.stack), []).append(
+                alike.setdefault(("was stopped by a signal" if rank in stopped else text, event.stack), []).append(
                     event
                 )
         sides = tuple(
             Side(tuple(event.rank for event in events), text, context.frames(stack), Moment(*events[0][:2]))
-            for (text, stack), events in rank_sets.items()
+            for (text, stack), events in alike.items()
         )
         option = "`--timeout`" if run.about.ending is Ending.TIMEOUT else "`--hang-after`"
         ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else f"by {option}"

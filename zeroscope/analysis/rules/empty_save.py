@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import shape_text
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
-from zeroscope.trace.catalog import System
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.events import Access, Event, Route, Use
-from zeroscope.trace.verdict import Advice, Moment, Place, Severity
+from zeroscope.trace.verdict import Moment, Place, Severity
 
 
 class EmptySave(Rule):
@@ -51,29 +51,20 @@ class EmptySave(Rule):
 
     def drafts(self) -> Iterator[Draft]:
         for evidence in self.by_cause.values():
-            if self.context.weight(evidence.first).system is System.ZERO3:
+            if self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif uses.on_some_ranks(self.context, evidence):  # when each rank saves its own shard, nothing is lost
                 yield self._of_shards(evidence)
 
     def _of_shards(self, evidence: Evidence) -> Draft:
         event, weight = evidence.first, self.context.weight(evidence.first)
-        code = (
-            "options = StateDictOptions(full_state_dict=True)\nweights = get_model_state_dict(model, options=options)"
-        )
         return self.make(
             evidence,
             Severity.ERROR,
             f"{uses.subject(self.names(evidence))} saved as one rank's shard only",
             label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
             why="a DTensor holds only this rank's part, and the other ranks saved nothing",
-            advice=(
-                Advice(
-                    "Take the whole weights on every rank with `torch.distributed.checkpoint.state_dict`, "
-                    "then save them on one:",
-                    code,
-                ),
-            ),
+            advice=self.provider(event).save_advice(self.context, evidence, event.stack, saved=True),
         )
 
     def draft(self, evidence: Evidence) -> Draft:
@@ -94,27 +85,7 @@ class EmptySave(Rule):
                 places.append(Place("copy used", "", context.site(last.stack), Moment(last.rank, last.position)))
             elif not any(frame.user and "copy" in frame.text for frame in context.frames(stack)):
                 severity = Severity.NOTE
-        if use.route is Route.EMPTY_ALIAS and context.line(use.origin_stack) != context.line(stack):
-            advice = [
-                Advice(
-                    "Take the tensors inside a gather that every rank enters:",
-                    uses.gathered(context, evidence, stack=use.origin_stack),
-                )
-            ]
-        elif uses.on_some_ranks(context, evidence):
-            advice = [Advice(uses.BRANCH, uses.gathered_around_branch(context, evidence))]
-        else:
-            advice = [Advice("Gather first, on every rank:", uses.gathered(context, evidence, stack=stack))]
-        if verb == "saved":
-            advice.append(
-                Advice(
-                    "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
-                    "and call this on every rank:",
-                    "engine.save_16bit_model(folder)",
-                )
-            )
+        advice = self.provider(event).save_advice(context, evidence, stack, saved=use.access is Access.SAVE)
         label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(context.weight(event).shape)}"
         title = f"{uses.subject(names)} {verb} empty"
-        return self.make(
-            evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=tuple(advice)
-        )
+        return self.make(evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=advice)

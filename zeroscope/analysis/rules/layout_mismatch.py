@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.root_cause import speaks_of_sizes
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
-from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Event, Plan, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
@@ -68,7 +68,7 @@ class LayoutMismatch(Rule):
     def _of_mixing(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
         weight, names = context.weight(event), self.names(evidence)
-        if weight.system is System.DTENSOR:
+        if self.context.weight(event).capabilities.shards:
             title, label = f"{names_text(names)} met a plain tensor", f"the weight is a DTensor ({weight.placement})"
             advice = "Call the module, whose hooks convert its input, or convert the operand with `DTensor.from_local`."
         else:
@@ -108,7 +108,7 @@ class LayoutMismatch(Rule):
             layer.sharded or _SLICING_CLASS.search(catalog.modules[layer.event.subject].class_name) for layer in layers
         ):
             return True
-        plain = all(catalog.parameters[layer.weight].system is System.PLAIN for layer in layers)
+        plain = not any(catalog.parameters[layer.weight].capabilities.manages for layer in layers)
         return plain and any(map(_SLICING_CODE.search, catalog.sources.values()))
 
     def _describe(self, layer: Layer) -> str:
@@ -162,11 +162,11 @@ class LayoutMismatch(Rule):
         if self.context.run is None:
             return
         matched = {entry for _, plan in self._plans for entry in plan.matched}
-        rank_sets: dict[tuple[object, ...], Evidence] = {}
+        by_line: dict[tuple[object, ...], Evidence] = {}
         for event, plan in self._plans:
             if idle := tuple(entry for entry in plan.unmatched if entry not in matched):
-                rank_sets.setdefault((self.context.line(event.stack), idle), Evidence()).add(event, ())
-        for key, evidence in rank_sets.items():
+                by_line.setdefault((self.context.line(event.stack), idle), Evidence()).add(event, ())
+        for key, evidence in by_line.items():
             assert isinstance(key[1], tuple)
             module = getattr(evidence.first.detail, "module", -1)
             inside = [one.path.rpartition(".")[2] for one in self.context.catalog.modules if one.parent == module >= 0]

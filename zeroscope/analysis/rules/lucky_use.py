@@ -6,49 +6,15 @@ import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule, is_allowed
-from zeroscope.analysis.rules.placeholder_shape import true_size
-from zeroscope.analysis.rules.unguarded_read import how_to_guard
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
-from zeroscope.trace.events import Access, Cause, Event, Guard, Use
+from zeroscope.analysis.tracking.writes import Loss, Writes
+from zeroscope.trace.events import Access, Event, Guard, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 _COMPARISON = re.compile(r"==|!=|\bis\b")
-
-
-def what_kept_it(context: Context, event: Event) -> tuple[str, str]:
-    """Why the weight was resident, and when it will not be."""
-    use, weight = uses.use_of(event), context.weight(event)
-
-    def setting(name: str) -> str:
-        value = context.setting(weight.model, name)
-        return f"`{name}`" if value is None else f"`{name}` ({value:,})"
-
-    if use.access is Access.WRITE and use.shared:
-        return "on one rank the gathered weight is the shard itself, so the write stays", "on 2 ranks or more"
-    if weight.persistent:
-        limit = context.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
-        return (
-            f"it is persistent: its {weight.numel:,} elements are within "
-            f"{setting('stage3_param_persistence_threshold')}",
-            f"once the weight has more than {limit:,} elements, with a threshold below {weight.numel:,}, "
-            "or before the first optimizer step",
-        )
-    if use.gathered_by is Cause.PREFETCH:
-        return (
-            f"a prefetch within {setting('stage3_prefetch_bucket_size')} had gathered it ahead of its module",
-            "when the model outgrows that bucket or `stage3_max_reuse_distance`, or its modules run in another order",
-        )
-    if use.gathered_by in (Cause.FORWARD, Cause.BACKWARD):
-        return (
-            f"its hook left it gathered, as its next use is within {setting('stage3_max_reuse_distance')} elements",
-            "when more elements than that lie between its forward and its backward, or with the setting at 0",
-        )
-    return (
-        f"it was gathered {uses.cause_text(use.gathered_by)} and not yet released",
-        "as soon as that use moves or goes",
-    )
 
 
 class LuckyUse(Rule):
@@ -93,26 +59,25 @@ class LuckyUse(Rule):
         return True
 
     def drafts(self) -> Iterator[Draft]:
-        rank_sets = EvidenceTable()
+        by_line = EvidenceTable()
         for evidence in self._shape_reads.unaware():
             event = evidence.first
-            rank_sets[self.context.weight(event).model, is_allowed(event), self.context.line(event.stack)].absorb(
+            by_line[self.context.weight(event).model, is_allowed(event), self.context.line(event.stack)].absorb(
                 evidence
             )
-        return map(self.draft, [*self.by_cause.values(), *rank_sets.values()])
+        writes = [lost.evidence for lost in self.context.tracker(Writes).by_line() if lost.loss is Loss.LUCKY]
+        return map(self.draft, [*writes, *self.by_cause.values(), *by_line.values()])
 
     def draft(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
-        access = uses.use_of(event).access
+        access, provider = uses.use_of(event).access, self.provider(event)
         if access is Access.SHAPE:
-            advice: tuple[Advice, ...] = (true_size(context, evidence),)
+            advice: tuple[Advice, ...] = (provider.size_advice(context, evidence),)
         elif access is Access.WRITE:
-            advice = (
-                Advice("Write inside a gather that keeps it:", uses.gathered(context, evidence, ", modifier_rank=0")),
-            )
+            advice = (provider.write_advice(context, evidence),)
         else:
-            advice = how_to_guard(context, evidence)
-        why, when = what_kept_it(context, event)
+            advice = provider.read_advice(context, evidence)
+        why, when = provider.why_resident(context, event)
         verb = "written" if access is Access.WRITE else "used"
         return self.make(
             evidence,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
-from zeroscope.trace.catalog import System
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.events import Access, Event, Route, Use
-from zeroscope.trace.verdict import Advice, Place, Severity
+from zeroscope.trace.verdict import Place, Severity
 
 
 class NoEngine(Rule):
@@ -29,7 +29,10 @@ class NoEngine(Rule):
         if not isinstance(use, Use) or use.engine or use.route is Route.EMPTY_COPY or not uses.is_empty(use):
             return False
         weight = self.context.weight(event)
-        called = weight.system is System.ZERO3 and self.context.model_of(use.module) == weight.model
+        called = (
+            self.context.weight(event).capabilities.has_placeholders
+            and self.context.model_of(use.module) == weight.model
+        )
         # A parametrisation is a module too, and reading its `weight` calls it.
         names = [frame.function.rpartition(".")[2] for frame in self.context.frames(event.stack)]
         if "get_parametrized" in names and "forward" not in names[: names.index("get_parametrized")]:
@@ -45,50 +48,13 @@ class NoEngine(Rule):
         caller = next((frame for frame in reversed(users) if not frame.function.endswith("forward")), None)
         if caller is not None and caller != context.site(event.stack):
             places.insert(0, Place("called", "", caller))
-        late = context.engine_of(model)
-        if late is not None and late[1].stage == 3:
-            why = "the model was called before `deepspeed.initialize` put hooks on it"
-            advice = [
-                Advice(
-                    "Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
-                    f"with {uses.GATHER}(model.parameters()):\n    ...",
-                )
-            ]
-        elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in context.frames(event.stack)):
-            why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
-            advice = [
-                Advice(
-                    "Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
-                    "or `nn.ModuleDict` if it is one of many."
-                )
-            ]
-        elif late is not None:
-            why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
-            advice = [
-                Advice('Set `"stage": 3` in the engine\'s configuration, or build the model outside `zero.Init`.')
-            ]
-        else:
-            why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
-            name = label.partition("(")[2].rstrip(")") or "model"
-            advice = [
-                Advice(
-                    "Give this model an engine of its own. One that is not trained needs no optimizer:",
-                    f"{name}, *_ = deepspeed.initialize(model={name}, config=config)",
-                )
-            ]
-            if dict(context.about.versions).keys() & {"accelerate", "transformers"}:
-                advice.append(
-                    Advice(
-                        "Or keep it whole on every rank: load it before the `Accelerator`, "
-                        "`TrainingArguments` or `HfDeepSpeedConfig` is made."
-                    )
-                )
+        why, advice = self.provider(event).no_engine(context, event)
         return self.make(
             evidence,
             Severity.ERROR,
             f"{label} was called while partitioned, with no engine to gather it",
-            label=f"{context.weight(event).name}: {uses.seen(context, event)}",
+            label=f"{context.weight(event).name}: {self.provider(event).seen(context, event)}",
             why=why,
             places=tuple(places),
-            advice=tuple(advice),
+            advice=advice,
         )

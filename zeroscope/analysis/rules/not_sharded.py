@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from zeroscope.analysis.coverage import steps_of
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.explain.formatting import bytes_text, ranks_text
 from zeroscope.analysis.ranks.isolation import first_steps, may_share_training
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
-from zeroscope.trace.catalog import Parameter, System
-from zeroscope.trace.events import ASKED_FOR, FSDP1, Blind, Engine, Event, Unsharded
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine, providers_in
+from zeroscope.trace.events import FSDP1, Blind, Engine, Event, Reason, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
 
 _REASONS = {
-    "never released": (
+    Reason.NEVER_RELEASED: (
         "gathered and never released",
         Severity.WARNING,
         "nothing ends this gather, so every rank keeps the whole of it",
-        f"Gather in a `with {uses.GATHER}(...)` block, which releases at its end.",
+        "",
     ),
-    "outside the model": (
+    Reason.OUTSIDE_MODEL: (
         "used in forward without being part of the model",
         Severity.WARNING,
         "a module in a plain list or dict is not among its parent's modules, so it is neither sharded nor trained",
         "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
     ),
-    "outside every unit": (
+    Reason.OUTSIDE_UNITS: (
         "left outside every FSDP2 unit",
         Severity.WARNING,
         "FSDP2 neither shards such a weight nor averages its gradient, so each rank trains its own",
         "Call `fully_shard` on the whole model as well, after its parts.",
     ),
 }
-
-
-def _is_fsdp2(weight: Parameter) -> bool:
-    return weight.system is System.FSDP2
 
 
 class NotSharded(Rule):
@@ -59,9 +56,9 @@ class NotSharded(Rule):
         detail = event.detail
         if isinstance(detail, Unsharded) and detail.parameters and detail.reason in _REASONS:
             self.by_cause[detail.reason, self.context.line(event.stack)].add(event, detail.parameters)
-        elif isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
-            self.by_cause[ASKED_FOR, detail.system].add(event, ())
-        elif isinstance(detail, Engine) and detail.name == "DeepSpeed":
+        elif isinstance(detail, Unsharded) and detail.reason is Reason.ASKED_FOR:
+            self.by_cause[detail.reason, detail.system].add(event, ())
+        elif isinstance(detail, Engine) and detail.module >= 0:
             self.by_cause["engine", detail.module].add(event, ())
         return False
 
@@ -69,21 +66,25 @@ class NotSharded(Rule):
         unmet: list[Draft] = []
         for evidence in self.by_cause.values():
             detail = evidence.first.detail
-            if isinstance(detail, Unsharded) and detail.reason == ASKED_FOR:
+            if isinstance(detail, Unsharded) and detail.reason is Reason.ASKED_FOR:
                 unmet = [*unmet, *self._request(evidence, detail)]
             elif isinstance(detail, Unsharded):
                 what, severity, why, advice = _REASONS[detail.reason]
-                size = bytes_text(sum(self.context.catalog.parameters[weight].nbytes for weight in evidence.weights))
+                weights = [self.context.catalog.parameters[weight] for weight in evidence.weights]
+                size = bytes_text(sum(weight.nbytes for weight in weights))
                 yield self.make(
                     evidence,
                     severity,
                     f"{uses.subject(self.names(evidence))} {what}",
                     label=f"{size} stay whole on each rank",
                     why=why,
-                    advice=(Advice(advice),),
+                    advice=(Advice(advice or PROVIDERS[weights[0].system].release_advice),),
                 )
-            elif isinstance(detail, Engine):
-                yield from self._engine(evidence, detail)
+            elif isinstance(detail, Engine) and (
+                idle := provider_of_engine(detail.name).idle_engine(self.context, detail)
+            ):
+                severity, wording, numbers = idle
+                yield self.worded(replace(evidence, weights=dict.fromkeys(numbers)), severity, wording)
 
         yield from unmet or self._trained_alone()
 
@@ -92,7 +93,8 @@ class NotSharded(Rule):
         run, engines = self.context.run, [engine.name for _, engine in self.context.engines]
         if run is None or not any(map(steps_of, run.ranks)) or Blind(FSDP1) in run.catalog.details:
             return
-        if any(name.startswith(request.system) for name in engines) or any(map(_is_fsdp2, run.catalog.parameters)):
+        holding = [provider.engine or "" for provider in providers_in(run.catalog)]
+        if any(name.startswith(request.system) for name in (*engines, *holding)):
             return
         first_step = first_steps(run)
         yield self.make(
@@ -129,51 +131,3 @@ class NotSharded(Rule):
             else "no process group joins the ranks",
             advice=(Advice(advice), Advice("If the program is meant for one process, run it with `-n 1`.")),
         )
-
-    def _engine(self, evidence: Evidence, engine: Engine) -> Iterator[Draft]:
-        context, model = self.context, self.context.model_of(engine.module)
-        if model < 0:
-            return
-        label, config = context.catalog.models[model].label, context.config(model)
-        weights = {number: weight for number, weight in enumerate(context.catalog.parameters) if weight.model == model}
-        whole = Evidence(evidence.firsts, evidence.lasts, dict.fromkeys(weights), evidence.count)
-        zero = config.get("zero_optimization")
-        others = [key for key in config if key != "zero_optimization"]
-        misspelt = difflib.get_close_matches("zero_optimization", others, 1, 0.8)
-        misplaced = [key for key in ("stage", "zero_stage") if config.get(key) == 3]
-        idle = [key for key in zero if key.startswith("stage3_")] if isinstance(zero, dict) else []
-        sharded = [weight for weight in weights.values() if weight.system is System.ZERO3]
-        if engine.stage == 0 and (misspelt or misplaced or idle):
-            wrong = (misspelt or misplaced or idle)[0]
-            yield self.make(
-                whole,
-                Severity.ERROR if misspelt or misplaced else Severity.WARNING,
-                f"{label} is not partitioned: its engine runs ZeRO stage 0",
-                label="every rank keeps the whole model",
-                why=f"DeepSpeed takes no stage from `{wrong}`",
-                advice=(Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
-            )
-        elif sharded and context.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
-            yield self.make(
-                whole,
-                Severity.WARNING,
-                f"{label} is partitioned over one rank, of {context.about.world_size}",
-                label="every rank keeps the whole model",
-                why="the process group that it was partitioned over has one member",
-                advice=(Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
-            )
-        elif sharded and 2 * sum(one.numel for one in sharded if one.persistent) > sum(one.numel for one in sharded):
-            whole.weights = {number: None for number, weight in weights.items() if weight.persistent}
-            limit = context.setting(model, "stage3_param_persistence_threshold") or 0
-            yield self.make(
-                whole,
-                Severity.NOTE,
-                f"most of {label} ({counted(len(whole.weights), 'weight')}) is persistent, and stays gathered",
-                why=f"weights within `stage3_param_persistence_threshold` ({limit:,} elements) are not released",
-                advice=(
-                    Advice(
-                        "To make a small model behave like a large one, put this in `zero_optimization`:",
-                        '"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0',
-                    ),
-                ),
-            )

@@ -5,30 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.root_cause import speaks_of_sizes
-from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule, is_allowed
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
 from zeroscope.trace.events import Access, Event, Use
-from zeroscope.trace.verdict import Advice, Severity
-
-_NUMEL = ("numel", "nelement", "nbytes")
-_NDIM = ("ndim", "dim", "ndimension")
-
-
-def true_size(context: Context, evidence: Evidence) -> Advice:
-    operator = uses.use_of(evidence.first).operator
-    weight = uses.expression(context, evidence) if len(evidence.weights) == 1 else "p"
-    if operator in _NUMEL:
-        code = f"{weight}.ds_numel"
-    elif operator in _NDIM:
-        code = f"len({weight}.ds_shape)"
-    elif operator.endswith("_like"):
-        code = f"{weight}.new_zeros({weight}.ds_shape)"
-    else:
-        code = f"{weight}.ds_shape{'[0]' if operator == '__len__' else ''}"
-    return Advice("A size needs no gather. DeepSpeed keeps the true one on the weight:", code)
+from zeroscope.trace.verdict import Severity
 
 
 class PlaceholderShape(Rule):
@@ -60,7 +44,7 @@ class PlaceholderShape(Rule):
         return False
 
     def drafts(self) -> Iterator[Draft]:
-        context, rank_sets = self.context, EvidenceTable()
+        context, by_line = self.context, EvidenceTable()
         for evidence in self._shape_reads.unaware():
             event, reader = evidence.first, context.innermost(evidence.first.stack)
             if any(self._raises(last) for last in evidence.lasts.values()):
@@ -68,8 +52,8 @@ class PlaceholderShape(Rule):
             else:
                 severity = Severity.WARNING if reader.user and not is_only_looking(reader) else Severity.NOTE
             place = reader.user if severity is Severity.NOTE else context.line(event.stack)
-            rank_sets[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)
-        for key, evidence in rank_sets.items():
+            by_line[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)
+        for key, evidence in by_line.items():
             assert isinstance(key, tuple)
             yield self._draft(evidence, key[0])
 
@@ -98,22 +82,17 @@ class PlaceholderShape(Rule):
         context, event = self.context, evidence.first
         use, weight, reader = uses.use_of(event), context.weight(event), context.innermost(event.stack)
         names = names_text(self.names(evidence))
-        if use.operator in _NUMEL:
+        if use.operator in uses.NUMEL_OPERATORS:
             label = f"the placeholder has 0 elements; {weight.name} has {weight.numel:,}"
-        elif use.operator in _NDIM:
+        elif use.operator in uses.NDIM_OPERATORS:
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
-            label = uses.seen(context, event)
-        advice = true_size(context, evidence)
+            label = self.provider(event).seen(context, event)
+        advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)
         if reader.user:
             title = f"the size of {names} was read from the placeholder"
         else:
             title = f"`{reader.function}` read the size of {names} from the placeholder"
-            advice = Advice(
-                f"`{reader.function}` does not know of placeholders. Call it inside a gather, on every rank, "
-                "with `modifier_rank=0` if it changes the weights:",
-                uses.gathered(context, evidence),
-            )
         return self.make(
             evidence,
             severity,

@@ -7,17 +7,18 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.divergence import Action
 from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.analysis.ranks.deadlock import stuck_ranks
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.matching import POINT_TO_POINT, Matching, meaning, outline
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.catalog import innermost_user_frame
-from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind, Purpose
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Moment, Place, Severity, Side
+from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
 
 _FURTHEST_BACK = 200
 
@@ -147,7 +148,7 @@ class RankDivergence(Rule):
         for rank, (event, _) in self.context.raised.items():
             issued = run.rank(rank).positions(Kind.COLLECTIVE)
             last = run.event(rank, int(issued[-1])) if len(issued) else None
-            if last is None or getattr(last.detail, "purpose", "") != "order check" or self._by_peer(rank):
+            if last is None or getattr(last.detail, "purpose", "") is not Purpose.ORDER_CHECK or self._by_peer(rank):
                 continue
             checker = {frame.function for frame in self.context.frames(last.stack) if not frame.user}
             other = min(set(where) - {rank})
@@ -186,7 +187,9 @@ class RankDivergence(Rule):
             title = f"{who} issued a collective that {rest} did not"
             why = "collectives pair up by order, so it took the place of the next one, and the ranks ran on one apart"
         elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
-            title = f"{who} {'reduced' if issued[0].purpose == 'gradients' else 'gathered'} other weights than {rest}"
+            title = (
+                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} other weights than {rest}"
+            )
             why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
         elif len(issued) > 1:
             title = f"{who} and {ranks_text(rank_sets[1].events)} issued different collectives"
@@ -199,7 +202,7 @@ class RankDivergence(Rule):
             why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
-            places.append(Place("led to", "a deadlock"))
+            places.append(Place(Label.LED_TO, "a deadlock"))
         module = lead.collective.module if lead.collective else lead.first.subject
         draft = self.make(
             evidence,

@@ -1,4 +1,4 @@
-"""The rules, in the order in which they are offered an event."""
+"""The rules, in the order in which they are offered an event. The first whose `see` returns true keeps it."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 
 RULES: tuple[type[Rule], ...] = (
-    NoEngine,
-    ReleasedBeforeBackward,
+    # A use of a placeholder goes to the rule with the most particular cause.
+    NoEngine,  # takes every use in a model that has no hooks, whatever the operator
+    ReleasedBeforeBackward,  # takes reads in backward, and the sizes that checkpointing compares
     StaleAlias,
-    EmptySave,
-    UnguardedRead,
-    LostWrite,
-    PlaceholderShape,
-    LuckyUse,
+    EmptySave,  # takes reads of a kept copy, which are blamed on the copy
+    UnguardedRead,  # the reads that are left, and an operator that met an ungathered DTensor
+    LostWrite,  # takes writes, and the sizes that an initialiser reads and then gives up on
+    PlaceholderShape,  # the sizes that are left
+    LuckyUse,  # uses of a weight that was whole
+    # Of the rest only LayoutMismatch takes a use: the mixed operators that UnguardedRead has left.
     ReplacedParameter,
     NotSharded,
     LayoutMismatch,

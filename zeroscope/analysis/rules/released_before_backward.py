@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.events import Access, Cause, Event, Phase, Route, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -69,7 +70,7 @@ class ReleasedBeforeBackward(Rule):
             evidence,
             Severity.ERROR,
             f"{uses.subject(self.names(evidence))} released before backward needed it",
-            label=f"the backward of this `{use.operator}` {uses.seen(context, event)}",
+            label=f"the backward of this `{use.operator}` {self.provider(event).seen(context, event)}",
             why=why,
             places=places,
             advice=(Advice(advice),),

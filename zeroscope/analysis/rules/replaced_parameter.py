@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.events import PARTITIONING, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import statement
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
-from zeroscope.analysis.rules.base import Draft, Evidence, EvidenceTable, KindDoc, Rule
-from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Bypass, Collective, Event, Kind, Replica
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Kind, Purpose, Replica
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
 
@@ -72,17 +73,17 @@ class ReplicaMismatch(Rule):
     def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Draft:
         context, weight = self.context, next(iter(evidence.weights))
         events = self._copies[_replica(evidence.first).group, -1, weight]
-        rank_sets: dict[tuple[int, ...], list[Event]] = {}
+        alike: dict[tuple[int, ...], list[Event]] = {}
         for event in events.values():
-            rank_sets.setdefault(_replica(event).shape, []).append(event)
+            alike.setdefault(_replica(event).shape, []).append(event)
         sides = [
             Side(
-                tuple(event.rank for event in rank_set),
+                tuple(event.rank for event in same),
                 f"has shape {shape_text(shape)}",
-                context.frames(rank_set[0].stack),
-                Moment(*rank_set[0][:2]),
+                context.frames(same[0].stack),
+                Moment(*same[0][:2]),
             )
-            for shape, rank_set in rank_sets.items()
+            for shape, same in alike.items()
         ]
         if lacking := sorted(ranks - set(events)):
             sides.append(Side(tuple(lacking), "does not train this weight"))
@@ -118,8 +119,8 @@ class ReplicaMismatch(Rule):
                 Moment(*event[:2]),
             )
         ]
-        plan = next((one for one, engine in context.engines if engine.name == "tensor parallel"), None)
-        if plan is not None and context.weight(event).system is not System.REPLICATED:
+        plan = next((one for one, engine in context.engines if engine.name is EngineName.TENSOR_PARALLEL), None)
+        if plan is not None and self.provider(event).engine is not EngineName.DDP:
             stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
             why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
             advice = Advice(
@@ -129,9 +130,9 @@ class ReplicaMismatch(Rule):
             stack, label = bypass.stack, "this call goes around the DDP wrapper"
             why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
             advice = Advice(
-                "Call the wrapper, not the model inside it.", uses.statement(context, stack).replace(".module(", "(")
+                "Call the wrapper, not the model inside it.", statement(context, stack).replace(".module(", "(")
             )
-            advice = advice if ".module(" in uses.statement(context, stack) else Advice(advice.text)
+            advice = advice if ".module(" in statement(context, stack) else Advice(advice.text)
         elif not self._reduced(event):
             stack, label = event.stack, "each rank stepped with its own gradients"
             why = "no backward before this step averaged the gradients"
@@ -144,7 +145,7 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Use the same learning rate and clipping on every rank, and make each change of weights on all."
             )
-        if (engine := context.engine_of(model)) is not None and engine[1].name == "DDP":
+        if (engine := context.engine_of(model)) is not None and engine[1].name is EngineName.DDP:
             places.append(Place("wrapped", "in DDP", context.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(
@@ -168,4 +169,4 @@ class ReplicaMismatch(Rule):
         details = (
             run.catalog.details[number] for number in set(rank.rows["detail"][issued[issued < event.position]].tolist())
         )
-        return any(isinstance(detail, Collective) and detail.purpose == "gradients" for detail in details)
+        return any(isinstance(detail, Collective) and detail.purpose is Purpose.GRADIENTS for detail in details)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import names_text
-from zeroscope.analysis.rules.base import Draft, Evidence, KindDoc, Rule
-from zeroscope.trace.catalog import System
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.events import Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -37,16 +37,8 @@ class StaleAlias(Rule):
     def draft(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
         use, names = uses.use_of(event), self.names(evidence)
-        if context.weight(event).system is System.FSDP2:
-            title, label = "after its memory was freed", "this tensor has a shape, and no memory behind it"
-            why = "FSDP2 frees a unit's gathered weights when its forward ends, whoever still points at them"
-        else:
-            title, label = "after the weight changed", "this tensor still has the values of an earlier gather"
-            why = "each gather makes new memory, so an alias of an earlier one no longer follows the weight"
-            if use.origin_stack < 0:
-                label = "this tensor still has the values from before partitioning"
-                why = "partitioning gives a weight new memory, so an alias from before no longer follows it"
-        certain = use.module >= 0 or context.weight(event).system is System.FSDP2
+        title, label, why = self.provider(event).stale_alias(event)
+        certain = use.module >= 0 or self.context.weight(event).capabilities.frees_aliases
         return self.make(
             evidence,
             Severity.ERROR if certain else Severity.WARNING,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.rules.base import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Event
 

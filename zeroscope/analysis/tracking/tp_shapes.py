@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from zeroscope.trace.catalog import Shape, System
+from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.trace.catalog import Shape
 from zeroscope.trace.events import Call, Event, Kind
 from zeroscope.trace.run import Run
 
@@ -41,13 +42,8 @@ def _layer(run: Run, event: Event) -> Layer | None:
     number = max(own, key=lambda number: len(weights[number].shape))
     weight = weights[number]
     local = next((shard.shape for shard in run.rank(event.rank).shards if shard.parameter == number), weight.shape)
-    cuts = [part for part in weight.placement.split(", ") if "Shard" in part]
-    if weight.system is System.FSDP2:  # its own cut is undone before the module runs
-        cuts = cuts[1:]
-        local = (weight.shape[0] if not cuts or "(0)" not in cuts[0] else call.shapes[0][-1], *local[1:])
-    elif weight.system is System.ZERO3:
-        local = weight.shape
-    return Layer(event, call.shapes[0][-1], number, local, bool(cuts))
+    width = call.shapes[0][-1]
+    return Layer(event, width, number, *PROVIDERS[weight.system].in_forward(weight, local, width))
 
 
 def _is_slice(one: int, other: int, world: int) -> bool:

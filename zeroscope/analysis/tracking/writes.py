@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.rules.base import Evidence, is_allowed
 from zeroscope.trace.events import Event, Fate, GatherContext, Guard, Route, WriteFate
 
 _UNDOING = ("__isub__", "sub_", "copy_", ".data =")
@@ -117,7 +117,18 @@ class Writes:
         key = (loss, write.subject, self._context.line(write.stack), is_allowed(write))
         into.setdefault(key, Lost(loss, Evidence(), block, end)).evidence.add(write)
 
-    def lost(self) -> Iterator[Lost]:
+    def by_line(self) -> list[Lost]:
+        """The lost writes of each line and model."""
+        context, lines = self._context, dict[tuple[object, ...], Lost]()
+        for lost in sorted(self._by_weight(), key=lambda lost: lost.evidence.first[:2]):
+            event = lost.evidence.first
+            # While it builds a model, a library may write what it is about to load over.
+            if context.run is not None or context.engines or context.innermost(event.stack).user:
+                key = (lost.loss, context.weight(event).model, context.line(event.stack), is_allowed(event))
+                lines.setdefault(key, Lost(lost.loss, block=lost.block, end=lost.end)).evidence.absorb(lost.evidence)
+        return list(lines.values())
+
+    def _by_weight(self) -> Iterator[Lost]:
         """Each weight's lost writes, by line, but for those that a later write replaced."""
         late: dict[tuple[object, ...], Lost] = {}
         for gather, end in self._served.values():

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import base64
-import struct
-import zlib
+import io
+from collections.abc import Iterable
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from zeroscope.api.peek import Summary
+from PIL import Image
 
 _WIDTH, _HEIGHT, _MARGIN = 520, 220, 52
 _BLUE, _WHITE, _RED = (33, 102, 172), (247, 247, 247), (178, 24, 43)
@@ -19,14 +18,17 @@ _NOT_FINITE, _ABSENT = (255, 200, 0), (150, 150, 150)
 _CELL = "padding:1px 14px 1px 0;text-align:left;border:none"
 
 
-def _png(pixels: NDArray[np.uint8]) -> str:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+class Sample(NamedTuple):
+    title: str
+    selection: tuple[range, ...]
+    values: NDArray[Any]
+    owners: NDArray[np.int16]
+    """The rank that holds each value, or -1."""
 
-    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
-    image = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    return base64.b64encode(image).decode()
+
+def _png(pixels: NDArray[np.uint8]) -> str:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _colours(values: NDArray[Any], owners: NDArray[np.int16]) -> tuple[NDArray[np.uint8], float]:
@@ -38,9 +40,9 @@ def _colours(values: NDArray[Any], owners: NDArray[np.int16]) -> tuple[NDArray[n
     return pixels.astype(np.uint8), limit
 
 
-def _picture(summary: Summary, inline: bool) -> str:
-    rows = len(summary.values) if summary.values.ndim > 1 else 1
-    values, owners = np.real(summary.values).astype(float).reshape(rows, -1), summary.owners.reshape(rows, -1)
+def _picture(sample: Sample, inline: bool) -> str:
+    rows = len(sample.values) if sample.values.ndim > 1 else 1
+    values, owners = np.real(sample.values).astype(float).reshape(rows, -1), sample.owners.reshape(rows, -1)
     pixels, limit = _colours(values, owners)
     height = min(_HEIGHT, 28 * rows)
     x, y = _WIDTH / values.shape[1], height / rows
@@ -52,16 +54,16 @@ def _picture(summary: Summary, inline: bool) -> str:
         names.append(f'<text x="{c * x:.0f}" y="{r * y + 4:.0f}">rank {rank}</text>')
     ticks = []
     if rows > 1:
-        first, last = summary.selection[0][0], summary.selection[0][-1]
+        first, last = sample.selection[0][0], sample.selection[0][-1]
         ticks = [f'<text x="-6" y="{at}" text-anchor="end">{row}</text>' for row, at in ((first, 10), (last, height))]
-    if summary.values.ndim in (1, 2):
-        first, last = summary.selection[-1][0], summary.selection[-1][-1]
+    if sample.values.ndim in (1, 2):
+        first, last = sample.selection[-1][0], sample.selection[-1][-1]
         ticks += [f'<text x="0" y="{height + 14}">{first}</text>']
         ticks += [f'<text x="{_WIDTH}" y="{height + 14}" text-anchor="end">{last}</text>']
-    sampled = "; an even sample" if any(abs(axis.step) > 1 for axis in summary.selection) else ""
+    sampled = "; an even sample" if any(abs(axis.step) > 1 for axis in sample.selection) else ""
     odd = "; yellow is not finite" if not np.isfinite(values).all() else ""
     key = f"blue {-limit:.3g} to red {limit:.3g}{odd}{sampled}"
-    label, width = f"Heat map of {escape(summary.title)}: {key}", _WIDTH + _MARGIN + 2
+    label, width = f"Heat map of {escape(sample.title)}: {key}", _WIDTH + _MARGIN + 2
     # An image cannot know the page's colours, so it takes a grey that shows on light and on dark.
     style = "max-width:100%;font-size:11px" + ("" if inline else ";color:#808080;font-family:sans-serif")
     svg = (
@@ -78,13 +80,13 @@ def _picture(summary: Summary, inline: bool) -> str:
     return svg if inline else f'<img alt="{label}" width="{width}" src="{source}">'
 
 
-def render(summary: Summary, inline: bool = True) -> str:
+def render(sample: Sample, table: Iterable[Iterable[str]], inline: bool) -> str:
     """A saved notebook cannot have its picture `inline`: GitHub strips SVG, as Jupyter does until it is trusted."""
-    table = "".join(
-        "<tr>" + "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in row) + "</tr>" for row in summary.rows()
+    rows = "".join(
+        "<tr>" + "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in row) + "</tr>" for row in table
     )
-    picture = _picture(summary, inline) if summary.values.size else ""
+    picture = _picture(sample, inline) if sample.values.size else ""
     return (
-        f'<div class="zeroscope-peek" style="line-height:1.5"><b>{escape(summary.title)}</b>'
-        f'<table style="margin:2px 0 6px">{table}</table>{picture}</div>'
+        f'<div class="zeroscope-peek" style="line-height:1.5"><b>{escape(sample.title)}</b>'
+        f'<table style="margin:2px 0 6px">{rows}</table>{picture}</div>'
     )

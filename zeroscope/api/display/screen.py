@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,6 +10,7 @@ from typing import TextIO
 from rich.cells import set_cell_size
 
 from zeroscope.analysis.explain.formatting import counted, ranks_text
+from zeroscope.api.display.console import is_terminal, takes_color, write
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.report.terminal import visible
 from zeroscope.trace.run import Line
@@ -38,18 +37,6 @@ class Screen:
         """The ranks have paused or ended, so the status goes. `whole` is all of the output so far."""
 
 
-def _is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    # A pager that has seen enough must not cost the run its trace.
-    with contextlib.suppress(BrokenPipeError):
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-
-
 class Terminal(Screen):
     """Lines go to the stream that they were printed on. The status is redrawn below them on standard error."""
 
@@ -60,11 +47,11 @@ class Terminal(Screen):
         self._notice_at = _NOTICE_SECONDS
 
     def _dim(self, stream: TextIO, text: str) -> str:
-        return f"\x1b[2m{text}\x1b[0m" if _is_terminal(stream) and not os.environ.get("NO_COLOR") else text
+        return f"\x1b[2m{text}\x1b[0m" if takes_color(stream) else text
 
     def _erase(self) -> None:
         if self._footer:
-            _write(sys.stderr, f"\x1b[{len(self._footer)}F\x1b[J")
+            write(sys.stderr, f"\x1b[{len(self._footer)}F\x1b[J")
             self._footer = []
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
@@ -75,24 +62,24 @@ class Terminal(Screen):
             self._erase()
         for line in shown:
             stream = sys.stderr if line.error else sys.stdout
-            _write(stream, f"{self._dim(stream, label(line.ranks))} {line.text}\n")
-        if not _is_terminal(sys.stderr):
+            write(stream, f"{self._dim(stream, label(line.ranks))} {line.text}\n")
+        if not is_terminal(sys.stderr):
             # A log cannot be redrawn, so one delay is told ever more rarely.
             if not status.delays:
                 self._notice_at = _NOTICE_SECONDS
             elif status.seconds >= self._notice_at:
                 self._notice_at = 4 * status.seconds
-                _write(sys.stderr, "".join(f"zeroscope: {visible(text)}\n" for text in status_lines(status)[1:]))
+                write(sys.stderr, "".join(f"zeroscope: {visible(text)}\n" for text in status_lines(status)[1:]))
         elif not self._footer:
             # No line may wrap, or erasing would miss a part of it.
             width = shutil.get_terminal_size().columns - 1
             rows = [set_cell_size(visible(text), width).rstrip() for text in footer]
-            _write(sys.stderr, "".join(f"{self._dim(sys.stderr, row)}\n" for row in rows))
+            write(sys.stderr, "".join(f"{self._dim(sys.stderr, row)}\n" for row in rows))
             self._footer = footer
 
     def rest(self, whole: Sequence[Line]) -> None:
         self._erase()
         if self._folded:
             note = f"({counted(self._folded, 'line')} of library chatter folded away; --chatter shows them)"
-            _write(sys.stderr, f"{self._dim(sys.stderr, note)}\n")
+            write(sys.stderr, f"{self._dim(sys.stderr, note)}\n")
             self._folded = 0

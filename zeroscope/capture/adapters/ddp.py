@@ -19,8 +19,11 @@ from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
 from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    current_backward,
+)
 from zeroscope.trace.catalog import GroupId, StackId
-from zeroscope.trace.events import Bypass, Engine, Kind, Replica
+from zeroscope.trace.events import Bypass, Engine, EngineName, Kind, Purpose, Replica
 
 _SETTINGS = (
     "find_unused_parameters",
@@ -87,7 +90,7 @@ class Ddp:
             number = context.models.number(module)
             original(wrapper, module, *args, **kwargs)
             config = json.dumps({name: getattr(wrapper, name, None) for name in _SETTINGS})
-            context.recorder.fact(Engine("DDP", number, config=config), stack)
+            context.recorder.fact(Engine(EngineName.DDP, number, config=config), stack)
             group = self._collectives.group(wrapper.process_group)
             self._replicas[wrapper] = Replicas(self._replacements, wrapper, group, stack)
 
@@ -151,7 +154,7 @@ class Ddp:
     def _expect_reduction(self, replicas: Replicas) -> None:
         """The reducer waits for its buckets in a callback at the end of backward. Ours is queued before it."""
         context = self._context
-        if replicas.reduces_in == (task := torch._C._current_graph_task_id()):
+        if replicas.reduces_in == (task := current_backward()):
             return
         replicas.reduces_in = task
 
@@ -161,9 +164,9 @@ class Ddp:
             ]
             if not any(weight.tensor.grad is not None for weight in trained):
                 return  # a gradient of the inputs alone
-            context.local.purpose = "gradients"
+            context.local.purpose = Purpose.GRADIENTS
             ticket = self._collectives.issue(replicas.group, "all_reduce", [weight.tensor for weight in trained])
-            context.local.purpose = ""
+            context.local.purpose = Purpose.UNKNOWN
             if ticket is not None:
                 context.recorder.write(Kind.WAIT, *ticket)
                 context.after_backward.append(lambda: context.recorder.write(Kind.DONE, *ticket))

@@ -21,8 +21,8 @@ from zeroscope.capture.operands import operands_of
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
-from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
-from zeroscope.trace.events import Access, Cause, Engine, Guard, Plan, Route, State
+from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
+from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Plan, Route, State
 
 
 class Distributed(Layout):
@@ -35,8 +35,8 @@ class Distributed(Layout):
         for index, placement in enumerate(tensor.placements):
             dim = getattr(placement, "dim", None)
             shards *= 1 if dim is None else mesh.size(index)
-            kind = type(placement).__name__.strip("_") + ("" if dim is None else f"({dim})")
-            parts.append(f"{mesh.mesh_dim_names[index]}: {kind}" if mesh.mesh_dim_names else kind)
+            name = mesh.mesh_dim_names[index] if mesh.mesh_dim_names else ""
+            parts.append(str(Placement(name, type(placement).__name__.strip("_"), dim)))
         return {"shards": shards, "placement": ", ".join(parts)}
 
     def shard(self, number: ParameterId, tensor: Any) -> Shard:
@@ -98,7 +98,7 @@ class DTensors:
             number, top = models.number(module), models.top(module)
             if top not in recorded:
                 recorded.add(top)
-                context.recorder.fact(Engine("tensor parallel", models.node(top).id), stack)
+                context.recorder.fact(Engine(EngineName.TENSOR_PARALLEL, models.node(top).id), stack)
                 if device_mesh is not None and device_mesh.ndim == 1:
                     self._compare_whole_weights(top, device_mesh)
             entries = list(parallelize_plan) if isinstance(parallelize_plan, dict) else [""]

@@ -21,7 +21,20 @@ from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.trace.catalog import NO_MODULE, StackId, System
-from zeroscope.trace.events import Call, Cause, Engine, Fate, Guard, Kind, State, Unsharded, WriteFate
+from zeroscope.trace.events import (
+    Call,
+    Cause,
+    Engine,
+    EngineName,
+    Fate,
+    Guard,
+    Kind,
+    Purpose,
+    Reason,
+    State,
+    Unsharded,
+    WriteFate,
+)
 
 
 class FullySharded(Distributed):
@@ -115,7 +128,7 @@ class Fsdp2:
                 stack = self._states.by_id.get(id(state), context.stacks.take())
                 policy = state._mp_policy
                 config = {name: str(getattr(policy, name)) for name in ("param_dtype", "reduce_dtype")}
-                context.recorder.fact(Engine("FSDP2", models.number(top), config=json.dumps(config)), stack)
+                context.recorder.fact(Engine(EngineName.FSDP2, models.number(top), config=json.dumps(config)), stack)
                 self._record_left_out(top, stack)
             return result
 
@@ -127,7 +140,7 @@ class Fsdp2:
 
         def check() -> None:
             if left := [weight.id for weight in whole if weight.optimizer and weight.layout.system is System.PLAIN]:
-                self._context.recorder.fact(Unsharded(tuple(left), "outside every unit"), stack)
+                self._context.recorder.fact(Unsharded(tuple(left), Reason.OUTSIDE_UNITS), stack)
             self._context.after_step.remove(check)
 
         tensors = [tensor for *_, tensor in slots(top) if tensor.requires_grad and not self._ignored.get(tensor)]
@@ -195,10 +208,10 @@ class Fsdp2:
             try:
                 with context.because(cause):
                     if kind is Kind.EXIT:
-                        local.purpose, local.carrying[:] = "gradients", self._with_gradients(group)
+                        local.purpose, local.carrying[:] = Purpose.GRADIENTS, self._with_gradients(group)
                     return original(group, *args, **kwargs)
             finally:
-                local.cause_module, local.purpose = outer_module, ""
+                local.cause_module, local.purpose = outer_module, Purpose.UNKNOWN
                 if kind is Kind.EXIT and in_backward and module != NO_MODULE:
                     context.recorder.emit(kind, module, Call(backward=True), context.backward_stack)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
-from zeroscope.trace.events import ASKED_FOR, Unsharded
+from zeroscope.trace.events import Reason, Unsharded
 
 
 def record_request(context: Context, system: str, by: str) -> None:
     """`system` is `DeepSpeed` or `FSDP`."""
-    context.recorder.fact(Unsharded((), ASKED_FOR, system, by), context.stacks.take())
+    context.recorder.fact(Unsharded((), Reason.ASKED_FOR, system, by), context.stacks.take())
 
 
 def watch_for_requests(context: Context) -> None:

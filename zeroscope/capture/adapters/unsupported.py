@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
-
-import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    skip_in_dynamo,
+)
 from zeroscope.trace.events import FSDP1
 
 _SYSTEMS = (
@@ -53,21 +54,10 @@ def watch_for_unsupported_systems(context: Context) -> None:
 
 def keep_out_of_compiler() -> None:
     """Between a compiled function's graphs, Dynamo would try to compile every frame of capture's."""
-    frames = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):
-        return
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-
-    def mark(code: CodeType) -> None:
-        frames.set_code_exec_strategy(code, skip)
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                mark(constant)
-
     for name, module in list(sys.modules.items()):
         if name.startswith(("zeroscope.capture", "zeroscope.trace.stream")):
             classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
             for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
                 function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
                 if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):
-                    mark(function.__code__)
+                    skip_in_dynamo(function.__code__)

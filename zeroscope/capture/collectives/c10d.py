@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from zeroscope.capture.collectives.cuda_waits import DeviceWaits, is_capturing
@@ -22,8 +21,12 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import shapes_of, tensors_in
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    current_backward,
+    without_torch_function,
+)
 from zeroscope.trace.catalog import NO_MODULE, GroupId
-from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind
+from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind, Purpose
 
 # The method, the operation, and which argument is this rank's input.
 _METHODS = {
@@ -76,7 +79,7 @@ class Collectives:
         context, local = self._context, self._context.local
         if group in self.unmatched:
             return None
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             numel = sum([tensor.numel() for tensor in tensors])
             dtype, nbytes = (str(tensors[0].dtype)[6:], numel * tensors[0].element_size()) if tensors else ("", 0)
         if operation == "all_gather":
@@ -84,7 +87,7 @@ class Collectives:
         weights = self._carried(operation, numel) if local.carrying else []
         purpose = local.purpose
         if weights and not purpose:
-            purpose = "creation" if operation == "broadcast" and local.cause in _CREATING else "weights"
+            purpose = Purpose.CREATION if operation == "broadcast" and local.cause in _CREATING else Purpose.WEIGHTS
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
         detail = Collective(
             group,
@@ -109,8 +112,8 @@ class Collectives:
     def _carried(self, operation: str, numel: int) -> list[Weight]:
         """DeepSpeed sends a list of weights either all in one collective, or each in its own."""
         waiting: list[Weight] = self._context.local.carrying
-        if operation == "all_gather" and sum([weight.shard_numel for weight in waiting]) != numel:
-            taken = next(([weight] for weight in waiting if weight.shard_numel == numel), waiting[:])
+        if operation == "all_gather" and sum([weight.layout.shard_numel for weight in waiting]) != numel:
+            taken = next(([weight] for weight in waiting if weight.layout.shard_numel == numel), waiting[:])
         else:
             taken = waiting[:1] if operation == "broadcast" else waiting[:]
         waiting[:] = [] if len(taken) == len(waiting) else [weight for weight in waiting if weight is not taken[0]]
@@ -247,7 +250,7 @@ def _handling() -> str:
 def _is_users_thread() -> bool:
     """Autograd's threads are not Python's, and the main thread waits for them."""
     thread = threading.current_thread()
-    return thread is not threading.main_thread() and torch._C._current_graph_task_id() == -1
+    return thread is not threading.main_thread() and current_backward() == -1
 
 
 _CREATING = (Cause.ZERO_INIT, Cause.INITIALIZE)

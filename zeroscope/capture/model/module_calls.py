@@ -11,13 +11,16 @@ from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    TensorBase,
+    without_torch_function,
+)
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, ModuleId, Shape
 from zeroscope.trace.events import Call, Cause, Kind, Phase
 
 _MOST_SHAPES = 6
 _PLAIN = (type(None), bool, int, float, str)
-_shape_of = torch._C.TensorBase.shape.__get__
-_unwatched = torch._C.DisableTorchFunction
+_shape_of = TensorBase.shape.__get__
 
 
 def tensors_in(value: Any, depth: int = 2) -> list[Any]:
@@ -31,7 +34,7 @@ def tensors_in(value: Any, depth: int = 2) -> list[Any]:
 
 
 def shapes_of(value: Any) -> tuple[Shape, ...]:
-    with _unwatched():
+    with without_torch_function():
         return tuple([_shape_of(tensor) for tensor in tensors_in(value)[:_MOST_SHAPES] if not tensor.is_nested])
 
 

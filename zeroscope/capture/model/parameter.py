@@ -12,11 +12,19 @@ from zeroscope.trace.events import Cause, Guard, State
 
 
 class Layout:
-    """How a system stores its weights. This one keeps them whole."""
+    """How a system stores a weight. This one keeps it whole. A system's own state of a weight belongs here."""
 
     system = System.PLAIN
+    capabilities = system.capabilities
+    shard_numel = 0
+    """The elements that this rank puts into a gather of this weight alone, where a system gathers so."""
+    open_blocks = 0
+    """The program's blocks, such as `GatheredParameters`, that have promised the weight whole."""
     quietly: Callable[..., AbstractContextManager[Any]] = nullcontext
     """Inside, a weight's attributes are read without a report."""
+
+    def __init_subclass__(cls) -> None:
+        cls.capabilities = cls.system.capabilities
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         return tuple(map(int, tensor.shape))
@@ -83,15 +91,12 @@ class Weight:
         """Counts releases, so that an alias can tell whether it is of the present gather."""
         self.changes = 0
         """Counts the times that its values changed."""
-        self.shard_numel = 0
-        self.order = 0
-        """Its place among the weights of one gather."""
-        self.contexts = 0
-        self.held = False
-        """Somebody gathered it by hand."""
-        self.fetched_in = -1
-        """The engine's forward in which it was last read as a module's attribute."""
-        self.written = self.unread = self.lost = self.updated = False
+        self.written = False
+        """It was written to since it was gathered."""
+        self.unread = False
+        """Nothing has used that write yet."""
+        self.lost = False
+        """A write to it was lost, and no gather has come since."""
 
         self._table = table
         self._address = 0

@@ -17,8 +17,12 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import children, own_parameters, slots, walk
 from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
-from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId, System
-from zeroscope.trace.events import Cause, Replacement, Unsharded
+from zeroscope.capture.torch_compat import (
+    TensorBase,
+    without_torch_function,
+)
+from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId
+from zeroscope.trace.events import Cause, Reason, Replacement, Unsharded
 
 
 class _Removal(NamedTuple):
@@ -33,8 +37,8 @@ class _Removal(NamedTuple):
 
 def _raw_shape(tensor: Any) -> tuple[int, ...]:
     """A lazy module's weight refuses to tell its own."""
-    with torch._C.DisableTorchFunction():
-        return tuple(torch._C.TensorBase.size(tensor))
+    with without_torch_function():
+        return tuple(TensorBase.size(tensor))
 
 
 class Replacements:
@@ -159,16 +163,12 @@ class Replacements:
         if not outsiders:
             return
         stepped = {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
-        sharded = {
-            weight.model
-            for weight in context.models.all_weights()
-            if weight.layout.system in (System.ZERO3, System.FSDP2)
-        }
+        sharded = {weight.model for weight in context.models.all_weights() if weight.layout.capabilities.gathers}
         for weight, caller, mark in outsiders:
             tensor = weight.tensor
             unowned = weight.model not in sharded and context.recorder.catalog.modules[caller].model in sharded
             if unowned and tensor is not None and tensor.grad is not None and id(tensor) not in stepped:
-                context.recorder.fact(Unsharded((weight.id,), "outside the model"), context.stacks.resolve(mark))
+                context.recorder.fact(Unsharded((weight.id,), Reason.OUTSIDE_MODEL), context.stacks.resolve(mark))
 
     def _swapping(self, original: Function) -> Function:
         """`swap_tensors` refuses a tensor that has a weak reference."""

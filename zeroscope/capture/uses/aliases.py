@@ -8,7 +8,6 @@ from typing import Any
 
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
-from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Route, State
 
 Step = Callable[[Any], Any]
@@ -37,8 +36,7 @@ class Alias:
         weight = self.weight
         if self.copy or self.gathers == weight.gathers:
             return Route.ALIAS
-        if weight.layout.system is System.FSDP2:
-            # FSDP2 frees the memory under its aliases, and fills the same memory at the next gather.
+        if weight.layout.capabilities.frees_aliases:
             return Route.ALIAS if weight.state is State.GATHERED else Route.STALE_ALIAS
         return Route.RELEASED_ALIAS if self.snapshot or self.changes == weight.changes else Route.STALE_ALIAS
 

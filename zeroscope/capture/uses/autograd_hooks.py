@@ -12,14 +12,15 @@ from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
+from zeroscope.capture.torch_compat import (
+    CAN_INSPECT_SAVED,
+    current_autograd_node,
+    without_tracing,
+)
 from zeroscope.capture.uses.aliases import storage_of
-from zeroscope.capture.uses.subclass import without_tracing
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
-from zeroscope.trace.catalog import ModuleId, System
+from zeroscope.trace.catalog import ModuleId
 from zeroscope.trace.events import Access, Guard, State
-
-_CAN_LOOK = hasattr(torch._C._autograd.SavedTensor, "data")
-"""At a saved tensor without unpacking it, which under activation checkpointing would run the forward again."""
 
 
 def _may_unpack() -> bool:
@@ -35,7 +36,7 @@ def _saved_by(node: Any) -> Iterator[Any]:
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             with contextlib.suppress(RuntimeError):  # the node will raise it again
-                saved = getattr(node, name if _CAN_LOOK else name.removeprefix("_raw"))
+                saved = getattr(node, name if CAN_INSPECT_SAVED else name.removeprefix("_raw"))
                 for one in saved if isinstance(saved, tuple) else (saved,):
                     yield getattr(one, "data", None)
 
@@ -68,7 +69,7 @@ class AutogradHooks:
         if type(result) is tuple and result:
             result = result[0]
         node = getattr(result, "grad_fn", None)
-        if node is None or not (_CAN_LOOK or _may_unpack()):
+        if node is None or not (CAN_INSPECT_SAVED or _may_unpack()):
             return
         mark, module, is_allowed = self._context.stacks.mark(frame), self._context.local.module, allowed.get()
 
@@ -84,9 +85,9 @@ class AutogradHooks:
     ) -> None:
         context, weight = self._context, operand.weight
         with without_tracing():
-            if not _saves(torch._C._current_autograd_node(), operand.tensor, first):
+            if not _saves(current_autograd_node(), operand.tensor, first):
                 return
-        repair = self._repair if weight.layout.system is System.ZERO3 else None
+        repair = self._repair if weight.layout.capabilities.has_placeholders else None
         self._use_recorder.record_at(
             operand._replace(state=weight.state, guard=Guard.NONE),
             Access.BACKWARD,

@@ -10,11 +10,12 @@ import torch
 
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.torch_compat import (
+    storage_references,
+)
 from zeroscope.capture.uses.aliases import storage_of
 
 _OWN_REFERENCES = 2  # the weight's, and that of the storage object which asks
-_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
-"""Older CPU builds of torch cannot count them. Holding all memory in case would undo `zero.Init`."""
 
 
 class EarlyAliases:
@@ -31,7 +32,7 @@ class EarlyAliases:
         if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_meta:
             return
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._shared and _references(storage._cdata) <= _OWN_REFERENCES:
+        if storage._cdata not in self._shared and storage_references(storage._cdata) <= _OWN_REFERENCES:
             return
         weights = self._shared.setdefault(storage._cdata, (storage, {}))[1]
         first = weights.setdefault((tensor.storage_offset(), tensor.numel()), weight)
@@ -41,7 +42,7 @@ class EarlyAliases:
     def take(self) -> Iterator[tuple[Any, Weight]]:
         """Each tensor that still points at such memory, with its weight. Only then is the heap searched."""
         shared, self._shared = self._shared, {}
-        if not any(_references(address) > 1 for address in shared):
+        if not any(storage_references(address) > 1 for address in shared):
             return
         for tensor in [one for one in gc.get_objects() if type(one) is torch.Tensor]:
             if (address := storage_of(tensor)) in shared and not self.sources.get(tensor):

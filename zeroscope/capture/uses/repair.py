@@ -18,8 +18,16 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.operators import Role
 from zeroscope.capture.uses.subclass import untraced
 from zeroscope.capture.uses.use_recorder import Operand
-from zeroscope.trace.catalog import System
-from zeroscope.trace.events import REPAIR_GROUP, Access, Cause, Collective, Kind, State, Unrepaired
+from zeroscope.trace.events import (
+    REPAIR_GROUP,
+    Access,
+    Cause,
+    Collective,
+    Kind,
+    Purpose,
+    State,
+    Unrepaired,
+)
 
 Noted = list[tuple[Operand, Access, Role]]
 _DIGEST = 16
@@ -39,7 +47,9 @@ class Repair:
 
     def is_due(self, noted: Noted, frame: Any) -> bool:
         accesses = {
-            access for operand, access, _ in noted if operand.empty and operand.weight.layout.system is System.ZERO3
+            access
+            for operand, access, _ in noted
+            if operand.empty and operand.weight.layout.capabilities.has_placeholders
         }
         if accesses != {Access.SHAPE}:
             return bool(accesses) and not allowed.get()
@@ -107,7 +117,7 @@ class Repair:
             file.write(mine)
         stack = self._context.stacks.take()
         meeting = Collective(
-            recorder.group(REPAIR_GROUP, ranks), "agreement", parameters=(weight.id,), purpose=operator
+            recorder.group(REPAIR_GROUP, ranks), "agreement", parameters=(weight.id,), purpose=Purpose(operator)
         )
         recorder.emit(Kind.COLLECTIVE, number, meeting, stack)
         recorder.emit(Kind.WAIT, number, meeting, stack)

@@ -10,10 +10,14 @@ from typing import Any
 import torch
 
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.torch_compat import (
+    NO_TORCH_FUNCTION,
+    TensorBase,
+    without_tracing,
+)
 from zeroscope.capture.uses.callers import Origin, origins
 
 set_class = vars(object)["__class__"].__set__
-without_tracing = torch._C.DisableTorchFunctionSubclass
 _CHEAP = ("dtype", "device", "requires_grad", "grad")
 """A runtime reads these all the time, and a property is quicker than `__torch_function__`."""
 
@@ -31,7 +35,7 @@ class TracingType(type(torch.nn.Parameter)):  # type: ignore[misc]
 
 
 def _cheap(name: str) -> property:
-    descriptor = getattr(torch._C.TensorBase, name)
+    descriptor = getattr(TensorBase, name)
     read, write = descriptor.__get__, descriptor.__set__
 
     def get(tensor: Any) -> Any:
@@ -47,7 +51,7 @@ def _cheap(name: str) -> property:
 
 def _cheap_for_runtime() -> dict[str, Any]:
     """`.data` and `.numel()`: most calls are the runtime's, and those need no report."""
-    base, runtime, get_frame = torch._C.TensorBase, Origin.RUNTIME, sys._getframe
+    base, runtime, get_frame = TensorBase, Origin.RUNTIME, sys._getframe
 
     def shortcut(function: Function) -> Function:
         def call(*args: Any) -> Any:
@@ -82,7 +86,7 @@ def restore_class(tensor: Any) -> None:
 def has_own_dispatch(kind: Any) -> bool:
     """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
     base: Any = kind.__base__ if type(kind) is TracingType else kind
-    return base is not torch.Tensor and base.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return base is not torch.Tensor and base.__torch_function__ is not NO_TORCH_FUNCTION
 
 
 class TracingClasses:

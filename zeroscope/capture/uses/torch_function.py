@@ -12,6 +12,10 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    next_sequence_number,
+    without_tracing,
+)
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.autograd_hooks import AutogradHooks
 from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
@@ -25,15 +29,12 @@ from zeroscope.capture.uses.subclass import (
     hide_from_fast_paths,
     restore_class,
     untraced,
-    without_tracing,
 )
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
-from zeroscope.trace.catalog import System
 from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Replacement, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
 _has_own_dispatch = cache(has_own_dispatch)
-_sequence_number = torch._C._autograd._get_sequence_nr
 
 
 def _run(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,14 +76,14 @@ class UseTracer:
     def trace_early_aliases(self) -> None:
         """Follow the aliases that partitioning has just cut off from their weights."""
         for tensor, weight in self.early_aliases.take():
-            if weight.layout.system is System.ZERO3:
+            if weight.layout.capabilities.has_placeholders:
                 self.classes.trace(tensor)
                 self.use_recorder.aliases.put(
                     tensor, Alias(weight, None, State.GATHERED, -1, weight.changes, guarded=True)
                 )
         while self.early_aliases.tied:
             weight, twin = self.early_aliases.tied.popitem()
-            if weight.layout.system is System.ZERO3 and weight.owners:
+            if weight.layout.capabilities.has_placeholders and weight.owners:
                 split = Replacement(weight.owners[0], "".join(twin.names[:1]), "", by=PARTITIONING, untied=True)
                 self._context.recorder.fact(split, self._context.stacks.take(), weight.id)
 
@@ -147,7 +148,7 @@ class UseTracer:
         if noted and not for_runtime(frame):
             name = "linear" if origin is Origin.LINEAR else operator.name
             if self._note(noted, name, args, kwargs, frame) and self._repair is not None:
-                first = _sequence_number()
+                first = next_sequence_number()
                 result = self._repair.run(function, args, kwargs, noted, name)
                 self._autograd_hooks.attach(
                     result, [operand for operand, *_ in noted if operand.alias is None], name, frame, first
@@ -169,7 +170,7 @@ class UseTracer:
     ) -> Any:
         if not (saved and torch.is_grad_enabled()):
             return _run(function, types, args, kwargs)
-        first = _sequence_number()
+        first = next_sequence_number()
         result = _run(function, types, args, kwargs)
         self._autograd_hooks.attach(result, saved, operator.name, frame, first)
         return result
@@ -205,7 +206,7 @@ class UseTracer:
         frame: Any,
         origin: Origin,
     ) -> Any:
-        if source.route is Route.STALE_ALIAS and source.weight.layout.system is System.FSDP2:
+        if source.route is Route.STALE_ALIAS and source.weight.layout.capabilities.frees_aliases:
             self.use_recorder.record(
                 source, Access.READ, operator.name, frame
             )  # first: a copy of freed memory is fatal

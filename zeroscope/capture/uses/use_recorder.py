@@ -12,12 +12,15 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
+from zeroscope.capture.torch_compat import (
+    without_tracing,
+)
 from zeroscope.capture.uses.aliases import Alias, storage_of
-from zeroscope.capture.uses.subclass import TracingType, without_tracing
-from zeroscope.trace.catalog import NO_STACK, Shape, StackId, System
+from zeroscope.capture.uses.subclass import TracingType
+from zeroscope.trace.catalog import NO_STACK, Shape, StackId
 from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
 
-_GATHERED, _DIRECT, _UNGUARDED, _ZERO3 = State.GATHERED, Route.DIRECT, Guard.NONE, System.ZERO3
+_GATHERED, _DIRECT, _UNGUARDED = State.GATHERED, Route.DIRECT, Guard.NONE
 
 
 class Operand(NamedTuple):
@@ -49,7 +52,7 @@ class UseRecorder:
         weight = alias.weight if alias is not None else self._context.models.weights.get(tensor)
         if weight is None:
             return None
-        if alias is None and weight.layout.system is System.FSDP2 and weight.state is not State.GATHERED:
+        if alias is None and weight.layout.capabilities.frees_aliases and weight.state is not State.GATHERED:
             return Operand(tensor, weight, None, Route.STALE_ALIAS, weight.state, Guard.NONE)  # kept from a gather
         if alias is None:
             guard = weight.layout.guard(weight) if weight.state is State.GATHERED else Guard.NONE
@@ -61,14 +64,14 @@ class UseRecorder:
         return Operand(tensor, weight, alias, route, State.GATHERED, guard)
 
     def guarded_weights(self, values: tuple[Any, ...]) -> list[Operand] | None:
-        """The usual case: each watched operand is a guarded ZeRO-3 weight, and reading it tells nothing new."""
+        """The usual case: each watched operand is a guarded weight, and reading it tells nothing new."""
         traced, weights, aliases = [], self._context.models.weights.by_id, self.aliases.by_id
         for value in values:
             if type(type(value)) is TracingType:
                 weight = weights.get(id(value))
                 if weight is None or weight.state is not _GATHERED or weight.unread or id(value) in aliases:
                     return None
-                if weight.layout.system is not _ZERO3 or (guard := weight.layout.guard(weight)) is _UNGUARDED:
+                if (guard := weight.layout.guard(weight)) is _UNGUARDED:
                     return None
                 traced.append(Operand(value, weight, None, _DIRECT, _GATHERED, guard))
             elif isinstance(value, (list, tuple)) and TracingType in map(type, map(type, value)):
@@ -130,7 +133,7 @@ class UseRecorder:
             engine_forward=engine is not None and engine.forward >= 0,
             needs_grad=needs_grad,
             shared=shared,
-            interrupted=weight.contexts > 0 and weight.state is not State.GATHERED,
+            interrupted=weight.layout.open_blocks > 0 and weight.state is not State.GATHERED,
             gathered_by=weight.gathered_by,
             gathered_stack=weight.gathered_stack,
             released_by=weight.released_by,

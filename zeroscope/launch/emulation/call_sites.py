@@ -16,6 +16,9 @@ import torch
 from executing import Source
 
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import (
+    TensorBase,
+)
 from zeroscope.launch.emulation.source import ancestors, stops
 from zeroscope.launch.emulation.state import Emulation, is_program, local_rank
 from zeroscope.launch.emulation.tensors import HOST, is_gpu
@@ -103,7 +106,7 @@ def _compared_gpu(node: Any, frame: FrameType) -> Any:
 
 def pass_device_checks(emulation: Emulation) -> None:
     """`assert x.is_cuda`, and `assert x.device == device`."""
-    read_device, read_is_cuda = torch._C.TensorBase.device.__get__, torch._C.TensorBase.is_cuda.__get__
+    read_device, read_is_cuda = TensorBase.device.__get__, TensorBase.is_cuda.__get__
 
     def device(tensor: Any) -> Any:
         true = read_device(tensor)

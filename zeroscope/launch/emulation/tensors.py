@@ -13,6 +13,10 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import is_ours
+from zeroscope.capture.torch_compat import (
+    TensorBase,
+    storage_references,
+)
 from zeroscope.launch.emulation.state import Emulation, is_program
 
 _Device = torch.device
@@ -23,7 +27,6 @@ _MORE_FACTORIES = "empty_like zeros_like ones_like full_like rand_like randn_lik
 _NEW_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"
 _PLACED, _PINNED = "zeroscope_on_gpu", "zeroscope_pinned"
 """Attributes of a storage, which no copy or pickle takes along."""
-_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
 
 
 def is_gpu(device: Any) -> bool:
@@ -50,7 +53,7 @@ def _is_on_host(tensor: Any) -> bool:
         return False
     if tensor._base is not None:
         return type(tensor._base) is torch.Tensor and not tensor._base.requires_grad
-    return bool(_references(tensor.untyped_storage()._cdata) <= 2)  # its own, and the storage object's
+    return bool(storage_references(tensor.untyped_storage()._cdata) <= 2)  # its own, and the storage object's
 
 
 @cache
@@ -61,7 +64,7 @@ def _expects_gpu(path: str) -> bool:
 
 def copy_to_host(emulation: Emulation) -> None:
     """`.cpu()` is a copy. That of a gathered ZeRO-3 weight is one even in a program that names no GPU."""
-    to = torch._C.TensorBase.to
+    to = TensorBase.to
 
     def make(original: Function) -> Function:
         def cpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +174,7 @@ class Tensors:
         self.place()
         if not torch.compiler.is_compiling() and is_program(sys._getframe(2).f_code.co_filename):
             kwargs = {**kwargs, "copy": True} if len(args) < 3 and _is_on_host(tensor) else kwargs
-        moved = torch._C.TensorBase.to(tensor, CPU, *args, **kwargs)
+        moved = TensorBase.to(tensor, CPU, *args, **kwargs)
         _marks(moved)[_PLACED] = True
         return moved
 

@@ -1,4 +1,4 @@
-"""The launcher's side of the warm start: it keeps parents between runs, and starts a run cold where it must."""
+"""The launcher's side of the warm start: it keeps fork servers between runs, and starts a run cold where it must."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from zeroscope.launch.process.spawn import spawn
 _MOST_SERVERS = 3
 _MOST_TRIES = 3
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "JPY_SESSION_NAME")
-"""Variables that change by themselves and that no import depends on. Any other change takes a new parent."""
+"""Variables that change by themselves and that no import depends on. Any other change takes a new server."""
 
 
 class Cancelled(Exception):
-    """The run was called off while its parent was still importing."""
+    """The run was called off while its server was still importing."""
 
 
 def _key(environment: dict[str, str], prespawned: int) -> object:
@@ -96,7 +96,7 @@ class ServerPool:
         imported: Iterable[str] = (),
         sources: tuple[str, ...] = (),
     ) -> None:
-        """Have a parent make a program's imports, and those that its last run made late, while nobody waits."""
+        """Have a server make a program's imports, and those that its last run made late, while nobody waits."""
         if not needs.obstacle and self._lock.acquire(blocking=False):
             try:
                 order = Preload(self._allowed([*needs.imports, *imported]), sources, ranks if self.learning else 0)

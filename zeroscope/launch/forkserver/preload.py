@@ -26,7 +26,7 @@ LIBRARIES = frozenset(
     {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}
 )
 """Importing these changes nothing for a program that does not use them. Any other library might patch
-its neighbours, so the parent holds it only where one of these imports it."""
+its neighbours, so the server holds it only where one of these imports it."""
 
 _ALWAYS = (
     *(

@@ -8,7 +8,6 @@ import inspect
 import io
 import linecache
 import marshal
-import pickle
 import sys
 import textwrap
 import types
@@ -19,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from zeroscope.launch.options import LaunchError
-from zeroscope.launch.program.targets import Pickled
+from zeroscope.launch.program.pickled import Pickled
 
 CellName = Callable[[str], str | None]
 """From the file name that a shell compiled a cell under to `<cell N>`; None for any other file."""
@@ -151,16 +150,3 @@ def by_value_unless_importable(function: Callable[..., object]) -> Iterator[None
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def unpack(data: bytes, namespace: dict[str, Any]) -> dict[str, Any]:
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, _: Any) -> Any:
-            return namespace
-
-    file, values = io.BytesIO(data), {}
-    unpacker = Unpacker(file)
-    while file.tell() < len(data):
-        name, value = unpacker.load()
-        values[name] = value
-    return values

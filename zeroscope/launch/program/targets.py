@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib.machinery
-import linecache
 import os
 import re
 import runpy
@@ -15,11 +14,12 @@ import sys
 import sysconfig
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from zeroscope.launch.options import LaunchError
+from zeroscope.launch.program.pickled import Pickled
 
 _replaced: list[types.ModuleType] = []
 """Earlier `__main__` modules, whose frames are still running."""
@@ -83,35 +83,6 @@ class Module:
         new_main()
         # What `python -m` itself calls. `run_module` would take `__main__` away again before exit handlers run.
         runpy._run_module_as_main(self.name)  # type: ignore[attr-defined]
-
-
-@dataclass(frozen=True)
-class Pickled:
-    """Names and values from the process that launches, as `shipping` packed them."""
-
-    data: bytes = b""
-    sources: dict[str, str] = field(default_factory=dict)
-    """The text of the cells that its code comes from."""
-    outline: str = ""
-    """Its imports and functions as source text, for the warm start to scan."""
-    path: tuple[str, ...] = ()
-    """The launching process's `sys.path`."""
-
-    def text(self) -> bytes:
-        return "\n".join([self.outline, *self.sources.values()]).encode(errors="replace") + self.data
-
-    def unpack(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        """The values. Functions that lived in the sender's namespace now live in `namespace`."""
-        sys.argv = sys.argv[:1]
-        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
-        for name, text in self.sources.items():
-            # An entry without a modification time is never dropped from the cache.
-            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-        if not self.data:
-            return {}
-        from zeroscope.launch.program.pickling import unpack
-
-        return unpack(self.data, namespace)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ CATCH_UP_SECONDS = 2.0
 HALT_SECONDS = 1.0
 
 
-class Pause:
+class Pauses:
     def __init__(self, workers: Workers, changed: threading.Condition) -> None:
         self._crew, self._changed = workers, changed
         self._since: float | None = None

@@ -18,7 +18,7 @@ from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Ended, Execute, Job
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.supervisor.output import Output
-from zeroscope.launch.supervisor.pause import Pause
+from zeroscope.launch.supervisor.pause import Pauses
 from zeroscope.launch.supervisor.progress import Status, status
 from zeroscope.launch.supervisor.session_view import since
 from zeroscope.launch.supervisor.termination import Termination
@@ -56,8 +56,8 @@ class Supervisor:
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
             os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
         )  # fmt: skip
-        self.workers: Workers = Workers(job, lambda rank, message: self.pause_state.receive(rank, message))
-        self.pause_state = Pause(self.workers, self.changed)
+        self.workers: Workers = Workers(job, lambda rank, message: self.pauses.receive(rank, message))
+        self.pauses = Pauses(self.workers, self.changed)
         self.first_positions: dict[int, int] = {}
         """Where a session's latest cell starts among each rank's events in the last snapshot."""
         self.changes = 0
@@ -107,7 +107,7 @@ class Supervisor:
     def _begin(self, program: Program) -> None:
         now = time.monotonic()
         self.termination = Termination(self.plan.options, self.workers.job, self._deadlocked, self.workers.asleep, now)
-        self.pause_state.forget()
+        self.pauses.forget()
         for rank in self.workers.ranks:
             rank.ended = None
             self.workers.tell(rank, Execute(program, self.plan.options.breaks))
@@ -130,8 +130,8 @@ class Supervisor:
                 self._end(Ending.INTERRUPTED if self._interrupted else Ending.FAILED)
         elif self._interrupted:
             self._end(Ending.INTERRUPTED)
-        elif self.pause_state.active:
-            if self.stage is Stage.RUNNING and self.pause_state.settle(now, self.termination):
+        elif self.pauses.active:
+            if self.stage is Stage.RUNNING and self.pauses.settle(now, self.termination):
                 self.workers.read_rest()
                 self._enter(Stage.PAUSED)
         elif self.stage is Stage.PAUSED:
@@ -226,11 +226,11 @@ class Supervisor:
         """Have every rank pause at its next event. It returns at once."""
         with self.changed:
             if self.stage is Stage.RUNNING:
-                self.pause_state.halt("on request")
+                self.pauses.halt("on request")
 
     def resume(self, how: str) -> None:
         with self.changed:
-            self.termination.exclude_time(self.pause_state.resume(how))
+            self.termination.exclude_time(self.pauses.resume(how))
             if self.stage is Stage.PAUSED:
                 self._enter(Stage.RUNNING)
 

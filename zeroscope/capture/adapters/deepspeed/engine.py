@@ -12,17 +12,20 @@ from torch.compiler import is_compiling
 
 from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.adapters.deepspeed.hooks import Hooks
+from zeroscope.capture.adapters.deepspeed.layout import Zero3
 from zeroscope.capture.adapters.deepspeed.parameters import Parameters
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import Calls
-from zeroscope.capture.model.parameter import REPLICATED, Weight
+from zeroscope.capture.model.parameter import REPLICATED, WHOLE, Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
 from zeroscope.capture.patches import Function
-from zeroscope.capture.uses.subclass import without_tracing
+from zeroscope.capture.torch_compat import (
+    without_tracing,
+)
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.trace.catalog import StackId, System
-from zeroscope.trace.events import Cause, Engine, Fate, Memory, Phase, WriteFate
+from zeroscope.trace.catalog import StackId
+from zeroscope.trace.events import Cause, Engine, EngineName, Fate, Memory, Phase, WriteFate
 
 _SETTINGS = {
     "stage3_param_persistence_threshold": "param_persistence_threshold",
@@ -45,6 +48,15 @@ def _configuration(engine: Any) -> str:
     zero.update({key: getattr(effective, name) for key, name in chosen.items() if hasattr(effective, name)})
     merged = {**given, "zero_optimization": zero, "gradient_accumulation_steps": engine.gradient_accumulation_steps()}
     return json.dumps(merged, default=str, skipkeys=True)
+
+
+def _was_updated(weight: Weight) -> bool:
+    """Whether a gather has stored new values in the shard since this was last asked."""
+    layout = weight.layout
+    if not (isinstance(layout, Zero3) and layout.updated):
+        return False
+    layout.updated = False
+    return True
 
 
 class Engines:
@@ -74,7 +86,7 @@ class Engines:
             context.models.own_tree(model)
             context.models.refresh()
             for *_, tensor in slots(model):  # now, as a move to the device or a cast gives them other memory
-                if (weight := context.models.weights.get(tensor)) is not None and weight.layout.system is System.PLAIN:
+                if (weight := context.models.weights.get(tensor)) is not None and weight.layout is WHOLE:
                     self._tracer.early_aliases.note(weight, tensor)
             self._parameters.stack = stack
             try:
@@ -97,10 +109,13 @@ class Engines:
         shards = kept.Shards(engine.optimizer) if stage == 3 and engine.optimizer is not None else None
         for weight in holder.weights:
             if stage == 3:
-                weight.engine, weight.optimizer, weight.updated = holder, shards, False
-            elif weight.layout.system is System.PLAIN:
+                weight.engine, weight.optimizer = holder, shards
+                _was_updated(weight)
+            elif weight.layout is WHOLE:
                 weight.layout = REPLICATED
-        context.recorder.fact(Engine("DeepSpeed", context.models.number(model), stage, _configuration(engine)), stack)
+        context.recorder.fact(
+            Engine(EngineName.DEEPSPEED, context.models.number(model), stage, _configuration(engine)), stack
+        )
         if "PipelineEngine" in {base.__name__ for base in type(engine).__mro__}:
             context.not_seen(
                 "pipeline parallelism: its schedule and the stages' weights were not checked against each other"
@@ -127,7 +142,7 @@ class Engines:
             holder.check()
             context.enter_phase(Phase.OPTIMIZER, stack)
             for weight in holder.weights:
-                if weight.updated:
+                if _was_updated(weight):
                     self._compare_with_master(weight, stack)
             measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
             self._parameters.stack = stack
@@ -147,7 +162,6 @@ class Engines:
 
     def _compare_with_master(self, weight: Weight, stack: StackId) -> None:
         """The step ends by copying the master over the shard, whatever a gather had put there."""
-        weight.updated = False
         shard, master = weight.local("weight"), weight.local("master")
         if master is not None and shard.shape == master.shape:
             size = weight.shard().stop - weight.shard().start
@@ -178,7 +192,7 @@ class Engines:
                 result = original(engine, *args, **kwargs)
             for weight in self._held[engine].weights if result[0] is not None and engine in self._held else ():
                 weight.changes += 1
-                weight.updated = False
+                _was_updated(weight)
                 context.recorder.fact(WriteFate(Fate.LOADED, Cause.CHECKPOINT), context.stacks.take(), weight.id)
             return result
 

@@ -15,7 +15,10 @@ from deepspeed.runtime.zero import partition_parameters, stage3
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
-from zeroscope.capture.uses.subclass import TracingClasses, has_own_dispatch, set_class, without_tracing
+from zeroscope.capture.torch_compat import (
+    without_tracing,
+)
+from zeroscope.capture.uses.subclass import TracingClasses, has_own_dispatch, set_class
 
 _OPTIMIZER = stage3.DeepSpeedZeroOptimizer_Stage3
 _INTERNALS = (

@@ -13,7 +13,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
 from zeroscope.trace.catalog import NO_MODULE
-from zeroscope.trace.events import Call, Cause, Kind, State
+from zeroscope.trace.events import Call, Cause, Kind, Purpose, State
 
 
 class Hooks:
@@ -69,11 +69,11 @@ class Hooks:
         local = self._context.local
 
         def reset_step(coordinator: Any) -> None:
-            local.purpose, outer, local.cause = "order check", local.cause, Cause.FORWARD
+            local.purpose, outer, local.cause = Purpose.ORDER_CHECK, local.cause, Cause.FORWARD
             try:
                 original(coordinator)
             finally:
-                local.purpose, local.cause = "", outer
+                local.purpose, local.cause = Purpose.UNKNOWN, outer
 
         return reset_step
 
@@ -96,7 +96,8 @@ class Hooks:
             else:
                 with context.because(Cause.EXTERNAL):
                     original(table, name)
-            weight.fetched_in = weight.engine.forward
+            layout: Any = weight.layout
+            layout.fetched_in = weight.engine.forward
             return tensor
 
         return get

@@ -14,7 +14,10 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.patches import Function
-from zeroscope.capture.uses.subclass import without_tracing
+from zeroscope.capture.torch_compat import (
+    without_tracing,
+)
+from zeroscope.trace.events import Purpose
 
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
 _GRADIENTS = (
@@ -43,11 +46,11 @@ def name_reductions(context: Context) -> None:
         def reduce(optimizer: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
             local = context.local
             local.carrying[:] = [weight for tensor in tensors if (weight := context.models.weights.get(tensor))]
-            local.purpose = "gradients"
+            local.purpose = Purpose.GRADIENTS
             try:
                 return original(optimizer, tensors, *args, **kwargs)
             finally:
-                local.purpose = ""
+                local.purpose = Purpose.UNKNOWN
                 local.carrying.clear()
 
         return reduce

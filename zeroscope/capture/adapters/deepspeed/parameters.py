@@ -13,20 +13,21 @@ from deepspeed.runtime.zero import partition_parameters as zero
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zeroscope.capture.adapters.deepspeed.fast_path import FastPath
+from zeroscope.capture.adapters.deepspeed.layout import Zero3, layout_of
 from zeroscope.capture.context import Context
-from zeroscope.capture.model.parameter import Layout, Weight
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function, UnsupportedVersion, missing
 from zeroscope.capture.uses.callers import Origin, for_runtime, origins
-from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class, without_tracing
+from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.trace.catalog import NO_STACK, ParameterId, Shard, StackId, System
+from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import (
     FOREIGN_STEP,
     Access,
     Cause,
     Fate,
     GatherContext,
-    Guard,
+    Reason,
     State,
     Unsharded,
     WriteFate,
@@ -34,8 +35,7 @@ from zeroscope.trace.events import (
 
 _STATES = {"AVAILABLE": State.GATHERED, "NOT_AVAILABLE": State.PARTITIONED, "INFLIGHT": State.IN_FLIGHT}
 _NEEDED = ("ds_status", "ds_shape", "ds_numel", "ds_tensor", "ds_active_sub_modules", "ds_persist", "ds_process_group")
-_ORDER = attrgetter("order")
-_HOOK = Guard.HOOK
+_ORDER = attrgetter("layout.order")
 _HOOKS = (Cause.FORWARD, Cause.BACKWARD)
 
 
@@ -43,62 +43,13 @@ def _ranks(tensor: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(vars(tensor)["ds_process_group"] or dist.group.WORLD))
 
 
-class Zero3(Layout):
-    system = System.ZERO3
-    quietly = without_tracing
-
-    def __init__(self, ranks: tuple[int, ...], rank: int, offload: str) -> None:
-        self._ranks, self._index, self._offload = ranks, ranks.index(rank), offload
-
-    def shape(self, tensor: Any) -> tuple[int, ...]:
-        return tuple(vars(tensor)["ds_shape"])
-
-    def traits(self, tensor: Any) -> dict[str, Any]:
-        return {"shards": len(self._ranks), "persistent": vars(tensor)["ds_persist"], "offload": self._offload}
-
-    def shard(self, number: ParameterId, tensor: Any) -> Shard:
-        numel = vars(tensor)["ds_numel"]
-        size = -(-numel // len(self._ranks))
-        start, stop = min(size * self._index, numel), min(size * (self._index + 1), numel)
-        return Shard(number, (size,), start, stop, -1, size - (stop - start), self._offload or tensor.device.type)
-
-    def local(self, weight: Weight, part: str) -> Any:
-        if part == "weight":
-            return vars(weight.tensor)["ds_tensor"]
-        return weight.optimizer.part(weight.tensor, part) if weight.optimizer else None
-
-    def guard(self, weight: Weight) -> Guard:
-        if weight.contexts:
-            return Guard.CONTEXT
-        if weight.tensor.__dict__["ds_active_sub_modules"]:
-            return _HOOK
-        # Inside the engine's forward, `module.weight` would have gathered it had it not been here.
-        if weight.engine is not None and weight.fetched_in == weight.engine.forward:
-            return Guard.HOOK
-        return Guard.MANUAL if weight.held else Guard.NONE
-
-    def needs_backward_check(self, weight: Weight) -> bool:
-        return weight.state is State.GATHERED
-
-    def ranks(self, weight: Weight) -> tuple[int, ...]:
-        return self._ranks
-
-    def gather(self, weight: Weight) -> None:
-        weight.tensor.all_gather()
-
-    def release(self, weight: Weight, updated: bool) -> None:
-        tensor = weight.tensor
-        if updated:
-            dist.broadcast(tensor.data, self._ranks[0], vars(tensor)["ds_process_group"])
-        tensor.partition(has_been_updated=updated)
-
-
 class Parameters:
     def __init__(self, context: Context, tracer: UseTracer) -> None:
         self._context = context
         self._tracer = tracer
         self._use_recorder = tracer.use_recorder
-        self._layouts: dict[tuple[tuple[int, ...], str], Zero3] = {}
+        self._groups: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
+        """One tuple of ranks for all weights of a group, and this rank's place in it."""
         self._keeping = False
         self.stack: StackId | None = None
         """Where the changes of state that are under way come from, if a patch has looked."""
@@ -155,7 +106,9 @@ class Parameters:
             cause, stack = local.cause, self.stack
             if stack is None:
                 stack = local.anchor_stack if cause in _HOOKS else context.stacks.take(sys._getframe(1))
+            layout: Any = weight.layout
             if state is partitioned:
+                layout.held, layout.fetched_in = False, -1
                 if weight.written or self._keeping:
                     self._record_write_fate(weight, cause, stack)
             elif weight.state is in_flight:
@@ -163,7 +116,7 @@ class Parameters:
             else:
                 if cause in _HOOKS and not self.is_wanted(weight):
                     cause = Cause.PREFETCH
-                weight.held = cause is none or cause is manual
+                layout.held = cause is none or cause is manual
                 if state is in_flight and weight not in local.carrying:
                     insort(local.carrying, weight, key=_ORDER)  # older releases sort only after this
             context.change(weight, state, manual if cause is none else cause, stack)
@@ -173,7 +126,7 @@ class Parameters:
     def _record_write_fate(self, weight: Weight, cause: Cause, stack: StackId) -> None:
         """Tell what a release does with what was written since the gather."""
         if self._keeping:
-            weight.updated = cause is not Cause.CHECKPOINT
+            layout_of(weight).updated = cause is not Cause.CHECKPOINT
             weight.changes += weight.written
         if weight.written:
             self._context.recorder.fact(
@@ -195,12 +148,11 @@ class Parameters:
                 if name not in vars(tensor):
                     raise UnsupportedVersion(missing(zero, f"<parameter>.{name}"))
             place = getattr(init.remote_device, "value", init.remote_device)
-            key = (_ranks(tensor), place if isinstance(place, str) and place in ("cpu", "nvme") else "")
-            if key not in self._layouts:
-                self._layouts[key] = Zero3(key[0], dist.get_rank(), key[1])
+            offload = place if isinstance(place, str) and place in ("cpu", "nvme") else ""
+            if (ranks := _ranks(tensor)) not in self._groups:
+                self._groups[ranks] = ranks, ranks.index(dist.get_rank())
             weight = context.models.weight(tensor)
-            weight.layout, weight.held, weight.order = self._layouts[key], True, tensor.ds_id
-            weight.shard_numel = weight.shard().shape[0]
+            weight.layout = Zero3(tensor, *self._groups[ranks], offload)
             context.models.define_weight(weight)
             self._tracer.early_aliases.note(weight, tensor)
             self._classes.trace(tensor)
@@ -239,7 +191,7 @@ class Parameters:
             finally:
                 local.carrying.clear()
                 for weight in weights if local.cause is Cause.NONE else ():
-                    weight.held = True
+                    layout_of(weight).held = True
 
         return all_gather
 
@@ -269,12 +221,12 @@ class Parameters:
                     if not entering:
                         context.local.carrying[:] = weights
                         for weight in weights:
-                            weight.contexts = max(weight.contexts - 1, 0)
+                            weight.layout.open_blocks = max(weight.layout.open_blocks - 1, 0)
                     result = original(block, *args)
             finally:
                 self.stack = None
             for weight in weights if entering else ():
-                weight.contexts += 1
+                weight.layout.open_blocks += 1
                 weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
             return result
 
@@ -297,10 +249,10 @@ class Parameters:
     def _record_unreleased(self) -> None:
         by_place: dict[StackId, list[ParameterId]] = {}
         for weight in self._context.models.all_weights():
-            by_hand = weight.held or weight.contexts
+            by_hand = isinstance(weight.layout, Zero3) and (weight.layout.held or weight.layout.open_blocks)
             if by_hand and weight.state is State.GATHERED and weight.gathered_stack != NO_STACK:
                 tensor = weight.tensor
                 if vars(tensor)["ds_numel"] > 1 and not vars(tensor)["ds_persist"] and not tensor.is_external_param:
                     by_place.setdefault(weight.gathered_stack, []).append(weight.id)
         for stack, numbers in by_place.items():
-            self._context.recorder.fact(Unsharded(tuple(numbers), "never released"), stack)
+            self._context.recorder.fact(Unsharded(tuple(numbers), Reason.NEVER_RELEASED), stack)

@@ -1,0 +1,34 @@
+"""Pieces of the user's own code, for the snippets in advice."""
+
+from __future__ import annotations
+
+import re
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+
+
+def expression(context: Context, evidence: Evidence, stack: int | None = None) -> str:
+    """How the user's line spells the weight, or the nearest that can be told."""
+    event = evidence.first
+    site, weight = context.site(event.stack if stack is None else stack), context.weight(event)
+    text = site.text[:400] if site else ""
+    attribute = re.escape(weight.name.rpartition(".")[2])
+    spelled = list(dict.fromkeys(re.findall(rf"(?<![\w.\]])[A-Za-z_][\w.\[\]-]{{0,120}}\.{attribute}\b", text)))
+    label = context.catalog.models[weight.model].label.partition(" ")[0]
+    model = "self" if site and f"{label}." in site.function else "model"
+    if len(evidence.weights) == 1:
+        return spelled[0] if len(spelled) == 1 else f"{model}." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
+    owner = re.search(
+        r"(?<![\w.\]])([A-Za-z_][\w.\[\]]{0,120})\.(?:parameters|state_dict|forward|load_state_dict)\(", text
+    )
+    return f"{owner[1] if owner else model}.parameters()"
+
+
+def statement(context: Context, stack: int) -> str:
+    """The user's line if it is a statement by itself, else an ellipsis."""
+    site = context.site(stack)
+    text = site.text.strip() if site else ""
+    whole = text and not text.startswith(tuple("+-*/@.)")) and not text.endswith((":", ",", "\\"))
+    balanced = all(text.count(left) == text.count(right) for left, right in ("()", "[]", "{}"))
+    return text if whole and balanced else "..."

@@ -1,0 +1,131 @@
+"""The interface of a system, with answers that hold for any weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import ClassVar, NamedTuple
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.formatting import shape_text
+from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.trace.catalog import Frame, Parameter, Shape, System
+from zeroscope.trace.events import (
+    Engine,
+    EngineName,
+    Event,
+)
+from zeroscope.trace.verdict import Advice, Severity
+
+
+class Wording(NamedTuple):
+    title: str
+    label: str
+    why: str
+    advice: tuple[Advice, ...]
+
+
+def placeholder_seen(context: Context, event: Event) -> str:
+    return f"saw shape {shape_text(uses.use_of(event).seen)}; the weight is {spread(context.weight(event))}"
+
+
+def spread(weight: Parameter) -> str:
+    """`[512, 64], 1/2 on each rank`."""
+    parts = f"1/{weight.shards} on each rank" if weight.shards > 1 else "kept apart as one shard"
+    return f"{shape_text(weight.shape)}, {parts}"
+
+
+def direct_forward(context: Context, event: Event, classes: set[str]) -> Frame | None:
+    """The user's line that called `.forward()` on a module of these classes, whose hooks gather the weight."""
+    for caller, callee in reversed(list(pairwise(context.frames(event.stack)))):
+        call = caller.text[caller.column : caller.end_column or None]
+        owns = callee.function.removesuffix(".forward").rpartition(".")[2] in classes
+        is_direct = caller.user and ".forward(" in call and "super(" not in call
+        if is_direct and (owns or caller == context.site(event.stack)):
+            return caller
+    return None
+
+
+SKIPPED_HOOKS = "calling `.forward()` skips the module's hooks, which gather its weights"
+
+
+def call_the_module(caller: Frame) -> Advice:
+    return Advice("Call the module itself, so that its hooks run:", caller.text.strip().replace(".forward(", "("))
+
+
+def owner_name(context: Context, weight: Parameter) -> str:
+    return f"`{context.module_name(weight.owners[0])}`" if weight.owners else "its module"
+
+
+class Provider:
+    """As it stands, it is that of weights which no system holds. Rules ask it, or a weight's capabilities, and never
+    which system it is."""
+
+    system: ClassVar[System] = System.PLAIN
+    engine: ClassVar[EngineName | None] = None
+    described: ClassVar[str] = "whole"
+    """Follows a number of weights in a report."""
+    less_memory: ClassVar[tuple[Advice, ...]] = ()
+    release_advice: ClassVar[str] = "Release the weight when its use is over."
+
+    def seen(self, context: Context, event: Event) -> str:
+        """What a use found in place of the weight."""
+        return placeholder_seen(context, event)
+
+    def why_ungathered(self, context: Context, event: Event) -> str:
+        return "nothing had gathered the weight"
+
+    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+        """Why a weight that nothing guarded was whole, and when it will not be."""
+        cause = uses.cause_text(uses.use_of(event).gathered_by)
+        return f"it was gathered {cause} and not yet released", "as soon as that use moves or goes"
+
+    def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
+        return (Advice("Use the weight inside its module's `forward`."),)
+
+    def size_advice(self, context: Context, evidence: Evidence, library: str = "") -> Advice:
+        """`library` is the function that read the size, where that is not the user's."""
+        return Advice("Take the size before the model is sharded.")
+
+    def write_advice(self, context: Context, evidence: Evidence) -> Advice:
+        return Advice("Write before the model is sharded.")
+
+    def lost_write(self, context: Context, lost: Lost) -> Wording:
+        """The title follows "a write to NAME"."""
+        why, advice = "the release of a gathered weight stores nothing", self.write_advice(context, lost.evidence)
+        return Wording("was dropped when the weight was released", "this changes a gathered copy only", why, (advice,))
+
+    def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
+        """For a save, or else for a copy, that `stack` made of what a rank has of a weight."""
+        return (Advice("Take the whole weights on every rank, then save or copy those."),)
+
+    def stale_alias(self, event: Event) -> tuple[str, str, str]:
+        """When the alias was read, what was seen, and why."""
+        if uses.use_of(event).origin_stack < 0:
+            label = "this tensor still has the values from before partitioning"
+            why = "partitioning gives a weight new memory, so an alias from before no longer follows it"
+        else:
+            label = "this tensor still has the values of an earlier gather"
+            why = "each gather makes new memory, so an alias of an earlier one no longer follows the weight"
+        return "after the weight changed", label, why
+
+    def no_engine(self, context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
+        return "no hooks gather its weights", ()
+
+    def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
+        """If this system's engine shards its model less than it seems to: how grave, the words, and the weights."""
+        return None
+
+    def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
+        """For ranks that parted at these collectives, if this system issued them for a reason of its own."""
+        return ()
+
+    def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
+        """For a module of this class whose ranks called different children."""
+        return ()
+
+    def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
+        """The weight's shape while its module runs on an input of this width, and whether it is still cut then."""
+        return shard, any(one.dim is not None for one in weight.placements)

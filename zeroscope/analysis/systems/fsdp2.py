@@ -1,0 +1,76 @@
+"""FSDP2: DTensor weights that each unit gathers for its forward and backward."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.advice import expression
+from zeroscope.analysis.systems.base import (
+    SKIPPED_HOOKS,
+    Wording,
+    call_the_module,
+    direct_forward,
+    owner_name,
+    spread,
+)
+from zeroscope.analysis.systems.dtensor import DTensors
+from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.trace.catalog import Frame, Parameter, Shape, System
+from zeroscope.trace.events import (
+    EngineName,
+    Event,
+)
+from zeroscope.trace.verdict import Advice
+
+
+def _direct_forward(context: Context, event: Event) -> Frame | None:
+    """The unit may be any module above the weight."""
+    model = context.weight(event).model
+    return direct_forward(context, event, {one.class_name for one in context.catalog.modules if one.model == model})
+
+
+class Fsdp2(DTensors):
+    system = System.FSDP2
+    engine = EngineName.FSDP2
+    described = "sharded by FSDP2"
+
+    def seen(self, context: Context, event: Event) -> str:
+        return f"found the memory of the gathered weight freed; it is {spread(context.weight(event))}"
+
+    def why_ungathered(self, context: Context, event: Event) -> str:
+        if _direct_forward(context, event):
+            return SKIPPED_HOOKS
+        owner = owner_name(context, context.weight(event))
+        return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
+
+    def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
+        if (caller := _direct_forward(context, evidence.first)) is not None:
+            return (call_the_module(caller),)
+        spelled = expression(context, evidence) if len(evidence.weights) == 1 else "weight"
+        return (
+            Advice(
+                "Leave this module out of `fully_shard`, so that the enclosing unit gathers it, or call the module."
+            ),
+            Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()"),
+        )
+
+    def write_advice(self, context: Context, evidence: Evidence) -> Advice:
+        return Advice(
+            "Write after the step, when the weight is its sharded DTensor again, or keep such state in a buffer."
+        )
+
+    def lost_write(self, context: Context, lost: Lost) -> Wording:
+        return (
+            super()
+            .lost_write(context, lost)
+            ._replace(why="FSDP2 gathers a unit for reading: resharding stores nothing")
+        )
+
+    def stale_alias(self, event: Event) -> tuple[str, str, str]:
+        why = "FSDP2 frees a unit's gathered weights when its forward ends, whoever still points at them"
+        return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
+
+    def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
+        """Its own cut, the first, is undone before the module runs."""
+        cuts = [one.dim for one in weight.placements if one.dim is not None][1:]
+        return (width if cuts[:1] == [0] else weight.shape[0], *shard[1:]), bool(cuts)

@@ -1,0 +1,100 @@
+"""A partitioned model with no engine, and an engine that partitions less than it seems to."""
+
+from __future__ import annotations
+
+import difflib
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.formatting import counted
+from zeroscope.analysis.systems.base import Wording
+from zeroscope.analysis.systems.zero3 import snippets
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import (
+    Engine,
+    Event,
+)
+from zeroscope.trace.verdict import Advice, Severity
+
+
+def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
+    model = context.weight(event).model
+    label = context.catalog.models[model].label
+    late = context.engine_of(model)
+    if late is not None and late[1].stage == 3:
+        why = "the model was called before `deepspeed.initialize` put hooks on it"
+        advice = [
+            Advice(
+                "Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
+                f"with {snippets.GATHER}(model.parameters()):\n    ...",
+            )
+        ]
+    elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in context.frames(event.stack)):
+        why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
+        advice = [
+            Advice(
+                "Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
+                "or `nn.ModuleDict` if it is one of many."
+            )
+        ]
+    elif late is not None:
+        why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
+        advice = [Advice('Set `"stage": 3` in the engine\'s configuration, or build the model outside `zero.Init`.')]
+    else:
+        why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
+        name = label.partition("(")[2].rstrip(")") or "model"
+        advice = [
+            Advice(
+                "Give this model an engine of its own. One that is not trained needs no optimizer:",
+                f"{name}, *_ = deepspeed.initialize(model={name}, config=config)",
+            )
+        ]
+        if dict(context.about.versions).keys() & {"accelerate", "transformers"}:
+            advice.append(
+                Advice(
+                    "Or keep it whole on every rank: load it before the `Accelerator`, "
+                    "`TrainingArguments` or `HfDeepSpeedConfig` is made."
+                )
+            )
+    return why, tuple(advice)
+
+
+def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
+    model, everywhere = context.model_of(engine.module), "every rank keeps the whole model"
+    label, config = context.catalog.models[model].label, context.config(model)
+    weights = {number: weight for number, weight in enumerate(context.catalog.parameters) if weight.model == model}
+    zero = config.get("zero_optimization")
+    misspelt = difflib.get_close_matches("zero_optimization", config.keys() - {"zero_optimization"}, 1, 0.8)
+    misplaced = [key for key in ("stage", "zero_stage") if config.get(key) == 3]
+    idle = [key for key in zero if key.startswith("stage3_")] if isinstance(zero, dict) else []
+    sharded = [weight for weight in weights.values() if weight.system is System.ZERO3]
+    if engine.stage == 0 and (misspelt or misplaced or idle):
+        wording = Wording(
+            f"{label} is not partitioned: its engine runs ZeRO stage 0",
+            everywhere,
+            f"DeepSpeed takes no stage from `{(misspelt or misplaced or idle)[0]}`",
+            (Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
+        )
+        return Severity.ERROR if misspelt or misplaced else Severity.WARNING, wording, list(weights)
+    if sharded and context.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
+        wording = Wording(
+            f"{label} is partitioned over one rank, of {context.about.world_size}",
+            everywhere,
+            "the process group that it was partitioned over has one member",
+            (Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
+        )
+        return Severity.WARNING, wording, list(weights)
+    if sharded and 2 * sum(one.numel for one in sharded if one.persistent) > sum(one.numel for one in sharded):
+        persistent = [number for number, weight in weights.items() if weight.persistent]
+        limit = context.setting(model, "stage3_param_persistence_threshold") or 0
+        advice = Advice(
+            "To make a small model behave like a large one, put this in `zero_optimization`:",
+            '"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0',
+        )
+        wording = Wording(
+            f"most of {label} ({counted(len(persistent), 'weight')}) is persistent, and stays gathered",
+            "",
+            f"weights within `stage3_param_persistence_threshold` ({limit:,} elements) are not released",
+            (advice,),
+        )
+        return Severity.NOTE, wording, persistent
+    return None

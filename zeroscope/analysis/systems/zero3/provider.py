@@ -1,0 +1,107 @@
+"""ZeRO-3 as rules see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.systems.base import Provider, Wording
+from zeroscope.analysis.systems.zero3 import engines, reads, snippets, writes
+from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.trace.catalog import Parameter, Shape, System
+from zeroscope.trace.events import (
+    Collective,
+    Engine,
+    EngineName,
+    Event,
+    Purpose,
+    Route,
+)
+from zeroscope.trace.verdict import Advice, Severity
+
+_LESS_MEMORY = Advice(
+    "To keep less resident, lower `stage3_max_live_parameters`, `stage3_max_reuse_distance`, "
+    "`stage3_prefetch_bucket_size` and `stage3_param_persistence_threshold`, and gather one layer at a time."
+)
+
+
+class Zero3(Provider):
+    system = System.ZERO3
+    engine = EngineName.DEEPSPEED
+    described = "partitioned by ZeRO-3"
+    less_memory = (_LESS_MEMORY,)
+    release_advice = f"Gather in a `with {snippets.GATHER}(...)` block, which releases at its end."
+
+    def why_ungathered(self, context: Context, event: Event) -> str:
+        return reads.why_no_hook(context, event)
+
+    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+        return reads.why_resident(context, event) or super().why_resident(context, event)
+
+    def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
+        return reads.how_to_guard(context, evidence)
+
+    def size_advice(self, context: Context, evidence: Evidence, library: str = "") -> Advice:
+        if not library:
+            return reads.true_size(context, evidence)
+        return Advice(
+            f"`{library}` does not know of placeholders. Call it inside a gather, on every rank, "
+            "with `modifier_rank=0` if it changes the weights:",
+            snippets.gathered(context, evidence),
+        )
+
+    def write_advice(self, context: Context, evidence: Evidence) -> Advice:
+        return Advice("Write inside a gather that keeps it:", snippets.gathered(context, evidence, writes.KEEP))
+
+    def lost_write(self, context: Context, lost: Lost) -> Wording:
+        return writes.lost_write(context, lost)
+
+    def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
+        use = uses.use_of(evidence.first)
+        if use.route is Route.EMPTY_ALIAS and context.line(use.origin_stack) != context.line(stack):
+            code = snippets.gathered(context, evidence, stack=use.origin_stack)
+            gather = Advice("Take the tensors inside a gather that every rank enters:", code)
+        elif uses.on_some_ranks(context, evidence):
+            gather = Advice(snippets.BRANCH, snippets.gathered_around_branch(context, evidence))
+        else:
+            gather = Advice("Gather first, on every rank:", snippets.gathered(context, evidence, stack=stack))
+        in_pieces = Advice(
+            "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
+            "and call this on every rank:",
+            "engine.save_16bit_model(folder)",
+        )
+        return (gather, in_pieces) if saved else (gather,)
+
+    def no_engine(self, context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
+        return engines.no_engine(context, event)
+
+    def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
+        return engines.idle_engine(context, engine)
+
+    def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
+        purposes = {event.detail.purpose for event in issued if isinstance(event.detail, Collective)}
+        in_block = any(context.passes_through(event.stack, "__enter__", "__exit__") for event in issued)
+        if in_block and Purpose.WEIGHTS in purposes:
+            code = f"with {snippets.GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."
+            return (
+                Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:", code),
+            )
+        in_init = any(frame.function == "Init.__init__" for event in issued for frame in context.frames(event.stack))
+        if in_init or Purpose.CREATION in purposes:
+            return (
+                Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),
+            )
+        return ()
+
+    def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
+        leaf = Advice(
+            f"Or, before `deepspeed.initialize`, have `{router}` gathered as one block. Each rank must still "
+            "give each child a gradient:",
+            f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
+        )
+        return (leaf,) if any(engine.stage == 3 for _, engine in context.engines) else ()
+
+    def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
+        return weight.shape, False

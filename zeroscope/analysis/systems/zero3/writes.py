@@ -1,0 +1,136 @@
+"""The ways in which ZeRO-3 loses a write, and how to make one that lasts."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import expression
+from zeroscope.analysis.explain.formatting import ranks_text
+from zeroscope.analysis.systems.base import Wording, placeholder_seen
+from zeroscope.analysis.systems.zero3 import snippets
+from zeroscope.analysis.systems.zero3.reads import why_no_hook
+from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.trace.events import (
+    FOREIGN_STEP,
+    Cause,
+    Event,
+    Guard,
+)
+from zeroscope.trace.verdict import Advice
+
+KEEP = ", modifier_rank=0"
+
+
+_MASTER_TOO = Advice(
+    "With bf16, fp16 or an offloaded optimizer, the optimizer's master copy must be set too. On every rank:",
+    "deepspeed.utils.safe_set_full_fp32_param(weight, value)",
+)
+
+
+def _has_master(context: Context, event: Event) -> bool:
+    weight = context.weight(event)
+    zero = context.config(weight.model).get("zero_optimization")
+    return weight.trainable and (weight.itemsize < 4 or (isinstance(zero, dict) and "offload_optimizer" in zero))
+
+
+def _keeping(context: Context, lost: Lost) -> Advice:
+    evidence = lost.evidence
+    if uses.on_some_ranks(context, evidence):
+        modifier = f", modifier_rank={min(evidence.firsts)}"
+        return Advice(snippets.BRANCH, snippets.gathered_around_branch(context, evidence, modifier))
+    return Advice(
+        "Write inside a gather with a `modifier_rank`, on every rank. That rank's result is stored in the shards:",
+        snippets.gathered(context, evidence, KEEP),
+    )
+
+
+def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+    event = lost.evidence.first
+    why, advice = why_no_hook(context, event), _keeping(context, lost)
+    if context.passes_through(event.stack, "_init_weights"):
+        why = (
+            "`zero.Init` partitions each layer as soon as it is built, and Transformers sets the initial values "
+            "afterwards. It gathers for that only when it knows of ZeRO-3"
+        )
+        advice = Advice(
+            "Let Transformers enter `zero.Init` itself. Keep the first object alive while the model is built:",
+            "partitioning = transformers.integrations.HfDeepSpeedConfig(config)\n"
+            "model = transformers.AutoModel.from_config(model_config)  # or from_pretrained",
+        )
+    elif uses.use_of(event).released_by is Cause.ZERO_INIT and context.passes_through(event.stack, "__init__"):
+        why = "`zero.Init` partitions each layer as soon as its own `__init__` ends, before its parent's goes on"
+    return "went into the placeholder", placeholder_seen(context, event), why, [advice]
+
+
+def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+    why = "the tensor is an alias of a gather that has ended, and the shards are other memory"
+    return "went into a released copy", "this no longer is the weight", why, [_keeping(context, lost)]
+
+
+def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+    modifier = getattr(lost.block.detail, "modifier_rank", 0) if lost.block else 0
+    writers = ranks_text(lost.evidence.firsts)
+    head = snippets.gathered(context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}").partition("\n")[0]
+    return (
+        f"was replaced by the copy of rank {modifier}",
+        f"written on {writers}, and not on rank {modifier}",
+        f"the block ends by sending the copy of its `modifier_rank`, rank {modifier}, to every rank",
+        [Advice("Name the rank that writes:", head)],
+    )
+
+
+def _under_master(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+    weight = expression(context, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
+    return (
+        "was undone by the next optimizer step",
+        "stored in the shards, but not in the optimizer's copy",
+        "the optimizer took an fp32 master copy at `deepspeed.initialize`, and each step writes it over the shards",
+        [
+            Advice("Make this write before `deepspeed.initialize`."),
+            Advice(
+                "Or set the master copy as well, on every rank:",
+                f"deepspeed.utils.safe_set_full_fp32_param({weight}, value)",
+            ),
+        ],
+    )
+
+
+def _dropped(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+    guard, advice = uses.use_of(lost.evidence.first).guard, _keeping(context, lost)
+    if guard is Guard.CONTEXT:
+        why = "a `GatheredParameters` block with no `modifier_rank` is for reading: its end stores nothing"
+        site = context.site(lost.block.stack) if lost.block else None
+        head = site.text.strip() if site else ""
+        if head.endswith("):") and "GatheredParameters(" in head.rpartition(", ")[2] and "modifier" not in head:
+            advice = Advice("Name the rank whose copy is to be stored:", f"{head[:-2]}{KEEP}):")
+    elif guard is Guard.HOOK:
+        why = "a hook gathers a weight for reading: its release stores nothing"
+        advice = Advice(
+            "Keep state that forward updates in a buffer (`register_buffer`), which is not partitioned. "
+            "Or make the write after the step, on every rank:",
+            f"with {snippets.GATHER}(weight{KEEP}):\n    ...",
+        )
+    elif guard is Guard.MANUAL:
+        why = "`partition()` stores nothing unless it is told `has_been_updated=True`"
+    else:
+        why = "the weight was resident, but only as a copy of its shards, and its release stores nothing"
+    return "was dropped when the weight was released", "this changes a gathered copy only", why, [advice]
+
+
+def lost_write(context: Context, lost: Lost) -> Wording:
+    event = lost.evidence.first
+    title, label, why, advice = {
+        Loss.PLACEHOLDER: _into_placeholder,
+        Loss.OLD_GATHER: _into_old_gather,
+        Loss.OTHER_RANK: _on_other_rank,
+        Loss.MASTER: _under_master,
+    }.get(lost.loss, _dropped)(context, lost)
+    if uses.use_of(event).operator == FOREIGN_STEP or "torch/optim/" in context.innermost(event.stack).file:
+        title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
+        why = "the engine's own optimizer steps the shards, and this one has only the placeholders"
+        advice = [
+            Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
+        ]
+    if lost.loss is not Loss.MASTER and uses.use_of(event).engine and _has_master(context, event):
+        advice.append(_MASTER_TOO)
+    return Wording(title, label, why, tuple(advice))

@@ -1,0 +1,54 @@
+"""A run as the command line makes it: the only one of its process, with a prompt at each pause."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zeroscope.api.display.console import show, terminal_style
+from zeroscope.api.options import options_from
+from zeroscope.launch.forkserver.pool import SERVERS
+from zeroscope.launch.plan import make_plan
+from zeroscope.launch.program.targets import Program
+
+if TYPE_CHECKING:
+    from zeroscope.api.trace import Trace
+
+
+def run_in_terminal(program: Program, arguments: Namespace, output: Path | None, typed: str = "") -> Trace:
+    """Run, with a prompt at each pause, then print the report and write `output`."""
+
+    plan = make_plan(program, options_from(arguments), typed)
+    SERVERS.learning = False
+    if not plan.options.cold:
+        SERVERS.prepare(plan.environment, plan.needs, plan.placement.ranks)
+
+    # Only now, so that these imports and the fork server's are made at the same time.
+    from zeroscope.api.display.screen import Terminal
+    from zeroscope.api.run import follow, write
+    from zeroscope.api.trace import Trace
+    from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+    from zeroscope.report import text
+
+    # A scheduler's or `timeout`'s signal ends the run as Ctrl-C does, with its report.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    prompts = bool(plan.options.breaks) or plan.needs.pauses
+    attended = prompts or (sys.stdin is not None and sys.stdin.isatty())
+    supervisor = Supervisor(plan, attended, keyboard=not prompts)
+    screen = Terminal(arguments.chatter)
+    follow(supervisor, screen)
+    if supervisor.stage is Stage.PAUSED:
+        from zeroscope.api.display.prompt import Prompt
+        from zeroscope.api.live import Live
+
+        Prompt(Live(supervisor, screen)).converse()
+    trace = Trace(supervisor.snapshot())
+    try:
+        show(("\n" if trace.run.output else "") + text.render(trace.run, trace.verdict, *terminal_style()))
+    finally:
+        if output is not None:
+            write(trace, output)
+    return trace

@@ -1,0 +1,35 @@
+"""Torch's private names in C, which capture uses nowhere else."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import Any
+
+import torch
+
+TensorBase = torch._C.TensorBase
+without_tracing = torch._C.DisableTorchFunctionSubclass
+"""A block in which no tensor's own `__torch_function__` runs."""
+without_torch_function = torch._C.DisableTorchFunction
+"""A block in which neither that nor any mode's runs."""
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+next_sequence_number = torch._C._autograd._get_sequence_nr
+current_autograd_node = torch._C._current_autograd_node
+current_backward = torch._C._current_graph_task_id
+"""A number for the backward that this thread runs, or -1."""
+CAN_INSPECT_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+"""A saved tensor can be looked at without unpacking it, which under checkpointing would run the forward again."""
+storage_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
+"""Older CPU builds of torch cannot count them."""
+
+
+def skip_in_dynamo(code: CodeType) -> None:
+    """Have Dynamo leave this code, and the code nested in it, uncompiled."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(code, skip)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                skip_in_dynamo(constant)
