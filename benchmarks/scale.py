@@ -27,7 +27,7 @@ from zeroscope.trace.run import Ending
 from zeroscope.trace.verdict import Verdict
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.trace.handmade import write_stream
+from tests.support.handmade import write_stream
 
 LINEAR = 1.25
 """Linear, through noise: the cost of one unit grows by this factor at most."""

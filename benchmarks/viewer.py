@@ -17,7 +17,7 @@ from playwright.sync_api import Browser, Page
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.browser.chromium import launch, on_store, viewer_in
-from tests.browser.synthetic import synthetic
+from tests.support.synthetic import synthetic
 from zeroscope.report import html
 from zeroscope.report.mimebundle import mimebundle
 from zeroscope.report.viewer_payload import count_events

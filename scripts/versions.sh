@@ -13,10 +13,10 @@ sets=(
     ""
 )
 tests=(
-    tests/analysis/test_misuses.py::test_the_misuse_is_the_first_finding
-    tests/analysis/test_planted.py
-    tests/analysis/test_ranks.py
-    tests/analysis/test_libraries.py::test_wrong_use_is_found_at_the_users_line
+    tests/integration/analysis/test_misuses.py::test_the_misuse_is_the_first_finding
+    tests/integration/analysis/test_planted.py
+    tests/integration/analysis/test_ranks.py
+    tests/integration/analysis/test_libraries.py::test_wrong_use_is_found_at_the_users_line
 )
 failed=0
 for packages in "${sets[@]}"; do

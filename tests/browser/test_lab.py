@@ -5,11 +5,11 @@ from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, viewer_in
 from tests.browser.lab import serve
-from tests.browser.synthetic import synthetic
+from tests.support.synthetic import synthetic
 from zeroscope.report.mimebundle import MIME, mimebundle
 from zeroscope.trace import file
 
-MAKE = """from tests.browser.synthetic import synthetic
+MAKE = """from tests.support.synthetic import synthetic
 from zeroscope.api.trace import Trace
 trace = Trace(*synthetic())"""
 RUN, VERDICT = synthetic()

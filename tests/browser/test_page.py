@@ -9,7 +9,7 @@ from msgspec import structs
 from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, on_store, viewer_in
-from tests.browser.synthetic import synthetic
+from tests.support.synthetic import synthetic
 from zeroscope.analysis.state import state_at
 from zeroscope.report import html
 from zeroscope.report.mimebundle import mimebundle

@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from tests.browser.chromium import viewer_in
-from tests.browser.synthetic import synthetic
+from tests.support.synthetic import synthetic
 from zeroscope.report import html
 from zeroscope.trace import file, limits
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import zeroscope
-from tests.analysis.misuses import MISUSES, OFFLOAD
-from tests.analysis.stage import alarms, assert_clean, program
+from tests.support.misuses import MISUSES, OFFLOAD
+from tests.support.zero_program import alarms, assert_clean, program
 from zeroscope.launch.environment import count_gpus
 from zeroscope.trace.run import Ending
 

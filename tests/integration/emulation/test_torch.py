@@ -1,0 +1,354 @@
+"""CUDA idioms on CPU ranks. Each program asserts what it would see on a GPU."""
+
+import textwrap
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.zero_program import alarms, assert_clean, program
+
+PRELUDE = """\
+import io, os, threading
+import torch
+import torch.distributed as dist
+from torch import nn
+rank = int(os.environ["LOCAL_RANK"])
+torch.manual_seed(0)
+"""
+TRAIN = """
+def train(model, dtype=torch.float32):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(2):
+        model(torch.randn(4, 8, device=rank, dtype=dtype)).float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+IDIOMS = {
+    "devices by name": """
+        for device in ("cuda", f"cuda:{rank}", rank, torch.device("cuda", rank), torch.device(rank)):
+            assert torch.ones(2, device=device).add(torch.ones(2).to(device)).tolist() == [2, 2]
+            assert torch.zeros_like(torch.ones(2), device=device).new_ones(1, device=device).item() == 1
+            assert nn.Linear(2, 2, device=device).to(device, torch.half).weight.dtype == torch.half
+            assert torch.tensor([1]).to(device=device, dtype=torch.half, non_blocking=True).dtype == torch.half
+        assert isinstance(torch.device("cuda"), torch.device) and torch.device(rank).type == "cuda"
+    """,
+    "an index alone": "nn.Linear(2, 2).to(rank)(torch.ones(2).to(rank))",
+    "an imported factory": "from torch import zeros\nzeros(2, device='cuda')",
+    "a default device": """
+        with torch.device("cuda"):
+            nn.Linear(2, 2)
+        with torch.device("meta"):
+            model = nn.Linear(2, 2)
+        assert model.weight.is_meta and not model.to_empty(device="cuda").weight.is_meta
+        torch.set_default_device(f"cuda:{rank}")
+        assert torch.ones(1).item() == 1
+    """,
+    "old tensor types": """
+        assert torch.cuda.FloatTensor([1]).type(torch.cuda.HalfTensor).dtype == torch.half
+        assert torch.ones(1).type("torch.cuda.LongTensor").dtype == torch.long
+    """,
+    "a lazy module": "nn.LazyLinear(2).to('cuda').cuda()(torch.ones(3).cuda())",
+    "moves are copies": """
+        host = torch.zeros(2, 2)
+        there, row = host.cuda(), host[0].to(rank)
+        there += 1
+        row += 1
+        back, again = there.cpu(), there.to(torch.device("cpu"))
+        assert there.to("cuda") is there and there.to(there.device) is there
+        there += 1
+        assert (host.sum(), back.sum(), again.sum(), there.sum()) == (0, 4, 4, 8)
+    """,
+    "a weight that is there stays itself": """
+        weight = nn.Linear(2, 2).cuda().weight
+        assert weight.to("cuda") is weight and weight.data.cuda().data_ptr() == weight.data_ptr()
+    """,
+    "checks of a tensor's device": """
+        device = torch.device("cuda", rank)
+        x = torch.ones(1, device=device)
+        assert x.is_cuda and x.device == device and (x + 1).device.type == "cuda"
+        assert not x.cpu().is_cuda and x.cpu().device.type == "cpu"
+        if not x.is_cuda:
+            raise ValueError
+    """,
+    "other threads and backward": """
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 2)
+            backward = staticmethod(lambda context, gradient: gradient * torch.full((), 2, device="cuda"))
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        thread = threading.Thread(target=lambda: Scale.apply(x).backward())
+        thread.start(), thread.join()
+        assert x.grad == 2
+    """,
+    "properties": """
+        torch.cuda.set_device(f"cuda:{rank}")
+        assert torch.cuda.current_device() == rank and torch.cuda.device_count() == 2
+        assert torch.cuda.get_device_capability() >= (8, 0) and torch.cuda.is_bf16_supported()
+        assert torch.cuda.get_device_properties(rank).total_memory > 0 and torch.cuda.get_device_name(0)
+        with torch.cuda.device(rank), torch.cuda.nvtx.range("step"):
+            torch.cuda.nvtx.range_push("a"), torch.cuda.nvtx.range_pop(), torch.cuda.synchronize()
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    """,
+    "streams and events": """
+        import time
+        side, start, end = torch.cuda.Stream(), torch.cuda.Event(enable_timing=True), torch.Event("cuda")
+        side.wait_stream(torch.cuda.current_stream())
+        start.record()
+        with torch.cuda.stream(side):
+            torch.ones(1).cuda(non_blocking=True).record_stream(side)
+            time.sleep(0.02)
+        end.record(), end.synchronize()
+        assert start.elapsed_time(end) >= 20 and isinstance(side, torch.cuda.Stream)
+    """,
+    "memory figures": """
+        torch.cuda.reset_peak_memory_stats()
+        big = torch.ones(2**24, device="cuda")
+        assert torch.cuda.max_memory_allocated() >= torch.cuda.memory_allocated() > big.nbytes / 2
+        free, total = torch.cuda.mem_get_info()
+        assert 0 < free <= total and torch.cuda.memory_stats()["allocated_bytes.all.peak"]
+        torch.cuda.empty_cache(), torch.cuda.memory_summary()
+    """,
+    "generators": """
+        first, second = (torch.Generator(device="cuda").manual_seed(1) for _ in range(2))
+        assert isinstance(first, torch.Generator)
+        assert torch.rand(1, device="cuda", generator=first) == torch.rand(1, device="cuda", generator=second)
+        state, drawn = torch.cuda.get_rng_state(), torch.rand(1, device="cuda")
+        torch.cuda.set_rng_state(state)
+        assert drawn == torch.rand(1, device="cuda")
+        with torch.random.fork_rng(devices=[rank]):
+            torch.rand(1, device="cuda")
+    """,
+    "a seed for the GPU leaves the host's draws alone": """
+        torch.cuda.manual_seed(rank + 1)
+        assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+        assert torch.rand(1, device="cuda") == torch.rand(1, generator=torch.Generator().manual_seed(rank + 1))
+    """,
+    "pinned memory": """
+        assert torch.empty(2, pin_memory=True).is_pinned() and torch.ones(2).pin_memory().is_pinned()
+        assert not torch.ones(2).is_pinned()
+        for batch in torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, pin_memory=True, num_workers=1):
+            batch.cuda(non_blocking=True)
+    """,
+    "loading": """
+        torch.save(torch.ones(1), file := io.BytesIO())
+        for place in ("cuda", f"cuda:{rank}", torch.device("cuda"), {"cpu": "cuda:0"}, lambda one, _: one.cuda(rank)):
+            assert torch.load(io.BytesIO(file.getvalue()), map_location=place).item() == 1
+        import safetensors.torch
+        safetensors.torch.save_file({"a": torch.ones(1)}, f"{rank}.safetensors")
+        assert safetensors.torch.load_file(f"{rank}.safetensors", device=f"cuda:{rank}")["a"].item() == 1
+    """,
+    "autocast": """
+        model, x = nn.Linear(2, 2), torch.ones(2)
+        for block, dtype in (
+            (torch.autocast("cuda"), torch.half),
+            (torch.cuda.amp.autocast(), torch.half),
+            (torch.amp.autocast(device_type="cuda", dtype=torch.bfloat16), torch.bfloat16),
+        ):
+            with block:
+                assert model(x).dtype == dtype == torch.get_autocast_dtype("cuda") and torch.is_autocast_enabled()
+                with torch.autocast("cuda", enabled=False):
+                    assert model(x).dtype == torch.float32
+        assert model(x).dtype == torch.float32 and not torch.is_autocast_enabled()
+    """,
+    "a gradient scaler": """
+        for scaler in (torch.amp.GradScaler(), torch.cuda.amp.GradScaler(init_scale=2.0**16)):
+            weight = nn.Parameter(torch.ones(1))
+            optimizer = torch.optim.SGD([weight], lr=1)
+            scaler.scale(weight * torch.inf).backward()
+            scaler.step(optimizer), scaler.update()
+            assert (weight.item(), scaler.get_scale()) == (1, 2.0**15)
+    """,
+    "attention kernels": """
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        q = torch.randn(1, 2, 4, 8, device="cuda", dtype=torch.half)
+        for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+            with sdpa_kernel(kernel):
+                nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1, is_causal=True)
+    """,
+    "flash_attn": """
+        from flash_attn import flash_attn_func, flash_attn_varlen_func
+        from flash_attn.bert_padding import pad_input, unpad_input
+        q, k, v = torch.randn(3, 2, 5, 2, 8)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5 + torch.full((5, 5), -torch.inf).triu(1)
+        expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+        torch.testing.assert_close(flash_attn_func(q, k, v, causal=True), expected)
+        torch.testing.assert_close(flash_attn_func(q[:, -1:], k, v, causal=True), expected[:, -1:])
+        mask = torch.tensor([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
+        (q, kept, starts, longest, _), (k, *_), (v, *_) = (unpad_input(one, mask) for one in (q, k, v))
+        packed = flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, causal=True)
+        torch.testing.assert_close(pad_input(packed, kept, 2, 5), expected * mask[..., None, None])
+    """,
+    "fused optimizers": """
+        from apex.optimizers import FusedAdam
+        weights = [nn.Parameter(torch.ones(2, device="cuda")) for _ in range(2)]
+        settings = {"lr": 0.1, "weight_decay": 0.5}
+        optimizers = FusedAdam(weights[:1], **settings), torch.optim.AdamW(weights[1:], **settings, capturable=True)
+        for weight, optimizer in zip(weights, optimizers):
+            weight.sum().backward(), optimizer.step()
+        torch.testing.assert_close(*weights)
+    """,
+    "scripted and compiled code": """
+        x = torch.ones(2, device="cuda")
+        def shifted(x):
+            return x.to(torch.float32) + torch.zeros(2, device=x.device) + torch.ones_like(x).to(torch.device("cpu"))
+        assert torch.jit.script(shifted)(x).sum() == torch.compile(shifted, backend="eager", fullgraph=True)(x).sum()
+        assert torch.compile(lambda x: x.cuda() + torch.ones(2, device="cuda"), backend="eager")(x).sum() == 4
+    """,
+    "the profiler": """
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+            torch.ones(1).cuda()
+    """,
+    "NCCL": """
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+        assert dist.get_backend() == "nccl"
+        dist.barrier(device_ids=[rank])
+        mine = torch.full((3,), rank + 1.0, device="cuda")
+        dist.all_gather_into_tensor(stacked := torch.empty(2, 3, device="cuda"), mine)
+        dist.reduce_scatter_tensor(mine, stacked, dist.ReduceOp.AVG)
+        assert stacked[:, 0].tolist() == [1, 2] and mine[0] == rank + 1
+        dist.all_gather(uneven := [torch.empty(1).cuda(), torch.empty(2).cuda()], mine[: rank + 1])
+        assert [one.tolist() for one in uneven] == [[1], [2, 2]]
+        dist.broadcast_object_list(names := [rank], device=torch.device("cuda", rank))
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        dist.all_reduce(mine, group=dist.new_group([0, 1], backend="nccl", pg_options=options))
+        assert (names, mine[0]) == ([0], 3)
+    """,
+    "DDP": """
+        dist.init_process_group(backend="cpu:gloo,cuda:nccl", device_id=rank)
+        train(nn.parallel.DistributedDataParallel(nn.Linear(8, 2).to(rank), device_ids=[rank], output_device=rank))
+    """,
+    "FSDP2 on a CUDA mesh": """
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+        mesh = dist.init_device_mesh("cuda", (torch.cuda.device_count(),))
+        for offload in ({}, {"offload_policy": CPUOffloadPolicy()}):
+            model = fully_shard(nn.Linear(8, 2), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16), **offload)
+            train(model)
+            assert model.weight.to_local().shape == (1, 8) and model.weight.full_tensor().cpu().shape == (2, 8)
+    """,
+    "FSDP2 with no mesh": """
+        torch.accelerator.set_device_index(rank)
+        dist.init_process_group()
+        from torch.distributed.fsdp import fully_shard
+        train(fully_shard(nn.Linear(8, 2).cuda()))
+    """,
+    "FSDP1": """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        dist.init_process_group("nccl")
+        index = torch.cuda.current_device()
+        model = FullyShardedDataParallel(nn.Linear(8, 2), device_id=index, sync_module_states=True)
+        train(model)
+        assert sum(weight.numel() for weight in model.parameters()) == 9
+    """,
+}
+ALONE = ("a gradient scaler", "fused optimizers")
+
+
+def source(code):
+    return PRELUDE + (TRAIN if "train(" in code else "") + textwrap.dedent(code)
+
+
+def stood_in(ran):
+    return [remark for remark in ran.trace.run.about.remarks if "stood in" in remark]
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_runs_and_is_named_in_one_line(run_program, name):
+    ran = run_program(source(IDIOMS[name]), 1 if name in ALONE else 2)
+    assert_clean(ran)
+    assert len(ran.trace.run.about.remarks) == len(stood_in(ran)) == 1
+
+
+def test_a_device_from_the_command_line_or_an_imported_file(run_program):
+    files = {"settings.py": "DEVICE = 'cuda'"}
+    assert_clean(run_program("import torch, settings\ntorch.ones(1, device=settings.DEVICE)", files=files))
+    assert_clean(run_program("import sys, torch\ntorch.ones(1, device=sys.argv[1])", args=["cuda:0"]))
+
+
+def test_a_program_that_never_names_cuda_keeps_torchs_own_functions(run_program):
+    ran = run_program("""
+        import torch
+        torch.ones(1).to(torch.ones(1).device)
+        print(type(torch.zeros).__name__, type(torch.Tensor.to).__name__, "device" in vars(torch))
+    """)
+    assert (ran.output, ran.trace.run.about.remarks) == ("builtin_function_or_method method_descriptor True", ())
+
+
+PORTABLE = """
+    import torch
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        print(device, torch.nn.Linear(2, 2, device=device)(torch.ones(2)).dtype, torch.cuda.device_count())
+"""
+
+
+def test_a_program_with_a_path_for_the_cpu_keeps_it_unless_told_otherwise(run_program):
+    ran = run_program(PORTABLE)
+    assert ran.printed(0) == ["cpu torch.float32 0"] and "`--emulate-cuda`" in ran.trace.run.about.remarks[0]
+    assert run_program(PORTABLE, emulate_cuda=True).printed(0) == ["cuda torch.bfloat16 2"]
+
+
+def test_an_optional_kernel_package_stays_missing(run_program):
+    ran = run_program("try:\n    import flash_attn\nexcept ImportError:\n    print('fallback')")
+    assert (ran.output, stood_in(ran)) == ("fallback", [])
+
+
+@pytest.mark.parametrize("move", ["cpu()", "to('cpu')", "to(torch.device('cpu'))", "data.cpu()"])
+def test_a_copy_to_the_host_outlives_the_gather_and_the_step(run_program, move):
+    code = f"""
+        initialize(Net().cuda())
+        with Gathered(model.head.weight):
+            kept, before = model.head.weight.{move}, model.head.weight.sum().item()
+        train()
+        torch.save(kept, io.BytesIO())
+        assert kept.sum().item() == before
+    """
+    assert_clean(run_program(program((3, code))))
+
+
+def test_a_weights_copy_to_the_host_is_one_in_a_program_that_names_no_gpu(run_program):
+    code = """
+        initialize(Net())
+        with Gathered(model.head.weight):
+            kept = model.head.weight.cpu()
+        assert kept.shape == (5, 32)
+    """
+    assert_clean(run_program(program((3, code))))
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [
+        ("model.head.weight.to(rank).norm()", "unguarded-read"),
+        ("model.head.weight.cuda().float().cpu().sum()", "unguarded-read"),
+        ("torch.save(model.head.weight.cpu(), io.BytesIO())", "empty-save"),
+        ("torch.zeros_like(model.head.weight, device='cuda')", "placeholder-shape"),
+    ],
+)
+def test_a_finding_stands_at_the_users_line(run_program, use, kind):
+    ran = run_program(program((3, f"with partitioning():\n    net = Net().cuda()\ninitialize(net)\nvalue = {use}")))
+    (finding,) = alarms(ran)
+    assert (finding.kind, finding.site.line) == (kind, ran.line("value = "))
+    assert not any("zeroscope" in frame.file for frame in finding.stack)
+
+
+@pytest.mark.parametrize(
+    ("code", "named", "advice"),
+    [
+        ("import triton.language", "a custom kernel (`triton`)", "plain PyTorch"),
+        ("import bitsandbytes", "quantised weights (`bitsandbytes`)", "unquantised"),
+        ("from vllm import LLM", "an inference engine (`vllm`)", "use_vllm=False"),
+        ("graph = torch.cuda.CUDAGraph()", "a CUDA graph", "leave it out"),
+        ("torch.cuda.cudart()", "a part of CUDA", "leave that call out"),
+    ],
+)
+def test_what_has_no_stand_in_is_this_machines_limit(run_program, code, named, advice):
+    if "triton" in code and find_spec("triton"):
+        pytest.skip("Triton is installed")
+    trace = run_program(f"import torch\n{code}").trace
+    first = trace.verdict.unseen[0]
+    assert trace.verdict.failed and not trace.findings and "stopped for want of a GPU" in str(trace)
+    assert all(part in first for part in ("train.py, line 2", "limit of this machine", named, advice))
+
+
+def test_a_users_own_error_beside_cuda_is_still_a_crash(run_program):
+    trace = run_program("import torch\ntorch.ones(2, device='cuda') + torch.ones(3).cuda()\nimport missing").trace
+    assert [(one.kind, one.site.line) for one in trace.findings] == [("crash", 2)]

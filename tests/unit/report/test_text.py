@@ -1,0 +1,105 @@
+"""The terminal report and the JSON report."""
+
+import json
+import re
+
+from msgspec import structs
+
+from tests.support.handmade import FINDING, SETUP, SITE, VERDICT, make_run
+from zeroscope.report import json as json_report
+from zeroscope.report.text import render, render_finding
+from zeroscope.trace.catalog import Frame
+from zeroscope.trace.verdict import Advice, Place, Severity, Side, Verdict
+
+
+def test_a_finding_reads_like_a_compilers_error():
+    expected = """\
+error[unguarded-read]: `embedding.weight` was used while partitioned
+  --> train.py, line 3, in nearest   ranks 0-1, step 0
+   |
+ 1 | class Quantizer(nn.Module):
+ 2 |     def nearest(self, z):
+ 3 |         distance = (self.embedding.weight ** 2).sum(dim=1)
+   |                     ^^^^^^^^^^^^^^^^^^^^^^^^^^ saw shape [0]; the weight is [512, 64]
+   |
+   = inside         torch/_tensor.py, line 39, in wrapped
+   = called from    train.py, line 6
+   = partitioned    by `deepspeed.initialize`, train.py, line 6
+   = last gathered  never
+   = why            `nearest()` was called outside the engine's forward
+   |
+help: gather it, on every rank:
+   |     with deepspeed.zero.GatheredParameters(self.embedding.weight):
+
+zeroscope: 1 error; 2 ranks on CPU, finished after 1.5 s
+     more: zeroscope explain unguarded-read
+"""
+    assert render(make_run(), VERDICT) == expected
+    colored = render(make_run(), VERDICT, color=True)
+    assert "\x1b[1;31m" in colored and re.sub(r"\x1b\[[\d;]*m", "", colored) == expected
+
+
+def test_a_clean_run_says_what_was_watched_after_what_was_not():
+    run = make_run()
+    run.about = structs.replace(run.about, remarks=("A shim took effect.",))
+    note = structs.replace(FINDING, severity=Severity.NOTE, title="worth knowing")
+    verdict = Verdict("0.1.0", (note,), (FINDING,), watched=("1 weight.",), unseen=("Rank 1 left no stream.",))
+    assert render(run, verdict, width=120).splitlines() == [
+        "not seen: Rank 1 left no stream.",
+        "",
+        "note[unguarded-read]: worth knowing (train.py, line 3)",
+        "",
+        "zeroscope: no errors or warnings in what was seen, 1 note, 1 ignored; 2 ranks on CPU, finished after 1.5 s",
+        "  watched: 1 weight.",
+        "   remark: A shim took effect.",
+    ]
+
+
+def test_sides_stand_side_by_side_where_there_is_room():
+    finding = structs.replace(FINDING, sides=(Side((0,), "gathers", (SITE,)), Side((1, 2), "reduces", (SETUP,))))
+    assert re.search(r"rank 0 +\| ranks 1-2\n.*gathers +\| reduces", render_finding(finding, {}))
+    assert re.search(r"rank 0\n.*gathers\n(.*\n)+.*ranks 1-2\n", render_finding(finding, {}, width=60))
+
+
+def test_carets_stay_under_the_expression_after_tabs_wide_letters_and_long_lines():
+    def marked(before: str) -> tuple[str, str]:
+        site = Frame("train.py", 7, "f", True, f"{before}w.sum() + 1", len(before), len(before) + 7)
+        source, carets = render_finding(structs.replace(FINDING, site=site, label=""), {}).splitlines()[3:5]
+        return source, carets
+
+    assert marked("\t\t重み = ") == (" 7 | 重み = w.sum() + 1", "   |        ^^^^^^^")
+    source, carets = marked("x = " + "1 + " * 200)
+    assert len(source) <= 100 and source[carets.index("^") :].startswith("w.sum()")
+
+
+def test_no_text_of_a_trace_reaches_the_terminal_as_a_command():
+    evil = "a\x1b]0;title\x07\x9b2J\r\u202eb"
+    frame = Frame(evil, 1, evil, True, evil, 1, 4)
+    finding = structs.replace(
+        FINDING,
+        kind=evil,
+        title=evil,
+        model=evil,
+        parameters=(evil * 2,),
+        site=frame,
+        stack=(frame, frame),
+        label=evil,
+        why=evil,
+        places=(Place(evil, evil, frame),),
+        sides=(Side((0,), evil, (frame,)),),
+        advice=(Advice(evil, evil),),
+    )
+    run = make_run()
+    run.about = structs.replace(run.about, device=evil, remarks=(evil,))
+    verdict = Verdict(evil, (finding, structs.replace(finding, severity=Severity.NOTE)), unseen=(evil,))
+    for report in (render(run, verdict), json_report.render(run, verdict)):
+        assert report.replace("\n", "").isprintable()
+
+
+def test_json_has_the_promised_fields_even_at_their_defaults():
+    killed = structs.replace(FINDING, kind="crash", model=None, parameters=(), site=None)
+    first, second = json.loads(json_report.render(make_run(), Verdict("0.1.0", (FINDING, killed))))["findings"]
+    promised = ("kind", "severity", "ranks", "model", "parameters")
+    assert [first[name] for name in promised] == ["unguarded-read", "error", [0, 1], "Quantizer", ["embedding.weight"]]
+    assert (first["site"]["file"], first["site"]["line"], first["stack"][2]["user"]) == ("train.py", 3, False)
+    assert (second["site"], second["model"], second["parameters"]) == (None, None, [])
