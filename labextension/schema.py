@@ -25,15 +25,30 @@ _TABLES = {
     catalog.GroupId: "groups",
 }
 _SCALARS = {int: ("number", "int"), float: ("number", "float"), str: ("string", "str"), bool: ("boolean", "bool")}
+_FIELD_TYPES = """\
+export type FieldType =
+  | "int"
+  | "float"
+  | "str"
+  | "bool"
+  | { id: string }
+  | { list: FieldType }
+  | { map: FieldType }
+  | { optional: FieldType }
+  | { record: string }
+  | { tagged: string[] };
+
+/** For each field its type, then its default if it has one. */
+export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;"""
 
 
-class _Walk:
+class _SchemaBuilder:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.records: dict[str, dict[str, list[Any]]] = {}
 
     def describe(self, hint: Any) -> tuple[str, Any]:
-        """A type as TypeScript spells it, and as `conform` checks it."""
+        """A type as TypeScript spells it, and as a `FieldType` for the viewer to validate against."""
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         if hint in _TABLES:
             return "number", {"id": _TABLES[hint]}
@@ -79,21 +94,21 @@ class _Walk:
 
 
 def generate() -> str:
-    walk = _Walk()
-    walk.describe(document.Document)
-    walk.describe(Envelope)
+    builder = _SchemaBuilder()
+    builder.describe(document.Document)
+    builder.describe(Envelope)
     constants = {
         "FORMAT": document.FORMAT,
         "VERSION": document.VERSION,
         "Kind": {kind.name: kind.value for kind in Kind},
         "LIMITS": {name: getattr(limits, name) for name in ("TEXT_BYTES", "VALUES", "NESTING", "EVENTS", "RANKS")},
     }
-    records = "".join(f"  {name}: {json.dumps(fields)},\n" for name, fields in walk.records.items())
+    records = "".join(f"  {name}: {json.dumps(fields)},\n" for name, fields in builder.records.items())
     parts = [
         "// Written by `python labextension/schema.py` from the structs in zeroscope/trace. Do not edit.",
-        'import type { Fields } from "./conform";',
         *(f"export const {name} = {json.dumps(value)} as const;" for name, value in constants.items()),
-        *walk.declarations.values(),
+        *builder.declarations.values(),
+        _FIELD_TYPES,
         f"export const RECORDS: Record<string, Fields> = {{\n{records}}};",
     ]
     return "\n\n".join(parts) + "\n"

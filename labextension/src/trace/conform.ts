@@ -1,20 +1,5 @@
 // Checks untrusted JSON against the generated description, and fills in the defaults that the file leaves out.
-import { RECORDS } from "./schema";
-
-export type Form =
-  | "int"
-  | "float"
-  | "str"
-  | "bool"
-  | { id: string }
-  | { list: Form }
-  | { map: Form }
-  | { optional: Form }
-  | { record: string }
-  | { tagged: string[] };
-
-/** For each field its form, then its default if it has one. */
-export type Fields = Record<string, [Form] | [Form, unknown]>;
+import { type FieldType, RECORDS } from "./schema";
 
 /** Why a file cannot be shown. The message completes "Cannot open this trace: ". */
 export class TraceError extends Error {}
@@ -32,29 +17,29 @@ export function damaged(cause: string): TraceError {
 const TYPES = { int: "number", float: "number", str: "string", bool: "boolean" };
 
 /** `tables` is the object whose arrays the ids point into. */
-function check(form: Form, value: unknown, where: string, tables: Json, inList = false): unknown {
-  if (typeof form === "string") {
+function check(expected: FieldType, value: unknown, where: string, tables: Json, inList = false): unknown {
+  if (typeof expected === "string") {
     // JSON has no NaN or infinity, so a float that was one is stored as null.
-    if (form === "float" && value === null) return Number.NaN;
-    if (typeof value === TYPES[form] && (form !== "int" || Number.isInteger(value))) return value;
-  } else if ("id" in form) {
-    const table = tables[form.id];
-    const lowest = inList || form.id === "models" ? 0 : -1;
+    if (expected === "float" && value === null) return Number.NaN;
+    if (typeof value === TYPES[expected] && (expected !== "int" || Number.isInteger(value))) return value;
+  } else if ("id" in expected) {
+    const table = tables[expected.id];
+    const lowest = inList || expected.id === "models" ? 0 : -1;
     const id = check("int", value, where, tables) as number;
     if (Array.isArray(table) && id >= lowest && id < table.length) return id;
     throw damaged(`${where} refers to something that does not exist`);
-  } else if ("optional" in form) {
-    return value === null ? null : check(form.optional, value, where, tables);
-  } else if ("list" in form) {
-    if (Array.isArray(value)) return value.map((one) => check(form.list, one, where, tables, true));
+  } else if ("optional" in expected) {
+    return value === null ? null : check(expected.optional, value, where, tables);
+  } else if ("list" in expected) {
+    if (Array.isArray(value)) return value.map((one) => check(expected.list, one, where, tables, true));
   } else if (isObject(value)) {
-    if ("map" in form) {
-      return new Map(Object.entries(value).map(([key, one]) => [key, check(form.map, one, where, tables)]));
+    if ("map" in expected) {
+      return new Map(Object.entries(value).map(([key, one]) => [key, check(expected.map, one, where, tables)]));
     }
-    if ("record" in form) return fill(form.record, value, tables);
+    if ("record" in expected) return fill(expected.record, value, tables);
     // A type from a later release has no description here, and no code of ours looks inside it.
     if (typeof value.type === "string")
-      return form.tagged.includes(value.type) ? fill(value.type, value, tables) : value;
+      return expected.tagged.includes(value.type) ? fill(value.type, value, tables) : value;
   }
   throw damaged(`${where} has the wrong type`);
 }

@@ -1,7 +1,5 @@
 // Written by `python labextension/schema.py` from the structs in zeroscope/trace. Do not edit.
 
-import type { Fields } from "./conform";
-
 export const FORMAT = "zeroscope-trace" as const;
 
 export const VERSION = 1 as const;
@@ -421,6 +419,21 @@ export interface Envelope {
   note: string;
   reports: Report[];
 }
+
+export type FieldType =
+  | "int"
+  | "float"
+  | "str"
+  | "bool"
+  | { id: string }
+  | { list: FieldType }
+  | { map: FieldType }
+  | { optional: FieldType }
+  | { record: string }
+  | { tagged: string[] };
+
+/** For each field its type, then its default if it has one. */
+export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
