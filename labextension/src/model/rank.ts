@@ -4,7 +4,7 @@ import type { Change, Detail, Document, Parameter, Phase, PhaseChange, Shard, St
 import { Kind } from "../trace/schema";
 import { lastAtMost } from "./search";
 import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
-import { isSplit } from "./states";
+import { capabilitiesOf } from "./systems";
 
 /** A quantity that takes `values[i]` at the event `positions[i]` and keeps it until the next. */
 export interface Series {
@@ -73,8 +73,7 @@ export class Rank {
   /** A weight's whole shape here. Ranks that each keep a copy can disagree on it, by mistake. */
   shapeOf(id: number): number[] {
     const weight = this.document.parameters[id];
-    const copied = weight.system === "plain" || weight.system === "replicated";
-    return (copied && this.shards.get(id)?.shape) || weight.shape;
+    return (capabilitiesOf(weight).copyPerRank && this.shards.get(id)?.shape) || weight.shape;
   }
 
   changesOf(weight: number): number[] {
@@ -136,8 +135,8 @@ export class Rank {
         if (parameters[id].replaced) return 0;
         if (change.state !== "partitioned" && change.cause === "creation") return sizeOf(parameters[id]);
         if (change.state === "partitioned") return pieces[id];
-        const copied = isSplit(parameters[id]) && parameters[id].shards > 1;
-        return sizes[id] + (copied ? pieces[id] : 0);
+        const keepsShard = capabilitiesOf(parameters[id]).gathersOnUse && parameters[id].shards > 1;
+        return sizes[id] + (keepsShard ? pieces[id] : 0);
       });
     });
   }

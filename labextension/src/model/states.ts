@@ -1,18 +1,15 @@
 // What a weight's state is called, and what that means, for a reader who is new to sharding.
 import type { Change, Parameter } from "../trace/schema";
+import { capabilitiesOf } from "./systems";
 
 export type Look = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
 
-/** Its system gathers it for each use, and releases it again. */
-export function isSplit({ system }: Parameter): boolean {
-  return system === "zero3" || system === "fsdp2";
-}
-
 export function lookOf(weight: Parameter, change: Change | undefined): Look {
   if (!change) return "absent";
+  const { computesOnShard, gathersOnUse } = capabilitiesOf(weight);
   if (change.state === "in flight") return change.cause === "prefetch" ? "prefetching" : "in flight";
-  if (change.state === "partitioned") return weight.system === "dtensor" ? "sharded" : "partitioned";
-  return isSplit(weight) && change.cause !== "creation" ? "gathered" : "whole";
+  if (change.state === "partitioned") return computesOnShard ? "sharded" : "partitioned";
+  return gathersOnUse && change.cause !== "creation" ? "gathered" : "whole";
 }
 
 const MEANINGS: Record<Look, string> = {
@@ -33,7 +30,7 @@ export function isCutTwice(weight: Parameter): boolean {
 export function meaningOf(weight: Parameter, look: Look): string {
   if (look === "gathered" && isCutTwice(weight))
     return "FSDP2's slices are joined, and tensor parallelism still cuts it.";
-  if (look === "partitioned" && weight.system === "fsdp2") {
+  if (look === "partitioned" && capabilitiesOf(weight).dtensorUntilGather) {
     return "Each rank keeps one slice. Until a gather, the tensor in the module is a DTensor of that slice.";
   }
   return MEANINGS[look];

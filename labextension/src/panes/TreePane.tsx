@@ -3,7 +3,7 @@ import { useComputed, useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { sizeOf } from "../model/rank";
 import { lastAtMost } from "../model/search";
-import { isSplit } from "../model/states";
+import { capabilitiesOf } from "../model/systems";
 import type { Trace } from "../model/trace";
 import { ancestors, type Node, type TreeRow } from "../model/tree";
 import { bytesText, counted, shapeText } from "../model/words";
@@ -66,11 +66,12 @@ function ModuleCells({ node }: { node: Node }) {
   const series = weights.length ? store.rank.value?.gathered(node.key, () => weights) : undefined;
   if (!series) return null;
   const whole = series.values[lastAtMost(series.positions, store.cursor.value.position)] ?? 0;
+  const anyGathers = weights.some((id) => capabilitiesOf(document.parameters[id]).gathersOnUse);
   return (
     <>
       <span class="shape soft">{bytesText(bytes)}</span>
       <span class="summary soft">
-        {whole}/{weights.length} {weights.every((id) => !isSplit(document.parameters[id])) ? "whole" : "gathered"}
+        {whole}/{weights.length} {anyGathers ? "gathered" : "whole"}
       </span>
     </>
   );
