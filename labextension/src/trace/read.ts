@@ -22,11 +22,11 @@ const DETAIL_OF: Record<number, string> = {
   [Kind.USE]: "Use",
 };
 
+/** TextDecoder drops a byte-order mark, but must be told the encoding. JSON starts with a mark or with ASCII. */
 function decode(bytes: Bytes): string {
   const [first, second] = bytes;
-  const little = (first === 0xff && second === 0xfe) || (first === 0x7b && second === 0);
-  const big = (first === 0xfe && second === 0xff) || (first === 0 && second === 0x7b);
-  return new TextDecoder(little ? "utf-16le" : big ? "utf-16be" : "utf-8").decode(bytes).trimStart();
+  const encoding = first === 0xff || second === 0 ? "utf-16le" : first === 0xfe || first === 0 ? "utf-16be" : "utf-8";
+  return new TextDecoder(encoding).decode(bytes).trimStart();
 }
 
 /** Refuses what would cost the parser far more memory than the text itself. */
