@@ -28,7 +28,7 @@ await build({
   loader: { ".html": "text" },
   plugins: [styles],
 });
-await build({ ...shared, entryPoints: ["src/lab/container.ts"], outfile: `${target}/static/remoteEntry.js` });
+await build({ ...shared, entryPoints: ["src/lab/remoteEntry.ts"], outfile: `${target}/static/remoteEntry.js` });
 
 writeFileSync(`${target}/static/page.html`, read("src/hosts/page.html"));
 

@@ -2,8 +2,8 @@
 import { batch, computed, signal } from "@preact/signals";
 import type { Axis, AxisMode } from "./model/axis";
 import { unfold } from "./model/lanes";
+import { clamp } from "./model/numeric";
 import type { Rank } from "./model/rank";
-import { clamp } from "./model/search";
 import { type Direction, type Stride, stepFrom } from "./model/stepping";
 import { innermostUserFrame, momentOf, type Trace } from "./model/trace";
 import { ancestors, type Node } from "./model/tree";

@@ -3,7 +3,7 @@ import { type Signal, signal } from "@preact/signals";
 import { Component, type ComponentChildren, render } from "preact";
 import { Trace } from "../model/trace";
 import { App } from "../panes/App";
-import { Around } from "../panes/hooks";
+import { Around } from "../panes/context";
 import { Icon } from "../panes/Icon";
 import { Store } from "../store";
 import base from "../style/base.css";
@@ -14,8 +14,8 @@ import states from "../style/states.css";
 import theme from "../style/theme.css";
 import timeline from "../style/timeline.css";
 import { type Bytes, fromBase64 } from "../trace/bytes";
-import { conform, TraceError } from "../trace/conform";
 import type { Envelope } from "../trace/schema";
+import { conform, TraceError } from "../trace/validate";
 import type { Host } from "./host";
 import { watchTheme } from "./theme";
 

@@ -1,7 +1,7 @@
 // Where each event lies along the timeline: by its time, or by its order.
 import type { Collective, Document } from "../trace/schema";
+import { clamp, lastAtMost } from "./numeric";
 import type { Rank } from "./rank";
-import { clamp, lastAtMost } from "./search";
 
 export type AxisMode = "order" | "time";
 

@@ -2,7 +2,7 @@
 import type { Events } from "../trace/read";
 import type { Change, Detail, Document, Parameter, Phase, PhaseChange, Shard, StoredRank } from "../trace/schema";
 import { Kind } from "../trace/schema";
-import { lastAtMost } from "./search";
+import { lastAtMost } from "./numeric";
 import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
 import { capabilitiesOf } from "./systems";
 

@@ -3,8 +3,8 @@ import type { Bytes } from "../trace/bytes";
 import { type Events, read } from "../trace/read";
 import type { Document, Finding, Frame, Moment } from "../trace/schema";
 import { type Axis, type AxisMode, orderAxis, timeAxis } from "./axis";
+import { tell } from "./eventText";
 import { foldRanks, type Lane } from "./lanes";
-import { tell } from "./narration";
 import { Rank, sizeOf } from "./rank";
 import { type Node, Tree } from "./tree";
 

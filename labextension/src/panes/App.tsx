@@ -2,11 +2,11 @@
 import type { Tab } from "../store";
 import { Timeline } from "../timeline/Timeline";
 import { Charts } from "./Charts";
+import { useStore } from "./context";
+import { EventList, Output } from "./EventList";
 import { Findings } from "./Findings";
 import { Header } from "./Header";
-import { useStore } from "./hooks";
 import { press } from "./keys";
-import { EventList, Output } from "./Log";
 import { holdings, RunPane } from "./RunPane";
 import { Source } from "./Source";
 import { Stepper } from "./Stepper";

@@ -2,9 +2,9 @@
 import { useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import { loadPlotly, type Plotly } from "../hosts/plotly";
-import { readPalette } from "../timeline/brush";
-import { CHARTS, type ChartName, figureOf } from "./figures";
-import { Around, useViewport } from "./hooks";
+import { readPalette } from "../timeline/painter";
+import { CHARTS, type ChartName, figureOf } from "./chartFigures";
+import { Around, useViewport } from "./context";
 import { Prose } from "./Prose";
 
 const WITHOUT_PLOTLY =

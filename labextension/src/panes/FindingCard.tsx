@@ -1,13 +1,14 @@
 // One finding in full: the line, why it went wrong, the weight's story, and what to do.
+
+import { counted, ranksText } from "../model/formatting";
 import { innermostUserFrame } from "../model/trace";
-import { counted, ranksText } from "../model/words";
 import { numbered } from "../timeline/marks";
 import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
-import { CopyButton } from "./Copy";
-import { useStore } from "./hooks";
+import { CopyButton } from "./CopyButton";
+import { useStore } from "./context";
 import { asSentence, Code, Prose, spanOf } from "./Prose";
-import { WeightCard } from "./Shards";
-import { Where } from "./Where";
+import { WeightCard } from "./ShardBar";
+import { Where } from "./SourceLink";
 
 const MOST_NAMES = 6;
 const MOST_SIDES = 8;

@@ -1,10 +1,10 @@
 // The first thing on show: what was not seen, then the findings, or what a clean run was checked for.
 import { useSignal } from "@preact/signals";
 import { useContext } from "preact/hooks";
-import { counted, numberText, ranksText } from "../model/words";
+import { counted, numberText, ranksText } from "../model/formatting";
 import type { Finding } from "../trace/schema";
+import { Around, useStore } from "./context";
 import { FindingCard } from "./FindingCard";
-import { Around, useStore } from "./hooks";
 import { Icon } from "./Icon";
 import { Prose } from "./Prose";
 

@@ -2,10 +2,10 @@
 import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useContext } from "preact/hooks";
-import { EXPORTS } from "../hosts/exports";
-import { counted, durationText } from "../model/words";
+import { EXPORTS } from "../hosts/share";
+import { counted, durationText } from "../model/formatting";
 import type { Ending } from "../trace/schema";
-import { Around, useStore } from "./hooks";
+import { Around, useStore } from "./context";
 import { Icon, type IconName } from "./Icon";
 import { BINDINGS } from "./keys";
 import { Prose } from "./Prose";

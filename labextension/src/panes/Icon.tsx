@@ -1,5 +1,5 @@
 // Small drawings. Each state and severity has a shape of its own, so that none is told by colour alone.
-import type { Look } from "../model/states";
+import type { Look } from "../model/displayState";
 import type { Severity } from "../trace/schema";
 
 const RING = "M8 3a5 5 0 1 0 0 10A5 5 0 0 0 8 3z";

@@ -1,8 +1,8 @@
 // How the run was made, what was checked, and what this trace holds.
 import type { ComponentChildren } from "preact";
-import { bytesText, counted, fileText } from "../model/words";
+import { bytesText, counted, fileText } from "../model/formatting";
 import type { Document } from "../trace/schema";
-import { useStore } from "./hooks";
+import { useStore } from "./context";
 import { Prose } from "./Prose";
 
 /** For whoever is about to pass the trace on. */

@@ -1,13 +1,13 @@
 // The source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { counted, fileText, shapeText } from "../model/words";
+import { counted, fileText, shapeText } from "../model/formatting";
 import type { Store } from "../store";
 import { type Frame, Kind } from "../trace/schema";
-import { useStore } from "./hooks";
-import { List } from "./List";
+import { useStore } from "./context";
 import { Code, spanOf } from "./Prose";
-import { Where } from "./Where";
+import { Where } from "./SourceLink";
+import { List } from "./VirtualList";
 
 function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, number[][]][] {
   if (!rank) return [];

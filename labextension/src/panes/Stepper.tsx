@@ -1,8 +1,8 @@
 // The buttons that step through the run, and the sentence that tells the event at the cursor.
 import { useSignalEffect } from "@preact/signals";
+import { durationText, numberText, phaseText } from "../model/formatting";
 import type { Stride } from "../model/stepping";
-import { durationText, numberText, phaseText } from "../model/words";
-import { useStore } from "./hooks";
+import { useStore } from "./context";
 import { IconButton } from "./Icon";
 import { Prose } from "./Prose";
 

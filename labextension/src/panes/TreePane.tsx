@@ -1,17 +1,17 @@
 // The module tree, with every weight's state at the cursor.
 import { useComputed, useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
+import { bytesText, counted, shapeText } from "../model/formatting";
+import { lastAtMost } from "../model/numeric";
 import { sizeOf } from "../model/rank";
-import { lastAtMost } from "../model/search";
 import { capabilitiesOf } from "../model/systems";
 import type { Trace } from "../model/trace";
 import { ancestors, type Node, type TreeRow } from "../model/tree";
-import { bytesText, counted, shapeText } from "../model/words";
 import type { Store } from "../store";
-import { useStore } from "./hooks";
+import { useStore } from "./context";
 import { Icon, IconButton } from "./Icon";
-import { List } from "./List";
-import { ShardBar, Traits, useLook } from "./Shards";
+import { ShardBar, Traits, useLook } from "./ShardBar";
+import { List } from "./VirtualList";
 
 /** For each node, the findings about the weights at or below it. */
 function rollUp({ findings, tree }: Trace): Map<Node, Set<number>> {

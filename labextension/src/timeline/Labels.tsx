@@ -1,7 +1,8 @@
 // The names down the left of the timeline, which open and select their rows.
-import { lastAtMost } from "../model/search";
-import { bytesText, ranksText } from "../model/words";
-import { useStore } from "../panes/hooks";
+
+import { bytesText, ranksText } from "../model/formatting";
+import { lastAtMost } from "../model/numeric";
+import { useStore } from "../panes/context";
 import { Icon } from "../panes/Icon";
 import type { Row } from "./rows";
 

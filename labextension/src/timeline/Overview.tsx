@@ -1,10 +1,10 @@
 // The strip that shows the whole run, with the part in view as a window that can be dragged or drawn anew.
 import { useSignalEffect } from "@preact/signals";
 import { useContext, useRef } from "preact/hooks";
-import { Around, useViewport } from "../panes/hooks";
-import { Brush, readPalette } from "./brush";
+import { Around, useViewport } from "../panes/context";
+import { paintOverview } from "./canvases";
 import { follow } from "./gestures";
-import { paintOverview } from "./paint";
+import { Brush, readPalette } from "./painter";
 import { Scale } from "./scale";
 
 export function Overview() {

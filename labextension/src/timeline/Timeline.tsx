@@ -2,16 +2,16 @@
 import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import type { Rank } from "../model/rank";
-import { Around, bringIntoSight, useStore, useViewport } from "../panes/hooks";
+import { Around, bringIntoSight, useStore, useViewport } from "../panes/context";
 import { IconButton } from "../panes/Icon";
 import { Prose } from "../panes/Prose";
-import { Brush, readPalette } from "./brush";
+import { paintRows, paintRuler } from "./canvases";
 import { follow, wheel } from "./gestures";
-import { type Hit, hitAt } from "./hit";
+import { type Hit, hitAt } from "./hitTest";
 import { Labels } from "./Labels";
 import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
-import { paintRows, paintRuler } from "./paint";
+import { Brush, readPalette } from "./painter";
 import { heading, inSight, layOut, type Row } from "./rows";
 import { Scale } from "./scale";
 

@@ -3,7 +3,7 @@ import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
-import type { Brush, Colour } from "./brush";
+import type { Brush, Colour } from "./painter";
 import { type Row, soleWeight } from "./rows";
 import type { Scale } from "./scale";
 

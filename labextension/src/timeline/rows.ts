@@ -1,7 +1,7 @@
 // Lays the lanes out as rows, and picks the rows that a scrolled viewport shows.
 import type { Lane } from "../model/lanes";
+import { lastAtMost } from "../model/numeric";
 import type { Rank } from "../model/rank";
-import { lastAtMost } from "../model/search";
 import type { Trace } from "../model/trace";
 import type { Node } from "../model/tree";
 import type { Store } from "../store";

@@ -1,7 +1,7 @@
 // Converts between the axis and pixels, and walks the events in view.
 import type { Axis } from "../model/axis";
+import { lastAtMost } from "../model/numeric";
 import type { Rank } from "../model/rank";
-import { lastAtMost } from "../model/search";
 import type { View } from "../store";
 
 export class Scale {

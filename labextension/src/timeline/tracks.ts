@@ -1,13 +1,14 @@
 // Draws what each kind of row holds: phases, calls, collectives, resident bytes and the states of weights.
-import { moduleName } from "../model/narration";
+
+import { type Look, lookOf } from "../model/displayState";
+import { moduleName } from "../model/eventText";
+import { phaseText } from "../model/formatting";
 import type { Rank } from "../model/rank";
 import { OPEN, type Spans } from "../model/spans";
-import { type Look, lookOf } from "../model/states";
 import type { Trace } from "../model/trace";
 import type { Node } from "../model/tree";
-import { phaseText } from "../model/words";
 import type { Call, Change, Collective, Phase } from "../trace/schema";
-import type { Brush, Colour, Fill } from "./brush";
+import type { Brush, Colour, Fill } from "./painter";
 import { type Row, soleWeight } from "./rows";
 
 const WAITING: Fill = { colour: "wait-wash", hatch: { colour: "wait", lean: 0 } };

@@ -1,6 +1,7 @@
 // Base64 and gzip, with a bound on what may come out.
-import { TraceError } from "./conform";
+
 import { LIMITS } from "./schema";
+import { TraceError } from "./validate";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
 

@@ -1,9 +1,9 @@
 // Paints the timeline's three canvases: the overview, the ruler and the rows.
 
-import { durationText, numberText } from "../model/words";
+import { durationText, numberText } from "../model/formatting";
 import type { Store } from "../store";
-import type { Brush } from "./brush";
 import { coveredBy, drawMarks, type Placed } from "./marks";
+import type { Brush } from "./painter";
 import type { Row } from "./rows";
 import { phases, track } from "./tracks";
 

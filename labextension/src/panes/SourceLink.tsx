@@ -1,9 +1,9 @@
 // A place in the source, as a link to its notebook cell where the host has one, and otherwise to the Source tab.
 
 import { canReveal, revealCell } from "../lab/reveal";
-import { isCell, placeText } from "../model/words";
+import { isCell, placeText } from "../model/formatting";
 import type { Frame } from "../trace/schema";
-import { useStore } from "./hooks";
+import { useStore } from "./context";
 import { Icon } from "./Icon";
 
 export function Where({ frame, named }: { frame: Frame; named?: boolean }) {

@@ -1,6 +1,6 @@
 // The numbers behind the three charts. zeroscope/report/charts.py computes the same for Python.
 import { type Change, type Collective, Kind } from "../trace/schema";
-import { moduleName, weightName } from "./narration";
+import { moduleName, weightName } from "./eventText";
 import { gatheredSizeOf, type Rank } from "./rank";
 import type { Trace } from "./trace";
 

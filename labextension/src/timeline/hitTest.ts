@@ -1,7 +1,8 @@
 // What lies under the pointer: the event to jump to, and the words for a tooltip.
+
+import { bytesText, counted, durationText } from "../model/formatting";
 import { OPEN, type Spans } from "../model/spans";
 import type { Trace } from "../model/trace";
-import { bytesText, counted, durationText } from "../model/words";
 import type { Moment } from "../trace/schema";
 import type { Placed } from "./marks";
 import { type Row, soleWeight } from "./rows";

@@ -1,10 +1,10 @@
 // Two lists: the events around the cursor in words, and what the program printed.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { counted, numberText, ranksText } from "../model/words";
-import { useStore } from "./hooks";
-import { List } from "./List";
+import { counted, numberText, ranksText } from "../model/formatting";
+import { useStore } from "./context";
 import { Prose } from "./Prose";
+import { List } from "./VirtualList";
 
 /** Browsers cap the height of an element, so the list holds only this many events on each side of the cursor's. */
 const REACH = 50_000;

@@ -1,6 +1,6 @@
 // What the Share menu offers. Python writes every report; the viewer hands them on, and can save itself.
-import { copy } from "../panes/Copy";
-import type { Surroundings } from "../panes/hooks";
+import { copy } from "../panes/CopyButton";
+import type { Surroundings } from "../panes/context";
 import { type Bytes, gzip, isGzip, toBase64, unpack } from "../trace/bytes";
 import template from "./page.html";
 

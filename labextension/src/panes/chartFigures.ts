@@ -1,9 +1,9 @@
 // The three charts as plotly figures.
-import { gatheredByModule, thinned, waitingByStep } from "../model/charts";
+import { gatheredByModule, thinned, waitingByStep } from "../model/chartData";
+import { ranksText } from "../model/formatting";
 import type { Rank } from "../model/rank";
-import { ranksText } from "../model/words";
 import type { Store } from "../store";
-import type { Palette } from "../timeline/brush";
+import type { Palette } from "../timeline/painter";
 
 export const CHARTS = { resident: "Resident bytes", gathered: "Gathered by module", waiting: "Waiting for gathers" };
 export type ChartName = keyof typeof CHARTS;

@@ -1,7 +1,7 @@
 // Fills in the sentence templates that a trace carries. zeroscope/analysis/narration.py describes their form.
 import { type Document, Kind } from "../trace/schema";
+import { bytesText, counted, namesText, numberText, ranksText, shapeText } from "./formatting";
 import { type Rank, sizeOf } from "./rank";
-import { bytesText, counted, namesText, numberText, ranksText, shapeText } from "./words";
 
 const KIND_NAMES = new Map<number, string>(Object.entries(Kind).map(([name, value]) => [value, name]));
 

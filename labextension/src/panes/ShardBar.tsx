@@ -1,10 +1,11 @@
 // Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
+
+import { isCutTwice, type Look, lookOf, meaningOf } from "../model/displayState";
+import { bytesText, numberText, ranksText, shapeText } from "../model/formatting";
 import { numel, sizeOf } from "../model/rank";
-import { isCutTwice, type Look, lookOf, meaningOf } from "../model/states";
 import type { Trace } from "../model/trace";
-import { bytesText, numberText, ranksText, shapeText } from "../model/words";
 import type { Parameter, Shard } from "../trace/schema";
-import { useStore } from "./hooks";
+import { useStore } from "./context";
 import { Icon } from "./Icon";
 import { Prose } from "./Prose";
 
