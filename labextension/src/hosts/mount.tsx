@@ -14,8 +14,9 @@ import states from "../style/states.css";
 import theme from "../style/theme.css";
 import timeline from "../style/timeline.css";
 import { type Bytes, fromBase64 } from "../trace/bytes";
+import { TraceError } from "../trace/errors";
 import type { Envelope } from "../trace/schema";
-import { conform, TraceError } from "../trace/validate";
+import { conform } from "../trace/validate";
 import type { Host } from "./host";
 import { watchTheme } from "./theme";
 

@@ -1,7 +1,8 @@
 // What the Share menu offers. Python writes every report; the viewer hands them on, and can save itself.
-import { copy } from "../panes/CopyButton";
+
 import type { Surroundings } from "../panes/context";
 import { type Bytes, gzip, isGzip, toBase64, unpack } from "../trace/bytes";
+import { copy } from "./clipboard";
 import template from "./page.html";
 
 interface Export {

@@ -1,7 +1,8 @@
 // The numbers behind the three charts. zeroscope/report/charts.py computes the same for Python.
 import { type Change, type Collective, Kind } from "../trace/schema";
-import { moduleName, weightName } from "./eventText";
-import { gatheredSizeOf, type Rank } from "./rank";
+import { moduleName, weightName } from "./formatting";
+import type { Rank } from "./rank";
+import { gatheredSizeOf } from "./sizes";
 import type { Trace } from "./trace";
 
 const MOST_POINTS = 2000;

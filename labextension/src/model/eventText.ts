@@ -1,7 +1,8 @@
 // Fills in the sentence templates that a trace carries. zeroscope/analysis/narration.py describes their form.
 import { type Document, Kind } from "../trace/schema";
-import { bytesText, counted, namesText, numberText, ranksText, shapeText } from "./formatting";
-import { type Rank, sizeOf } from "./rank";
+import { bytesText, counted, moduleName, namesText, numberText, ranksText, shapeText, weightName } from "./formatting";
+import type { Rank } from "./rank";
+import { sizeOf } from "./sizes";
 
 const KIND_NAMES = new Map<number, string>(Object.entries(Kind).map(([name, value]) => [value, name]));
 
@@ -11,16 +12,6 @@ function plain(value: unknown): string {
 
 function list(value: unknown): never[] {
   return Array.isArray(value) ? (value as never[]) : [];
-}
-
-export function moduleName({ modules, models }: Document, module: number): string {
-  const found = modules[module];
-  return found ? found.path || models[found.model].label : "a module";
-}
-
-export function weightName({ parameters }: Document, weight: number): string {
-  const found = parameters[weight];
-  return found ? (found.names[0] ?? found.key) : "a weight";
 }
 
 function format(document: Document, style: string | undefined, value: unknown): string {

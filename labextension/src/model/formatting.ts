@@ -1,5 +1,5 @@
 // Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
-import type { Frame, Phase } from "../trace/schema";
+import type { Document, Frame, Phase } from "../trace/schema";
 
 const GROUPED = new Intl.NumberFormat("en");
 
@@ -62,4 +62,23 @@ export function fileText(file: string): string {
 
 export function placeText(frame: Frame): string {
   return `${fileText(frame.file)}, line ${frame.line}`;
+}
+
+export function moduleName({ modules, models }: Document, module: number): string {
+  const found = modules[module];
+  return found ? found.path || models[found.model].label : "a module";
+}
+
+export function weightName({ parameters }: Document, weight: number): string {
+  const found = parameters[weight];
+  return found ? (found.names[0] ?? found.key) : "a weight";
+}
+
+/** For whoever is about to pass the trace on. */
+export function holdings({ sources, output, frames }: Document): string {
+  const files = [...sources.keys()].map(fileText).sort();
+  const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
+  const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
+  const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
+  return `Holds names, shapes, timings, ${named ? `source (${named})` : lines} and ${printed}. No tensor values.`;
 }

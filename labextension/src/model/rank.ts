@@ -1,8 +1,9 @@
 // One rank's events, indexed so that the state at any moment is a binary search away.
 import type { Events } from "../trace/read";
-import type { Change, Detail, Document, Parameter, Phase, PhaseChange, Shard, StoredRank } from "../trace/schema";
+import type { Change, Detail, Document, Phase, PhaseChange, Shard, StoredRank } from "../trace/schema";
 import { Kind } from "../trace/schema";
 import { lastAtMost } from "./numeric";
+import { gatheredSizeOf, numel, sizeOf } from "./sizes";
 import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
 import { capabilitiesOf } from "./systems";
 
@@ -13,19 +14,9 @@ export interface Series {
   peak: number;
 }
 
-export function numel(shape: readonly number[]): number {
-  return shape.reduce((product, size) => product * size, 1);
-}
-
-export function sizeOf(weight: Parameter): number {
-  return numel(weight.shape) * weight.itemsize;
-}
-
-export function gatheredSizeOf(weight: Parameter): number {
-  return Math.floor(sizeOf(weight) / Math.max(weight.gathered_shards, 1));
-}
-
 const NONE: number[] = [];
+/** The facts that get a mark of their own on the timeline. */
+const NOTABLE = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);
 
 export class Rank {
   readonly number: number;
@@ -170,6 +161,3 @@ export class Rank {
     return { positions, values, peak };
   }
 }
-
-/** The facts that get a mark of their own on the timeline. */
-const NOTABLE = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);

@@ -5,7 +5,8 @@ import type { Document, Finding, Frame, Moment } from "../trace/schema";
 import { type Axis, type AxisMode, orderAxis, timeAxis } from "./axis";
 import { tell } from "./eventText";
 import { foldRanks, type Lane } from "./lanes";
-import { Rank, sizeOf } from "./rank";
+import { Rank } from "./rank";
+import { sizeOf } from "./sizes";
 import { type Node, Tree } from "./tree";
 
 export class Trace {

@@ -1,13 +1,16 @@
 // Puts the panes together.
+
+import { holdings } from "../model/formatting";
 import type { Tab } from "../store";
 import { Timeline } from "../timeline/Timeline";
 import { Charts } from "./Charts";
 import { useStore } from "./context";
-import { EventList, Output } from "./EventList";
+import { EventList } from "./EventList";
 import { Findings } from "./Findings";
 import { Header } from "./Header";
 import { press } from "./keys";
-import { holdings, RunPane } from "./RunPane";
+import { Output } from "./Output";
+import { RunPane } from "./RunPane";
 import { Source } from "./Source";
 import { Stepper } from "./Stepper";
 import { TreePane } from "./TreePane";

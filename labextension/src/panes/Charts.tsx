@@ -2,10 +2,11 @@
 import { useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import { loadPlotly, type Plotly } from "../hosts/plotly";
-import { readPalette } from "../timeline/painter";
+import { readPalette } from "../timeline/palette";
 import { CHARTS, type ChartName, figureOf } from "./chartFigures";
-import { Around, useViewport } from "./context";
+import { Around } from "./context";
 import { Prose } from "./Prose";
+import { useViewport } from "./viewport";
 
 const WITHOUT_PLOTLY =
   "This output leaves plotly.js out, to keep the notebook small. In Python, `trace.charts.resident()`, " +

@@ -4,11 +4,12 @@ import { counted, ranksText } from "../model/formatting";
 import { innermostUserFrame } from "../model/trace";
 import { numbered } from "../timeline/marks";
 import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
+import { Code, spanOf } from "./Code";
 import { CopyButton } from "./CopyButton";
 import { useStore } from "./context";
-import { asSentence, Code, Prose, spanOf } from "./Prose";
-import { WeightCard } from "./ShardBar";
+import { asSentence, Prose } from "./Prose";
 import { Where } from "./SourceLink";
+import { WeightCard } from "./WeightCard";
 
 const MOST_NAMES = 6;
 const MOST_SIDES = 8;

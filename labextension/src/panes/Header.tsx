@@ -3,13 +3,12 @@ import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useContext } from "preact/hooks";
 import { EXPORTS } from "../hosts/share";
-import { counted, durationText } from "../model/formatting";
+import { counted, durationText, holdings } from "../model/formatting";
 import type { Ending } from "../trace/schema";
 import { Around, useStore } from "./context";
 import { Icon, type IconName } from "./Icon";
 import { BINDINGS } from "./keys";
 import { Prose } from "./Prose";
-import { holdings } from "./RunPane";
 
 const ENDINGS = new Map<Ending, string>([
   ["deadlock", "ended in a deadlock"],

@@ -1,18 +1,8 @@
 // How the run was made, what was checked, and what this trace holds.
 import type { ComponentChildren } from "preact";
-import { bytesText, counted, fileText } from "../model/formatting";
-import type { Document } from "../trace/schema";
+import { bytesText, counted, holdings } from "../model/formatting";
 import { useStore } from "./context";
 import { Prose } from "./Prose";
-
-/** For whoever is about to pass the trace on. */
-export function holdings({ sources, output, frames }: Document): string {
-  const files = [...sources.keys()].map(fileText).sort();
-  const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
-  const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
-  const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
-  return `Holds names, shapes, timings, ${named ? `source (${named})` : lines} and ${printed}. No tensor values.`;
-}
 
 function indented(json: string): string {
   try {

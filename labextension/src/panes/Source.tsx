@@ -4,8 +4,8 @@ import { useMemo } from "preact/hooks";
 import { counted, fileText, shapeText } from "../model/formatting";
 import type { Store } from "../store";
 import { type Frame, Kind } from "../trace/schema";
+import { Code, spanOf } from "./Code";
 import { useStore } from "./context";
-import { Code, spanOf } from "./Prose";
 import { Where } from "./SourceLink";
 import { List } from "./VirtualList";
 

@@ -3,15 +3,16 @@ import { useComputed, useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { bytesText, counted, shapeText } from "../model/formatting";
 import { lastAtMost } from "../model/numeric";
-import { sizeOf } from "../model/rank";
+import { sizeOf } from "../model/sizes";
 import { capabilitiesOf } from "../model/systems";
 import type { Trace } from "../model/trace";
 import { ancestors, type Node, type TreeRow } from "../model/tree";
 import type { Store } from "../store";
 import { useStore } from "./context";
 import { Icon, IconButton } from "./Icon";
-import { ShardBar, Traits, useLook } from "./ShardBar";
+import { ShardBar, useLook } from "./ShardBar";
 import { List } from "./VirtualList";
+import { Traits } from "./WeightCard";
 
 /** For each node, the findings about the weights at or below it. */
 function rollUp({ findings, tree }: Trace): Map<Node, Set<number>> {

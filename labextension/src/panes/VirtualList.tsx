@@ -1,7 +1,7 @@
 // A scrolling list of equally tall rows that builds only those in sight.
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef } from "preact/hooks";
-import { bringIntoSight, useViewport } from "./context";
+import { bringIntoSight, useViewport } from "./viewport";
 
 interface Props {
   count: number;

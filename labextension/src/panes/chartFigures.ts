@@ -3,7 +3,7 @@ import { gatheredByModule, thinned, waitingByStep } from "../model/chartData";
 import { ranksText } from "../model/formatting";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
-import type { Palette } from "../timeline/painter";
+import type { Palette } from "../timeline/palette";
 
 export const CHARTS = { resident: "Resident bytes", gathered: "Gathered by module", waiting: "Waiting for gathers" };
 export type ChartName = keyof typeof CHARTS;

@@ -1,10 +1,12 @@
 // The strip that shows the whole run, with the part in view as a window that can be dragged or drawn anew.
 import { useSignalEffect } from "@preact/signals";
 import { useContext, useRef } from "preact/hooks";
-import { Around, useViewport } from "../panes/context";
+import { Around } from "../panes/context";
+import { useViewport } from "../panes/viewport";
 import { paintOverview } from "./canvases";
 import { follow } from "./gestures";
-import { Brush, readPalette } from "./painter";
+import { Brush } from "./painter";
+import { readPalette } from "./palette";
 import { Scale } from "./scale";
 
 export function Overview() {

@@ -2,16 +2,18 @@
 import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import type { Rank } from "../model/rank";
-import { Around, bringIntoSight, useStore, useViewport } from "../panes/context";
+import { Around, useStore } from "../panes/context";
 import { IconButton } from "../panes/Icon";
 import { Prose } from "../panes/Prose";
+import { bringIntoSight, useViewport } from "../panes/viewport";
 import { paintRows, paintRuler } from "./canvases";
 import { follow, wheel } from "./gestures";
 import { type Hit, hitAt } from "./hitTest";
 import { Labels } from "./Labels";
 import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
-import { Brush, readPalette } from "./painter";
+import { Brush } from "./painter";
+import { readPalette } from "./palette";
 import { heading, inSight, layOut, type Row } from "./rows";
 import { Scale } from "./scale";
 

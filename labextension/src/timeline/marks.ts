@@ -3,7 +3,8 @@ import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
-import type { Brush, Colour } from "./painter";
+import type { Brush } from "./painter";
+import type { Colour } from "./palette";
 import { type Row, soleWeight } from "./rows";
 import type { Scale } from "./scale";
 

@@ -1,22 +1,7 @@
 // A canvas with the theme's colours, a horizontal scale, and the strokes that the timeline is drawn with.
 import type { Rank, Series } from "../model/rank";
+import type { Colour, Palette } from "./palette";
 import type { Scale } from "./scale";
-
-const COLOURS = [
-  ...["page", "raised", "line", "text", "soft", "faint", "accent", "picked", "on-solid"],
-  ...["error", "warning", "note", "error-wash", "warning-wash"],
-  ...["gathered", "gathered-wash", "flight", "flight-wash", "prefetch", "prefetch-wash", "wait", "wait-wash"],
-  ...["setup", "between", "forward", "backward", "optimizer", "forward-call", "backward-call"],
-] as const;
-
-export type Colour = (typeof COLOURS)[number];
-export type Palette = Record<Colour, string> & { font: string };
-
-export function readPalette(element: Element): Palette {
-  const style = getComputedStyle(element);
-  const colours = COLOURS.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]);
-  return { ...Object.fromEntries(colours), font: style.getPropertyValue("--sans") };
-}
 
 /** How a span is filled. Hatching tells it from a solid one without relying on colour. */
 export interface Fill {

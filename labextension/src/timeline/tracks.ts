@@ -1,14 +1,14 @@
 // Draws what each kind of row holds: phases, calls, collectives, resident bytes and the states of weights.
 
 import { type Look, lookOf } from "../model/displayState";
-import { moduleName } from "../model/eventText";
-import { phaseText } from "../model/formatting";
+import { moduleName, phaseText } from "../model/formatting";
 import type { Rank } from "../model/rank";
 import { OPEN, type Spans } from "../model/spans";
 import type { Trace } from "../model/trace";
 import type { Node } from "../model/tree";
 import type { Call, Change, Collective, Phase } from "../trace/schema";
-import type { Brush, Colour, Fill } from "./painter";
+import type { Brush, Fill } from "./painter";
+import type { Colour } from "./palette";
 import { type Row, soleWeight } from "./rows";
 
 const WAITING: Fill = { colour: "wait-wash", hatch: { colour: "wait", lean: 0 } };

@@ -1,7 +1,7 @@
 // Base64 and gzip, with a bound on what may come out.
 
+import { TraceError, tooLarge } from "./errors";
 import { LIMITS } from "./schema";
-import { TraceError } from "./validate";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
 
@@ -59,10 +59,6 @@ export async function inflate(bytes: Bytes, format: CompressionFormat, limit: nu
   } catch {
     throw new TraceError("its compressed data is damaged or cut short; copy or download it again");
   }
-}
-
-export function tooLarge(): TraceError {
-  return new TraceError(`it is larger than the limit of ${LIMITS.TEXT_BYTES / 2 ** 20} MiB, unzipped`);
 }
 
 export function isGzip(bytes: Bytes): boolean {

@@ -1,7 +1,8 @@
 // From the bytes of a trace file to a document and columns of events whose every index can be trusted.
-import { type Bytes, fromBase64, gunzip, inflate, isGzip, tooLarge } from "./bytes";
+import { type Bytes, fromBase64, gunzip, inflate, isGzip } from "./bytes";
+import { damaged, TraceError, tooLarge } from "./errors";
 import { type Document, FORMAT, Kind, LIMITS, type StoredRank, VERSION } from "./schema";
-import { conform, damaged, isObject, TraceError } from "./validate";
+import { conform, isObject } from "./validate";
 
 export interface Events {
   time: Float64Array;

@@ -1,17 +1,11 @@
 // Checks untrusted JSON against the generated description, and fills in the defaults that the file leaves out.
+import { damaged } from "./errors";
 import { type FieldType, RECORDS } from "./schema";
-
-/** Why a file cannot be shown. The message completes "Cannot open this trace: ". */
-export class TraceError extends Error {}
 
 export type Json = Record<string, unknown>;
 
 export function isObject(value: unknown): value is Json {
   return typeof value === "object" && value !== null && !Array.isArray(value);
-}
-
-export function damaged(cause: string): TraceError {
-  return new TraceError(`it is damaged (${cause})`);
 }
 
 const TYPES = { int: "number", float: "number", str: "string", bool: "boolean" };

@@ -1,0 +1,61 @@
+// One weight at the cursor: its shape, its tags, its shards and what its state means.
+import { isCutTwice, meaningOf } from "../model/displayState";
+import { bytesText, shapeText } from "../model/formatting";
+import { sizeOf } from "../model/sizes";
+import { useStore } from "./context";
+import { Icon } from "./Icon";
+import { Prose } from "./Prose";
+import { ShardBar, useLook } from "./ShardBar";
+
+export function Traits({ weight: id }: { weight: number }) {
+  const { names, persistent, offload, trainable, placement } = useStore().trace.document.parameters[id];
+  const traits = [
+    [names.length > 1 && "tied", `One weight with several names: ${names.join(", ")}`],
+    [persistent && "persistent", "It is small enough to be kept whole between uses"],
+    [offload && `on ${offload}`, "Its shard is offloaded from the compute device"],
+    [!trainable && "frozen", "It needs no gradient"],
+    [placement, "Its layout on the device mesh"],
+  ].filter(([name]) => name) as string[][];
+  return (
+    <>
+      {traits.map(([name, meaning]) => (
+        <span key={name} class="tag" title={meaning}>
+          {name}
+        </span>
+      ))}
+    </>
+  );
+}
+
+export function WeightCard({ weight: id }: { weight: number }) {
+  const store = useStore();
+  const weight = store.trace.document.parameters[id];
+  const look = useLook(id);
+  const shard = store.rank.value?.shards.get(id);
+  const { rank } = store.cursor.value;
+  const shape = store.rank.value?.shapeOf(id) ?? weight.shape;
+  return (
+    <figure class="weight">
+      <figcaption>
+        <Prose text={`\`${store.trace.tree.ofWeight[id][0].path}\``} />
+        <span class="soft">
+          {shapeText(shape)} · {weight.dtype} · {bytesText(sizeOf({ ...weight, shape }))}
+        </span>
+        <Traits weight={id} />
+      </figcaption>
+      <ShardBar weight={id} labelled />
+      <p data-longest={`in flight on rank ${rank}. ... ${meaningOf(weight, "partitioned")}`}>
+        <span>
+          <b class="state" data-look={look}>
+            <Icon name={look} />
+            {look === "absent" ? "not there" : look} on rank {rank}.
+          </b>{" "}
+          {meaningOf(weight, look)}
+          {shard &&
+            (look === "sharded" || isCutTwice(weight)) &&
+            `  This rank's own slice is  ${shapeText(shard.shape)}.`}
+        </span>
+      </p>
+    </figure>
+  );
+}
