@@ -2,7 +2,7 @@
 import { unpack } from "../trace/bytes";
 import { mount } from "./mount";
 
-function parsed(json: string | undefined): unknown {
+function parseJson(json: string | undefined): unknown {
   try {
     return JSON.parse(json ?? "");
   } catch {
@@ -12,8 +12,10 @@ function parsed(json: string | undefined): unknown {
 
 /** The viewer hides the element's own children, which are what shows where no script runs. */
 export function embed(): void {
-  const own = document.currentScript?.previousElementSibling;
-  const elements = own?.matches("[data-zeroscope]") ? [own] : document.querySelectorAll("[data-zeroscope]");
+  const ownElement = document.currentScript?.previousElementSibling;
+  const elements = ownElement?.matches("[data-zeroscope]")
+    ? [ownElement]
+    : document.querySelectorAll("[data-zeroscope]");
   for (const element of elements as Iterable<HTMLElement>) {
     if (element.shadowRoot) continue;
     const text = (selector: string) => element.querySelector(selector)?.textContent ?? undefined;
@@ -22,7 +24,7 @@ export function embed(): void {
     const focus = () =>
       host.fill && element.shadowRoot?.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
     mount(element, host)
-      .show(parsed(text(".zeroscope-envelope")), text("#zeroscope-trace"))
+      .show(parseJson(text(".zeroscope-envelope")), text("#zeroscope-trace"))
       .then(focus);
   }
 }

@@ -3,7 +3,7 @@ import { type Signal, signal } from "@preact/signals";
 import { Component, type ComponentChildren, render } from "preact";
 import { Trace } from "../model/trace";
 import { App } from "../panes/App";
-import { Around } from "../panes/context";
+import { ViewerContext } from "../panes/context";
 import { Icon } from "../panes/Icon";
 import { Store } from "../store";
 import base from "../style/base.css";
@@ -16,19 +16,19 @@ import timeline from "../style/timeline.css";
 import { type Bytes, fromBase64 } from "../trace/bytes";
 import { TraceError } from "../trace/errors";
 import type { Envelope } from "../trace/schema";
-import { conform } from "../trace/validate";
+import { validate } from "../trace/validate";
 import type { Host } from "./host";
 import { watchTheme } from "./theme";
 
 export interface Mounted {
   /** Null until a trace is on show. */
   store: Signal<Store | null>;
-  /** Shows an envelope, or `file` in place of the envelope's document. A second call keeps the reader's place. */
-  show(envelope: unknown, file?: Bytes | string): Promise<void>;
+  /** Shows a viewer payload, or `file` in place of the payload's document. A second call keeps the reader's place. */
+  show(payload: unknown, file?: Bytes | string): Promise<void>;
   dispose(): void;
 }
 
-function Refusal({ error }: { error: unknown }) {
+function OpenError({ error }: { error: unknown }) {
   const cause = error instanceof TraceError ? error.message : `the viewer failed on it (${error})`;
   return (
     <p class="banner error refusal" role="alert">
@@ -38,11 +38,11 @@ function Refusal({ error }: { error: unknown }) {
   );
 }
 
-class Guard extends Component<{ children: ComponentChildren }, { error?: unknown }> {
+class ErrorBoundary extends Component<{ children: ComponentChildren }, { error?: unknown }> {
   static getDerivedStateFromError = (error: unknown) => ({ error });
 
   render() {
-    return this.state.error ? <Refusal error={this.state.error} /> : this.props.children;
+    return this.state.error ? <OpenError error={this.state.error} /> : this.props.children;
   }
 }
 
@@ -60,35 +60,35 @@ export function mount(element: HTMLElement, host: Host): Mounted {
     dark.value = isDark;
   });
   render(<p class="empty">Opening the trace…</p>, frame);
-  let latest = 0;
+  let latestRequest = 0;
 
   const mounted: Mounted = {
     store,
-    async show(given, file) {
-      const turn = ++latest;
+    async show(rawPayload, file) {
+      const request = ++latestRequest;
       try {
-        const envelope = conform<Envelope>("Envelope", structuredClone(given));
-        const packed = file ?? envelope.document;
+        const payload = validate<Envelope>("Envelope", structuredClone(rawPayload));
+        const packed = file ?? payload.document;
         const trace = await Trace.open(typeof packed === "string" ? fromBase64(packed) : packed);
-        if (turn !== latest) return;
+        if (request !== latestRequest) return;
         const next = new Store(trace, store.value ?? undefined);
         const focused = shadow.activeElement;
         render(
-          <Guard key={turn}>
-            <Around.Provider value={{ store: next, host, envelope, dark }}>
+          <ErrorBoundary key={request}>
+            <ViewerContext.Provider value={{ store: next, host, payload, dark }}>
               <App />
-            </Around.Provider>
-          </Guard>,
+            </ViewerContext.Provider>
+          </ErrorBoundary>,
           frame,
         );
         store.value = next;
         if (focused) frame.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
       } catch (error) {
-        if (turn === latest) render(<Refusal error={error} />, frame);
+        if (request === latestRequest) render(<OpenError error={error} />, frame);
       }
     },
     dispose() {
-      latest++;
+      latestRequest++;
       unwatch();
       render(null, frame);
     },

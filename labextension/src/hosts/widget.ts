@@ -22,33 +22,33 @@ interface Model {
   on(event: string, listener: (reply: Reply, buffers: DataView<ArrayBuffer>[]) => void): void;
 }
 
-const SHARED = ["finding", "cursor", "selection"] as const;
-const PATIENCE_MILLISECONDS = 120_000;
+const SYNCED_TRAITS = ["finding", "cursor", "selection"] as const;
+const TIMEOUT_MILLISECONDS = 120_000;
 
 function bytesOf({ buffer, byteOffset, byteLength }: DataView<ArrayBuffer>): Bytes {
   return new Uint8Array(buffer, byteOffset, byteLength);
 }
 
-function traitsOf({ cursor, selection, chosen, trace }: Store): Omit<Traits, "_trace"> {
+function traitsOf({ cursor, selection, findingIndex, trace }: Store): Omit<Traits, "_trace"> {
   return {
     cursor: cursor.value.position < 0 ? null : [cursor.value.rank, cursor.value.position],
     selection: selection.value && trace.nameOf(selection.value),
-    finding: chosen.value < 0 ? null : chosen.value,
+    finding: findingIndex.value < 0 ? null : findingIndex.value,
   };
 }
 
 /** Asks the kernel for a report, or for plotly.js. */
-function asker(model: Model): (wanted: string) => Promise<string> {
-  const waiting = new Map<string, (answer: Promise<Bytes>) => void>();
+function kernelClient(model: Model): (wanted: string) => Promise<string> {
+  const pending = new Map<string, (answer: Promise<Bytes>) => void>();
   model.on("msg:custom", ({ id, error }, buffers) => {
-    waiting.get(id)?.(error ? Promise.reject(new Error(error)) : gunzip(bytesOf(buffers[0])));
-    waiting.delete(id);
+    pending.get(id)?.(error ? Promise.reject(new Error(error)) : gunzip(bytesOf(buffers[0])));
+    pending.delete(id);
   });
   return async (wanted) => {
     const id = `${Math.random()}`;
     const answer = new Promise<Bytes>((resolve, reject) => {
-      waiting.set(id, resolve);
-      setTimeout(() => reject(new Error("the kernel did not answer")), PATIENCE_MILLISECONDS);
+      pending.set(id, resolve);
+      setTimeout(() => reject(new Error("the kernel did not answer")), TIMEOUT_MILLISECONDS);
     });
     model.send({ id, wanted });
     return new TextDecoder().decode(await answer);
@@ -56,25 +56,26 @@ function asker(model: Model): (wanted: string) => Promise<string> {
 }
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
-  const ask = asker(model);
+  const request = kernelClient(model);
   const viewer = mount(el.appendChild(document.createElement("div")), {
     fill: false,
-    plotly: () => ask("plotly"),
-    report: ask,
+    plotly: () => request("plotly"),
+    report: request,
   });
-  const differs = (store: Store, name: (typeof SHARED)[number]) => `${traitsOf(store)[name]}` !== `${model.get(name)}`;
+  const differs = (store: Store, name: (typeof SYNCED_TRAITS)[number]) =>
+    `${traitsOf(store)[name]}` !== `${model.get(name)}`;
   let pushing = false;
-  const pull = (name: (typeof SHARED)[number]) => {
+  const pull = (name: (typeof SYNCED_TRAITS)[number]) => {
     const store = viewer.store.peek();
     if (!store || pushing || !differs(store, name)) return;
     const cursor = model.get("cursor");
-    if (name === "finding") store.choose(model.get("finding") ?? -1);
-    else if (name === "selection") store.select(store.trace.named(model.get("selection") ?? "") ?? null);
+    if (name === "finding") store.selectFinding(model.get("finding") ?? -1);
+    else if (name === "selection") store.select(store.trace.nodeNamed(model.get("selection") ?? "") ?? null);
     else if (cursor) store.moveTo({ rank: cursor[0], position: cursor[1] });
   };
   const push = () => {
     const store = viewer.store.peek();
-    const stale = store ? SHARED.filter((name) => differs(store, name)) : [];
+    const stale = store ? SYNCED_TRAITS.filter((name) => differs(store, name)) : [];
     if (!store || !stale.length) return;
     pushing = true;
     for (const name of stale) model.set(name, traitsOf(store)[name]);
@@ -89,10 +90,10 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   const show = async () => {
     const first = !viewer.store.peek();
     await viewer.show({}, bytesOf(model.get("_trace")));
-    if (first) for (const name of SHARED) if (model.get(name) !== null) pull(name);
+    if (first) for (const name of SYNCED_TRAITS) if (model.get(name) !== null) pull(name);
   };
   model.on("change:_trace", show);
-  for (const name of SHARED) model.on(`change:${name}`, () => pull(name));
+  for (const name of SYNCED_TRAITS) model.on(`change:${name}`, () => pull(name));
   show();
   return () => {
     stop();

@@ -30,16 +30,16 @@ function locate(cells: Cell[], { source, line, file }: CellLine, own: boolean): 
   const textOf = (cell: Cell) => cell.model?.sharedModel.getSource() ?? "";
   const lines = source.split("\n");
   const first = lines.findIndex((one) => one.trim());
-  const numbered = (cell: Cell) => Number(file === `<cell ${cell.model?.executionCount}>`);
-  const likeliest = cells.toSorted((a, b) => numbered(b) - numbered(a));
-  const same = likeliest.find((cell) => first >= 0 && textOf(cell).includes(source.trim()));
+  const matchesCount = (cell: Cell) => Number(file === `<cell ${cell.model?.executionCount}>`);
+  const candidates = cells.toSorted((a, b) => matchesCount(b) - matchesCount(a));
+  const same = candidates.find((cell) => first >= 0 && textOf(cell).includes(source.trim()));
   if (same) {
     const above = textOf(same).slice(0, textOf(same).indexOf(source.trim()));
     return [cells.indexOf(same), above.split("\n").length - 1 - first + line - 1];
   }
   // The cell was edited since it ran: settle for the nearest line that still reads the same.
   const wanted = lines[line - 1]?.trim();
-  for (const cell of own && wanted ? likeliest : []) {
+  for (const cell of own && wanted ? candidates : []) {
     const matches = textOf(cell)
       .split("\n")
       .flatMap((text, at) => (text.trim() === wanted ? [at] : []));

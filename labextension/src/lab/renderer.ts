@@ -28,7 +28,7 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
   class Renderer extends Base implements IRenderMime.IRenderer {
     private mounted?: Mounted;
 
-    /** A file arrives as base64, and a cell's output as an envelope. */
+    /** A file arrives as base64, and a cell's output as a viewer payload. */
     async renderModel({ data: { [MIME]: data } }: IRenderMime.IMimeModel): Promise<void> {
       loading ??= load();
       const viewer = await loading;

@@ -48,7 +48,7 @@ export function timeAxis(ranks: Rank[]): Axis {
 }
 
 /** For each rank, its positions in the collectives that every rank joined, and joined in the same order. */
-function meetingsOf(ranks: Rank[], { groups, about }: Document): number[][] {
+function syncPointsOf(ranks: Rank[], { groups, about }: Document): number[][] {
   const tables = ranks.map((rank) => {
     const table = new Map<number, number>();
     for (const at of rank.collectives) {
@@ -58,39 +58,39 @@ function meetingsOf(ranks: Rank[], { groups, about }: Document): number[][] {
     }
     return table;
   });
-  const meetings = ranks.map((): number[] => []);
+  const syncPoints = ranks.map((): number[] => []);
   for (const key of tables[0]?.keys() ?? []) {
     const positions = tables.map((table) => table.get(key) ?? -1);
-    if (positions.some((at, index) => at <= (meetings[index].at(-1) ?? -1))) continue;
-    for (let index = 0; index < ranks.length; index++) meetings[index].push(positions[index]);
+    if (positions.some((at, index) => at <= (syncPoints[index].at(-1) ?? -1))) continue;
+    for (let index = 0; index < ranks.length; index++) syncPoints[index].push(positions[index]);
   }
-  return meetings;
+  return syncPoints;
 }
 
-/** Numbers a rank's events by the slot that they fall in. An incidental event shares the slot of the one before. */
-function slotsOf(rank: Rank, meetings: number[], firstSlots: number[]): Int32Array {
+/** Numbers a rank's events by the slot that they fall in. One that varies by rank shares the slot before it. */
+function slotsOf(rank: Rank, syncPoints: number[], firstSlots: number[]): Int32Array {
   const slots = new Int32Array(rank.count);
-  for (let at = 0, met = 0, slot = 0; at < rank.count; at++) {
-    if (at === meetings[met]) slot = firstSlots[met++] ?? slot + 1;
-    else if (!rank.isIncidental(at)) slot++;
+  for (let at = 0, sync = 0, slot = 0; at < rank.count; at++) {
+    if (at === syncPoints[sync]) slot = firstSlots[sync++] ?? slot + 1;
+    else if (!rank.variesByRank(at)) slot++;
     slots[at] = slot;
   }
   return slots;
 }
 
-/** One unit for each event. Ranks are lined up where they meet, and each leaves room for the others' extra events. */
+/** One unit for each event. Ranks are aligned at sync points, and each leaves room for the others' extra events. */
 export function orderAxis(ranks: Rank[], document: Document): Axis {
-  const meetings = meetingsOf(ranks, document);
-  const alone = ranks.map((rank, index) => slotsOf(rank, meetings[index], []));
+  const syncPoints = syncPointsOf(ranks, document);
+  const unaligned = ranks.map((rank, index) => slotsOf(rank, syncPoints[index], []));
   const firstSlots: number[] = [];
-  for (let met = 0; met < (meetings[0]?.length ?? 0); met++) {
+  for (let sync = 0; sync < (syncPoints[0]?.length ?? 0); sync++) {
     let longest = 0;
-    alone.forEach((slots, index) => {
-      longest = Math.max(longest, slots[meetings[index][met]] - (met ? slots[meetings[index][met - 1]] : 0));
+    unaligned.forEach((slots, index) => {
+      longest = Math.max(longest, slots[syncPoints[index][sync]] - (sync ? slots[syncPoints[index][sync - 1]] : 0));
     });
-    firstSlots.push((firstSlots[met - 1] ?? 0) + longest);
+    firstSlots.push((firstSlots[sync - 1] ?? 0) + longest);
   }
-  const slotted = ranks.map((rank, index) => slotsOf(rank, meetings[index], firstSlots));
+  const slotted = ranks.map((rank, index) => slotsOf(rank, syncPoints[index], firstSlots));
   const starts = new Float64Array(slotted.reduce((most, slots) => Math.max(most, slots.at(-1) ?? 0), 0) + 2);
   const columns = slotted.map((slots) => {
     const offsets = new Float64Array(slots.length);

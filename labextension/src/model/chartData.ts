@@ -5,12 +5,12 @@ import type { Rank } from "./rank";
 import { gatheredSizeOf } from "./sizes";
 import type { Trace } from "./trace";
 
-const MOST_POINTS = 2000;
-const MOST_MODULES = 15;
+const MAX_POINTS = 2000;
+const MAX_MODULES = 15;
 
 /** Indices that keep the lowest and highest value of each stretch, so that no peak is lost. */
-export function thinned(values: Float64Array): number[] {
-  const width = Math.max(Math.ceil((2 * values.length) / MOST_POINTS), 1);
+export function downsample(values: Float64Array): number[] {
+  const width = Math.max(Math.ceil((2 * values.length) / MAX_POINTS), 1);
   const kept = new Set<number>();
   for (let first = 0; first < values.length; first += width) {
     let [low, high] = [first, first];
@@ -33,7 +33,7 @@ export function gatheredByModule({ document }: Trace, rank: Rank): [string, numb
     const name = owner >= 0 ? moduleName(document, owner) : weightName(document, id);
     if (gathers.length) totals.set(name, (totals.get(name) ?? 0) + gathers.length * gatheredSizeOf(weight));
   });
-  return [...totals].sort((a, b) => b[1] - a[1]).slice(0, MOST_MODULES);
+  return [...totals].sort((a, b) => b[1] - a[1]).slice(0, MAX_MODULES);
 }
 
 /** Microseconds that a rank spent blocked on gathers, by step. */

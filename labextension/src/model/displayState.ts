@@ -2,9 +2,9 @@
 import type { Change, Parameter } from "../trace/schema";
 import { capabilitiesOf } from "./systems";
 
-export type Look = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
+export type DisplayState = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
 
-export function lookOf(weight: Parameter, change: Change | undefined): Look {
+export function displayStateOf(weight: Parameter, change: Change | undefined): DisplayState {
   if (!change) return "absent";
   const { computesOnShard, gathersOnUse } = capabilitiesOf(weight);
   if (change.state === "in flight") return change.cause === "prefetch" ? "prefetching" : "in flight";
@@ -12,7 +12,7 @@ export function lookOf(weight: Parameter, change: Change | undefined): Look {
   return gathersOnUse && change.cause !== "creation" ? "gathered" : "whole";
 }
 
-const MEANINGS: Record<Look, string> = {
+const EXPLANATIONS: Record<DisplayState, string> = {
   absent: "It does not exist yet on this rank.",
   partitioned: "Each rank keeps one slice. Until a gather, the tensor in the module is an empty placeholder.",
   sharded: "Each rank keeps one slice, and computes with that slice alone.",
@@ -22,16 +22,16 @@ const MEANINGS: Record<Look, string> = {
   whole: "This rank holds all of it.",
 };
 
-/** Both FSDP2 and tensor parallelism cut it, and a gather undoes only the first. */
-export function isCutTwice(weight: Parameter): boolean {
+/** Both FSDP2 and tensor parallelism shard it, and a gather undoes only the first. */
+export function isSharded2D(weight: Parameter): boolean {
   return weight.gathered_shards > 1;
 }
 
-export function meaningOf(weight: Parameter, look: Look): string {
-  if (look === "gathered" && isCutTwice(weight))
+export function explainState(weight: Parameter, displayState: DisplayState): string {
+  if (displayState === "gathered" && isSharded2D(weight))
     return "FSDP2's slices are joined, and tensor parallelism still cuts it.";
-  if (look === "partitioned" && capabilitiesOf(weight).dtensorUntilGather) {
+  if (displayState === "partitioned" && capabilitiesOf(weight).dtensorUntilGather) {
     return "Each rank keeps one slice. Until a gather, the tensor in the module is a DTensor of that slice.";
   }
-  return MEANINGS[look];
+  return EXPLANATIONS[displayState];
 }

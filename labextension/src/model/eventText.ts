@@ -1,4 +1,4 @@
-// Fills in the sentence templates that a trace carries. zeroscope/analysis/narration.py describes their form.
+// Fills in the sentence templates that a trace carries. zeroscope/analysis/explain/event_text.py has their syntax.
 import { type Document, Kind } from "../trace/schema";
 import { bytesText, counted, moduleName, namesText, numberText, ranksText, shapeText, weightName } from "./formatting";
 import type { Rank } from "./rank";
@@ -6,15 +6,15 @@ import { sizeOf } from "./sizes";
 
 const KIND_NAMES = new Map<number, string>(Object.entries(Kind).map(([name, value]) => [value, name]));
 
-function plain(value: unknown): string {
+function valueText(value: unknown): string {
   return Array.isArray(value) ? value.map((one) => `[${one}]`).join(",") : String(value ?? null);
 }
 
-function list(value: unknown): never[] {
+function asList(value: unknown): never[] {
   return Array.isArray(value) ? (value as never[]) : [];
 }
 
-function format(document: Document, style: string | undefined, value: unknown): string {
+function formatField(document: Document, style: string | undefined, value: unknown): string {
   const number = Number(value);
   switch (style) {
     case "number":
@@ -24,10 +24,10 @@ function format(document: Document, style: string | undefined, value: unknown): 
     case "shards":
       return counted(number || 1, "shard");
     case "shape":
-      return shapeText(list(value));
+      return shapeText(asList(value));
     case "shapes":
-      return list(value)
-        .map((shape) => shapeText(list(shape)))
+      return asList(value)
+        .map((shape) => shapeText(asList(shape)))
         .join(", ");
     case "group":
       return document.groups[number] ? ranksText(document.groups[number].ranks) : "the ranks";
@@ -36,9 +36,9 @@ function format(document: Document, style: string | undefined, value: unknown): 
     case "weight":
       return weightName(document, number);
     case "weights":
-      return namesText(list(value).map((one) => `\`${weightName(document, Number(one))}\``)) || "no weights";
+      return namesText(asList(value).map((one) => `\`${weightName(document, Number(one))}\``)) || "no weights";
     default:
-      return plain(value);
+      return valueText(value);
   }
 }
 
@@ -53,16 +53,16 @@ export function tell(document: Document, rank: Rank, position: number): string {
     step: rank.stepAt(position).step,
     subject: rank.events.subject[position],
   };
-  const holds = (condition: string) => {
+  const conditionHolds = (condition: string) => {
     const [, name, not, value] = /^(\w+)(!?)=(.*)$/.exec(condition) ?? [];
-    return !condition || (plain(fields[name]) === value) !== Boolean(not);
+    return !condition || (valueText(fields[name]) === value) !== Boolean(not);
   };
   for (const template of document.verdict.sentences) {
     const bar = template.indexOf("|");
-    if (bar < 0 || !template.slice(0, bar).split("&").every(holds)) continue;
+    if (bar < 0 || !template.slice(0, bar).split("&").every(conditionHolds)) continue;
     return template
       .slice(bar + 1)
-      .replace(/\{(\w+)(?::(\w+))?\}/g, (_, name, style) => format(document, style, fields[name]));
+      .replace(/\{(\w+)(?::(\w+))?\}/g, (_, name, style) => formatField(document, style, fields[name]));
   }
   return `rank ${rank.number} records an event of type ${detail.type}`;
 }

@@ -1,4 +1,4 @@
-// Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
+// Numbers, ranks, shapes and names as text. What zeroscope/analysis/explain/formatting.py formats too must match it.
 import type { Document, Frame, Phase } from "../trace/schema";
 
 const GROUPED = new Intl.NumberFormat("en");
@@ -60,7 +60,7 @@ export function fileText(file: string): string {
   return isCell(file) ? file.slice(1, -1) : (file.split("-packages/").at(-1) as string);
 }
 
-export function placeText(frame: Frame): string {
+export function locationText(frame: Frame): string {
   return `${fileText(frame.file)}, line ${frame.line}`;
 }
 
@@ -74,8 +74,8 @@ export function weightName({ parameters }: Document, weight: number): string {
   return found ? (found.names[0] ?? found.key) : "a weight";
 }
 
-/** For whoever is about to pass the trace on. */
-export function holdings({ sources, output, frames }: Document): string {
+/** What the trace contains, for whoever is about to share it. */
+export function contentsText({ sources, output, frames }: Document): string {
   const files = [...sources.keys()].map(fileText).sort();
   const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
   const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";

@@ -1,4 +1,4 @@
-// Binary search in sorted columns, which is how every pane finds a moment.
+// Binary search in sorted columns, which is how every pane finds a moment, and clamping.
 
 /** The index of the last value that is at most `limit`, or -1. */
 export function lastAtMost(values: ArrayLike<number>, limit: number): number {

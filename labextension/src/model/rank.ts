@@ -16,7 +16,7 @@ export interface Series {
 
 const NONE: number[] = [];
 /** The facts that get a mark of their own on the timeline. */
-const NOTABLE = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);
+const MARKED_FACTS = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);
 
 export class Rank {
   readonly number: number;
@@ -39,20 +39,20 @@ export class Rank {
     this.count = events.kind.length;
     this.shards = new Map(stored.shards.map((shard) => [shard.parameter, shard]));
     const { kind, subject } = events;
-    const file = (table: number[][], at: number) => {
+    const indexEvent = (table: number[][], at: number) => {
       table[subject[at]] ??= [];
       table[subject[at]].push(at);
     };
     for (let at = 0; at < this.count; at++) {
-      if (kind[at] === Kind.STATE) file(this.changes, at);
-      else if (kind[at] === Kind.USE) file(this.uses, at);
+      if (kind[at] === Kind.STATE) indexEvent(this.changes, at);
+      else if (kind[at] === Kind.USE) indexEvent(this.uses, at);
       else if (kind[at] === Kind.PHASE) this.phases.push(at);
       else if (kind[at] === Kind.COLLECTIVE) this.collectives.push(at);
-      else if (kind[at] === Kind.FACT && NOTABLE.has(this.detail(at).type)) this.facts.push(at);
+      else if (kind[at] === Kind.FACT && MARKED_FACTS.has(this.detail(at).type)) this.facts.push(at);
     }
   }
 
-  private once<T>(key: string, make: () => T): T {
+  private cached<T>(key: string, make: () => T): T {
     if (!this.cache.has(key)) this.cache.set(key, make());
     return this.cache.get(key) as T;
   }
@@ -95,49 +95,51 @@ export class Rank {
   }
 
   /** Healthy ranks differ in these: waits are a matter of timing, and one rank often initialises or logs for all. */
-  isIncidental(position: number): boolean {
+  variesByRank(position: number): boolean {
     const kind = this.events.kind[position];
     return kind >= Kind.WAIT && (kind !== Kind.FACT || this.detail(position).type !== "Raised");
   }
 
   get calls(): Spans[] {
-    return this.once("calls", () => callRows(this.events, this.document));
+    return this.cached("calls", () => callRows(this.events, this.document));
   }
 
   callsOf(module: number): Spans | undefined {
-    return this.once("modules", () => callsByModule(this.calls, this.events.subject)).get(module);
+    return this.cached("modules", () => callsByModule(this.calls, this.events.subject)).get(module);
   }
 
   get waits(): Spans {
-    return this.once("waits", () => waitSpans(this.events, this.document));
+    return this.cached("waits", () => waitSpans(this.events, this.document));
   }
 
   /** Parameter bytes on the device, counted as zeroscope/analysis/state.py counts them. */
   get resident(): Series {
-    return this.once("resident", () => {
+    return this.cached("resident", () => {
       const { parameters } = this.document;
       const sizes = parameters.map(gatheredSizeOf);
-      const pieces = parameters.map((weight, id) => {
+      const shardBytes = parameters.map((weight, id) => {
         const shard = this.shards.get(id);
         const count = shard ? numel(shard.shape) : Math.floor(numel(weight.shape) / Math.max(weight.shards, 1));
         return weight.offload ? 0 : count * weight.itemsize;
       });
-      return this.sum(parameters.keys(), (id, change) => {
+      return this.runningTotal(parameters.keys(), (id, change) => {
         if (parameters[id].replaced) return 0;
         if (change.state !== "partitioned" && change.cause === "creation") return sizeOf(parameters[id]);
-        if (change.state === "partitioned") return pieces[id];
+        if (change.state === "partitioned") return shardBytes[id];
         const keepsShard = capabilitiesOf(parameters[id]).gathersOnUse && parameters[id].shards > 1;
-        return sizes[id] + (keepsShard ? pieces[id] : 0);
+        return sizes[id] + (keepsShard ? shardBytes[id] : 0);
       });
     });
   }
 
   /** How many of these weights are whole. `key` names the set. */
   gathered(key: string, weights: () => Iterable<number>): Series {
-    return this.once(`gathered ${key}`, () => this.sum(weights(), (_, change) => Number(change.state === "gathered")));
+    return this.cached(`gathered ${key}`, () =>
+      this.runningTotal(weights(), (_, change) => Number(change.state === "gathered")),
+    );
   }
 
-  private sum(weights: Iterable<number>, measure: (weight: number, change: Change) => number): Series {
+  private runningTotal(weights: Iterable<number>, measure: (weight: number, change: Change) => number): Series {
     const lists = [...new Set(weights)].map((weight) => this.changesOf(weight));
     const positions = new Int32Array(lists.reduce((count, list) => count + list.length, 0));
     let filled = 0;

@@ -9,24 +9,24 @@ export interface Spans {
 }
 
 /** The end of a span that was still running when the trace stops. */
-export const OPEN = 2 ** 31 - 1;
-const DEEPEST = 24;
+export const OPEN_END = 2 ** 31 - 1;
+const MAX_DEPTH = 24;
 /** Facts after which a wait that has no end of its own is over. */
-const INTERRUPTS = new Set(["Skipped", "Raised", "Finished"]);
+const ENDS_A_WAIT = new Set(["Skipped", "Raised", "Finished"]);
 
-export function noSpans(): Spans {
+export function emptySpans(): Spans {
   return { starts: [], ends: [] };
 }
 
 /** Starts a span, ending the one before it where the two would overlap. */
 function begin(spans: Spans, position: number): number {
   const count = spans.starts.length;
-  if (count && spans.ends[count - 1] === OPEN) spans.ends[count - 1] = position;
+  if (count && spans.ends[count - 1] === OPEN_END) spans.ends[count - 1] = position;
   spans.starts.push(position);
-  return spans.ends.push(OPEN) - 1;
+  return spans.ends.push(OPEN_END) - 1;
 }
 
-interface Running {
+interface RunningCall {
   module: number;
   row: number;
   index: number;
@@ -35,13 +35,13 @@ interface Running {
 /** One row for each depth of calls. Backward calls overlap and some have no end: the next phase ends those. */
 export function callRows({ kind, subject, detail }: Events, { details, modules }: Document): Spans[] {
   const rows: Spans[] = [];
-  const forward: Running[] = [];
-  const backward = new Map<number, Running>();
-  const running = (call?: Running) => call && rows[call.row].ends[call.index] === OPEN;
-  const end = (call: Running, position: number) => {
+  const forward: RunningCall[] = [];
+  const backward = new Map<number, RunningCall>();
+  const running = (call?: RunningCall) => call && rows[call.row].ends[call.index] === OPEN_END;
+  const end = (call: RunningCall, position: number) => {
     if (running(call)) rows[call.row].ends[call.index] = position;
   };
-  const around = (first: number) => {
+  const enclosingBackward = (first: number) => {
     let module = first;
     while (module >= 0 && !running(backward.get(module))) module = modules[module].parent;
     return backward.get(module);
@@ -59,9 +59,11 @@ export function callRows({ kind, subject, detail }: Events, { details, modules }
     const earlier = backward.get(module);
     if (isBackward && earlier) end(earlier, at);
     if (kind[at] === Kind.ENTER) {
-      const outer = isBackward ? around(modules[module].parent) : (forward.at(-1) ?? around(module));
-      const row = Math.min(outer ? outer.row + 1 : 0, DEEPEST);
-      rows[row] ??= noSpans();
+      const outer = isBackward
+        ? enclosingBackward(modules[module].parent)
+        : (forward.at(-1) ?? enclosingBackward(module));
+      const row = Math.min(outer ? outer.row + 1 : 0, MAX_DEPTH);
+      rows[row] ??= emptySpans();
       const call = { module, row, index: begin(rows[row], at) };
       if (isBackward) backward.set(module, call);
       else forward.push(call);
@@ -78,7 +80,7 @@ export function callsByModule(rows: Spans[], subject: Int32Array): Map<number, S
   const calls = rows.flatMap((row) => row.starts.map((start, index) => [start, row.ends[index]]));
   const found = new Map<number, Spans>();
   for (const [start, end] of calls.sort((a, b) => a[0] - b[0])) {
-    const spans = found.get(subject[start]) ?? noSpans();
+    const spans = found.get(subject[start]) ?? emptySpans();
     found.set(subject[start], spans);
     if (start < (spans.ends.at(-1) ?? 0)) continue;
     spans.starts.push(start);
@@ -88,16 +90,16 @@ export function callsByModule(rows: Spans[], subject: Int32Array): Map<number, S
 }
 
 export function waitSpans({ kind, subject, detail }: Events, { details }: Document): Spans {
-  const spans = noSpans();
+  const spans = emptySpans();
   const group = (at: number) => (details[detail[at]] as Collective).group;
   for (let at = 0; at < kind.length; at++) {
     if (kind[at] === Kind.WAIT) begin(spans, at);
-    else if (kind[at] === Kind.FACT && spans.ends.at(-1) === OPEN && INTERRUPTS.has(details[detail[at]].type)) {
+    else if (kind[at] === Kind.FACT && spans.ends.at(-1) === OPEN_END && ENDS_A_WAIT.has(details[detail[at]].type)) {
       spans.ends[spans.ends.length - 1] = at;
     } else if (kind[at] === Kind.DONE) {
       const last = spans.starts.length - 1;
       const start = spans.starts[last];
-      if (spans.ends[last] === OPEN && subject[start] === subject[at] && group(start) === group(at)) {
+      if (spans.ends[last] === OPEN_END && subject[start] === subject[at] && group(start) === group(at)) {
         spans.ends[last] = at;
       }
     }

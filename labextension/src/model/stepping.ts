@@ -2,20 +2,20 @@
 import { Kind } from "../trace/schema";
 import type { Rank } from "./rank";
 
-export type Stride = "event" | "module" | "step" | "finding";
+export type StepUnit = "event" | "module" | "step" | "finding";
 export type Direction = 1 | -1;
 
 /** The next such event in that direction; at the edge of the run, its first or last event. */
 export function stepFrom(
   rank: Rank,
   position: number,
-  stride: Exclude<Stride, "finding">,
+  stepUnit: Exclude<StepUnit, "finding">,
   direction: Direction,
 ): number {
   const { kind, subject } = rank.events;
   const stops = (at: number) => {
-    if (stride === "module") return kind[at] === Kind.ENTER;
-    if (stride === "event") return true;
+    if (stepUnit === "module") return kind[at] === Kind.ENTER;
+    if (stepUnit === "event") return true;
     if (kind[at] !== Kind.PHASE) return false;
     const before = rank.stepAt(at - 1);
     return before.step !== subject[at] || (before.phase === "setup" && rank.stepAt(at).phase !== "setup");

@@ -7,7 +7,7 @@ import { tell } from "./eventText";
 import { foldRanks, type Lane } from "./lanes";
 import { Rank } from "./rank";
 import { sizeOf } from "./sizes";
-import { type Node, Tree } from "./tree";
+import { Tree, type TreeNode } from "./tree";
 
 export class Trace {
   readonly ranks: Rank[];
@@ -16,9 +16,9 @@ export class Trace {
   readonly axes: Record<AxisMode, Axis>;
   readonly findings: Finding[];
   /** The bytes of all weights, were each whole. */
-  readonly unsharded: number;
+  readonly unshardedBytes: number;
   private readonly byNumber: Map<number, Rank>;
-  private readonly byPath = new Map<string, Node[]>();
+  private readonly byPath = new Map<string, TreeNode[]>();
 
   private constructor(
     readonly file: Bytes,
@@ -31,7 +31,7 @@ export class Trace {
     this.lanes = foldRanks(this.ranks, document);
     this.axes = { order: orderAxis(this.ranks, document), time: timeAxis(this.ranks) };
     this.findings = document.verdict.findings;
-    this.unsharded = document.parameters.reduce((sum, weight) => sum + (weight.replaced ? 0 : sizeOf(weight)), 0);
+    this.unshardedBytes = document.parameters.reduce((sum, weight) => sum + (weight.replaced ? 0 : sizeOf(weight)), 0);
     for (const node of this.tree.byKey.values())
       this.byPath.set(node.path, [...(this.byPath.get(node.path) ?? []), node]);
   }
@@ -62,11 +62,11 @@ export class Trace {
   }
 
   /** The name by which Python knows a node: with its model in front only where two models share it. */
-  nameOf(node: Node): string {
+  nameOf(node: TreeNode): string {
     return (this.byPath.get(node.path)?.length ?? 0) > 1 ? node.key : node.path;
   }
 
-  named(name: string): Node | undefined {
+  nodeNamed(name: string): TreeNode | undefined {
     return this.tree.byKey.get(name) ?? this.byPath.get(name)?.[0];
   }
 }

@@ -1,6 +1,6 @@
 // Puts the panes together.
 
-import { holdings } from "../model/formatting";
+import { contentsText } from "../model/formatting";
 import type { Tab } from "../store";
 import { Timeline } from "../timeline/Timeline";
 import { Charts } from "./Charts";
@@ -8,7 +8,7 @@ import { useStore } from "./context";
 import { EventList } from "./EventList";
 import { Findings } from "./Findings";
 import { Header } from "./Header";
-import { press } from "./keys";
+import { handleKey } from "./keys";
 import { Output } from "./Output";
 import { RunPane } from "./RunPane";
 import { Source } from "./Source";
@@ -50,14 +50,14 @@ function Tabs() {
 
 export function App() {
   const store = useStore();
-  const serious = store.trace.findings.some((finding) => finding.severity !== "note");
+  const hasProblems = store.trace.findings.some((finding) => finding.severity !== "note");
   return (
     <section
-      class={serious ? "app" : "app clean"}
+      class={hasProblems ? "app" : "app clean"}
       aria-label="zeroscope"
       // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
       tabIndex={0}
-      onKeyDown={(event) => press(store, event)}
+      onKeyDown={(event) => handleKey(store, event)}
     >
       <Header />
       <Findings />
@@ -65,7 +65,7 @@ export function App() {
       <Timeline />
       <TreePane />
       <Tabs />
-      <footer class="soft">{holdings(store.trace.document)}</footer>
+      <footer class="soft">{contentsText(store.trace.document)}</footer>
     </section>
   );
 }

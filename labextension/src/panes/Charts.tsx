@@ -4,7 +4,7 @@ import { useContext, useEffect, useRef } from "preact/hooks";
 import { loadPlotly, type Plotly } from "../hosts/plotly";
 import { readPalette } from "../timeline/palette";
 import { CHARTS, type ChartName, figureOf } from "./chartFigures";
-import { Around } from "./context";
+import { ViewerContext } from "./context";
 import { Prose } from "./Prose";
 import { useViewport } from "./viewport";
 
@@ -13,7 +13,7 @@ const WITHOUT_PLOTLY =
   "`.gathered()` and `.waiting()` give the same charts; so do `trace.widget()` and the HTML report.";
 
 export function Charts() {
-  const { store, host, dark } = useContext(Around);
+  const { store, host, dark } = useContext(ViewerContext);
   const name = useSignal<ChartName>("resident");
   const plotly = useSignal<Plotly | null>(null);
   const message = useSignal("Loading the charts…");
@@ -45,7 +45,7 @@ export function Charts() {
       .then((plot) =>
         plot.on("plotly_click", ({ points: [{ customdata }] }) => {
           if (Array.isArray(customdata)) store.jump({ rank: customdata[0], position: customdata[1] });
-          else if (customdata) store.select(store.trace.named(customdata) ?? null);
+          else if (customdata) store.select(store.trace.nodeNamed(customdata) ?? null);
         }),
       );
   });

@@ -1,7 +1,7 @@
 // A line of Python from a trace, highlighted. It only ever becomes text nodes.
 import type { Frame } from "../trace/schema";
 
-const LONGEST_LINE = 2000;
+const MAX_LINE_LENGTH = 2000;
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|global|if|import|in|is|" +
   "lambda|nonlocal|not|or|pass|raise|return|try|while|with|yield|None|True|False";
@@ -22,15 +22,15 @@ function coloured(line: string, from: number, to: number) {
 }
 
 /** Python counts columns in code points, and JavaScript in UTF-16 units. */
-export function spanOf({ text, column, end_column }: Frame): [number, number] {
-  const points = [...text.slice(0, LONGEST_LINE)];
+export function expressionSpan({ text, column, end_column }: Frame): [number, number] {
+  const points = [...text.slice(0, MAX_LINE_LENGTH)];
   if (column < 0 || column >= end_column) return [text.length - text.trimStart().length, text.trimEnd().length];
   return [points.slice(0, column).join("").length, points.slice(0, end_column).join("").length];
 }
 
 /** One line of Python, less its first `skip` characters, with `span` marked. */
 export function Code({ text, span, skip = 0 }: { text: string; span?: [number, number]; skip?: number }) {
-  const line = text.length > LONGEST_LINE ? `${text.slice(0, LONGEST_LINE)} …` : text;
+  const line = text.length > MAX_LINE_LENGTH ? `${text.slice(0, MAX_LINE_LENGTH)} …` : text;
   if (!span) return <>{coloured(line, skip, line.length)}</>;
   const [from, to] = [Math.max(span[0], skip), Math.max(span[1], skip)];
   return (

@@ -5,12 +5,12 @@ import { IconButton } from "./Icon";
 
 export function CopyButton({ text }: { text: string }) {
   const outcome = useSignal<"copy" | "check" | "warning">("copy");
-  const press = async () => {
+  const onClick = async () => {
     outcome.value = await copy(text).then(
       () => "check" as const,
       () => "warning" as const,
     );
     setTimeout(() => (outcome.value = "copy"), 1500);
   };
-  return <IconButton name={outcome.value} label="Copy" onClick={press} />;
+  return <IconButton name={outcome.value} label="Copy" onClick={onClick} />;
 }

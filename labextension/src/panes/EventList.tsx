@@ -2,17 +2,17 @@
 import { numberText } from "../model/formatting";
 import { useStore } from "./context";
 import { Prose } from "./Prose";
-import { List } from "./VirtualList";
+import { VirtualList } from "./VirtualList";
 
 /** Browsers cap the height of an element, so the list holds only this many events on each side of the cursor's. */
-const REACH = 50_000;
+const EVENT_WINDOW = 50_000;
 
 export function EventList() {
   const store = useStore();
   const rank = store.rank.value;
   if (!rank) return <p class="empty">No rank recorded an event.</p>;
   const { position } = store.cursor.value;
-  const first = Math.max(Math.floor(position / REACH) - 1, 0) * REACH;
+  const first = Math.max(Math.floor(position / EVENT_WINDOW) - 1, 0) * EVENT_WINDOW;
   const row = (index: number) => {
     const at = first + index;
     const sentence = store.trace.tell(rank, at);
@@ -32,9 +32,9 @@ export function EventList() {
       </button>
     );
   };
-  const count = Math.min(rank.count - first, 3 * REACH);
+  const count = Math.min(rank.count - first, 3 * EVENT_WINDOW);
   return (
-    <List
+    <VirtualList
       count={count}
       height={22}
       row={row}

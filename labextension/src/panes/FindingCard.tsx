@@ -1,20 +1,20 @@
-// One finding in full: the line, why it went wrong, the weight's story, and what to do.
+// One finding in full: the line, why it went wrong, where the weight was gathered and released, and what to do.
 
 import { counted, ranksText } from "../model/formatting";
 import { innermostUserFrame } from "../model/trace";
-import { numbered } from "../timeline/marks";
+import { numberedPlaces } from "../timeline/marks";
 import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
-import { Code, spanOf } from "./Code";
+import { Code, expressionSpan } from "./Code";
 import { CopyButton } from "./CopyButton";
 import { useStore } from "./context";
 import { asSentence, Prose } from "./Prose";
-import { Where } from "./SourceLink";
+import { SourceLink } from "./SourceLink";
 import { WeightCard } from "./WeightCard";
 
-const MOST_NAMES = 6;
-const MOST_SIDES = 8;
+const MAX_NAMES = 6;
+const MAX_SIDES = 8;
 
-function Excerpt({ site, label }: { site: Frame; label: string }) {
+function SourceExcerpt({ site, label }: { site: Frame; label: string }) {
   const store = useStore();
   const lines = store.trace.document.sources.get(site.file)?.split("\n") ?? [];
   const known = lines[site.line - 1]?.trim() === site.text.trim();
@@ -25,13 +25,13 @@ function Excerpt({ site, label }: { site: Frame; label: string }) {
   const skip = Math.min(
     ...[site.text, ...above.map(([, text]) => text)].map((text) => text.length - text.trimStart().length),
   );
-  const span = spanOf(site);
+  const span = expressionSpan(site);
   return (
     <div class="excerpt">
       <header>
-        <Where frame={site} named />
-        {!store.findingHere.value && (
-          <button type="button" class="link" onClick={() => store.choose(store.chosen.value)}>
+        <SourceLink frame={site} named />
+        {!store.findingAtCursor.value && (
+          <button type="button" class="link" onClick={() => store.selectFinding(store.findingIndex.value)}>
             Back to this moment
           </button>
         )}
@@ -69,12 +69,12 @@ function useJump(moment: Moment | null, frame: Frame | null | undefined) {
     title: "Move the cursor to this moment",
     onClick: () => {
       if (moment) store.jump(moment);
-      if (frame) store.picked.value = frame;
+      if (frame) store.pickedFrame.value = frame;
     },
   };
 }
 
-function Step({ place, number }: { place: Place; number: number }) {
+function PlaceItem({ place, number }: { place: Place; number: number }) {
   const jump = useJump(place.moment, place.frame);
   return (
     <li>
@@ -91,7 +91,7 @@ function Step({ place, number }: { place: Place; number: number }) {
       )}{" "}
       <Prose text={place.text} />
       {place.text && place.frame && (place.text.endsWith(".") ? " " : ", ")}
-      {place.frame && <Where frame={place.frame} />}
+      {place.frame && <SourceLink frame={place.frame} />}
     </li>
   );
 }
@@ -112,12 +112,12 @@ function SideCard({ side, site }: { side: Side; site: Frame | null }) {
           <Code text={frame.text.trim()} />
         </div>
       )}
-      {elsewhere && <Where frame={frame} named />}
+      {elsewhere && <SourceLink frame={frame} named />}
     </div>
   );
 }
 
-function Help({ advice }: { advice: Advice }) {
+function AdviceItem({ advice }: { advice: Advice }) {
   return (
     <div class="advice">
       <Prose text={asSentence(advice.text)} />
@@ -137,25 +137,25 @@ function Help({ advice }: { advice: Advice }) {
   );
 }
 
-function Names({ finding }: { finding: Finding }) {
+function WeightNames({ finding }: { finding: Finding }) {
   const store = useStore();
   const { tree } = store.trace;
   const ids = finding.parameter_ids;
   return (
     <p class="names">
-      {ids.slice(0, MOST_NAMES).map((id) => (
+      {ids.slice(0, MAX_NAMES).map((id) => (
         <button
           type="button"
           key={id}
           class="tag"
           aria-pressed={store.selection.value?.weight === id}
-          onClick={() => store.select(tree.ofWeight[id][0])}
+          onClick={() => store.select(tree.nodesOfWeight[id][0])}
         >
-          {tree.ofWeight[id][0].path}
+          {tree.nodesOfWeight[id][0].path}
         </button>
       ))}
-      {ids.length > MOST_NAMES && (
-        <span class="soft">and {counted(ids.length - MOST_NAMES, "more weight")}, marked in the tree</span>
+      {ids.length > MAX_NAMES && (
+        <span class="soft">and {counted(ids.length - MAX_NAMES, "more weight")}, marked in the tree</span>
       )}
     </p>
   );
@@ -165,13 +165,13 @@ export function FindingCard({ finding }: { finding: Finding }) {
   const store = useStore();
   const ids = finding.parameter_ids;
   const selected = store.selection.value?.weight ?? -1;
-  const stops = numbered(finding);
+  const numbered = numberedPlaces(finding);
   const label = finding.sides.some((side) => finding.label.includes(side.text)) ? "" : finding.label;
   return (
     <div class="card">
       <div class="column">
         {finding.site ? (
-          <Excerpt site={finding.site} label={label} />
+          <SourceExcerpt site={finding.site} label={label} />
         ) : (
           label && (
             <p class="seen">
@@ -181,13 +181,13 @@ export function FindingCard({ finding }: { finding: Finding }) {
         )}
         {finding.sides.length > 0 && (
           <div class="sides">
-            {finding.sides.slice(0, MOST_SIDES).map((side, at) => (
+            {finding.sides.slice(0, MAX_SIDES).map((side, at) => (
               <SideCard key={at} side={side} site={finding.site} />
             ))}
           </div>
         )}
-        {finding.sides.length > MOST_SIDES && (
-          <p class="soft">and {counted(finding.sides.length - MOST_SIDES, "more set")} of ranks</p>
+        {finding.sides.length > MAX_SIDES && (
+          <p class="soft">and {counted(finding.sides.length - MAX_SIDES, "more set")} of ranks</p>
         )}
         {finding.why && (
           <section>
@@ -200,11 +200,11 @@ export function FindingCard({ finding }: { finding: Finding }) {
       </div>
       <div class="column">
         {ids.length > 0 && <WeightCard weight={ids.includes(selected) ? selected : ids[0]} />}
-        {ids.length > 1 && <Names finding={finding} />}
+        {ids.length > 1 && <WeightNames finding={finding} />}
         {finding.places.length > 0 && (
           <ol class="story">
             {finding.places.map((place, at) => (
-              <Step key={at} place={place} number={stops.indexOf(place) + 1} />
+              <PlaceItem key={at} place={place} number={numbered.indexOf(place) + 1} />
             ))}
           </ol>
         )}
@@ -213,7 +213,7 @@ export function FindingCard({ finding }: { finding: Finding }) {
         <section class="fix">
           <h3>How to fix it</h3>
           {finding.advice.map((advice, at) => (
-            <Help key={at} advice={advice} />
+            <AdviceItem key={at} advice={advice} />
           ))}
         </section>
       )}

@@ -3,14 +3,14 @@ import { useSignal } from "@preact/signals";
 import { useContext } from "preact/hooks";
 import { counted, numberText, ranksText } from "../model/formatting";
 import type { Finding } from "../trace/schema";
-import { Around, useStore } from "./context";
+import { useStore, ViewerContext } from "./context";
 import { FindingCard } from "./FindingCard";
 import { Icon } from "./Icon";
 import { Prose } from "./Prose";
 
-const LISTED_AT_FIRST = 4;
+const INITIALLY_LISTED = 4;
 
-function scope({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
+function scopeText({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
   const parts = [
     manyModels && model && !title.includes(model) && model,
     ranks.length && ranksText(ranks),
@@ -20,16 +20,16 @@ function scope({ ranks, step, count, repaired, model, title }: Finding, manyMode
   return [...parts, repaired && "repaired"].filter(Boolean).join(" · ");
 }
 
-function Entry({ finding, index }: { finding: Finding; index: number }) {
+function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
   const store = useStore();
-  const chosen = store.chosen.value === index;
+  const selected = store.findingIndex.value === index;
   return (
     <article class="finding" data-severity={finding.severity}>
       <button
         type="button"
         class="title"
-        aria-expanded={chosen}
-        onClick={() => store.choose(chosen && finding.severity === "note" ? -1 : index)}
+        aria-expanded={selected}
+        onClick={() => store.selectFinding(selected && finding.severity === "note" ? -1 : index)}
       >
         <Icon name={finding.severity} />
         <span class="words">
@@ -39,15 +39,15 @@ function Entry({ finding, index }: { finding: Finding; index: number }) {
           <span class="kind">
             {finding.severity}[{finding.kind}]
           </span>{" "}
-          {scope(finding, store.trace.tree.roots.filter((root) => root.to > root.from).length > 1)}
+          {scopeText(finding, store.trace.tree.roots.filter((root) => root.to > root.from).length > 1)}
         </span>
       </button>
-      {chosen && <FindingCard finding={finding} />}
+      {selected && <FindingCard finding={finding} />}
     </article>
   );
 }
 
-function Checked() {
+function CleanSummary() {
   const { verdict, about } = useStore().trace.document;
   const whole = !verdict.unseen.length && about.ending === "finished";
   return (
@@ -71,9 +71,9 @@ function Checked() {
 }
 
 export function Findings() {
-  const { store, envelope } = useContext(Around);
+  const { store, payload } = useContext(ViewerContext);
   const { unseen, findings, ignored } = store.trace.document.verdict;
-  const all = useSignal(findings.length <= LISTED_AT_FIRST + 1);
+  const all = useSignal(findings.length <= INITIALLY_LISTED + 1);
   const banner = (label: string, text: string, severity: "warning" | "note") => (
     <p key={text} class={`banner ${severity}`}>
       <Icon name={severity} />
@@ -85,12 +85,12 @@ export function Findings() {
   return (
     <section class="findings" aria-label="Findings">
       {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
-      {envelope.note && banner("Part of the run:", envelope.note, "note")}
-      {findings.every((finding) => finding.severity === "note") && <Checked />}
+      {payload.note && banner("Part of the run:", payload.note, "note")}
+      {findings.every((finding) => finding.severity === "note") && <CleanSummary />}
       {findings.map(
         (finding, index) =>
-          (all.value || index < LISTED_AT_FIRST || index === store.chosen.value) && (
-            <Entry key={index} finding={finding} index={index} />
+          (all.value || index < INITIALLY_LISTED || index === store.findingIndex.value) && (
+            <FindingEntry key={index} finding={finding} index={index} />
           ),
       )}
       {!all.value && (

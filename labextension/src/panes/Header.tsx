@@ -2,12 +2,12 @@
 import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useContext } from "preact/hooks";
-import { EXPORTS } from "../hosts/share";
-import { counted, durationText, holdings } from "../model/formatting";
+import { SHARE_ACTIONS } from "../hosts/share";
+import { contentsText, counted, durationText } from "../model/formatting";
 import type { Ending } from "../trace/schema";
-import { Around, useStore } from "./context";
+import { useStore, ViewerContext } from "./context";
 import { Icon, type IconName } from "./Icon";
-import { BINDINGS } from "./keys";
+import { KEY_BINDINGS } from "./keys";
 import { Prose } from "./Prose";
 
 const ENDINGS = new Map<Ending, string>([
@@ -19,10 +19,10 @@ const ENDINGS = new Map<Ending, string>([
 
 function Menu({ icon, name, children }: { icon: IconName; name: string; children: ComponentChildren }) {
   const open = useSignal(false);
-  const leave = (event: FocusEvent) => {
+  const closeOnBlur = (event: FocusEvent) => {
     if (!(event.currentTarget as Element).contains(event.relatedTarget as Element)) open.value = false;
   };
-  const dismiss = (event: KeyboardEvent) => {
+  const closeOnEscape = (event: KeyboardEvent) => {
     if (event.key !== "Escape" || !open.value) return;
     event.stopPropagation();
     open.value = false;
@@ -30,7 +30,7 @@ function Menu({ icon, name, children }: { icon: IconName; name: string; children
   };
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: it only hears what bubbles up from its buttons
-    <div class="menu" onFocusOut={leave} onKeyDown={dismiss}>
+    <div class="menu" onFocusOut={closeOnBlur} onKeyDown={closeOnEscape}>
       <button type="button" aria-expanded={open.value} onClick={() => (open.value = !open.value)}>
         <Icon name={icon} />
         {name}
@@ -44,24 +44,24 @@ function Menu({ icon, name, children }: { icon: IconName; name: string; children
   );
 }
 
-function Share() {
-  const around = useContext(Around);
+function ShareMenu() {
+  const context = useContext(ViewerContext);
   const outcome = useSignal("");
   return (
     <>
-      {EXPORTS.map(({ name, purpose, run }) => (
+      {SHARE_ACTIONS.map(({ name, purpose, run }) => (
         <button
           type="button"
           key={name}
           class="choice"
-          onClick={async () => (outcome.value = await run(around).catch((error) => `That failed: ${error.message}.`))}
+          onClick={async () => (outcome.value = await run(context).catch((error) => `That failed: ${error.message}.`))}
         >
           {name}
           <span class="soft">{purpose}</span>
         </button>
       ))}
       <p class="soft" role="status">
-        <Prose text={outcome.value || holdings(around.store.trace.document)} />
+        <Prose text={outcome.value || contentsText(context.store.trace.document)} />
       </p>
     </>
   );
@@ -72,7 +72,7 @@ export function Header() {
   const engines = details.flatMap((one) =>
     one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
   );
-  const setting = [
+  const summary = [
     ...new Set(engines),
     `${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
     `${ENDINGS.get(about.ending) ?? about.ending}${about.seconds ? ` after ${durationText(about.seconds * 1e6)}` : ""}`,
@@ -93,19 +93,19 @@ export function Header() {
           )
         );
       })}
-      <span class="setting soft">{setting.join(" · ")}</span>
+      <span class="setting soft">{summary.join(" · ")}</span>
       <Menu icon="share" name="Share">
-        <Share />
+        <ShareMenu />
       </Menu>
       <Menu icon="keys" name="Keys">
-        {BINDINGS.map(({ keys, does }) => (
-          <div key={does} class="binding">
+        {KEY_BINDINGS.map(({ keys, description }) => (
+          <div key={description} class="binding">
             <span>
               {keys.map((key) => (
                 <kbd key={key}>{key}</kbd>
               ))}
             </span>
-            {does}
+            {description}
           </div>
         ))}
       </Menu>

@@ -1,5 +1,5 @@
 // Small drawings. Each state and severity has a shape of its own, so that none is told by colour alone.
-import type { Look } from "../model/displayState";
+import type { DisplayState } from "../model/displayState";
 import type { Severity } from "../trace/schema";
 
 const RING = "M8 3a5 5 0 1 0 0 10A5 5 0 0 0 8 3z";
@@ -35,7 +35,7 @@ const PATHS = {
   gathered: [RING, RING],
   whole: ["M4 4h8v8H4z", "M4 4h8v8H4z"],
   logo: ["M8 1.75a6.25 6.25 0 1 0 0 12.5 6.25 6.25 0 0 0 0-12.5z", "M8 8V3.5A4.5 4.5 0 0 1 12.5 8z"],
-} satisfies Record<Look | Severity, string[]> & Record<string, string[]>;
+} satisfies Record<DisplayState | Severity, string[]> & Record<string, string[]>;
 
 export type IconName = keyof typeof PATHS;
 

@@ -3,15 +3,15 @@ import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { counted, ranksText } from "../model/formatting";
 import { useStore } from "./context";
-import { List } from "./VirtualList";
+import { VirtualList } from "./VirtualList";
 
 // biome-ignore lint/suspicious/noControlCharactersInRegex: these are the terminal's escape sequences
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 export function Output() {
   const { output } = useStore().trace.document;
-  const everything = useSignal(false);
-  const all = everything.value;
+  const showAll = useSignal(false);
+  const all = showAll.value;
   const lines = useMemo(() => output.filter((line) => all || !line.chatter), [output, all]);
   const row = (index: number) => (
     <div key={index} class={lines[index].chatter ? "soft" : ""}>
@@ -22,7 +22,7 @@ export function Output() {
   return (
     <>
       {!lines.length && <p class="empty">This trace holds no output of the program's own.</p>}
-      <List
+      <VirtualList
         count={lines.length}
         height={19}
         row={row}
@@ -30,7 +30,7 @@ export function Output() {
         attributes={{ class: "log code", "aria-label": "Output" }}
       />
       {lines.length < output.length && (
-        <button type="button" class="link more" onClick={() => (everything.value = true)}>
+        <button type="button" class="link more" onClick={() => (showAll.value = true)}>
           Show {counted(output.length - lines.length, "line")} from libraries
         </button>
       )}

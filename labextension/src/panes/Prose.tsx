@@ -1,6 +1,6 @@
 // Text from a trace, set as prose. It only ever becomes text nodes.
 
-const LONGEST_PROSE = 10_000;
+const MAX_PROSE_LENGTH = 10_000;
 
 /** Lets a long dotted name break at its dots, and keeps a shape or a size on one line. */
 function breakable(text: string) {
@@ -17,11 +17,11 @@ function breakable(text: string) {
 
 /** `backticks` mark code. */
 export function Prose({ text }: { text: string }) {
-  const pieces = text.slice(0, LONGEST_PROSE).split(/`([^`\n]+)`/);
+  const pieces = text.slice(0, MAX_PROSE_LENGTH).split(/`([^`\n]+)`/);
   return <>{pieces.map((piece, at) => (at % 2 ? <code key={at}>{breakable(piece)}</code> : breakable(piece)))}</>;
 }
 
-/** A clause from a finding, dressed to stand alone. A leading name keeps its case. */
+/** A clause from a finding, as a sentence of its own. A leading name keeps its case. */
 export function asSentence(clause: string): string {
   return clause.replace(/^[a-z](?=[a-z]*[ ,])/, (first) => first.toUpperCase()).replace(/[\w`)\]]$/, "$&.");
 }

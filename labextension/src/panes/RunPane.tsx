@@ -1,6 +1,6 @@
-// How the run was made, what was checked, and what this trace holds.
+// The Run tab: how the run was made, what was checked, and what this trace holds.
 import type { ComponentChildren } from "preact";
-import { bytesText, counted, holdings } from "../model/formatting";
+import { bytesText, contentsText, counted } from "../model/formatting";
 import { useStore } from "./context";
 import { Prose } from "./Prose";
 
@@ -13,7 +13,7 @@ function indented(json: string): string {
 }
 
 export function RunPane() {
-  const { document, ranks, unsharded } = useStore().trace;
+  const { document, ranks, unshardedBytes } = useStore().trace;
   const { about, verdict } = document;
   const engines = document.details.filter((detail) => detail.type === "Engine");
   const sentences = (list: string[]) =>
@@ -28,7 +28,7 @@ export function RunPane() {
     [
       "Recorded",
       [
-        `${counted(events, "event")}, ${counted(document.parameters.filter((weight) => !weight.replaced).length, "weight")} of ${bytesText(unsharded)}`,
+        `${counted(events, "event")}, ${counted(document.parameters.filter((weight) => !weight.replaced).length, "weight")} of ${bytesText(unshardedBytes)}`,
       ],
     ],
     ["Checked", sentences(verdict.watched)],
@@ -46,7 +46,7 @@ export function RunPane() {
         </details>
       )),
     ],
-    ["This trace", [holdings(document)]],
+    ["This trace", [contentsText(document)]],
   ];
   return (
     <dl class="run">

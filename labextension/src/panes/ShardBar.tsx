@@ -1,6 +1,6 @@
 // Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
 
-import { type Look, lookOf } from "../model/displayState";
+import { type DisplayState, displayStateOf } from "../model/displayState";
 import { numberText, ranksText, shapeText } from "../model/formatting";
 import { numel } from "../model/sizes";
 import type { Trace } from "../model/trace";
@@ -15,20 +15,20 @@ interface Slice {
   to: number;
 }
 
-function isBlock(weight: Parameter, { dim, shape }: Shard): boolean {
+function is2DShard(weight: Parameter, { dim, shape }: Shard): boolean {
   return dim >= 0 && shape.some((size, at) => at !== dim && size !== weight.shape[at]);
 }
 
-function slicesOf(trace: Trace, id: number, look: Look): Slice[] {
+function slicesOf(trace: Trace, id: number, displayState: DisplayState): Slice[] {
   const weight = trace.document.parameters[id];
   const slices = new Map<string, Slice>();
   for (const [index, rank] of trace.ranks.entries()) {
-    const shard = look === "whole" ? undefined : rank.shards.get(id);
-    if (!shard && look !== "whole") continue;
+    const shard = displayState === "whole" ? undefined : rank.shards.get(id);
+    if (!shard && displayState !== "whole") continue;
     const length = (shard && shard.dim >= 0 ? weight.shape[shard.dim] : numel(weight.shape)) || 1;
     let [from, to] = shard ? [shard.start / length, Math.min(shard.stop / length, 1)] : [0, 1];
     // A weight that is cut along two dimensions does not fit one bar, so each rank gets an equal cell.
-    if (shard && isBlock(weight, shard)) [from, to] = [index, index + 1].map((edge) => edge / trace.ranks.length);
+    if (shard && is2DShard(weight, shard)) [from, to] = [index, index + 1].map((edge) => edge / trace.ranks.length);
     const slice = slices.get(`${from} ${to}`) ?? { ranks: [], shard, from, to };
     slice.ranks.push(rank.number);
     if (to > from) slices.set(`${from} ${to}`, slice);
@@ -43,9 +43,9 @@ function sliceText({ ranks, shard }: Slice): string {
   return `${ranksText(ranks)}: ${shapeText(shard.shape)}, ${along} ${numberText(shard.start)} to ${numberText(shard.stop - 1)}${padding}`;
 }
 
-export function useLook(weight: number): Look {
+export function useDisplayState(weight: number): DisplayState {
   const store = useStore();
-  return lookOf(
+  return displayStateOf(
     store.trace.document.parameters[weight],
     store.rank.value?.changeAt(weight, store.cursor.value.position),
   );
@@ -53,10 +53,10 @@ export function useLook(weight: number): Look {
 
 export function ShardBar({ weight, labelled }: { weight: number; labelled?: boolean }) {
   const store = useStore();
-  const look = useLook(weight);
-  const slices = look === "absent" ? [] : slicesOf(store.trace, weight, look);
+  const displayState = useDisplayState(weight);
+  const slices = displayState === "absent" ? [] : slicesOf(store.trace, weight, displayState);
   return (
-    <span class={labelled ? "shards labelled" : "shards"} data-look={look}>
+    <span class={labelled ? "shards labelled" : "shards"} data-look={displayState}>
       {slices.map((slice) => (
         <span
           key={slice.from}

@@ -1,13 +1,13 @@
-// The source at the cursor, beside the stack and the shapes of the tensors that the event saw.
+// The Source tab: the source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { counted, fileText, shapeText } from "../model/formatting";
 import type { Store } from "../store";
 import { type Frame, Kind } from "../trace/schema";
-import { Code, spanOf } from "./Code";
+import { Code, expressionSpan } from "./Code";
 import { useStore } from "./context";
-import { Where } from "./SourceLink";
-import { List } from "./VirtualList";
+import { SourceLink } from "./SourceLink";
+import { VirtualList } from "./VirtualList";
 
 function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, number[][]][] {
   if (!rank) return [];
@@ -28,8 +28,8 @@ function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, num
 
 function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefined }) {
   const store = useStore();
-  const everything = useSignal(false);
-  const shown = frames.toReversed().filter((frame, at) => everything.value || frame.user || !at);
+  const showAll = useSignal(false);
+  const shown = frames.toReversed().filter((frame, at) => showAll.value || frame.user || !at);
   return (
     <div class="stack">
       {shown.map((frame, at) => (
@@ -39,7 +39,7 @@ function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefine
           class={frame.user ? "" : "soft"}
           aria-pressed={frame.file === current?.file && frame.line === current.line}
           title={`${frame.file}:${frame.line}`}
-          onClick={() => (store.picked.value = frame)}
+          onClick={() => (store.pickedFrame.value = frame)}
         >
           <code>
             <bdi>{frame.function || "?"}</bdi>
@@ -50,7 +50,7 @@ function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefine
         </button>
       ))}
       {shown.length < frames.length && (
-        <button type="button" class="link" onClick={() => (everything.value = true)}>
+        <button type="button" class="link" onClick={() => (showAll.value = true)}>
           {counted(frames.length - shown.length, "library frame")}
         </button>
       )}
@@ -59,7 +59,7 @@ function Stack({ frames, current }: { frames: Frame[]; current: Frame | undefine
 }
 
 /** Scrolls sideways, but only when the marked expression would otherwise be mostly cut off. */
-function keepMarkInSight(row: HTMLElement | null) {
+function keepMarkVisible(row: HTMLElement | null) {
   const observer = new ResizeObserver(() => {
     const [list, mark] = [row?.closest(".list"), row?.querySelector("mark")];
     if (!list || !mark) return;
@@ -91,22 +91,22 @@ function Listing({ frame }: { frame: Frame }) {
         key={here ? `${number} ${frame.column}` : number}
         class={here ? "line here" : "line"}
         data-line={number}
-        ref={here ? keepMarkInSight : undefined}
+        ref={here ? keepMarkVisible : undefined}
       >
         <span>
-          {here && frame.text ? <Code text={frame.text} span={spanOf(frame)} /> : <Code text={lines[index]} />}
+          {here && frame.text ? <Code text={frame.text} span={expressionSpan(frame)} /> : <Code text={lines[index]} />}
         </span>
       </div>
     );
   };
   const attributes = { class: "code", "aria-label": "Source", "data-severity": atSite ? finding.severity : undefined };
   return (
-    <List
+    <VirtualList
       count={whole ? lines.length : 1}
       height={19}
       row={line}
       current={whole ? frame.line - 1 : 0}
-      occasion={frame}
+      scrollKey={frame}
       attributes={attributes}
     />
   );
@@ -123,8 +123,8 @@ export function Source() {
         {frame ? (
           <>
             <header>
-              <Where frame={frame} named />
-              {!exact && !store.picked.value && <span class="soft"> · the last line known before this event</span>}
+              <SourceLink frame={frame} named />
+              {!exact && !store.pickedFrame.value && <span class="soft"> · the last line known before this event</span>}
             </header>
             <Listing frame={frame} />
           </>

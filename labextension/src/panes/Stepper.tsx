@@ -1,47 +1,50 @@
-// The buttons that step through the run, and the sentence that tells the event at the cursor.
+// The buttons that step through the run, and the sentence that describes the event at the cursor.
 import { useSignalEffect } from "@preact/signals";
 import { durationText, numberText, phaseText } from "../model/formatting";
-import type { Stride } from "../model/stepping";
+import type { StepUnit } from "../model/stepping";
 import { useStore } from "./context";
 import { IconButton } from "./Icon";
 import { Prose } from "./Prose";
 
-const MILLISECONDS_PER_STEP: Record<Stride, number> = { event: 350, module: 500, step: 900, finding: 2500 };
+const MILLISECONDS_PER_STEP: Record<StepUnit, number> = { event: 350, module: 500, step: 900, finding: 2500 };
 
 export function Stepper() {
   const store = useStore();
-  const { stride, playing, trace } = store;
+  const { stepUnit, playing, trace } = store;
   const rank = store.rank.value;
   const { position } = store.cursor.value;
 
   useSignalEffect(() => {
     if (!playing.value) return;
-    const timer = setInterval(() => (playing.value = store.step(stride.value, 1)), MILLISECONDS_PER_STEP[stride.value]);
+    const timer = setInterval(
+      () => (playing.value = store.step(stepUnit.value, 1)),
+      MILLISECONDS_PER_STEP[stepUnit.value],
+    );
     return () => clearInterval(timer);
   });
 
   if (!rank) return <div class="bar soft">No rank recorded an event.</div>;
   const { step, phase } = rank.stepAt(position);
-  const strides: Stride[] = ["event", "module", "step", ...(trace.findings.length ? ["finding" as const] : [])];
+  const stepUnits: StepUnit[] = ["event", "module", "step", ...(trace.findings.length ? ["finding" as const] : [])];
   const sentence = trace.tell(rank, position);
   return (
     <section class="stepper" aria-label="Step through the run">
       <div class="controls">
         <span class="group">
-          <IconButton name="back" label={`Previous ${stride.value}`} onClick={() => store.step(stride.value, -1)} />
+          <IconButton name="back" label={`Previous ${stepUnit.value}`} onClick={() => store.step(stepUnit.value, -1)} />
           <IconButton
             name={playing.value ? "pause" : "play"}
             label={playing.value ? "Pause" : "Play"}
             onClick={() => (playing.value = !playing.value)}
           />
-          <IconButton name="forth" label={`Next ${stride.value}`} onClick={() => store.step(stride.value, 1)} />
+          <IconButton name="forth" label={`Next ${stepUnit.value}`} onClick={() => store.step(stepUnit.value, 1)} />
         </span>
         <select
           aria-label="Step by"
-          value={stride.value}
-          onChange={(event) => (stride.value = event.currentTarget.value as Stride)}
+          value={stepUnit.value}
+          onChange={(event) => (stepUnit.value = event.currentTarget.value as StepUnit)}
         >
-          {strides.map((one) => (
+          {stepUnits.map((one) => (
             <option key={one} value={one}>
               by {one}
             </option>

@@ -6,26 +6,26 @@ import { lastAtMost } from "../model/numeric";
 import { sizeOf } from "../model/sizes";
 import { capabilitiesOf } from "../model/systems";
 import type { Trace } from "../model/trace";
-import { ancestors, type Node, type TreeRow } from "../model/tree";
+import { ancestors, type TreeNode, type TreeRow } from "../model/tree";
 import type { Store } from "../store";
 import { useStore } from "./context";
 import { Icon, IconButton } from "./Icon";
-import { ShardBar, useLook } from "./ShardBar";
-import { List } from "./VirtualList";
-import { Traits } from "./WeightCard";
+import { ShardBar, useDisplayState } from "./ShardBar";
+import { VirtualList } from "./VirtualList";
+import { WeightTags } from "./WeightCard";
 
 /** For each node, the findings about the weights at or below it. */
-function rollUp({ findings, tree }: Trace): Map<Node, Set<number>> {
-  const badges = new Map<Node, Set<number>>();
+function findingsByNode({ findings, tree }: Trace): Map<TreeNode, Set<number>> {
+  const badges = new Map<TreeNode, Set<number>>();
   findings.forEach((finding, index) => {
-    for (const leaf of finding.parameter_ids.flatMap((id) => tree.ofWeight[id])) {
+    for (const leaf of finding.parameter_ids.flatMap((id) => tree.nodesOfWeight[id])) {
       for (const node of [leaf, ...ancestors(leaf)]) badges.set(node, (badges.get(node) ?? new Set()).add(index));
     }
   });
   return badges;
 }
 
-function matching({ tree }: Trace, query: string): TreeRow[] {
+function searchRows({ tree }: Trace, query: string): TreeRow[] {
   const found = [...tree.byKey.values()].filter((node) =>
     `${node.path} ${node.className}`.toLowerCase().includes(query),
   );
@@ -36,8 +36,9 @@ function matching({ tree }: Trace, query: string): TreeRow[] {
 
 function WeightCells({ weight: id }: { weight: number }) {
   const store = useStore();
-  const look = useLook(id);
-  const local = look === "whole" || look === "absent" ? undefined : store.rank.value?.shards.get(id)?.shape;
+  const displayState = useDisplayState(id);
+  const local =
+    displayState === "whole" || displayState === "absent" ? undefined : store.rank.value?.shards.get(id)?.shape;
   const shape = store.rank.value?.shapeOf(id) ?? store.trace.document.parameters[id].shape;
   return (
     <>
@@ -48,15 +49,15 @@ function WeightCells({ weight: id }: { weight: number }) {
         {local && shapeText(local)}
       </span>
       <ShardBar weight={id} />
-      <span class="state" data-look={look}>
-        <Icon name={look} />
-        {look}
+      <span class="state" data-look={displayState}>
+        <Icon name={displayState} />
+        {displayState}
       </span>
     </>
   );
 }
 
-function ModuleCells({ node }: { node: Node }) {
+function ModuleCells({ node }: { node: TreeNode }) {
   const store = useStore();
   const { tree, document } = store.trace;
   const weights = useMemo(() => tree.weightsOf(node), [tree, node]);
@@ -78,11 +79,11 @@ function ModuleCells({ node }: { node: Node }) {
   );
 }
 
-function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings: number[] }) {
+function TreeItem({ row: { node, depth, open }, findings }: { row: TreeRow; findings: number[] }) {
   const store = useStore();
-  const opens = node.children.length > 0 || !!node.blocks;
+  const opens = node.children.length > 0 || !!node.foldedBlocks;
   const worst = store.trace.findings[findings[0]];
-  const only = (act: () => void) => (event: MouseEvent) => {
+  const withoutBubbling = (act: () => void) => (event: MouseEvent) => {
     event.stopPropagation();
     act();
   };
@@ -95,8 +96,8 @@ function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings
       aria-level={depth + 1}
       aria-expanded={opens ? open : undefined}
       aria-selected={node.key === store.selection.value?.key}
-      data-name={node.blocks ? undefined : store.trace.nameOf(node)}
-      onClick={() => (node.blocks ? store.toggle(node) : store.select(node))}
+      data-name={node.foldedBlocks ? undefined : store.trace.nameOf(node)}
+      onClick={() => (node.foldedBlocks ? store.toggle(node) : store.select(node))}
       onDblClick={() => store.toggle(node)}
     >
       <span class="lead" style={{ paddingLeft: `${4 + Math.min(depth, 12) * 12}px` }}>
@@ -106,7 +107,7 @@ function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings
             class="twist"
             tabIndex={-1}
             aria-label={open ? "Close" : "Open"}
-            onClick={only(() => store.toggle(node))}
+            onClick={withoutBubbling(() => store.toggle(node))}
           >
             <Icon name={open ? "down" : "right"} />
           </button>
@@ -123,7 +124,7 @@ function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings
             tabIndex={-1}
             data-severity={worst.severity}
             title={counted(findings.length, "finding")}
-            onClick={only(() => store.choose(findings[0]))}
+            onClick={withoutBubbling(() => store.selectFinding(findings[0]))}
           >
             <Icon name={worst.severity} />
             {findings.length > 1 && findings.length}
@@ -131,7 +132,7 @@ function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings
         )}
         <span class="traits">
           {node.weight >= 0 ? (
-            <Traits weight={node.weight} />
+            <WeightTags weight={node.weight} />
           ) : (
             node.className !== node.label && <span class="soft">{node.className}</span>
           )}
@@ -145,8 +146,8 @@ function Item({ row: { node, depth, open }, findings }: { row: TreeRow; findings
 function navigate(store: Store, rows: TreeRow[], at: number, key: string): boolean {
   const row = rows[at];
   const go = (target: TreeRow | undefined, onward = 0) => {
-    const blocks = target?.node.blocks;
-    if (target) store.select(blocks?.at(onward < 0 ? -1 : 0) ?? target.node);
+    const foldedBlocks = target?.node.foldedBlocks;
+    if (target) store.select(foldedBlocks?.at(onward < 0 ? -1 : 0) ?? target.node);
   };
   if (key === "ArrowDown") go(rows[at + 1]);
   else if (key === "ArrowUp") go(rows[Math.max(at - 1, 0)], -1);
@@ -163,20 +164,22 @@ export function TreePane() {
   const store = useStore();
   const { trace } = store;
   const query = useSignal("");
-  const badges = useMemo(() => rollUp(trace), [trace]);
+  const badges = useMemo(() => findingsByNode(trace), [trace]);
   const rows = useComputed(() => {
     const wanted = query.value.trim().toLowerCase();
-    return wanted ? matching(trace, wanted) : trace.tree.rows(store.open.value, store.shown.value);
+    return wanted ? searchRows(trace, wanted) : trace.tree.rows(store.open.value, store.shown.value);
   }).value;
   const selected = store.selection.value;
   const current = rows.findIndex((row) => row.node.key === selected?.key);
-  // A note about every weight would bury the tree, so a note is marked only while it is chosen.
-  const chosen = store.chosen.value;
-  const badged = (index: number) => index === chosen || trace.findings[index].severity !== "note";
+  // A note about every weight would bury the tree, so a note is marked only while it is selected.
+  const findingIndex = store.findingIndex.value;
+  const hasBadge = (index: number) => index === findingIndex || trace.findings[index].severity !== "note";
   const item = (index: number) => {
     const { node } = rows[index];
-    const findings = new Set((node.blocks ?? [node]).flatMap((one) => [...(badges.get(one) ?? [])]));
-    return <Item key={node.key} row={rows[index]} findings={[...findings].filter(badged).sort((a, b) => a - b)} />;
+    const findings = new Set((node.foldedBlocks ?? [node]).flatMap((one) => [...(badges.get(one) ?? [])]));
+    return (
+      <TreeItem key={node.key} row={rows[index]} findings={[...findings].filter(hasBadge).sort((a, b) => a - b)} />
+    );
   };
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.shiftKey || !navigate(store, rows, current, event.key)) return;
@@ -192,12 +195,8 @@ export function TreePane() {
         </h2>
         {selected && selected.weight >= 0 && (
           <span class="group">
-            <IconButton
-              name="first"
-              label="This weight's previous event ( , )"
-              onClick={() => store.followWeight(-1)}
-            />
-            <IconButton name="last" label="This weight's next event ( . )" onClick={() => store.followWeight(1)} />
+            <IconButton name="first" label="This weight's previous event ( , )" onClick={() => store.stepWeight(-1)} />
+            <IconButton name="last" label="This weight's next event ( . )" onClick={() => store.stepWeight(1)} />
           </span>
         )}
         <input
@@ -208,12 +207,12 @@ export function TreePane() {
         />
       </div>
       {!rows.length && <p class="empty">{query.value ? "Nothing matches." : "The program built no module."}</p>}
-      <List
+      <VirtualList
         count={rows.length}
         height={24}
         row={item}
         current={current}
-        occasion={store.revealed.value}
+        scrollKey={store.revealRequests.value}
         attributes={{
           class: "nodes",
           role: "tree",

@@ -1,28 +1,28 @@
-// A scrolling list of equally tall rows that builds only those in sight.
+// A scrolling list of equally tall rows that builds only those in view.
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef } from "preact/hooks";
-import { bringIntoSight, useViewport } from "./viewport";
+import { scrollIntoViewport, useViewport } from "./viewport";
 
 interface Props {
   count: number;
   height: number;
   row: (index: number) => ComponentChildren;
-  /** The row to keep in sight, or -1. It is scrolled to again whenever `occasion` changes. */
+  /** The row to keep in view, or -1. It is scrolled to again whenever `scrollKey` changes. */
   current: number;
-  occasion?: unknown;
+  scrollKey?: unknown;
   /** For the scrolling element. */
   attributes: Record<string, unknown>;
 }
 
-export function List({ count, height, row, current, occasion, attributes }: Props) {
+export function VirtualList({ count, height, row, current, scrollKey, attributes }: Props) {
   const scroller = useRef<HTMLDivElement>(null);
   const viewport = useViewport(scroller).value;
   const wanted = useRef(current);
   wanted.current = current;
-  const trigger = occasion ?? current;
+  const trigger = scrollKey ?? current;
   useEffect(() => {
     void trigger;
-    if (wanted.current >= 0 && viewport.height) bringIntoSight(scroller.current, wanted.current * height, height);
+    if (wanted.current >= 0 && viewport.height) scrollIntoViewport(scroller.current, wanted.current * height, height);
   }, [trigger, height, viewport.height]);
   const first = Math.max(Math.floor(viewport.top / height) - 4, 0);
   const length = Math.max(Math.min(Math.ceil(viewport.height / height) + 9, count - first), 0);

@@ -1,15 +1,15 @@
 // One weight at the cursor: its shape, its tags, its shards and what its state means.
-import { isCutTwice, meaningOf } from "../model/displayState";
+import { explainState, isSharded2D } from "../model/displayState";
 import { bytesText, shapeText } from "../model/formatting";
 import { sizeOf } from "../model/sizes";
 import { useStore } from "./context";
 import { Icon } from "./Icon";
 import { Prose } from "./Prose";
-import { ShardBar, useLook } from "./ShardBar";
+import { ShardBar, useDisplayState } from "./ShardBar";
 
-export function Traits({ weight: id }: { weight: number }) {
+export function WeightTags({ weight: id }: { weight: number }) {
   const { names, persistent, offload, trainable, placement } = useStore().trace.document.parameters[id];
-  const traits = [
+  const tags = [
     [names.length > 1 && "tied", `One weight with several names: ${names.join(", ")}`],
     [persistent && "persistent", "It is small enough to be kept whole between uses"],
     [offload && `on ${offload}`, "Its shard is offloaded from the compute device"],
@@ -18,7 +18,7 @@ export function Traits({ weight: id }: { weight: number }) {
   ].filter(([name]) => name) as string[][];
   return (
     <>
-      {traits.map(([name, meaning]) => (
+      {tags.map(([name, meaning]) => (
         <span key={name} class="tag" title={meaning}>
           {name}
         </span>
@@ -30,29 +30,29 @@ export function Traits({ weight: id }: { weight: number }) {
 export function WeightCard({ weight: id }: { weight: number }) {
   const store = useStore();
   const weight = store.trace.document.parameters[id];
-  const look = useLook(id);
+  const displayState = useDisplayState(id);
   const shard = store.rank.value?.shards.get(id);
   const { rank } = store.cursor.value;
   const shape = store.rank.value?.shapeOf(id) ?? weight.shape;
   return (
     <figure class="weight">
       <figcaption>
-        <Prose text={`\`${store.trace.tree.ofWeight[id][0].path}\``} />
+        <Prose text={`\`${store.trace.tree.nodesOfWeight[id][0].path}\``} />
         <span class="soft">
           {shapeText(shape)} · {weight.dtype} · {bytesText(sizeOf({ ...weight, shape }))}
         </span>
-        <Traits weight={id} />
+        <WeightTags weight={id} />
       </figcaption>
       <ShardBar weight={id} labelled />
-      <p data-longest={`in flight on rank ${rank}. ... ${meaningOf(weight, "partitioned")}`}>
+      <p data-longest={`in flight on rank ${rank}. ... ${explainState(weight, "partitioned")}`}>
         <span>
-          <b class="state" data-look={look}>
-            <Icon name={look} />
-            {look === "absent" ? "not there" : look} on rank {rank}.
+          <b class="state" data-look={displayState}>
+            <Icon name={displayState} />
+            {displayState === "absent" ? "not there" : displayState} on rank {rank}.
           </b>{" "}
-          {meaningOf(weight, look)}
+          {explainState(weight, displayState)}
           {shard &&
-            (look === "sharded" || isCutTwice(weight)) &&
+            (displayState === "sharded" || isSharded2D(weight)) &&
             `  This rank's own slice is  ${shapeText(shard.shape)}.`}
         </span>
       </p>

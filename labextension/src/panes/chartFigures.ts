@@ -1,5 +1,5 @@
 // The three charts as plotly figures.
-import { gatheredByModule, thinned, waitingByStep } from "../model/chartData";
+import { downsample, gatheredByModule, waitingByStep } from "../model/chartData";
 import { ranksText } from "../model/formatting";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
@@ -15,27 +15,27 @@ export interface Figure {
   empty?: string;
 }
 
-const MOST_RANKS = 16;
-const MOST_BARS = 60;
+const MAX_RANKS = 16;
+const MAX_BARS = 60;
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const HATCHES = ["", "/", ".", "x", "\\"];
 const BYTES = { tickformat: "~s", ticksuffix: "B", hoverformat: ".3~s", rangemode: "tozero" };
 
 /** plotly reads tags and entities in its labels. */
-function literal(text: string): string {
+function escapeLabel(text: string): string {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
-function titled(text: string): object {
+function axisTitle(text: string): object {
   return { text, font: { size: 11 }, standoff: 6 };
 }
 
 function resident(store: Store, palette: Palette): Figure {
   const axis = store.axis.value;
   const unit = axis.mode === "time" ? 1e6 : 1;
-  const data: object[] = store.lanes.value.slice(0, MOST_RANKS).map(({ ranks }, index) => {
+  const data: object[] = store.lanes.value.slice(0, MAX_RANKS).map(({ ranks }, index) => {
     const { positions, values } = ranks[0].resident;
-    const kept = thinned(values);
+    const kept = downsample(values);
     return {
       name: ranksText(ranks.map((rank) => rank.number)),
       x: [...kept.map((at) => axis.at(ranks[0], positions[at]) / unit), axis.end / unit],
@@ -45,17 +45,21 @@ function resident(store: Store, palette: Palette): Figure {
       line: { shape: "hv", width: 1.5, dash: DASHES[index % DASHES.length] },
     };
   });
-  const { unsharded } = store.trace;
+  const { unshardedBytes } = store.trace;
   const line = { dash: "dot", width: 1.5, color: palette.soft };
   data.push({
     name: "unsharded size",
     x: [axis.start / unit, axis.end / unit],
-    y: [unsharded, unsharded],
+    y: [unshardedBytes, unshardedBytes],
     mode: "lines",
     line,
   });
-  const title = titled(axis.mode === "time" ? "seconds" : "event order");
-  return { data, layout: { xaxis: { title }, yaxis: BYTES }, empty: unsharded ? undefined : "The run has no weights." };
+  const title = axisTitle(axis.mode === "time" ? "seconds" : "event order");
+  return {
+    data,
+    layout: { xaxis: { title }, yaxis: BYTES },
+    empty: unshardedBytes ? undefined : "The run has no weights.",
+  };
 }
 
 function gathered(store: Store): Figure {
@@ -63,9 +67,9 @@ function gathered(store: Store): Figure {
   const totals = gatheredByModule(store.trace, rank).reverse();
   const [names, x] = [totals.map(([name]) => name), totals.map(([, bytes]) => bytes)];
   return {
-    data: [{ type: "bar", orientation: "h", name: "", x, y: names.map(literal), customdata: names }],
+    data: [{ type: "bar", orientation: "h", name: "", x, y: names.map(escapeLabel), customdata: names }],
     layout: {
-      xaxis: { ...BYTES, title: titled(`gathered on rank ${rank.number}, over the recorded steps`) },
+      xaxis: { ...BYTES, title: axisTitle(`gathered on rank ${rank.number}, over the recorded steps`) },
       yaxis: { type: "category", dtick: 1, tickfont: { size: totals.length > 10 ? 9 : 11 } },
       showlegend: false,
     },
@@ -74,21 +78,21 @@ function gathered(store: Store): Figure {
 }
 
 function waiting(store: Store): Figure {
-  const ranks = store.trace.ranks.slice(0, MOST_RANKS);
+  const ranks = store.trace.ranks.slice(0, MAX_RANKS);
   const totals = ranks.map(waitingByStep);
   const points = totals.reduce((sum, steps) => sum + steps.size, 0);
   const data = totals.map((steps, index) => ({
     name: `rank ${ranks[index].number}`,
     x: [...steps.keys()],
     y: [...steps.values()].map((microseconds) => microseconds / 1000),
-    ...(points > MOST_BARS
+    ...(points > MAX_BARS
       ? { mode: "lines", line: { width: 1.5, dash: DASHES[index % DASHES.length] } }
       : { type: "bar", marker: { pattern: { shape: HATCHES[index % HATCHES.length], fillmode: "overlay" } } }),
   }));
   return {
     data,
     layout: {
-      xaxis: { title: titled("step"), ...(points <= MOST_BARS && { type: "category" }) },
+      xaxis: { title: axisTitle("step"), ...(points <= MAX_BARS && { type: "category" }) },
       yaxis: { ticksuffix: " ms", rangemode: "tozero" },
     },
     empty: points ? undefined : "No rank waited for a gather.",

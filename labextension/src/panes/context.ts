@@ -6,15 +6,15 @@ import type { Host } from "../hosts/host";
 import type { Store } from "../store";
 import type { Envelope } from "../trace/schema";
 
-export interface Surroundings {
+export interface ViewerContextValue {
   store: Store;
   host: Host;
-  envelope: Envelope;
+  payload: Envelope;
   dark: Signal<boolean>;
 }
 
-export const Around = createContext(null as unknown as Surroundings);
+export const ViewerContext = createContext(null as unknown as ViewerContextValue);
 
 export function useStore(): Store {
-  return useContext(Around).store;
+  return useContext(ViewerContext).store;
 }

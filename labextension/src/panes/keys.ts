@@ -5,56 +5,78 @@ import type { Store } from "../store";
 interface Binding {
   /** The key that goes back and the key that goes on, or a single key. */
   keys: string[];
-  does: string;
-  act: (store: Store, direction: Direction, root: HTMLElement) => void;
+  description: string;
+  run: (store: Store, direction: Direction, root: HTMLElement) => void;
 }
 
-export const BINDINGS: Binding[] = [
-  { keys: ["←", "→"], does: "Previous or next event", act: (store, way) => store.step("event", way) },
-  { keys: ["Shift ←", "Shift →"], does: "Previous or next module", act: (store, way) => store.step("module", way) },
-  { keys: ["[", "]"], does: "Previous or next training step", act: (store, way) => store.step("step", way) },
-  { keys: ["P", "N"], does: "Previous or next finding", act: (store, way) => store.step("finding", way) },
+export const KEY_BINDINGS: Binding[] = [
+  {
+    keys: ["←", "→"],
+    description: "Previous or next event",
+    run: (store, direction) => store.step("event", direction),
+  },
+  {
+    keys: ["Shift ←", "Shift →"],
+    description: "Previous or next module",
+    run: (store, direction) => store.step("module", direction),
+  },
+  {
+    keys: ["[", "]"],
+    description: "Previous or next training step",
+    run: (store, direction) => store.step("step", direction),
+  },
+  {
+    keys: ["P", "N"],
+    description: "Previous or next finding",
+    run: (store, direction) => store.step("finding", direction),
+  },
   {
     keys: [",", "."],
-    does: "Previous or next event of the selected weight",
-    act: (store, way) => store.followWeight(way),
+    description: "Previous or next event of the selected weight",
+    run: (store, direction) => store.stepWeight(direction),
   },
   {
     keys: ["Home", "End"],
-    does: "First or last event",
-    act: (store, way) =>
-      store.jump({ ...store.cursor.value, position: way < 0 ? 0 : (store.rank.value?.count ?? 0) - 1 }),
+    description: "First or last event",
+    run: (store, direction) =>
+      store.jump({ ...store.cursor.value, position: direction < 0 ? 0 : (store.rank.value?.count ?? 0) - 1 }),
   },
   {
     keys: ["↑", "↓"],
-    does: "Previous or next rank",
-    act: (store, way) => {
+    description: "Previous or next rank",
+    run: (store, direction) => {
       const ranks = store.trace.ranks.filter((rank) => rank.count);
-      store.switchRank(ranks[ranks.findIndex((rank) => rank.number === store.cursor.value.rank) + way]);
+      store.switchRank(ranks[ranks.findIndex((rank) => rank.number === store.cursor.value.rank) + direction]);
     },
   },
-  { keys: ["Space"], does: "Play or pause", act: ({ playing }) => (playing.value = !playing.value) },
-  { keys: ["W", "S"], does: "Zoom in or out (or Ctrl and the wheel)", act: (store, way) => store.zoom(1.5 ** way) },
-  { keys: ["A", "D"], does: "Pan (or drag)", act: (store, way) => store.pan(0.15 * way) },
-  { keys: ["0"], does: "Show the whole run", act: (store) => store.fit() },
+  { keys: ["Space"], description: "Play or pause", run: ({ playing }) => (playing.value = !playing.value) },
+  {
+    keys: ["W", "S"],
+    description: "Zoom in or out (or Ctrl and the wheel)",
+    run: (store, direction) => store.zoom(1.5 ** direction),
+  },
+  { keys: ["A", "D"], description: "Pan (or drag)", run: (store, direction) => store.pan(0.15 * direction) },
+  { keys: ["0"], description: "Show the whole run", run: (store) => store.fit() },
   {
     keys: ["T"],
-    does: "Axis in time or in event order",
-    act: (store) => store.setMode(store.mode.value === "time" ? "order" : "time"),
+    description: "Axis in time or in event order",
+    run: (store) => store.setMode(store.mode.value === "time" ? "order" : "time"),
   },
   {
     keys: ["/"],
-    does: "Search the tree",
-    act: (_, __, root) => root.querySelector<HTMLElement>("input[type=search]")?.focus(),
+    description: "Search the tree",
+    run: (_, __, root) => root.querySelector<HTMLElement>("input[type=search]")?.focus(),
   },
 ];
 
-const NAMES = new Map(Object.entries({ ArrowLeft: "←", ArrowRight: "→", ArrowUp: "↑", ArrowDown: "↓", " ": "Space" }));
+const KEY_LABELS = new Map(
+  Object.entries({ ArrowLeft: "←", ArrowRight: "→", ArrowUp: "↑", ArrowDown: "↓", " ": "Space" }),
+);
 
-export function press(store: Store, event: KeyboardEvent): void {
+export function handleKey(store: Store, event: KeyboardEvent): void {
   const target = event.target as HTMLElement;
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input[type=search], select")) return;
-  const named = NAMES.get(event.key);
+  const named = KEY_LABELS.get(event.key);
   const key = named
     ? `${event.shiftKey ? "Shift " : ""}${named}`
     : event.key.length === 1
@@ -62,12 +84,12 @@ export function press(store: Store, event: KeyboardEvent): void {
       : event.key;
   if (key === "Space" && target.matches("button, input, summary")) return;
   if ((key === "↑" || key === "↓") && target.matches(".list, .lanes, .findings")) return;
-  const binding = BINDINGS.find(({ keys }) => keys.includes(key));
+  const binding = KEY_BINDINGS.find(({ keys }) => keys.includes(key));
   if (!binding) return;
   event.preventDefault();
   event.stopPropagation();
   const root = event.currentTarget as HTMLElement;
   // The element that has the focus may be about to go, and the next key would then reach the notebook.
   if (target.closest(".card, .list, .labels, .stack")) root.focus({ preventScroll: true });
-  binding.act(store, key === binding.keys[0] ? -1 : 1, root);
+  binding.run(store, key === binding.keys[0] ? -1 : 1, root);
 }

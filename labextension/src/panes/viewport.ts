@@ -28,7 +28,7 @@ export function useViewport(ref: RefObject<HTMLElement | null>): Signal<Viewport
 }
 
 /** Scrolls one element only: `scrollIntoView` would move the notebook around it too. */
-export function bringIntoSight(element: HTMLElement | null, top: number, height: number, covered = 0): void {
+export function scrollIntoViewport(element: HTMLElement | null, top: number, height: number, covered = 0): void {
   if (!element || (top >= element.scrollTop + covered && top + height <= element.scrollTop + element.clientHeight))
     return;
   element.scrollTop = top - covered - Math.round((element.clientHeight - covered - height) / 2 / height) * height;

@@ -8,7 +8,7 @@ import type { Row } from "./rows";
 
 function Resident({ row: { rank } }: { row: Row }) {
   const { positions, values } = rank.resident;
-  const bytes = values[lastAtMost(positions, useStore().positionOn(rank))] ?? 0;
+  const bytes = values[lastAtMost(positions, useStore().positionOnRank(rank))] ?? 0;
   return <span class="aside">{bytesText(bytes)} resident</span>;
 }
 
@@ -21,7 +21,7 @@ function Label({ row }: { row: Row }) {
   const toggle = () => (node ? store.toggle(node) : store.flip(row.key));
   const pick = () => {
     store.switchRank(row.rank);
-    if (node && !node.blocks) store.select(node);
+    if (node && !node.foldedBlocks) store.select(node);
     else if (kind !== "head" && row.open !== undefined) toggle();
   };
 
@@ -29,7 +29,7 @@ function Label({ row }: { row: Row }) {
   const indent = kind === "head" ? 4 : kind === "node" ? 18 + Math.min(row.depth, 8) * 9 : 12;
   return (
     <div
-      class={`label ${kind}${row.picked ? " picked" : ""}${row.y > 0 ? " below" : ""}`}
+      class={`label ${kind}${row.selected ? " picked" : ""}${row.y > 0 ? " below" : ""}`}
       style={{ top: `${row.y}px`, height: `${row.height}px`, paddingLeft: `${indent}px` }}
     >
       {row.open === undefined ? (
@@ -51,7 +51,7 @@ function Label({ row }: { row: Row }) {
           <bdi>{text}</bdi>
         </button>
       )}
-      {node?.blocks && <span class="aside">×{node.blocks.length}</span>}
+      {node?.foldedBlocks && <span class="aside">×{node.foldedBlocks.length}</span>}
       {kind === "weights" && <Resident row={row} />}
       {kind === "head" && signal && <span class="tag error">{signal}</span>}
       {kind === "head" && !signal && lane.odd && <span class="tag warning">≠ differs</span>}

@@ -2,22 +2,22 @@
 import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import type { Rank } from "../model/rank";
-import { Around, useStore } from "../panes/context";
+import { useStore, ViewerContext } from "../panes/context";
 import { IconButton } from "../panes/Icon";
 import { Prose } from "../panes/Prose";
-import { bringIntoSight, useViewport } from "../panes/viewport";
+import { scrollIntoViewport, useViewport } from "../panes/viewport";
 import { paintRows, paintRuler } from "./canvases";
-import { follow, wheel } from "./gestures";
-import { type Hit, hitAt } from "./hitTest";
+import { handleWheel, trackPointer } from "./gestures";
+import { type Hit, hitTest } from "./hitTest";
 import { Labels } from "./Labels";
 import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
-import { Brush } from "./painter";
+import { Painter } from "./painter";
 import { readPalette } from "./palette";
-import { heading, inSight, layOut, type Row } from "./rows";
+import { layOut, type Row, stickyRows, visibleRows } from "./rows";
 import { Scale } from "./scale";
 
-const RULER = 22;
+const RULER_HEIGHT = 22;
 const LEGEND = [
   ["partitioned", "Each rank keeps only its own slice of the weight"],
   ["in flight", "The slices are on their way"],
@@ -27,7 +27,7 @@ const LEGEND = [
   ["use", "Code touches the weight in a way that is checked"],
 ];
 
-function Tools() {
+function Toolbar() {
   const store = useStore();
   const foldable = store.trace.lanes.length < store.trace.ranks.length;
   return (
@@ -44,8 +44,8 @@ function Tools() {
         <label title="Show ranks that did the same things in one lane">
           <input
             type="checkbox"
-            checked={store.folded.value}
-            onChange={() => (store.folded.value = !store.folded.value)}
+            checked={store.ranksFolded.value}
+            onChange={() => (store.ranksFolded.value = !store.ranksFolded.value)}
           />
           Fold ranks
         </label>
@@ -78,25 +78,25 @@ function Tooltip({ tip: { value: tip }, pane }: { tip: Signal<Tip | null>; pane:
     <div class="tooltip" role="tooltip" style={{ ...across, ...down }}>
       <Prose text={tip.text} />
       <div class="soft">
-        <Prose text={tip.aside} />
+        <Prose text={tip.detail} />
       </div>
     </div>
   );
 }
 
 export function Timeline() {
-  const { store, dark } = useContext(Around);
+  const { store, dark } = useContext(ViewerContext);
   const pane = useRef<HTMLElement>(null);
   const scroller = useRef<HTMLDivElement>(null);
   const plot = useRef<HTMLDivElement>(null);
   const canvas = useRef<HTMLCanvasElement>(null);
   const ruler = useRef<HTMLCanvasElement>(null);
   const viewport = useViewport(scroller);
-  const plotted = useViewport(plot);
+  const plotViewport = useViewport(plot);
   const tip = useSignal<Tip | null>(null);
   const layout = useComputed(() => layOut(store));
-  const rows = useComputed(() => inSight(layout.value, viewport.value.top, viewport.value.height));
-  const scale = useComputed(() => new Scale(store.axis.value, store.view.value, plotted.value.width));
+  const rows = useComputed(() => visibleRows(layout.value, viewport.value.top, viewport.value.height));
+  const scale = useComputed(() => new Scale(store.axis.value, store.view.value, plotViewport.value.width));
   const marks = useComputed(() => placeMarks(store, scale.value, rows.value));
 
   // This runs at most once a frame, however often its signals change.
@@ -104,58 +104,60 @@ export function Timeline() {
     void dark.value;
     if (!scale.value.width || !canvas.current || !ruler.current) return;
     const palette = readPalette(canvas.current);
-    paintRuler(new Brush(ruler.current, scale.value, RULER, palette), store);
-    paintRows(new Brush(canvas.current, scale.value, viewport.value.height, palette), store, rows.value, marks.value);
+    paintRuler(new Painter(ruler.current, scale.value, RULER_HEIGHT, palette), store);
+    paintRows(new Painter(canvas.current, scale.value, viewport.value.height, palette), store, rows.value, marks.value);
     canvas.current.dataset.painted = "";
   });
 
   const { height } = viewport.value;
-  const revealed = store.revealed.value;
+  const revealRequests = store.revealRequests.value;
   useEffect(() => {
     const all = layout.peek().rows;
     const own = (row: Row) => row.rank === store.rank.peek();
-    const index = revealed ? all.findIndex((row) => own(row) && row.node?.key === store.selection.peek()?.key) : -1;
+    const index = revealRequests
+      ? all.findIndex((row) => own(row) && row.node?.key === store.selection.peek()?.key)
+      : -1;
     if (index < 0 || !height) return;
-    const covered = heading(layout.peek(), index, height).reduce((sum, row) => sum + row.height, 0);
-    bringIntoSight(scroller.current, all[index].y, all[index].height, covered);
-  }, [revealed, height, layout, store]);
+    const covered = stickyRows(layout.peek(), index, height).reduce((sum, row) => sum + row.height, 0);
+    scrollIntoViewport(scroller.current, all[index].y, all[index].height, covered);
+  }, [revealRequests, height, layout, store]);
 
-  const under = (event: PointerEvent) => {
+  const hitUnder = (event: PointerEvent) => {
     const row = rows.value.findLast(({ y, height }) => event.offsetY >= y && event.offsetY < y + height);
-    return { row, hit: row ? hitAt(store.trace, scale.value, row, marks.value.get(row) ?? [], event.offsetX) : null };
+    return { row, hit: row ? hitTest(store.trace, scale.value, row, marks.value.get(row) ?? [], event.offsetX) : null };
   };
-  const point = (rank: Rank | undefined, pixel: number) =>
+  const moveCursorTo = (rank: Rank | undefined, pixel: number) =>
     rank && store.moveTo({ rank: rank.number, position: store.axis.value.nearest(rank, scale.value.x(pixel)) });
-  const press = (event: PointerEvent) => {
+  const onPointerDown = (event: PointerEvent) => {
     const [from, to] = store.view.value;
     const { perPixel } = scale.value;
-    const { row, hit } = under(event);
+    const { row, hit } = hitUnder(event);
     const pixel = event.offsetX;
     tip.value = null;
     const click = () => {
       const moment = hit?.moment;
       const reachable = moment && store.axis.value.at(store.trace.rank(moment.rank) as Rank, moment.position) >= from;
-      if (hit?.finding !== undefined && hit.finding >= 0 && hit.finding !== store.chosen.value)
-        store.choose(hit.finding);
+      if (hit?.finding !== undefined && hit.finding >= 0 && hit.finding !== store.findingIndex.value)
+        store.selectFinding(hit.finding);
       else if (reachable && (row?.kind !== "head" || hit.finding !== undefined)) store.jump(moment);
-      else point(row?.rank, pixel);
-      if (row?.node && !row.node.blocks) store.select(row.node);
+      else moveCursorTo(row?.rank, pixel);
+      if (row?.node && !row.node.foldedBlocks) store.select(row.node);
     };
-    follow(event, (_, moved) => store.look(from - moved * perPixel, to - moved * perPixel), click);
+    trackPointer(event, (_, moved) => store.setView(from - moved * perPixel, to - moved * perPixel), click);
   };
-  const hover = (event: PointerEvent) => {
-    const { hit } = under(event);
+  const onPointerMove = (event: PointerEvent) => {
+    const { hit } = hitUnder(event);
     tip.value = hit && !event.buttons ? { ...hit, x: event.clientX, y: event.clientY } : null;
   };
-  const turn = (event: WheelEvent) => {
+  const onWheel = (event: WheelEvent) => {
     tip.value = null;
-    wheel(store, event);
+    handleWheel(store, event);
   };
-  const scrub = (event: PointerEvent) => {
-    point(store.rank.value, event.offsetX);
-    follow(event, (pixel) => point(store.rank.value, pixel));
+  const onRulerDown = (event: PointerEvent) => {
+    moveCursorTo(store.rank.value, event.offsetX);
+    trackPointer(event, (pixel) => moveCursorTo(store.rank.value, pixel));
   };
-  const width = { width: `${plotted.value.width}px` };
+  const width = { width: `${plotViewport.value.width}px` };
 
   return (
     <section
@@ -164,12 +166,12 @@ export function Timeline() {
       aria-label="Timeline"
       style={{ "--rows": `${layout.value.height}px`, "--tallest": store.lanes.value.length > 1 ? "420px" : "330px" }}
     >
-      <Tools />
+      <Toolbar />
       <div class="scales">
         <span class="soft">whole run</span>
         <Overview />
         <span class="soft">{store.mode.value === "order" ? "event number" : "time"}</span>
-        <canvas class="ruler" ref={ruler} style={width} onPointerDown={scrub} onWheel={turn} />
+        <canvas class="ruler" ref={ruler} style={width} onPointerDown={onRulerDown} onWheel={onWheel} />
       </div>
       <div class="lanes" ref={scroller}>
         <div style={{ height: `${layout.value.height}px`, minHeight: "100%" }}>
@@ -180,10 +182,10 @@ export function Timeline() {
                 ref={canvas}
                 role="img"
                 aria-label="What each rank did. The Events tab tells the same in words."
-                onPointerDown={press}
-                onPointerMove={hover}
+                onPointerDown={onPointerDown}
+                onPointerMove={onPointerMove}
                 onPointerLeave={() => (tip.value = null)}
-                onWheel={turn}
+                onWheel={onWheel}
               />
             </div>
           </div>

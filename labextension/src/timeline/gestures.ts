@@ -4,7 +4,7 @@ import type { Store } from "../store";
 type Drag = (pixel: number, moved: number) => void;
 
 /** Follows the pointer until it is lifted. `click` runs in place of `drag` if it hardly moved. */
-export function follow(down: PointerEvent, drag: Drag, click?: () => void): void {
+export function trackPointer(down: PointerEvent, drag: Drag, click?: () => void): void {
   if (down.button !== 0) return;
   const element = down.currentTarget as HTMLElement;
   const { left } = element.getBoundingClientRect();
@@ -22,7 +22,7 @@ export function follow(down: PointerEvent, drag: Drag, click?: () => void): void
 }
 
 /** The plain wheel is left to scroll the rows and the page. A pinch arrives as a wheel with Ctrl held. */
-export function wheel(store: Store, event: WheelEvent): void {
+export function handleWheel(store: Store, event: WheelEvent): void {
   const { left, width } = (event.currentTarget as HTMLElement).getBoundingClientRect();
   const [from, to] = store.view.value;
   const unit = event.deltaMode ? 20 : 1;

@@ -1,11 +1,11 @@
-// The points that findings, their stories and rare facts put on the timeline.
+// The points that findings, their places and rare facts put on the timeline.
 import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
-import type { Brush } from "./painter";
+import type { Painter } from "./painter";
 import type { Colour } from "./palette";
-import { type Row, soleWeight } from "./rows";
+import { type Row, soleWeightOf } from "./rows";
 import type { Scale } from "./scale";
 
 interface Mark {
@@ -15,17 +15,17 @@ interface Mark {
   colour: Colour;
   sign: string;
   /** Written beside it. */
-  flag: string;
+  label: string;
   /** For the tooltip; empty where the event's own sentence says it all. */
   text: string;
-  /** The index of the finding that a click chooses, or -1. */
+  /** The index of the finding that a click selects, or -1. */
   finding: number;
   /** The weight that its event is about, or -1. */
   weight: number;
 }
 
-const MOST_FACTS = 200;
-const APART = 15;
+const MAX_FACTS = 200;
+const MIN_GAP_PIXELS = 15;
 const SEVERITIES: Record<Severity, Pick<Mark, "shape" | "colour" | "sign">> = {
   error: { shape: "circle", colour: "error", sign: "×" },
   warning: { shape: "triangle", colour: "warning", sign: "!" },
@@ -33,7 +33,7 @@ const SEVERITIES: Record<Severity, Pick<Mark, "shape" | "colour" | "sign">> = {
 };
 
 /** The places of a finding that can be jumped to, in the order in which they are numbered. */
-export function numbered(finding: Finding | undefined) {
+export function numberedPlaces(finding: Finding | undefined) {
   return finding?.places.filter((place) => place.moment) ?? [];
 }
 
@@ -52,7 +52,7 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
       shape: "circle",
       colour: "soft",
       sign: "",
-      flag: "",
+      label: "",
       text: "",
       finding: -1,
       weight,
@@ -60,14 +60,14 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
     });
   };
   const at = (position: number) => [{ rank: shown.number, position }];
-  for (const position of shown.facts.slice(-MOST_FACTS)) {
+  for (const position of shown.facts.slice(-MAX_FACTS)) {
     const { type } = shown.detail(position);
     if (type === "Skipped") add(at(position), { sign: "…" });
     else add(at(position), { shape: "diamond", sign: "!", colour: type === "Raised" ? "error" : "soft" });
   }
-  const { partsAt, partsOn } = lane;
-  if (partsAt >= 0 && partsAt < partsOn.count) {
-    const moment = { rank: partsOn.number, position: partsAt };
+  const { divergesAt, divergesOn } = lane;
+  if (divergesAt >= 0 && divergesAt < divergesOn.count) {
+    const moment = { rank: divergesOn.number, position: divergesAt };
     add([moment], {
       colour: "warning",
       sign: "≠",
@@ -75,55 +75,55 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
       weight: -1,
     });
   }
-  const chosen = store.finding.value;
-  const mark = (finding: Finding, index: number, flag: string) => {
+  const selected = store.finding.value;
+  const mark = (finding: Finding, index: number, label: string) => {
     const moments = [...finding.sides.map((side) => side.moment), ...finding.moments];
-    const look = Object.hasOwn(SEVERITIES, finding.severity) ? SEVERITIES[finding.severity] : SEVERITIES.note;
-    add(finding.moments.length ? moments.reverse() : moments, { ...look, flag, text: finding.title, finding: index });
+    const style = Object.hasOwn(SEVERITIES, finding.severity) ? SEVERITIES[finding.severity] : SEVERITIES.note;
+    add(finding.moments.length ? moments.reverse() : moments, { ...style, label, text: finding.title, finding: index });
   };
   store.trace.findings.forEach((finding, index) => {
-    if (finding !== chosen) mark(finding, index, "");
+    if (finding !== selected) mark(finding, index, "");
   });
-  numbered(chosen).forEach((place, index) => {
+  numberedPlaces(selected).forEach((place, index) => {
     add([place.moment], { colour: "accent", sign: `${index + 1}`, text: `${place.label} ${place.text}` });
   });
-  if (chosen) mark(chosen, store.chosen.value, chosen.kind);
+  if (selected) mark(selected, store.findingIndex.value, selected.kind);
   return marks;
 }
 
-export type Placed = Mark & { x: number };
+export type PlacedMark = Mark & { x: number };
 
-/** Sets marks that would cover each other side by side, in their true order. A bare fact gives way altogether. */
-function place(scale: Scale, marks: Mark[]): Placed[] {
-  const placed: Placed[] = [];
+/** Sets marks that would cover each other side by side, in their true order. A covered fact is left out. */
+function spreadOut(scale: Scale, marks: Mark[]): PlacedMark[] {
+  const placed: PlacedMark[] = [];
   for (const mark of marks.toReversed()) {
-    const exact = scale.place(mark.rank, mark.moment.position);
+    const exact = scale.pixelOf(mark.rank, mark.moment.position);
     if (exact < -8 || exact > scale.width + 8) continue;
-    const covering = (x: number) => placed.find((other) => Math.abs(other.x - x) < APART);
+    const covering = (x: number) => placed.find((other) => Math.abs(other.x - x) < MIN_GAP_PIXELS);
     const first = covering(exact);
-    const way = first && exact < scale.place(first.rank, first.moment.position) ? -1 : 1;
+    const direction = first && exact < scale.pixelOf(first.rank, first.moment.position) ? -1 : 1;
     let x = exact;
-    for (let other = first; other && mark.text && Math.abs(x - exact) < 3 * APART; other = covering(x)) {
-      x = other.x + way * (APART + 0.5);
+    for (let other = first; other && mark.text && Math.abs(x - exact) < 3 * MIN_GAP_PIXELS; other = covering(x)) {
+      x = other.x + direction * (MIN_GAP_PIXELS + 0.5);
     }
     if (!covering(x)) placed.push({ ...mark, x });
   }
   return placed;
 }
 
-/** A mark stands in its weight's row where that is in sight, and otherwise in the head of its lane. */
-export function placeMarks(store: Store, scale: Scale, rows: Row[]): Map<Row, Placed[]> {
-  const placed = new Map<Row, Placed[]>();
+/** A mark stands in its weight's row where that is in view, and otherwise in the head of its lane. */
+export function placeMarks(store: Store, scale: Scale, rows: Row[]): Map<Row, PlacedMark[]> {
+  const placed = new Map<Row, PlacedMark[]>();
   for (const head of rows.filter((row) => row.kind === "head")) {
     const own = rows.filter((row) => row.lane === head.lane);
     const covered = own.reduce((bottom, row) => (row.node ? bottom : Math.max(bottom, row.y + row.height)), 0);
-    const weights = own.filter((row) => soleWeight(store.trace, row) >= 0 && row.y >= covered - 4);
+    const weights = own.filter((row) => soleWeightOf(store.trace, row) >= 0 && row.y >= covered - 4);
     const marks = marksOf(store, head.lane, head.rank);
-    const rowOf = (mark: Mark) => weights.find((row) => soleWeight(store.trace, row) === mark.weight) ?? head;
+    const rowOf = (mark: Mark) => weights.find((row) => soleWeightOf(store.trace, row) === mark.weight) ?? head;
     for (const row of new Set(marks.map(rowOf)))
       placed.set(
         row,
-        place(
+        spreadOut(
           scale,
           marks.filter((mark) => rowOf(mark) === row),
         ),
@@ -132,28 +132,30 @@ export function placeMarks(store: Store, scale: Scale, rows: Row[]): Map<Row, Pl
   return placed;
 }
 
-/** Gives the stretches that the marks cover, from left to right, for captions to keep clear of. */
-export function coveredBy(brush: Brush, marks: Placed[]): [number, number][] {
-  const stretches = marks.map(({ x }): [number, number] => [x - 6, x + 6]);
-  return [...stretches, ...marks.filter((mark) => mark.flag).map((mark) => flagAt(brush, mark, marks))].sort(
+/** Gives the pixel ranges that the marks cover, from left to right, for captions to keep clear of. */
+export function rangesCoveredBy(painter: Painter, marks: PlacedMark[]): [number, number][] {
+  const ranges = marks.map(({ x }): [number, number] => [x - 6, x + 6]);
+  return [...ranges, ...marks.filter((mark) => mark.label).map((mark) => labelRange(painter, mark, marks))].sort(
     (a, b) => a[0] - b[0],
   );
 }
 
-/** A flag stands after its mark and those right beside it, or before them where it would leave the canvas. */
-function flagAt(brush: Brush, mark: Placed, marks: Placed[]): [number, number] {
-  const width = brush.measure(mark.flag) + 12;
+/** A label stands after its mark and those right beside it, or before them where it would leave the canvas. */
+function labelRange(painter: Painter, mark: PlacedMark, marks: PlacedMark[]): [number, number] {
+  const width = painter.measure(mark.label) + 12;
   const near = (from: number, to: number) => marks.filter(({ x }) => x >= from && x <= to).map(({ x }) => x);
-  const after = Math.max(...near(mark.x, mark.x + width + APART)) + 11;
+  const after = Math.max(...near(mark.x, mark.x + width + MIN_GAP_PIXELS)) + 11;
   const left =
-    after + width < brush.scale.width ? after : Math.min(...near(mark.x - width - APART, mark.x)) - 11 - width;
+    after + width < painter.scale.width
+      ? after
+      : Math.min(...near(mark.x - width - MIN_GAP_PIXELS, mark.x)) - 11 - width;
   return [left, left + width];
 }
 
-export function drawMarks(brush: Brush, row: Row, marks: Placed[]): void {
+export function drawMarks(painter: Painter, row: Row, marks: PlacedMark[]): void {
   const middle = row.y + row.height / 2;
   for (const mark of marks) {
-    if (mark.flag) brush.flag(mark.flag, mark.colour, ...flagAt(brush, mark, marks), middle);
-    brush.token(mark.shape, mark.colour, mark.x, middle, mark.shape === "diamond" ? 8 : 7, mark.sign);
+    if (mark.label) painter.label(mark.label, mark.colour, ...labelRange(painter, mark, marks), middle);
+    painter.marker(mark.shape, mark.colour, mark.x, middle, mark.shape === "diamond" ? 8 : 7, mark.sign);
   }
 }

@@ -1,4 +1,4 @@
-// A canvas with the theme's colours, a horizontal scale, and the strokes that the timeline is drawn with.
+// A canvas with the theme's colours, a horizontal scale, and the shapes and text that the timeline is drawn from.
 import type { Rank, Series } from "../model/rank";
 import type { Colour, Palette } from "./palette";
 import type { Scale } from "./scale";
@@ -6,14 +6,14 @@ import type { Scale } from "./scale";
 /** How a span is filled. Hatching tells it from a solid one without relying on colour. */
 export interface Fill {
   colour: Colour;
-  hatch?: { colour: Colour; lean: 1 | -1 | 0 };
+  hatch?: { colour: Colour; slant: 1 | -1 | 0 };
 }
 
-export class Brush {
+export class Painter {
   readonly context: CanvasRenderingContext2D;
-  /** Stretches of the row being drawn that captions keep clear of. */
+  /** Pixel ranges of the row being drawn that captions keep clear of. */
   covered: [number, number][] = [];
-  private band?: { style: string | CanvasPattern; from: number; to: number; top: number; height: number };
+  private pendingBox?: { style: string | CanvasPattern; from: number; to: number; top: number; height: number };
   private readonly patterns = new Map<Fill, CanvasPattern>();
   private readonly ratio = window.devicePixelRatio || 1;
 
@@ -36,7 +36,7 @@ export class Brush {
     this.context.font = `${weight} ${size}px ${this.palette.font}`;
   }
 
-  /** Slivers that nearly touch are drawn as one band, which is faster and has no moire. Call `flush` at the end. */
+  /** Slivers that nearly touch are drawn as one box, which is faster and has no moire. Call `flush` at the end. */
   box(fill: Colour | Fill, left: number, right: number, top: number, height: number): void {
     if (right < 0) return;
     const from = Math.round(Math.max(left, -2));
@@ -45,29 +45,29 @@ export class Brush {
     const style = hatched
       ? this.pattern(fill)
       : this.palette[typeof fill === "string" ? fill : (fill.hatch ?? fill).colour];
-    const { band } = this;
+    const { pendingBox } = this;
     if (
-      band?.style === style &&
-      band.top === top &&
-      band.height === height &&
+      pendingBox?.style === style &&
+      pendingBox.top === top &&
+      pendingBox.height === height &&
       to - from <= 2 &&
-      from >= band.from &&
-      from <= band.to + 2
+      from >= pendingBox.from &&
+      from <= pendingBox.to + 2
     ) {
-      band.to = Math.max(band.to, to);
+      pendingBox.to = Math.max(pendingBox.to, to);
       return;
     }
     this.flush();
-    this.band = { style, from, to, top, height };
+    this.pendingBox = { style, from, to, top, height };
     if (to - from > 2) this.flush();
   }
 
   flush(): void {
-    if (!this.band) return;
-    const { style, from, to, top, height } = this.band;
+    if (!this.pendingBox) return;
+    const { style, from, to, top, height } = this.pendingBox;
     this.context.fillStyle = style;
     this.context.fillRect(from, top, to - from, height);
-    this.band = undefined;
+    this.pendingBox = undefined;
   }
 
   private pattern(fill: Fill): CanvasPattern {
@@ -75,16 +75,16 @@ export class Brush {
     if (!pattern && fill.hatch) {
       const side = Math.round(6 * this.ratio);
       const tile = new OffscreenCanvas(side, side);
-      const pen = tile.getContext("2d") as OffscreenCanvasRenderingContext2D;
-      pen.fillStyle = this.palette[fill.colour];
-      pen.fillRect(0, 0, side, side);
-      pen.strokeStyle = this.palette[fill.hatch.colour];
-      pen.lineWidth = 1.4 * this.ratio;
+      const tileContext = tile.getContext("2d") as OffscreenCanvasRenderingContext2D;
+      tileContext.fillStyle = this.palette[fill.colour];
+      tileContext.fillRect(0, 0, side, side);
+      tileContext.strokeStyle = this.palette[fill.hatch.colour];
+      tileContext.lineWidth = 1.4 * this.ratio;
       for (const shift of [-side, 0, side]) {
-        pen.moveTo(shift + (side * (1 - fill.hatch.lean)) / 2, side);
-        pen.lineTo(shift + (side * (1 + fill.hatch.lean)) / 2, 0);
+        tileContext.moveTo(shift + (side * (1 - fill.hatch.slant)) / 2, side);
+        tileContext.lineTo(shift + (side * (1 + fill.hatch.slant)) / 2, 0);
       }
-      pen.stroke();
+      tileContext.stroke();
       pattern = this.context.createPattern(tile, "repeat") as CanvasPattern;
       pattern.setTransform(new DOMMatrix().scale(1 / this.ratio));
       this.patterns.set(fill, pattern);
@@ -92,8 +92,15 @@ export class Brush {
     return pattern as CanvasPattern;
   }
 
-  /** Writes the first of `choices` that fits between `left` and `right`, in the first stretch that is not `covered`. */
-  caption(choices: () => string[], colour: Colour, left: number, right: number, middle: number, plate?: Colour): void {
+  /** Writes the first of `choices` that fits between `left` and `right`, in the first range that is not `covered`. */
+  caption(
+    choices: () => string[],
+    colour: Colour,
+    left: number,
+    right: number,
+    middle: number,
+    background?: Colour,
+  ): void {
     const end = Math.min(right, this.scale.width);
     let from = Math.max(left, 0) + 5;
     if (end - from < 17) return;
@@ -102,7 +109,7 @@ export class Brush {
       const fits = (one: string) => one.length * 4 < room && this.context.measureText(one).width <= room;
       const text = room < 14 ? undefined : choices().find(fits);
       if (text !== undefined) {
-        if (plate) this.box(plate, from - 3, from + this.context.measureText(text).width + 3, middle - 6, 12);
+        if (background) this.box(background, from - 3, from + this.context.measureText(text).width + 3, middle - 6, 12);
         this.text(text, colour, from, middle);
         return;
       }
@@ -116,12 +123,13 @@ export class Brush {
     this.context.fillText(text, left, middle + 0.5);
   }
 
-  /** A step chart. Where many values share a pixel, the wash reaches the highest and the line spans them all. */
+  /** A step chart. Where many values share a pixel, the fill reaches the highest and the line spans them all. */
   area(rank: Rank, { positions, values }: Series, full: number, top: number, height: number, solid = false): void {
     const { scale } = this;
     const column = scale.axis.of(rank);
-    const tall = (value: number) => (value > 0 ? Math.max(Math.round((value / full) * height), solid ? 3 : 1) : 0);
-    let index = scale.index(rank, positions, 0);
+    const pixelsHigh = (value: number) =>
+      value > 0 ? Math.max(Math.round((value / full) * height), solid ? 3 : 1) : 0;
+    let index = scale.indexAt(rank, positions, 0);
     let run = { left: 0, low: 0, high: 0 };
     const flush = (right: number) => {
       if (!run.high) return;
@@ -137,15 +145,15 @@ export class Brush {
         if (value > high) high = value;
         else if (value < low) low = value;
       }
-      if (tall(low) === run.low && tall(high) === run.high) continue;
+      if (pixelsHigh(low) === run.low && pixelsHigh(high) === run.high) continue;
       flush(pixel);
-      run = { left: pixel, low: tall(low), high: tall(high) };
+      run = { left: pixel, low: pixelsHigh(low), high: pixelsHigh(high) };
     }
     flush(scale.width);
   }
 
   /** A filled shape with a rim in the page's colour, so that it stands out from whatever lies beneath. */
-  token(
+  marker(
     shape: "circle" | "diamond" | "triangle",
     colour: Colour,
     x: number,
@@ -175,7 +183,7 @@ export class Brush {
     this.font();
   }
 
-  /** The width of a flag's text. */
+  /** The width of a label's text. */
   measure(text: string): number {
     this.font(600);
     const { width } = this.context.measureText(text);
@@ -183,7 +191,7 @@ export class Brush {
     return width;
   }
 
-  flag(text: string, colour: Colour, left: number, right: number, middle: number): void {
+  label(text: string, colour: Colour, left: number, right: number, middle: number): void {
     this.flush();
     this.context.beginPath();
     this.context.roundRect(left, middle - 8, right - left, 16, 4);

@@ -3,7 +3,7 @@ import type { Lane } from "../model/lanes";
 import { lastAtMost } from "../model/numeric";
 import type { Rank } from "../model/rank";
 import type { Trace } from "../model/trace";
-import type { Node } from "../model/tree";
+import type { TreeNode } from "../model/tree";
 import type { Store } from "../store";
 
 export interface Row {
@@ -18,11 +18,11 @@ export interface Row {
   depth: number;
   /** Undefined where there is nothing to open. */
   open?: boolean;
-  node?: Node;
+  node?: TreeNode;
   /** A node shown on its own, under its full name, while the lane's weights are closed. */
   pinned?: boolean;
   /** Its node is the selection. */
-  picked: boolean;
+  selected: boolean;
 }
 
 export interface Layout {
@@ -32,18 +32,18 @@ export interface Layout {
 }
 
 const HEIGHTS = { head: 25, calls: 16, collectives: 18, weights: 24, node: 19 };
-const MOST_PINNED = 4;
+const MAX_PINNED = 4;
 
 /** The weight whose states a row shows: its own, or the only one in a closed module. Otherwise -1. */
-export function soleWeight({ tree }: Trace, { node, open }: Row): number {
+export function soleWeightOf({ tree }: Trace, { node, open }: Row): number {
   return node && !open && node.to - node.from === 1 ? tree.leaves[node.from].weight : -1;
 }
 
-/** The weights that the chosen finding is about, and the selection. */
-function pinned(store: Store): Node[] {
+/** The weights that the selected finding is about, and the selection. */
+function nodesToPin(store: Store): TreeNode[] {
   const { trace } = store;
   const finding = store.finding.value;
-  const nodes = (finding?.parameter_ids ?? []).slice(0, MOST_PINNED).map((id) => trace.tree.ofWeight[id][0]);
+  const nodes = (finding?.parameter_ids ?? []).slice(0, MAX_PINNED).map((id) => trace.tree.nodesOfWeight[id][0]);
   const selected = store.selection.value;
   const extra = selected && selected.to > selected.from && !nodes.some((node) => node.weight === selected.weight);
   return extra ? [...nodes, selected] : nodes;
@@ -52,9 +52,9 @@ function pinned(store: Store): Node[] {
 export function layOut(store: Store): Layout {
   const lanes = store.lanes.value;
   const current = store.rank.value;
-  const isOpen = (key: string, atFirst: boolean) => atFirst !== store.flipped.value.has(key);
+  const isOpen = (key: string, initially: boolean) => initially !== store.flipped.value.has(key);
   const nodes = store.trace.tree.rows(store.open.value, store.shown.value, (node) => node.to > node.from);
-  const apart = pinned(store);
+  const pinnedNodes = nodesToPin(store);
   const rows: Row[] = [];
   let y = 0;
   lanes.forEach((lane, index) => {
@@ -69,7 +69,7 @@ export function layOut(store: Store): Layout {
         y,
         height: HEIGHTS[kind],
         depth: 0,
-        picked: part === store.selection.value?.key,
+        selected: part === store.selection.value?.key,
         ...rest,
       });
       y += HEIGHTS[kind];
@@ -77,26 +77,26 @@ export function layOut(store: Store): Layout {
     const open = isOpen(keyOf("head"), index < 16);
     add("head", "head", { open });
     if (!open) return;
-    const few = lanes.length > 2 ? 2 : 3;
+    const initialDepths = lanes.length > 2 ? 2 : 3;
     const depths = rank.calls.length;
-    const deep = depths > few + 1 ? isOpen(keyOf("calls 0"), false) : undefined;
-    for (let depth = 0; depth < (deep === false ? few : depths); depth++) {
-      add("calls", `calls ${depth}`, { depth, open: depth ? undefined : deep });
+    const allDepthsOpen = depths > initialDepths + 1 ? isOpen(keyOf("calls 0"), false) : undefined;
+    for (let depth = 0; depth < (allDepthsOpen === false ? initialDepths : depths); depth++) {
+      add("calls", `calls ${depth}`, { depth, open: depth ? undefined : allDepthsOpen });
     }
     if (rank.collectives.length) add("collectives", "collectives");
     if (!nodes.length) return;
     const all = isOpen(keyOf("weights"), lanes.length === 1 || (!store.finding.value && index === lanes.length - 1));
     add("weights", "weights", { open: all });
-    if (!all) for (const node of apart) add("node", node.key, { node, pinned: true });
+    if (!all) for (const node of pinnedNodes) add("node", node.key, { node, pinned: true });
     for (const { node, depth, open } of all ? nodes : []) {
-      add("node", node.key, { node, depth, open: node.children.length || node.blocks ? open : undefined });
+      add("node", node.key, { node, depth, open: node.children.length || node.foldedBlocks ? open : undefined });
     }
   });
   return { rows, tops: rows.map((row) => row.y), height: y + 3 };
 }
 
-/** The rows above a lane's weights, which stay in sight while those scroll, if there is room for both. */
-export function heading({ rows }: Layout, index: number, room: number): Row[] {
+/** The rows above a lane's weights, which stay in view while those scroll, if there is room for both. */
+export function stickyRows({ rows }: Layout, index: number, room: number): Row[] {
   let first = index;
   while (first > 0 && rows[first].kind !== "head") first--;
   let stop = first + 1;
@@ -105,16 +105,16 @@ export function heading({ rows }: Layout, index: number, room: number): Row[] {
   return rows.slice(first, rows[stop].y - rows[first].y < room * 0.6 ? stop : first + 1);
 }
 
-/** The rows in sight, with `y` measured from the viewport's top. Later ones cover earlier ones. */
-export function inSight(layout: Layout, top: number, room: number): Row[] {
+/** The rows in view, with `y` measured from the viewport's top. Later ones cover earlier ones. */
+export function visibleRows(layout: Layout, top: number, room: number): Row[] {
   const first = Math.max(lastAtMost(layout.tops, top), 0);
   const rows = layout.rows.slice(first, lastAtMost(layout.tops, top + room) + 1);
-  const held = rows.length ? heading(layout, first, room) : [];
+  const sticky = rows.length ? stickyRows(layout, first, room) : [];
   const moved = (list: Row[], by: number) => list.map((row) => ({ ...row, y: row.y - by }));
-  if (!held.length) return moved(rows, top);
-  const last = held[held.length - 1];
+  if (!sticky.length) return moved(rows, top);
+  const last = sticky[sticky.length - 1];
   const next = rows.find((row) => row.lane !== last.lane)?.y ?? Infinity;
-  const squeeze = Math.max(last.y + last.height - held[0].y - (next - top), 0);
-  const rest = rows.filter((row) => !held.includes(row));
-  return [...moved(rest, top), ...moved(held, held[0].y + squeeze)];
+  const pushedUp = Math.max(last.y + last.height - sticky[0].y - (next - top), 0);
+  const rest = rows.filter((row) => !sticky.includes(row));
+  return [...moved(rest, top), ...moved(sticky, sticky[0].y + pushedUp)];
 }

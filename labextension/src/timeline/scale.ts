@@ -25,23 +25,28 @@ export class Scale {
     return this.from + pixel * this.perPixel;
   }
 
-  place(rank: Rank, position: number): number {
+  pixelOf(rank: Rank, position: number): number {
     return this.pixel(this.axis.at(rank, position));
   }
 
   /** The index of the last of `positions` that lies at or before a pixel, or -1. */
-  index(rank: Rank, positions: ArrayLike<number>, pixel: number): number {
+  indexAt(rank: Rank, positions: ArrayLike<number>, pixel: number): number {
     return lastAtMost(positions, this.axis.before(rank, this.x(pixel)));
   }
 
   /** Visits the positions in view, and the one before; of those that share `gap` pixels, the first and the last. */
-  each(rank: Rank, positions: ArrayLike<number>, gap: number, visit: (index: number, pixel: number) => void): void {
+  forEachVisible(
+    rank: Rank,
+    positions: ArrayLike<number>,
+    gap: number,
+    visit: (index: number, pixel: number) => void,
+  ): void {
     const column = this.axis.of(rank);
-    for (let index = Math.max(this.index(rank, positions, 0), 0); index < positions.length; ) {
+    for (let index = Math.max(this.indexAt(rank, positions, 0), 0); index < positions.length; ) {
       const pixel = this.pixel(column[positions[index]]);
       if (pixel > this.width) return;
       visit(index, pixel);
-      // Galloping: the end of a crowd is nearly always a few entries away.
+      // Galloping: the last position within the gap is nearly always a few entries away.
       const limit = this.x(pixel + gap);
       let stride = 1;
       while (column[positions[index + 2 * stride]] < limit) stride *= 2;

@@ -75,7 +75,7 @@ export async function gzip(bytes: Bytes): Promise<Bytes> {
   return (await transform(bytes, new CompressionStream("gzip"), Infinity)) as Bytes;
 }
 
-/** The text in one of an envelope's fields. */
+/** The text in one of a viewer payload's fields. */
 export async function unpack(packed: string): Promise<string> {
   return new TextDecoder().decode(await gunzip(fromBase64(packed)));
 }

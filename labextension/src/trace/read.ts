@@ -2,7 +2,7 @@
 import { type Bytes, fromBase64, gunzip, inflate, isGzip } from "./bytes";
 import { damaged, TraceError, tooLarge } from "./errors";
 import { type Document, FORMAT, Kind, LIMITS, type StoredRank, VERSION } from "./schema";
-import { conform, isObject } from "./validate";
+import { isObject, validate } from "./validate";
 
 export interface Events {
   time: Float64Array;
@@ -12,7 +12,7 @@ export interface Events {
   stack: Int32Array;
 }
 
-const DETAIL_OF: Record<number, string> = {
+const DETAIL_TYPE_OF_KIND: Record<number, string> = {
   [Kind.STATE]: "Change",
   [Kind.ENTER]: "Call",
   [Kind.EXIT]: "Call",
@@ -64,7 +64,7 @@ function parse(text: string): Document {
   if (typeof value.version === "number" && value.version > VERSION) {
     throw new TraceError(`it has format version ${value.version} and this viewer reads ${VERSION}; upgrade zeroscope`);
   }
-  return conform<Document>("Document", value);
+  return validate<Document>("Document", value);
 }
 
 function checkTables({ about, stacks, modules, ranks, verdict, parameters }: Document): void {
@@ -90,7 +90,7 @@ function checkTables({ about, stacks, modules, ranks, verdict, parameters }: Doc
   }
 }
 
-async function column(text: string, size: number): Promise<Int32Array> {
+async function readColumn(text: string, size: number): Promise<Int32Array> {
   const bytes = await inflate(fromBase64(text), "deflate", size);
   if (bytes?.length !== size) throw damaged("a column of events is not as long as its count says");
   return new Int32Array(bytes.buffer);
@@ -99,8 +99,8 @@ async function column(text: string, size: number): Promise<Int32Array> {
 async function readEvents(document: Document, { events }: StoredRank): Promise<Events> {
   const { count } = events;
   const [gaps, kind, subject, detail, stack] = await Promise.all([
-    column(events.time, count * 8),
-    ...[events.kind, events.subject, events.detail, events.stack].map((text) => column(text, count * 4)),
+    readColumn(events.time, count * 8),
+    ...[events.kind, events.subject, events.detail, events.stack].map((text) => readColumn(text, count * 4)),
   ]);
   const { details, stacks, modules, parameters } = document;
   const time = new Float64Array(count);
@@ -108,13 +108,14 @@ async function readEvents(document: Document, { events }: StoredRank): Promise<E
     if (gaps[2 * at + 1] < 0) throw damaged("its events' times run backwards");
     now += (gaps[2 * at] >>> 0) + gaps[2 * at + 1] * 2 ** 32;
     time[at] = now;
-    const what = kind[at];
+    const eventKind = kind[at];
     const type = details[detail[at]]?.type;
-    let fits = type !== undefined && type === (DETAIL_OF[what] ?? type) && stack[at] < stacks.length;
-    if (what === Kind.ENTER || what === Kind.EXIT) fits &&= subject[at] >= 0 && subject[at] < modules.length;
-    else if (what === Kind.STATE || what === Kind.USE) fits &&= subject[at] >= 0 && subject[at] < parameters.length;
-    else if (what === Kind.FACT) fits &&= subject[at] < parameters.length;
-    if (!fits) throw damaged("an event refers to something that does not exist");
+    let valid = type !== undefined && type === (DETAIL_TYPE_OF_KIND[eventKind] ?? type) && stack[at] < stacks.length;
+    if (eventKind === Kind.ENTER || eventKind === Kind.EXIT) valid &&= subject[at] >= 0 && subject[at] < modules.length;
+    else if (eventKind === Kind.STATE || eventKind === Kind.USE)
+      valid &&= subject[at] >= 0 && subject[at] < parameters.length;
+    else if (eventKind === Kind.FACT) valid &&= subject[at] < parameters.length;
+    if (!valid) throw damaged("an event refers to something that does not exist");
   }
   return { time, kind, subject, detail, stack };
 }
