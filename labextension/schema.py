@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from zeroscope.report.envelope import Envelope
+from zeroscope.report.viewer_payload import ViewerPayload
 from zeroscope.trace import catalog, document, limits
 from zeroscope.trace.events import Kind
 
@@ -96,7 +96,7 @@ class _SchemaBuilder:
 def generate() -> str:
     builder = _SchemaBuilder()
     builder.describe(document.Document)
-    builder.describe(Envelope)
+    builder.describe(ViewerPayload)
     constants = {
         "FORMAT": document.FORMAT,
         "VERSION": document.VERSION,

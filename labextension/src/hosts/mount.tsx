@@ -15,7 +15,7 @@ import theme from "../style/theme.css";
 import timeline from "../style/timeline.css";
 import { type Bytes, fromBase64 } from "../trace/bytes";
 import { TraceError } from "../trace/errors";
-import type { Envelope } from "../trace/schema";
+import type { ViewerPayload } from "../trace/schema";
 import { validate } from "../trace/validate";
 import type { Host } from "./host";
 import { watchTheme } from "./theme";
@@ -67,7 +67,7 @@ export function mount(element: HTMLElement, host: Host): Mounted {
     async show(rawPayload, file) {
       const request = ++latestRequest;
       try {
-        const payload = validate<Envelope>("Envelope", structuredClone(rawPayload));
+        const payload = validate<ViewerPayload>("ViewerPayload", structuredClone(rawPayload));
         const packed = file ?? payload.document;
         const trace = await Trace.open(typeof packed === "string" ? fromBase64(packed) : packed);
         if (request !== latestRequest) return;

@@ -4,12 +4,12 @@ import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import type { Host } from "../hosts/host";
 import type { Store } from "../store";
-import type { Envelope } from "../trace/schema";
+import type { ViewerPayload } from "../trace/schema";
 
 export interface ViewerContextValue {
   store: Store;
   host: Host;
-  payload: Envelope;
+  payload: ViewerPayload;
   dark: Signal<boolean>;
 }
 

@@ -414,7 +414,7 @@ export interface Report {
   text: string;
 }
 
-export interface Envelope {
+export interface ViewerPayload {
   document: string;
   note: string;
   reports: Report[];
@@ -476,6 +476,6 @@ export const RECORDS: Record<string, Fields> = {
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},
   Shard: {"parameter": [{"id": "parameters"}], "shape": [{"list": "int"}], "start": ["int"], "stop": ["int"], "dim": ["int", -1], "padding": ["int", 0], "device": ["str", "cpu"]},
   Exit: {"status": [{"optional": "int"}, null], "signal": ["str", ""], "by_launcher": ["bool", false], "last_words": ["str", ""]},
-  Envelope: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
+  ViewerPayload: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
   Report: {"format": ["str"], "text": ["str"]},
 };
