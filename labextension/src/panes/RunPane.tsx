@@ -1,18 +1,8 @@
-// How the run was made, what was checked, and what this trace holds.
+// The Run tab: how the run was made, what was checked, and what this trace holds.
 import type { ComponentChildren } from "preact";
-import { bytesText, counted, fileText } from "../model/words";
-import type { Document } from "../trace/schema";
-import { useStore } from "./hooks";
+import { bytesText, contentsText, counted } from "../model/formatting";
+import { useStore } from "./context";
 import { Prose } from "./Prose";
-
-/** For whoever is about to pass the trace on. */
-export function holdings({ sources, output, frames }: Document): string {
-  const files = [...sources.keys()].map(fileText).sort();
-  const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
-  const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
-  const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
-  return `Holds names, shapes, timings, ${named ? `source (${named})` : lines} and ${printed}. No tensor values.`;
-}
 
 function indented(json: string): string {
   try {
@@ -23,7 +13,7 @@ function indented(json: string): string {
 }
 
 export function RunPane() {
-  const { document, ranks, unsharded } = useStore().trace;
+  const { document, ranks, unshardedBytes } = useStore().trace;
   const { about, verdict } = document;
   const engines = document.details.filter((detail) => detail.type === "Engine");
   const sentences = (list: string[]) =>
@@ -38,7 +28,7 @@ export function RunPane() {
     [
       "Recorded",
       [
-        `${counted(events, "event")}, ${counted(document.parameters.filter((weight) => !weight.replaced).length, "weight")} of ${bytesText(unsharded)}`,
+        `${counted(events, "event")}, ${counted(document.parameters.filter((weight) => !weight.replaced).length, "weight")} of ${bytesText(unshardedBytes)}`,
       ],
     ],
     ["Checked", sentences(verdict.watched)],
@@ -56,7 +46,7 @@ export function RunPane() {
         </details>
       )),
     ],
-    ["This trace", [holdings(document)]],
+    ["This trace", [contentsText(document)]],
   ];
   return (
     <dl class="run">

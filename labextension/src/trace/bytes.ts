@@ -1,5 +1,6 @@
 // Base64 and gzip, with a bound on what may come out.
-import { TraceError } from "./conform";
+
+import { TraceError, tooLarge } from "./errors";
 import { LIMITS } from "./schema";
 
 export type Bytes = Uint8Array<ArrayBuffer>;
@@ -60,10 +61,6 @@ export async function inflate(bytes: Bytes, format: CompressionFormat, limit: nu
   }
 }
 
-export function tooLarge(): TraceError {
-  return new TraceError(`it is larger than the limit of ${LIMITS.TEXT_BYTES / 2 ** 20} MiB, unzipped`);
-}
-
 export function isGzip(bytes: Bytes): boolean {
   return bytes[0] === 0x1f && bytes[1] === 0x8b;
 }
@@ -78,7 +75,7 @@ export async function gzip(bytes: Bytes): Promise<Bytes> {
   return (await transform(bytes, new CompressionStream("gzip"), Infinity)) as Bytes;
 }
 
-/** The text in one of an envelope's fields. */
+/** The text in one of a viewer payload's fields. */
 export async function unpack(packed: string): Promise<string> {
   return new TextDecoder().decode(await gunzip(fromBase64(packed)));
 }

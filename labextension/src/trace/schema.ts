@@ -1,7 +1,5 @@
 // Written by `python labextension/schema.py` from the structs in zeroscope/trace. Do not edit.
 
-import type { Fields } from "./conform";
-
 export const FORMAT = "zeroscope-trace" as const;
 
 export const VERSION = 1 as const;
@@ -416,11 +414,26 @@ export interface Report {
   text: string;
 }
 
-export interface Envelope {
+export interface ViewerPayload {
   document: string;
   note: string;
   reports: Report[];
 }
+
+export type FieldType =
+  | "int"
+  | "float"
+  | "str"
+  | "bool"
+  | { id: string }
+  | { list: FieldType }
+  | { map: FieldType }
+  | { optional: FieldType }
+  | { record: string }
+  | { tagged: string[] };
+
+/** For each field its type, then its default if it has one. */
+export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
@@ -463,6 +476,6 @@ export const RECORDS: Record<string, Fields> = {
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},
   Shard: {"parameter": [{"id": "parameters"}], "shape": [{"list": "int"}], "start": ["int"], "stop": ["int"], "dim": ["int", -1], "padding": ["int", 0], "device": ["str", "cpu"]},
   Exit: {"status": [{"optional": "int"}, null], "signal": ["str", ""], "by_launcher": ["bool", false], "last_words": ["str", ""]},
-  Envelope: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
+  ViewerPayload: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
   Report: {"format": ["str"], "text": ["str"]},
 };

@@ -1,23 +1,7 @@
-// What components share: the store, the host, and the size and scroll position of an element.
+// The size and scroll position of an element.
 import { type Signal, useSignal } from "@preact/signals";
-import { createContext, type RefObject } from "preact";
-import { useContext, useLayoutEffect } from "preact/hooks";
-import type { Host } from "../hosts/host";
-import type { Store } from "../store";
-import type { Envelope } from "../trace/schema";
-
-export interface Surroundings {
-  store: Store;
-  host: Host;
-  envelope: Envelope;
-  dark: Signal<boolean>;
-}
-
-export const Around = createContext(null as unknown as Surroundings);
-
-export function useStore(): Store {
-  return useContext(Around).store;
-}
+import type { RefObject } from "preact";
+import { useLayoutEffect } from "preact/hooks";
 
 export interface Viewport {
   width: number;
@@ -44,7 +28,7 @@ export function useViewport(ref: RefObject<HTMLElement | null>): Signal<Viewport
 }
 
 /** Scrolls one element only: `scrollIntoView` would move the notebook around it too. */
-export function bringIntoSight(element: HTMLElement | null, top: number, height: number, covered = 0): void {
+export function scrollIntoViewport(element: HTMLElement | null, top: number, height: number, covered = 0): void {
   if (!element || (top >= element.scrollTop + covered && top + height <= element.scrollTop + element.clientHeight))
     return;
   element.scrollTop = top - covered - Math.round((element.clientHeight - covered - height) / 2 / height) * height;

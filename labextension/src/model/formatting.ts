@@ -1,5 +1,5 @@
-// Numbers, ranks and shapes, worded as zeroscope/analysis/words.py words them.
-import type { Frame, Phase } from "../trace/schema";
+// Numbers, ranks, shapes and names as text. What zeroscope/analysis/explain/formatting.py formats too must match it.
+import type { Document, Frame, Phase } from "../trace/schema";
 
 const GROUPED = new Intl.NumberFormat("en");
 
@@ -60,6 +60,25 @@ export function fileText(file: string): string {
   return isCell(file) ? file.slice(1, -1) : (file.split("-packages/").at(-1) as string);
 }
 
-export function placeText(frame: Frame): string {
+export function locationText(frame: Frame): string {
   return `${fileText(frame.file)}, line ${frame.line}`;
+}
+
+export function moduleName({ modules, models }: Document, module: number): string {
+  const found = modules[module];
+  return found ? found.path || models[found.model].label : "a module";
+}
+
+export function weightName({ parameters }: Document, weight: number): string {
+  const found = parameters[weight];
+  return found ? (found.names[0] ?? found.key) : "a weight";
+}
+
+/** What the trace contains, for whoever is about to share it. */
+export function contentsText({ sources, output, frames }: Document): string {
+  const files = [...sources.keys()].map(fileText).sort();
+  const named = files.length > 3 ? counted(files.length, "file") : files.join(", ");
+  const lines = frames.some((frame) => frame.text) ? "single lines of source" : "no source";
+  const printed = output.length ? `${counted(output.length, "line")} of output` : "no output";
+  return `Holds names, shapes, timings, ${named ? `source (${named})` : lines} and ${printed}. No tensor values.`;
 }

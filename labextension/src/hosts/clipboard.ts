@@ -1,6 +1,4 @@
-// Copying to the clipboard, with a sign that it worked.
-import { useSignal } from "@preact/signals";
-import { IconButton } from "./Icon";
+// Writes to the clipboard in any host.
 
 export async function copy(text: string): Promise<void> {
   try {
@@ -17,16 +15,4 @@ export async function copy(text: string): Promise<void> {
     document.removeEventListener("copy", fill, true);
     if (!copied) throw new Error("the browser does not let this page use the clipboard");
   }
-}
-
-export function CopyButton({ text }: { text: string }) {
-  const outcome = useSignal<"copy" | "check" | "warning">("copy");
-  const press = async () => {
-    outcome.value = await copy(text).then(
-      () => "check" as const,
-      () => "warning" as const,
-    );
-    setTimeout(() => (outcome.value = "copy"), 1500);
-  };
-  return <IconButton name={outcome.value} label="Copy" onClick={press} />;
 }
