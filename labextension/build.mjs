@@ -43,7 +43,7 @@ writeFileSync(
 
 const manifest = {
   name: "zeroscope",
-  version: read("../zeroscope/trace/version.py").match(/__version__ = "(.+)"/)[1],
+  version: read("../zeroscope/version.py").match(/__version__ = "(.+)"/)[1],
   description: JSON.parse(read("package.json")).description,
   jupyterlab: { _build: { load: "static/remoteEntry.js", extension: "./extension", mimeExtension: "./mimeExtension" } },
 };

@@ -4,4 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 bash scripts/install.sh test
 export PATH="$PWD/.venv/bin:$PATH"
-exec python -m pytest "$@"
+# Two workers, each with whole files, as a file's tests share their runs. `-n 0` overrides that.
+exec python -m pytest -n 2 --dist loadfile "$@"

@@ -9,7 +9,7 @@ from typing import Any
 
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import Models
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.patches import Function, Patches, lacks
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import Stacks
 from zeroscope.trace.catalog import NO_STACK, StackId
@@ -73,6 +73,11 @@ class Context:
         if what not in self._not_seen:
             self._not_seen.add(what)
             self.recorder.fact(Blind(what), self.stacks.take())
+
+    def wrap_if_there(self, owner: object, names: str, make: Callable[[Function], Function], what: str) -> None:
+        """Patch a function that some releases lack, by each of its `names`. With none there, `what` is not seen."""
+        if not [name for name in names.split() if self.patches.wrap(owner, name, make, optional=True)]:
+            self.not_seen(f"{what}, as {lacks(owner, names.split()[0])}")
 
     @contextmanager
     def because(self, cause: Cause) -> Iterator[None]:

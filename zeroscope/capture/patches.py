@@ -64,16 +64,17 @@ class Patches:
 
         self._undo.append(restore)
 
-    def wrap(self, owner: object, name: str, make: Callable[[Function], Function], optional: bool = False) -> None:
-        """Replace a function or method with `make(original)`."""
+    def wrap(self, owner: object, name: str, make: Callable[[Function], Function], optional: bool = False) -> bool:
+        """Replace a function or method with `make(original)`. False if it is `optional` and missing."""
         original = getattr(owner, name, None)
         if original is None:
             if optional:
-                return
+                return False
             raise UnsupportedVersion(missing(owner, name))
         replacement = self.wrapper(original, make)
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.set(owner, name, staticmethod(replacement) if is_static else replacement)
+        return True
 
     @staticmethod
     def wrapper(original: Function, make: Callable[[Function], Function]) -> Function:
@@ -111,12 +112,18 @@ class Patches:
             self._undo.pop()()
 
 
-def missing(owner: object, name: str) -> str:
-    """The message for a private name that this release of a library does not have."""
+def _describe(owner: object, name: str) -> tuple[str, str]:
+    """A library's name and release, and the dotted name in it."""
     where = owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{getattr(owner, '__name__', '')}"
     package = where.partition(".")[0]
-    version = getattr(sys.modules.get(package), "__version__", "of unknown version")
-    return (
-        f"zeroscope cannot watch {package} {version}: it has no {where}.{name}. "
-        "Install a release that docs/versions.md lists."
-    )
+    return f"{package} {getattr(sys.modules.get(package), '__version__', 'of unknown version')}", f"{where}.{name}"
+
+
+def lacks(owner: object, name: str) -> str:
+    return "{} has no `{}`".format(*_describe(owner, name))
+
+
+def missing(owner: object, name: str) -> str:
+    """The message for a private name that capture cannot do without."""
+    release, dotted = _describe(owner, name)
+    return f"zeroscope cannot watch {release}: it has no {dotted}. Install a release that docs/versions.md lists."

@@ -35,7 +35,7 @@ export function RunPane() {
     ["Remarks", sentences(about.remarks)],
     [
       "Versions",
-      [[...about.versions.map((pair) => pair.join(" ")), `judged by zeroscope ${verdict.analyser}`].join(", ")],
+      [[...about.versions.map((pair) => pair.join(" ")), `analysed by zeroscope ${verdict.analyser}`].join(", ")],
     ],
     [
       "Engines",

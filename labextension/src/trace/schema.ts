@@ -160,6 +160,8 @@ export interface PhaseChange {
   phase: Phase;
 }
 
+export type Purpose = "" | "creation" | "weights" | "gradients" | "order check";
+
 export interface Collective {
   type: "Collective";
   group: number;
@@ -170,7 +172,7 @@ export interface Collective {
   root: number;
   parameters: number[];
   module: number;
-  purpose: string;
+  purpose: Purpose;
   handling: string;
 }
 
@@ -223,9 +225,11 @@ export interface WriteFate {
   cause: Cause;
 }
 
+export type EngineName = "DeepSpeed" | "FSDP2" | "DDP" | "tensor parallel";
+
 export interface Engine {
   type: "Engine";
-  name: string;
+  name: EngineName;
   module: number;
   stage: number;
   config: string;
@@ -243,10 +247,12 @@ export interface Replacement {
   added: boolean;
 }
 
+export type Reason = "never released" | "outside every unit" | "outside the model" | "asked for";
+
 export interface Unsharded {
   type: "Unsharded";
   parameters: number[];
-  reason: string;
+  reason: Reason;
   system: string;
   by: string;
 }

@@ -152,7 +152,18 @@ def test_a_missing_private_name_is_an_error_that_names_the_version(tmp_path):
 
 def test_a_deepspeed_that_lacks_a_private_name_fails_the_run_and_is_named(run_program, monkeypatch, tmp_path):
     removal = "import deepspeed\ndel deepspeed.DeepSpeedEngine._take_model_step\n"
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif sys.argv[1:2] == ['rank']:\n    exec({removal!r})\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(zeroscope.LaunchError, match=rf"deepspeed {version('deepspeed')}: .*\._take_model_step"):
         run_program("import deepspeed", ranks=1, cold=True)
+
+
+def test_a_name_that_capture_can_do_without_is_not_seen_when_it_is_missing(run_program, monkeypatch, tmp_path):
+    removal = "import torch\ndel torch.distributed.ProcessGroup.gather\n"
+    in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
+    (tmp_path / "sitecustomize.py").write_text(in_ranks)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    unseen = run_program("import torch", ranks=1, cold=True).trace.verdict.unseen
+    assert f"Not seen: some calls of `gather`, as torch {version('torch')} has no" in unseen[-1]

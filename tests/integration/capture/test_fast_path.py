@@ -1,5 +1,8 @@
 """The short cuts inside DeepSpeed's own functions hide nothing and change nothing."""
 
+import pytest
+
+from tests.support.misuses import MISUSES
 from tests.support.zero_program import alarms, assert_clean, program, results
 
 INSIDE_A_HOOK = """
@@ -14,6 +17,7 @@ INSIDE_A_HOOK = """
     coordinator.release_sub_module = release_and_meddle
 """
 RELEASING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+from zeroscope.trace.events import Kind
 
 
 def test_another_thread_is_seen_while_a_hook_runs(run_program):
@@ -81,3 +85,21 @@ def test_a_slot_that_is_set_behind_the_modules_back_is_found_after_steady_steps(
     """
     ran = run_program(program((3, body)))
     assert ("replaced-parameter", ("head.bias",)) in [(one.kind, one.parameters) for one in alarms(ran)]
+
+
+THE_LONG_WAY = "zeroscope.capture.uses.use_recorder.UseRecorder.guarded_weights.__code__ = (lambda *_: None).__code__"
+
+
+@pytest.mark.parametrize("name", ["gather with no modifier", "side loss stored on a module", "custom function"])
+def test_the_short_way_for_guarded_reads_records_what_the_long_way_does(run_program, name):
+    """`guarded_weights` repeats a part of `identify` and `matters`, and has to be changed with them."""
+
+    def recorded(first_line):
+        trace = run_program(program((3, first_line), (3, MISUSES[name].wrong))).trace
+        return [
+            (event.kind, event.subject, event.detail)
+            for event in trace.events
+            if event.rank == 0 and event.kind is Kind.USE
+        ]
+
+    assert recorded("pass") == recorded(THE_LONG_WAY) != []

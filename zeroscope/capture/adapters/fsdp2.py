@@ -72,7 +72,9 @@ class Fsdp2:
         for name in ("to_sharded", "to_sharded_post_forward"):
             wrap(FSDPParam, name, lambda original: self._moving(original, State.PARTITIONED))
         wrap(FSDPParamGroup, "unshard", self._unsharding)
-        wrap(FSDPParamGroup, "_prefetch_unshard", context.caused_by(Cause.PREFETCH), optional=True)
+        context.wrap_if_there(
+            FSDPParamGroup, "_prefetch_unshard", context.caused_by(Cause.PREFETCH), "which gathers are prefetches"
+        )
         for name in ("pre_forward", "post_forward"):
             wrap(FSDPParamGroup, name, lambda original: self._hook(original, Cause.FORWARD, None))
         wrap(FSDPParamGroup, "pre_backward", lambda original: self._hook(original, Cause.BACKWARD, Kind.ENTER))

@@ -87,7 +87,7 @@ class Adapters:
 
             return compile_
 
-        self._context.patches.wrap(library, "_optimize", make, optional=True)
+        self._context.wrap_if_there(library, "_optimize", make, "that the program compiles")
 
     def trace_back(self, exceptions: list[BaseException]) -> tuple[ModuleId, bool]:
         """The innermost module that a chain of exceptions left, and whether a collective raised one."""

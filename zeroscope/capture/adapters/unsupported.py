@@ -46,8 +46,8 @@ def watch_for_unsupported_systems(context: Context) -> None:
             return call
 
         def patch(module: ModuleType, class_name: str = class_name, method: str = method, make: Any = make) -> None:
-            if hasattr(module, class_name):
-                context.patches.wrap(getattr(module, class_name), method, make, optional=True)
+            owner = getattr(module, class_name, None)
+            context.wrap_if_there(owner or module, method if owner else class_name, make, f"whether `{class_name}` ran")
 
         context.patches.when_imported(module_name, patch)
 

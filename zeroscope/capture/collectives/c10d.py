@@ -28,14 +28,14 @@ from zeroscope.capture.torch_compat import (
 from zeroscope.trace.catalog import NO_MODULE, GroupId
 from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind, Purpose
 
-# The method, the operation, and which argument is this rank's input.
+# The method, by its names in several releases; the operation; and which argument is this rank's input.
 _METHODS = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), ("all_reduce", 0)),
-    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single", "allgather_coalesced"), ("all_gather", 1)),
-    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), ("all_gather", 1)),
-    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), ("reduce_scatter", 1)),
-    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), ("reduce_scatter", 1)),
-    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), ("all_to_all", 1)),
+    **dict.fromkeys(("allgather", "_allgather_base all_gather_single", "allgather_coalesced"), ("all_gather", 1)),
+    "allgather_into_tensor_coalesced all_gather_single_coalesced": ("all_gather", 1),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base reduce_scatter_single"), ("reduce_scatter", 1)),
+    "reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced": ("reduce_scatter", 1),
+    **dict.fromkeys(("alltoall", "alltoall_base all_to_all_single"), ("all_to_all", 1)),
     "broadcast": ("broadcast", 0),
     "reduce": ("reduce", 0),
     "gather": ("gather", 1),
@@ -61,10 +61,12 @@ class Collectives:
         """The `id` of the last exception that came out of a collective."""
         wrap = context.patches.wrap
         for method, (operation, argument) in _METHODS.items():
-            wrap(dist.ProcessGroup, method, self._issuing(operation, argument), optional=True)
+            context.wrap_if_there(
+                dist.ProcessGroup, method, self._issuing(operation, argument), f"some calls of `{operation}`"
+            )
         wrap(dist.Work, "wait", self._waiting)
         wrap(dist.distributed_c10d, "_new_process_group_helper", self._making_group)
-        wrap(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, optional=True)
+        context.wrap_if_there(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, "receives from any rank")
 
     def group(self, group: Any) -> GroupId:
         number = self._groups.get(group)

@@ -68,8 +68,8 @@ class DeviceWaits:
         self._captures = 0
         self.issuing: Ticket | None = None
         """The collective whose call is running. NCCL blocks there in a group's first one, to connect."""
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning_capture, optional=True)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending_capture, optional=True)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning_capture)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending_capture)
 
     def _beginning_capture(self, original: Function) -> Function:
         """A query from any thread would invalidate the graph, and the watchdog's cannot see another's capture."""

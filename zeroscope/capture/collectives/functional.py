@@ -17,8 +17,8 @@ _OPERATIONS = {
     "all_reduce": "all_reduce",
     "broadcast": "broadcast",
     "all_to_all_single": "all_to_all",
-    **dict.fromkeys(("all_gather_single", "all_gather_tensor"), "all_gather"),
-    **dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor"), "reduce_scatter"),
+    "all_gather_single all_gather_tensor": "all_gather",
+    "reduce_scatter_single reduce_scatter_tensor": "reduce_scatter",
 }
 
 
@@ -27,7 +27,7 @@ class Functional:
         self._collectives = collectives
         self._running: Ticket | None = None
         for name, operation in _OPERATIONS.items():
-            context.patches.wrap(functional, name, self._issuing(operation), optional=True)
+            context.wrap_if_there(functional, name, self._issuing(operation), f"the functional `{operation}`")
         context.patches.wrap(functional, "wait_tensor", self._waiting)
 
     def _issuing(self, operation: str) -> Any:

@@ -58,7 +58,7 @@ class Replacements:
         context.models.on_new_weight.append(self._note_outsider)
         context.after_step.append(self._record_outsiders)
         patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)
-        patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
+        context.wrap_if_there(torch.utils, "swap_tensors", self._swapping, "weights that are swapped")
 
     def _edit(self, module: Any) -> tuple[int, Mark]:
         self.edits = next(self._clock)

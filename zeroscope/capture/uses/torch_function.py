@@ -66,7 +66,7 @@ class UseTracer:
         self.classes = TracingClasses(self.members)
         hide_from_fast_paths(context.patches)
         context.patches.wrap(torch.nn.Parameter, "__new__", self._making_parameter)
-        context.patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
+        context.wrap_if_there(torch.utils, "swap_tensors", self._swapping, "aliases that are swapped")
         context.patches.later(self._restore_classes)
 
     def _restore_classes(self) -> None:

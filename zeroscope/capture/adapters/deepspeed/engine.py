@@ -75,7 +75,12 @@ class Engines:
         wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
         wrap(DeepSpeedEngine, "load_checkpoint", self._loading)
         for name in ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict"):
-            wrap(DeepSpeedEngine, name, context.caused_by(Cause.CHECKPOINT), optional=True)
+            context.wrap_if_there(
+                DeepSpeedEngine,
+                name,
+                context.caused_by(Cause.CHECKPOINT),
+                "that a checkpoint is what gathers the weights",
+            )
 
     def _initializing(self, original: Function) -> Function:
         context = self._context

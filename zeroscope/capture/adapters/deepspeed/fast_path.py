@@ -14,7 +14,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero import partition_parameters, stage3
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
+from zeroscope.capture.patches import Function, lacks
 from zeroscope.capture.torch_compat import (
     without_tracing,
 )
@@ -43,7 +43,7 @@ class _ClassPairs(dict[type, type]):
 class FastPath:
     def __init__(self, context: Context, members: dict[str, Any], set_status: Callable[[Any, Any], None]) -> None:
         self._local = context.local
-        self.silence: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._silence: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.plain = _ClassPairs()
         """For each class of watched weight, the one whose `ds_` attributes tell of no reader."""
         self._watched = _ClassPairs()
@@ -51,7 +51,8 @@ class FastPath:
         status = type("Status", (), {"__set__": staticmethod(set_status)})()
         self._classes = TracingClasses({**members, "ds_status": status}, shortcuts=False)
         for owner, name in _INTERNALS:
-            context.patches.wrap(owner, name, self._untraced_call, optional=True)
+            if not context.patches.wrap(owner, name, self.untraced, optional=True):
+                context.recorder.remark(f"Watching was slower, as {lacks(owner, name)}.")
 
     def register(self, tensor: Any) -> None:
         """Prepare for a weight that has just got its tracing class."""
@@ -60,26 +61,21 @@ class FastPath:
             plain = self.plain[watched] = self._classes.make_class(watched.__base__)
             self._watched[plain] = watched
             # A quantised weight, say, has a `__torch_function__` of its own, which must run.
-            self.silence = nullcontext if any(map(has_own_dispatch, self.plain)) else without_tracing
+            self._silence = nullcontext if any(map(has_own_dispatch, self.plain)) else without_tracing
 
-    def restore(self, tensors: list[Any]) -> None:
-        watched = self._watched
-        for tensor in tensors:
-            set_class(tensor, watched[type(tensor)])
-
-    def _untraced_call(self, original: Function) -> Function:
-        local = self._local
+    def untraced(self, original: Function) -> Function:
+        local, watched = self._local, self._watched
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if local.fast_path is not None:
                 return original(*args, **kwargs)
             plain = local.fast_path = []
             try:
-                with self.silence():
+                with self._silence():
                     return original(*args, **kwargs)
             finally:
                 local.fast_path = None
-                if plain:
-                    self.restore(plain)
+                for tensor in plain:
+                    set_class(tensor, watched[type(tensor)])
 
         return call

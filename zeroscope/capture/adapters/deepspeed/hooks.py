@@ -27,33 +27,34 @@ class Hooks:
         wrap(offload, "post_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
         wrap(offload, "pre_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.ENTER))
         wrap(offload, "post_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.EXIT))
-        wrap(offload, "release_backward_leftovers", context.caused_by(Cause.BACKWARD), optional=True)
+        context.wrap_if_there(
+            offload,
+            "release_backward_leftovers",
+            context.caused_by(Cause.BACKWARD),
+            "what releases the weights that backward leaves",
+        )
         wrap(partitioned_param_coordinator.PartitionedParameterCoordinator, "reset_step", self._checking_order)
         wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
 
     def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
         context, local, nodes = self._context, self._context.local, self._context.models.nodes.by_id
         write, backward = context.recorder.write, context.recorder.number(Call(backward=True))
-        enter, leave, fast_path = Kind.ENTER, Kind.EXIT, self._fast_path
+        enter, leave, untraced = Kind.ENTER, Kind.EXIT, self._fast_path.untraced(original)
 
         def hook(offload: Any, module: Any) -> None:
             node, own = nodes.get(id(module)), local.__dict__  # quicker than the attributes of a thread-local
             number = NO_MODULE if node is None else node.id
-            outer = own["cause"], own["cause_module"], own["fast_path"]
-            plain: list[Any] = []
-            own["cause"], own["cause_module"], own["fast_path"] = cause, number, plain
+            outer = own["cause"], own["cause_module"]
+            own["cause"], own["cause_module"] = cause, number
             self._module = module
             if kind is enter and number != NO_MODULE:
                 write(enter, number, backward, context.backward_stack)
             try:
-                with fast_path.silence():
-                    original(offload, module)
+                untraced(offload, module)
             finally:
-                own["cause"], own["cause_module"], own["fast_path"] = outer
+                own["cause"], own["cause_module"] = outer
                 self._module = None
                 own["carrying"].clear()
-                if plain:
-                    fast_path.restore(plain)
             if kind is leave and number != NO_MODULE:
                 write(leave, number, backward, context.backward_stack)
 

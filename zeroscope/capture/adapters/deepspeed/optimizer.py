@@ -65,8 +65,12 @@ def name_reductions(context: Context) -> None:
 
         return reduce
 
-    context.patches.wrap(DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads", make, optional=True)
-    context.patches.wrap(DeepSpeedEngine, "allreduce_gradients", measuring, optional=True)
+    context.wrap_if_there(
+        DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads", make, "which gradients each reduction carries"
+    )
+    context.wrap_if_there(
+        DeepSpeedEngine, "allreduce_gradients", measuring, "the gradients' size at the end of backward"
+    )
 
 
 class Shards:
