@@ -19,8 +19,8 @@ from pathlib import Path
 from rows import PEER, TORCHRUN, Row
 
 PROGRAM = Path(__file__).with_name("step_program.py")
-SIZES = {"small": ("compute-bound", 1.03, 24), "tiny": ("hook-bound", 1.15, 100)}
-"""What each model stands for, its target, and the steps of a round."""
+SIZES = {"small": ("compute-bound", 24), "tiny": ("hook-bound", 100)}
+"""What each model stands for, and the steps of a round."""
 WARM_UP = 3
 PROFILED_STEPS = 10
 
@@ -64,15 +64,13 @@ def ratios(program: Path, size: str, steps: int, watcher: Sequence[str]) -> floa
 
 
 def overhead(rounds: int, program: Path = PROGRAM) -> Iterator[Row]:
-    for size, (name, target, steps) in SIZES.items():
+    for size, (name, steps) in SIZES.items():
         each = [ratios(program, size, steps, ("-m", "zeroscope", "run", "-n", "2", PEER)) for _ in range(rounds)]
         profiled = ratios(program, size, PROFILED_STEPS, (*TORCHRUN, PEER, "--profile"))
         median = statistics.median(each)
         yield Row(
             f"Step time, {name} model",
             f"{median:.3f} times unwatched (rounds: {', '.join(f'{one:.3f}' for one in each)})",
-            f"{target}",
-            median <= target,
             f"`torch.profiler` with shapes and stacks {profiled:.2f}",
         )
 

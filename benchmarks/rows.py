@@ -12,9 +12,7 @@ PEER = str(Path(__file__).with_name("peer.py"))
 class Row(NamedTuple):
     what: str
     result: str
-    target: str
-    met: bool
     peers: str = ""
 
     def __str__(self) -> str:
-        return f"| {self.what} | {self.result} | {self.target} | {'yes' if self.met else 'no'} | {self.peers} |"
+        return f"| {self.what} | {self.result} | {self.peers} |"

@@ -45,7 +45,7 @@ def main() -> None:
             print(row, flush=True)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "deepspeed", "transformers"))
     print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}\n")
-    print("| What | Result | Target | Met | Peers |\n|---|---|---|---|---|", *rows, sep="\n")
+    print("| What | Result | Peers |\n|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

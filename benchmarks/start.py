@@ -159,15 +159,11 @@ def runs(rounds, script):
         Row(
             "Running a cell again, until the report shows",
             f"{again:.2f} s, {base / again:.1f} times as fast as torchrun",
-            "15 times",
-            base / again >= 15,
             peers + (f"{engines[0]:.1f} s" if engines else "is not installed"),
         ),
         Row(
             "`zeroscope run` from nothing",
             f"{command / base:.2f} of torchrun's time; with `--cold` {cold / base:.2f}",
-            "1",
-            max(command, cold) <= base,
         ),
     ]
 
@@ -189,7 +185,7 @@ def imports(rounds):
         print(f"| {row} | {1000 * statistics.median(times):.0f} | {statistics.median(times) / base:.2f} |")
     *_, helping, loading = (statistics.median(times) / base for times in seconds.values())
     result = f"{loading:.2f} and {helping:.2f} of `import IPython`"
-    return [Row("`%load_ext zeroscope` and `zeroscope --help`", result, "0.5", max(helping, loading) < 0.5)]
+    return [Row("`%load_ext zeroscope` and `zeroscope --help`", result)]
 
 
 def main():

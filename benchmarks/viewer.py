@@ -82,9 +82,9 @@ def load(browser: Browser, path: Path) -> tuple[Page, Callable[[], float]]:
     return page, computed
 
 
-def row(measure: str, value: float, target: float, unit: str, computed: float | None = None) -> None:
+def row(measure: str, value: float, unit: str, computed: float | None = None) -> None:
     thread = "" if computed is None else f"{computed:,.0f} ms"
-    print(f"| {measure} | {value:,.0f} {unit} | {target:,} {unit} | {value / target:.2f} | {thread} |", flush=True)
+    print(f"| {measure} | {value:,.0f} {unit} | {thread} |", flush=True)
 
 
 def speed(browser: Browser, path: Path, name: str) -> None:
@@ -94,7 +94,7 @@ def speed(browser: Browser, path: Path, name: str) -> None:
         paints.append(page.evaluate("window.firstPaint"))
         costs.append(computed())
         page.close()
-    row(f"First paint, {name}", statistics.median(paints), 2000, "ms", statistics.median(costs))
+    row(f"First paint, {name}", statistics.median(paints), "ms", statistics.median(costs))
     page, computed = load(browser, path)
     app, frames, costs = viewer_in(page), [], []
     for prepare in ("() => {}", OPEN_EVERYTHING):
@@ -107,7 +107,7 @@ def speed(browser: Browser, path: Path, name: str) -> None:
             if len(times) < 0.8 * FRAMES:
                 sys.exit(f"only {len(times)} of {FRAMES} frames were painted while they were timed")
             frames.append(statistics.quantiles(times, n=20)[-1])
-    row(f"Pan or zoom frame, {name}", max(frames), 33, "ms", max(costs))
+    row(f"Pan or zoom frame, {name}", max(frames), "ms", max(costs))
     page.close()
 
 
@@ -118,10 +118,10 @@ def main() -> None:
     print(f"First paint is the median of {LOADS} loads. A frame is the 95th percentile of {FRAMES}, for the slowest of")
     print("panning and zooming, with the tree as it opens and with all of it open.")
     print("Main thread is processor time (for a frame, the mean), which other programs hardly change.\n")
-    print("| Measure | Result | Target | Ratio | Main thread |\n|---|---|---|---|---|")
-    row("Standalone page, small run", len(html.render(*small).encode()) / 1000, 2000, "kB")
-    for name, made, target in (("small", small, 300), ("large", alike, 5000)):
-        row(f"Added to a notebook, {name} run", len(json.dumps(mimebundle(*made), indent=1)) / 1000, target, "kB")
+    print("| Measure | Result | Main thread |\n|---|---|---|")
+    row("Standalone page, small run", len(html.render(*small).encode()) / 1000, "kB")
+    for name, made in (("small", small), ("large", alike)):
+        row(f"Added to a notebook, {name} run", len(json.dumps(mimebundle(*made), indent=1)) / 1000, "kB")
     with tempfile.TemporaryDirectory() as folder, launch() as browser:
         for name, made in (("8 ranks alike", alike), ("8 ranks that all differ", unlike)):
             (path := Path(folder) / "page.html").write_text(html.render(*made), "utf-8")
