@@ -25,7 +25,7 @@ PROGRAM = """\
 import gc, itertools, os, signal, sys, time
 import deepspeed, torch
 from torch import nn
-from zeroscope.capture.recorder import Journal
+from zeroscope.capture.recorder import Recorder
 from zeroscope.trace.events import Kind
 
 folder, fault, victim, moment = sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4])
@@ -37,11 +37,15 @@ def strike(event):
     if next(events) == moment and os.environ["RANK"] == victim:
         open(f"{folder}/struck", "w").close()
         if fault == "raise":
-            raise ArithmeticError("injected")
+            signal.raise_signal(signal.SIGUSR1)
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
 
-journal = next(one for one in gc.get_objects() if type(one) is Journal)
-journal.listen(strike, [Kind.STATE, Kind.ENTER, Kind.EXIT, Kind.PHASE, Kind.COLLECTIVE])
+def fail(*_):
+    raise ArithmeticError("injected")
+
+signal.signal(signal.SIGUSR1, fail)  # so that the exception is the program's, though it comes in the middle of capture
+recorder = next(one for one in gc.get_objects() if type(one) is Recorder)
+recorder.listen(strike, [Kind.STATE, Kind.ENTER, Kind.EXIT, Kind.PHASE, Kind.COLLECTIVE])
 
 config = {
     "train_micro_batch_size_per_gpu": 2,

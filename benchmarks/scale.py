@@ -172,7 +172,9 @@ def _merge_and_render(folder: Path) -> str:
 
 def ranks(folder: Path) -> Row:
     seed = real_run(folder, 12, "diverge").run
-    print("| Ranks | Merge, analyse and text | For each rank | Peak memory | Found | The odd rank |\n" + "|---" * 6 + "|")
+    print(
+        "| Ranks | Merge, analyse and text | For each rank | Peak memory | Found | The odd rank |\n" + "|---" * 6 + "|"
+    )
     each, named = [], True
     for count in (128, 1024):
         odd = count * 2 // 3

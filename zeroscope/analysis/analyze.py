@@ -7,12 +7,13 @@ from msgspec import structs
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import event_text, transformers
+from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
-from zeroscope.trace.events import Event, Kind
+from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Severity, Verdict
 from zeroscope.version import __version__
@@ -74,22 +75,26 @@ def analyze(run: Run) -> Verdict:
             rule_set.see(event)
     drafts: list[Draft] = []
     ignored: list[Draft] = []
+    faults = first_gaps(run, Gap.FAULT)
     for draft in rule_set.drafts():
-        (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
+        if not is_doubtful(draft.evidence, faults):
+            (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     findings = tuple(draft.finding for draft in sorted(_fold(drafts), key=_order))
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
-    hollow = run.about.strict and not checked and run.about.ending is Ending.FINISHED
+    hollow = run.about.strict and (bool(faults) or not checked) and run.about.ending is Ending.FINISHED
+    stopped = bool(first_gaps(run, Gap.FULL))
     return Verdict(
         __version__,
         findings,
         tuple(draft.finding for draft in sorted(_fold(ignored), key=_order)),
         tuple(coverage.watched(context, run)),
         tuple(coverage.unseen(context, run)),
-        not ended_well or hollow or any(finding.severity in fatal for finding in findings),
+        not ended_well or hollow or stopped or any(finding.severity in fatal for finding in findings),
         event_text.sentences(run),
         checked,
+        stopped,
     )

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Kind, Skipped
+from zeroscope.trace.events import Blind, Collective, Gap, Kind, Skipped
 from zeroscope.trace.run import Ending, Rank, Run
 
 _INSTEAD = {
@@ -65,6 +66,7 @@ def watched(context: Context, run: Run) -> Iterator[str]:
 def unseen(context: Context, run: Run) -> Iterator[str]:
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
+    yield from _gaps(context, run)
     yield from _limits(context)
     yield from _children(run)
     if missing := [rank for rank in range(about.world_size) if rank not in present]:
@@ -75,13 +77,32 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield from _cut_short(context)
     if not _is_sharded(run):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
-    for what in dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind) and not detail.child):
+    blind = [detail for detail in details if isinstance(detail, Blind) and not detail.child and not detail.gap]
+    for what in dict.fromkeys(detail.what for detail in blind):
         yield f"Not seen: {what}."
     if about.keep_going and any(map(context.was_repaired, details)):
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)
         yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."
+
+
+def _gaps(context: Context, run: Run) -> Iterator[str]:
+    if stops := first_gaps(run, Gap.FULL):
+        first = min(stops.values(), key=lambda event: event.time)
+        yield (
+            f"Recording stopped on {ranks_text(stops)} in step {first.step:,}: {getattr(first.detail, 'what', '')}. "
+            "After that, ranks were not compared, and uses of weights were checked only while a small reserve lasted. "
+            "Give it more room: `zeroscope run` writes under `TMPDIR`, and `zeroscope record` under `-o`."
+        )
+    if faults := first_gaps(run, Gap.FAULT):
+        first = min(faults.values(), key=lambda event: event.time)
+        site = context.site(first.stack)
+        yield (
+            f"All but the uses of placeholders on {ranks_text(faults)}, from step {first.step:,} on. zeroscope itself "
+            f"failed{f' at {site.place}' if site else ''} ({getattr(first.detail, 'what', '')}), and the program went "
+            "on unharmed. Please report this, with the trace."
+        )
 
 
 def _limits(context: Context) -> Iterator[str]:

@@ -37,4 +37,4 @@ def take_checksums(context: Context) -> None:
                 if tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested:
                     context.recorder.fact(_checksum(number, tensor), stack, -1 if weight is None else weight.id)
 
-    context.patches.later(register_module_forward_hook(after_forward).remove)
+    context.patches.hook(register_module_forward_hook, after_forward)

@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from zeroscope.capture.boundary import Boundary, GuardedPatches
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import Models
-from zeroscope.capture.patches import Function, Patches, lacks
+from zeroscope.capture.patches import Function, Patches, UnsupportedVersion, lacks
 from zeroscope.capture.recorder import Recorder
-from zeroscope.capture.stacks import Stacks
+from zeroscope.capture.stacks import Stacks, is_ours
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import Blind, Cause, Change, Fate, Kind, Phase, PhaseChange, State, WriteFate
+from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, PhaseChange, State, WriteFate
 
 _STATE, _PARTITIONED = Kind.STATE, State.PARTITIONED
+_MOST_FAULTS = 20
 
 
 class Context:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, may_refuse: bool = True) -> None:
+        """`may_refuse`: a release that cannot be watched ends the program."""
         self.recorder = recorder
         self.local = recorder.local
         self.stacks = Stacks(recorder)
         self.models = Models(recorder)
-        self.patches = Patches()
+        self.boundary = Boundary(self._record_fault, (UnsupportedVersion,) if may_refuse else ())
+        self.patches = GuardedPatches(self.boundary)
+        self.unguarded_patches = Patches()
+        """Those that let a watched tensor pass for a plain one. Leaving one out would change the program's result."""
         self.phase = Phase.SETUP
         self.compiles = False
         """The program has called `torch.compile`."""
@@ -36,6 +44,7 @@ class Context:
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._changes: dict[tuple[State, Cause, int], int] = {}
         self._not_seen: set[str] = set()
+        self._faults: set[str] = set()
 
     def enter_phase(self, phase: Phase, stack: StackId = NO_STACK) -> None:
         self.phase = phase
@@ -73,6 +82,18 @@ class Context:
         if what not in self._not_seen:
             self._not_seen.add(what)
             self.recorder.fact(Blind(what), self.stacks.take())
+
+    def _record_fault(self, error: Exception) -> None:
+        """Without the message, which may quote the program's data."""
+        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        file, line = next(place for place in reversed(places) if is_ours(place[0]))
+        what = f"{type(error).__name__} in its {os.path.basename(file)}, line {line}"
+        if what not in self._faults and len(self._faults) < _MOST_FAULTS:
+            stack = NO_STACK
+            with suppress(Exception):
+                stack = self.stacks.take()
+            self.recorder.fact(Blind(what, gap=Gap.FAULT), stack)
+            self._faults.add(what)
 
     def wrap_if_there(self, owner: object, names: str, make: Callable[[Function], Function], what: str) -> None:
         """Patch a function that some releases lack, by each of its `names`. With none there, `what` is not seen."""

@@ -22,7 +22,7 @@ class _AfterImport:
     """An import finder that runs callbacks once a module's own code has run."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self.waiting:
@@ -76,8 +76,7 @@ class Patches:
         self.set(owner, name, staticmethod(replacement) if is_static else replacement)
         return True
 
-    @staticmethod
-    def wrapper(original: Function, make: Callable[[Function], Function]) -> Function:
+    def wrapper(self, original: Function, make: Callable[[Function], Function]) -> Function:
         return functools.update_wrapper(make(original), original)
 
     def wrap_everywhere(self, module: str, name: str, make: Callable[[Function], Function]) -> None:
@@ -92,7 +91,7 @@ class Patches:
         """Have `undo` called with the rest, as for a hook's handle."""
         self._undo.append(undo)
 
-    def when_imported(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         # A module that is awaited and in `sys.modules` is in the middle of its import.
         if name in sys.modules and not (self._finder is not None and name in self._finder.waiting):
             callback(sys.modules[name])

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import threading
 from collections.abc import Callable, Collection
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
+from zeroscope.capture.overflow import NEVER_REPEATED, Overflow
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Group, GroupId, ModuleId, StackId
-from zeroscope.trace.events import AnyDetail, Cause, Event, Kind, Purpose
+from zeroscope.trace.definitions import checked, encode
+from zeroscope.trace.events import AnyDetail, Blind, Cause, Event, Gap, Kind, Purpose
 from zeroscope.trace.run import Catalog
 from zeroscope.trace.stream import Definition, StreamWriter, enter, pack_row
 
@@ -42,6 +46,7 @@ class Recorder:
         self.step = 0
         self.count = 0
         self.writer = writer
+        self._overflow: Overflow | None = None
         self._began = monotonic_ns()
         self._details: dict[AnyDetail, int] = {}
         self._groups: dict[Group, GroupId] = {}
@@ -49,9 +54,23 @@ class Recorder:
         self._listeners: dict[int, list[Callable[[Event], None]]] = {}
 
     def define(self, line: Definition) -> None:
+        """A line is entered in both the catalog and the stream, or raises and is entered in neither."""
+        line = checked(line)
+        text = encode(line)
         with self.lock:
+            self.writer.make_room(text)
+            self._notice_if_full()
+            self.writer.write_line(text)
             enter(self.catalog, line)
-            self.writer.define(line)
+
+    def _notice_if_full(self) -> None:
+        with self.lock:
+            if self.writer.error is not None and self._overflow is None:
+                self._overflow = Overflow(self.writer)
+                cause = self.writer.error.strerror or str(self.writer.error)
+                self.fact(Blind(cause, gap=Gap.FULL))
+                with contextlib.suppress(OSError):  # The log may be on the same disk.
+                    os.write(2, f"zeroscope: rank {self.rank} stopped recording: {cause}\n".encode())
 
     def number(self, detail: AnyDetail) -> int:
         number = self._details.get(detail)
@@ -62,11 +81,11 @@ class Recorder:
         return number
 
     def group(self, name: str, ranks: tuple[int, ...]) -> GroupId:
-        group = Group(name, ranks)
+        group = Group(name, tuple(map(int, ranks)))
         with self.lock:
             if group not in self._groups:
-                self._groups[group] = GroupId(len(self.catalog.groups))
                 self.define(Definition(group=group))
+                self._groups[group] = GroupId(len(self.catalog.groups) - 1)
             return self._groups[group]
 
     def emit(self, kind: Kind, subject: int, detail: AnyDetail, stack: StackId = NO_STACK) -> None:
@@ -76,10 +95,14 @@ class Recorder:
         """`emit`, for a detail whose number the caller has kept."""
         now = monotonic_ns()
         row = pack_row(now, subject, detail, stack, kind)
-        try:
-            self.writer.window.write(row)  # a call less, for every event
-        except ValueError:
-            self.writer.write(row)
+        if self._overflow is not None:
+            self._overflow.offer(row, kind, (subject, detail, stack), self.step)
+        else:
+            try:
+                self.writer.window.write(row)  # a call less, for every event
+            except ValueError:
+                self.writer.write(row)
+                self._notice_if_full()
         self.count += 1
         if kind in self._listeners:
             time = (now - self._began) // 1000
@@ -90,7 +113,8 @@ class Recorder:
                 listener(event)
 
     def fact(self, detail: AnyDetail, stack: StackId = NO_STACK, subject: int = -1) -> None:
-        self.emit(Kind.FACT, subject, detail, stack)
+        if self._overflow is None or not isinstance(detail, NEVER_REPEATED):
+            self.emit(Kind.FACT, subject, detail, stack)
 
     def remark(self, sentence: str) -> None:
         """Tell the report of something that zeroscope changed."""

@@ -7,6 +7,7 @@ import os
 import platform
 import time
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -48,8 +49,8 @@ class Capture:
         self._supervised = supervised
         self.recorder = Recorder(StreamWriter(self._path), rank)
         header = Header(VERSION, rank, about, time.time_ns() - time.monotonic_ns(), _clock_name())
-        self.recorder.writer.define(Definition(header=header))
-        self._context = Context(self.recorder)
+        self.recorder.define(Definition(header=header))
+        self._context = Context(self.recorder, may_refuse=supervised)
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self._failed = False
@@ -108,13 +109,24 @@ class Capture:
 
     def request(self, system: str, by: str) -> None:
         """Record that the launcher's configuration asks for `DeepSpeed` or `FSDP`."""
-        record_request(self._context, system, by)
+        self._context.boundary.guard(record_request)(self._context, system, by)
 
     def raised(self, exception: BaseException, needs_gpu: str = "") -> None:
         """Record the exception that ends the program. `needs_gpu` names what CPU ranks could not give it."""
         self._failed = True
+        guard = self._context.boundary.guard
+        guard(self._explain)(exception)
+        guard(self._record_exception)(exception, needs_gpu)
+
+    def _explain(self, exception: BaseException) -> None:
+        for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
+            with self.inspecting():
+                explain(exception)
+        self._context.models.refresh()
+
+    def _record_exception(self, exception: BaseException, needs_gpu: str) -> None:
         chain = [exception]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and id(cause) not in map(id, chain):
             chain.append(cause)
         module, in_collective = self._adapters.trace_back(chain) if self._adapters else (NO_MODULE, False)
         try:
@@ -122,13 +134,9 @@ class Capture:
                 message = str(exception)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
         except Exception:
             message = "(its message could not be made)"
-        for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
-            with self.inspecting():
-                explain(exception)
         name = type(exception).__name__
         # On the CPU, torch's allocator has no exception class of its own.
         memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message
-        self._context.models.refresh()
         stack = self._context.stacks.of_traceback(exception.__traceback__)
         self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
 
@@ -138,10 +146,9 @@ class Capture:
         self._failed = False
 
     def _conclude(self) -> None:
-        self._context.models.refresh()
-        for callback in () if self._failed else self._context.at_end:
-            callback()
-        self.recorder.fact(Finished())
+        context, ending = self._context, partial(self.recorder.fact, Finished())
+        for step in (context.models.refresh, *(() if self._failed else context.at_end), ending):
+            context.boundary.guard(step)()
 
     def finish(self) -> None:
         if os.getpid() != self._process:
@@ -152,4 +159,5 @@ class Capture:
             self._conclude()
         finally:
             self._context.patches.undo()
+            self._context.unguarded_patches.undo()
             self.recorder.writer.close()

@@ -22,6 +22,9 @@ CAN_INSPECT_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 """A saved tensor can be looked at without unpacking it, which under checkpointing would run the forward again."""
 storage_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
 """Older CPU builds of torch cannot count them."""
+jit_state = torch._C._get_tracing_state
+"""What `torch.jit.trace` is recording on this thread, or None."""
+set_jit_state = getattr(torch._C, "_set_tracing_state")  # noqa: B009
 
 
 def skip_in_dynamo(code: CodeType) -> None:

@@ -40,7 +40,9 @@ def tally(verdict: Verdict) -> str:
     """`1 error, 2 notes, 1 ignored`, or that there is nothing of the first two kinds."""
     counts = Counter(finding.severity for finding in verdict.findings)
     parts = [counted(counts[severity], severity.value) for severity in Severity if counts[severity]]
-    if not counts[Severity.ERROR] and not counts[Severity.WARNING]:
+    if verdict.stopped:
+        parts.insert(0, "recording stopped early")
+    elif not counts[Severity.ERROR] and not counts[Severity.WARNING]:
         clean = "no errors or warnings" + (" in what was seen" if verdict.unseen else "")
         parts.insert(0, clean if verdict.checked else "nothing was checked")
     if verdict.ignored:

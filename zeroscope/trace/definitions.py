@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 
 import msgspec
 from msgspec import structs
@@ -84,6 +85,16 @@ def _without_secrets(line: Definition) -> Definition:
         config = hide_within(json.loads(line.detail.config), environment_secrets())
         return Definition(detail=structs.replace(line.detail, config=json.dumps(config)))
     return line
+
+
+def _builtin(value: object) -> object:
+    """Programs pass NumPy's and torch's scalars for ranks and sizes, and subclasses of `str` for names."""
+    return str.__str__(value) if isinstance(value, str) else operator.index(value)  # type: ignore[arg-type]
+
+
+def checked(line: Definition) -> Definition:
+    """The line in the types that a reader expects. It raises for one that no reader would take."""
+    return msgspec.convert(msgspec.to_builtins(line, enc_hook=_builtin), Definition, strict=False)
 
 
 def encode(line: Definition) -> bytes:

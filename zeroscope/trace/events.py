@@ -368,6 +368,16 @@ ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
 FSDP1 = "the weights that FSDP1 flattens, and their uses"
 
 
+class Gap(OpenEnum):
+    """Why a rank's later events are incomplete."""
+
+    NONE = ""
+    FAULT = "fault"
+    """Capture raised an exception of its own, and went on."""
+    FULL = "full"
+    """The stream can grow no more. It still gets the uses and facts of steps that hold a new one."""
+
+
 class Blind(Detail, frozen=True):
     """Something ran that capture cannot see into."""
 
@@ -376,6 +386,8 @@ class Blind(Detail, frozen=True):
     """It is another process, which the rank started."""
     command: str = ""
     """That process's program and arguments, as `zeroscope run` takes them."""
+    gap: Gap = Gap.NONE
+    """With one, `what` is its cause."""
 
 
 class Unrepaired(Detail, frozen=True):

@@ -7,6 +7,7 @@ define what the events refer to. Zeros follow the last row.
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import struct
@@ -32,8 +33,8 @@ TEXT: Final = 0x7A73
 """The `kind` of a row that carries text."""
 _PAYLOAD: Final = ROW.itemsize - 4
 _TEXT_MARK: Final = struct.pack("<i", TEXT)
-_WINDOW: Final = ROW.itemsize * 65536  # a multiple of the row and of every page size
-_ZEROS: Final = [bytes(65536)] * ROW.itemsize  # a window's worth in one piece would stay in the rank's heap
+_WINDOW: Final = ROW.itemsize * 16384  # a multiple of the row and of every page size
+_ZEROS: Final = [bytes(16384)] * ROW.itemsize  # a window's worth in one piece would stay in the rank's heap
 
 pack_row: Final = struct.Struct("<qiiii").pack
 """(nanoseconds on the rank's monotonic clock, subject, detail, stack, kind) as bytes."""
@@ -73,44 +74,76 @@ def is_stream(path: Path) -> bool:
 
 
 class StreamWriter:
-    """Appends rows from any thread. When the disk is full it stops, and `error` says why."""
+    """Appends rows from any thread.
+
+    The file is kept a window longer than its rows. When it can grow no more, `error` says why, and that window is
+    left for the last rows. After those it takes none.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._lock = threading.RLock()
-        self._offset = 0
+        self._offset = self._allocated = self._text_size = 0
         self._open = True
+        self._spent = False
         self.error: OSError | None = None
-        self.window = self._map()
+        try:
+            self._allocate(_WINDOW + _WINDOW)
+            self.window = mmap.mmap(self._file, _WINDOW)
+        except OSError:
+            os.close(self._file)
+            path.unlink()
+            raise
 
-    def _map(self) -> mmap.mmap:
-        # Real zeros: a write to a hole in a full disk would end the rank with SIGBUS.
-        if os.pwritev(self._file, _ZEROS, self._offset) < _WINDOW:
-            raise OSError("no space left for the stream")
-        return mmap.mmap(self._file, _WINDOW, offset=self._offset)
+    def _allocate(self, size: int) -> None:
+        if size > limits.STREAM_EVENTS * ROW.itemsize or self._text_size + 2 * _WINDOW > limits.TEXT_BYTES:
+            raise OSError(errno.EFBIG, "The stream has reached the most that a reader takes")
+        while self._allocated < size:
+            # Real zeros: a write to a hole in a full disk would end the rank with SIGBUS.
+            if os.pwritev(self._file, _ZEROS, self._allocated) < _WINDOW:
+                os.ftruncate(self._file, self._allocated)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._allocated += _WINDOW
+
+    def make_room(self, text: bytes = b"") -> None:
+        """Grow the file ahead of a line or a row, or else set `error`."""
+        if self.error is None and self._open:
+            try:
+                self._allocate(self.size + _space_for(text) + _WINDOW)
+            except OSError as error:
+                self.error = error
 
     def write(self, row: bytes) -> None:
-        try:
-            self.window.write(row)
-        except ValueError:
-            self._advance(row)
+        if not self._spent:
+            try:
+                self.window.write(row)
+            except ValueError:
+                self._advance(row)
 
     def _advance(self, row: bytes) -> None:
         with self._lock:
             if not self._open:
                 return
             if self.window.tell() == _WINDOW:
-                self._offset += _WINDOW
-                try:
-                    self.window = self._map()
-                except OSError as error:
-                    self.error, self._open = error, False
+                self.make_room()
+                if self.size == self._allocated:
+                    self._spent = True
                     return
+                self.window = mmap.mmap(self._file, _WINDOW, offset=self._offset + _WINDOW)
+                self._offset += _WINDOW
             self.write(row)
 
     def define(self, line: Definition) -> None:
-        text = encode(line) + b"\n"
+        self.write_line(encode(line))
+
+    def write_line(self, text: bytes) -> None:
         with self._lock:
+            self.make_room(text)
+            if not self._open or self.size + _space_for(text) > self._allocated:
+                self._spent = True  # A later row could refer to this line.
+                return
+            self._text_size += _space_for(text)
+            text += b"\n"
             # Row by row: a longer copy stores its first bytes last, and a reader could take that row too soon.
             for start in range(0, len(text), _PAYLOAD):
                 self.write(text[start : start + _PAYLOAD].ljust(_PAYLOAD) + _TEXT_MARK)
@@ -138,6 +171,10 @@ class StreamWriter:
                 self.window.close()
                 os.ftruncate(self._file, size)
                 os.close(self._file)
+
+
+def _space_for(text: bytes) -> int:
+    return (len(text) // _PAYLOAD + 1) * ROW.itemsize
 
 
 class StreamReader:

@@ -94,3 +94,5 @@ class Verdict(Record, frozen=True, omit_defaults=False):
     """Templates that tell events in words; see `zeroscope.analysis.explain.event_text`."""
     checked: bool = True
     """False for a run that sharded nothing and stepped nothing."""
+    stopped: bool = False
+    """Recording stopped before the program did."""

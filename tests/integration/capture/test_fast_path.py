@@ -1,9 +1,11 @@
 """The short cuts inside DeepSpeed's own functions hide nothing and change nothing."""
 
 import pytest
+from msgspec import structs
 
 from tests.support.misuses import MISUSES
 from tests.support.zero_program import alarms, assert_clean, program, results
+from zeroscope.trace.events import Kind
 
 INSIDE_A_HOOK = """
     initialize(Net())
@@ -17,7 +19,6 @@ INSIDE_A_HOOK = """
     coordinator.release_sub_module = release_and_meddle
 """
 RELEASING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
-from zeroscope.trace.events import Kind
 
 
 def test_another_thread_is_seen_while_a_hook_runs(run_program):
@@ -97,7 +98,7 @@ def test_the_short_way_for_guarded_reads_records_what_the_long_way_does(run_prog
     def recorded(first_line):
         trace = run_program(program((3, first_line), (3, MISUSES[name].wrong))).trace
         return [
-            (event.kind, event.subject, event.detail)
+            (event.subject, structs.replace(event.detail, gathered_stack=-1, released_stack=-1, origin_stack=-1))
             for event in trace.events
             if event.rank == 0 and event.kind is Kind.USE
         ]

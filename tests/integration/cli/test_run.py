@@ -22,7 +22,7 @@ HEALTHY = "import os, sys\nprint('words', sys.argv[1:])\nprint('rank', os.enviro
 def command(tmp_path, monkeypatch, capfd):
     """Runs `main` in this process, where the parent is warm. Returns the status, standard output and error."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("zeroscope.launch.forkserver.pool.PARENTS.learning", True)
+    monkeypatch.setattr("zeroscope.launch.forkserver.pool.SERVERS.learning", True)
     (tmp_path / "train.py").write_text(HEALTHY)
     handler = signal.getsignal(signal.SIGTERM)
 

@@ -10,6 +10,7 @@ from zeroscope.trace.run import Run
 
 def stuck_ranks(run: Run, matching: Matching, where: dict[int, FinalState]) -> set[int]:
     """The ranks that stay blocked whatever the running ones go on to do."""
+    where = {rank: final_state for rank, final_state in where.items() if rank not in matching.gaps}
     gone = {rank for rank, final_state in where.items() if final_state.gone}
     waits = {rank: final_state.wait for rank, final_state in where.items() if final_state.wait is not None}
     needs: dict[tuple[int, int], tuple[set[int], set[int], bool]] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from zeroscope.analysis.gaps import first_gaps
 from zeroscope.trace.events import ANY_SOURCE, Blind, Collective, Kind, Purpose
 from zeroscope.trace.run import Run
 
@@ -47,9 +48,13 @@ class Matching:
         group_of = np.array(
             [one.group if isinstance(one, Collective) and one.operation not in unmatched else -1 for one in details]
         )
+        self.gaps = first_gaps(run)
+        """What these ranks issued, and whether they wait, is unknown from there on."""
         self.groups: dict[int, dict[int, Issued]] = {}
         for rank in run.ranks:
             positions = rank.positions(Kind.COLLECTIVE)
+            if rank.rank in self.gaps:
+                positions = positions[positions < self.gaps[rank.rank].position]
             numbers, chosen = rank.rows["subject"][positions], rank.rows["detail"][positions]
             groups = group_of[chosen] if len(chosen) else chosen
             for group in np.unique(groups[groups >= 0]).tolist():

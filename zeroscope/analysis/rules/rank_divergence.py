@@ -83,6 +83,7 @@ class RankDivergence(Rule):
             rank: matching.last(group, rank) + 1
             for rank in members
             if (rank in stuck and own_end) or (where[rank].finished and not where[rank].failed)
+            if rank not in matching.gaps
         }
         candidates = [number for number in absent.values() if number <= furthest]
         if (difference := matching.first_difference(group)) is not None:

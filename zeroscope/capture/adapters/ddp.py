@@ -144,9 +144,10 @@ class Ddp:
             finally:
                 replicas.wrapped = False
             if wrapper.require_backward_grad_sync and not wrapper._comm_hooks:
+                expect = self._context.boundary.guard(lambda _: self._expect_reduction(replicas))
                 for tensor in tensors_in(output):
                     if tensor.grad_fn is not None:
-                        tensor.grad_fn.register_prehook(lambda _: self._expect_reduction(replicas))
+                        tensor.grad_fn.register_prehook(expect)
             return output
 
         return forward
@@ -172,4 +173,4 @@ class Ddp:
                 context.after_backward.append(lambda: context.recorder.write(Kind.DONE, *ticket))
                 context.after_backward.append(lambda: self._collectives.waited(ticket))
 
-        torch.autograd.Variable._execution_engine.queue_callback(wait)
+        torch.autograd.Variable._execution_engine.queue_callback(context.boundary.guard(wait))

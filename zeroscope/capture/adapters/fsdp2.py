@@ -19,6 +19,7 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.callers import caller_of
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.trace.catalog import NO_MODULE, StackId, System
 from zeroscope.trace.events import (
@@ -82,7 +83,7 @@ class Fsdp2:
 
     def _making_unit(self, original: Function) -> Function:
         def init(state: Any, *args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1)
+            caller, _ = caller_of(sys._getframe(1))
             self._states.put(state, self._context.stacks.take(caller))
             for tensor in caller.f_locals.get("ignored_params") or ():
                 self._ignored.put(tensor, True)

@@ -19,6 +19,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function, UnsupportedVersion
+from zeroscope.capture.torch_compat import jit_state, set_jit_state
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
@@ -28,6 +29,8 @@ from zeroscope.trace.catalog import NO_MODULE, ModuleId
 class Adapters:
     def __init__(self, context: Context, watchdog: Watchdog, repairs: Path | None, checksums: bool) -> None:
         self._context = context
+        context.boundary.in_dynamo = torch.compiler.is_dynamo_compiling
+        context.boundary.jit_state, context.boundary.set_jit_state = jit_state, set_jit_state
         self.on_exception: list[Callable[[BaseException], None]] = []
         self._calls = Calls(context)
         self._replacements = Replacements(context)

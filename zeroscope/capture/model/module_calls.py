@@ -55,8 +55,8 @@ class Calls:
         patches.wrap(torch.nn.Module, "_call_impl", self._calling)
         patches.wrap(torch.autograd, "backward", self.as_backward)
         patches.wrap(torch.autograd, "grad", self.as_backward)
-        patches.later(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
-        patches.later(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
+        patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
+        patches.hook(optimizers.register_optimizer_step_post_hook, self._after_step)
 
     def module_of(self, exception: BaseException) -> ModuleId:
         """The innermost module that an exception passed through."""
@@ -91,7 +91,7 @@ class Calls:
             if node.id == NO_MODULE:
                 return original(module, *args, **kwargs)
 
-            stack = take(sys._getframe(1))
+            stack = take(sys._getframe(2))
             outer, anchor, anchor_stack = local.module, local.anchor, local.anchor_stack
             phase = context.phase if outer == NO_MODULE and context.phase is not Phase.BACKWARD else None
             if phase is not None:

@@ -71,7 +71,7 @@ REPLICATED = Replicated()
 
 
 class Weight:
-    def __init__(self, number: ParameterId, table: IdentityTable[Weight], tensor: Any) -> None:
+    def __init__(self, number: ParameterId, table: IdentityTable[Weight]) -> None:
         self.id = number
         self.layout: Layout = WHOLE
         self.model = ModelId(0)
@@ -100,7 +100,6 @@ class Weight:
 
         self._table = table
         self._address = 0
-        self.bind(tensor)
 
     def bind(self, tensor: Any) -> None:
         """Let `tensor` stand for the weight from now on."""
@@ -111,9 +110,9 @@ class Weight:
     def tensor(self) -> Any:
         return self._table.object(self._address) if self._table.by_id.get(self._address) is self else None
 
-    def describe(self) -> Parameter:
+    def describe(self, unbound: Any = None) -> Parameter:
         with self.layout.quietly():
-            return self._describe(self.tensor, self.layout)
+            return self._describe(self.tensor if unbound is None else unbound, self.layout)
 
     def _describe(self, tensor: Any, layout: Layout) -> Parameter:
         dtype = str(tensor.dtype).removeprefix("torch.")

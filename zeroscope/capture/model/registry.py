@@ -123,8 +123,9 @@ class Models:
         weight = self.weights.get(tensor)
         if weight is None:
             with self._recorder.lock:
-                weight = Weight(ParameterId(len(self._recorder.catalog.parameters)), self.weights, tensor)
-                self._recorder.define(Definition(id=weight.id, parameter=weight.describe()))
+                weight = Weight(ParameterId(len(self._recorder.catalog.parameters)), self.weights)
+                self._recorder.define(Definition(id=weight.id, parameter=weight.describe(tensor)))
+                weight.bind(tensor)  # only now, as no event may refer to a number that was not defined
                 self._every.append(weight)
             self._recorder.emit(Kind.STATE, weight.id, Change(State.GATHERED, Cause.CREATED))
             for callback in self.on_new_weight:
@@ -176,9 +177,10 @@ class Models:
                 self.node(child).scanned = True
             return False  # a loss or an activation, often made anew for each step
         if node.root is None or node.root.module() is not top:
-            node.root = Root(ModelId(len(self._recorder.catalog.models)), top)
-            self._roots.append(node.root)
-            self._recorder.define(Definition(id=node.root.id, model=Model(f"{node.root.class_name} {node.root.id}")))
+            new = Root(ModelId(len(self._recorder.catalog.models)), top)
+            self._recorder.define(Definition(id=new.id, model=Model(f"{new.class_name} {new.id}")))
+            node.root = new
+            self._roots.append(new)
         root = node.root
         self._define_module(node, Module(root.id, "", root.class_name))
         named: dict[int, list[tuple[Any, str, ModuleId]]] = {}
@@ -221,10 +223,10 @@ class Models:
 
     def _define_module(self, node: Node, record: Module) -> None:
         known = self._recorder.catalog.modules
-        if node.id == NO_MODULE:
-            node.id = ModuleId(len(known))
-        if known[node.id : node.id + 1] != [record]:
-            self._recorder.define(Definition(id=node.id, module=record))
+        number = ModuleId(len(known)) if node.id == NO_MODULE else node.id
+        if known[number : number + 1] != [record]:
+            self._recorder.define(Definition(id=number, module=record))
+        node.id = number
 
     def _label(self) -> None:
         """Sharded models count first: a plain one that only some ranks have must not shift them."""

@@ -52,9 +52,9 @@ class Replacements:
         self._checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._outsiders: list[tuple[Weight, ModuleId, Mark]] = []
         patches = context.patches
-        patches.later(modules.register_module_parameter_registration_hook(self._parameter_set).remove)
-        patches.later(modules.register_module_module_registration_hook(self._module_set).remove)
-        patches.later(optimizers.register_optimizer_step_pre_hook(self._check_optimizer).remove)
+        patches.hook(modules.register_module_parameter_registration_hook, self._parameter_set)
+        patches.hook(modules.register_module_module_registration_hook, self._module_set)
+        patches.hook(optimizers.register_optimizer_step_pre_hook, self._check_optimizer)
         context.models.on_new_weight.append(self._note_outsider)
         context.after_step.append(self._record_outsiders)
         patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)

@@ -64,6 +64,7 @@ class AutogradHooks:
         self._context = context
         self._use_recorder = use_recorder
         self._repair = repair
+        self._record_guarded = context.boundary.guard(self._record)
 
     def attach(self, result: Any, traced: list[Operand], operator: str, frame: Any, first: int) -> None:
         if type(result) is tuple and result:
@@ -76,7 +77,7 @@ class AutogradHooks:
         def before_node(_: Any) -> None:
             for operand in traced:
                 if operand.weight.state is not State.GATHERED:
-                    self._record(operand, operator, first, mark, module, is_allowed)
+                    self._record_guarded(operand, operator, first, mark, module, is_allowed)
 
         node.register_prehook(before_node)
 

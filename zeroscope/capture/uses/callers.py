@@ -25,6 +25,7 @@ _ORIGINS = (
         ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/subclass.py"),
         Origin.DISPATCH,
     ),
+    (("/zeroscope/capture/boundary.py",), Origin.DISPATCH),
     (("/zeroscope/launch/emulation/tensors.py", "/zeroscope/launch/emulation/call_sites.py"), Origin.DISPATCH),
     (
         ("/zeroscope/launch/emulation/optimizer_kernels.py", "/zeroscope/launch/emulation/distributed.py"),

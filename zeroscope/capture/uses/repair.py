@@ -95,7 +95,7 @@ class Repair:
             return tensor
 
         with self._context.inspecting(), untraced([operand.weight.tensor for operand in traced.values()]):
-            return function(*tree_map(whole, args), **tree_map(whole, kwargs))
+            return self._context.boundary.forwarding(function)(*tree_map(whole, args), **tree_map(whole, kwargs))
 
     def _gather(self, weights: list[Weight], operator: str) -> list[Weight]:
         missing = [weight for weight in weights if weight.state is not State.GATHERED]

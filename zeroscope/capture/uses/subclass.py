@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -83,10 +84,29 @@ def restore_class(tensor: Any) -> None:
         set_class(tensor, type(tensor).__base__)
 
 
+@cache
 def has_own_dispatch(kind: Any) -> bool:
     """The class, or the one that it stands in for, has a `__torch_function__` that must run."""
     base: Any = kind.__base__ if type(kind) is TracingType else kind
     return base is not torch.Tensor and base.__torch_function__ is not NO_TORCH_FUNCTION
+
+
+def run_unwatched(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator as it would have run with nobody watching."""
+    if any(map(has_own_dispatch, types)):
+        return run_untraced(function, args, kwargs)
+    with without_tracing():
+        return function(*args, **kwargs)
+
+
+def run_untraced(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same, with each operand in its own class."""
+    with untraced(torch.utils._pytree.tree_leaves((args, kwargs))):
+        return function(*args, **kwargs)
+
+
+def dispatch_unwatched(_: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    return run_untraced(function, args, kwargs or {})
 
 
 class TracingClasses:
@@ -123,15 +143,26 @@ class TracingClasses:
         return made
 
 
-def hide_from_fast_paths(patches: Patches) -> None:
-    """Attention layers leave their fused path, and change their rounding, for any overriding class."""
+def hide_classes(patches: Patches) -> None:
+    """Patch the two places where torch goes by the exact class of a tensor."""
 
-    def make(original: Function) -> Function:
+    def making_parameter(original: Function) -> Function:
+        def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if type(type(data)) is not TracingType:
+                return original(cls, data, *args, **kwargs)
+            with untraced([data]):
+                return original(cls, data, *args, **kwargs)
+
+        return new
+
+    def choosing_path(original: Function) -> Function:
+        """Attention layers leave their fused path, and change their rounding, for any overriding class."""
+
         def has_torch_function(arguments: Iterable[Any]) -> Any:
-            return original(
-                [one for one in arguments if type(type(one)) is not TracingType or has_own_dispatch(type(one))]
-            )
+            kinds: list[tuple[Any, Any]] = [(one, type(one)) for one in arguments]
+            return original([one for one, kind in kinds if type(kind) is not TracingType or has_own_dispatch(kind)])
 
         return has_torch_function
 
-    patches.wrap(torch.overrides, "has_torch_function", make)
+    patches.wrap(torch.overrides, "has_torch_function", choosing_path)
+    patches.wrap(torch.nn.Parameter, "__new__", making_parameter)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -25,29 +26,16 @@ from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.subclass import (
     TracingClasses,
     TracingType,
-    has_own_dispatch,
-    hide_from_fast_paths,
+    dispatch_unwatched,
+    hide_classes,
     restore_class,
-    untraced,
+    run_untraced,
+    run_unwatched,
 )
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
 from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Replacement, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
-_has_own_dispatch = cache(has_own_dispatch)
-
-
-def _run(function: Function, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run the operator as it would have run with nobody watching."""
-    if any(map(_has_own_dispatch, types)):
-        return _run_untraced(function, args, kwargs)
-    with without_tracing():
-        return function(*args, **kwargs)
-
-
-def _run_untraced(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with untraced(torch.utils._pytree.tree_leaves((args, kwargs))):
-        return function(*args, **kwargs)
 
 
 class UseTracer:
@@ -57,14 +45,17 @@ class UseTracer:
         self.use_recorder = UseRecorder(context)
         self.early_aliases = EarlyAliases()
         self._autograd_hooks = AutogradHooks(context, self.use_recorder, repair.for_backward if repair else None)
+        guard, forwarding = context.boundary.guard, context.boundary.forwarding
+        self._run, self._run_untraced = forwarding(run_unwatched), forwarding(run_untraced)
+        duplicate, reduce = guard(self._duplicate, _act_unwatched), guard(self._reduce, _act_unwatched)
         self.members = {
-            "__torch_function__": classmethod(self._dispatcher()),
-            "__deepcopy__": lambda tensor, memo: self._duplicate(tensor, lambda one: copy.deepcopy(one, memo)),
-            "__copy__": lambda tensor: self._duplicate(tensor, copy.copy),
-            "__reduce_ex__": lambda tensor, protocol: self._reduce(tensor, protocol),
+            "__torch_function__": classmethod(guard(self._dispatcher(), dispatch_unwatched)),
+            "__deepcopy__": lambda tensor, memo: duplicate(tensor, partial(copy.deepcopy, memo=memo)),
+            "__copy__": lambda tensor: duplicate(tensor, copy.copy),
+            "__reduce_ex__": lambda tensor, protocol: reduce(tensor, methodcaller("__reduce_ex__", protocol)),
         }
         self.classes = TracingClasses(self.members)
-        hide_from_fast_paths(context.patches)
+        hide_classes(context.unguarded_patches)
         context.patches.wrap(torch.nn.Parameter, "__new__", self._making_parameter)
         context.wrap_if_there(torch.utils, "swap_tensors", self._swapping, "aliases that are swapped")
         context.patches.later(self._restore_classes)
@@ -102,13 +93,13 @@ class UseTracer:
             if operator is None:
                 operator = known[function] = classify(function)
             if operator.name in TYPE_AWARE:
-                return _run_untraced(function, args, kwargs)
-            frame = sys._getframe(1)
+                return self._run_untraced(function, args, kwargs)
+            frame = sys._getframe(2)  # past the guard
             if operator.first is inert or origins[frame.f_code.co_filename] is runtime or local.inspecting:
-                return _run(function, types, args, kwargs)
+                return self._run(function, types, args, kwargs)
             frame, origin = caller_of(frame)
             if origin is runtime or local.cause is checkpoint:
-                return _run(function, types, args, kwargs)
+                return self._run(function, types, args, kwargs)
             if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
                 return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
             return self._observe(function, operator, types, args, kwargs, frame, origin)
@@ -169,9 +160,9 @@ class UseTracer:
         saved: list[Operand],
     ) -> Any:
         if not (saved and torch.is_grad_enabled()):
-            return _run(function, types, args, kwargs)
+            return self._run(function, types, args, kwargs)
         first = next_sequence_number()
-        result = _run(function, types, args, kwargs)
+        result = self._run(function, types, args, kwargs)
         self._autograd_hooks.attach(result, saved, operator.name, frame, first)
         return result
 
@@ -210,9 +201,9 @@ class UseTracer:
             self.use_recorder.record(
                 source, Access.READ, operator.name, frame
             )  # first: a copy of freed memory is fatal
-            return _run(function, types, args, kwargs)
+            return self._run(function, types, args, kwargs)
         try:
-            result = _run(function, types, args, kwargs)
+            result = self._run(function, types, args, kwargs)
         except Exception:
             if not source.empty or for_runtime(frame):
                 raise
@@ -256,33 +247,25 @@ class UseTracer:
             noted = [(operand, access, Role.READ)]
             if self._note(noted, name, (), {}, frame) and self._repair is not None:
                 return self._repair.run(act, (tensor,), {}, noted, name)
-        with untraced([tensor]):
-            return act(tensor)
+        return self._run_untraced(act, (tensor,), {})
 
     def _duplicate(self, tensor: Any, act: Callable[[Any], Any]) -> Any:
-        frame = sys._getframe(2)
+        frame = sys._getframe(3)
         made = self._whole_tensor(tensor, Access.COPY, "deepcopy", act, frame)
         operand = self.use_recorder.identify(tensor)
         if operand is not None and operand.empty and shape_of(made) == shape_of(tensor):
             self._adopt(made, operand, frame, copied=True)
         return made
 
-    def _reduce(self, tensor: Any, protocol: int) -> Any:
-        return self._whole_tensor(
-            tensor, Access.SAVE, "save", lambda one: one.__reduce_ex__(protocol), sys._getframe(2)
-        )
+    def _reduce(self, tensor: Any, act: Callable[[Any], Any]) -> Any:
+        return self._whole_tensor(tensor, Access.SAVE, "save", act, sys._getframe(3))
 
     def _making_parameter(self, original: Function) -> Function:
-        """`Parameter(data)` goes by the exact class of `data`."""
-
         def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
             if type(data) is torch.Tensor and not torch.compiler.is_compiling():
                 self.early_aliases.sources.put(data, True)
-            if type(type(data)) is not TracingType:
-                return original(cls, data, *args, **kwargs)
-            with untraced([data]):
-                made = original(cls, data, *args, **kwargs)
-            operand = self.use_recorder.identify(data)
+            made = original(cls, data, *args, **kwargs)
+            operand = self.use_recorder.identify(data) if type(type(data)) is TracingType else None
             if operand is not None and operand.empty:
                 self._adopt(made, operand, sys._getframe(1), copied=True)
             return made
@@ -298,6 +281,10 @@ class UseTracer:
             original(t1, t2)
 
         return swap_tensors
+
+
+def _act_unwatched(tensor: Any, act: Callable[[Any], Any]) -> Any:
+    return run_untraced(act, (tensor,), {})
 
 
 def _is_everything(index: Any) -> bool:

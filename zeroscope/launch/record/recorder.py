@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import secrets
@@ -129,11 +130,8 @@ class _RecordedRank:
             self.capture.raised(error, missing_for(error) if self._emulates else "")
             code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
             self.capture.recorder.define(Definition(exit=Exit(code & 0xFF)))
-        failure = self.capture.recorder.writer.error
         self.capture.finish()
         self.patches.undo()
-        if failure is not None:
-            print(f"zeroscope: rank {self.rank} stopped recording early: {failure}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -144,7 +142,16 @@ def recording(directory: Path, words: str, options: Options, announce: Announce,
         print(f"zeroscope: this rank is already watched, so nothing is recorded in {directory}", file=sys.stderr)
         yield
         return
-    recorded = _RecordedRank(directory.expanduser().absolute(), words, options, announce)
+    try:
+        recorded = _RecordedRank(directory.expanduser().absolute(), words, options, announce)
+    except OSError as refusal:
+        if refusal.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"zeroscope: this rank runs unwatched: cannot record in {directory}: {refusal.strerror}", file=sys.stderr)
+        recorded = None
+    if recorded is None:
+        yield
+        return
     _recording.add(pid)
     error: BaseException | None = None
     try:

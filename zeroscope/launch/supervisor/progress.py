@@ -10,7 +10,7 @@ import numpy as np
 from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.launch.process.messages import Ended, Exited, Paused
 from zeroscope.trace.catalog import NO_STACK
-from zeroscope.trace.events import Collective, Kind, Phase, PhaseChange, Stall
+from zeroscope.trace.events import Collective, Gap, Kind, Phase, PhaseChange, Stall
 from zeroscope.trace.stream import StreamReader
 
 SLOW_SECONDS = 2.0
@@ -34,6 +34,8 @@ class Progress:
     ended: Ended | None = None
     leaving_since: float | None = None
     exited: Exited | None = None
+    unrecorded: bool = False
+    """Its stream is full, so its silence shows no hang."""
 
     @property
     def failed(self) -> bool:
@@ -49,10 +51,14 @@ class Progress:
     def follow(self, now: float) -> None:
         """Take in the rank's new events."""
         rows = self.stream.poll()
+        details = self.stream.catalog.details
+        facts = np.unique(rows["detail"][rows["kind"] == Kind.FACT])
+        self.unrecorded |= any(getattr(details[number], "gap", None) is Gap.FULL for number in facts)
+        if self.unrecorded:
+            self.moved, self.collective = now, ""
         if not len(rows):
             return
         self.events += len(rows)
-        details = self.stream.catalog.details
         for row in rows[np.flatnonzero(rows["kind"] == Kind.PHASE)[-1:]]:
             if isinstance(change := details[row["detail"]], PhaseChange):
                 self.step, self.phase = int(row["subject"]), change.phase

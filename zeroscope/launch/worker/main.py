@@ -101,7 +101,11 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     os.environ.update(job.environment)
 
     pid, known, status = os.getpid(), set(sys.modules), 0
-    capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)
+    try:
+        capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)
+    except OSError as full:
+        channel.send(LaunchError(f"cannot record in {job.folder.parent}: {full.strerror}; set TMPDIR to another disk"))
+        os._exit(2)
     stand_ins = StandIns(job, capture)
     debugger = Debugger(job, capture, channel)
     try:

@@ -71,19 +71,20 @@ class Parameters:
         wrap(zero.InsertPostInitMethodToModuleSubClasses, "__exit__", self._leaving_init)
         wrap(zero.GatheredParameters, "__enter__", lambda original: self._crossing_block(original, True))
         wrap(zero.GatheredParameters, "__exit__", lambda original: self._crossing_block(original, False))
-        context.patches.later(register_optimizer_step_pre_hook(self._before_foreign_step).remove)
+        context.patches.hook(register_optimizer_step_pre_hook, self._before_foreign_step)
         context.at_end.append(self._record_unreleased)
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
         """An attribute that tells when somebody other than DeepSpeed reads it."""
         runtime, get_frame, local, plain = Origin.RUNTIME, sys._getframe, self._context.local, self.fast_path.plain
+        ask = self._context.boundary.guard(self._ask)
 
         def get(tensor: Any) -> Any:
             if (fast_path := local.fast_path) is not None:
                 set_class(tensor, plain[type(tensor)])
                 fast_path.append(tensor)
             elif origins[get_frame(1).f_code.co_filename] is not runtime:
-                self._ask(tensor, name, get_frame(1))
+                ask(tensor, name, get_frame(1))
             return tensor.__dict__[name]
 
         return property(get, put or (lambda tensor, value: vars(tensor).__setitem__(name, value)))
@@ -100,12 +101,18 @@ class Parameters:
 
         def put(tensor: Any, status: Any) -> None:
             tensor.__dict__["ds_status"] = status
-            weight, state = weights[id(tensor)], states[id(status)]
-            if state is weight.state:
-                return
+            try:  # a guard in line, as this runs for every change of state
+                weight, state = weights[id(tensor)], states[id(status)]
+                if state is not weight.state:
+                    change(weight, state)
+            except Exception as error:
+                if not context.boundary.hold_back(error):
+                    raise
+
+        def change(weight: Weight, state: State) -> None:
             cause, stack = local.cause, self.stack
             if stack is None:
-                stack = local.anchor_stack if cause in _HOOKS else context.stacks.take(sys._getframe(1))
+                stack = local.anchor_stack if cause in _HOOKS else context.stacks.take(sys._getframe(2))
             layout: Any = weight.layout
             if state is partitioned:
                 layout.held, layout.fetched_in = False, -1
@@ -215,7 +222,9 @@ class Parameters:
             weights, frame = self._weights(block.params), sys._getframe(1)
             stack = self.stack = context.stacks.take(frame)
             numbers = tuple(weight.id for weight in weights)
-            context.recorder.fact(GatherContext(numbers, entering, block.src_rank, any(args)), stack)
+            modifier = None if block.src_rank is None else int(block.src_rank)
+            raised = any(one is not None for one in args)
+            context.recorder.fact(GatherContext(numbers, entering, modifier, raised), stack)
             try:
                 with context.because(Cause.CHECKPOINT if for_runtime(frame) else Cause.CONTEXT):
                     if not entering:
