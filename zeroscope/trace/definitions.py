@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+from typing import TypeVar
 
 import msgspec
 from msgspec import structs
@@ -12,6 +13,8 @@ from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Reco
 from zeroscope.trace.events import AnyDetail, Engine, Raised
 from zeroscope.trace.host_identity import Identity, environment_secrets, hide, hide_within, identity
 from zeroscope.trace.run import About, Catalog, Exit
+
+T = TypeVar("T")
 
 
 class Header(Record, frozen=True):
@@ -97,12 +100,18 @@ def checked(line: Definition) -> Definition:
     return msgspec.convert(msgspec.to_builtins(line, enc_hook=_builtin), Definition, strict=False)
 
 
+def _json(value: object) -> bytes:
+    """A file name or a message can hold bytes that are not UTF-8. Each becomes `?`."""
+    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def as_utf8(value: object, kind: type[T]) -> T:
+    """A copy that any format can store."""
+    return msgspec.json.decode(_json(value), type=kind)
+
+
 def encode(line: Definition) -> bytes:
-    line = _without_secrets(line)
-    try:
-        return msgspec.json.encode(line)
-    except UnicodeEncodeError:  # A file name or a message can hold bytes that are not UTF-8.
-        return json.dumps(msgspec.to_builtins(line), ensure_ascii=False).encode(errors="replace")
+    return _json(_without_secrets(line))
 
 
 def version_of(first_line: bytes) -> int:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, FrameId, GroupId, ModelId, ModuleId, ParameterId, Record, StackId
 from zeroscope.trace.checks import ID_TYPES, id_fields
-from zeroscope.trace.definitions import StandIn
+from zeroscope.trace.definitions import StandIn, as_utf8
 from zeroscope.trace.events import MODULE_KINDS, PARAMETER_KINDS
 from zeroscope.trace.run import About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.stream import StreamReader, fault_text
@@ -131,4 +131,4 @@ def merge(
         remarks.update(dict.fromkeys(stream.remarks))
     remarks.update(dict.fromkeys(_stood_in([one for _, stream in headed for one in stream.stand_ins])))
     about = structs.replace(about, versions=tuple(versions.items()), remarks=tuple(remarks))
-    return Run(about, union.catalog, ranks, tuple(output))
+    return Run(as_utf8(about, About), union.catalog, ranks, as_utf8(output, tuple[Line, ...]))

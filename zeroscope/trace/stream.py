@@ -34,7 +34,7 @@ TEXT: Final = 0x7A73
 _PAYLOAD: Final = ROW.itemsize - 4
 _TEXT_MARK: Final = struct.pack("<i", TEXT)
 _WINDOW: Final = ROW.itemsize * 16384  # a multiple of the row and of every page size
-_ZEROS: Final = [bytes(16384)] * ROW.itemsize  # a window's worth in one piece would stay in the rank's heap
+_ZEROS: Final = bytes(65536)  # a window's worth in one piece would stay in the rank's heap
 
 pack_row: Final = struct.Struct("<qiiii").pack
 """(nanoseconds on the rank's monotonic clock, subject, detail, stack, kind) as bytes."""
@@ -98,12 +98,15 @@ class StreamWriter:
     def _allocate(self, size: int) -> None:
         if size > limits.STREAM_EVENTS * ROW.itemsize or self._text_size + 2 * _WINDOW > limits.TEXT_BYTES:
             raise OSError(errno.EFBIG, "The stream has reached the most that a reader takes")
-        while self._allocated < size:
-            # Real zeros: a write to a hole in a full disk would end the rank with SIGBUS.
-            if os.pwritev(self._file, _ZEROS, self._allocated) < _WINDOW:
-                os.ftruncate(self._file, self._allocated)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self._allocated += _WINDOW
+        end = self._allocated
+        try:
+            while self._allocated < size:
+                # Real zeros: a write to a hole in a full disk would end the rank with SIGBUS.
+                end += os.pwrite(self._file, _ZEROS[: self._allocated + _WINDOW - end], end)
+                self._allocated = end - end % _WINDOW
+        except OSError:
+            os.ftruncate(self._file, self._allocated)  # The program may need that room.
+            raise
 
     def make_room(self, text: bytes = b"") -> None:
         """Grow the file ahead of a line or a row, or else set `error`."""
