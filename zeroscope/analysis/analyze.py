@@ -54,6 +54,8 @@ def _fold(drafts: list[Draft]) -> list[Draft]:
             ours = first.finding
             first.finding = structs.replace(
                 ours,
+                ranks=tuple(sorted({*ours.ranks, *finding.ranks})),
+                moments=ours.moments + tuple(one for one in finding.moments if one.rank not in ours.ranks),
                 parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
                 parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
                 count=ours.count + finding.count,

@@ -81,7 +81,11 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
         steps = sum(last - first + 1 for first, last in gaps)
-        yield f"{counted(steps, 'steady step')} were checked and then left out of this trace."
+        yield _left_out(steps, "steady step")
+
+
+def _left_out(count: int, noun: str) -> str:
+    return f"{counted(count, noun)} {'was' if count == 1 else 'were'} checked and then left out of this trace."
 
 
 def _limits(context: Context) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis.analyze import RuleSet
 from zeroscope.analysis.context import Context
-from zeroscope.trace.events import Access, Engine, Event, Replacement, Unsharded, Use, WriteFate
+from zeroscope.trace.events import Access, Engine, Event, Fate, Replacement, Unsharded, Use, WriteFate
 from zeroscope.trace.run import About, Catalog
 from zeroscope.trace.verdict import Finding, Severity
 
@@ -14,6 +14,8 @@ class OnlineAnalysis:
         self._rule_set = RuleSet(Context(catalog, about))
         self._weighed: set[object] = set()
         self._told: set[object] = set()
+        self._writes: dict[int, object] = {}
+        """What the last write to each weight was like."""
 
     def see(self, event: Event) -> Finding | None:
         """The error or warning that this `USE` or `FACT` event shows for the first time."""
@@ -22,8 +24,14 @@ class OnlineAnalysis:
         if isinstance(detail, Use):
             silent = detail.access is Access.ASK
             novelty: object = (event.stack, detail.access, detail.state, detail.route, detail.guard, detail.allowed)
+            if detail.access is Access.WRITE:
+                self._writes[event.subject] = novelty
+        elif isinstance(detail, WriteFate):
+            # One release settles the writes of many lines. Kept ones are alike, and a large model has thousands.
+            weight = None if detail.fate is Fate.KEPT else event.subject
+            silent, novelty = False, (event.stack, detail, weight, self._writes.get(event.subject))
         else:
-            silent = not isinstance(detail, (WriteFate, Replacement, Unsharded, Engine))
+            silent = not isinstance(detail, (Replacement, Unsharded, Engine))
             novelty = (event.stack, detail)
         if silent or novelty in self._weighed:
             return None

@@ -22,7 +22,9 @@ NO_PARAMETER: Final = ParameterId(-1)
 
 Shape = tuple[int, ...]
 
-_PLACEMENT = re.compile(r"(?:(.*): )?(\w+)(?:\((-?\d{1,4})\))?")
+_PLACEMENT = r"(\w{1,80})(?:\((-?\d{1,4})\))?(?:, |$)"
+_UNNAMED_PLACEMENT = re.compile(f"(){_PLACEMENT}")
+_NAMED_PLACEMENT = re.compile(f"(.{{0,200}}?): {_PLACEMENT}")
 _AGAINST_ZERO = re.compile(r"(\[0\])?\s*(==|!=|>)\s*(0\b(?!\.)|\(0,\)|\[0\]|torch\.Size\(\[0\]\))")
 
 
@@ -178,8 +180,9 @@ class Parameter(Record, frozen=True):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        found = filter(None, map(_PLACEMENT.fullmatch, self.placement.split(", ")))
-        return tuple(Placement(one[1] or "", one[2], None if one[3] is None else int(one[3])) for one in found)
+        # A mesh names all its dimensions or none, and a name can hold a comma.
+        found = (_NAMED_PLACEMENT if ": " in self.placement else _UNNAMED_PLACEMENT).finditer(self.placement)
+        return tuple(Placement(one[1], one[2], None if one[3] is None else int(one[3])) for one in found)
 
     @property
     def numel(self) -> int:

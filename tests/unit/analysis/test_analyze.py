@@ -88,3 +88,11 @@ def test_an_allowed_use_does_not_cover_one_at_the_same_line_that_is_not():
     job.read("head.weight", at=12)
     assert job.found() == [("unguarded-read", "error", ("head.weight",), (0, 1), 12)]
     assert briefs(job.verdict().ignored) == [("unguarded-read", "error", ("body.weight",), (0, 1), 12)]
+
+
+def test_a_folded_finding_has_the_ranks_of_all_its_parts():
+    job = Job(ranks=3)
+    job.on(2).write("head.weight", at=12)
+    job.on(0).read("head.weight", at=12)
+    assert job.found() == [("lost-write", "error", ("head.weight",), (0, 2), 12)]
+    assert [moment.rank for moment in job.finding().moments] == [2, 0]

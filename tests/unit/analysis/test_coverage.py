@@ -79,3 +79,9 @@ def test_a_run_counts_as_repaired_only_once_the_repair_has_gathered():
     job.gather("head.weight", at=12, cause=Cause.REPAIR)
     assert job.verdict().unseen[0].startswith("This run was repaired")
     assert job.finding().repaired
+
+
+def test_one_dropped_step_is_told_in_the_singular():
+    job = Job()
+    job.fact(Skipped(5, 5, 90))
+    assert job.verdict().unseen == ("1 steady step was checked and then left out of this trace.",)

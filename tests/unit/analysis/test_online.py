@@ -43,3 +43,19 @@ def test_notes_and_what_is_ignored_or_allowed_are_not_told():
     job.read("head.weight", at=12, allowed=True)
     job.read("head.weight", at=13)
     assert told(job) == [("unguarded-read", 13, "Use")]
+
+
+def test_one_release_tells_the_lost_writes_of_each_line():
+    job = Job()
+    for weight, at in [("head.weight", 11), ("body.weight", 12), ("head.weight", 13)]:
+        with job.gathered(weight, at=10):
+            job.write(weight, at=at)
+    assert told(job) == [("lost-write", at, "WriteFate") for at in (11, 12, 13)]
+
+
+def test_an_ignored_weight_does_not_hide_the_next_one_of_its_release():
+    job = Job(ignore=("lost-write:head.weight",))
+    for weight in ("head.weight", "body.weight"):
+        with job.gathered(weight, at=10):
+            job.write(weight, at=11)
+    assert told(job) == [("lost-write", 11, "WriteFate")]

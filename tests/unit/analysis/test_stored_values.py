@@ -45,6 +45,8 @@ def test_an_open_enum_keeps_a_value_from_another_release(tmp_path, detail, field
         ("", ()),
         ("Shard(0)", (Placement("", "Shard", 0),)),
         ("dp: Replicate, tp: Shard(-1)", (Placement("dp", "Replicate", None), Placement("tp", "Shard", -1))),
+        ("Replicate, Shard(1)", (Placement("", "Replicate", None), Placement("", "Shard", 1))),
+        ("dp, cp: Shard(0), a: b: Shard(1)", (Placement("dp, cp", "Shard", 0), Placement("a: b", "Shard", 1))),
     ],
 )
 def test_placements_come_back_from_their_text(text, placements):

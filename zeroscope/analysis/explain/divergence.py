@@ -11,6 +11,7 @@ import numpy as np
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.formatting import bytes_text, names_text
 from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind, Purpose
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
@@ -143,6 +144,13 @@ def _router(context: Context, calls: list[Event]) -> str:
     return modules[max(lineages, key=len)[0]].class_name
 
 
+def _systems(context: Context, rank_set: RankSet) -> set[System]:
+    """Those that may be behind what these ranks did. Before any system holds a weight, it can be any."""
+    weights = context.catalog.parameters
+    carried = {weights[number].system for number in weights_of(context, rank_set)}
+    return carried or {weight.system for weight in weights if weight.capabilities.manages} or set(System)
+
+
 def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
     collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
@@ -184,8 +192,9 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
             ),
         )
-    for provider in PROVIDERS.values():
-        if advice := provider.divergence_advice(context, [rank_set.first for rank_set in active]):
+    for system, provider in PROVIDERS.items():
+        issued = [rank_set.first for rank_set in active if system in _systems(context, rank_set)]
+        if advice := provider.divergence_advice(context, issued):
             return advice
     if any(one.operation == "new_group" for one in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
@@ -194,7 +203,9 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
         same = Advice(
             f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
         )
-        return (same, *(one for provider in PROVIDERS.values() for one in provider.routing_advice(context, router)))
+        models = {context.model_of(call.subject) for call in calls}
+        holders = dict.fromkeys(PROVIDERS[one.system] for one in context.catalog.parameters if one.model in models)
+        return (same, *(one for provider in holders for one in provider.routing_advice(context, router)))
     modular = [
         rank_set
         for rank_set in active

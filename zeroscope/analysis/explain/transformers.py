@@ -30,6 +30,8 @@ def _in_loader(context: Context, stack: int, use: Use) -> bool:
 
 def reword(context: Context, draft: Draft) -> Draft:
     first = draft.evidence.first
-    if isinstance(first.detail, Use) and _in_loader(context, first.stack, first.detail):
+    if not isinstance(first.detail, Use) or not context.weight(first).capabilities.has_placeholders:
+        return draft
+    if _in_loader(context, first.stack, first.detail):
         draft.finding = structs.replace(draft.finding, why=_WHY, advice=(_ADVICE,))
     return draft

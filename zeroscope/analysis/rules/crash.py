@@ -163,7 +163,7 @@ class Crash(Rule):
         return self._make(
             ranks,
             events,
-            f"{ranks_text(ranks)} was stopped by a signal" if stopped else title,
+            f"{ranks_text(ranks)} {'was' if len(ranks) == 1 else 'were'} stopped by a signal" if stopped else title,
             context.frames(events[0].stack) if events and events[0] else (),
             [],
             label="it stood here",

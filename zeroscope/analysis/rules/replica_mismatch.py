@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import statement
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Kind, Purpose, Replica
+from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Phase, PhaseChange, Purpose, Replica
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
 
@@ -133,8 +135,11 @@ class ReplicaMismatch(Rule):
                 "Call the wrapper, not the model inside it.", statement(context, stack).replace(".module(", "(")
             )
             advice = advice if ".module(" in statement(context, stack) else Advice(advice.text)
-        elif not self._reduced(event):
+        elif (unreduced := self._unreduced_step(event)) is not None:
             stack, label = event.stack, "each rank stepped with its own gradients"
+            if unreduced.step != step - 1:
+                moment = Moment(*unreduced[:2])
+                places.append(Place("not averaged", f"in step {unreduced.step}", context.site(unreduced.stack), moment))
             why = "no backward before this step averaged the gradients"
             advice = Advice(
                 "Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`."
@@ -160,13 +165,24 @@ class ReplicaMismatch(Rule):
             count=1,
         )
 
-    def _reduced(self, event: Event) -> bool:
-        run = self.context.run
+    def _unreduced_step(self, event: Event) -> Event | None:
+        """The first optimizer step, since the replicas were last seen equal, for which no gradients were averaged."""
+        run, replica = self.context.run, _replica(event)
         if run is None:
-            return True
-        rank = run.rank(event.rank)
-        issued = rank.positions(Kind.COLLECTIVE)
-        details = (
-            run.catalog.details[number] for number in set(rank.rows["detail"][issued[issued < event.position]].tolist())
+            return None
+        rank, details = run.rank(event.rank), run.catalog.details
+        compared = (
+            copies[event.rank].position
+            for (group, step, weight), copies in self._copies.items()
+            if (group, weight) == (replica.group, event.subject) and step < replica.step and event.rank in copies
         )
-        return any(isinstance(detail, Collective) and detail.purpose is Purpose.GRADIENTS for detail in details)
+        start = max(compared, default=0)
+        codes = rank.rows["detail"][start : event.position]
+        seen = np.unique(codes).tolist()
+        stepping = [code for code in seen if details[code] == PhaseChange(Phase.OPTIMIZER)]
+        reducing = [
+            code for code in seen if isinstance(one := details[code], Collective) and one.purpose is Purpose.GRADIENTS
+        ]
+        steps = start + np.flatnonzero(np.isin(codes, stepping))
+        reduced = rank.steps(start + np.flatnonzero(np.isin(codes, reducing)))
+        return next(run.events(rank, steps[~np.isin(rank.steps(steps), reduced)][:1]), None)

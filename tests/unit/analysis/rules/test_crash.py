@@ -82,3 +82,9 @@ def test_a_use_that_could_not_be_repaired_gives_its_reason():
     job.raises("RepairFailed", at=8)
     assert "could not repair" in job.finding().title
     assert job.finding().why == "a prefetch has the weight in flight"
+
+
+def test_several_stopped_ranks_are_told_in_the_plural():
+    job = Job()
+    job.exit(signal="SIGSTOP")
+    assert job.finding().title == "ranks 0-1 were stopped by a signal"

@@ -76,3 +76,22 @@ def test_drift_in_a_weight_that_a_plan_leaves_whole_is_blamed_on_the_plan():
     job.weight("norm.weight", (8, 32), System.PLAIN)
     step_to(job, 1, "ab", "norm.weight")
     assert job.found() == [("replica-mismatch", "error", ("norm.weight",), (0, 1), 2)]
+
+
+def test_a_reduction_in_an_earlier_step_does_not_excuse_a_later_one():
+    job = Job(System.REPLICATED)
+    job.collective("all_reduce", at=25, numel=768, purpose=Purpose.GRADIENTS)
+    step_to(job, 1, "aa")
+    step_to(job, 2, "bc")
+    assert "no backward" in job.finding().why
+
+
+@pytest.mark.parametrize(("unreduced", "cause"), [(0, "the gradients were averaged"), (2, "no backward")])
+def test_every_step_since_the_replicas_were_last_equal_is_looked_at_and_no_other(unreduced, cause):
+    job = Job(System.REPLICATED)
+    for step, digests in enumerate(["aa", "", "", "", "bc"]):
+        if step != unreduced:
+            job.collective("all_reduce", at=25, numel=768, purpose=Purpose.GRADIENTS)
+        step_to(job, step + 1, digests)
+    assert cause in job.finding().why
+    assert [one.text for one in job.finding().places if one.label == "not averaged"] == ["in step 2"] * bool(unreduced)

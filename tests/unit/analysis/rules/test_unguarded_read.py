@@ -69,3 +69,11 @@ def test_an_fsdp2_shard_that_meets_a_plain_tensor_was_not_gathered():
     job.use(Access.MIX, "head.weight", at=12)
     assert job.found() == [("unguarded-read", "error", ("head.weight",), (0, 1, 2, 3), 12)]
     assert "1/4 of the weight" in job.finding().label
+
+
+def test_a_module_that_reads_its_own_weight_is_not_told_that_another_owns_it():
+    own, other = Job(), Job()
+    own.read("head.weight", at=12, module="head")
+    other.read("head.weight", at=12, module="body")
+    assert own.finding().why.startswith("`head` was running, but its hooks had not gathered this weight")
+    assert other.finding().why.endswith("belongs to `head`")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.builder import Job, advice
+from tests.support.builder import Job, advice, library, line
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine, providers_in
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, EngineName, Guard, Purpose, Reason, Replacement, Route, Unsharded
@@ -96,3 +96,38 @@ def test_in_a_run_with_two_systems_advice_follows_the_weight():
     findings = job.verdict().findings
     assert naming_deepspeed(findings) == [10]
     assert "full_tensor()" in advice(findings[1])
+
+
+@pytest.mark.parametrize("system", [System.ZERO3, System.FSDP2, System.DTENSOR])
+def test_a_fault_in_the_loader_of_transformers_is_put_down_to_zero_init_only_under_zero_3(system):
+    job = Job(system, versions=(("transformers", "4.57.0"),))
+    job.write("head.weight", at=(10, library("PreTrainedModel.from_pretrained")))
+    assert naming_deepspeed([job.finding()]) == [10] * (system is System.ZERO3)
+    assert ("Load the model before" in advice(job.finding())) == (system is System.ZERO3)
+
+
+@pytest.mark.parametrize(
+    ("system", "block", "expected"),
+    [
+        (System.ZERO3, library("GatheredParameters.__enter__"), True),
+        (System.ZERO3, line(5, "Evaluation.__enter__"), False),
+        (System.FSDP2, line(5, "Evaluation.__enter__"), False),
+        (System.FSDP2, library("GatheredParameters.__enter__"), False),
+    ],
+)
+def test_a_gather_on_one_rank_gets_the_advice_of_the_system_that_holds_its_weight(system, block, expected):
+    job = Job()
+    job.weight("encoder.weight", (8, 8), system, model="Teacher")
+    job.on(0).issue("all_gather", at=(10, block), weights=["encoder.weight"], purpose=Purpose.WEIGHTS)
+    assert ("GatheredParameters" in advice(job.finding())) == expected
+
+
+def test_a_router_of_another_system_is_not_made_a_leaf_of_zero_3():
+    job = Job()
+    for name in ("left", "right"):
+        job.weight(f"{name}.weight", (8, 8), System.FSDP2, model="Teacher")
+    for rank, child in enumerate(["left", "right"]):
+        job.on(rank).call(child, at=8)
+        job.on(rank).collective("all_gather", at=10, weights=[f"{child}.weight"], module=child)
+    assert "Have `Teacher` call all its children" in advice(job.finding())
+    assert naming_deepspeed([job.finding()]) == []

@@ -82,14 +82,14 @@ class Zero3(Provider):
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
         purposes = {event.detail.purpose for event in issued if isinstance(event.detail, Collective)}
-        in_block = any(context.passes_through(event.stack, "__enter__", "__exit__") for event in issued)
+        functions = {frame.function for event in issued for frame in context.frames(event.stack) if not frame.user}
+        in_block = functions & {"GatheredParameters.__enter__", "GatheredParameters.__exit__"}
         if in_block and Purpose.WEIGHTS in purposes:
             code = f"with {snippets.GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."
             return (
                 Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:", code),
             )
-        in_init = any(frame.function == "Init.__init__" for event in issued for frame in context.frames(event.stack))
-        if in_init or Purpose.CREATION in purposes:
+        if "Init.__init__" in functions or Purpose.CREATION in purposes:
             return (
                 Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),
             )

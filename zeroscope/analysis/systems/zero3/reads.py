@@ -47,6 +47,8 @@ def why_no_hook(context: Context, event: Event) -> str:
             f"{owner} was not being called, and the weight came from `parameters()` or a stored reference; "
             "inside forward, only `module.weight` gathers on access"
         )
+    if running and use.module in weight.owners:
+        return f"`{running}` was running, but its hooks had not gathered this weight, or had released it already"
     if running:
         return (
             f"`{running}` was called outside the engine's forward. Its hooks gather its own weights only, "
