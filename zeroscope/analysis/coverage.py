@@ -79,9 +79,12 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield f"Not seen: {what}."
     if about.keep_going and any(map(context.was_repaired, details)):
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
-    if gaps := {(detail.first_step, detail.last_step) for detail in details if isinstance(detail, Skipped)}:
-        steps = sum(last - first + 1 for first, last in gaps)
-        yield _left_out(steps, "steady step")
+    skipped = {code: detail for code, detail in enumerate(details) if isinstance(detail, Skipped)}
+    if gaps := {(gap.first_step, gap.last_step) for gap in skipped.values() if not gap.iterations}:
+        yield _left_out(sum(last - first + 1 for first, last in gaps), "steady step")
+    if loops := {code: gap.iterations for code, gap in skipped.items() if gap.iterations}:
+        facts = (rank.rows["detail"][rank.positions(Kind.FACT)].tolist() for rank in run.ranks)
+        yield _left_out(max((sum(loops.get(code, 0) for code in own) for own in facts), default=0), "steady iteration")
 
 
 def _left_out(count: int, noun: str) -> str:

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING
 from zeroscope.capture.adapters.requests import record_request
 from zeroscope.capture.children import watch_for_children
 from zeroscope.capture.context import Context
+from zeroscope.capture.exits import watch_for_exit
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import UnsupportedVersion
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.trace.catalog import NO_MODULE
-from zeroscope.trace.events import Finished, Raised
+from zeroscope.trace.events import SYSTEM_EXIT, Finished, Raised
 from zeroscope.trace.run import About
 from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
 from zeroscope.version import __version__
@@ -52,6 +53,8 @@ class Capture:
         self._context = Context(self.recorder)
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
+        self.sources = self._context.stacks.sources
+        self._exit: SystemExit | None = None
         self._failed = False
         self._process = os.getpid()
 
@@ -64,6 +67,8 @@ class Capture:
         patches = self._context.patches
         try:
             watch_for_children(self._context)
+            watch_for_exit(self._context)
+            self.sources.follow_imports(patches)
             for name in _LIBRARIES:
                 patches.when_imported(name, self._record_version)
             patches.when_imported("torch", self._join_torch)
@@ -132,6 +137,10 @@ class Capture:
         stack = self._context.stacks.of_traceback(exception.__traceback__)
         self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
 
+    def exited(self, exception: SystemExit) -> None:
+        """Have the program's end name the line at which it exited with status 0."""
+        self._exit = exception
+
     def next_cell(self) -> None:
         """End one program's events, and keep watching for the next."""
         self._conclude()
@@ -141,7 +150,9 @@ class Capture:
         self._context.models.refresh()
         for callback in () if self._failed else self._context.at_end:
             callback()
-        self.recorder.fact(Finished())
+        left, self._exit = self._exit, None
+        stack = self._context.stacks.of_traceback(left.__traceback__ if left else None)
+        self.recorder.fact(Finished(SYSTEM_EXIT if left else ""), stack)
 
     def finish(self) -> None:
         if os.getpid() != self._process:

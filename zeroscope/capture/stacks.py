@@ -13,6 +13,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from zeroscope.capture.recorder import Recorder
+from zeroscope.capture.sources import Sources
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId
 from zeroscope.trace.stream import Definition
 
@@ -60,6 +61,8 @@ class Stacks:
         self._frames: dict[tuple[int, int], FrameId | None] = {}
         self._codes: dict[int, CodeType] = {}  # held, so that no other code gets the same id
         self._names: dict[str, tuple[str, bool]] = {}
+        self._sent: set[str] = set()
+        self.sources = Sources(is_users)
         self.orphans_parent: StackId = NO_STACK
         """The caller of backward, for autograd's own threads, whose stacks start in C++."""
 
@@ -135,21 +138,31 @@ class Stacks:
 
     def _describe(self, code: CodeType, offset: int) -> Frame:
         name, user = self._file(code.co_filename)
+        lines = self._user_lines(code, name) if user else linecache.getlines(code.co_filename)
         line, end_line, start, stop = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
-        text = linecache.getline(code.co_filename, line or code.co_firstlineno).rstrip()[:_LONGEST_LINE]
+        line = line or code.co_firstlineno
+        text = "".join(lines[line - 1 : line]).rstrip()[:_LONGEST_LINE]
         text = text.encode(errors="replace").decode()
         column = end_column = 0
         if start is not None and stop is not None:
             encoded = text.encode()  # the interpreter counts columns in bytes
             column = len(encoded[:start].decode(errors="ignore"))
             end_column = len(encoded[:stop].decode(errors="ignore")) if end_line == line else len(text)
-        return Frame(name, line or code.co_firstlineno, code.co_qualname, user, text, column, end_column)
+        return Frame(name, line, code.co_qualname, user, text, column, end_column)
 
     def _file(self, path: str) -> tuple[str, bool]:
         user = is_users(path)  # a library's script becomes the user's when a launcher runs it
         if path not in self._names or (user and not self._names[path][1]):
             name = (_shown(path) if user else path).encode(errors="replace").decode()
             self._names[path] = (name, user)
-            if user and 0 < len(source := "".join(linecache.getlines(path))) <= _LONGEST_SOURCE:
-                self._recorder.define(Definition(source=(name, source.encode(errors="replace").decode())))
         return self._names[path]
+
+    def _user_lines(self, code: CodeType, name: str) -> list[str]:
+        lines = self.sources.lines(code)
+        if lines is None:
+            self._recorder.remark(f"{name} changed after Python had loaded it, so some of its lines are not shown.")
+        elif name not in self._sent:
+            self._sent.add(name)
+            if 0 < len(source := "".join(lines)) <= _LONGEST_SOURCE:
+                self._recorder.define(Definition(source=(name, source.encode(errors="replace").decode())))
+        return lines or []

@@ -13,6 +13,8 @@ from zeroscope.trace.events import Stall
 
 _TICK = 0.25
 _QUIET_TICKS = 4
+_REPEAT_SHARE = 20
+"""A stall is recorded again when it has grown by this part of itself, so that a killed rank's record has its length."""
 
 
 class Watchdog:
@@ -34,10 +36,10 @@ class Watchdog:
             self._thread.join(2)
 
     def _run(self) -> None:
-        recorder, seen, quiet, recorded = self._context.recorder, -1, 0, NO_STACK
+        recorder, seen, quiet, recorded, due = self._context.recorder, -1, 0, NO_STACK, 0
         while not self._stop.wait(_TICK):
             quiet = quiet + 1 if recorder.count == seen else 0
-            recorded = recorded if quiet else NO_STACK
+            recorded, due = (recorded, due) if quiet else (NO_STACK, 0)
             before = recorder.count
             for callback in self.on_tick:
                 callback(quiet >= _QUIET_TICKS)
@@ -45,8 +47,10 @@ class Watchdog:
                 with contextlib.suppress(RuntimeError):  # the program changed a model under the walk
                     self._context.models.refresh(adopt=False)
                 stack = self._context.stacks.of_thread(sys._current_frames().get(self._watched))
-                if stack != recorded and recorder.count == before:
+                if (stack != recorded or quiet >= due) and recorder.count == before:
                     recorder.fact(Stall(), recorded := stack)
-                if self._flush and quiet == _QUIET_TICKS:
-                    recorder.writer.flush()
+                if quiet >= due:
+                    due = quiet + quiet // _REPEAT_SHARE
+                    if self._flush:
+                        recorder.writer.flush()
             seen = recorder.count

@@ -114,8 +114,8 @@ def _sort_into_runs(streams: list[tuple[Header, StreamReader]]) -> list[_Recordi
     by_folder: dict[Path, _Recording] = {}
     copies: dict[Header, StreamReader] = {}
     for header, stream in sorted(streams, key=lambda pair: (not pair[1].meeting, -len(pair[1].rows))):
-        if copies.setdefault(header, stream) is not stream:
-            continue  # A second copy of a stream, no longer than the first.
+        copies.setdefault(header, stream)  # Of two copies of a stream, the longer counts.
+    for header, stream in sorted(copies.items(), key=lambda pair: (not pair[1].meeting, pair[0].about.started)):
         if stream.meeting:
             home = met.get(stream.meeting)
             if home and (header.rank in home.streams or header.about.world_size != home.first.about.world_size):

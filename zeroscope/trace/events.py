@@ -33,7 +33,7 @@ class Kind(IntEnum):
     COLLECTIVE = 5
     """A collective (subject: its number in its group) is about to be issued: `Collective`."""
     WAIT = 6
-    """The rank blocks on that collective: the same subject and detail."""
+    """The rank blocks on that collective: the same subject and detail, but for a time-out of the wait's own."""
     DONE = 7
     """The wait is over."""
     USE = 8
@@ -128,6 +128,12 @@ class Collective(Detail, frozen=True):
     purpose: Purpose = Purpose.UNKNOWN
     handling: str = ""
     """The class of the exception that the rank was handling."""
+    timeout: float = 0.0
+    """Seconds after which a wait for it raises; 0 where none is known to."""
+    own_timeout: bool = False
+    """That time-out was given to this call or this wait, and not to the group."""
+    raised: bool = False
+    """At the end of a wait: an exception ended it."""
 
 
 class Access(StrEnum):
@@ -338,7 +344,10 @@ class Raised(Detail, frozen=True):
 
 
 class Stall(Detail, frozen=True):
-    """The rank has recorded nothing for a while. The stack is where its main thread stands."""
+    """The rank has recorded nothing for a while. The stack is where its main thread stands.
+
+    It is repeated while that lasts, at intervals that grow to a twentieth of the time so far.
+    """
 
 
 class Checksum(Detail, frozen=True):
@@ -391,10 +400,19 @@ class Skipped(Detail, frozen=True):
     first_step: int
     last_step: int
     events: int
+    iterations: int = 0
+    """Where only a part of one step is left out: the number of forward calls, or else of collectives, in it."""
+
+
+OS_EXIT = "os._exit"
+SYSTEM_EXIT = "SystemExit"
 
 
 class Finished(Detail, frozen=True):
     """The program ended on this rank, in whatever way Python could see."""
+
+    by: str = ""
+    """`os._exit`, or `SystemExit` with status 0, where the program exited by itself. The stack is then that call's."""
 
 
 AnyDetail = (

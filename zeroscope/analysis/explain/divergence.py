@@ -12,7 +12,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.formatting import bytes_text, names_text
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind, Purpose
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
 
@@ -71,7 +71,7 @@ def describe(context: Context, event: Event) -> str:
 
 def tell(context: Context, rank_set: RankSet) -> str:
     if rank_set.action == Action.FINISHED:
-        return "finished without it"
+        return "exited without it" if isinstance(rank_set.first.detail, Finished) else "finished without it"
     if rank_set.collective is None:
         return f"calls `{context.module_name(rank_set.first.subject)}`"
     text = describe(context, rank_set.first)

@@ -75,6 +75,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Collective": {
         "kind=WAIT&parameters!=": "waits for the other ranks in the `{operation}` of {parameters:weights}",
         "kind=WAIT": "waits in `{operation}` until all of {group:group} have joined",
+        "kind=DONE&raised=true": "stops waiting: the `{operation}` has raised an exception",
         "kind=DONE": "stops waiting: the `{operation}` is complete",
         "purpose=gradients&parameters!=": "issues `{operation}` of the gradients of {parameters:weights}, "
         "{nbytes:bytes}, among {group:group}",
@@ -142,8 +143,11 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},
-    "Skipped": {"": "runs steps {first_step} to {last_step}, whose {events:number} events are left out here"},
-    "Finished": {"": "reaches the end of the program"},
+    "Skipped": {
+        "iterations!=0": "runs {iterations:number} more iterations, whose {events:number} events are left out here",
+        "": "runs steps {first_step} to {last_step}, whose {events:number} events are left out here",
+    },
+    "Finished": {"by!=": "exits through `{by}`", "": "reaches the end of the program"},
 }
 _FALLBACK: Final = "|rank {rank} records an event of type {type}"
 _FIELD: Final = re.compile(r"\{(\w+)(?::(\w+))?\}")

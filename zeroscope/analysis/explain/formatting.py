@@ -36,3 +36,10 @@ def names_text(names: Sequence[str], noun: str = "weight") -> str:
     if len(names) <= 2:
         return " and ".join(names)
     return f"{names[0]} and {counted(len(names) - 1, f'more {noun}')}"
+
+
+def seconds_text(seconds: float) -> str:
+    """`0.5 s`, `42 s`, `12 min`, `3.5 h`."""
+    if seconds < 120:
+        return f"{seconds:.{1 if seconds < 0.95 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from zeroscope.analysis.ranks.final_state import FinalState, final_states
 from zeroscope.analysis.ranks.matching import Matching
+from zeroscope.analysis.ranks.waits import has_short_timeout
 from zeroscope.trace.events import Collective
 from zeroscope.trace.run import Run
 
+_OVERDUE = 5.0
+"""Seconds past its time-out after which a wait is taken to have none, as one that is queued behind another."""
+
 
 def stuck_ranks(run: Run, matching: Matching, where: dict[int, FinalState]) -> set[int]:
-    """The ranks that stay blocked whatever the running ones go on to do."""
+    """The ranks that stay blocked whatever the running ones go on to do, time-outs aside."""
     gone = {rank for rank, final_state in where.items() if final_state.gone}
     waits = {rank: final_state.wait for rank, final_state in where.items() if final_state.wait is not None}
     needs: dict[tuple[int, int], tuple[set[int], set[int], bool]] = {}
@@ -37,5 +41,15 @@ def stuck_ranks(run: Run, matching: Matching, where: dict[int, FinalState]) -> s
         stuck = still
 
 
+def time_out_is_near(where: dict[int, FinalState]) -> bool:
+    """Some wait will soon raise. The program may catch that, and then free the other ranks too."""
+    return any(
+        has_short_timeout(state.wait) and state.quiet < state.wait.detail.timeout + _OVERDUE
+        for state in where.values()
+        if state.wait is not None and isinstance(state.wait.detail, Collective)
+    )
+
+
 def deadlocked(run: Run) -> bool:
-    return bool(stuck_ranks(run, Matching(run), final_states(run)))
+    where = final_states(run)
+    return not time_out_is_near(where) and bool(stuck_ranks(run, Matching(run), where))

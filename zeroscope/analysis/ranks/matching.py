@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.trace.events import ANY_SOURCE, Blind, Collective, Kind, Purpose
+from zeroscope.trace.events import ANY_SOURCE, Blind, Collective, Event, Kind, Purpose
 from zeroscope.trace.run import Run
 
 POINT_TO_POINT = ("send", "recv")
@@ -56,12 +56,23 @@ class Matching:
                 index = np.flatnonzero(groups == group)
                 index = index[np.argsort(numbers[index], kind="stable")]
                 self.groups.setdefault(group, {})[rank.rank] = Issued(numbers[index], chosen[index], positions[index])
+        self._members = run.catalog.groups
+        self._absent: dict[tuple[int, int], set[int]] = {}
         self._codes: dict[bool, NDArray[np.int64]] = {}
 
     def last(self, group: int, rank: int) -> int:
         """The number of a rank's last collective in a group, or -1."""
         issued = self.groups.get(group, {}).get(rank)
         return -1 if issued is None else int(issued.numbers[-1])
+
+    def absent(self, event: Event) -> set[int]:
+        """The members of its group that have not issued this event's collective."""
+        if not isinstance(event.detail, Collective) or (group := event.detail.group) not in self.groups:
+            return set()
+        if (group, event.subject) not in self._absent:
+            members = self._members[group].ranks
+            self._absent[group, event.subject] = {rank for rank in members if self.last(group, rank) < event.subject}
+        return self._absent[group, event.subject]
 
     def first_difference(self, group: int, outline_only: bool = False) -> int | None:
         """The lowest number under which two ranks issued different things."""

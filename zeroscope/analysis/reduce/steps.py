@@ -1,4 +1,4 @@
-"""Leaves the steady middle steps out of a long run, after all of it was analysed."""
+"""Leaves the steady middle steps and iterations out of a long run, after all of it was analysed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from zeroscope.analysis.analyze import analyze
 from zeroscope.trace import limits
-from zeroscope.trace.events import AnyDetail, Checksum, Kind, Memory, Replica, Skipped, Stall, Use
+from zeroscope.trace.events import AnyDetail, Checksum, Kind, Memory, Phase, PhaseChange, Replica, Skipped, Stall, Use
 from zeroscope.trace.run import ROW, Rank, Rows, Run
 from zeroscope.trace.verdict import Finding, Moment, Verdict
 
@@ -20,6 +20,8 @@ LONG: Final = 500_000
 """Events, over all ranks. A run with fewer is kept whole."""
 _DETAIL_WEIGHT: Final = 5
 """A detail counts as this many events, since a run that measures something in every step has many."""
+_LONG_STEP: Final = 10
+"""A step that has over this part of `LONG` events is shortened too."""
 EDGE: Final = 5
 """Steps kept at the start and at the end."""
 AROUND: Final = 2
@@ -32,6 +34,7 @@ class _Gap(NamedTuple):
     stop: int
     first_step: int
     last_step: int
+    iterations: int = 0
 
 
 def _moments(finding: Finding) -> Iterator[Moment]:
@@ -56,7 +59,8 @@ def _firsts(rank: Rank, signatures: NDArray[np.int64]) -> _Positions:
     return positions[np.unique(sort.astype(np.int64) << 32 | stacks, return_index=True)[1]]
 
 
-def _kept_steps(run: Run, verdict: Verdict) -> NDArray[np.int64]:
+def _notable(run: Run, verdict: Verdict) -> list[_Positions]:
+    """For each rank, the events that must stay."""
     numbers: dict[Hashable, int] = {Stall: 0}  # A slow rank is found at another line each time.
     signatures = np.array(
         [numbers.setdefault(_signature(detail), len(numbers)) for detail in run.catalog.details], np.int64
@@ -65,23 +69,61 @@ def _kept_steps(run: Run, verdict: Verdict) -> NDArray[np.int64]:
     for finding in (*verdict.findings, *verdict.ignored):
         for moment in _moments(finding):
             marked[moment.rank].append(moment.position)
-    kept = [np.arange(EDGE)]
-    for rank in (rank for rank in run.ranks if len(rank.rows)):
-        notable = rank.steps(np.concatenate([_firsts(rank, signatures), np.array(marked[rank.rank], np.intp)]))
-        kept.append(np.add.outer(np.unique(notable), np.arange(-AROUND, AROUND + 1)).ravel())
-        kept.append(rank.steps(np.array([len(rank.rows) - 1])) - np.arange(EDGE + 1))
-    return np.unique(np.concatenate(kept))
+    return [np.concatenate([_firsts(rank, signatures), np.array(marked[rank.rank], np.intp)]) for rank in run.ranks]
 
 
-def _gaps(rank: Rank, kept: NDArray[np.int64]) -> list[_Gap]:
+def _kept(notable: list[NDArray[np.integer]], lasts: list[int]) -> NDArray[np.int64]:
+    """The numbers of the steps or iterations to keep, given each rank's notable ones and its last."""
+    around = [np.add.outer(np.unique(own), np.arange(-AROUND, AROUND + 1)).ravel() for own in notable]
+    return np.unique(np.concatenate([np.arange(EDGE), *around, *(last - np.arange(EDGE + 1) for last in lasts)]))
+
+
+def _stretches(dropped: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
+    """The last is always kept, so every stretch that opens also closes."""
+    edges = np.flatnonzero(np.diff(dropped, prepend=False)).tolist()
+    return zip(edges[::2], edges[1::2], strict=True)
+
+
+def _step_gaps(rank: Rank, kept: NDArray[np.int64]) -> list[_Gap]:
     phases = rank.positions(Kind.PHASE)
     steps = rank.rows["subject"][phases]
-    edges = np.flatnonzero(np.diff(~np.isin(steps, kept), prepend=False)).tolist()
-    # The last step is always kept, so every gap that opens also closes.
     return [
         _Gap(int(phases[first]), int(phases[after]), int(steps[first]), int(steps[after - 1]))
-        for first, after in zip(edges[::2], edges[1::2], strict=True)
+        for first, after in _stretches(~np.isin(steps, kept))
     ]
+
+
+def _iterations(run: Run, rank: Rank, step: int) -> _Positions:
+    """Where each iteration of a loop inside one step starts: at a call of a model, or else at a collective."""
+    forward = [code for code, detail in enumerate(run.catalog.details) if detail == PhaseChange(Phase.FORWARD)]
+    for starts in (np.flatnonzero(np.isin(rank.rows["detail"], forward)), rank.positions(Kind.COLLECTIVE)):
+        if len(chosen := starts[rank.steps(starts) == step]):
+            break
+    return chosen
+
+
+def _gaps(run: Run, verdict: Verdict, long: int) -> dict[int, list[_Gap]]:
+    """Each rank's steady steps, and the steady iterations of the long steps that stay, as of an evaluation."""
+    pairs = [(rank, own) for rank, own in zip(run.ranks, _notable(run, verdict), strict=True) if len(rank.rows)]
+    lasts = [int(rank.steps(np.array([len(rank.rows) - 1]))[0]) for rank, _ in pairs]
+    kept = _kept([rank.steps(own) for rank, own in pairs], lasts)
+    gaps = {rank.rank: _step_gaps(rank, kept) for rank in run.ranks}
+    sizes = np.zeros(len(kept), np.int64)
+    for rank, _ in pairs:
+        phases = rank.positions(Kind.PHASE)
+        steps, lengths = np.append(0, rank.rows["subject"][phases]), np.diff(phases, prepend=0, append=len(rank.rows))
+        stays = np.isin(steps, kept)
+        np.add.at(sizes, np.searchsorted(kept, steps[stays]), lengths[stays])
+    for step in kept[sizes > long // _LONG_STEP].tolist():
+        loops = [(rank, own[rank.steps(own) == step], _iterations(run, rank, step)) for rank, own in pairs]
+        notable = [np.searchsorted(starts, own, side="right") - 1 for _, own, starts in loops]
+        staying = _kept(list(notable), [len(starts) - 1 for _, _, starts in loops])
+        for rank, _, starts in loops:
+            gaps[rank.rank] += [
+                _Gap(int(starts[first]), int(starts[after]), step, step, after - first)
+                for first, after in _stretches(~np.isin(np.arange(len(starts)), staying))
+            ]
+    return {rank: sorted(own) for rank, own in gaps.items()}
 
 
 def _latest_states(rows: Rows) -> dict[int, tuple[int, int]]:
@@ -99,7 +141,7 @@ def _bridge(rank: Rank, gaps: list[_Gap], details: list[AnyDetail]) -> tuple[Row
         states.update(_latest_states(before))
         changed = {weight: last for weight, last in _latest_states(inside).items() if states.get(weight) != last}
         states.update(changed)
-        details.append(Skipped(gap.first_step, gap.last_step, len(inside)))
+        details.append(Skipped(gap.first_step, gap.last_step, len(inside), gap.iterations))
         bridge = [(inside["time"][0], -1, len(details) - 1, -1, Kind.FACT)]
         bridge += [(inside["time"][-1], weight, *last, Kind.STATE) for weight, last in changed.items()]
         pieces += [before, np.array(bridge, ROW)]
@@ -131,10 +173,10 @@ def compact(run: Run, verdict: Verdict, long: int = LONG) -> tuple[Run, Verdict]
     total = sum(len(rank.rows) for rank in run.ranks)
     if total + _DETAIL_WEIGHT * len(run.catalog.details) <= long:
         return run, verdict
-    kept, details = _kept_steps(run, verdict), list(run.catalog.details)
+    gaps, details = _gaps(run, verdict, long), list(run.catalog.details)
     ranks, moves = [], {}
     for rank in run.ranks:
-        rows, moves[rank.rank] = _bridge(rank, _gaps(rank, kept), details)
+        rows, moves[rank.rank] = _bridge(rank, gaps[rank.rank], details)
         ranks.append(replace(rank, rows=rows))
     if not any(moves.values()):
         return run, verdict

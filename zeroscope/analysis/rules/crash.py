@@ -13,8 +13,9 @@ from msgspec import structs
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence, uses
 from zeroscope.analysis.explain.event_text import tell
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text, seconds_text
 from zeroscope.analysis.ranks.final_state import FinalState
+from zeroscope.analysis.ranks.holdup import before_waits_failed, find_holdup
 from zeroscope.analysis.root_cause import headline
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import providers_in
@@ -35,6 +36,8 @@ class Crash(Rule):
         "When one rank fails, the others fail after it with closed connections or time-outs, and their errors bury "
         "the one that matters. This finding names the rank that failed first, with its exception or signal, its last "
         "events and the weights that it had gathered. The peers' errors are listed as its consequences.\n\n"
+        "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That is "
+        "a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
         "A SIGKILL that nobody sent is most often the kernel's answer to running out of memory.",
         wrong='if rank == 1:\n    batch = {}["tokens"]  # the other ranks report a closed connection\nengine(x)',
         right='batch = {"tokens": x}["tokens"]\nengine(batch)',
@@ -50,17 +53,20 @@ class Crash(Rule):
         failed = [
             rank for rank, final_state in where.items() if final_state.failed and not self._interrupted(run, rank)
         ]
-        if run.about.ending is Ending.UNKNOWN and failed and all(self._lost_a_peer(run, rank) for rank in failed):
-            failed += [
-                rank for rank, final_state in where.items() if not final_state.gone and final_state.stall is None
-            ]
+        if not explained and (holdup := self._holdup(run, where, failed)) is not None:
+            yield holdup
+            return
+        if failed and all(self._lost_a_peer(run, rank) for rank in failed):
+            failed += self._vanished(run, where, failed)
         roots = [rank for rank in failed if rank not in explained and not self._lost_a_peer(run, rank)]
         if not roots and not explained:
             roots = failed
         alike: dict[object, list[int]] = {}
         for rank in roots:
             raised, ended = self.context.raised.get(rank), run.rank(rank).exit
-            key = (raised[1].type_name, self.context.line(raised[0].stack)) if raised else ended and ended.signal
+            left = where[rank].left
+            exit_key = ended and (ended.signal, ended.status, left and self.context.line(left.stack))
+            key = (raised[1].type_name, self.context.line(raised[0].stack)) if raised else exit_key
             alike.setdefault(key, []).append(rank)
         peers = [rank for rank in failed if rank not in roots and self._lost_a_peer(run, rank)]
         for ranks in alike.values():
@@ -69,6 +75,55 @@ class Crash(Rule):
         hung = run.about.ending in (Ending.TIMEOUT, Ending.HANG, Ending.DEADLOCK)
         if stopped or (hung and not roots and not explained):
             yield self._hang(run, where)
+
+    def _vanished(self, run: Run, where: dict[int, FinalState], failed: list[int]) -> list[int]:
+        """The ranks whose record has no end and stops before the first failure. A launcher ends the others later."""
+        raised = [self.context.raised[rank][0] for rank in failed if rank in self.context.raised]
+        fatal = [wait for rank in failed if (wait := where[rank].fatal_wait)]
+        if not raised or any(wait.timed_out for wait in fatal):
+            return []
+        failure = min(event.time for event in (*raised, *(wait.end for wait in fatal)))
+        unended = [rank for rank in run.ranks if rank.exit is None and not where[rank.rank].gone]
+        silent = [rank.rank for rank in unended if not len(rank.rows) or rank.rows["time"][-1] <= failure]
+        return [rank for rank in silent if where[rank].wait is None] or silent
+
+    def _holdup(self, run: Run, where: dict[int, FinalState], failed: list[int]) -> Draft | None:
+        """For ranks that keep the others waiting, in a job that nobody of ours ended."""
+        before = before_waits_failed(run, where) if failed else None
+        if before is not None:
+            holdup = find_holdup(before.run, before.where, before.time, before.timed_out)
+        else:
+            holdup = find_holdup(run, where) if run.about.ending is Ending.UNKNOWN and not failed else None
+        if holdup is None:
+            return None
+        context, late, first = self.context, list(holdup.late), next(iter(holdup.late.values()))
+        events = [state.stall or state.last for state in holdup.late.values()]
+        if first.stall is not None:
+            label = f"rank {late[0]} stood here, with no event for {seconds_text(first.quiet)}"
+        else:
+            label = f"rank {late[0]} was last seen here"
+        places: list[Place] = []
+        if before is None:
+            why = "it may only be slow: no deadlock is proven"
+            why = why if first.stall else "its record stops: it is frozen or was killed, or its stream is out of date"
+        else:
+            raised = next((context.raised[rank] for rank in failed if rank in context.raised), None)
+            end = headline(raised[1]) if raised else "SIGABRT"
+            places.append(Place(Label.LED_TO, f"on {ranks_text(failed)}, {end}"))
+            why = "it had not joined when the time-out ran out" if before.timed_out else "it had not joined by then"
+        draft = self._make(
+            late,
+            events,
+            f"{ranks_text(late)} kept {ranks_text(holdup.waits)} waiting for {seconds_text(holdup.seconds)}",
+            context.frames(events[0].stack) if events[0] else (),
+            [],
+            label=label,
+            why=why,
+            sides=self._sides(before.where if before else where, [*late, *holdup.waits], []),
+            places=tuple(places),
+        )
+        draft.finding = structs.replace(draft.finding, severity=Severity.ERROR if before else Severity.WARNING)
+        return draft
 
     def _interrupted(self, run: Run, rank: int) -> bool:
         raised = self.context.raised.get(rank)
@@ -86,7 +141,7 @@ class Crash(Rule):
     def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
         last, ended, advice = where[rank.rank].last, rank.exit, []
-        frames, why = rank.fault, ""
+        frames, why, printed = rank.fault, "", ""
         less_memory = [advice for provider in providers_in(run.catalog) for advice in provider.less_memory]
         if rank.rank in context.raised:
             event, raised = context.raised[rank.rank]
@@ -99,19 +154,28 @@ class Crash(Rule):
             title, label = f"{who} died of {ended.signal}", ended.signal
             if ended.signal == "SIGKILL":
                 why, advice = "unless somebody sent it, the system ended the rank for lack of memory", less_memory
-            else:
-                why = "".join(line for line in ended.last_words.strip().splitlines()[-1:])
+            elif ended.signal == "SIGABRT":  # C++ prints its reason before it aborts, if it has one
+                printed = "".join(ended.last_words.strip().splitlines()[-1:])
         elif ended is not None:
             title, label = f"{who} exited with status {ended.status}", ""
+            if (left := where[rank.rank].left) is not None:
+                frames, label = context.frames(left.stack), "the process ended here"
+            if not ended.status:
+                title += ", while other ranks still needed " + ("it" if len(ranks) == 1 else "them")
+                why = "the process ended at once, with no exception and no exit handler"
         else:
-            title, label, why = (
-                f"{who} vanished",
-                "",
-                "its stream stops short, and its peers lost their connections to it",
-            )
+            title, label = f"{who} vanished", ""
+            why = "its record stops with no exception and no exit, as after a kill, and then a collective failed"
         places = [*self._last_events(run, last), *self._resident(run, rank.rank)]
+        if printed:
+            places.append(Place("last on stderr", printed))
         if peers:
-            places.append(Place(Label.LED_TO, f"lost connections on {ranks_text(peers)}"))
+            # With no cause on record, the peers' own error is the best evidence.
+            told = context.raised.get(peers[0]) if ended is None and rank.rank not in context.raised else None
+            text = (
+                f"on {ranks_text(peers)}, {headline(told[1])}" if told else f"lost connections on {ranks_text(peers)}"
+            )
+            places.append(Place(Label.LED_TO, text))
         events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
         weights = self._gathered(run, rank.rank) if advice is less_memory else {}
         return self._make(
@@ -138,22 +202,7 @@ class Crash(Rule):
             or alive
             or list(range(run.about.world_size))
         )
-        alike: dict[tuple[str, int], list[Event]] = {}
-        for rank in alive:
-            wait, event = where[rank].wait, where[rank].stall or where[rank].last
-            text = (
-                f"waits in the {divergence.describe(context, wait)}"
-                if wait and isinstance(wait.detail, Collective)
-                else "runs"
-            )
-            if event is not None:
-                alike.setdefault(("was stopped by a signal" if rank in stopped else text, event.stack), []).append(
-                    event
-                )
-        sides = tuple(
-            Side(tuple(event.rank for event in events), text, context.frames(stack), Moment(*events[0][:2]))
-            for (text, stack), events in alike.items()
-        )
+        sides = self._sides(where, alive, stopped)
         option = "`--timeout`" if run.about.ending is Ending.TIMEOUT else "`--hang-after`"
         ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else f"by {option}"
         title = (
@@ -169,6 +218,24 @@ class Crash(Rule):
             label="it stood here",
             why="no deadlock was proven: given time, the run may have gone on" if busy and not stopped else "",
             sides=sides if len(sides) > 1 else (),
+        )
+
+    def _sides(self, where: dict[int, FinalState], ranks: list[int], stopped: list[int]) -> tuple[Side, ...]:
+        context = self.context
+        alike: dict[tuple[str, int], list[Event]] = {}
+        for rank in ranks:
+            wait, event = where[rank].wait, where[rank].stall or where[rank].last
+            if rank in stopped:
+                text = "stopped by a signal"
+            elif wait is not None and isinstance(wait.detail, Collective):
+                text = f"waiting in the {divergence.describe(context, wait)}"
+            else:
+                text = "in no collective"
+            if event is not None:
+                alike.setdefault((text, event.stack), []).append(event)
+        return tuple(
+            Side(tuple(event.rank for event in events), text, context.frames(stack), Moment(*events[0][:2]))
+            for (text, stack), events in alike.items()
         )
 
     def _make(

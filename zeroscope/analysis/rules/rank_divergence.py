@@ -6,21 +6,26 @@ import math
 from collections.abc import Hashable, Iterator
 
 import numpy as np
+from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.divergence import Action
-from zeroscope.analysis.explain.formatting import ranks_text
-from zeroscope.analysis.ranks.deadlock import stuck_ranks
+from zeroscope.analysis.explain.formatting import ranks_text, seconds_text
+from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
+from zeroscope.analysis.ranks.holdup import before_waits_failed
 from zeroscope.analysis.ranks.matching import POINT_TO_POINT, Matching, meaning, outline
+from zeroscope.analysis.ranks.waits import failed_waits, has_short_timeout
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.catalog import innermost_user_frame
-from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Kind, Purpose
+from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
 
 _FURTHEST_BACK = 200
+_USUAL_TIMEOUT = 600
+"""Seconds: the least of torch's own defaults."""
 
 
 def _precedence(run: Run, rank_sets: list[divergence.RankSet]) -> tuple[bool, float, int]:
@@ -60,17 +65,63 @@ class RankDivergence(Rule):
         matching, where = Matching(run), self.context.final_states
         stuck = stuck_ranks(run, matching, where)
         if run.about.ending is not Ending.DEADLOCK:  # streams of a job that still runs end at different moments
-            stuck = {rank for rank in stuck if where[rank].stall is not None}
-        if any(final_state.failed for final_state in where.values()) and run.about.ending is not Ending.DEADLOCK:
-            stuck = set()
-        found = [
-            rank_sets for group in matching.groups if (rank_sets := self._split(run, matching, where, stuck, group))
-        ]
-        if found:
-            rank_sets = min(found, key=lambda rank_sets: _precedence(run, rank_sets))
+            undecided = time_out_is_near(where) or any(final_state.failed for final_state in where.values())
+            stuck = {rank for rank in stuck if where[rank].stall is not None and not undecided}
+        found = self._splits(run, matching, where, stuck)
+        if not found and (before := before_waits_failed(run, where)) is not None:
+            # A time-out or a kill may have broken a deadlock up.
+            earlier = Matching(before.run)
+            stuck = stuck_ranks(before.run, earlier, before.where)
+            stuck = {rank for rank in stuck if before.timed_out or before.where[rank].stall is not None}
+            found = self._splits(before.run, earlier, before.where, stuck) if stuck else []
+        given_up = [rank_sets for rank_sets in found if self._given_up(run, matching, rank_sets)]
+        if faults := [rank_sets for rank_sets in found if rank_sets not in given_up]:
+            rank_sets = min(faults, key=lambda rank_sets: _precedence(run, rank_sets))
             yield self._draft(run, matching, self._rewind(run, matching, rank_sets) or rank_sets, bool(stuck))
         elif (callers := self._refused_order(run, where)) is not None:
             yield self._draft(run, matching, callers, False)
+        yield from (self._note(run, matching, rank_sets) for rank_sets in given_up)
+
+    def _splits(
+        self, run: Run, matching: Matching, where: dict[int, FinalState], stuck: set[int]
+    ) -> list[list[divergence.RankSet]]:
+        return list(filter(None, (self._split(run, matching, where, stuck, group) for group in matching.groups)))
+
+    def _given_up(self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet]) -> bool:
+        """The program set a short time-out on a collective of its own that some never joined, and caught the error."""
+        lead, where = rank_sets[0], self.context.final_states
+        collective, number = lead.collective, lead.first.subject
+        if collective is None or collective.purpose or any(one.action == Action.ISSUES for one in rank_sets[1:]):
+            return False
+        limited = False
+        for rank in lead.events:
+            ends = [
+                end for end in failed_waits(run, run.rank(rank)) if getattr(end.detail, "group", -1) == collective.group
+            ]
+            unmatched = range(number, matching.last(collective.group, rank) + 1)
+            wait, fatal = where[rank].wait, where[rank].fatal_wait
+            if not {end.subject for end in ends}.issuperset(unmatched) or (fatal and fatal.end in ends):
+                return False
+            if wait is not None and getattr(wait.detail, "group", -1) == collective.group:
+                return False
+            limited = limited or any(
+                getattr(end.detail, "own_timeout", False) or has_short_timeout(end) for end in ends
+            )
+        return limited
+
+    def _note(self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet]) -> Draft:
+        draft = self._draft(run, matching, rank_sets, False)
+        who = ranks_text(rank_sets[0].events)
+        absent = ranks_text(rank for rank_set in rank_sets[1:] for rank in rank_set.events)
+        draft.finding = structs.replace(
+            draft.finding,
+            severity=Severity.NOTE,
+            title=f"{who} gave up on a collective that {absent} never joined, and went on",
+            why="the wait had a time-out, and the program caught its exception",
+            advice=(),
+        )
+        draft.explains = frozenset()
+        return draft
 
     def _split(
         self, run: Run, matching: Matching, where: dict[int, FinalState], stuck: set[int], group: int
@@ -97,11 +148,10 @@ class RankDivergence(Rule):
                 event = run.event(rank, position)
                 assert isinstance(event.detail, Collective)
                 rank_sets.setdefault(meaning(event.detail), divergence.RankSet(Action.ISSUES)).events[rank] = event
-            elif rank in absent and (last := where[rank].last) is not None:
+            elif rank in absent and (last := where[rank].left or where[rank].last) is not None:
                 action = Action.WAITS if rank in stuck else Action.FINISHED
-                rank_sets.setdefault((action, last.stack if rank in stuck else 0), divergence.RankSet(action)).events[
-                    rank
-                ] = last
+                place = last.stack if rank in stuck or where[rank].left else NO_STACK
+                rank_sets.setdefault((action, place), divergence.RankSet(action)).events[rank] = last
         ordered = sorted(
             rank_sets.values(),
             key=lambda rank_set: (rank_set.action != Action.ISSUES, len(rank_set.events), min(rank_set.events)),
@@ -169,7 +219,9 @@ class RankDivergence(Rule):
             Side(
                 tuple(rank_set.events),
                 divergence.tell(context, rank_set),
-                () if rank_set.action == Action.FINISHED else context.frames(rank_set.first.stack),
+                context.frames(rank_set.first.stack)
+                if rank_set.action != Action.FINISHED or isinstance(rank_set.first.detail, Finished)
+                else (),
                 Moment(rank_set.first.rank, rank_set.first.position),
             )
             for rank_set in rank_sets
@@ -203,6 +255,8 @@ class RankDivergence(Rule):
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
+        if run.about.ending is Ending.DEADLOCK:
+            places += self._time_out_not_awaited()
         module = lead.collective.module if lead.collective else lead.first.subject
         draft = self.make(
             evidence,
@@ -225,6 +279,20 @@ class RankDivergence(Rule):
         draft.when = max(event.time for event in evidence.firsts.values())
         draft.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
         return draft
+
+    def _time_out_not_awaited(self) -> Iterator[Place]:
+        waits = [state.wait for state in self.context.final_states.values() if state.wait is not None]
+        timed = [
+            (wait.detail.timeout, wait)
+            for wait in waits
+            if isinstance(wait.detail, Collective) and 0 < wait.detail.timeout < _USUAL_TIMEOUT
+        ]
+        for seconds, wait in sorted(timed, key=lambda pair: pair[0])[:1]:
+            yield Place(
+                "time-out",
+                f"the run was ended before rank {wait.rank}'s time-out of {seconds_text(seconds)}. "
+                "If the program catches that, use `zeroscope record`, which ends no run",
+            )
 
     def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:
         """After ranks part, a backend's error or abort follows, and so may garbage in the same step."""

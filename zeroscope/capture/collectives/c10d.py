@@ -13,9 +13,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
+from msgspec import structs
 
 from zeroscope.capture.collectives.cuda_waits import DeviceWaits, is_capturing
 from zeroscope.capture.collectives.cuda_waits import Ticket as Ticket
+from zeroscope.capture.collectives.timeouts import GroupTimeouts, given_timeout
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import shapes_of, tensors_in
@@ -55,6 +57,7 @@ class Collectives:
         self._counts: dict[GroupId, int] = {}
         self._tickets: dict[int, Ticket] = {}
         self._devices = DeviceWaits(context.recorder, context.patches)
+        self._timeouts = GroupTimeouts(context.patches)
         self.unmatched: set[GroupId] = set()
         """Groups whose ranks rightly issue different calls."""
         self.failed = 0
@@ -65,6 +68,7 @@ class Collectives:
                 dist.ProcessGroup, method, self._issuing(operation, argument), f"some calls of `{operation}`"
             )
         wrap(dist.Work, "wait", self._waiting)
+        context.wrap_if_there(dist.ProcessGroup, "monitored_barrier", self._monitoring, "monitored barriers")
         wrap(dist.distributed_c10d, "_new_process_group_helper", self._making_group)
         context.wrap_if_there(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, "receives from any rank")
 
@@ -73,11 +77,20 @@ class Collectives:
         if number is None:
             number = self._context.recorder.group(group.group_name, tuple(dist.get_process_group_ranks(group)))
             self._groups.put(group, number)
+        if number not in self._timeouts.seconds:
+            self._timeouts.read(number, group)
         return number
 
     def issue(
-        self, group: GroupId, operation: str, tensors: list[Any], root: int = -1, even: bool = True
+        self,
+        group: GroupId,
+        operation: str,
+        tensors: list[Any],
+        root: int = -1,
+        even: bool = True,
+        timeout: float = 0.0,
     ) -> Ticket | None:
+        """`timeout` is the call's own."""
         context, local = self._context, self._context.local
         if group in self.unmatched:
             return None
@@ -91,6 +104,7 @@ class Collectives:
         if weights and not purpose:
             purpose = Purpose.CREATION if operation == "broadcast" and local.cause in _CREATING else Purpose.WEIGHTS
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
+        on_device = bool(tensors) and runs_on_device(tensors[0])
         detail = Collective(
             group,
             operation,
@@ -102,11 +116,13 @@ class Collectives:
             module,
             purpose,
             _handling(),
+            0.0 if on_device else timeout or self._timeouts.seconds.get(group, 0.0),
+            bool(timeout) and not on_device,
         )
         with context.recorder.lock:
             number = self._counts[group] = self._counts.get(group, -1) + 1
         ticket = Ticket(number, context.recorder.number(detail), context.stacks.take(sys._getframe(2)))
-        if tensors and runs_on_device(tensors[0]):
+        if on_device:
             self._devices.issue(tensors[0].device, ticket)
         context.recorder.write(Kind.COLLECTIVE, *ticket)
         return ticket
@@ -130,10 +146,17 @@ class Collectives:
             self.waited(ticket)
         except Exception as error:
             self.failed = id(error)
+            ticket = ticket and self._varied(ticket, raised=True)
             raise
         finally:
             if ticket is not None:
                 self._context.recorder.write(Kind.DONE, *ticket)
+
+    def _varied(self, ticket: Ticket, **changes: Any) -> Ticket:
+        recorder = self._context.recorder
+        return ticket._replace(
+            detail=recorder.number(structs.replace(recorder.catalog.details[ticket.detail], **changes))
+        )
 
     def waited(self, ticket: Ticket | None) -> None:
         """The host's wait is over. On a GPU, the stream's has only begun."""
@@ -173,10 +196,13 @@ class Collectives:
                 elif operation in ("send", "recv") and group not in self.unmatched:
                     ends = (self._context.recorder.rank, ranks[args[1]])[:: 1 if operation == "send" else -1]
                     name = f"{process_group.group_name}: {ends[0]} to {ends[1]}, tag {args[2]}"
+                    seconds = self._timeouts.seconds.get(group, 0.0)
                     group = self._context.recorder.group(name, tuple(sorted(ends)))
+                    self._timeouts.seconds[group] = seconds
                 tensors = tensors_in(args[argument]) if len(args) > argument else []
                 uneven = operation == "all_gather" and isinstance(args[0], list) and len(set(shapes_of(args[0]))) > 1
-                ticket = self.issue(group, operation, tensors, root, even=not uneven)
+                timeout = given_timeout((*args[-1:], *kwargs.values()))
+                ticket = self.issue(group, operation, tensors, root, not uneven, timeout)
                 with self.calling(ticket):
                     work = original(process_group, *args, **kwargs)
                 if work is None:  # a synchronous collective of NCCL's, which is on the current stream
@@ -189,6 +215,21 @@ class Collectives:
 
         return make
 
+    def _monitoring(self, original: Function) -> Function:
+        """It blocks inside the call, and gloo applies its time-out on the group's first rank only."""
+
+        def monitored_barrier(process_group: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                group = self.group(process_group)
+            except (KeyError, ValueError, RuntimeError):  # made behind `torch.distributed`'s back
+                return original(process_group, *args, **kwargs)
+            timeout = 0.0 if process_group.rank() else given_timeout((*args, *kwargs.values()))
+            ticket = self.issue(group, "monitored_barrier", [], timeout=timeout)
+            with self.blocked_on(None if _is_users_thread() else ticket):
+                return original(process_group, *args, **kwargs)
+
+        return monitored_barrier
+
     def _making_group(self, original: Function) -> Function:
         """A group's members meet to connect, and one that never comes blocks the rest."""
         signature = inspect.signature(original)
@@ -198,7 +239,9 @@ class Collectives:
             recorder, ticket = self._context.recorder, None
             ranks = tuple(given.get("global_ranks_in_group") or range(given.get("group_size", 0)))
             if recorder.rank in ranks and len(ranks) > 1 and given.get("backend") != "fake":
-                ticket = self.issue(recorder.group(f"making {given.get('group_name')}", ranks), "new_group", [])
+                making = recorder.group(f"making {given.get('group_name')}", ranks)
+                self._timeouts.seconds[making] = given_timeout([given.get("timeout")])
+                ticket = self.issue(making, "new_group", [])
             with self.blocked_on(ticket):
                 return original(*args, **kwargs)
 
@@ -215,22 +258,31 @@ class Collectives:
         write, tickets, take = self._context.recorder.write, self._tickets, self._context.stacks.take
 
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            ticket = tickets.pop(id(work), None)
-            # A wait with a time limit ends by itself, and one on a thread of the user's blocks no rank.
-            if ticket is not None and (args or kwargs or _is_users_thread() or is_capturing() or work.is_completed()):
-                ticket = None
-            if ticket is not None:
+            issued = ticket = tickets.pop(id(work), None)
+            # A wait on a thread of the user's blocks no rank.
+            if ticket is not None and (_is_users_thread() or is_capturing()):
+                issued = ticket = None
+            if ticket is not None and (args or kwargs) and (timeout := given_timeout((*args, *kwargs.values()))):
+                ticket = self._varied(ticket, timeout=timeout, own_timeout=True)
+            blocks = ticket is not None and not work.is_completed()
+            if ticket is not None and blocks:
                 stack = take(sys._getframe(1))
                 write(Kind.WAIT, ticket.number, ticket.detail, stack)
             try:
                 result = original(work, *args, **kwargs)
-                self.waited(ticket)
+                self.waited(issued if blocks else None)
                 return result
             except Exception as error:
                 self.failed = id(error)
+                if issued is not None and ticket is not None:
+                    self.expect_wait(work, issued)  # after a time-out, the program may wait again
+                    if not blocks:
+                        blocks, stack = True, take(sys._getframe(1))
+                        write(Kind.WAIT, ticket.number, ticket.detail, stack)
+                    ticket = self._varied(ticket, raised=True)
                 raise
             finally:
-                if ticket is not None:
+                if ticket is not None and blocks:
                     write(Kind.DONE, ticket.number, ticket.detail, stack)
 
         return wait

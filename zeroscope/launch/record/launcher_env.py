@@ -26,7 +26,7 @@ _RANKS: Final = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 _JOB: Final = (
-    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE"),
 )
 """Variables that are as a rule equal on all ranks of a run, and often differ between runs."""
@@ -55,10 +55,10 @@ def job_id(environment: Mapping[str, str], block: int) -> str:
     return _digest(block, *(environment.get(name) for name in _JOB))
 
 
-def attempt(environment: Mapping[str, str]) -> str:
-    """torchrun's count of restarts where all nodes agree on it, which an elastic job's do not."""
-    static = environment.get("TORCHELASTIC_RUN_ID") == "none"
-    return environment.get("TORCHELASTIC_RESTART_COUNT", "0") if static else "0"
+def restarts(environment: Mapping[str, str]) -> int:
+    """Those that this node's torchrun has counted. Other nodes of the same job may have counted fewer, or more."""
+    count = environment.get("TORCHELASTIC_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
 
 
 def claim_folder(directory: Path, job: str, rank: int) -> Path:
@@ -69,7 +69,7 @@ def claim_folder(directory: Path, job: str, rank: int) -> Path:
     started = time.time()
     with contextlib.suppress(psutil.Error):
         started = psutil.Process(os.getppid()).create_time()
-    tag = _digest(job, socket.gethostname(), os.getppid())[:6]
+    tag = _digest(job, restarts(os.environ), socket.gethostname(), os.getppid())[:6]
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(started))}-{tag}"
     folders = (directory / (f"{name}-{attempt}" if attempt > 1 else name) for attempt in itertools.count(1))
     try:

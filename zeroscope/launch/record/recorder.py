@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
 from msgspec import structs
 
 from zeroscope.analysis.online import OnlineAnalysis
@@ -20,7 +20,7 @@ from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
 from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options
-from zeroscope.launch.record import launcher_env
+from zeroscope.launch.record import launcher_env, meeting
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import About, Exit
 from zeroscope.trace.stream import Definition, StreamReader, stream_path
@@ -30,6 +30,7 @@ Announce = Callable[[int, Finding, dict[str, str]], None]
 """Tells the user of a rank's finding, given the sources that the rank knows."""
 
 _blocks = itertools.count()
+_meetings = itertools.count()
 _recording: set[int] = set()
 """The processes that are being recorded. A forked child inherits the set, and is not in it."""
 
@@ -97,16 +98,13 @@ class _RecordedRank:
             self._meet(c10d)
 
     def _meet(self, c10d: ModuleType) -> None:
-        """Agree on a word through the job's own rendezvous store: the first rank to ask sets it, and none waits."""
         if self._met:
             return
         self._met = True
         try:
             rank, size = c10d.get_rank(), c10d.get_world_size()
-            store, prefix = c10d._get_default_store(), f"zeroscope/{launcher_env.attempt(os.environ)}"
-            # A store can outlive a recording, so each rank counts its own in it.
-            turn = store.add(f"{prefix}/rank{rank}", 1)
-            word = store.compare_set(f"{prefix}/word{turn}", "", secrets.token_hex(5)).decode()
+            restarts, started = launcher_env.restarts(os.environ), psutil.Process().create_time()
+            word = meeting.agree(c10d._get_default_store(), next(_meetings), rank, size, restarts, started)
         except Exception:
             return  # MPI groups have no store. The report then matches streams by job and time.
         if (rank, size) != (self.rank, self.about.world_size):
@@ -129,6 +127,8 @@ class _RecordedRank:
             self.capture.raised(error, missing_for(error) if self._emulates else "")
             code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
             self.capture.recorder.define(Definition(exit=Exit(code & 0xFF)))
+        elif isinstance(error, SystemExit):
+            self.capture.exited(error)
         failure = self.capture.recorder.writer.error
         self.capture.finish()
         self.patches.undo()

@@ -116,14 +116,17 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
         error = _execute(order.program, stand_ins, capture)
         if isinstance(error, WrongRanks):
             channel.send(LaunchError(str(error)))
-        status, words = _outcome(error)
+        with capture.sources.in_linecache():
+            status, words = _outcome(error)
         if os.getpid() != pid:
             # The program forked, and this child ran on to its end.
             sys.stderr.write(words)
             shutdown.exit_rank(status, lambda: None)
         if error is not None and status:
             capture.raised(error, stand_ins.missing_for(error))
-        elif not job.session:
+        elif isinstance(error, SystemExit):
+            capture.exited(error)
+        if not status and not job.session:
             shutdown.join_threads()
         debugger.disarm(error if status else None)
         if job.stays_alive:

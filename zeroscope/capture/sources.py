@@ -1,0 +1,110 @@
+"""The text of the user's files as Python loaded them, which the disk no longer has once they are edited."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
+from io import StringIO
+from types import CodeType, ModuleType
+from typing import Any
+
+import psutil
+
+from zeroscope.capture.patches import Function, Patches
+
+_START_ERROR = 2.0
+"""Seconds by which the system may misstate when a process started."""
+
+
+@dataclass
+class _Version:
+    data: bytes
+    certain: bool
+    """It is known to be what was loaded. Otherwise the running code has to match it."""
+
+    @cached_property
+    def lines(self) -> list[str]:
+        try:
+            return StringIO(decode_source(self.data)).readlines()
+        except (SyntaxError, UnicodeError, LookupError):
+            return []
+
+    @cached_property
+    def codes(self) -> set[CodeType]:
+        """Code objects are equal only if their instructions, lines and columns are."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = [compile(self.data, "<source>", "exec", dont_inherit=True)]
+        except (SyntaxError, ValueError, RecursionError):
+            return set()
+        for code in found:
+            found += (constant for constant in code.co_consts if isinstance(constant, CodeType))
+        return set(found)
+
+
+class Sources:
+    def __init__(self, is_users: Callable[[str], bool]) -> None:
+        self._is_users = is_users
+        self._versions: dict[str, list[_Version]] = {}
+        """Oldest first. A file has several if it was edited and then loaded again."""
+
+    def follow_imports(self, patches: Patches) -> None:
+        """Keep the user's modules that are loaded already, and each further one as it is loaded."""
+        for module in list(sys.modules.values()):
+            # Not by attribute: lazy modules import on any access.
+            names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            if isinstance(path := names.get("__file__"), str) and path.endswith(".py") and self._is_users(path):
+                self._keep(path, loading=False)
+
+        def make(original: Function) -> Function:
+            def get_data(loader: Any, path: str) -> Any:
+                data = original(loader, path)
+                if isinstance(loader.path, str) and self._is_users(loader.path):
+                    self._keep(loader.path, loading=True)  # `path` may be that of its cached bytecode
+                return data
+
+            return get_data
+
+        patches.wrap(SourceFileLoader, "get_data", make)
+
+    def _keep(self, path: str, loading: bool) -> None:
+        with contextlib.suppress(OSError, ValueError, psutil.Error), open(path, "rb") as file:
+            data, versions = file.read(), self._versions.setdefault(path, [])
+            if all(version.data != data for version in versions):
+                modified = os.fstat(file.fileno()).st_mtime
+                versions.append(_Version(data, loading or modified < psutil.Process().create_time() - _START_ERROR))
+
+    def lines(self, code: CodeType) -> list[str] | None:
+        """Those of the file that this code was made from. None if that text is lost."""
+        path = code.co_filename
+        if path not in self._versions:
+            entry = linecache.cache.get(path, ())
+            if len(entry) < 4 or entry[1] is not None:  # a cell or a shipped function has no modification time
+                self._keep(path, loading=False)
+        versions = self._versions.get(path)
+        if not versions:
+            return linecache.getlines(path)
+        if len(versions) == 1 and versions[0].certain:
+            return versions[0].lines
+        matching = [one for one in versions if code in one.codes] or [one for one in versions if one.certain]
+        return matching[-1].lines if matching else None
+
+    @contextlib.contextmanager
+    def in_linecache(self) -> Iterator[None]:
+        """Inside, a traceback is formatted with the lines that were loaded."""
+        kept = {path: versions[-1] for path, versions in list(self._versions.items()) if versions}
+        for path, version in kept.items():
+            linecache.cache[path] = (len(version.data), None, version.lines, path)
+        try:
+            yield
+        finally:
+            for path in kept:
+                linecache.cache.pop(path, None)
