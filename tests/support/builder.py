@@ -246,6 +246,12 @@ class Ranks:
         """One whose wait has not ended."""
         self.wait(self.issue(operation, at, **fields))
 
+    def fail_wait(self, ticket):
+        """A wait that has begun ends in an exception."""
+        numbers, detail, at = ticket
+        for process in self._processes:
+            self._emit(process, Kind.DONE, numbers[id(process)], structs.replace(detail, raised=True), at)
+
     def stall(self, at):
         self.fact(Stall(), at)
 
@@ -277,6 +283,9 @@ class Job(Ranks):
         if engine and system in _ENGINES:
             name, stage = _ENGINES[system]
             self.engine(name, 2, stage=stage)
+
+    def pass_time(self, seconds):
+        self.clock = count(next(self.clock) + int(seconds * 1e6), 100)
 
     def on(self, *ranks):
         return Ranks(self, [self._processes[rank] for rank in ranks])

@@ -23,8 +23,9 @@ def watch_for_exit(context: Context) -> None:
         def exit_now(status: Any) -> Any:
             with contextlib.suppress(Exception):
                 caller = sys._getframe(1)
-                # Forked data loaders end this way too.
-                if os.getpid() == process and not is_ours(caller.f_code.co_filename):
+                # Forked data loaders end this way too, and a signal's handler may have cut into a definition.
+                writing = context.recorder.lock._is_owned()  # type: ignore[attr-defined]
+                if os.getpid() == process and not writing and not is_ours(caller.f_code.co_filename):
                     context.recorder.define(Definition(exit=Exit(operator.index(status) & 0xFF)))
                     context.recorder.fact(Finished(OS_EXIT), context.stacks.of_thread(caller))
             return original(status)

@@ -69,6 +69,8 @@ class Capture:
             watch_for_children(self._context)
             watch_for_exit(self._context)
             self.sources.follow_imports(patches)
+            if not self._supervised:
+                self.sources.keep_imported()
             for name in _LIBRARIES:
                 patches.when_imported(name, self._record_version)
             patches.when_imported("torch", self._join_torch)

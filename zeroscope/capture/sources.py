@@ -50,25 +50,33 @@ class _Version:
         return set(found)
 
 
+def _is_shipped(path: str) -> bool:
+    """The text came with a cell or a function, and so has no modification time."""
+    entry = linecache.cache.get(path, ())
+    return len(entry) == 4 and entry[1] is None
+
+
 class Sources:
     def __init__(self, is_users: Callable[[str], bool]) -> None:
         self._is_users = is_users
         self._versions: dict[str, list[_Version]] = {}
         """Oldest first. A file has several if it was edited and then loaded again."""
 
-    def follow_imports(self, patches: Patches) -> None:
-        """Keep the user's modules that are loaded already, and each further one as it is loaded."""
+    def keep_imported(self) -> None:
+        """For a program that began before its capture did."""
         for module in list(sys.modules.values()):
             # Not by attribute: lazy modules import on any access.
             names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
             if isinstance(path := names.get("__file__"), str) and path.endswith(".py") and self._is_users(path):
                 self._keep(path, loading=False)
 
+    def follow_imports(self, patches: Patches) -> None:
         def make(original: Function) -> Function:
             def get_data(loader: Any, path: str) -> Any:
                 data = original(loader, path)
-                if isinstance(loader.path, str) and self._is_users(loader.path):
-                    self._keep(loader.path, loading=True)  # `path` may be that of its cached bytecode
+                # `path` may be that of the source's cached bytecode.
+                if isinstance(source := getattr(loader, "path", None), str) and self._is_users(source):
+                    self._keep(source, loading=True)
                 return data
 
             return get_data
@@ -85,12 +93,12 @@ class Sources:
     def lines(self, code: CodeType) -> list[str] | None:
         """Those of the file that this code was made from. None if that text is lost."""
         path = code.co_filename
+        if _is_shipped(path):
+            loaded = [one for one in self._versions.get(path, ()) if code in one.codes]
+            return loaded[-1].lines if loaded else linecache.getlines(path)
         if path not in self._versions:
-            entry = linecache.cache.get(path, ())
-            if len(entry) < 4 or entry[1] is not None:  # a cell or a shipped function has no modification time
-                self._keep(path, loading=False)
-        versions = self._versions.get(path)
-        if not versions:
+            self._keep(path, loading=False)
+        if not (versions := self._versions.get(path)):
             return linecache.getlines(path)
         if len(versions) == 1 and versions[0].certain:
             return versions[0].lines
@@ -101,6 +109,7 @@ class Sources:
     def in_linecache(self) -> Iterator[None]:
         """Inside, a traceback is formatted with the lines that were loaded."""
         kept = {path: versions[-1] for path, versions in list(self._versions.items()) if versions}
+        kept = {path: version for path, version in kept.items() if version.certain and not _is_shipped(path)}
         for path, version in kept.items():
             linecache.cache[path] = (len(version.data), None, version.lines, path)
         try:

@@ -67,7 +67,9 @@ def align(run: Run, machines: Sequence[Sequence[int]]) -> dict[int, float | None
     """
     groups = np.array(
         [
-            detail.group if isinstance(detail, Collective) and detail.operation in _RENDEZVOUS else -1
+            detail.group
+            if isinstance(detail, Collective) and detail.operation in _RENDEZVOUS and not detail.raised
+            else -1
             for detail in run.catalog.details
         ],
         np.int64,

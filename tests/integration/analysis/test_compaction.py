@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import zeroscope
+from tests.support.builder import Job, briefs
 from tests.support.handmade import make_run
 from zeroscope.analysis.analyze import analyze
 from zeroscope.analysis.reduce.steps import analyze_stored, compact
 from zeroscope.analysis.state import state_at
+from zeroscope.trace.catalog import System
 from zeroscope.trace.checks import check_run, check_verdict
-from zeroscope.trace.events import Blind, Cause, Change, Checksum, Kind, Skipped, State
+from zeroscope.trace.events import Blind, Cause, Change, Checksum, Kind, Phase, PhaseChange, Skipped, State
 
 
 def gaps(run, rank=0):
@@ -119,3 +121,38 @@ def test_other_systems_compact_with_no_false_alarm(run_program, wrapper):
     """
     _, short, verdict = compacted(run_program(program, checksums=True).trace.run)
     assert gaps(short) == [(5, 34)] and analyze_stored(short, verdict).findings == ()
+
+
+EVALUATION = (
+    PROGRAM.replace("range(40)", "range(STEPS)").replace("if step >= 19:\n            FAULT", "")
+    + """
+    with torch.no_grad():
+        for batch in range(60):
+            engine(torch.ones(1 + batch % 7, 4))
+            if batch >= 29:
+                model[0].weight.norm()  #!
+"""
+)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_loop_with_no_optimizer_step_loses_its_steady_iterations_and_keeps_its_finding(run_program, steps):
+    ran = run_program(EVALUATION.replace("STEPS", str(steps)))
+    whole, short, verdict = compacted(ran.trace.run)
+    assert gaps(short, 0) == gaps(short, 1) == [(steps, steps)] * 2
+    assert sum(event.detail == PhaseChange(Phase.FORWARD) for event in short.events(short.ranks[0])) == 16 + steps
+    assert verdict.unseen == ("44 steady iterations were checked and then left out of this trace.",)
+    again = analyze_stored(short, verdict)
+    assert [(one.kind, one.site.line, one.count) for one in again.findings] == [("unguarded-read", ran.line("#!"), 62)]
+    assert again.findings == verdict.findings and again.watched == whole.watched
+    assert state_at(short, 0).states == state_at(ran.trace.run, 0).states
+
+
+def test_a_loop_of_collectives_alone_is_compacted_around_its_divergence():
+    job = Job(System.PLAIN)
+    for turn in range(100):
+        for rank in (0, 1):
+            job.on(rank).collective("all_reduce", at=10, numel=4 + rank * (turn == 50))
+    whole, short, verdict = compacted(job.run())
+    assert len(short.ranks[0].positions(Kind.COLLECTIVE)) == 17
+    assert briefs(analyze_stored(short, verdict).findings) == briefs(whole.findings) != []

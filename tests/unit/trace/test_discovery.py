@@ -144,3 +144,9 @@ def test_the_environments_secrets_and_bad_bytes_never_enter_a_stream(tmp_path, m
     reader.poll()
     assert reader.header.about.command == "train.py <secret> caf?"
     assert reader.catalog.details == [Raised("OSError", "refused: <secret>")]
+
+
+def test_ranks_that_never_met_are_sorted_into_their_restarts_by_time(tmp_path):
+    for node, rank, seconds, events in [("a", 0, 0, 9), ("b", 1, 1, 2), ("a-2", 0, 20, 3), ("b-2", 1, 21, 8)]:
+        write_stream(tmp_path / node, later(make_run(), seconds), rank, events=events)
+    assert [len(rank.rows) for rank in read_folders([tmp_path], "latest")[0].ranks] == [3, 8]

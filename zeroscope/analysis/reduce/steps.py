@@ -96,10 +96,9 @@ def _step_gaps(rank: Rank, kept: NDArray[np.int64]) -> list[_Gap]:
 def _iterations(run: Run, rank: Rank, step: int) -> _Positions:
     """Where each iteration of a loop inside one step starts: at a call of a model, or else at a collective."""
     forward = [code for code, detail in enumerate(run.catalog.details) if detail == PhaseChange(Phase.FORWARD)]
-    for starts in (np.flatnonzero(np.isin(rank.rows["detail"], forward)), rank.positions(Kind.COLLECTIVE)):
-        if len(chosen := starts[rank.steps(starts) == step]):
-            break
-    return chosen
+    calls, collectives = np.flatnonzero(np.isin(rank.rows["detail"], forward)), rank.positions(Kind.COLLECTIVE)
+    starts: _Positions = calls[rank.steps(calls) == step]
+    return starts if len(starts) else collectives[rank.steps(collectives) == step]
 
 
 def _gaps(run: Run, verdict: Verdict, long: int) -> dict[int, list[_Gap]]:

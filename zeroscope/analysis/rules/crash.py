@@ -172,10 +172,8 @@ class Crash(Rule):
         if peers:
             # With no cause on record, the peers' own error is the best evidence.
             told = context.raised.get(peers[0]) if ended is None and rank.rank not in context.raised else None
-            text = (
-                f"on {ranks_text(peers)}, {headline(told[1])}" if told else f"lost connections on {ranks_text(peers)}"
-            )
-            places.append(Place(Label.LED_TO, text))
+            on = f"on {ranks_text(peers)}"
+            places.append(Place(Label.LED_TO, f"{on}, {headline(told[1])}" if told else f"lost connections {on}"))
         events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
         weights = self._gathered(run, rank.rank) if advice is less_memory else {}
         return self._make(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import linecache
 import os
@@ -116,7 +117,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
         error = _execute(order.program, stand_ins, capture)
         if isinstance(error, WrongRanks):
             channel.send(LaunchError(str(error)))
-        with capture.sources.in_linecache():
+        with capture.sources.in_linecache() if error is not None else contextlib.nullcontext():
             status, words = _outcome(error)
         if os.getpid() != pid:
             # The program forked, and this child ran on to its end.

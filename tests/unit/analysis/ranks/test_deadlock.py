@@ -62,3 +62,36 @@ def test_two_groups_in_opposite_orders_are_stuck_if_each_gpu_holds_its_second_co
             rank.wait(second)
         rank.wait(first)
     assert stuck(job) == expected
+
+
+def waiting_for_each_other(**timeout):
+    job = Job()
+    job.on(0).block_in("barrier", at=10, group=job.group("other"), **timeout)
+    job.on(1).block_in("barrier", at=12, timeout=1800.0)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("timeout", "own", "ended"),
+    [(30.0, False, False), (60.0, False, True), (60.0, True, False), (3600.0, True, True), (0.0, False, True)],
+)
+def test_a_short_time_out_is_awaited_and_a_long_one_is_not(timeout, own, ended):
+    assert deadlocked(waiting_for_each_other(timeout=timeout, own_timeout=own).run(Ending.UNKNOWN)) == ended
+
+
+def test_a_time_out_that_did_not_come_is_awaited_no_longer():
+    job = waiting_for_each_other(timeout=3.0)
+    job.pass_time(4)
+    job.stall(at=10)
+    assert not deadlocked(job.run(Ending.UNKNOWN)) and job.found(Ending.UNKNOWN) == []
+    job.pass_time(6)
+    job.stall(at=10)
+    assert deadlocked(job.run(Ending.UNKNOWN)) and job.finding(Ending.UNKNOWN).kind == "rank-divergence"
+
+
+def test_a_deadlock_names_the_time_out_that_it_was_ended_before():
+    texts = [
+        [place.text for place in waiting_for_each_other(timeout=seconds).finding(Ending.DEADLOCK).places]
+        for seconds in (90.0, 1800.0)
+    ]
+    assert "before rank 0's time-out of 90 s" in texts[0][-1] and texts[1] == ["a deadlock"]

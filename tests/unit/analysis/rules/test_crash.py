@@ -1,9 +1,11 @@
 """`crash`: an exception, a signal or a time-out that no other finding explains."""
 
 import pytest
+from msgspec import structs
 
-from tests.support.builder import Job, library, places
-from zeroscope.trace.events import Unrepaired
+from tests.support.builder import Job, briefs, library, places
+from zeroscope.analysis.analyze import analyze
+from zeroscope.trace.events import OS_EXIT, Finished, Unrepaired
 from zeroscope.trace.run import Ending
 
 
@@ -88,3 +90,106 @@ def test_several_stopped_ranks_are_told_in_the_plural():
     job = Job()
     job.exit(signal="SIGSTOP")
     assert job.finding().title == "ranks 0-1 were stopped by a signal"
+
+
+@pytest.mark.parametrize(("signal", "quoted"), [("SIGSEGV", []), ("SIGABRT", ["last on stderr"])])
+def test_a_ranks_last_output_is_never_given_as_the_reason_for_its_death(signal, quoted):
+    job = Job()
+    job.on(1).exit(signal=signal, last_words="an unrelated warning")
+    assert job.finding().why == ""
+    assert [place.label for place in job.finding().places if "unrelated" in place.text] == quoted
+
+
+def lose_connection(ranks, ticket):
+    ranks.fail_wait(ticket)
+    ranks.raises("RuntimeError", at=10, in_collective=True)
+
+
+def waiting(ranks, **fields):
+    ticket = ranks.issue("barrier", at=10, **fields)
+    ranks.wait(ticket)
+    return ticket
+
+
+def test_an_abrupt_exit_is_blamed_only_on_the_rank_that_was_still_needed():
+    job = Job(ranks=3)
+    job.on(1).fact(Finished(OS_EXIT), at=8)
+    job.on(2).fact(Finished(OS_EXIT), at=9)
+    job.on(1, 2).exit(0)
+    assert job.found() == []
+    lose_connection(job.on(0), waiting(job.on(0), group=job.group("pair", (0, 1))))
+    assert job.found() == [("crash", "error", (), (1,), 8)]
+
+
+def test_an_abrupt_exit_does_not_share_the_blame_with_an_exception():
+    job = Job(ranks=3)
+    job.on(0).raises("KeyError", at=7)
+    job.on(1).exit(0)
+    lose_connection(job.on(2), waiting(job.on(2)))
+    assert job.found() == [("crash", "error", (), (0,), 7)]
+
+
+def recorded(job, ending=Ending.FAILED):
+    """The findings where no launcher of ours saw the ranks end."""
+    run = job.run(Ending.UNKNOWN)
+    run.about = structs.replace(run.about, ending=ending)
+    return analyze(run).findings
+
+
+def test_of_the_ranks_whose_records_have_no_end_only_the_one_that_stopped_first_has_vanished():
+    job = Job(ranks=4)
+    ticket = waiting(job.on(0, 2))
+    lose_connection(job.on(0), ticket)
+    job.on(3).call("body", at=7)
+    assert [finding.title for finding in recorded(job)] == ["rank 1 vanished"]
+
+
+def held_up(seconds, **fields):
+    job = Job(ranks=4)
+    job.on(3).block_in("barrier", at=11, group=job.group("pair", (0, 3)))
+    ticket = waiting(job.on(0, 2), group=job.group("some", (0, 1, 2)), **fields)
+    job.pass_time(seconds)
+    job.on(0, 2, 3).stall(at=10)
+    return job, ticket
+
+
+def test_a_stalled_rank_is_named_with_its_line_its_time_and_all_that_wait_because_of_it():
+    job, _ = held_up(600)
+    job.on(1).stall(at=8)
+    assert job.found(Ending.UNKNOWN) == [("crash", "warning", (), (1,), 8)]
+    assert job.finding(Ending.UNKNOWN).title == "rank 1 kept ranks 0, 2-3 waiting for 10 min"
+
+
+def test_a_stall_of_hours_at_changing_lines_keeps_its_start():
+    job, _ = held_up(1)
+    for second in range(5000):
+        job.pass_time(2)
+        job.on(1).stall(at=8 + second % 2)
+    job.on(0).stall(at=10)
+    assert job.finding(Ending.UNKNOWN).label == "rank 1 stood here, with no event for 2.8 h"
+
+
+def test_a_short_wait_and_a_rank_that_is_at_work_are_no_stall():
+    short, _ = held_up(1)
+    short.on(1).stall(at=8)
+    busy, _ = held_up(600)
+    busy.on(1).call("body", at=8)
+    assert short.found(Ending.UNKNOWN) == busy.found(Ending.UNKNOWN) == []
+
+
+def test_a_rank_that_records_no_stall_is_named_by_its_last_event():
+    job, _ = held_up(60)
+    finding = job.finding(Ending.UNKNOWN)
+    assert (finding.ranks, finding.label) == ((1,), "rank 1 was last seen here") and "frozen" in finding.why
+
+
+@pytest.mark.parametrize("end", ["time-out", "abort"])
+def test_a_stalled_rank_is_the_cause_when_its_peers_give_up(end):
+    job, ticket = held_up(60, timeout=60.0)
+    job.on(1).stall(at=8)
+    if end == "abort":
+        job.on(0, 2).exit(signal="SIGABRT")
+    else:
+        lose_connection(job.on(0, 2), ticket)
+        job.on(1).block_in("barrier", at=10, group=job.group("some", (0, 1, 2)))
+    assert briefs(recorded(job)) == [("crash", "error", (), (1,), 8)]

@@ -1,5 +1,7 @@
 """`rank-divergence`: ranks issued different collectives, or gathered different weights."""
 
+import pytest
+
 from tests.support.builder import Job, advice, places
 from zeroscope.trace.events import Purpose
 from zeroscope.trace.run import Ending
@@ -93,3 +95,46 @@ def test_a_receive_that_was_posted_and_never_needed_is_no_fault():
     job = Job()
     job.on(1).issue("recv", at=10, group=job.group("0 to 1"))
     assert job.found() == []
+
+
+def timed_out(job, **fields):
+    ticket = job.on(0).issue("barrier", at=10, group=job.group("other"), **fields)
+    job.on(0).wait(ticket)
+    job.pass_time(fields["timeout"])
+    job.on(0).fail_wait(ticket)
+
+
+@pytest.mark.parametrize(
+    ("fields", "severity"),
+    [
+        ({"timeout": 3.0}, "note"),
+        ({"timeout": 900.0, "own_timeout": True}, "note"),
+        ({"timeout": 1800.0}, "error"),
+        ({"timeout": 3.0, "purpose": Purpose.WEIGHTS}, "error"),
+    ],
+)
+def test_a_wait_that_the_program_limited_and_caught_is_a_note(fields, severity):
+    job = Job()
+    timed_out(job, **fields)
+    assert job.found() == [("rank-divergence", severity, (), (0, 1), 10)]
+
+
+def test_a_caught_time_out_excuses_no_other_collective_and_explains_no_exception():
+    job = Job()
+    timed_out(job, timeout=3.0)
+    job.on(0).raises("ValueError", at=20)
+    job.on(1).finish()
+    assert [(kind, severity) for kind, severity, *_ in job.found()] == [("crash", "error"), ("rank-divergence", "note")]
+    job = Job()
+    timed_out(job, timeout=3.0)
+    job.on(0).issue("barrier", at=14)
+    assert [(severity, at) for _, severity, _, _, at in job.found()] == [("error", 14), ("note", 10)]
+
+
+def test_a_deadlock_that_a_time_out_broke_up_is_still_the_cause():
+    job = Job()
+    job.on(1).block_in("barrier", at=12)
+    timed_out(job, timeout=3.0)
+    job.on(0).raises("RuntimeError", at=10, in_collective=True)
+    assert [finding[:2] for finding in job.found()] == [("rank-divergence", "error")]
+    assert job.finding().places[-1].text == "a deadlock"
