@@ -132,3 +132,42 @@ def test_a_line_whose_text_is_lost_is_not_shown_as_another(run_program):
     trace = run_program(EDITING.replace("CALL", "later()"), ranks=1, files=FILES).trace
     assert (trace.findings[0].site.line, trace.findings[0].site.text) == (2, "")
     assert "other.py" not in trace.run.catalog.sources and "other.py changed after" in trace.report(width=200)
+
+
+TRAINING = """
+    import os, time, torch, torch.distributed as dist
+    from datetime import timedelta
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(4, 4)
+    SETUP
+    for step in range(3):
+        if step == 2:
+            dist.barrier()
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+            if dist.get_rank() == 1:
+                FAULT  #!
+        backward(model(torch.ones(2, 4)).sum())
+        optimizer.step()
+"""
+TORCH = "; optimizer = torch.optim.SGD(model.parameters(), lr=0.1); backward = torch.Tensor.backward"
+SYSTEMS = {
+    "DDP": "model = torch.nn.parallel.DistributedDataParallel(model)" + TORCH,
+    "FSDP2": "from torch.distributed.fsdp import fully_shard; fully_shard(model)" + TORCH,
+    "ZeRO-3": "import deepspeed; zero = {'stage': 3, 'stage3_param_persistence_threshold': 0}; "
+    "config = {'train_micro_batch_size_per_gpu': 2, 'zero_allow_untested_optimizer': True, 'zero_optimization': zero}; "
+    "optimizer = model = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), "
+    "config=config)[0]; backward = model.backward",
+}
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize(
+    ("fault", "title"), [("os._exit(0)", "rank 1 exited with status 0"), ("time.sleep(600)", "rank 1 kept rank 0")]
+)
+def test_under_each_system_the_rank_that_left_or_stalled_is_the_cause(run_program, system, fault, title):
+    text = TRAINING.replace("SETUP", SYSTEMS[system]).replace("FAULT", fault)
+    if system == "ZeRO-3":  # DeepSpeed trains in a group of its own
+        text = text.replace("seconds=3))", "seconds=3), model.optimizer.dp_process_group)")
+    ran = run_program(text)
+    assert briefs(ran.trace.findings) == [("crash", "error", (), (1,), ran.line("#!"))], ran.trace.report()
+    assert ran.trace.findings[0].title.startswith(title)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeroscope.analysis.ranks.matching import Matching
-from zeroscope.analysis.ranks.waits import FailedWait, last_failed_wait
+from zeroscope.analysis.ranks.waits import FailedWait, fatal_wait
 from zeroscope.trace.events import OS_EXIT, Collective, Event, Finished, Kind, Raised, Stall
 from zeroscope.trace.run import Rank, Run
 
@@ -66,6 +66,7 @@ def final_state(run: Run, rank: Rank) -> FinalState:
     # Gloo can abort at interpreter exit, after a program that was right.
     died = ended is not None and gone and (bool(ended.status) if not ended.signal else not finished)
     at_once = (gone and not finished) or (left is not None and left.detail == Finished(OS_EXIT))
+    fatal = fatal_wait(run, rank, cut_off) if raised else None
     return FinalState(
         last,
         stall,
@@ -75,8 +76,8 @@ def final_state(run: Run, rank: Rank) -> FinalState:
         _held_up(run, rank, last),
         left,
         at_once and not (raised or died),
-        cut_off,
-        last_failed_wait(run, rank) if cut_off else None,
+        cut_off or fatal is not None,
+        fatal,
     )
 
 

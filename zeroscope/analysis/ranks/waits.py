@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from zeroscope.trace.events import Collective, Event, Kind
+from zeroscope.trace.events import Collective, Event, Kind, Purpose
 from zeroscope.trace.run import Rank, Run
 
 SHORT_GROUP_TIMEOUT: Final = 30.0
@@ -35,8 +35,20 @@ def failed_waits(run: Run, rank: Rank) -> list[Event]:
     return list(run.events(rank, np.flatnonzero(np.isin(rank.rows["detail"], codes)))) if codes else []
 
 
-def last_failed_wait(run: Run, rank: Rank) -> FailedWait | None:
-    ends = failed_waits(run, rank)
+def _unended_reduction(run: Run, rank: Rank) -> list[Event]:
+    """DDP waits for its gradients in C++. An exception there leaves the wait open, and ends backward."""
+    latest = rank.positions(Kind.WAIT, Kind.DONE, Kind.ENTER, Kind.COLLECTIVE)[-1:]
+    for wait in run.events(rank, latest):
+        if wait.kind is Kind.WAIT and getattr(wait.detail, "purpose", None) is Purpose.GRADIENTS:
+            phases = rank.positions(Kind.PHASE)
+            after = run.events(rank, phases[phases > wait.position][:1])
+            return [wait._replace(position=event.position, time=event.time) for event in after]
+    return []
+
+
+def fatal_wait(run: Run, rank: Rank, in_collective: bool) -> FailedWait | None:
+    """For a rank that an exception ended: the wait that it came out of."""
+    ends = failed_waits(run, rank) if in_collective else _unended_reduction(run, rank)
     if not ends:
         return None
     end, rows = ends[-1], rank.rows[: ends[-1].position]

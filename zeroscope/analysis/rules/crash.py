@@ -134,7 +134,7 @@ class Crash(Rule):
     def _lost_a_peer(self, run: Run, rank: int) -> bool:
         if rank in self.context.raised:
             raised = self.context.raised[rank][1]
-            return raised.in_collective or bool(_LOST_PEER.search(raised.message))
+            return self.context.final_states[rank].cut_off or bool(_LOST_PEER.search(raised.message))
         ended = run.rank(rank).exit
         return ended is not None and ended.signal == "SIGABRT" and bool(_LOST_PEER.search(ended.last_words))
 

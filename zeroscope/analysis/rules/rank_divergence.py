@@ -191,7 +191,7 @@ class RankDivergence(Rule):
         return None
 
     def _by_peer(self, rank: int) -> bool:
-        return rank in self.context.raised and self.context.raised[rank][1].in_collective
+        return rank in self.context.raised and self.context.final_states[rank].cut_off
 
     def _refused_order(self, run: Run, where: dict[int, FinalState]) -> list[divergence.RankSet] | None:
         """DeepSpeed's own check of the order of modules raised, though every gather had matched."""
