@@ -6,7 +6,6 @@ import contextlib
 import errno
 import itertools
 import os
-import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
 from msgspec import structs
 
 from zeroscope.analysis.online import OnlineAnalysis
@@ -21,7 +21,7 @@ from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
 from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options
-from zeroscope.launch.record import launcher_env
+from zeroscope.launch.record import launcher_env, meeting
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import About, Exit
 from zeroscope.trace.stream import Definition, StreamReader, stream_path
@@ -31,6 +31,7 @@ Announce = Callable[[int, Finding, dict[str, str]], None]
 """Tells the user of a rank's finding, given the sources that the rank knows."""
 
 _blocks = itertools.count()
+_meetings = itertools.count()
 _recording: set[int] = set()
 """The processes that are being recorded. A forked child inherits the set, and is not in it."""
 
@@ -98,16 +99,13 @@ class _RecordedRank:
             self._meet(c10d)
 
     def _meet(self, c10d: ModuleType) -> None:
-        """Agree on a word through the job's own rendezvous store: the first rank to ask sets it, and none waits."""
         if self._met:
             return
         self._met = True
         try:
             rank, size = c10d.get_rank(), c10d.get_world_size()
-            store, prefix = c10d._get_default_store(), f"zeroscope/{launcher_env.attempt(os.environ)}"
-            # A store can outlive a recording, so each rank counts its own in it.
-            turn = store.add(f"{prefix}/rank{rank}", 1)
-            word = store.compare_set(f"{prefix}/word{turn}", "", secrets.token_hex(5)).decode()
+            restarts, started = launcher_env.restarts(os.environ), psutil.Process().create_time()
+            word = meeting.agree(c10d._get_default_store(), next(_meetings), rank, size, restarts, started)
         except Exception:
             return  # MPI groups have no store. The report then matches streams by job and time.
         if (rank, size) != (self.rank, self.about.world_size):
@@ -130,6 +128,8 @@ class _RecordedRank:
             self.capture.raised(error, missing_for(error) if self._emulates else "")
             code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
             self.capture.recorder.define(Definition(exit=Exit(code & 0xFF)))
+        elif isinstance(error, SystemExit):
+            self.capture.exited(error)
         self.capture.finish()
         self.patches.undo()
 

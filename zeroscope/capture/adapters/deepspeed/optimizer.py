@@ -136,3 +136,77 @@ def masters(optimizer: Any) -> list[Any]:
 
 def states(optimizer: Any) -> list[Any]:
     return list(getattr(getattr(optimizer, "optimizer", optimizer), "state", {}).values())
+
+
+def stepped_tensors(optimizer: Any) -> set[int]:
+    """The `id` of each of the model's parameters that an engine's optimizer updates."""
+    groups = next((getattr(optimizer, name) for name in _STEPPED if hasattr(optimizer, name)), None)
+    groups = [group["params"] for group in getattr(optimizer, "param_groups", ())] if groups is None else groups
+    return {id(tensor) for group in groups for tensor in group}
+
+
+def has_own_gradient(tensor: Any) -> bool:
+    """The step takes an fp32 sum that the optimizer keeps, and `.grad` only passes through."""
+    return vars(tensor).get("_hp_grad") is not None
+
+
+def is_scaled(engine: Any) -> bool:
+    return engine is not None and bool(engine.fp16_enabled())
+
+
+def clears_partitions(optimizer: Any) -> bool:
+    """Its `zero_grad` reaches gradients that have left `.grad`. That of stages 1 and 2 does not."""
+    return isinstance(optimizer, (DeepSpeedZeroOptimizer_Stage3, BF16_Optimizer))
+
+
+def differs_from_master(optimizer: Any, tensor: Any) -> bool:
+    """Whether the part of a whole weight that this rank has a master copy of is no longer that copy."""
+    with without_tracing():
+        ours, master = _beside_master(optimizer, tensor)
+        return master is not None and bool(((ours != master.to(ours)) & ~ours.isnan()).any())
+
+
+def _beside_master(optimizer: Any, tensor: Any) -> tuple[Any, Any]:
+    flat = tensor.detach().reshape(-1)
+    if (mapping := vars(tensor).get("_hp_mapping")) is not None:
+        place = mapping.lp_fragment_address
+        return flat.narrow(0, place.start, place.numel), mapping.hp_fragment.detach()
+    for number, group in enumerate(getattr(optimizer, "fp16_groups", ())):  # Stage 0
+        start = 0
+        for index, member in enumerate(group):
+            if member is tensor and hasattr(optimizer, "fp32_groups"):
+                return flat, optimizer.fp32_groups[number][index].detach().reshape(-1)
+            if member is tensor:
+                return flat, optimizer.fp32_groups_flat[number].detach().narrow(0, start, len(flat))
+            start += member.numel()
+    return flat, None
+
+
+def keeps_replicas_equal(engine: Any) -> bool:
+    """Compressing optimizers let ranks take local steps."""
+    return bool(engine.enable_backward_allreduce) and ".onebit." not in type(engine.basic_optimizer).__module__
+
+
+def is_broadcast(tensor: Any) -> bool:
+    """The engine gives it the same values on all ranks of the data-parallel group."""
+    return vars(tensor).get("allreduce", True) and "ds_optim_param" not in vars(tensor)
+
+
+def expert_ranks(engine: Any, tensor: Any) -> int:
+    """The number of ranks that hold different experts under this weight's name."""
+    groups = getattr(engine, "expert_parallel_group", None) or {}
+    group = None if vars(tensor).get("allreduce", True) else groups.get(vars(tensor).get("group_name"))
+    return 1 if group is None else int(group.size())
+
+
+def tensor_parallel_place(engine: Any) -> tuple[int, int]:
+    """AutoTP's number of ranks, and this one's place among them."""
+    if getattr(engine, "autotp_size", lambda: 0)() <= 1:
+        return 1, 0
+    return groups.get_tensor_model_parallel_world_size(), groups.get_tensor_model_parallel_rank()
+
+
+def unsliced_shape(tensor: Any) -> tuple[int, ...] | None:
+    """Newer releases of AutoTP keep it, for their checkpoints."""
+    shape = (vars(tensor).get("ds_autotp_universal_checkpoint_meta") or {}).get("original_shape")
+    return None if shape is None else tuple(map(int, shape))
