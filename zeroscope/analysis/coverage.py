@@ -11,7 +11,7 @@ from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_tex
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Gap, Kind, Skipped
+from zeroscope.trace.events import Blind, Collective, Gap, Kind, Replica, Skipped, Update
 from zeroscope.trace.run import Ending, Rank, Run
 
 _INSTEAD = {
@@ -61,6 +61,25 @@ def watched(context: Context, run: Run) -> Iterator[str]:
         compared = f"{counted(collectives, 'collective')} compared across {counted(len(run.ranks), 'rank')}"
         compared = compared if len(run.ranks) > 1 else "one rank, so none to compare with"
         yield f"{counted(steps, 'optimizer step')} checked; {compared}."
+        yield from _training(run) if steps else ()
+
+
+def _training(run: Run) -> Iterator[str]:
+    details, weights = run.catalog.details, run.catalog.parameters
+    updates = [detail for detail in details if isinstance(detail, Update)]
+    if not updates:
+        yield "Gradients and updates were not recorded."
+        return
+    updated = {number for update in updates if not update.skipped for number in update.parameters}
+    models = {weights[number].model for update in updates for number in update.parameters}
+    trainable = {at for at, one in enumerate(weights) if one.trainable and not one.replaced and one.model in models}
+    compared = {detail.step for detail in details if isinstance(detail, Replica) and detail.digest}
+    parts = [f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"]
+    if all(update.skipped for update in updates):
+        parts[0] += ", as every step overflowed and was skipped"
+    parts.append("what the program does with gradients was checked, but not their values")
+    parts += [f"replicas were compared {counted(len(compared), 'time')}"] if compared else []
+    yield f"{'; '.join(parts)}."
 
 
 def unseen(context: Context, run: Run) -> Iterator[str]:

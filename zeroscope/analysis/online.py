@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from zeroscope.analysis.analyze import RuleSet
 from zeroscope.analysis.context import Context
-from zeroscope.trace.events import Access, Engine, Event, Fate, Replacement, Unsharded, Use, WriteFate
+from zeroscope.trace.events import (
+    Access,
+    Engine,
+    Event,
+    Fate,
+    FlatStep,
+    GradientUse,
+    Replacement,
+    Unsharded,
+    Untrained,
+    Use,
+    WriteFate,
+)
 from zeroscope.trace.run import About, Catalog
 from zeroscope.trace.verdict import Finding, Severity
 
@@ -31,7 +43,7 @@ class OnlineAnalysis:
             weight = None if detail.fate is Fate.KEPT else event.subject
             silent, novelty = False, (event.stack, detail, weight, self._writes.get(event.subject))
         else:
-            silent = not isinstance(detail, (Replacement, Unsharded, Engine))
+            silent = not isinstance(detail, (Replacement, Unsharded, Engine, GradientUse, Untrained, FlatStep))
             novelty = (event.stack, detail)
         if silent or novelty in self._weighed:
             return None

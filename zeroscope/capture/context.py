@@ -39,6 +39,11 @@ class Context:
         self.backward_stack = NO_STACK
         self.after_backward: list[Callable[[], None]] = []
         """Called once, when the running backward returns."""
+        self.on_backward: list[Callable[[StackId], None]] = []
+        """Called whenever a backward pass has put gradients into weights."""
+        self.backward_passes = 0
+        self.engine_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The torch optimizers that engines were given."""
         self.after_step: list[Callable[[], None]] = []
         self.at_end: list[Callable[[], None]] = []
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -22,7 +22,7 @@ def watch_for_exit(context: Context) -> None:
     def make(original: Function) -> Function:
         def exit_now(status: Any) -> Any:
             with contextlib.suppress(Exception):
-                caller = sys._getframe(1)
+                caller = sys._getframe(2)  # past the guard
                 # Forked data loaders end this way too, and a signal's handler may have cut into a definition.
                 writing = context.recorder.lock._is_owned()  # type: ignore[attr-defined]
                 if os.getpid() == process and not writing and not is_ours(caller.f_code.co_filename):

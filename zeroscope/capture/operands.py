@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from executing import Source
@@ -15,6 +15,13 @@ def operands_of(traceback: TracebackType) -> Iterator[Any]:
     frame, node = traceback.tb_frame, Source.executing(traceback).node
     scope = {**frame.f_globals, **frame.f_locals}
     return (_value(part, scope) for part in (ast.walk(node) if node is not None else ()))
+
+
+def values_in(frame: FrameType) -> Iterator[tuple[Any, str]]:
+    """The same for a live frame, each with the attribute that the expression takes of it."""
+    node, scope = Source.executing(frame).node, {**frame.f_globals, **frame.f_locals}
+    for part in ast.walk(node) if node is not None else ():
+        yield _value(part, scope), getattr(getattr(part, "parent", None), "attr", "")
 
 
 def _value(node: ast.AST, scope: dict[str, Any]) -> Any:

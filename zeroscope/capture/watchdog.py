@@ -23,7 +23,9 @@ class Watchdog:
         self._flush = flush
         self._stop = threading.Event()
         self._watched = threading.get_ident()
-        self._thread = threading.Thread(target=self._run, name="zeroscope watchdog", daemon=True)
+        self._thread = threading.Thread(
+            target=context.boundary.guard(self._run), name="zeroscope watchdog", daemon=True
+        )
         self.on_tick: list[Callable[[bool], None]] = []
         """Called with whether the rank is stalled."""
 

@@ -86,6 +86,9 @@ class System(StrEnum):
     DTENSOR = "dtensor"
     REPLICATED = "replicated"
     """DDP, and ZeRO stages 0 to 2."""
+    AUTOTP = "autotp"
+    EXPERTS = "experts"
+    """DeepSpeed's expert parallelism: under one name, each rank of a group has another expert."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -111,6 +114,8 @@ _CAPABILITIES: Final = {
     System.PLAIN: Capabilities(),
     System.REPLICATED: Capabilities(manages=True),
     System.DTENSOR: Capabilities(manages=True, shards=True),
+    System.AUTOTP: Capabilities(manages=True, shards=True),
+    System.EXPERTS: Capabilities(manages=True, shards=True),
     System.FSDP2: Capabilities(manages=True, shards=True, gathers=True, frees_aliases=True),
     System.ZERO3: Capabilities(manages=True, shards=True, gathers=True, has_placeholders=True),
 }

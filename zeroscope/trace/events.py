@@ -290,6 +290,8 @@ class Reason(OpenEnum):
     NEVER_RELEASED = "never released"
     OUTSIDE_UNITS = "outside every unit"
     OUTSIDE_MODEL = "outside the model"
+    ONE_UNIT = "one unit"
+    """Every weight of a model of several blocks is gathered at once."""
     ASKED_FOR = "asked for"
     """The fact is the request alone, and names no weight."""
 
@@ -313,6 +315,115 @@ class Replica(Detail, frozen=True):
     step: int = -1
     digest: str = ""
     """A hash of the values after `step` optimizer steps; empty when only the shape is told."""
+    unreduced: bool = False
+    """The system averages no gradient of this weight, as it was frozen at the time or is outside the model."""
+
+
+class Gradients(Detail, frozen=True):
+    """A backward pass has given these weights gradients."""
+
+    parameters: tuple[ParameterId, ...]
+
+
+class Update(Detail, frozen=True):
+    """An optimizer step has applied these weights' gradients."""
+
+    parameters: tuple[ParameterId, ...]
+    skipped: bool = False
+    """The gradients overflowed, so the step only lowered the loss scale."""
+
+
+class Intent(OpenEnum):
+    """What code means to do with a gradient."""
+
+    NONE = ""
+    TEST = "test"
+    """It only asks whether there is one."""
+    READ = "read"
+    MEASURE = "measure"
+    """It takes a norm, a sum or the like."""
+    EDIT = "edit"
+    CLIP = "clip"
+    CLEAR = "clear"
+    AVERAGE = "average"
+    STEP = "step"
+
+
+class Gradient(OpenEnum):
+    """What had become of a gradient when code came for it."""
+
+    WHOLE = "whole"
+    MOVED = "moved"
+    """It is in the optimizer's partitions, and `.grad` is None."""
+    CONSUMED = "consumed"
+    """A step has applied and cleared it."""
+    UNREDUCED = "not reduced"
+    PART = "part"
+    COPY = "copy"
+    """The step takes a sum that the optimizer keeps, and not `.grad`."""
+    SCALED = "scaled"
+    """It is still multiplied by the loss scale."""
+    KEPT = "kept"
+    """It was meant to be gone, and a step applied it."""
+    ACCUMULATED = "accumulated"
+    """It holds earlier micro-batches of the coming update."""
+
+
+class GradientUse(Detail, frozen=True):
+    """Code came for the gradient of a weight (subject), or for those of `parameters`."""
+
+    intent: Intent
+    state: Gradient
+    operator: str = ""
+    """The helper or accessor that was called. Empty for `.grad` itself."""
+    parameters: tuple[ParameterId, ...] = ()
+    step_stack: StackId = NO_STACK
+    """The step that consumed or applied it."""
+    backward_stack: StackId = NO_STACK
+    """Another engine's backward, which made it."""
+    allowed: bool = False
+    limit: float = -1.0
+    """The norm that it was to be clipped to."""
+    result_used: bool = False
+    """The caller keeps the norm that clipping returns."""
+
+
+class Obstacle(OpenEnum):
+    """What keeps a weight from being updated."""
+
+    FROZEN = "frozen"
+    """It was frozen when the optimizer took its weights."""
+    TEMPORARY = "temporary"
+    """The optimizer holds a tensor that stood in for it."""
+    OTHER_TENSORS = "other tensors"
+    NO_GRADIENTS = "no gradients"
+    CLIENT_STEPPED = "client stepped"
+    """The program stepped the optimizer that it had given to an engine."""
+    NO_STEP = "no step"
+    NO_BOUNDARY = "no boundary"
+    """The engine's step was never called often enough to end an accumulation."""
+
+
+class Untrained(Detail, frozen=True):
+    """Weights that are meant to train, and that this step could not update."""
+
+    parameters: tuple[ParameterId, ...]
+    obstacle: Obstacle
+    optimizer: str = ""
+    built_stack: StackId = NO_STACK
+    """Where the optimizer or the engine took its weights."""
+    allowed: bool = False
+
+
+class FlatStep(Detail, frozen=True):
+    """An optimizer treated a flat partition of these weights as one weight."""
+
+    parameters: tuple[ParameterId, ...]
+    optimizer: str
+    operator: str
+    by_shape: bool = False
+    """It looked for a matrix. Otherwise it took a norm or a mean."""
+    allowed: bool = False
 
 
 class Bypass(Detail, frozen=True):
@@ -439,6 +550,11 @@ AnyDetail = (
     | Replacement
     | Unsharded
     | Replica
+    | Gradients
+    | Update
+    | GradientUse
+    | Untrained
+    | FlatStep
     | Bypass
     | Plan
     | Raised

@@ -15,7 +15,7 @@ from zeroscope.analysis.rules.registry import KINDS
 def example(kind, code):
     if kind in ("layout-mismatch", "replica-mismatch"):
         return test_layouts.PRELUDE + ("x = same\n" if kind == "layout-mismatch" else "") + code
-    making = "" if kind == "replaced-parameter" else "initialize(Net())\n"
+    making = "" if kind in ("replaced-parameter", "never-trained") else "initialize(Net())\n"
     return program((3, making + textwrap.dedent(code)), zero=DEFAULTS if kind == "lucky-use" else {})
 
 

@@ -66,7 +66,9 @@ def find_holdup(
     if not waits:
         return None
     matching = Matching(run)
-    absent = {rank: matching.absent(wait) & where.keys() for rank, wait in waits.items()}
+    if not (waits := {rank: wait for rank, wait in waits.items() if rank not in matching.gaps}):
+        return None
+    absent = {rank: matching.absent(wait) & (where.keys() - matching.gaps.keys()) for rank, wait in waits.items()}
     ends = {rank: until or (where[rank].stall or wait).time for rank, wait in waits.items()}
     now = max(ends.values())
 

@@ -63,7 +63,7 @@ class EmptySave(Rule):
             Severity.ERROR,
             f"{uses.subject(self.names(evidence))} saved as one rank's shard only",
             label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
-            why="a DTensor holds only this rank's part, and the other ranks saved nothing",
+            why=self.provider(event).shard_saved,
             advice=self.provider(event).save_advice(self.context, evidence, event.stack, saved=True),
         )
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import uses
+from zeroscope.analysis.evidence import Evidence, EvidenceTable
+from zeroscope.analysis.explain import flat_steps, uses
 from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.root_cause import speaks_of_sizes
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
-from zeroscope.trace.events import Access, Event, Plan, Use
+from zeroscope.trace.events import Access, Event, FlatStep, Plan, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 _SLICING_CLASS = re.compile(r"Parallel|Shard|Slice|Column|Row|TP")
@@ -42,17 +42,27 @@ class LayoutMismatch(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._plans: list[tuple[Event, Plan]] = []
+        self._flat_steps = EvidenceTable()
 
     def see(self, event: Event) -> bool:
         detail = event.detail
         if isinstance(detail, Plan):
             self._plans.append((event, detail))
+        elif isinstance(detail, FlatStep):
+            self._flat_steps[detail.optimizer, detail.allowed].add(event, detail.parameters)
         return isinstance(detail, Use) and detail.access is Access.MIX and self.count(event)
 
     def drafts(self) -> Iterator[Draft]:
         mixed = {rank for evidence in self.by_cause.values() for rank in evidence.firsts}
         failures = [*map(self._of_mixing, self.by_cause.values()), *self._of_failures(mixed)]
         yield from failures or self._of_idle_entries()
+        yield from map(self._of_flat_step, self._flat_steps.values())
+
+    def _of_flat_step(self, evidence: Evidence) -> Draft:
+        severity, wording, places, raised = flat_steps.describe(self.context, evidence)
+        draft = self.worded(evidence, severity, wording, places=places)
+        draft.explains = raised
+        return draft
 
     def _plan_places(self, module: int) -> list[Place]:
         """The plans that were applied to a module or above it, with their entries that matched nothing."""

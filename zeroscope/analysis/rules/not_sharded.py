@@ -28,6 +28,12 @@ _REASONS = {
         "a module in a plain list or dict is not among its parent's modules, so it is neither sharded nor trained",
         "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
     ),
+    Reason.ONE_UNIT: (
+        "gathered all at once",
+        Severity.WARNING,
+        "the whole model is one unit, and a unit is gathered whole for its forward and its backward",
+        "Call `fully_shard` on each of the model's blocks first, and then on the model.",
+    ),
     Reason.OUTSIDE_UNITS: (
         "left outside every FSDP2 unit",
         Severity.WARNING,

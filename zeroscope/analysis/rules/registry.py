@@ -8,6 +8,7 @@ from zeroscope.analysis.rules.empty_save import EmptySave
 from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
 from zeroscope.analysis.rules.lost_write import LostWrite
 from zeroscope.analysis.rules.lucky_use import LuckyUse
+from zeroscope.analysis.rules.never_trained import NeverTrained
 from zeroscope.analysis.rules.no_engine import NoEngine
 from zeroscope.analysis.rules.not_sharded import NotSharded
 from zeroscope.analysis.rules.placeholder_shape import PlaceholderShape
@@ -17,6 +18,7 @@ from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
 from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
+from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
     # A use of a placeholder goes to the rule with the most particular cause.
@@ -30,6 +32,8 @@ RULES: tuple[type[Rule], ...] = (
     LuckyUse,  # uses of a weight that was whole
     # Of the rest only LayoutMismatch takes a use: the mixed operators that UnguardedRead has left.
     ReplacedParameter,
+    WrongGradient,
+    NeverTrained,
     NotSharded,
     LayoutMismatch,
     ReplicaMismatch,

@@ -116,13 +116,33 @@ class ReplicaMismatch(Rule):
         places = [
             Place(
                 "first differed",
-                f"after {step} optimizer step{'s' * (step != 1)}",
+                f"after {step} optimizer step{'s' * (step != 1)}" if step else "before any optimizer step",
                 context.site(event.stack),
                 Moment(*event[:2]),
             )
         ]
         plan = next((one for one, engine in context.engines if engine.name is EngineName.TENSOR_PARALLEL), None)
-        if plan is not None and self.provider(event).engine is not EngineName.DDP:
+        engine, severity = context.engine_of(model), Severity.ERROR
+        name = engine[1].name if engine else None
+        if _replica(event).unreduced and engine is not None:
+            stack, label = event.stack, "each rank stepped these with its own gradients"
+            why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
+            advice = Advice("Wrap the model anew after you set `requires_grad`, or wrap it before you freeze anything.")
+        elif _replica(event).unreduced:
+            stack, label, severity = event.stack, "each rank stepped these with its own gradients", Severity.WARNING
+            why = "the optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
+            advice = Advice("Make their module a part of the model before it is wrapped, or wrap that module too.")
+        elif name is EngineName.FSDP2 and step == 0:
+            stack, label = event.stack, "each replica keeps the values that its own ranks had here"
+            why = "`fully_shard` broadcasts nothing, and the replicas of the hybrid mesh differed before the first step"
+            advice = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
+        elif name is EngineName.DEEPSPEED:
+            stack, label = event.stack, "the ranks computed this step's gradients with different weights"
+            why = "`deepspeed.initialize` made them equal, and no later change on one rank is sent to the others"
+            advice = Advice(
+                "Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks."
+            )
+        elif plan is not None and self.provider(event).engine is not EngineName.DDP and name is not EngineName.FSDP2:
             stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
             why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
             advice = Advice(
@@ -150,13 +170,13 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Use the same learning rate and clipping on every rank, and make each change of weights on all."
             )
-        if (engine := context.engine_of(model)) is not None and engine[1].name is EngineName.DDP:
+        if engine is not None and name is EngineName.DDP:
             places.append(Place("wrapped", "in DDP", context.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(
             evidence,
-            Severity.ERROR,
-            f"{uses.subject(self.names(evidence), 'has')} drifted apart across ranks",
+            severity,
+            f"{uses.subject(self.names(evidence), 'has')} {'drifted' if step else 'started'} apart across ranks",
             stack,
             label=label,
             why=why,

@@ -16,6 +16,7 @@ from zeroscope.trace.events import (
     Engine,
     EngineName,
     Event,
+    GradientUse,
 )
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -68,6 +69,7 @@ class Provider:
     described: ClassVar[str] = "whole"
     """Follows a number of weights in a report."""
     less_memory: ClassVar[tuple[Advice, ...]] = ()
+    shard_saved: ClassVar[str] = "a DTensor holds only this rank's part, and the other ranks saved nothing"
     release_advice: ClassVar[str] = "Release the weight when its use is over."
 
     def seen(self, context: Context, event: Event) -> str:
@@ -125,6 +127,10 @@ class Provider:
     def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
         """For a module of this class whose ranks called different children."""
         return ()
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        """How to do what a use of a gradient meant to do."""
+        return (Advice("Use the whole gradient, between backward and the step."),)
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         """The weight's shape while its module runs on an input of this width, and whether it is still cut then."""

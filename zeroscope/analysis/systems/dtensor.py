@@ -8,6 +8,7 @@ from zeroscope.analysis.systems.base import Provider
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import (
     EngineName,
+    GradientUse,
 )
 from zeroscope.trace.verdict import Advice
 
@@ -16,6 +17,9 @@ class DTensors(Provider):
     system = System.DTENSOR
     engine = EngineName.TENSOR_PARALLEL
     described = "laid out as DTensors"
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        return (Advice("Reduce the value before it becomes a number, on every rank:", ".full_tensor().item()"),)
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
         return (

@@ -6,12 +6,15 @@ from zeroscope.analysis.systems.base import Provider
 from zeroscope.analysis.systems.dtensor import DTensors
 from zeroscope.analysis.systems.fsdp2 import Fsdp2
 from zeroscope.analysis.systems.replicated import Replicated
+from zeroscope.analysis.systems.sliced import AutoTp, Experts
 from zeroscope.analysis.systems.zero3.provider import Zero3
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import EngineName
 from zeroscope.trace.run import Catalog
 
-PROVIDERS: dict[System, Provider] = {kind.system: kind() for kind in (Zero3, Fsdp2, DTensors, Replicated, Provider)}
+PROVIDERS: dict[System, Provider] = {
+    kind.system: kind() for kind in (Zero3, Fsdp2, DTensors, Replicated, AutoTp, Experts, Provider)
+}
 
 
 def provider_of_engine(name: EngineName) -> Provider:

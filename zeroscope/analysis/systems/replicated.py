@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis.systems.base import Provider
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.systems.base import Provider, Wording
+from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import (
     EngineName,
 )
+from zeroscope.trace.verdict import Advice
 
 
 class Replicated(Provider):
     system = System.REPLICATED
     engine = EngineName.DDP
     described = "replicated"
+
+    def lost_write(self, context: Context, lost: Lost) -> Wording:
+        """Only an engine with a master copy can lose one."""
+        return Wording(
+            "was undone by the next optimizer step",
+            "this changes the weight, but not the optimizer's copy",
+            "the optimizer took an fp32 master copy at `deepspeed.initialize`, and each step writes it over the weight",
+            (
+                Advice("Make this write before `deepspeed.initialize`."),
+                Advice(
+                    "Or have the optimizer take its copy anew after the write, on every rank:",
+                    "engine.optimizer.refresh_fp32_params()",
+                ),
+            ),
+        )

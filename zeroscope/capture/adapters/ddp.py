@@ -22,6 +22,7 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import (
     current_backward,
 )
+from zeroscope.capture.training.updates import is_trainable
 from zeroscope.trace.catalog import GroupId, StackId
 from zeroscope.trace.events import Bypass, Engine, EngineName, Kind, Purpose, Replica
 
@@ -47,7 +48,8 @@ class Replicas(WrappedModel):
         """The last backward that passed through it."""
         self._context = replacements.context
         self._bypasses: set[StackId] = set()
-        Digests(self._context, group, self._compared)
+        reduced = set(filter(is_trainable, self.weights))
+        Digests(self._context, group, self._compared).after_each_step().is_unreduced = lambda one: one not in reduced
 
     def begin_forward(self, stack: StackId) -> None:
         super().begin_forward(stack)

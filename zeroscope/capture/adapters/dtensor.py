@@ -19,6 +19,7 @@ from zeroscope.capture.model.registry import children, slots
 from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.operands import operands_of
 from zeroscope.capture.patches import Function
+from zeroscope.capture.training.partial_values import watch_partial_values
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
@@ -65,6 +66,7 @@ class DTensors:
         self._use_recorder = use_recorder
         context.models.on_new_weight.append(self._adopt)
         context.patches.wrap(DTensor, "__reduce_ex__", self._saving)
+        watch_partial_values(context)
         context.patches.when_imported("torch.distributed.tensor.parallel", self._watch_plans)
 
     def _adopt(self, weight: Weight) -> None:
@@ -118,7 +120,7 @@ class DTensors:
             found = [self._context.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
             return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
 
-        Digests(self._context, group, weights).also_without_steps()
+        Digests(self._context, group, weights).after_each_step().also_without_steps()
 
     def _saving(self, original: Function) -> Function:
         def reduce(tensor: Any, protocol: int) -> Any:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
+from collections import Counter
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
 from zeroscope.capture.adapters.dtensor import DISTRIBUTED, Distributed
+from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.model.registry import slots
+from zeroscope.capture.model.registry import children, slots, walk
 from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.trace.catalog import NO_MODULE, StackId, System
+from zeroscope.trace.catalog import NO_MODULE, GroupId, StackId, System
 from zeroscope.trace.events import (
     Call,
     Cause,
@@ -37,6 +42,10 @@ from zeroscope.trace.events import (
     WriteFate,
 )
 
+_FEWEST_BLOCKS = 4
+_WORTH_UNITS = 100_000
+"""Elements. A smaller model is a test of something else, and gains nothing from more units."""
+
 
 class FullySharded(Distributed):
     system = System.FSDP2
@@ -50,12 +59,18 @@ class FullySharded(Distributed):
     def guard(self, weight: Weight) -> Guard:
         return Guard.HOOK if weight.state is State.GATHERED else Guard.NONE
 
+    def changed_by(self, weight: Weight, tensor: Any) -> list[Weight]:
+        return [weight] if tensor is weight.tensor else []  # The gathered form is a temporary.
+
     def needs_backward_check(self, weight: Weight) -> bool:
         return weight.state is State.GATHERED
 
 
 class Fsdp2:
-    def __init__(self, context: Context, replacements: Replacements, tracer: UseTracer) -> None:
+    def __init__(
+        self, context: Context, replacements: Replacements, tracer: UseTracer, collectives: Collectives
+    ) -> None:
+        self._collectives = collectives
         self._tracer = tracer
         self._context = context
         self._replacements = replacements
@@ -133,6 +148,8 @@ class Fsdp2:
                 config = {name: str(getattr(policy, name)) for name in ("param_dtype", "reduce_dtype")}
                 context.recorder.fact(Engine(EngineName.FSDP2, models.number(top), config=json.dumps(config)), stack)
                 self._record_left_out(top, stack)
+                self._record_one_unit(top, stack)
+                self._compare_replicas(top, stack)
             return result
 
         return start
@@ -149,6 +166,34 @@ class Fsdp2:
         tensors = [tensor for *_, tensor in slots(top) if tensor.requires_grad and not self._ignored.get(tensor)]
         whole = list(dict.fromkeys(models.weight(tensor) for tensor in tensors if not isinstance(tensor, DTensor)))
         self._context.after_step.append(check)
+
+    def _sharded_in(self, module: Any) -> list[Weight]:
+        found = (self._context.models.weights.get(tensor) for *_, tensor in slots(module))
+        return [weight for weight in dict.fromkeys(found) if weight and weight.layout.system is System.FSDP2]
+
+    def _record_one_unit(self, top: Any, stack: StackId) -> None:
+        """A stack of like blocks, which `fully_shard` is meant to take one by one, is gathered all at once."""
+        modules = [top, *(module for _, module, _ in walk(top))]
+        if len({id(module) for module in modules if isinstance(module, FSDPModule)}) > 1:
+            return
+        weights, catalog = self._sharded_in(top), self._context.recorder.catalog.parameters
+        whole = sum(catalog[weight.id].numel for weight in weights if catalog[weight.id].shards > 1)
+        for module in modules if whole >= _WORTH_UNITS else ():
+            sizes = [sum(catalog[one.id].numel for one in self._sharded_in(child)) for _, child in children(module)]
+            size, count = max(Counter(sizes).items(), key=math.prod, default=(0, 0))
+            if count >= _FEWEST_BLOCKS and 2 * size * count > whole:
+                self._context.recorder.fact(Unsharded(tuple(one.id for one in weights), Reason.ONE_UNIT), stack)
+                return
+
+    def _compare_replicas(self, top: Any, stack: StackId) -> None:
+        """In a hybrid mesh, the ranks along a replicated dimension must hold equal shards."""
+        by_group: dict[GroupId, list[Weight]] = {}
+        for weight in self._sharded_in(top):
+            mesh = weight.tensor.device_mesh
+            if weight.tensor.placements[0].is_replicate() and mesh.size(0) > 1:
+                by_group.setdefault(self._collectives.group(mesh.get_group(0)), []).append(weight)
+        for group, weights in by_group.items():
+            Digests(self._context, group, weights.copy).after_each_step().record_if_due(0, stack)
 
     def _stack(self) -> StackId:
         local = self._context.local

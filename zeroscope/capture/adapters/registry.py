@@ -20,6 +20,8 @@ from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function, UnsupportedVersion
 from zeroscope.capture.torch_compat import jit_state, set_jit_state
+from zeroscope.capture.training.unwrapped import compare_unwrapped
+from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
@@ -35,6 +37,8 @@ class Adapters:
         self._calls = Calls(context)
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
+        self._updates = Updates(context)
+        compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         watchdog.on_tick.append(self._collectives.record_device_waits)
         Ddp(context, self._replacements, self._collectives)
@@ -73,12 +77,12 @@ class Adapters:
         if hasattr(library, "fully_shard"):
             from zeroscope.capture.adapters.fsdp2 import Fsdp2
 
-            Fsdp2(self._context, self._replacements, self._tracer)
+            Fsdp2(self._context, self._replacements, self._tracer, self._collectives)
 
     def _join_deepspeed(self, _: ModuleType) -> None:
         from zeroscope.capture.adapters.deepspeed.engine import Engines
 
-        Engines(self._context, self._calls, self._replacements, self._tracer)
+        Engines(self._context, self._calls, self._replacements, self._tracer, self._collectives, self._updates)
 
     def _join_compiler(self, library: ModuleType) -> None:
         def make(original: Function) -> Function:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from msgspec import structs
 
@@ -192,7 +193,11 @@ class Collectives:
                     return original(process_group, *args, **kwargs)
                 ranks, root = self._context.recorder.catalog.groups[group].ranks, -1
                 if operation in _ROOTED and args:
-                    root = ranks[args[-1] if isinstance(args[-1], int) else getattr(args[-1], "rootRank", 0)]
+                    root = ranks[
+                        args[-1]
+                        if hasattr(args[-1], "__index__") and not torch.is_tensor(args[-1])
+                        else getattr(args[-1], "rootRank", 0)
+                    ]
                 elif operation in ("send", "recv") and group not in self.unmatched:
                     ends = (self._context.recorder.rank, ranks[args[1]])[:: 1 if operation == "send" else -1]
                     name = f"{process_group.group_name}: {ends[0]} to {ends[1]}, tag {args[2]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class Calls:
         patches = context.patches
         patches.wrap(torch.nn.Module, "_call_impl", self._calling)
         patches.wrap(torch.autograd, "backward", self.as_backward)
-        patches.wrap(torch.autograd, "grad", self.as_backward)
+        patches.wrap(torch.autograd, "grad", partial(self.as_backward, accumulates=False))
         patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
         patches.hook(optimizers.register_optimizer_step_post_hook, self._after_step)
 
@@ -122,7 +123,7 @@ class Calls:
 
         return call
 
-    def as_backward(self, original: Function) -> Function:
+    def as_backward(self, original: Function, accumulates: bool = True) -> Function:
         context, local = self._context, self._context.local
 
         def backward(*args: Any, **kwargs: Any) -> Any:
@@ -138,6 +139,10 @@ class Calls:
                 result = original(*args, **kwargs)
                 while context.after_backward:
                     context.after_backward.pop()()
+                if accumulates and phase is not Phase.BACKWARD:
+                    context.backward_passes += 1
+                    for callback in context.on_backward:
+                        callback(stack)
                 return result
             finally:
                 local.anchor, local.anchor_stack = anchor, anchor_stack

@@ -20,6 +20,8 @@ class Layout:
     """The elements that this rank puts into a gather of this weight alone, where a system gathers so."""
     open_blocks = 0
     """The program's blocks, such as `GatheredParameters`, that have promised the weight whole."""
+    has_engine = False
+    """An engine steps it, and not an optimizer of the program's."""
     quietly: Callable[..., AbstractContextManager[Any]] = nullcontext
     """Inside, a weight's attributes are read without a report."""
 
@@ -50,6 +52,10 @@ class Layout:
     def needs_backward_check(self, weight: Weight) -> bool:
         """Whether backward relies on a hook to bring the weight back."""
         return False
+
+    def changed_by(self, weight: Weight, tensor: Any) -> list[Weight]:
+        """The weights that change when an optimizer steps `tensor`, one of the forms of `weight`."""
+        return [weight]
 
     def ranks(self, weight: Weight) -> tuple[int, ...]:
         """The ranks that take part in `gather`."""
@@ -83,6 +89,10 @@ class Weight:
         """A weak reference to the optimizer that steps it."""
         self.engine: Any = None
         """The `WrappedModel` whose hooks gather it."""
+        self.gradients: Any = None
+        """The `Keeper` of its gradient, where `.grad` does not simply hold it."""
+        self.unfrozen: Any = None
+        """A mark of where the program last set `requires_grad`."""
 
         self.state = State.GATHERED
         self.gathered_by = self.released_by = Cause.NONE

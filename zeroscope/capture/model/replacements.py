@@ -21,6 +21,7 @@ from zeroscope.capture.torch_compat import (
     TensorBase,
     without_torch_function,
 )
+from zeroscope.capture.training.updates import tensors_of
 from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId
 from zeroscope.trace.events import Cause, Reason, Replacement, Unsharded
 
@@ -132,8 +133,8 @@ class Replacements:
             return
         self._checked[optimizer] = self.edits
         context, (built, built_at) = self.context, self._optimizers[optimizer]
-        stepped = {id(tensor) for other in list(self._optimizers) for tensor in _tensors_of(other)}
-        for tensor in _tensors_of(optimizer):
+        stepped = {id(tensor) for other in list(self._optimizers) for tensor in tensors_of(other)}
+        for tensor in tensors_of(optimizer):
             if (weight := context.models.weights.get(tensor)) is not None and weight.engine is None:
                 weight.optimizer = weakref.ref(optimizer)
             gone = self._removed.pop(tensor)
@@ -162,7 +163,7 @@ class Replacements:
         context, outsiders, self._outsiders = self.context, self._outsiders, []
         if not outsiders:
             return
-        stepped = {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
+        stepped = {id(tensor) for optimizer in list(self._optimizers) for tensor in tensors_of(optimizer)}
         sharded = {weight.model for weight in context.models.all_weights() if weight.layout.capabilities.gathers}
         for weight, caller, mark in outsiders:
             tensor = weight.tensor
@@ -184,10 +185,6 @@ class Replacements:
                         table.put(tensor, value)
 
         return swap_tensors
-
-
-def _tensors_of(optimizer: Any) -> list[Any]:
-    return [tensor for group in vars(optimizer).get("param_groups", ()) for tensor in group["params"]]
 
 
 class WrappedModel:

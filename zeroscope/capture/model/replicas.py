@@ -10,6 +10,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import Replica
 
@@ -27,34 +28,37 @@ def _digest(tensor: Any) -> str:
 
 class Digests:
     def __init__(self, context: Context, group: GroupId, weights: Callable[[], list[Weight]]) -> None:
+        self.is_unreduced: Callable[[Weight], bool] = lambda _: False
         self._context = context
         self._group = group
         self._weights = weights
         self._recorded = -1
-        context.after_step.append(self._after_step)
+
+    def after_each_step(self) -> Digests:
+        self._context.after_step.append(lambda: self.record_if_due(self._context.recorder.step))
+        return self
 
     def also_without_steps(self) -> None:
         """After training, one rank may rightly change its copy to export it. So the end counts only for inference."""
-        self._context.at_end.append(lambda: None if self._context.recorder.step else self._record(NO_STACK))
+        self._context.at_end.append(lambda: None if self._context.recorder.step else self._record(0, NO_STACK))
 
-    def _after_step(self) -> None:
-        step = self._context.recorder.step
+    def record_if_due(self, step: int, stack: StackId | None = None) -> None:
         if step <= _EARLY or step % _THEN_EVERY == 0:  # not always, as reading values waits for the GPU
-            self._record(self._context.stacks.take())
+            self._record(step, self._context.stacks.take() if stack is None else stack)
 
-    def _record(self, stack: StackId) -> None:
+    def _record(self, step: int, stack: StackId) -> None:
         recorder = self._context.recorder
-        if recorder.step == self._recorded:
+        if step == self._recorded:
             return
-        self._recorded = recorder.step
+        self._recorded = step
         for weight in self._weights():
-            values = weight.local("weight")
+            with self._context.inspecting(), without_tracing():
+                values = weight.local("weight")
             if (
                 type(values) is torch.Tensor
                 and values.layout is torch.strided
                 and values.numel()
                 and not values.is_meta
             ):
-                recorder.fact(
-                    Replica(self._group, tuple(values.shape), recorder.step, _digest(values)), stack, weight.id
-                )
+                replica = Replica(self._group, tuple(values.shape), step, _digest(values), self.is_unreduced(weight))
+                recorder.fact(replica, stack, weight.id)

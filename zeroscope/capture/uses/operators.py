@@ -15,6 +15,10 @@ class Role(Enum):
     """It gives an alias or a copy. What becomes of that is what matters."""
     READ = auto()
     WRITE = auto()
+    GRADIENT = auto()
+    """It gets or sets `.grad`."""
+    FREEZE = auto()
+    """It sets `requires_grad`."""
     OVERWRITE = auto()
     """A write that does not depend on the old values."""
 
@@ -27,7 +31,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _INERT = _names(
-    """dtype device layout requires_grad requires_grad_ grad _grad grad_fn grad_dtype _grad_fn retains_grad retain_grad
+    """dtype device layout requires_grad grad _grad grad_fn grad_dtype _grad_fn retains_grad retain_grad
     names name _version _base _cdata _backward_hooks _post_accumulate_grad_hooks output_nr volatile itemsize
     element_size get_device register_hook register_post_accumulate_grad_hook data_ptr const_data_ptr untyped_storage
     storage _typed_storage storage_type storage_offset stride share_memory_ record_stream detach_ has_names backward
@@ -76,13 +80,19 @@ def classify(function: Any) -> Operator:
     if name in ("__get__", "__set__", "__delete__"):
         owner = function.__self__
         attribute = getattr(owner, "__name__", None) or owner.fget.__name__
+        if attribute == "grad":
+            return Operator(name, Role.GRADIENT, Role.INERT)
+        if (attribute, name) == ("requires_grad", "__set__"):
+            return Operator(name, Role.FREEZE, Role.INERT)
         if name != "__get__":
             sets_data = attribute == "data"
             return (
                 Operator(".data =", Role.OVERWRITE, Role.READ) if sets_data else Operator(name, Role.INERT, Role.INERT)
             )
         name = attribute
-    if name in _SHAPE:
+    if name == "requires_grad_":
+        first = Role.FREEZE
+    elif name in _SHAPE:
         first = Role.SHAPE
     elif name in _INERT or (name.startswith("is_") and name != "is_nonzero"):
         first = Role.INERT

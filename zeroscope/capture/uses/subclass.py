@@ -19,7 +19,7 @@ from zeroscope.capture.torch_compat import (
 from zeroscope.capture.uses.callers import Origin, origins
 
 set_class = vars(object)["__class__"].__set__
-_CHEAP = ("dtype", "device", "requires_grad", "grad")
+_CHEAP = ("dtype", "device", "requires_grad")
 """A runtime reads these all the time, and a property is quicker than `__torch_function__`."""
 
 
@@ -51,7 +51,7 @@ def _cheap(name: str) -> property:
 
 
 def _cheap_for_runtime() -> dict[str, Any]:
-    """`.data` and `.numel()`: most calls are the runtime's, and those need no report."""
+    """`.data`, `.grad` and `.numel()`: most calls are the runtime's, and those need no report."""
     base, runtime, get_frame = TensorBase, Origin.RUNTIME, sys._getframe
 
     def shortcut(function: Function) -> Function:
@@ -63,7 +63,10 @@ def _cheap_for_runtime() -> dict[str, Any]:
 
         return call
 
-    return {"data": property(shortcut(base.data.__get__), shortcut(base.data.__set__)), "numel": shortcut(base.numel)}
+    def attribute(descriptor: Any) -> property:
+        return property(shortcut(descriptor.__get__), shortcut(descriptor.__set__), descriptor.__delete__)
+
+    return {"data": attribute(base.data), "grad": attribute(base.grad), "numel": shortcut(base.numel)}
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from zeroscope.capture.torch_compat import (
     next_sequence_number,
     without_tracing,
 )
+from zeroscope.capture.training.gradient_uses import touch_gradient
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.autograd_hooks import AutogradHooks
 from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
@@ -83,6 +84,7 @@ class UseTracer:
         local, is_compiling = self._context.local, torch.compiler.is_compiling
         guarded_weights = self.use_recorder.guarded_weights
         inert, runtime, checkpoint = Role.INERT, Origin.RUNTIME, Cause.CHECKPOINT
+        of_training = (Role.GRADIENT, Role.FREEZE)
 
         def dispatch(cls: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
@@ -100,11 +102,24 @@ class UseTracer:
             frame, origin = caller_of(frame)
             if origin is runtime or local.cause is checkpoint:
                 return self._run(function, types, args, kwargs)
+            if operator.first in of_training:
+                self._note_training(operator, args[0], frame)
+                return self._run(function, types, args, kwargs)
             if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
                 return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
             return self._observe(function, operator, types, args, kwargs, frame, origin)
 
         return dispatch
+
+    def _note_training(self, operator: Operator, tensor: Any, frame: Any) -> None:
+        if (weight := self._context.models.weights.get(tensor)) is None:
+            return
+        if operator.first is Role.FREEZE:
+            weight.unfrozen = self._context.stacks.mark(frame)
+        elif weight.gradients is not None:
+            with without_tracing():
+                value = tensor.grad
+            touch_gradient(self._context, weight, value, frame)
 
     def _observe(
         self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, frame: Any, origin: Origin

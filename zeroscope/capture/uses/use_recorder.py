@@ -81,6 +81,8 @@ class UseRecorder:
     def matters(self, operand: Operand, access: Access) -> bool:
         """Whether to record it. A guarded read is not recorded, but may show that a write was used."""
         weight, route = operand.weight, operand.route
+        if operand.empty and not weight.layout.capabilities.gathers:
+            return access is Access.SAVE  # A slice is what such a rank computes with.
         if access is Access.WRITE:
             return operand.alias is None or not operand.alias.copy or operand.empty
         if access in (Access.SHAPE, Access.ASK):

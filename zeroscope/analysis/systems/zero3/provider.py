@@ -8,7 +8,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.systems.base import Provider, Wording
-from zeroscope.analysis.systems.zero3 import engines, reads, snippets, writes
+from zeroscope.analysis.systems.zero3 import engines, gradients, reads, snippets, writes
 from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.trace.catalog import Parameter, Shape, System
 from zeroscope.trace.events import (
@@ -16,6 +16,7 @@ from zeroscope.trace.events import (
     Engine,
     EngineName,
     Event,
+    GradientUse,
     Purpose,
     Route,
 )
@@ -102,6 +103,9 @@ class Zero3(Provider):
             f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
         )
         return (leaf,) if any(engine.stage == 3 for _, engine in context.engines) else ()
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        return gradients.advise(context, use)
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         return weight.shape, False

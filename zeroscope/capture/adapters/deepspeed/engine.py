@@ -9,20 +9,25 @@ from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch.compiler import is_compiling
+from torch.nn.parameter import is_lazy
 
 from zeroscope.capture.adapters.deepspeed import optimizer as kept
+from zeroscope.capture.adapters.deepspeed.gradients import Ledgers
 from zeroscope.capture.adapters.deepspeed.hooks import Hooks
 from zeroscope.capture.adapters.deepspeed.layout import Zero3
 from zeroscope.capture.adapters.deepspeed.parameters import Parameters
+from zeroscope.capture.adapters.deepspeed.replicas import Replicas
+from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import Calls
-from zeroscope.capture.model.parameter import REPLICATED, WHOLE, Weight
+from zeroscope.capture.model.parameter import WHOLE, Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
 from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import (
     without_tracing,
 )
+from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import Cause, Engine, EngineName, Fate, Memory, Phase, WriteFate
@@ -46,7 +51,8 @@ def _configuration(engine: Any) -> str:
     zero = given.get("zero_optimization")
     zero = {**(zero if isinstance(zero, dict) else {}), "stage": stage}
     zero.update({key: getattr(effective, name) for key, name in chosen.items() if hasattr(effective, name)})
-    merged = {**given, "zero_optimization": zero, "gradient_accumulation_steps": engine.gradient_accumulation_steps()}
+    merged = {**given, "zero_optimization": zero}
+    merged.update({name: getattr(engine, name)() for name in ("gradient_accumulation_steps", "gradient_clipping")})
     return json.dumps(merged, default=str, skipkeys=True)
 
 
@@ -60,7 +66,16 @@ def _was_updated(weight: Weight) -> bool:
 
 
 class Engines:
-    def __init__(self, context: Context, calls: Calls, replacements: Replacements, tracer: UseTracer) -> None:
+    def __init__(
+        self,
+        context: Context,
+        calls: Calls,
+        replacements: Replacements,
+        tracer: UseTracer,
+        collectives: Collectives,
+        updates: Updates,
+    ) -> None:
+        self._flat_steps = updates.flat_steps
         self._context = context
         self._replacements = replacements
         self._tracer = tracer
@@ -72,6 +87,8 @@ class Engines:
         wrap(DeepSpeedEngine, "__init__", self._initializing)
         wrap(DeepSpeedEngine, "forward", self._forwarding)
         wrap(DeepSpeedEngine, "backward", calls.as_backward)
+        self._ledgers = Ledgers(context)
+        self._replicas = Replicas(context, tracer, collectives)
         wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
         wrap(DeepSpeedEngine, "load_checkpoint", self._loading)
         for name in ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict"):
@@ -93,6 +110,8 @@ class Engines:
             for *_, tensor in slots(model):  # now, as a move to the device or a cast gives them other memory
                 if (weight := context.models.weights.get(tensor)) is not None and weight.layout is WHOLE:
                     self._tracer.early_aliases.note(weight, tensor)
+            with context.inspecting():
+                shapes = {name: tuple(tensor.shape) for name, *_, tensor in slots(model) if not is_lazy(tensor)}
             self._parameters.stack = stack
             try:
                 with context.because(Cause.INITIALIZE):
@@ -101,23 +120,23 @@ class Engines:
                 self._parameters.stack = None
                 context.models.mark_changed(model)
             self._tracer.trace_early_aliases()
-            self._hold(engine, stack)
+            self._hold(engine, shapes, stack)
 
         return initialize
 
-    def _hold(self, engine: Any, stack: StackId) -> None:
+    def _hold(self, engine: Any, shapes: dict[str, tuple[int, ...]], stack: StackId) -> None:
         context, model, stage = self._context, engine.module, int(engine.zero_optimization_stage())
         context.models.refresh()
         holder = self._held[engine] = WrappedModel(
             self._replacements, "the DeepSpeed engine", model, stack, gathers=stage == 3
         )
         shards = kept.Shards(engine.optimizer) if stage == 3 and engine.optimizer is not None else None
-        for weight in holder.weights:
-            if stage == 3:
-                weight.engine, weight.optimizer = holder, shards
-                _was_updated(weight)
-            elif weight.layout is WHOLE:
-                weight.layout = REPLICATED
+        for weight in holder.weights if stage == 3 else ():
+            weight.engine, weight.optimizer = holder, shards
+            _was_updated(weight)
+        if stage < 3:
+            self._replicas.hold(engine, holder.weights, shapes, stack)
+        self._ledgers.add(engine, holder.weights, stack)
         context.recorder.fact(
             Engine(EngineName.DEEPSPEED, context.models.number(model), stage, _configuration(engine)), stack
         )
@@ -149,15 +168,21 @@ class Engines:
             for weight in holder.weights:
                 if _was_updated(weight):
                     self._compare_with_master(weight, stack)
+            self._replicas.before_update(engine, stack)
+            if (ledger := self._ledgers.of.get(engine)) is not None:
+                ledger.before_update(stack)
+            first = ledger.trained if ledger and not ledger.updates else []
             measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
             self._parameters.stack = stack
             try:
-                with context.because(Cause.STEP):
+                with context.because(Cause.STEP), self._flat_steps.watching(engine.basic_optimizer, first):
                     result = original(engine, *args, **kwargs)
             finally:
                 self._parameters.stack = None
             for weight in holder.weights:
                 weight.changes += context.recorder.catalog.parameters[weight.id].trainable
+            if ledger is not None:
+                ledger.after_update(stack, bool(getattr(engine.optimizer, "overflow", False)))
             if measured is not None:
                 self._record_memory(engine, holder, measured, stack)
             context.stepped(engine)

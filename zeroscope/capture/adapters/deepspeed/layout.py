@@ -17,6 +17,7 @@ _HOOK = Guard.HOOK
 class Zero3(Layout):
     system = System.ZERO3
     quietly = without_tracing
+    has_engine = True
 
     def __init__(self, tensor: Any, ranks: tuple[int, ...], index: int, offload: str) -> None:
         self._ranks, self._index, self._offload = ranks, index, offload

@@ -7,8 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.utils import groups as process_groups
 from torch.utils._pytree import tree_leaves
 
 from zeroscope.capture.context import Context
@@ -33,6 +38,15 @@ _MASTERS = (
 )
 _OLD_BUCKETS = ("ipg_buffer", f"{_PRIVATE}ipg_bucket_flat_buffer")
 """Where the reduce bucket was before DeepSpeed had one for each dtype."""
+_STEPPED = ("fp16_groups", "bit16_groups", "bf16_groups")
+WRAPPERS = (
+    DeepSpeedZeroOptimizer_Stage3,
+    DeepSpeedZeroOptimizer,
+    BF16_Optimizer,
+    FP16_Optimizer,
+    FP16_UnfusedOptimizer,
+)
+"""What an engine puts around the optimizer that it was given."""
 MEASURED_STEPS = 3
 _Peaks = weakref.WeakKeyDictionary[Any, int]
 """For each engine, the most bytes that a backward pass has ended with since its last step."""
@@ -203,7 +217,7 @@ def tensor_parallel_place(engine: Any) -> tuple[int, int]:
     """AutoTP's number of ranks, and this one's place among them."""
     if getattr(engine, "autotp_size", lambda: 0)() <= 1:
         return 1, 0
-    return groups.get_tensor_model_parallel_world_size(), groups.get_tensor_model_parallel_rank()
+    return process_groups.get_tensor_model_parallel_world_size(), process_groups.get_tensor_model_parallel_rank()
 
 
 def unsliced_shape(tensor: Any) -> tuple[int, ...] | None:

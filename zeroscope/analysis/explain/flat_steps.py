@@ -1,0 +1,36 @@
+"""An optimizer that works weight by weight, and was given one flat partition in their place."""
+
+from __future__ import annotations
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.formatting import counted
+from zeroscope.analysis.systems.base import Wording
+from zeroscope.trace.events import FlatStep
+from zeroscope.trace.verdict import Advice, Place, Severity
+
+
+def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, tuple[Place, ...], frozenset[int]]:
+    """The last is the ranks whose exception came out of that optimizer's step."""
+    event, step = evidence.first, evidence.first.detail
+    assert isinstance(step, FlatStep)
+    asker = context.innermost(event.stack)
+    raised = frozenset(
+        rank
+        for rank, (end, error) in context.raised.items()
+        if end.step == event.step and not error.out_of_memory and not error.in_collective
+        if any((one.file, one.function) == (asker.file, asker.function) for one in context.frames(end.stack))
+    )
+    need = "looks for matrices" if step.by_shape else f"takes the `{step.operator}` of each weight"
+    wording = Wording(
+        f"`{step.optimizer}` {need}, and was given a flat partition",
+        f"`{step.operator}` of one vector, in place of {counted(len(evidence.weights), 'weight')} with a shape",
+        "DeepSpeed joins each parameter group into a flat vector, and steps this rank's piece of it as one weight",
+        (
+            Advice("Use an optimizer that treats each element by itself, such as `AdamW`."),
+            Advice("Or train with DDP, or with FSDP2, where each weight keeps its shape."),
+        ),
+    )
+    engine = context.engine_of(context.catalog.parameters[next(iter(evidence.weights))].model)
+    places = (Place("flattened", "by `deepspeed.initialize`", context.site(engine[0].stack)),) if engine else ()
+    return Severity.ERROR if step.by_shape or raised else Severity.WARNING, wording, places, raised

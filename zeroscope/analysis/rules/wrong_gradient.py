@@ -1,0 +1,190 @@
+"""`wrong-gradient`: code came for a gradient that was absent or partial, or a step applied one that should be gone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.formatting import names_text
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine
+from zeroscope.trace.catalog import System
+from zeroscope.trace.events import Collective, Event, Gradient, GradientUse, Intent, Kind, Phase, PhaseChange
+from zeroscope.trace.verdict import Place, Severity
+
+_VERBS = {Intent.TEST: "looked for", Intent.EDIT: "edited", Intent.CLIP: "clipped", Intent.AVERAGE: "averaged"}
+_STATES = {
+    Gradient.MOVED: (
+        "where there is none",
+        "`.grad` is None",
+        "backward has reduced each gradient into the optimizer's partitions, and a gather does not bring it back",
+    ),
+    Gradient.CONSUMED: (
+        "after the step had consumed it",
+        "the gradient is gone",
+        "the engine's step applies the gradients and then clears them",
+    ),
+    Gradient.UNREDUCED: (
+        "before it was reduced",
+        "there is none to give yet",
+        "at ZeRO stages 1 and 2 a gradient can be had only after the last backward of an accumulation",
+    ),
+    Gradient.PART: (
+        "by this rank's part alone",
+        "each rank gets another number, and none is that of the whole",
+        "a rank has only its own piece of each gradient, and nothing here adds up the ranks' results",
+    ),
+    Gradient.COPY: (
+        "in a copy that the step ignores",
+        "this changes `.grad` only",
+        "the optimizer adds each gradient to an fp32 sum of its own, and steps with that",
+    ),
+    Gradient.SCALED: (
+        "while it was scaled",
+        "the limit is applied to the gradient times the loss scale",
+        "under fp16 the engine divides by the loss scale only inside its step",
+    ),
+}
+
+
+def _use(event: Event) -> GradientUse:
+    assert isinstance(event.detail, GradientUse)
+    return event.detail
+
+
+class WrongGradient(Rule):
+    doc = KindDoc(
+        "wrong-gradient",
+        "A gradient was absent, consumed or only this rank's part; or a step applied one that was meant to be gone",
+        "From stage 1 on, ZeRO moves gradients out of `.grad` as soon as it has reduced them. Code that clips, masks, "
+        "logs or clears them there finds None, and most such code skips None in silence. `engine.step()` clears them "
+        "for good, and accelerate calls it inside `accelerator.backward`. Under FSDP a rank has only its piece, so a "
+        "norm is too small unless the ranks add theirs up.\n\n"
+        "Let the engine clip and clear. To read or edit a gradient, use DeepSpeed's `safe_get_full_grad` and "
+        "`safe_set_full_grad` between backward and the step, on every rank. Code that only asks whether there is a "
+        "gradient, or that goes on to one of those accessors, draws no warning.",
+        wrong="engine.backward(engine(x).sum())\ntorch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)\n"
+        "engine.step()",
+        right='engine.backward(engine(x).sum())\nengine.step()  # with "gradient_clipping": 0.1 in the configuration',
+        messages=(
+            "'NoneType' object has no attribute 'norm'",
+            "'NoneType' object has no attribute 'data'",
+            "Gradients are only available immediately after backward and before engine step",
+        ),
+    )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._last: dict[tuple[int, int], tuple[Event, Hashable]] = {}
+        self._aware: set[Hashable] = set()
+        """Lines whose function, finding no `.grad`, goes on to ask the engine."""
+
+    def see(self, event: Event) -> bool:
+        use, context = event.detail, self.context
+        if not isinstance(use, GradientUse):
+            return False
+        if use.state is Gradient.WHOLE:
+            earlier, key = self._last.pop((event.rank, event.subject), (None, None))
+            if earlier is not None and earlier.step == event.step and _use(earlier).intent is not Intent.CLIP:
+                reader = context.innermost(earlier.stack)
+                function = (reader.file, reader.function.partition(".<locals>")[0])
+                if function in {(one.file, one.function) for one in context.frames(event.stack)}:
+                    self._aware.add(key)
+            return True
+        weights = use.parameters or (event.subject,) * (event.subject >= 0)
+        model = context.catalog.parameters[weights[0]].model if weights else -1
+        # One loop tests and then uses each gradient, on several lines.
+        reader = context.innermost(event.stack)
+        place = (reader.file, reader.function) if reader.user and not use.operator else context.line(event.stack)
+        key = (model, use.allowed, use.intent, use.state, place)
+        self.by_cause[key].add(event, weights)
+        self._last[event.rank, event.subject] = event, key
+        return True
+
+    def drafts(self) -> Iterator[Draft]:
+        for key, evidence in self.by_cause.items():
+            summed = _use(evidence.first).state is Gradient.PART and self._is_added_up(evidence.first)
+            if key not in self._aware and not summed:
+                yield self.draft(evidence)
+
+    def _is_added_up(self, event: Event) -> bool:
+        """The program issues a collective of its own before its next forward, which a running rank cannot know yet."""
+        run = self.context.run
+        if _use(event).intent is Intent.CLIP:
+            return False
+        if run is None:
+            return True
+        positions = run.rank(event.rank).positions(Kind.COLLECTIVE, Kind.PHASE)
+        for later in run.events(run.rank(event.rank), positions[positions > event.position][:200]):
+            if later.detail == PhaseChange(Phase.FORWARD):
+                return False
+            if isinstance(later.detail, Collective) and not later.detail.purpose and later.detail.numel:
+                return True
+        return False
+
+    def draft(self, evidence: Evidence) -> Draft:
+        context, event = self.context, evidence.first
+        use, names = _use(event), self.names(evidence)
+        weight = context.catalog.parameters[next(iter(evidence.weights))] if names else None
+        engine = context.engine_of(weight.model) if weight else None
+        provider = provider_of_engine(engine[1].name) if engine else PROVIDERS[System.DTENSOR]
+        title, label, why = self._words(use, f"the gradient of {names_text(names)}" if names else "a gradient")
+        places = []
+        if use.backward_stack >= 0:
+            places.append(Place("made", "by another engine's backward", context.site(use.backward_stack)))
+        if use.step_stack >= 0:
+            what = "consumed" if use.state is Gradient.CONSUMED else "applied"
+            places.append(Place(what, "by the engine's step", context.site(use.step_stack)))
+        raised = frozenset(rank for rank, last in evidence.lasts.items() if self._raised_there(last))
+        severity = Severity.ERROR if raised else self._severity(use, weight.model if weight else -1)
+        advice = provider.gradient_advice(context, use)
+        draft = self.make(evidence, severity, title, label=label, why=why, places=tuple(places), advice=advice)
+        draft.explains = raised
+        return draft
+
+    def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, str]:
+        if use.state is Gradient.KEPT and use.intent is Intent.CLEAR:
+            why = "backward had moved it into the optimizer's partitions, which this call does not reach"
+            return f"{gradient} was cleared, and a step applied it all the same", "this clears nothing", why
+        if use.state is Gradient.KEPT:
+            why = "an engine keeps every gradient that reaches its weights until its own next step"
+            return f"{gradient} was left by another engine's backward", "this reaches both models", why
+        if use.state is Gradient.ACCUMULATED and use.intent is Intent.CLEAR:
+            why = "the engine adds up `gradient_accumulation_steps` micro-batches, and this leaves it only the last"
+            return f"{gradient} was cleared in the middle of an accumulation", "this drops earlier micro-batches", why
+        if use.state is Gradient.ACCUMULATED:
+            why = "the engine counts calls of `step()` towards `gradient_accumulation_steps`, and the loop counts too"
+            return "gradients were accumulated twice over", "most of these calls update nothing", why
+        when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", ""))
+        return f"{gradient} was {_VERBS.get(use.intent, 'read')} {when}", label, why
+
+    def _raised_there(self, last: Event) -> bool:
+        context = self.context
+        if last.rank not in context.raised or _use(last).state in (Gradient.KEPT, Gradient.ACCUMULATED, Gradient.PART):
+            return False
+        end, raised = context.raised[last.rank]
+        reader, own = context.innermost(last.stack), not (raised.in_collective or raised.out_of_memory)
+        # None may have been put in a variable, a line or two before it is used.
+        near = any(
+            (one.file, one.function) == (reader.file, reader.function) and 0 <= one.line - reader.line <= 3
+            for one in context.frames(end.stack)
+        )
+        of_none = raised.type_name in ("AttributeError", "TypeError", "ValueError", "AssertionError", "RuntimeError")
+        near = near or (not reader.user and context.line(last.stack) == context.line(end.stack))
+        return own and near and of_none and end.step == last.step
+
+    def _severity(self, use: GradientUse, model: int) -> Severity:
+        """By what the program loses."""
+        if use.intent in (Intent.TEST, Intent.AVERAGE):
+            return Severity.NOTE
+        clipped_anyway = use.state is not Gradient.SCALED and use.limit == self.context.config(model).get(
+            "gradient_clipping"
+        )
+        if use.intent is Intent.CLIP and clipped_anyway:
+            return Severity.WARNING if use.result_used else Severity.NOTE
+        if use.intent is Intent.STEP or (
+            use.state is not Gradient.MOVED and use.intent in (Intent.READ, Intent.MEASURE)
+        ):
+            return Severity.WARNING
+        return Severity.ERROR
