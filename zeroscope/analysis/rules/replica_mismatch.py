@@ -66,7 +66,7 @@ class ReplicaMismatch(Rule):
             absent = step < 0 and set(events) != wrapping[group, model]
             if (len(accounts) > 1 or absent) and earliest.setdefault(model, step) == step:
                 for event in events.values():
-                    (shapes if step < 0 else values)[model, group].add(event)
+                    (shapes[model, group] if step < 0 else values[model]).add(event)
         for key, evidence in shapes.items():
             assert isinstance(key, tuple)
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
@@ -176,7 +176,7 @@ class ReplicaMismatch(Rule):
         return self.make(
             evidence,
             severity,
-            f"{uses.subject(self.names(evidence), 'has')} {'drifted' if step else 'started'} apart across ranks",
+            f"{uses.subject(self.names(evidence), 'has')} {'drifted apart' if step else 'different values'} across ranks",
             stack,
             label=label,
             why=why,

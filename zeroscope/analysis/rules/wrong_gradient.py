@@ -120,7 +120,10 @@ class WrongGradient(Rule):
             if later.detail == PhaseChange(Phase.FORWARD):
                 return False
             if isinstance(later.detail, Collective) and not later.detail.purpose and later.detail.numel:
-                return True
+                # DTensor's own collectives serve the operator that issued them.
+                frames = self.context.frames(later.stack)
+                if not any(not one.user and "/distributed/tensor/" in one.file for one in frames):
+                    return True
         return False
 
     def draft(self, evidence: Evidence) -> Draft:
