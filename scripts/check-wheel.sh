@@ -9,7 +9,8 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" -m build --outdir "$scratch" "$root" >"$scratch/build.log" 2>&1 || { cat "$scratch/build.log"; exit 1; }
 cd "$scratch"
 "$python" -m pip install --quiet --disable-pip-version-check --no-deps --target site ./zeroscope-*.whl
-test -f site/share/jupyter/labextensions/zeroscope/package.json
+# The scripts' names hold hashes, so JupyterLab must get exactly the files that the manifest was built with.
+diff -r "$root/zeroscope/labextension" site/share/jupyter/labextensions/zeroscope
 
 export PYTHONPATH="$scratch/site"
 "$python" -c 'import os, zeroscope; assert zeroscope.__file__.startswith(os.environ["PYTHONPATH"]), zeroscope.__file__'

@@ -10,3 +10,6 @@ declare module "*.html" {
 }
 
 declare function zeroscopeViewer(): typeof import("./index");
+
+/** The names that the built scripts have, each with a hash of its content. Only the JupyterLab entry has them. */
+declare const SCRIPTS: Record<"viewer.js" | "plotly.js", string>;

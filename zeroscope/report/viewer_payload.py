@@ -34,8 +34,10 @@ def pack(data: bytes | str) -> str:
 
 @cache
 def asset(name: Literal["viewer.js", "plotly.js", "page.html"]) -> str:
-    """A built file, from the JupyterLab extension."""
-    return files("zeroscope").joinpath("labextension", "static", name).read_text("utf-8")
+    """A built file, from the JupyterLab extension. Its manifest has the scripts' names, which hold a hash."""
+    extension = files("zeroscope").joinpath("labextension")
+    scripts = msgspec.json.decode(extension.joinpath("package.json").read_bytes())["zeroscope"]["scripts"]
+    return extension.joinpath("static", scripts.get(name, name)).read_text("utf-8")
 
 
 def count_events(run: Run) -> int:

@@ -25,6 +25,8 @@ interface Application {
   shell: { widgets(area: string): Iterable<Panel>; activateById(id: string): void };
 }
 
+const FILTERED = /<(secret|user|host|name|address)>|~|-packages\//;
+
 /** Cells are found by their text: execution counts change with every run, and mean nothing in another notebook. */
 function locate(cells: Cell[], { source, line, file }: CellLine, own: boolean): [number, number] | undefined {
   const textOf = (cell: Cell) => cell.model?.sharedModel.getSource() ?? "";
@@ -46,7 +48,9 @@ function locate(cells: Cell[], { source, line, file }: CellLine, own: boolean): 
     const [nearest] = matches.sort((a, b) => Math.abs(a - line + 1) - Math.abs(b - line + 1));
     if (nearest !== undefined) return [cells.indexOf(cell), nearest];
   }
-  return undefined;
+  // The trace has the line with its private text filtered out, so it reads like none: go by the execution count.
+  const counted = own && FILTERED.test(wanted ?? "") ? candidates.find(matchesCount) : undefined;
+  return counted && [cells.indexOf(counted), line - 1];
 }
 
 async function select(notebook: Notebook, index: number, line: number): Promise<void> {

@@ -3,6 +3,7 @@
 import type * as widgets from "@lumino/widgets";
 import { cellPlugin } from "./cells";
 import { mimeExtension } from "./renderer";
+import { wholeOutputPlugin } from "./wholeOutput";
 
 /** JupyterLab's shared packages, by name and version. */
 type Scope = Record<string, Record<string, { loaded?: unknown; get(): Promise<() => unknown> }>>;
@@ -21,7 +22,8 @@ const container = {
     shared = scope;
   },
   async get(name: string): Promise<() => object> {
-    const plugin = name === "./extension" ? cellPlugin : mimeExtension((await luminoWidgets()).Widget, folder);
+    const plugin =
+      name === "./extension" ? [cellPlugin, wholeOutputPlugin] : mimeExtension((await luminoWidgets()).Widget, folder);
     return () => ({ __esModule: true, default: plugin });
   },
 };

@@ -8,6 +8,7 @@ const FILE_TYPE = "zeroscope-trace";
 
 /** `folder` is the address of the extension's files. The viewer is fetched when the first trace is shown. */
 export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.IExtension {
+  const address = (script: keyof typeof SCRIPTS) => new URL(SCRIPTS[script], folder);
   let loading: Promise<ReturnType<typeof zeroscopeViewer>> | undefined;
   const load = () =>
     new Promise((onload, reject) => {
@@ -16,11 +17,11 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         reject(new Error("zeroscope's viewer could not be fetched from the Jupyter server"));
       };
       document.head.append(
-        Object.assign(document.createElement("script"), { src: new URL("viewer.js", folder), onload, onerror }),
+        Object.assign(document.createElement("script"), { src: address("viewer.js"), onload, onerror }),
       );
     }).then(() => zeroscopeViewer());
   const plotly = async () => {
-    const response = await fetch(new URL("plotly.js", folder));
+    const response = await fetch(address("plotly.js"));
     if (!response.ok) throw new Error(`the Jupyter server answered ${response.status}`);
     return response.text();
   };
