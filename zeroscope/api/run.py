@@ -47,16 +47,18 @@ def plan_for(
     return make_plan(_program(target, arguments), replace(options, ranks=ranks, breaks=specs))
 
 
-def screen_here(quiet: bool = False, chatter: bool = False) -> Screen:
+def screen_here(quiet: bool = False, chatter: bool = False, unfiltered: bool = False) -> Screen:
     if not quiet and shell.in_notebook():
         from zeroscope.api.display.cell_screen import CellScreen
 
-        return CellScreen(chatter)
+        return CellScreen(chatter, unfiltered)
     return Screen() if quiet else Terminal(chatter)
 
 
 def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], None] | None = None) -> None:
     """Show a run until its ranks are at rest. An interrupt ends them, and what they recorded is kept."""
+    shell.remember_secret_variables()
+    screen.watch(supervisor)
     while True:
         try:
             at_rest = supervisor.wait(0.1)

@@ -35,6 +35,7 @@ def _parser() -> ArgumentParser:
     add_run_options(parser)
     parser.add_argument("--as", dest="name", metavar="NAME", help="bind the Trace to NAME; while paused, the live run")
     parser.add_argument("--session", metavar="NAME", help="keep the ranks and their variables for later cells")
+    parser.add_argument("--unfiltered", action="store_true", help="save the printed output whole, secrets included")
     return parser
 
 
@@ -65,7 +66,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
     if arguments.name is not None and (not arguments.name.isidentifier() or keyword.iskeyword(arguments.name)):
         raise UsageError(f"--as takes the name of a variable, not {arguments.name!r}")
     with _plain_errors():
-        output, screen = output_from(arguments), screen_here(chatter=arguments.chatter)
+        output, screen = output_from(arguments), screen_here(False, arguments.chatter, arguments.unfiltered)
         name = shells.running_cell(body)
         _RUNS.release(_editor_cell(shell, body))
         # An empty line stands for the magic's own, so that line numbers are the editor's.

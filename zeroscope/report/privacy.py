@@ -1,129 +1,169 @@
-"""Makes a run safe to share: no secrets, tensor values, home folders, user or host names."""
+"""Makes a run safe to share: no secrets, tensor values, addresses, home folders, user or host names."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, Final, TypeVar
 
 from msgspec import Struct, structs
 
-from zeroscope.report.masking import Mask, assigned_secrets, hide_values
+from zeroscope.report.masking import mask as masks
+from zeroscope.report.masking.array_values import OutputValues, without_values
+from zeroscope.report.masking.edits import Edited
+from zeroscope.report.masking.mask import Mask
+from zeroscope.report.redaction import REDACTED as REDACTED
+from zeroscope.report.redaction import redacted
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.host_identity import HIDDEN, Identity, environment_secrets, identity, names_a_secret
-from zeroscope.trace.run import Exit, Line, Run
-from zeroscope.trace.verdict import Advice, Verdict
+from zeroscope.trace.host_identity import Identity, environment_secrets, identity
+from zeroscope.trace.run import About, Catalog, Run
+from zeroscope.trace.secret_search import SHORTEST
+from zeroscope.trace.verdict import Finding, Verdict
 
 T = TypeVar("T")
 
-REDACTED: Final = "Source and output were removed from this trace."
-_WORDY: Final = (events.Engine, events.Raised, events.Blind, events.Unrepaired, events.Unsharded)
-"""The details that hold free text. The others hold numbers, and names from the model and from torch."""
+_WORDLESS: Final = (
+    events.Change | events.Call | events.PhaseChange | events.Collective | events.Use | events.GatherContext
+    | events.WriteFate | events.Replica | events.Checksum | events.Memory | events.Plan | events.Replacement
+)  # fmt: skip
+"""The details that hold only numbers, and names from the model and from torch."""
 _INSTALLED: Final = re.compile(r".*/(?=(?:site|dist)-packages/)|.*/(?=lib/python3[\d.t]*/)")
 _KEPT: Final = frozenset({"kind", "model", "parameters", "versions", "ignore", "run_id", "sentences"})
 """Fields that scripts match on, or that hold nothing of the user's."""
-_MOST_SECRETS: Final = 1000
 
 
-def _secrets(run: Run) -> Iterator[str]:
-    """Values that one part of a run shows to be secret. They are hidden in every part."""
-    for code in (*run.catalog.sources.values(), *{frame.text for frame in run.catalog.frames if frame.user}):
-        yield from assigned_secrets(code, code=True)
-    texts = [run.about.command, *(line.text for line in run.output)]
-    texts += [rank.exit.last_words for rank in run.ranks if rank.exit]
-    for detail in run.catalog.details:
-        if isinstance(detail, events.Engine | events.Raised):
-            texts.append(detail.config if isinstance(detail, events.Engine) else detail.message)
-    yield from assigned_secrets("\n".join(dict.fromkeys(texts)))
+def secrets_in_details(details: Iterable[events.AnyDetail]) -> Iterator[str]:
+    for detail in details:
+        if isinstance(detail, events.Engine):
+            yield from masks.secrets_in_settings(json.loads(detail.config))
+        elif isinstance(detail, events.Raised):
+            yield from masks.secrets_in_text(detail.message)
+        elif isinstance(detail, events.Blind):
+            yield from masks.secrets_in_command(detail.command)
+
+
+def model_words(catalog: Catalog) -> set[str]:
+    names = (*(name for weight in catalog.parameters for name in weight.names), *(x.label for x in catalog.models))
+    return {word for name in names for word in (name, *re.split(r"[._]", name))}
+
+
+def make_mask(
+    found: Iterable[str], sources: Iterable[str], words: Iterable[str] = (), others: Iterable[Identity] = ()
+) -> Mask:
+    """The secrets that were `found` in one part of a run, and those in its `sources`, go from every part."""
+    sources, words = list(sources), set(words)
+    secrets = {*found, *(secret for source in sources for secret in masks.secrets_in_code(source))}
+    # A password that is also a word of the program is hidden only where it is given, or code would be unreadable.
+    if plain := {secret for secret in secrets if secret.isalpha() and len(secret) < 12}:
+        used = {word for source in sources for word in re.findall(r"""(?<!["'\w])[A-Za-z]++(?=[.(\[]| = )""", source)}
+        secrets -= plain & (used | {"password", "secret", "default", "required", "missing", "invalid"})
+    secrets = {secret for secret in secrets - words if len(secret) >= SHORTEST}
+    return Mask(secrets | environment_secrets(), (identity(), *others), words)
+
+
+class _Source:
+    def __init__(self, text: str, mask: Mask) -> None:
+        self.edited = mask.code(text)
+        self._lines, self._masked = text.split("\n"), self.edited.text.split("\n")
+        self._starts, self._masked_starts = (
+            list(accumulate((len(line) + 1 for line in lines), initial=0)) for lines in (self._lines, self._masked)
+        )
+
+    def line_of(self, frame: Frame) -> tuple[str, int, int] | None:
+        """The frame's text and columns in the filtered file, if it is a line of this one."""
+        at = frame.line - 1
+        if not (frame.text and 0 <= at < len(self._lines) and self._lines[at].startswith(frame.text)):
+            return None
+        if self._lines[at] == self._masked[at]:
+            return frame.text, frame.column, frame.end_column
+        text = self._masked[at].rstrip()[: len(frame.text) + 1000]
+        start, end = (
+            min(max(self.edited.moved(self._starts[at] + column) - self._masked_starts[at], 0), len(text))
+            for column in (frame.column, frame.end_column)
+        )
+        return (text, start, end) if frame.end_column else (text, 0, 0)
+
+
+def _moved(frame: Frame, edited: Edited) -> tuple[str, int, int]:
+    columns = (edited.moved(frame.column), edited.moved(frame.end_column)) if frame.end_column else (0, 0)
+    return edited.text, *columns
 
 
 class _Scrubber:
-    def __init__(self, run: Run, redact: bool, others: Iterable[Identity]) -> None:
+    def __init__(self, run: Run, others: Iterable[Identity]) -> None:
         tables = run.catalog
-        names = (*(name for weight in tables.parameters for name in weight.names), *(x.label for x in tables.models))
-        words = {word for name in names for word in re.split(r"[._]", name)}
-        # A short plain word after `token =` is text for a tokenizer, and hiding it everywhere would wreck the code.
-        found = [value for value in dict.fromkeys(_secrets(run)) if len(value) >= 6 and value not in words]
-        self.mask = Mask({*found[:_MOST_SECRETS], *environment_secrets()}, (identity(), *others), words)
-        self.redact = redact
+        self.output = list(OutputValues().hide(run.output))
+        found = [*masks.secrets_in_command(run.about.command), *secrets_in_details(tables.details)]
+        found += masks.secrets_in_output(self.output)
+        for words in {rank.exit.last_words for rank in run.ranks if rank.exit}:
+            found += masks.secrets_in_text(words)
+        loose = {frame.text for frame in tables.frames if frame.user and frame.file not in tables.sources}
+        self.mask = make_mask(found, [*tables.sources.values(), *loose], model_words(tables), others)
+        self._texts: Mapping[str, str] = tables.sources
+        self.sources = {name: _Source(text, self.mask) for name, text in tables.sources.items()}
         self._frames: dict[Frame, Frame] = {}
-
-    def prose(self, text: str) -> str:
-        lines, continued = [], False
-        for line in self.mask(text).split("\n"):
-            line, continued = hide_values(line, continued)
-            lines.append(line)
-        return "\n".join(lines)
+        self._paths: dict[str, str] = {}
 
     def path(self, path: str) -> str:
-        folder, slash, name = (
-            _INSTALLED.sub("", path, count=1).rpartition("/") if path[:1] == "/" else path.rpartition("/")
-        )
-        return self.mask(folder + slash) + name
+        if path not in self._paths:
+            folder, slash, name = (_INSTALLED.sub("", path, count=1) if path[:1] == "/" else path).rpartition("/")
+            self._paths[path] = self.mask(folder + slash) + self.mask.name(name)
+        return self._paths[path]
 
     def frame(self, frame: Frame) -> Frame:
         if frame not in self._frames:
-            text = "" if self.redact else self.mask(frame.text)
-            span = frame.column, frame.end_column
-            if text != frame.text:
-                heads = [self.mask(frame.text[:column]) for column in span]
-                span = (len(heads[0]), len(heads[1])) if all(map(text.startswith, heads)) else (0, 0)
-            self._frames[frame] = Frame(self.path(frame.file), frame.line, frame.function, frame.user, text, *span)
+            line = self.sources[frame.file].line_of(frame) if frame.file in self.sources else None
+            line = line or _moved(frame, (self.mask.code if frame.user else self.mask.library_line)(frame.text))
+            self._frames[frame] = Frame(self.path(frame.file), frame.line, frame.function, frame.user, *line)
         return self._frames[frame]
 
-    def _setting(self, value: Any, name: str = "") -> Any:
-        if isinstance(value, dict):
-            return {self.mask(key): self._setting(one, key) for key, one in value.items()}
-        if isinstance(value, list):
-            return [self._setting(one, name) for one in value]
-        if isinstance(value, str) and value:
-            return HIDDEN if names_a_secret(name) else self.mask(value)
-        return value
-
-    def output(self, lines: Iterable[Line]) -> Iterator[Line]:
-        continued: dict[tuple[int, ...], bool] = {}
-        for line in lines:
-            inside = continued.get(line.ranks, False) or any(continued.get((rank,)) for rank in line.ranks[:1])
-            text, continued[line.ranks] = hide_values(self.mask(line.text), inside)
-            continued.update({(rank,): continued[line.ranks] for rank in line.ranks[:64]})
-            yield structs.replace(line, text=text)
+    def _special(self, value: Struct) -> dict[str, Any]:
+        """The fields that are not prose."""
+        if isinstance(value, events.Engine):
+            return {"config": json.dumps(self.mask.settings(json.loads(value.config)))}
+        if isinstance(value, About | events.Blind):
+            return {"command": self.mask.command(value.command)}
+        if isinstance(value, Finding):
+            source = self._texts.get(value.site.file, "") if value.site else ""
+            advice = (
+                structs.replace(one, text=self.clean(one.text), code=self.mask.snippet(one.code, source))
+                for one in value.advice
+            )
+            return {"advice": tuple(advice)}
+        return {}
 
     def clean(self, value: T) -> T:
         """Any record, with each piece of text in it made safe."""
         result: Any = value
         if type(value) is str:
-            result = self.prose(str(value))
+            result = self.mask(without_values(str(value)))
         elif isinstance(value, tuple):
             result = tuple(map(self.clean, value))
         elif isinstance(value, Frame):
             result = self.frame(value)
-        elif isinstance(value, events.Engine):
-            result = structs.replace(value, config=json.dumps(self._setting(json.loads(value.config))))
-        elif self.redact and isinstance(value, Advice):
-            result = Advice(self.prose(value.text))
-        elif self.redact and isinstance(value, Exit):
-            result = structs.replace(value, last_words="")
         elif isinstance(value, Struct):
-            fields = {name: self.clean(one) for name, one in structs.asdict(value).items() if name not in _KEPT}
+            fields = self._special(value)
+            for name, one in structs.asdict(value).items():
+                if name not in _KEPT and name not in fields:
+                    fields[name] = self.clean(one)
             result = structs.replace(value, **fields)
         return result  # type: ignore[no-any-return]
 
 
 def scrub(run: Run, verdict: Verdict, redact: bool = False, others: Iterable[Identity] = ()) -> tuple[Run, Verdict]:
     """Copies that are safe to share. `others` are the machines, beside this one, that the ranks ran on."""
-    scrubber, tables = _Scrubber(run, redact, others), run.catalog
+    scrubber, tables = _Scrubber(run, others), run.catalog
     catalog = replace(
         tables,
         frames=[scrubber.frame(frame) for frame in tables.frames],
-        details=[scrubber.clean(detail) if isinstance(detail, _WORDY) else detail for detail in tables.details],
-        sources={} if redact else {scrubber.path(name): scrubber.mask(text) for name, text in tables.sources.items()},
+        details=[detail if isinstance(detail, _WORDLESS) else scrubber.clean(detail) for detail in tables.details],
+        sources={scrubber.path(name): source.edited.text for name, source in scrubber.sources.items()},
     )
     ranks = [replace(rank, exit=scrubber.clean(rank.exit), fault=scrubber.clean(rank.fault)) for rank in run.ranks]
-    about = scrubber.clean(run.about)
-    if redact and REDACTED not in about.remarks:
-        about = structs.replace(about, remarks=(*about.remarks, REDACTED))
-    output = () if redact else tuple(scrubber.output(run.output))
-    return Run(about, catalog, ranks, output), scrubber.clean(verdict)
+    output = tuple(scrubber.mask.output(scrubber.output))
+    shared = replace(run, about=scrubber.clean(run.about), catalog=catalog, ranks=ranks, output=output)
+    return redacted(shared, scrubber.clean(verdict)) if redact else (shared, scrubber.clean(verdict))

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
-from zeroscope.trace.events import AnyDetail, Engine, Raised
+from zeroscope.trace.events import AnyDetail, Blind, Engine, Raised
 from zeroscope.trace.host_identity import Identity, environment_secrets, hide, hide_within, identity
 from zeroscope.trace.run import About, Catalog, Exit
 
@@ -80,6 +80,11 @@ def _without_secrets(line: Definition) -> Definition:
         return Definition(frame=structs.replace(frame, text=hide(frame.text, secrets), column=start, end_column=end))
     if isinstance(line.detail, Raised):
         return Definition(detail=structs.replace(line.detail, message=hide(line.detail.message, environment_secrets())))
+    if isinstance(line.detail, Blind):
+        what, command = (hide(text, environment_secrets()) for text in (line.detail.what, line.detail.command))
+        return Definition(detail=structs.replace(line.detail, what=what, command=command))
+    if line.remark is not None:
+        return Definition(remark=hide(line.remark, environment_secrets()))
     if isinstance(line.detail, Engine):
         config = hide_within(json.loads(line.detail.config), environment_secrets())
         return Definition(detail=structs.replace(line.detail, config=json.dumps(config)))

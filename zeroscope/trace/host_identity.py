@@ -8,18 +8,17 @@ import os
 import re
 import socket
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Final
 
 from zeroscope.trace.catalog import Record
+from zeroscope.trace.secret_names import Hint, hint, is_secret
+from zeroscope.trace.secret_search import SHORTEST, SecretSearch
 
 HIDDEN: Final = "<secret>"
-_SECRET_NAME: Final = re.compile(
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie|(?:^|[_-])(?:pat|pwd|pass|auth|dsn)"
-    r"|(?:api|access|private|secret|account|license|auth)[_-]?key|webhook(?:_url)?)(?:[_-](?:key|id|value|\d+))?$",
-    re.IGNORECASE,
-)
-_SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_|_KEY$")
-_VOCABULARY: Final = re.compile(r"(?:^|_)(?:pad|[be]os|unk|sep|cls|mask|image|video|start|end|stop|next)_token", re.I)
+_SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_")
+_remembered: set[str] = set()
+"""Secrets that are not in this process's environment now. They are held in memory only."""
 
 
 class Identity(Record, frozen=True):
@@ -36,30 +35,43 @@ def identity() -> Identity:
     return Identity(user, socket.gethostname(), os.path.expanduser("~"))
 
 
-def names_a_secret(name: str) -> bool:
-    """`HF_TOKEN` and `api_key` do; `pad_token` and `max_tokens` do not."""
-    return bool(_SECRET_NAME.search(name[-64:])) and not _VOCABULARY.search(name)
+def is_secret_variable(name: str, value: str) -> bool:
+    """The environment holds settings and no data, so a name counts for more there than it does in code."""
+    strength = hint(name)
+    if strength and not value.isdecimal():
+        strength = Hint.CERTAIN if strength >= Hint.LIKELY or _SECRET_PART.search(name) else Hint.LIKELY
+    elif not strength and _SECRET_PART.search(name):
+        strength = Hint.FAINT
+    return name != "PWD" and len(value) >= SHORTEST and is_secret(strength, value) and not os.path.exists(value)
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Have these hidden from now on, as the environment's own are."""
+    _remembered.update(secrets)
 
 
 def environment_secrets() -> set[str]:
-    return {
-        value
-        for name, value in dict(os.environ).items()
-        if len(value) >= 6 and (names_a_secret(name) or (_SECRET_PART.search(name) and not value.isdecimal()))
-        if name != "PWD" and not os.path.exists(value)
-    }
+    return {value for name, value in dict(os.environ).items() if is_secret_variable(name, value)} | _remembered
+
+
+@lru_cache(4)
+def _search(secrets: frozenset[str]) -> SecretSearch:
+    return SecretSearch(secrets)
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text
+    """Line numbers must keep their meaning, so a secret of many lines leaves as many."""
+    pieces, at = [], 0
+    for start, end in _search(frozenset(secrets)).spans(text):
+        pieces += [text[at:start], HIDDEN, "\n" * text.count("\n", start, end)]
+        at = end
+    return "".join(pieces) + text[at:]
 
 
 def hide_within(value: object, secrets: Collection[str]) -> object:
     """Parsed JSON without the secrets. NaN and the infinities, which JSON lacks, become strings."""
     if isinstance(value, dict):
-        return {key: hide_within(one, secrets) for key, one in value.items()}
+        return {hide(key, secrets): hide_within(one, secrets) for key, one in value.items()}
     if isinstance(value, list):
         return [hide_within(one, secrets) for one in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from tests.support.handmade import FINDING, SOURCE, VERDICT, make_run
-from zeroscope.report.masking import Mask
+from zeroscope.report.masking.mask import Mask
 from zeroscope.report.privacy import REDACTED, scrub
 from zeroscope.trace import file
 from zeroscope.trace.catalog import Frame

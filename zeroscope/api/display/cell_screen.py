@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import html
+import re
 import time
+import uuid
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from zeroscope.analysis.explain.formatting import counted
+from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import Screen, label, status_lines
 from zeroscope.launch.supervisor.progress import Status
+from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.report.masking.array_values import OutputValues
 from zeroscope.trace.run import Line
 
 _REDRAW_SECONDS = 0.25
 _LIVE_LINES = 200
 _BLOCK = "margin:0;font-size:var(--jp-code-font-size,13px);line-height:1.35;white-space:pre-wrap;background:none"
 _FAINT = "color:var(--jp-ui-font-color2,#777)"
+_MARKED = re.compile(r"<secret>|<address>|\.\.\.")
+"""More than a path or a name was filtered."""
+_NOTE = (
+    f'<div style="{_FAINT};font-size:12px">Secrets, addresses and tensor values are left out of what the notebook '
+    "saves. <code>%%zeroscope --unfiltered</code> keeps them.</div>"
+)
 
 
 def _traceback_end(lines: Sequence[Line], start: int) -> int | None:
@@ -64,32 +75,51 @@ def output_html(lines: Sequence[Line], status: Sequence[str] = (), chatter: bool
 
 
 class CellScreen(Screen):
-    def __init__(self, chatter: bool = False) -> None:
+    """A notebook can be saved at any moment, so every redraw is filtered, unless `unfiltered` is asked for.
+
+    The whole text travels beside it as transient data, which no front end saves and the JupyterLab extension shows.
+    """
+
+    def __init__(self, chatter: bool = False, unfiltered: bool = False) -> None:
         self._chatter = chatter
+        self._filter = None if unfiltered else OutputFilter()
+        self._values = OutputValues()
         self._recent: deque[Line] = deque(maxlen=_LIVE_LINES)
-        self._handle: Any = None
+        self._without_values: deque[Line] = deque(maxlen=_LIVE_LINES)
+        self._key = uuid.uuid4().hex
+        self._shown = False
         self._drawn_at = 0.0
-        self._drawn: dict[str, str] = {}
+        self._drawn: object = None
+
+    def watch(self, supervisor: Supervisor) -> None:
+        if self._filter is not None:
+            self._filter.watch(supervisor)
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
         self._recent += lines
+        self._without_values += self._values.hide(lines)
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
-            self._draw([*self._recent, *unfinished], status_lines(status))
+            without_values = [*self._without_values, *self._values.hide(unfinished, final=False)]
+            self._draw([*self._recent, *unfinished], without_values, status_lines(status))
 
     def rest(self, whole: Sequence[Line]) -> None:
-        self._draw(whole, ())
+        self._draw(list(whole), list(OutputValues().hide(whole)), [])
 
-    def _draw(self, lines: Sequence[Line], status: Sequence[str]) -> None:
-        plain = [f"{label(line.ranks)} {line.text}" for line in lines if self._chatter or not line.chatter]
-        bundle = {"text/html": output_html(lines, status, self._chatter), "text/plain": "\n".join([*plain, *status])}
-        if bundle != self._drawn:
-            self._drawn, self._drawn_at = bundle, time.monotonic()
-            self._show(bundle)
+    def _draw(self, lines: list[Line], without_values: list[Line], status: list[str]) -> None:
+        safe, safe_status = self._filter.apply(without_values, status) if self._filter else (lines, status)
+        if (drawn := (lines, status, safe)) == self._drawn:
+            return
+        plain = [f"{label(line.ranks)} {line.text}" for line in safe if self._chatter or not line.chatter]
+        page, transient = output_html(safe, safe_status, self._chatter), {}
+        if (safe, safe_status) != (lines, status):
+            transient = {"zeroscope": {"key": self._key, "html": output_html(lines, status, self._chatter)}}
+            lost = any(_MARKED.search(new.text) for old, new in zip(lines, safe, strict=True) if new != old)
+            page = f'<zeroscope-filtered data-key="{self._key}">{page}{_NOTE * lost}</zeroscope-filtered>'
+        self._show({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient)
+        self._drawn, self._drawn_at = drawn, time.monotonic()
 
-    def _show(self, bundle: dict[str, str]) -> None:
+    def _show(self, bundle: dict[str, str], transient: dict[str, Any]) -> None:
         from IPython.display import display
 
-        if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+        display(bundle, raw=True, display_id=self._key, update=self._shown, transient=transient)
+        self._shown = True

@@ -12,6 +12,7 @@ from rich.cells import set_cell_size
 from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.api.display.console import is_terminal, takes_color, write
 from zeroscope.launch.supervisor.progress import Status
+from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.report.terminal import visible
 from zeroscope.trace.run import Line
 
@@ -29,6 +30,9 @@ def status_lines(status: Status) -> list[str]:
 
 class Screen:
     """This one shows nothing."""
+
+    def watch(self, supervisor: Supervisor) -> None:
+        """The run that the lines will come from."""
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
         """`lines` are new, and final."""

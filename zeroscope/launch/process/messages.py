@@ -127,6 +127,13 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class Secrets:
+    """Values in a rank's environment that the launcher must hide in the rank's output. They go to no file."""
+
+    values: tuple[str, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Leave:
     """To a rank: exit. From a rank: all that is left is to shut its process groups down."""
 

@@ -17,6 +17,7 @@ from msgspec import structs
 
 from zeroscope.analysis.online import OnlineAnalysis
 from zeroscope.capture.patches import Patches
+from zeroscope.capture.secret_variables import watch_secret_variables
 from zeroscope.capture.session import Capture
 from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options
@@ -66,6 +67,7 @@ class _RecordedRank:
 
             Installer(self.patches, self.capture.recorder, always=True).read(text)
         self.capture.recorder.listen(self._see, (Kind.USE, Kind.FACT))
+        watch_secret_variables(self.patches)
         self.capture.start()
         self.patches.when_imported("torch.distributed.distributed_c10d", self._meet_when_grouped)
 

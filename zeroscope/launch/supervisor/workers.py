@@ -18,9 +18,10 @@ import psutil
 from zeroscope.launch.forkserver.pool import SERVERS
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Ended, Exited, Job, Kill, Leave, Needs, Started, Stopped
+from zeroscope.launch.process.messages import Ended, Exited, Job, Kill, Leave, Needs, Secrets, Started, Stopped
 from zeroscope.launch.supervisor.output import Output
 from zeroscope.launch.supervisor.progress import Progress
+from zeroscope.trace.host_identity import remember
 from zeroscope.trace.run import Exit
 from zeroscope.trace.stream import StreamReader, stream_path
 
@@ -126,6 +127,8 @@ class Workers:
     def _from_rank(self, rank: Progress, message: object) -> None:
         if isinstance(message, Ended):
             rank.ended = message
+        elif isinstance(message, Secrets):
+            remember(message.values)
         elif isinstance(message, Leave):
             rank.leaving_since = time.monotonic()
         elif isinstance(message, LaunchError):

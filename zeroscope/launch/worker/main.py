@@ -11,6 +11,8 @@ import sys
 import traceback
 from typing import NoReturn
 
+from zeroscope.capture.patches import Patches
+from zeroscope.capture.secret_variables import watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
@@ -19,7 +21,7 @@ from zeroscope.launch.forkserver.preload import Preloaded
 from zeroscope.launch.launchers.in_place import WrongRanks
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Ended, Job, Leave, Preload
+from zeroscope.launch.process.messages import Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.stand_ins import StandIns
@@ -99,6 +101,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
     os.environ.update(job.environment)
+    watch_secret_variables(Patches(), lambda values: channel.send(Secrets(values)))
 
     pid, known, status = os.getpid(), set(sys.modules), 0
     capture = Capture(job.folder, int(job.environment["RANK"]), job.about, supervised=True)

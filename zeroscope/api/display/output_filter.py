@@ -1,0 +1,42 @@
+"""Filters a run's output while it comes, with all that the run has shown to be secret so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from zeroscope.launch.program.targets import Cell, Function
+from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.report import privacy
+from zeroscope.report.masking.mask import secrets_in_command, secrets_in_output
+from zeroscope.trace.run import Line
+
+
+class OutputFilter:
+    def __init__(self) -> None:
+        self._supervisor: Supervisor | None = None
+        self._found: set[str] = set()
+        self._sources: set[str] = set()
+        self._words: set[str] = set()
+        self._details_read: dict[int, int] = {}
+
+    def watch(self, supervisor: Supervisor) -> None:
+        self._supervisor, program = supervisor, supervisor.plan.program
+        self._found.update(secrets_in_command(supervisor.plan.command))
+        # A rank records a file only once it is on a stack, which can be after the first print.
+        if isinstance(program, Cell | Function):
+            self._sources.update(program.pickled.sources.values())
+
+    def _catch_up(self, supervisor: Supervisor) -> None:
+        with supervisor.changed:
+            for rank in supervisor.workers.ranks:
+                catalog = rank.stream.catalog
+                self._sources.update(catalog.sources.values())
+                self._found.update(privacy.secrets_in_details(catalog.details[self._details_read.get(rank.rank, 0) :]))
+                self._details_read[rank.rank] = len(catalog.details)
+            self._words = privacy.model_words(supervisor.workers.ranks[0].stream.catalog)
+
+    def apply(self, lines: Sequence[Line], status: Sequence[str]) -> tuple[list[Line], list[str]]:
+        if self._supervisor is not None:
+            self._catch_up(self._supervisor)
+        mask = privacy.make_mask({*self._found, *secrets_in_output(lines)}, self._sources, self._words)
+        return mask.output(lines), list(map(mask, status))

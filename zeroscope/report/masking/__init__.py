@@ -1,0 +1,1 @@
+"""Finds private text, and puts markers in its place. Each search takes time in proportion to its text."""

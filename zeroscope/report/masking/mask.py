@@ -1,0 +1,227 @@
+"""Joins the searches, for each sort of text: prose, output, source, a snippet, a command and a configuration."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, Final, NamedTuple
+
+from msgspec import structs
+
+from zeroscope.report.masking import syntax
+from zeroscope.report.masking.addresses import mail_addresses, network_addresses
+from zeroscope.report.masking.assignments import assigned_secrets
+from zeroscope.report.masking.edits import Edit, Edited
+from zeroscope.report.masking.identities import HOME, SOME_NAME, USER, Names, library_folders
+from zeroscope.report.masking.named_values import named_secrets
+from zeroscope.report.masking.token_shapes import shaped_secrets
+from zeroscope.trace.host_identity import HIDDEN, Identity
+from zeroscope.trace.run import Line
+from zeroscope.trace.secret_names import Hint, hint, is_secret
+from zeroscope.trace.secret_search import SecretSearch
+
+_MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
+_STRING_START: Final = re.compile(r"""[A-Za-z]{0,2}(?:"{3}|'{3}|"|')""")
+_IMPORTS_OS: Final = re.compile(r"^import (?:\w+, )*os(?:\.path)?(?:, \w+)* *$", re.MULTILINE)
+_OWN_NAME: Final = '__import__("getpass").getuser()'
+_PUT_BACK: Final = "# Put back what was hidden here: "
+
+
+class _Code(NamedTuple):
+    """What a piece of source holds, whoever's secrets and names are hidden in it."""
+
+    edits: tuple[Edit, ...]
+    strings: tuple[tuple[int, int], ...]
+
+
+@lru_cache(256)
+def _read_code(code: str) -> _Code:
+    trees, whole = syntax.parse(code)
+    edits = [edit for tree in trees for edit in assigned_secrets(tree, code)]
+    edits += [*shaped_secrets(code), *network_addresses(code)]
+    # Outside strings and comments, `name = value` assigns a variable and `a@b.c` multiplies.
+    for offset, text in syntax.free_text(code) if whole else [(0, code)]:
+        for edit in (*named_secrets(text), *mail_addresses(text)):
+            edits.append(edit._replace(start=offset + edit.start, end=offset + edit.end))
+    return _Code(tuple(edits), tuple(span for tree in trees for span in tree.strings()))
+
+
+@lru_cache(16)
+def _read_text(text: str) -> tuple[Edit, ...]:
+    return (*shaped_secrets(text), *named_secrets(text), *mail_addresses(text), *network_addresses(text))
+
+
+def _settings(value: Any, strength: Hint = Hint.NONE) -> Iterator[tuple[Hint, str]]:
+    if isinstance(value, dict):
+        for key, one in value.items():
+            yield from _settings(one, _inherited(key, strength))
+    elif isinstance(value, list):
+        for one in value:
+            yield from _settings(one, strength)
+    elif isinstance(value, str):
+        yield strength, value
+
+
+def _inherited(key: str, outer: Hint) -> Hint:
+    return max(hint(key), min(outer, Hint.LIKELY if outer is Hint.CERTAIN else Hint.FAINT))
+
+
+def _words(command: str) -> list[str]:
+    """Empty for what no shell would take, or is too long for `shlex`."""
+    try:
+        return shlex.split(command) if len(command) < 200_000 else []
+    except ValueError:
+        return []
+
+
+def _flag_values(words: Sequence[str]) -> dict[int, str]:
+    """By a word's index, the secret that it ends with."""
+    found = {}
+    for at, word in enumerate(words):
+        name, sign, value = word.partition("=")
+        if sign and re.fullmatch(r"[\w.+/-]+", name) and is_secret(hint(name), value):
+            found[at] = value
+        elif at and re.fullmatch(r"-[\w.-]+", words[at - 1]) and not word.startswith("--"):
+            found |= {at: word} if is_secret(hint(words[at - 1]), word) else {}
+    return found
+
+
+def secrets_in_code(code: str) -> Iterator[str]:
+    return (edit.secret for edit in _read_code(code).edits)
+
+
+def secrets_in_text(text: str) -> Iterator[str]:
+    return (edit.secret for edit in _read_text(text))
+
+
+def secrets_in_command(command: str) -> Iterator[str]:
+    yield from _flag_values(_words(command)).values()
+    yield from secrets_in_text("\n".join(_words(command)) or command)
+
+
+def secrets_in_settings(settings: object) -> Iterator[str]:
+    for strength, value in _settings(settings):
+        yield from [value] if is_secret(strength, value) else secrets_in_text(value)
+
+
+def _by_ranks(lines: Sequence[Line]) -> list[int]:
+    """An order in which no other rank's line stands inside a rank's private key."""
+    return sorted(range(len(lines)), key=lambda at: (lines[at].ranks, lines[at].error))
+
+
+def _joined(lines: Sequence[Line]) -> str:
+    return "\n".join(lines[at].text for at in _by_ranks(lines))
+
+
+def secrets_in_output(lines: Sequence[Line]) -> Iterator[str]:
+    return secrets_in_text(_joined(lines))
+
+
+def _expand_user(source: str) -> str:
+    return ("os" if _IMPORTS_OS.search(source) else '__import__("os")') + ".path.expanduser("
+
+
+def _quoted(word: str) -> str:
+    """For a shell, which expands `~` only at the start of a word and outside quotes."""
+    head, *tails = re.split(r"(?<![^=:,])~(?=/|$)", word)
+    if not head and len(tails) == 1 and shlex.quote(f"x{tails[0]}") == f"x{tails[0]}":
+        return word
+    return '"$HOME"'.join(shlex.quote(part) if part or not tails else "" for part in (head, *tails))
+
+
+class Mask:
+    """Hides a known set of secrets and names, and whatever is private by its shape or by the name beside it."""
+
+    def __init__(self, secrets: Iterable[str], identities: Iterable[Identity], words: Collection[str] = ()) -> None:
+        self._secrets = SecretSearch(secrets)
+        self._names = Names(identities, words)
+        self._known: dict[str, str] = {}
+
+    def _known_secrets(self, text: str) -> list[Edit]:
+        # A password such as "secret" is in the marker itself.
+        markers = {at for found in _MARKER.finditer(text) for at in range(*found.span())}
+        return [Edit(start, end) for start, end in self._secrets.spans(text) if start not in markers]
+
+    def __call__(self, text: str) -> str:
+        if text not in self._known:
+            edits = (*_read_text(text), *self._known_secrets(text), *library_folders(text), *self._names.find(text))
+            self._known[text] = Edited(text, edits).text
+        return self._known[text]
+
+    def name(self, name: str) -> str:
+        """Of a file, which keeps a user's or a machine's name in it."""
+        return Edited(name, (*shaped_secrets(name), *self._known_secrets(name))).text
+
+    def library_line(self, line: str) -> Edited:
+        """It is published code, so nothing in it is a secret by its name."""
+        return Edited(line, (*self._known_secrets(line), *self._names.find(line)))
+
+    def output(self, lines: Sequence[Line]) -> list[Line]:
+        masked, texts = list(lines), iter(self(_joined(lines)).split("\n"))
+        for at in _by_ranks(lines):
+            text = "\n".join(next(texts) for _ in lines[at].text.split("\n"))
+            masked[at] = structs.replace(lines[at], text=text)
+        return masked
+
+    def code(self, code: str, source: str = "") -> Edited:
+        """Python that still compiles, and still finds the user's home folder. `source` is the file that it is from."""
+        read = _read_code(code)
+        edits = [*read.edits, *self._known_secrets(code), *self._names.find(code)]
+        edits += (edit._replace(text=f"{SOME_NAME}/") for edit in library_folders(code))
+        homes = {edit.start for edit in edits if edit.text == HOME}
+        expand = _expand_user(source or code) if homes else ""
+        for start, end in read.strings if homes else ():
+            if (opening := _STRING_START.match(code, start)) and opening.end() in homes:
+                edits += [Edit(start, start, expand), Edit(end, end, ")")]
+        return Edited(code, edits)
+
+    def snippet(self, code: str, source: str = "") -> str:
+        """Suggested code, which is made to be copied: it works out the user's name and home where it runs."""
+        code = self.code(code, source).text
+        edits, home = [], f'{_expand_user(source)}"{HOME}")'
+        for start, end in _read_code(code).strings:
+            literal = code[start:end]
+            if code.startswith(".replace(", end) or code.endswith(".replace(", 0, start):
+                continue
+            if USER in literal:
+                edits.append(Edit(end, end, f'.replace("{USER}", {_OWN_NAME})'))
+            if re.search(r"[=:/ ]~/", literal):
+                edits.append(Edit(end, end, f'.replace("{HOME}", {home})'))
+        code = Edited(code, edits).text
+        lost = [marker for marker in dict.fromkeys(_MARKER.findall(code)) if marker != USER]
+        return f"{_PUT_BACK}{', '.join(lost)}\n{code}" if lost and not code.startswith(_PUT_BACK) else code
+
+    def command(self, command: str) -> str:
+        """A command line that a shell still reads as the same words."""
+        words = _words(command)
+        secrets = _flag_values(words)
+        masked = [
+            self(word.removesuffix(secrets[at]) + HIDDEN if at in secrets else word) for at, word in enumerate(words)
+        ]
+        # Some text is private only by the word before it.
+        together = self(" ".join(masked))
+        if words and shlex.join(words) == command:
+            parts = iter(together.split(" "))
+            if together.count(" ") == " ".join(masked).count(" "):
+                masked = [" ".join(next(parts) for _ in word.split(" ")) for word in masked]
+                return " ".join(
+                    shlex.quote(old) if new == old else _quoted(new) for old, new in zip(words, masked, strict=True)
+                )
+        return self(command)
+
+    def settings(self, value: Any, strength: Hint = Hint.NONE, key: str = "") -> Any:
+        """Parsed JSON."""
+        if isinstance(value, dict):
+            return {self(name): self.settings(one, _inherited(name, strength), name) for name, one in value.items()}
+        if isinstance(value, list):
+            return [self.settings(one, strength, key) for one in value]
+        if isinstance(value, str):
+            if is_secret(strength, value):
+                return HIDDEN
+            # With its key before it, an address is told from a version.
+            named = f'{key}="' if re.fullmatch(r"[\w-]{1,80}", key) else ""
+            text = Edited(named + value, network_addresses(named + value)).text.removeprefix(named)
+            return self(text) if text != value or "version" not in key else self.name(value)
+        return HIDDEN if strength is Hint.CERTAIN and type(value) is int and value >= 10**4 else value

@@ -1,0 +1,90 @@
+"""Finds known secrets in text, however they were printed, in time that grows only with the text."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import Final
+from urllib.parse import quote, quote_plus
+
+SHORTEST: Final = 6
+"""A shorter value would be found by chance all over."""
+_FEW: Final = 64
+_MOST_LENGTHS: Final = 8
+_CUT: Final = re.compile(r"…|\.\.\.|\*\*\*|\Z")
+_KEPT_BY_A_CUT: Final = 8
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and after `repr`, JSON, two of those, a URL's or a shell's quoting; and line by line."""
+    data = secret.encode(errors="replace")
+    found = {secret, secret.strip(), repr(data)[2:-1]}
+    for _ in range(2):
+        for one in list(found):
+            found |= {repr(one)[1:-1], ascii(one)[1:-1], repr(f'"{one}')[2:-1], json.dumps(one)[1:-1]}
+            found.add(json.dumps(one, ensure_ascii=False)[1:-1])
+    found |= {quote(data), quote(data, safe=""), quote_plus(data), shlex.quote(secret).strip("'")}
+    lines = (line.strip() for line in secret.splitlines())
+    return found | {line for line in lines if not line.startswith("-----")}
+
+
+def _shared_length(text: str, start: int, spelling: str) -> int:
+    low, high = 0, len(spelling)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if text.startswith(spelling[low:middle], start + low) else (low, middle - 1)
+    return low
+
+
+class SecretSearch:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._by_start: dict[str, dict[int, set[str]]] = {}
+        """The spellings by their first characters, then by their length."""
+        for secret in secrets:
+            for one in _spellings(secret):
+                if len(one) >= SHORTEST:
+                    self._by_start.setdefault(one[:SHORTEST], {}).setdefault(len(one), set()).add(one)
+        self._lengths = {start: sorted(sized, reverse=True) for start, sized in self._by_start.items()}
+
+    def _starts(self, text: str) -> Iterable[int]:
+        if len(self._by_start) > _FEW:
+            return (at for at in range(len(text)) if text[at : at + SHORTEST] in self._by_start)
+        starts = []
+        for start in self._by_start:
+            at = -1
+            while (at := text.find(start, at + 1)) >= 0:
+                starts.append(at)
+        return sorted(starts)
+
+    def _length_at(self, text: str, at: int) -> int:
+        start = text[at : at + SHORTEST]
+        sized, lengths = self._by_start[start], self._lengths[start]
+        if len(lengths) > _MOST_LENGTHS * 8:
+            # Too many begin alike to try each, so all that follows such a beginning in a word is taken for one.
+            return len(text[at : at + lengths[0]].split(None, 1)[0]) if start.strip() else 0
+        for length in lengths:
+            if len(sized[length]) == 1 and text.startswith(next(iter(sized[length])), at):
+                return length
+            if len(sized[length]) > 1 and text[at : at + length] in sized[length]:
+                return length
+        # A long message is shortened before it is filtered, and the cut can fall inside a secret.
+        spellings = (
+            one for length in lengths[:_MOST_LENGTHS] if len(sized[length]) <= _MOST_LENGTHS for one in sized[length]
+        )
+        shared = max((_shared_length(text, at, one[:512]) for one in spellings), default=0)
+        if shared >= _KEPT_BY_A_CUT and _CUT.match(text, at + shared):
+            return shared
+        return shared if shared >= 512 else 0
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """In order, and apart."""
+        end = 0
+        for at in self._starts(text):
+            if at >= end and (length := self._length_at(text, at)):
+                # A password that is a plain word is not sought inside longer words.
+                inside = text[at - 1 : at].isalpha() or text[at + length : at + length + 1].isalpha()
+                if not (inside and length < 12 and text[at : at + length].isalpha()):
+                    end = at + length
+                    yield at, end
