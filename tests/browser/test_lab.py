@@ -1,10 +1,13 @@
 """The viewer in a real JupyterLab: as a cell's output, as a widget, and on a trace file."""
 
+import hashlib
+
 import nbformat
 from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, viewer_in
 from tests.browser.lab import serve
+from tests.support.decoding import decoded
 from tests.support.synthetic import synthetic
 from zeroscope.report.mimebundle import MIME, mimebundle
 from zeroscope.trace import file
@@ -118,3 +121,48 @@ def test_without_the_extension_the_html_output_is_the_viewer(page, tmp_path):
         assert (cursor(first), cursor(second)) == (FIRST, (0, FIRST[1] - 1))
         first.get_by_role("tab", name="Charts").click()
         expect(first.locator(".figure")).to_contain_text("trace.charts.resident()")
+
+
+def test_the_user_sees_the_output_whole_and_the_saved_notebook_holds_it_filtered(page, lab):
+    body = """import os, pathlib, time, numpy
+os.environ["ACME_TOKEN"] = "fake-" + str(6 * 7) * 4
+print("<b>signed in</b> with", os.environ["ACME_TOKEN"], numpy.arange(3) / 8, flush=True)
+while not pathlib.Path("go-on").exists():
+    time.sleep(0.1)
+raise KeyError("10.9.8." + str(7))"""
+    path = lab.notebook(page, ["%load_ext zeroscope", f"%%zeroscope -n 2\n{body}"])
+    lab.run(page, 0)
+    output = lab.run(page, 1, wait=False).locator(".zeroscope-output")
+
+    def saved():
+        lab.command(page, "docmanager:save")
+        text = decoded(path.read_bytes())
+        assert not any(private in text for private in ("42424242", "0.125 0.25", "10.9.8.7"))
+        return text
+
+    whole = "[0-1] <b>signed in</b> with fake-42424242 [0. 0.125 0.25 ]"
+    expect(output).to_contain_text(whole, timeout=120_000)
+    assert "with <secret> [...]" in saved()
+    (lab.root / "go-on").touch()
+    viewer_in(page)
+    expect(output).to_contain_text("KeyError: '10.9.8.7'")
+    lab.command(page, "notebook:move-cell-up")
+    expect(page.locator(".zeroscope-output")).to_contain_text(whole)
+    assert "KeyError: '<address>'" in saved()
+
+    lab.end_kernels(page)
+    lab.visit(page)
+    lab.command(page, "docmanager:open", path=path.name, kernelPreference={"shouldStart": False, "canStart": False})
+    expect(page.locator(".zeroscope-output")).to_contain_text("with <secret> [...]")
+
+
+def test_jupyterlab_fetches_each_script_under_a_name_that_holds_its_hash(page, lab):
+    fetched = []
+    page.on("response", lambda response: "/extensions/zeroscope/" in response.url and fetched.append(response))
+    lab.notebook(page, [saved_output(RUN, VERDICT)])
+    app = viewer_in(page)
+    app.get_by_role("tab", name="Charts").click()
+    expect(app.locator(".chart")).to_contain_text("unsharded size")
+    names = {response.url.rpartition("/")[2]: response.body() for response in fetched}
+    assert sorted(name.split(".")[0] for name in names) == ["plotly", "remoteEntry", "viewer"]
+    assert all(name.split(".")[1] == hashlib.sha256(body).hexdigest()[:16] for name, body in names.items())

@@ -16,6 +16,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
+from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import Screen, status_lines
 from zeroscope.api.errors import LiveError
 from zeroscope.api.live import Live, Position, Stage
@@ -54,6 +55,9 @@ class Panel:
         self._positions: list[Position] = []
         self._filling = False
         supervisor, ranks = live.supervisor, range(live.supervisor.about.world_size)
+        # Some hosts save the state of widgets, so what the panel shows unasked is filtered.
+        self._filter = OutputFilter()
+        self._filter.watch(supervisor)
 
         self._moves = [_button(*look, partial(self._move, how)) for how, look in _MOVES.items()]
         self._moves[0].button_style = "primary"
@@ -144,7 +148,7 @@ class Panel:
             if stage is Stage.RUNNING:
                 self._enable(False)
                 self._screen.update(lines, unfinished, status)
-                self._status.value = cards.status("Running:", "\n".join(status_lines(status)))
+                self._status.value = cards.status("Running:", self._filter.text("\n".join(status_lines(status))))
                 if changes == seen and (began := time.monotonic()) >= grow_at:
                     self._grow()
                     # A long run takes long to redraw, and the ranks need the cores more.
@@ -174,6 +178,7 @@ class Panel:
             self._enable(self._live.paused)
             return
         first = next((one for one in self._positions if one.state == "paused"), self._positions[0])
+        first, _ = self._filter.paused_rank(first, {})
         several = len({model for model, _ in weights}) > 1
         self._name.options = [f"{model}:{one.name}" if several else one.name for model, one in weights]
         self._filling = True
@@ -195,7 +200,7 @@ class Panel:
                 variables = self._live.locals(position.rank, frame) if position.stack else {}
             except LiveError:
                 variables = {}
-            made.append(cards.rank(position, variables, frame))
+            made.append(cards.rank(*self._filter.paused_rank(position, variables), frame))
         return cards.side_by_side(made)
 
     def _evaluate(self) -> str:

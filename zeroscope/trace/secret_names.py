@@ -59,6 +59,7 @@ _PLACEHOLDER: Final = re.compile(
 _WORDLIKE: Final = re.compile(
     r"(?:[A-Z]{0,6}+[a-z]{2,16}+\d{0,2}+|[A-Z]{2,16}+\d{0,2}+(?![a-z])){0,8}+[A-Za-z]?\d{0,2}"
 )
+_CONSONANTS: Final = re.compile(r"[b-df-hj-np-tv-xz]{6}|[B-DF-HJ-NP-TV-XZ]{7}")
 _RUN: Final = re.compile(r"[A-Za-z0-9]{10,}")
 _UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _PATH: Final = re.compile(r"(?:~|\.{1,2})?/[\w./ -]*|[\w./~-]+\.(?:json|pem|key|txt|ya?ml|env|toml|ini|crt)")
@@ -81,7 +82,9 @@ def _hint(words: list[str]) -> Hint:
             return Hint.FAINT if last in ("key", "pat") else Hint.LIKELY
         if before[-1] in _DATA:
             return Hint.NONE
-        return Hint.CERTAIN if _OWNERS.intersection(before) else Hint.LIKELY
+        if _OWNERS.intersection(before):
+            return Hint.CERTAIN
+        return Hint.FAINT if _DATA.intersection(before) else Hint.LIKELY
     if last in _OWNERS and _AMBIGUOUS.intersection(before[-1:]):
         return Hint.CERTAIN
     # As in PASSWORD_STAGING, where more follows the telling word.
@@ -101,7 +104,7 @@ def hint(name: str) -> Hint:
 
 def _is_wordlike(run: str) -> bool:
     """Words are longer than the pieces into which case and digits cut random text, and have few numbers between."""
-    if not _WORDLIKE.fullmatch(run):
+    if not _WORDLIKE.fullmatch(run) or _CONSONANTS.search(run):
         return False
     return len(run) < 10 or (len(re.findall(r"\d+", run)) <= 2 and len(run) >= 3 * len(_WORD.findall(run)))
 

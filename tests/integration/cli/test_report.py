@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 
 import zeroscope
+from tests.support.decoding import decoded
 from tests.support.perfetto_rules import checked_tracks
 from zeroscope.cli import main
 
@@ -46,8 +47,8 @@ def report(capsys):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_names_the_weight_and_nothing_private(saved, report, format):
-    rendered = report(saved, "--format", format)
-    assert "0.weight" in rendered or format == "html"
+    rendered = decoded(report(saved, "--format", format))
+    assert "0.weight" in rendered
     assert not any(private in rendered for private in (TOKEN, "in-the-config", "0.8642", f"{Path.home()}/"))
 
 

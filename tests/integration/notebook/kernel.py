@@ -12,6 +12,8 @@ class Outputs:
     displays: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
     """Every text that an output has had."""
+    whole: str = ""
+    """The HTML that JupyterLab shows in place of filtered output."""
     streams: str = ""
     value: str = ""
 
@@ -43,6 +45,7 @@ class Kernel:
                 outputs.value = content["data"]["text/plain"]
             elif kind in ("display_data", "update_display_data"):
                 outputs.displays[content["transient"].get("display_id", len(outputs.displays))] = content["data"]
+                outputs.whole = content["transient"].get("zeroscope", {}).get("html", outputs.whole)
                 outputs.history.append(content["data"]["text/plain"])
                 on_text(outputs.history[-1])
 

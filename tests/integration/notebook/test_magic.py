@@ -50,7 +50,8 @@ def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):
         penalty()
     """)
     output, report = ran.displays.values()
-    assert output["text/plain"].startswith("[0-1] <b>width</b> 6\n[0-1] tensor(0.")
+    assert output["text/plain"].startswith("[0-1] <b>width</b> 6\n[0-1] tensor(...")
+    assert "tensor(0." in ran.whole
     assert "&lt;b&gt;width" in output["text/html"] and "of library chatter" in output["text/html"]
     assert {MIME, "text/html", "text/plain"} <= report.keys()
     assert "error[unguarded-read]" in report["text/plain"] and "weight.square().sum()" in report["text/plain"]
@@ -62,6 +63,15 @@ def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):
     ]
     check = "import sys, zeroscope; zeroscope.load('run.zeroscope.json.gz').findings[0].kind, 'torch' in sys.modules"
     assert kernel.run(check).value == "('unguarded-read', False)"
+
+
+def test_every_redraw_is_filtered_unless_the_cell_asks_otherwise(kernel):
+    body = "import time\npassword = 'fake-planted-value'\nprint(password)\ntime.sleep(1.5)\nprint('end')"
+    ran = kernel.run(f"%%zeroscope -n 1\n{body}")
+    assert any("<secret>" in text and "end" not in text.split() for text in ran.history)
+    assert "fake-planted-value" in ran.whole and not any("fake-planted-value" in text for text in ran.history)
+    output, report = kernel.run(f"%%zeroscope -n 1 --unfiltered\n{body}").displays.values()
+    assert output["text/plain"] == "[0] fake-planted-value\n[0] end" and "fake-planted-value" not in str(report)
 
 
 @pytest.mark.parametrize(

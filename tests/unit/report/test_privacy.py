@@ -6,11 +6,12 @@ import pytest
 from msgspec import structs
 
 from tests.support.handmade import FINDING, SOURCE, VERDICT, make_run
+from zeroscope.analysis.analyze import analyze
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.privacy import REDACTED, scrub
 from zeroscope.trace import file
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.events import Raised
+from zeroscope.trace.events import Blind, Kind, Raised
 from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.run import Exit, Line
 
@@ -118,6 +119,53 @@ def test_redaction_drops_source_and_output_and_keeps_the_finding():
     assert not any(piece in text for piece in ("distance", "loss 4.9", "self.embedding"))
     shared, verdict = scrub(run, VERDICT, redact=True)
     assert verdict.findings[0].site == Frame("train.py", 3, "nearest", True) and REDACTED in shared.about.remarks
+
+
+def test_redaction_keeps_no_free_text_however_harmless_it_looks():
+    word = "nightjar"
+    config = {
+        word: 1,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.5, "note": word}},
+        "zero_optimization": {"stage": 3},
+    }
+    facts = [
+        Blind("a child process", True, f"{word}.py"),
+        Blind(f"a hook, after TypeError: {word}"),
+        Raised("OSError", word),
+    ]
+    run = make_run(1, config=json.dumps(config), extra=lambda step: [(Kind.FACT, -1, fact, 1) for fact in facts])
+    run.about = structs.replace(run.about, run_id=word, command=f"train.py --name {word}", remarks=(word,))
+    run.catalog.frames[0] = Frame(f"/projects/{word}/setup.py", 6, "<module>", True, word)
+    run.output, run.ranks[0].exit = (Line((0,), word),), Exit(1, last_words=word)
+    verdict = analyze(run)
+    unknown = structs.replace(FINDING, kind="lost-write", title=word, label=word, why=word)
+    verdict = structs.replace(verdict, findings=(*verdict.findings, unknown), watched=(word,))
+    assert shared_text(run, verdict).count(word) > 10 and word not in shared_text(run, verdict, redact=True)
+
+    shared, told = scrub(run, verdict, redact=True)
+    assert [(one.kind, one.severity, one.ranks) for one in told.findings] == [
+        (one.kind, one.severity, one.ranks) for one in verdict.findings
+    ]
+    assert told.findings[0].title == verdict.findings[0].title and told.failed
+    assert "Not seen: a hook, after TypeError." in told.unseen
+    assert json.loads(shared.catalog.details[1].config)["optimizer"] == {
+        "type": "AdamW",
+        "params": {"lr": 0.5, "note": "<removed>"},
+    }
+    assert shared_text(shared, told, redact=True) == shared_text(run, verdict, redact=True)
+
+
+def test_a_frame_inside_a_secret_of_many_lines_shows_none_of_it():
+    source = 'connect(password="""fake\nplanted""", size=model.weight.sum())\n'
+    line = source.split("\n")[1]
+    run = make_run()
+    run.catalog.sources["db.py"] = source
+    run.catalog.frames[0] = Frame("db.py", 2, "f", True, line, line.index("model"), line.index(".sum"))
+    frame = scrub(run, VERDICT)[0].catalog.frames[0]
+    assert (frame.text, frame.text[frame.column : frame.end_column]) == (
+        '""", size=model.weight.sum())',
+        "model.weight",
+    )
 
 
 def test_scrubbing_twice_changes_nothing_more_and_leaves_the_original():

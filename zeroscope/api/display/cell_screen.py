@@ -106,7 +106,7 @@ class CellScreen(Screen):
         self._draw(list(whole), list(OutputValues().hide(whole)), [])
 
     def _draw(self, lines: list[Line], without_values: list[Line], status: list[str]) -> None:
-        safe, safe_status = self._filter.apply(without_values, status) if self._filter else (lines, status)
+        safe, safe_status = self._filter.output(without_values, status) if self._filter else (lines, status)
         if (drawn := (lines, status, safe)) == self._drawn:
             return
         plain = [f"{label(line.ranks)} {line.text}" for line in safe if self._chatter or not line.chatter]

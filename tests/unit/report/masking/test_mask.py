@@ -92,7 +92,7 @@ def test_a_file_that_does_not_parse_is_read_line_by_line():
 @pytest.mark.parametrize(
     "code",
     [
-        'tokenizer = AutoTokenizer.from_pretrained("meta-llama/Llama-3.1-8B", token=token, revision="0e9e39f249a16976")',
+        'tokenizer = AutoTokenizer.from_pretrained("meta-llama/Llama-3.1-8B", token=token, revision="0e9e39f249a1")',
         "generate(max_tokens=5, max_new_tokens=100000, num_tokens=123456)",
         'key = "weight"\nkey = "model.layers.0.self_attn.q_proj.weight"',
         'pad_token = "<pad>"\neos_token = "</s>"\nunk_token = "unknown-word"\ntoken = "hello"\ntoken = "▁tokenization"',
@@ -261,10 +261,10 @@ def test_settings_go_by_their_keys():
 
 
 PIECES = [
-    "a", "1", "aB3", " ", "-", "key=", "key:", "token ", "password=", 'password="', "password='\\", "--token ", "'", '"""',
-    "://", "://a:", "a://a:b/@", "@", "a@b.", "1.", "1.2.3.4 ", "2001:", "/", " /", "/home/", " /a-packages/", "eyJ",
-    "eyJaaaaaaaaa.", "sk-", "sk-aB3", "xoxb-1-", "hf_", "Bearer ", "-----BEGIN PRIVATE KEY-----", "\\", "\\n", "\n", "[",
-    "[1 ", "[1.5, ", "[[1]", "tensor(", "tensor(['", "(", "fake-p", "'é',", "x = 'a'\n", "master_addr=",
+    "a", "1", "aB3", " ", "-", "key=", "key:", "token ", "password=", 'password="', "password='\\", "--token ", "'",
+    '"""', "://", "://a:", "a://a:b/@", "@", "a@b.", "1.", "1.2.3.4 ", "2001:", "/", " /", "/home/", " /a-packages/",
+    "eyJ", "eyJaaaaaaaaa.", "sk-", "sk-aB3", "xoxb-1-", "hf_", "Bearer ", "-----BEGIN PRIVATE KEY-----", "\\", "\\n",
+    "\n", "[", "[1 ", "[1.5, ", "[[1]", "tensor(", "tensor(['", "(", "fake-p", "'é',", "x = 'a'\n", "master_addr=",
 ]  # fmt: skip
 
 
