@@ -163,3 +163,14 @@ def test_a_saved_notebook_holds_no_mark_outside_the_code_of_its_cells(folder):
     assert "ValueError: refused <secret> for [...]" in notebook.cells[1].outputs[0].data["text/plain"]
     assert "hub_token" in json.dumps(notebook.metadata.widgets)
     assert marks(text) == set()
+
+
+def test_secrets_of_files_that_are_on_no_stack_are_known_too(folder):
+    (folder / "keys.py").write_text("ACME_API_KEY = 'PLANTEDimported'\nHUB = {'password': 'PLANTEDindict'}")
+    (folder / "plain.py").write_text(
+        "import keys\ndef main():\n    password = 'PLANTEDlocal'\n"
+        "    print(password, keys.ACME_API_KEY, *keys.HUB.values())\nmain()"
+    )
+    trace = zeroscope.run(folder / "plain.py", 1, quiet=True)
+    assert trace.run.catalog.sources == {} and len(marks(trace.run.output[-1].text)) == 3
+    assert marks(shared(trace, "trace", folder)) == set()

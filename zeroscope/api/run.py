@@ -12,6 +12,7 @@ from typing import Any
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen, Terminal
+from zeroscope.api.program_secrets import remember_secrets_of
 from zeroscope.api.trace import Trace, write_report
 from zeroscope.launch.options import FLAGS, LaunchError, Options
 from zeroscope.launch.plan import Plan, make_plan
@@ -57,7 +58,7 @@ def screen_here(quiet: bool = False, chatter: bool = False, unfiltered: bool = F
 
 def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], None] | None = None) -> None:
     """Show a run until its ranks are at rest. An interrupt ends them, and what they recorded is kept."""
-    shell.remember_secret_variables()
+    remember_secrets_of(supervisor.plan.program)
     screen.watch(supervisor)
     while True:
         try:

@@ -7,10 +7,6 @@ import sys
 import traceback
 from typing import Any
 
-from zeroscope.trace.host_identity import remember
-from zeroscope.trace.secret_names import hint, is_secret
-from zeroscope.trace.secret_search import SHORTEST
-
 _CELLS: dict[str, dict[str, int]] = {}
 
 
@@ -47,13 +43,3 @@ def running_cell(body: str) -> str:
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     numbers = (_number(code.co_filename) for code in codes if code.co_name == "<module>")
     return _name(next(filter(None, numbers), "0"), body)
-
-
-def remember_secret_variables() -> None:
-    """A notebook's `api_key` reaches the ranks by value, from a cell that no trace holds or from `getpass`."""
-    variables = dict(getattr(current_shell(), "user_ns", {}))
-    remember(
-        value
-        for name, value in variables.items()
-        if type(value) is str and type(name) is str and len(value) >= SHORTEST and is_secret(hint(name), value)
-    )

@@ -1,14 +1,17 @@
-"""Notices the secrets that a program puts in its own environment, as dotenv does, even for a moment."""
+"""Notices the secrets that only a rank has: in its environment, where dotenv puts them, and in its globals."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.trace.host_identity import environment_secrets, is_secret_variable, remember
+from zeroscope.capture.stacks import is_users
+from zeroscope.trace.host_identity import environment_secrets, is_secret_variable, remember, secrets_among
 
 
 def watch_secret_variables(patches: Patches, tell: Callable[[tuple[str, ...]], object] = lambda values: None) -> None:
@@ -34,3 +37,14 @@ def watch_secret_variables(patches: Patches, tell: Callable[[tuple[str, ...]], o
     # Every write to `os.environ` and `os.environb` goes through this name.
     patches.wrap(os, "putenv", watching)
     learn(environment_secrets())
+
+
+def secrets_in_globals(imported: Iterable[str]) -> tuple[str, ...]:
+    """Of the program, and of the user's own among the modules that it `imported`, such as one of settings."""
+    found: set[str] = set()
+    for name in ("__main__", *imported):
+        if type(module := sys.modules.get(name)) is ModuleType:
+            file = vars(module).get("__file__")
+            if name == "__main__" or (type(file) is str and is_users(file)):
+                found.update(secrets_among(vars(module)))
+    return tuple(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Final, TypeVar
@@ -32,6 +32,8 @@ _WORDLESS: Final = (
 )  # fmt: skip
 """The details that hold only numbers, and names from the model and from torch."""
 _INSTALLED: Final = re.compile(r".*/(?=(?:site|dist)-packages/)|.*/(?=lib/python3[\d.t]*/)")
+_NAME_IN_USE: Final = re.compile(r"""(?<!["'\w])[A-Za-z]++(?=[.(\[]| = )""")
+_ORDINARY: Final = frozenset({"password", "secret", "default", "required", "missing", "invalid"})
 _KEPT: Final = frozenset({"kind", "model", "parameters", "versions", "ignore", "run_id", "sentences"})
 """Fields that scripts match on, or that hold nothing of the user's."""
 
@@ -51,17 +53,20 @@ def model_words(catalog: Catalog) -> set[str]:
     return {word for name in names for word in (name, *re.split(r"[._]", name))}
 
 
-def make_mask(
-    found: Iterable[str], sources: Iterable[str], words: Iterable[str] = (), others: Iterable[Identity] = ()
-) -> Mask:
-    """The secrets that were `found` in one part of a run, and those in its `sources`, go from every part."""
-    sources, words = list(sources), set(words)
+def secrets_to_seek(found: Iterable[str], sources: Collection[str]) -> set[str]:
+    """Of the secrets that were `found` and those in `sources`, the ones to hide wherever else they appear."""
     secrets = {*found, *(secret for source in sources for secret in masks.secrets_in_code(source))}
     # A password that is also a word of the program is hidden only where it is given, or code would be unreadable.
     if plain := {secret for secret in secrets if secret.isalpha() and len(secret) < 12}:
-        used = {word for source in sources for word in re.findall(r"""(?<!["'\w])[A-Za-z]++(?=[.(\[]| = )""", source)}
-        secrets -= plain & (used | {"password", "secret", "default", "required", "missing", "invalid"})
-    secrets = {secret for secret in secrets - words if len(secret) >= SHORTEST}
+        secrets -= plain & _ORDINARY.union(*map(_NAME_IN_USE.findall, sources))
+    return {secret for secret in secrets if len(secret) >= SHORTEST}
+
+
+def make_mask(
+    found: Iterable[str], sources: Collection[str], words: Collection[str] = (), others: Iterable[Identity] = ()
+) -> Mask:
+    """`words` are those of the model's names, and `others` the machines beside this one."""
+    secrets = secrets_to_seek(found, sources).difference(words)
     return Mask(secrets | environment_secrets(), (identity(), *others), words)
 
 

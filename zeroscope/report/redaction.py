@@ -45,7 +45,13 @@ _OWN_SENTENCES: Final[dict[type, set[str]]] = {
 }
 """zeroscope's own words on what it could not see or do. They stay as far as any exception that they quote."""
 _QUOTED_ERROR: Final = re.compile(r"(?<=Error):.*|(?<=Exception):.*", re.DOTALL)
-_REMARKS: Final = ("The CPU stood in for CUDA", "The ranks ran on the CPU", "The clocks of", "Some machines shared no")
+_REMARKS: Final = (
+    "The CPU stood in for CUDA",
+    "CPU shim:",
+    "The ranks ran on the CPU",
+    "The clocks of",
+    "Some machines shared no",
+)
 _SECTIONS: Final = re.compile(
     r"zero_\w+|train_(?:micro_)?batch_size\w*|gradient_\w+|fp16|bf16|bfloat16|amp|torch_autocast|optimizer|scheduler"
     r"|activation_checkpointing|data_types|communication_data_type|prescale_gradients|sparse_gradients|pipeline"

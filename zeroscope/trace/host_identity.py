@@ -7,9 +7,10 @@ import math
 import os
 import re
 import socket
-from collections.abc import Collection, Iterable
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
-from typing import Final
+from typing import Any, Final
 
 from zeroscope.trace.catalog import Record
 from zeroscope.trace.secret_names import Hint, hint, is_secret
@@ -17,6 +18,8 @@ from zeroscope.trace.secret_search import SHORTEST, SecretSearch
 
 HIDDEN: Final = "<secret>"
 _SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_")
+_LONGEST: Final = 20_000
+_MOST_SETTINGS: Final = 500
 _remembered: set[str] = set()
 """Secrets that are not in this process's environment now. They are held in memory only."""
 
@@ -43,6 +46,16 @@ def is_secret_variable(name: str, value: str) -> bool:
     elif not strength and _SECRET_PART.search(name):
         strength = Hint.FAINT
     return name != "PWD" and len(value) >= SHORTEST and is_secret(strength, value) and not os.path.exists(value)
+
+
+def secrets_among(variables: dict[Any, Any], nested: bool = True) -> Iterator[str]:
+    """The strings with telling names in a namespace, and in its small dictionaries. No code of theirs is run."""
+    for name, value in list(variables.items()):
+        if type(value) is str and type(name) is str:
+            if SHORTEST <= len(value) <= _LONGEST and is_secret(hint(name), value) and name.lower() != value.lower():
+                yield value
+        elif nested and type(value) in (dict, OrderedDict) and len(value) <= _MOST_SETTINGS:
+            yield from secrets_among(value, nested=False)
 
 
 def remember(secrets: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.integration.notebook.kernel import Kernel
+from tests.support.decoding import decoded
 
 MIME = "application/vnd.zeroscope+json"
 
@@ -71,7 +72,9 @@ def test_every_redraw_is_filtered_unless_the_cell_asks_otherwise(kernel):
     assert any("<secret>" in text and "end" not in text.split() for text in ran.history)
     assert "fake-planted-value" in ran.whole and not any("fake-planted-value" in text for text in ran.history)
     output, report = kernel.run(f"%%zeroscope -n 1 --unfiltered\n{body}").displays.values()
-    assert output["text/plain"] == "[0] fake-planted-value\n[0] end" and "fake-planted-value" not in str(report)
+    assert output["text/plain"] == "[0] fake-planted-value\n[0] end" and "fake-planted-value" not in decoded(
+        str(report)
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from dataclasses import replace
 from msgspec import structs
 
 from zeroscope.api.live import Position
-from zeroscope.launch.program.targets import Cell, Function
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.report import privacy
 from zeroscope.report.masking.mask import Mask, secrets_in_command, secrets_in_output, secrets_in_text
@@ -24,11 +23,8 @@ class OutputFilter:
         self._details_read: dict[int, int] = {}
 
     def watch(self, supervisor: Supervisor) -> None:
-        self._supervisor, program = supervisor, supervisor.plan.program
+        self._supervisor = supervisor
         self._found.update(secrets_in_command(supervisor.plan.command))
-        # A rank records a file only once it is on a stack, which can be after the first print.
-        if isinstance(program, Cell | Function):
-            self._sources.update(program.pickled.sources.values())
 
     def _catch_up(self, supervisor: Supervisor) -> None:
         with supervisor.changed:
@@ -42,7 +38,8 @@ class OutputFilter:
     def _mask(self, more: Iterable[str]) -> Mask:
         if self._supervisor is not None:
             self._catch_up(self._supervisor)
-        return privacy.make_mask({*self._found, *more}, self._sources, self._words)
+        self._found.update(more)
+        return privacy.make_mask(self._found, self._sources, self._words)
 
     def output(self, lines: Sequence[Line], status: Sequence[str]) -> tuple[list[Line], list[str]]:
         mask = self._mask(secrets_in_output(lines))

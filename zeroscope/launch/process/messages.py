@@ -128,7 +128,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Secrets:
-    """Values in a rank's environment that the launcher must hide in the rank's output. They go to no file."""
+    """Values that only a rank has, and that the launcher must hide in its output. They go to no file."""
 
     values: tuple[str, ...] = field(repr=False)
 

@@ -12,7 +12,7 @@ import traceback
 from typing import NoReturn
 
 from zeroscope.capture.patches import Patches
-from zeroscope.capture.secret_variables import watch_secret_variables
+from zeroscope.capture.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
@@ -133,6 +133,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
             capture.next_cell()
         else:
             capture.finish()
+        channel.send(Secrets(secrets_in_globals(sys.modules.keys() - known)))
         channel.send(Ended(status, words, _loaded_since(known), tuple(linecache.cache)))
         # A rank that failed stays until it is told to leave, so that its peers lose no connection
         # before they have reached the same fault.
