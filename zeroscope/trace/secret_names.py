@@ -43,7 +43,8 @@ _DATA: Final = _words(
     "last first new special added sentinel placeholder prefix suffix blank delimiter boi eoi per max min num top "
     "target label input output text prompt answer think tool query value sort sorting group cache state dict metric "
     "loss column col field feature data dataset batch param parameter weight layer module model config lookup "
-    "index primary foreign partition shard object public rng prng random forward backward"
+    "index primary foreign partition shard object public rng prng random forward backward "
+    "run job task experiment exp split event step checkpoint ckpt adapter attn attention"
 )
 """Before `key`, `token` or `pass`, these make it a piece of a vocabulary, a table or a model."""
 _FILLERS: Final = _words("value val str string b raw default")
@@ -102,6 +103,11 @@ def hint(name: str) -> Hint:
     return _hint([word.lower() for word in _WORD.findall(name[-80:])])
 
 
+def hint_within(outer: str, name: str) -> Hint:
+    """For `wandb.key`, or `key` in a section called `wandb`."""
+    return Hint.CERTAIN if hint(name) and hint(f"{outer}_{name}") is Hint.CERTAIN else hint(name)
+
+
 def _is_wordlike(run: str) -> bool:
     """Words are longer than the pieces into which case and digits cut random text, and have few numbers between."""
     if not _WORDLIKE.fullmatch(run) or _CONSONANTS.search(run):
@@ -120,6 +126,8 @@ def _reads_as_words(value: str) -> bool:
         return False
     if len(value) < 8 or not value.isascii() or re.search(r"[\s\\]", value):
         return True
+    if re.fullmatch(r"[A-Za-z]+\d+|[a-z]{14,}", value):
+        return False
     return all(_WORDLIKE.fullmatch(part) for part in re.split(r"[_./]", value.strip("#@")))
 
 

@@ -38,6 +38,16 @@ def _shared_length(text: str, start: int, spelling: str) -> int:
     return low
 
 
+def _is_chance(text: str, start: int, end: int) -> bool:
+    """A short password that is a word or a number is not sought inside a longer one."""
+    if end - start >= 12:
+        return False
+    found, before, after = text[start:end], text[max(start - 2, 0) : start], text[end : end + 1]
+    if found.isdigit():
+        return before.removesuffix(".")[-1:].isdigit() or after.isdigit()
+    return found.isalpha() and (before[-1:].isalpha() or after.isalpha())
+
+
 class SecretSearch:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._by_start: dict[str, dict[int, set[str]]] = {}
@@ -82,9 +92,6 @@ class SecretSearch:
         """In order, and apart."""
         end = 0
         for at in self._starts(text):
-            if at >= end and (length := self._length_at(text, at)):
-                # A password that is a plain word is not sought inside longer words.
-                inside = text[at - 1 : at].isalpha() or text[at + length : at + length + 1].isalpha()
-                if not (inside and length < 12 and text[at : at + length].isalpha()):
-                    end = at + length
-                    yield at, end
+            if at >= end and (length := self._length_at(text, at)) and not _is_chance(text, at, at + length):
+                end = at + length
+                yield at, end

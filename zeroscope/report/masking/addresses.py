@@ -25,12 +25,15 @@ _ENDINGS: Final = frozenset(_TOP_LEVEL_DOMAINS.split())
 _OPERANDS: Final = frozenset({"self", "torch", "np", "model", "module", "layer", "ctx"})
 _IPV4: Final = re.compile(r"(?<![A-Za-z0-9.])(?:\d{1,3}\.){3}\d{1,3}(?![A-Za-z0-9]|\.\d)")
 _IPV6: Final = re.compile(r"(?<![\w:])[23fF][0-9a-fA-F]{3}:[0-9a-fA-F:]{2,34}+(?!\w)")
-_CONTEXT: Final = re.compile(
-    r"(?P<network>addr|host|(?<![a-z])ip|peer|server|endpoint|node|proxy|connect|ssh|://|@)"
-    r"|version|(?<![a-z])(?:cu(?:da|dnn|blas|rand|solver|sparse|fft|\d\d)|nccl|driver|opencv|tensorrt)"
-    r"|[=~<>!]=$",
+_NETWORK: Final = re.compile(r"addr|host|(?<![a-z])ip|peer|server|endpoint|node|proxy|connect|ssh|://|@", re.IGNORECASE)
+_BEFORE_A_VERSION: Final = re.compile(
+    r"(?:version|cu(?:da|dnn|blas|rand|solver|sparse|fft|\d\d)|nccl|driver|opencv|tensorrt)"
+    r"""[\w-]{0,20}[ :=<>!"'(]{0,6}$"""
+    r"|\w[=~<>!]=$",
     re.IGNORECASE,
 )
+_DASHED: Final = re.compile(r"(?<![\w-])(?:ip|ec2)-\d{1,3}(?:-\d{1,3}){3}(?!\w)")
+"""A cloud machine's name, which spells its address."""
 _MASTER: Final = re.compile(
     r"""(?:master[_-]addr(?:ess)?|main[_-]process[_-]ip|rdzv[_-]endpoint)
     (?:(?:["']\]?\ ?[=:,]|\ ?[=:])\ ?["']|=|\ (?=[\w-]{1,63}\.\w))
@@ -45,7 +48,7 @@ def mail_addresses(text: str) -> Iterator[Edit]:
         before = text[max(found.start() - 12, 0) : found.start()]
         announced = before.endswith("<") or "mail" in before.lower()
         known = (ending.lower() if user.isupper() and domain.isupper() else ending) in _ENDINGS
-        product = len(ending) == 2 and (len(domain) <= 2 or domain[:-1].partition(".")[0] in _OPERANDS)
+        product = len(ending) == 2 and (len(user + domain) <= 4 or domain[:-1].partition(".")[0] in _OPERANDS)
         # In `user:password@host` and `git@host`, what stands before the host is no mailbox.
         if (announced or (known and not product)) and user != "git" and not re.search(r"//$|//.*:$", before):
             yield Edit(*found.span(), ADDRESS)
@@ -56,9 +59,9 @@ def _is_version(text: str, found: re.Match[str]) -> bool:
     if numbers[0] > 40 or re.match(r"\]?:\d|/\d", text[found.end() : found.end() + 3]):
         return False
     before = text[max(found.start() - 40, 0) : found.start()].rpartition("\n")[2]
-    if words := list(_CONTEXT.finditer(before)):
-        return not words[-1]["network"]
-    return numbers[0] < 10 and max(numbers[1:3]) <= 30
+    if _BEFORE_A_VERSION.search(before):
+        return True
+    return numbers[0] < 10 and max(numbers[1:3]) <= 30 and not _NETWORK.search(before)
 
 
 def network_addresses(text: str) -> Iterator[Edit]:
@@ -74,7 +77,10 @@ def network_addresses(text: str) -> Iterator[Edit]:
             harmless = bool(re.fullmatch(r"\d+::\d*", written))
         if not harmless:
             yield Edit(found.start(), found.start() + len(written), ADDRESS)
-    for found in _MASTER.finditer(text):
+    if "ip-" in text or "ec2-" in text:
+        yield from (Edit(*found.span(), ADDRESS) for found in _DASHED.finditer(text))
+    lower = text.lower()
+    for found in _MASTER.finditer(text) if any(word in lower for word in ("master", "process", "rdzv")) else ():
         # A bare name can be a variable, and one with a digit, a hyphen or a domain is a machine.
         if re.search(r"[\d-]|\..*\.", found[1]) or (text[found.start(1) - 1] in "\"'" and found[1] != "localhost"):
             yield Edit(*found.span(1), ADDRESS)

@@ -11,7 +11,7 @@ from typing import Final
 from zeroscope.report.masking.edits import Edit
 from zeroscope.report.masking.syntax import Tree
 from zeroscope.trace.host_identity import HIDDEN
-from zeroscope.trace.secret_names import Hint, hint, is_secret, looks_random
+from zeroscope.trace.secret_names import Hint, hint, hint_within, is_secret, looks_random
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})
 """Their first argument is a name, and the rest may be the value."""
@@ -50,7 +50,7 @@ def _assigned(target: ast.expr, value: ast.expr) -> Iterator[_Given]:
         for one, its_value in zip(target.elts, value.elts, strict=False):
             yield from _assigned(one, its_value)
     else:
-        yield hint(_name(target)), value
+        yield hint_within(_name(getattr(target, "value", None)), _name(target)), value
 
 
 def _arguments(call: ast.Call) -> Iterator[_Given]:
@@ -81,7 +81,11 @@ def _given(node: ast.AST) -> Iterator[_Given]:
         case ast.AnnAssign(value=ast.expr() as value) | ast.AugAssign(value=value) | ast.NamedExpr(value=value):
             yield from _assigned(node.target, value)
         case ast.Dict(keys=keys, values=values):
-            yield from ((_key_hint(key), value) for key, value in zip(keys, values, strict=True))
+            for key, value in zip(keys, values, strict=True):
+                yield _key_hint(key), value
+                if isinstance(value, ast.Dict):
+                    inner = zip(value.keys, value.values, strict=True)
+                    yield from ((hint_within(_text(key), _text(name)), one) for name, one in inner if _key_hint(name))
         case ast.arguments():
             positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
             for argument, default in (*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)):

@@ -58,6 +58,7 @@ class Names:
         ]
 
     def find(self, text: str) -> Iterator[Edit]:
-        for pattern in self._patterns:
+        for pattern in self._patterns if any(name and name in text for name in self._markers) else ():
             yield from (Edit(*found.span(), self._markers[found[0]]) for found in pattern.finditer(text))
-        yield from (Edit(*found.span(1), SOME_NAME) for found in _ANY_HOME.finditer(text))
+        if "/home/" in text or "Users" in text:
+            yield from (Edit(*found.span(1), SOME_NAME) for found in _ANY_HOME.finditer(text))

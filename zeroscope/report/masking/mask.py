@@ -19,7 +19,7 @@ from zeroscope.report.masking.named_values import named_secrets
 from zeroscope.report.masking.token_shapes import shaped_secrets
 from zeroscope.trace.host_identity import HIDDEN, Identity
 from zeroscope.trace.run import Line
-from zeroscope.trace.secret_names import Hint, hint, is_secret
+from zeroscope.trace.secret_names import Hint, hint, hint_within, is_secret
 from zeroscope.trace.secret_search import SecretSearch
 
 _MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
@@ -53,19 +53,19 @@ def _read_text(text: str) -> tuple[Edit, ...]:
     return (*shaped_secrets(text), *named_secrets(text), *mail_addresses(text), *network_addresses(text))
 
 
-def _settings(value: Any, strength: Hint = Hint.NONE) -> Iterator[tuple[Hint, str]]:
+def _settings(value: Any, strength: Hint = Hint.NONE, key: str = "") -> Iterator[tuple[Hint, str]]:
     if isinstance(value, dict):
-        for key, one in value.items():
-            yield from _settings(one, _inherited(key, strength))
+        for name, one in value.items():
+            yield from _settings(one, _inherited(name, key, strength), name)
     elif isinstance(value, list):
         for one in value:
-            yield from _settings(one, strength)
+            yield from _settings(one, strength, key)
     elif isinstance(value, str):
         yield strength, value
 
 
-def _inherited(key: str, outer: Hint) -> Hint:
-    return max(hint(key), min(outer, Hint.LIKELY if outer is Hint.CERTAIN else Hint.FAINT))
+def _inherited(name: str, section: str, outer: Hint) -> Hint:
+    return max(hint_within(section, name), min(outer, Hint.LIKELY if outer is Hint.CERTAIN else Hint.FAINT))
 
 
 def _words(command: str) -> list[str]:
@@ -183,6 +183,8 @@ class Mask:
         edits, home = [], f'{_expand_user(source)}"{HOME}")'
         for start, end in _read_code(code).strings:
             literal = code[start:end]
+            if "b" in literal[:2].lower().partition(literal[-1])[0]:
+                continue
             if code.startswith(".replace(", end) or code.endswith(".replace(", 0, start):
                 continue
             if USER in literal:
@@ -214,7 +216,9 @@ class Mask:
     def settings(self, value: Any, strength: Hint = Hint.NONE, key: str = "") -> Any:
         """Parsed JSON."""
         if isinstance(value, dict):
-            return {self(name): self.settings(one, _inherited(name, strength), name) for name, one in value.items()}
+            return {
+                self(name): self.settings(one, _inherited(name, key, strength), name) for name, one in value.items()
+            }
         if isinstance(value, list):
             return [self.settings(one, strength, key) for one in value]
         if isinstance(value, str):

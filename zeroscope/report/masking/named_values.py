@@ -25,6 +25,7 @@ _QUOTED: Final = re.compile(
 )
 _BARE_START: Final = re.compile(r"""[^\s"'`,;&=:()\[\]{}<>\\]{1,200}+""")
 _BARE: Final = re.compile(r"""(?:[^\s"'`,;&<\\]|[,;&](?![\s"']|[\w-]{1,40}=|$))++""")
+_WITH_A_DIGIT: Final = re.compile(r"[A-Za-z_-]{1,80}+\d")
 _IDENTIFIER: Final = re.compile(r"[A-Za-z_][\w.]*")
 
 
@@ -36,9 +37,14 @@ def _strength(text: str, found: re.Match[str]) -> Hint:
         before = text[max(found.start() - 20, 0) : found.start()].rpartition("\n")[2].split()[-1:]
         both = hint("_".join([*before, name]))
         strength = both if both is not Hint.LIKELY and "".join(before).isalpha() else strength
+    if not strength:
+        return strength
     if found["listed"]:
         return strength if name.isupper() or name.startswith("-") else min(strength, Hint.FAINT)
-    return strength if found["sign"] or name.startswith("--") else min(strength, Hint.FAINT)
+    if found["sign"] or name.startswith("--"):
+        return strength
+    # After a mere space, as in `print("password", password)`, most often a sentence goes on.
+    return Hint.LIKELY if strength is Hint.CERTAIN and _WITH_A_DIGIT.match(text, found.end()) else Hint.FAINT
 
 
 def _bare(text: str, found: re.Match[str], strength: Hint) -> Edit | None:

@@ -61,7 +61,8 @@ class Tree:
             if isinstance(node, ast.Expr):
                 docstrings.add(node.value)
             elif node not in docstrings and (
-                isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+                isinstance(node, ast.JoinedStr)
+                or (isinstance(node, ast.Constant) and isinstance(node.value, str | bytes))
             ):
                 yield self.span(node)
 

@@ -30,7 +30,7 @@ _DETECTORS: Final = (
     "twilio.TwilioKeyDetector",
 )
 """Those of detect-secrets that know a token by itself. The ones that go by entropy would take every hash for one."""
-_CANDIDATE: Final = re.compile(r"(?<![\w.:/-])[\w.:/-]{20,}+", re.ASCII)
+_CANDIDATE: Final = re.compile(r"(?<![\w.:/-])[\w.:/-]{15,}+", re.ASCII)
 _PIECE: Final = 400
 """The library's patterns can take quadratic time, so a longer word is given to them in overlapping pieces."""
 _REST: Final = re.compile(r"[\w-]*", re.ASCII)
@@ -43,13 +43,16 @@ _MORE_TOKENS: Final = re.compile(
 )
 """Services that detect-secrets lacks, most of them for machine learning, and those whose tokens vary in length."""
 _CARRIED: Final = re.compile(
-    r"""(?:\b(?P<scheme>[Bb]earer|Basic|Token)\ (?=[A-Za-z]{0,200}+[\d_.~+/=-]\S|[a-z]{1,9}+[A-Z])(?=[\w.~+/=-]{12})
+    r"""(?:\b(?P<scheme>[Bb]earer|Basic|Token)\ (?![Aa]uth)(?=[\w.~+/=-]{12})
     | \b[Aa]uthorization["']?:\ ["']?[A-Za-z]{3,12}\ (?=[\w.~+/=-]{6})
     | [?&](?:sig|[Ss]ignature|X-(?:Amz|Goog)-(?:Signature|Credential)|key)=
+    | \bcurl\ (?:\S{1,200}\ ){0,6}?(?:-u|--user)\ ["']?[\w.@-]{0,80}:
     | hooks\.slack\.com/services/ | discord(?:app)?\.com/api/webhooks/
     | \b(?:wandb|swanlab)\ login\ (?:--relogin\ )?(?!-)(?=[\w-]{16}))(?P<value>[\w.~+/=%-]++)""",
     re.VERBOSE,
 )
+_CARRIERS: Final = ("earer ", "Basic ", "Token ", "uthorization", "?", "&", "hooks", " login ", "curl ")
+"""A search for plain text is many times quicker than the pattern."""
 _URL: Final = re.compile(r"""://((?:(?!://)[^\s"'<>`])++)""")
 _AT_HOST: Final = re.compile(r"@(?=([\w.-]{1,253}+|\[[\da-f:]{2,45}\]|\{[\w.]{1,80}\}|$)(?![^:/?#,;)\]\\]))")
 _KEY_START: Final = re.compile(r"-{4,5} ?BEGIN[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-{4,5}")
@@ -85,12 +88,14 @@ def _secret(text: str, start: int, end: int) -> Edit:
 
 
 def _tokens(text: str) -> Iterator[Edit]:
-    for found in _MORE_TOKENS.finditer(text):
-        if looks_random(found[0]) or not re.fullmatch(r"[a-z]+(?:[_-][a-z\d]{1,12})+", found[0]):
-            yield _secret(text, *found.span())
     for word in _CANDIDATE.finditer(text):
+        if not word[0].strip("0123456789.e-"):
+            continue
+        for found in _MORE_TOKENS.finditer(text, *word.span()):
+            if looks_random(found[0]) or not re.fullmatch(r"[a-z]+(?:[_-][a-z\d]{1,12})+", found[0]):
+                yield _secret(text, *found.span())
         # Most runs print no such word, and never pay for the import.
-        if not looks_random(word[0]) and not re.search(r"[A-Z]{20}", word[0]):
+        if len(word[0]) < 20 or not (looks_random(word[0]) or re.search(r"[A-Z]{20}", word[0])):
             continue
         end = 0
         for offset in range(word.start(), word.end(), _PIECE // 2):
@@ -134,7 +139,7 @@ def _private_keys(text: str) -> Iterator[Edit]:
 
 
 def _carried(text: str) -> Iterator[Edit]:
-    for found in _CARRIED.finditer(text):
+    for found in _CARRIED.finditer(text) if any(sign in text for sign in _CARRIERS) else ():
         # "Basic tokenizer-related ..." and "Token type_ids" are prose.
         if not found["scheme"] or looks_random(found["value"]) or found["scheme"].lower() == "bearer":
             yield _secret(text, *found.span("value"))

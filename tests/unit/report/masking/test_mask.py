@@ -60,6 +60,8 @@ def in_code(code):
         'subprocess.run(["python", "a.py", "--hub-token", "$"])',
         'requests.get(url, auth=("me", "$"))',
         'login("$")',
+        'cfg.wandb.key = "$"',
+        'cfg = {"wandb": {"key": "$"}}',
         'mine = "$"\nwandb.login(key=mine)',
         'API_KEYS = ["$", "other"]',
         'password = SecretStr("$".strip())',
@@ -146,6 +148,9 @@ def test_ordinary_code_stays(code):
         ("sk-proj-" + "Fake0" * 9, "Fake0"),
         ("hf_" + "a" * 34, "aaaa"),
         ("MASTER_ADDR=10.9.8.7", "10.9"),
+        ("NCCL INFO Bootstrap : Using eth0:10.9.8.7<0> for cuda:0 10.9.8.7 on ip-10-9-8-7", "9"),
+        ("wandb_key planted1, token=planted123", "planted"),
+        ("curl -s -u me:planted https://example.org -H 'X: Bearer fakeplantedvalue'", "planted"),
         ("MASTER_ADDR=head-node.corp.example", "corp"),
         ("connecting to 3.15.22.9", "3.15"),
         ("tcp://[2001:db8::17]:29500 and fe80::1ff:fe23", "db8"),
@@ -189,6 +194,11 @@ def test_a_known_secret_goes_however_it_is_printed(write):
 
 def test_a_known_secret_goes_where_a_message_was_cut_inside_it():
     assert Mask([FAKE], ())(f"refused {FAKE[:12]}…, but fake-plans stay") == "refused <secret>…, but fake-plans stay"
+
+
+def test_a_short_password_is_not_sought_inside_a_longer_word_or_number():
+    mask = Mask(["123456", "dragon"], ())
+    assert mask("123456 dragon, loss 0.123456 of dragonfly") == "<secret> <secret>, loss 0.123456 of dragonfly"
 
 
 def test_each_of_thousands_of_secrets_goes():
@@ -255,6 +265,7 @@ def test_a_shell_reads_a_command_as_the_same_words():
 
 def test_settings_go_by_their_keys():
     given = {"wandb_key": "plain", "credentials": {"prod": FAKE, "type": "basic"}, "master_addr": "3.1.2.9"}
+    assert MASK.settings({"wandb": {"key": "plain"}}) == {"wandb": {"key": "<secret>"}}
     kept = {"key": "weight", "pad_token": "<pad>", "max_tokens": 100000, "version": "12.4.5.8", "stage": 3}
     hidden = {"wandb_key": "<secret>", "credentials": {"prod": "<secret>", "type": "basic"}, "master_addr": "<address>"}
     assert MASK.settings(given | kept) == hidden | kept
