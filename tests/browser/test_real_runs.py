@@ -100,3 +100,20 @@ model.size()"""
     ):
         app.locator(link).first.click()
         page.wait_for_function(f"(wanted) => ({chosen})() === wanted", arg=f"{index}: {line.strip()}", timeout=20_000)
+
+
+def test_a_finding_leads_to_its_line_though_the_report_has_that_line_filtered(page, lab):
+    line = 'raise KeyError(dict(password="fake-planted-value"))'
+    page.set_default_timeout(150_000)
+    lab.notebook(page, ["%load_ext zeroscope", f"%%zeroscope -n 1\nsize = 1\n{line}\nsize = 2"])
+    app = viewer_in([lab.run(page, index) for index in range(2)][-1])
+    expect(app.locator(".excerpt")).to_contain_text('password="<secret>"')
+    app.locator(".excerpt .link").first.click()
+    page.wait_for_function(
+        """(line) => {
+            const editor = jupyterapp.shell.currentWidget.content.activeCell.editor;
+            return editor.getLine(editor.getSelection().start.line) === line;
+        }""",
+        arg=line,
+        timeout=15_000,
+    )
