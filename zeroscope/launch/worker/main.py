@@ -12,6 +12,8 @@ import sys
 import traceback
 from typing import NoReturn
 
+from zeroscope.capture.patches import Patches
+from zeroscope.capture.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
@@ -20,7 +22,7 @@ from zeroscope.launch.forkserver.preload import Preloaded
 from zeroscope.launch.launchers.in_place import WrongRanks
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Ended, Job, Leave, Preload
+from zeroscope.launch.process.messages import Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.stand_ins import StandIns
@@ -100,6 +102,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
     os.environ.update(job.environment)
+    watch_secret_variables(Patches(), lambda values: channel.send(Secrets(values)))
 
     pid, known, status = os.getpid(), set(sys.modules), 0
     try:
@@ -138,6 +141,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
             capture.next_cell()
         else:
             capture.finish()
+        channel.send(Secrets(secrets_in_globals(sys.modules.keys() - known)))
         channel.send(Ended(status, words, _loaded_since(known), tuple(linecache.cache)))
         # A rank that failed stays until it is told to leave, so that its peers lose no connection
         # before they have reached the same fault.
