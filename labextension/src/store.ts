@@ -232,7 +232,8 @@ export class Store {
   stepWeight(direction: Direction): void {
     const [rank, weight] = [this.rank.value, this.selection.value?.weight ?? -1];
     if (!rank) return;
-    const own = [...rank.changesOf(weight), ...rank.usesOf(weight)].sort((a, b) => (a - b) * direction);
+    const own = [...rank.changesOf(weight), ...rank.usesOf(weight), ...rank.training.of(weight)];
+    own.sort((a, b) => (a - b) * direction);
     const position = own.find((at) => (at - this.cursor.value.position) * direction > 0);
     if (position !== undefined) this.moveTo({ rank: rank.number, position });
   }

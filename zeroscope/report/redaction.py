@@ -36,6 +36,10 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name"},
     events.Checksum: {"dtype"},
+    events.Finished: {"by"},
+    events.GradientUse: {"operator"},
+    events.Untrained: {"optimizer"},
+    events.FlatStep: {"optimizer", "operator"},
 }
 """Names from the model, from torch and from zeroscope. Numbers and the members of our own enums stay too."""
 _OWN_SENTENCES: Final[dict[type, set[str]]] = {

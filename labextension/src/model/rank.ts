@@ -6,6 +6,7 @@ import { lastAtMost } from "./numeric";
 import { gatheredSizeOf, numel, sizeOf } from "./sizes";
 import { callRows, callsByModule, type Spans, waitSpans } from "./spans";
 import { capabilitiesOf } from "./systems";
+import { Training } from "./training";
 
 /** A quantity that takes `values[i]` at the event `positions[i]` and keeps it until the next. */
 export interface Series {
@@ -17,6 +18,7 @@ export interface Series {
 const NONE: number[] = [];
 /** The facts that get a mark of their own on the timeline. */
 const MARKED_FACTS = new Set(["Raised", "Skipped", "Blind", "Unrepaired", "Replacement", "Bypass"]);
+const TRAINING_FACTS = new Set(["Gradients", "Update"]);
 
 export class Rank {
   readonly number: number;
@@ -26,6 +28,7 @@ export class Rank {
   readonly phases: number[] = [];
   readonly collectives: number[] = [];
   readonly facts: number[] = [];
+  readonly training: Training = new Training(this);
   private readonly changes: number[][] = [];
   private readonly uses: number[][] = [];
   private readonly cache = new Map<string, unknown>();
@@ -48,7 +51,12 @@ export class Rank {
       else if (kind[at] === Kind.USE) indexEvent(this.uses, at);
       else if (kind[at] === Kind.PHASE) this.phases.push(at);
       else if (kind[at] === Kind.COLLECTIVE) this.collectives.push(at);
-      else if (kind[at] === Kind.FACT && MARKED_FACTS.has(this.detail(at).type)) this.facts.push(at);
+      else if (kind[at] === Kind.FACT) {
+        const { type } = this.detail(at);
+        if (MARKED_FACTS.has(type)) this.facts.push(at);
+        else if (TRAINING_FACTS.has(type)) this.training.add(at);
+        else if (type === "GradientUse" && subject[at] >= 0) indexEvent(this.uses, at);
+      }
     }
   }
 

@@ -26,6 +26,8 @@ const SYSTEMS: Record<System, Capabilities> = {
   zero3: { ...NONE, gathersOnUse: true },
   fsdp2: { ...NONE, gathersOnUse: true, dtensorUntilGather: true },
   dtensor: { ...NONE, computesOnShard: true },
+  autotp: { ...NONE, computesOnShard: true },
+  experts: { ...NONE, computesOnShard: true },
 };
 
 /** A trace from a later release may name a system that has no row here. */

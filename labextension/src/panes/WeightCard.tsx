@@ -2,18 +2,29 @@
 import { explainState, isSharded2D } from "../model/displayState";
 import { bytesText, shapeText } from "../model/formatting";
 import { sizeOf } from "../model/sizes";
+import type { TrainingState } from "../model/training";
 import { useStore } from "./context";
 import { Icon } from "./Icon";
 import { Prose } from "./Prose";
 import { ShardBar, useDisplayState } from "./ShardBar";
 
+const TRAINING_MEANINGS: Record<TrainingState, string> = {
+  "": "",
+  "has gradient": "Backward has given it a gradient, which no step has applied yet",
+  updated: "The last optimizer step applied its gradient",
+  "step skipped": "The gradients overflowed, so the last step left it as it was",
+};
+
 export function WeightTags({ weight: id }: { weight: number }) {
-  const { names, persistent, offload, trainable, placement } = useStore().trace.document.parameters[id];
+  const store = useStore();
+  const { names, persistent, offload, trainable, placement } = store.trace.document.parameters[id];
+  const training = store.rank.value?.training.stateAt(id, store.cursor.value.position) ?? "";
   const tags = [
     [names.length > 1 && "tied", `One weight with several names: ${names.join(", ")}`],
     [persistent && "persistent", "It is small enough to be kept whole between uses"],
     [offload && `on ${offload}`, "Its shard is offloaded from the compute device"],
     [!trainable && "frozen", "It needs no gradient"],
+    [training, TRAINING_MEANINGS[training]],
     [placement, "Its layout on the device mesh"],
   ].filter(([name]) => name) as string[][];
   return (

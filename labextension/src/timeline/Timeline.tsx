@@ -25,6 +25,8 @@ const LEGEND = [
   ["gathered", "This rank has the whole weight"],
   ["waiting", "This rank is blocked until the other ranks join"],
   ["use", "Code touches the weight in a way that is checked"],
+  ["gradient", "Backward has given the weight a gradient"],
+  ["update", "An optimizer step has applied it"],
 ];
 
 function Toolbar() {

@@ -51,7 +51,8 @@ export function hitTest(trace: Trace, scale: Scale, row: Row, marks: PlacedMark[
   if (row.kind === "calls") return spanHit(rank.calls[row.depth]);
   if (row.kind === "collectives") return spanHit(rank.waits) ?? pointHit(rank.collectives);
   const weight = soleWeightOf(trace, row);
-  if (weight >= 0) return pointHit(rank.usesOf(weight)) ?? intervalHit(rank.changesOf(weight));
+  if (weight >= 0)
+    return pointHit(rank.usesOf(weight)) ?? pointHit(rank.training.of(weight)) ?? intervalHit(rank.changesOf(weight));
   if (node && row.open) return spanHit(rank.callsOf(node.module));
   const weights = node ? trace.tree.weightsOf(node) : [];
   const { positions, values } = node ? rank.gathered(node.key, () => weights) : rank.resident;

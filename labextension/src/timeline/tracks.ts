@@ -121,6 +121,11 @@ function drawStates(painter: Painter, trace: Trace, { rank, y, height, selected 
         : [`gathered · ${change.cause}`, displayState];
     painter.caption(() => choices, displayState === "whole" ? "soft" : "on-solid", left, right, middle);
   });
+  const training = rank.training.of(weight);
+  painter.scale.forEachVisible(rank, training, 4, (index, left) => {
+    const isUpdate = rank.detail(training[index]).type === "Update";
+    painter.marker(isUpdate ? "circle" : "triangle", isUpdate ? "accent" : "soft", left, middle, 3.5);
+  });
   const uses = rank.usesOf(weight);
   painter.scale.forEachVisible(rank, uses, 6, (_, left) => painter.marker("diamond", "text", left, middle, 3.5));
 }

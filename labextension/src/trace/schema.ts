@@ -92,6 +92,7 @@ export interface Verdict {
   failed: boolean;
   sentences: string[];
   checked: boolean;
+  stopped: boolean;
 }
 
 export interface Model {
@@ -105,7 +106,7 @@ export interface Module {
   parent: number;
 }
 
-export type System = "plain" | "zero3" | "fsdp2" | "dtensor" | "replicated";
+export type System = "plain" | "zero3" | "fsdp2" | "dtensor" | "replicated" | "autotp" | "experts";
 
 export interface Parameter {
   key: string;
@@ -174,6 +175,9 @@ export interface Collective {
   module: number;
   purpose: Purpose;
   handling: string;
+  timeout: number;
+  own_timeout: boolean;
+  raised: boolean;
 }
 
 export type Access = "read" | "write" | "shape" | "ask" | "save" | "copy" | "backward" | "mix";
@@ -247,7 +251,7 @@ export interface Replacement {
   added: boolean;
 }
 
-export type Reason = "never released" | "outside every unit" | "outside the model" | "asked for";
+export type Reason = "never released" | "outside every unit" | "outside the model" | "one unit" | "asked for";
 
 export interface Unsharded {
   type: "Unsharded";
@@ -263,6 +267,55 @@ export interface Replica {
   shape: number[];
   step: number;
   digest: string;
+  unreduced: boolean;
+}
+
+export interface Gradients {
+  type: "Gradients";
+  parameters: number[];
+}
+
+export interface Update {
+  type: "Update";
+  parameters: number[];
+  skipped: boolean;
+}
+
+export type Intent = "" | "test" | "read" | "measure" | "edit" | "clip" | "clear" | "average" | "step";
+
+export type Gradient = "whole" | "moved" | "consumed" | "not reduced" | "part" | "copy" | "scaled" | "kept" | "accumulated";
+
+export interface GradientUse {
+  type: "GradientUse";
+  intent: Intent;
+  state: Gradient;
+  operator: string;
+  parameters: number[];
+  step_stack: number;
+  backward_stack: number;
+  allowed: boolean;
+  limit: number;
+  result_used: boolean;
+}
+
+export type Obstacle = "frozen" | "temporary" | "other tensors" | "no gradients" | "client stepped" | "no step" | "no boundary";
+
+export interface Untrained {
+  type: "Untrained";
+  parameters: number[];
+  obstacle: Obstacle;
+  optimizer: string;
+  built_stack: number;
+  allowed: boolean;
+}
+
+export interface FlatStep {
+  type: "FlatStep";
+  parameters: number[];
+  optimizer: string;
+  operator: string;
+  by_shape: boolean;
+  allowed: boolean;
 }
 
 export interface Bypass {
@@ -310,11 +363,14 @@ export interface Memory {
   buffers: number;
 }
 
+export type Gap = "" | "fault" | "full";
+
 export interface Blind {
   type: "Blind";
   what: string;
   child: boolean;
   command: string;
+  gap: Gap;
 }
 
 export interface Unrepaired {
@@ -328,10 +384,12 @@ export interface Skipped {
   first_step: number;
   last_step: number;
   events: number;
+  iterations: number;
 }
 
 export interface Finished {
   type: "Finished";
+  by: string;
 }
 
 export type Detail =
@@ -346,6 +404,11 @@ export type Detail =
   | Replacement
   | Unsharded
   | Replica
+  | Gradients
+  | Update
+  | GradientUse
+  | Untrained
+  | FlatStep
   | Bypass
   | Plan
   | Raised
@@ -442,9 +505,9 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
-  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true]},
+  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -459,24 +522,29 @@ export const RECORDS: Record<string, Fields> = {
   Change: {"state": ["str"], "cause": ["str"], "module": [{"id": "modules"}, -1]},
   Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
   PhaseChange: {"phase": ["str"]},
-  Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""]},
+  Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""], "timeout": ["float", 0.0], "own_timeout": ["bool", false], "raised": ["bool", false]},
   Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false]},
   GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
   Engine: {"name": ["str"], "module": [{"id": "modules"}], "stage": ["int", -1], "config": ["str", "{}"]},
   Replacement: {"module": [{"id": "modules"}], "attribute": ["str"], "holder": ["str"], "holder_stack": [{"id": "stacks"}, -1], "by": ["str", ""], "untied": ["bool", false], "allowed": ["bool", false], "added": ["bool", false]},
   Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "system": ["str", ""], "by": ["str", ""]},
-  Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""]},
+  Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""], "unreduced": ["bool", false]},
+  Gradients: {"parameters": [{"list": {"id": "parameters"}}]},
+  Update: {"parameters": [{"list": {"id": "parameters"}}], "skipped": ["bool", false]},
+  GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},
+  Untrained: {"parameters": [{"list": {"id": "parameters"}}], "obstacle": ["str"], "optimizer": ["str", ""], "built_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
+  FlatStep: {"parameters": [{"list": {"id": "parameters"}}], "optimizer": ["str"], "operator": ["str"], "by_shape": ["bool", false], "allowed": ["bool", false]},
   Bypass: {"module": [{"id": "modules"}]},
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""]},
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
-  Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""]},
+  Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
-  Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"]},
-  Finished: {},
+  Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},
+  Finished: {"by": ["str", ""]},
   Line: {"ranks": [{"list": "int"}], "text": ["str"], "error": ["bool", false], "chatter": ["bool", false]},
   StoredRank: {"rank": ["int"], "events": [{"record": "Columns"}], "shards": [{"list": {"record": "Shard"}}, []], "exit": [{"optional": {"record": "Exit"}}, null], "fault": [{"list": {"record": "Frame"}}, []]},
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},
