@@ -135,15 +135,15 @@ EVALUATION = (
 )
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-def test_a_loop_with_no_optimizer_step_loses_its_steady_iterations_and_keeps_its_finding(run_program, steps):
+@pytest.mark.parametrize(("steps", "kind"), [(0, "unguarded-read"), (3, "lucky-use")])
+def test_a_loop_with_no_optimizer_step_loses_its_steady_iterations_and_keeps_its_finding(run_program, steps, kind):
     ran = run_program(EVALUATION.replace("STEPS", str(steps)))
     whole, short, verdict = compacted(ran.trace.run)
     assert gaps(short, 0) == gaps(short, 1) == [(steps, steps)] * 2
     assert sum(event.detail == PhaseChange(Phase.FORWARD) for event in short.events(short.ranks[0])) == 16 + steps
     assert verdict.unseen == ("44 steady iterations were checked and then left out of this trace.",)
     again = analyze_stored(short, verdict)
-    assert [(one.kind, one.site.line, one.count) for one in again.findings] == [("unguarded-read", ran.line("#!"), 62)]
+    assert [(one.kind, one.site.line, one.count) for one in again.findings] == [(kind, ran.line("#!"), 62)]
     assert again.findings == verdict.findings and again.watched == whole.watched
     assert state_at(short, 0).states == state_at(ran.trace.run, 0).states
 

@@ -143,7 +143,8 @@ TRAINING = """
     for step in range(3):
         if step == 2:
             dist.barrier()
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+            for group in dist.distributed_c10d._world.pg_map:
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
             if dist.get_rank() == 1:
                 FAULT  #!
         backward(model(torch.ones(2, 4)).sum())
@@ -165,9 +166,6 @@ SYSTEMS = {
     ("fault", "title"), [("os._exit(0)", "rank 1 exited with status 0"), ("time.sleep(600)", "rank 1 kept rank 0")]
 )
 def test_under_each_system_the_rank_that_left_or_stalled_is_the_cause(run_program, system, fault, title):
-    text = TRAINING.replace("SETUP", SYSTEMS[system]).replace("FAULT", fault)
-    if system == "ZeRO-3":  # DeepSpeed trains in a group of its own
-        text = text.replace("seconds=3))", "seconds=3), model.optimizer.dp_process_group)")
-    ran = run_program(text)
+    ran = run_program(TRAINING.replace("SETUP", SYSTEMS[system]).replace("FAULT", fault), timeout=60)
     assert briefs(ran.trace.findings) == [("crash", "error", (), (1,), ran.line("#!"))], ran.trace.report()
     assert ran.trace.findings[0].title.startswith(title)
