@@ -9,7 +9,7 @@ from zeroscope.trace.stream import Definition, StreamWriter
 def test_a_long_definition_is_written_a_row_at_a_time(tmp_path):
     """A reader trusts each row whose kind is there, and a longer copy may store the rows' bytes in any order."""
     writer, written = StreamWriter(tmp_path / "stream"), []
-    window, writer.window = writer.window, SimpleNamespace(write=written.append)
+    window, writer.window = writer.window, SimpleNamespace(write=written.append, tell=lambda: 0)
     writer.define(Definition(remark="word " * 2_000))
     writer.window = window
     writer.close()
