@@ -13,7 +13,7 @@ from typing import Any
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import is_users
-from zeroscope.launch.emulation import accelerate, deepspeed, lightning, transformers
+from zeroscope.launch.emulation.libraries import accelerate, deepspeed, lightning, transformers
 from zeroscope.launch.emulation.state import Emulation, is_program
 
 _NAMES_GPU = re.compile(
