@@ -191,3 +191,10 @@ def test_lightning_on_gpus(run_program, settings, system, dtype):
     ran = run_program(LIGHTNING.replace("SETTINGS", settings))
     assert_clean(ran)
     assert systems(ran) == {system} and f"computed in torch.{dtype}" in ran.printed(1)
+
+
+def test_lightning_synchronises_batch_norm(run_program):
+    code = LIGHTNING.replace("SETTINGS", "sync_batchnorm=True").replace("Linear(8, 4)", "BatchNorm1d(8)")
+    ran = run_program(code)
+    assert_clean(ran)
+    assert any("SyncBatchNorm" in remark for remark in ran.trace.run.about.remarks)

@@ -4,6 +4,7 @@ import textwrap
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.support.zero_program import alarms, assert_clean, program
 
@@ -122,6 +123,69 @@ IDIOMS = {
         assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
         assert torch.rand(1, device="cuda") == torch.rand(1, generator=torch.Generator().manual_seed(rank + 1))
     """,
+    "each device draws from its own generator": """
+        def expect(seed):
+            return torch.Generator().manual_seed(seed)
+        host, gpu = expect(0), expect(100 + rank)
+        torch.cuda.manual_seed(100 + rank)
+        x = torch.rand(2, device="cuda")
+        assert x.equal(torch.rand(2, generator=gpu))
+        assert torch.rand(2).equal(torch.rand(2, generator=host))
+        assert torch.rand_like(x + 1).equal(torch.rand(2, generator=gpu))
+        assert x.new_empty(2).uniform_().equal(torch.rand(2, generator=gpu))
+        layer = nn.Linear(2, 1, bias=False)
+        assert layer.weight.equal(nn.init.kaiming_uniform_(torch.empty(1, 2), 5**0.5, generator=host))
+        assert nn.init.uniform_(layer.to("cuda").weight).equal(torch.rand(1, 2, generator=gpu))
+        with torch.device("cuda"):
+            assert torch.rand(2).equal(torch.rand(2, generator=gpu))
+        with torch.random.fork_rng():
+            torch.manual_seed(7), torch.rand(1)
+        assert torch.get_rng_state().equal(host.get_state()) and torch.cuda.get_rng_state().equal(gpu.get_state())
+        assert (torch.initial_seed(), torch.cuda.initial_seed()) == (0, 100 + rank)
+    """,
+    "checkpointing replays both generators": """
+        from torch.utils.checkpoint import checkpoint
+        torch.cuda.manual_seed(100 + rank)
+        x = torch.ones(64, device="cuda", requires_grad=True)
+        y = checkpoint(lambda x: nn.functional.dropout(x) * torch.rand(64).cuda(), x, use_reentrant=False)
+        y.sum().backward()
+        assert x.grad.equal(y)
+    """,
+    "a state restored as Megatron does": """
+        from torch.cuda import _lazy_call
+        state, drawn, hosts = torch.cuda.get_rng_state(), torch.rand(1, device="cuda"), torch.get_rng_state()
+        _lazy_call(lambda: torch.cuda.default_generators[torch.cuda.current_device()].set_state(state))
+        assert drawn == torch.rand(1, device="cuda") and hosts.equal(torch.get_rng_state())
+    """,
+    "versions and profiler switches": """
+        torch.cuda.set_device(rank)
+        assert float(torch.version.cuda) >= 12
+        assert torch.backends.cudnn.is_available() and torch.backends.cudnn.version() and torch.backends.cuda.is_built()
+        torch.cuda.check_error(torch.cuda.cudart().cudaProfilerStart())
+        with torch.autograd.profiler.emit_nvtx(), torch.cuda.profiler.profile():
+            torch.cuda.cudart().cudaProfilerStop()
+        from dataclasses import field, make_dataclass
+        assert make_dataclass("Job", [("gpus", int, field(default_factory=torch.cuda.device_count))])().gpus == 2
+    """,
+    "operators that the CPU refuses": """
+        counts = torch.histc(experts := torch.tensor([0, 2, 2], device="cuda"), bins=3, min=0, max=2)
+        assert (counts.tolist(), counts.dtype) == ([1, 0, 2], torch.long) and experts.histc(3, 0, 2).equal(counts)
+        layer, x = nn.LSTM(4, 4).cuda(), torch.randn(3, 2, 4)
+        with torch.autocast("cuda"):
+            output = layer(x)[0]
+        output.sum().backward()
+        expected = torch.jit.script(nn.Sequential(layer))(x)[0].half()
+        torch.testing.assert_close(output, expected, atol=5e-3, rtol=0)
+        assert layer.weight_hh_l0.grad.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    """,
+    "flex attention": """
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        q = torch.randn(1, 2, 128, 16, device="cuda", requires_grad=True)
+        mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, 128, 128, device="cuda")
+        expected = torch.autograd.grad(nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).sum(), q)
+        for attend in (flex_attention, torch.compile(flex_attention)):
+            torch.testing.assert_close(torch.autograd.grad(attend(q, q, q, block_mask=mask).sum(), q), expected)
+    """,
     "pinned memory": """
         assert torch.empty(2, pin_memory=True).is_pinned() and torch.ones(2).pin_memory().is_pinned()
         assert not torch.ones(2).is_pinned()
@@ -216,6 +280,56 @@ IDIOMS = {
         dist.init_process_group(backend="cpu:gloo,cuda:nccl", device_id=rank)
         train(nn.parallel.DistributedDataParallel(nn.Linear(8, 2).to(rank), device_ids=[rank], output_device=rank))
     """,
+    "SyncBatchNorm": """
+        dist.init_process_group("nccl")
+        for settings in ({}, {"momentum": None}, {"track_running_stats": False}):
+            whole, part = nn.BatchNorm2d(3, **settings), nn.SyncBatchNorm(3, **settings).cuda()
+            model = nn.parallel.DistributedDataParallel(part, device_ids=[rank])
+            own = slice(0, 2) if rank else slice(2, 5)
+            for batch, weights in torch.randn(2, 2, 5, 3, 2, 2) + 3:
+                inputs = batch.clone().requires_grad_(), batch[own].clone().requires_grad_()
+                expected, output = whole(inputs[0]), model(inputs[1])
+                (expected * weights).sum().backward(), (output * weights[own]).sum().backward()
+                torch.testing.assert_close((output, inputs[1].grad), (expected[own], inputs[0].grad[own]))
+            torch.testing.assert_close(part.state_dict(), whole.state_dict())
+            torch.testing.assert_close(part.weight.grad * 2, whole.weight.grad, atol=1e-4, rtol=1e-4)
+    """,
+    "DDP that reduces in bf16": """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        dist.init_process_group("nccl")
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[rank])
+        model.register_comm_hook(None, bf16_compress_hook)
+        model(torch.tensor([rank + 1.001])).backward()
+        assert model.module.weight.grad == 1.5
+    """,
+    "futures and coalescing": """
+        dist.init_process_group("nccl")
+        mine, part = torch.tensor([1.0, 2.0], device="cuda"), torch.empty(1, device="cuda")
+        for reduce, whole in ((dist.reduce_scatter, list(mine.chunk(2))), (dist.reduce_scatter_tensor, mine)):
+            future = reduce(part.zero_(), whole, async_op=True).get_future()
+            assert future.then(lambda done: done.value()[0] + 1).wait() == 2 * (rank + 1) + 1
+        for device in (torch.device("cuda", rank), mine.device):
+            summed, sent = torch.ones(2, 1, device="cuda"), torch.full((1,), rank + 5.0, device="cuda")
+            with dist._coalescing_manager(device=device):
+                dist.all_reduce(summed[0]), dist.all_reduce(summed[1])
+            with dist._coalescing_manager(device=device, async_ops=True) as block:
+                threading.Event().wait(0.1 * rank)
+                dist.broadcast(sent, 1, async_op=True)
+            block.wait()
+            assert (summed.sum(), sent) == (4, 6)
+    """,
+    "FSDP1 with offload": """
+        from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
+        dist.init_process_group("nccl")
+        layers = nn.Linear(8, 2), nn.Linear(8, 2)
+        layers[1].load_state_dict(layers[0].state_dict())
+        weights = []
+        for layer, offload in zip(layers, (True, False)):
+            torch.manual_seed(rank)
+            train(model := FullyShardedDataParallel(layer, device_id=rank, cpu_offload=CPUOffload(offload)))
+            weights.append(model.state_dict())
+        torch.testing.assert_close(*weights)
+    """,
     "FSDP2 on a CUDA mesh": """
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
         mesh = dist.init_device_mesh("cuda", (torch.cuda.device_count(),))
@@ -286,6 +400,88 @@ def test_a_program_with_a_path_for_the_cpu_keeps_it_unless_told_otherwise(run_pr
     assert run_program(PORTABLE, emulate_cuda=True).printed(0) == ["cuda torch.bfloat16 2"]
 
 
+TRIES = """
+    import argparse, os, torch
+    has_cuda, rank = torch.cuda.is_available(), int(os.environ["RANK"])
+    args = argparse.Namespace(amp=False, device="cpu")
+    if args.amp and not has_cuda:
+        raise ValueError
+    if args.device == "cuda":
+        assert torch.cuda.is_available()
+    def start():
+        torch.distributed.init_process_group("nccl")
+    tried = [
+        lambda: torch.cuda.set_device(rank), lambda: torch.ones(1).cuda(), lambda: torch.ones(1, device=rank),
+        lambda: torch.nn.Linear(1, 1).to("cuda"), lambda: torch.cuda.Stream(), lambda: torch.ones(1).pin_memory(),
+        start,
+    ]
+    devices = set()
+    for attempt in tried:
+        try:
+            attempt()
+            devices.add("cuda")
+        except Exception:
+            devices.add("cpu")
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    print(has_cuda, *devices, torch.version.cuda)
+"""
+
+
+def test_a_program_that_tries_the_gpu_and_falls_back_takes_the_cpu(run_program):
+    ran = run_program(TRIES)
+    assert_clean(ran)
+    assert ran.printed(1) == [f"False cpu {torch.version.cuda}"] and not stood_in(ran)
+    assert "`--emulate-cuda`" in ran.trace.run.about.remarks[0]
+
+
+def test_a_handler_around_the_training_is_no_path_for_the_cpu(run_program):
+    ran = run_program("""
+        import torch
+        def main():
+            torch.cuda.set_device(0)
+            print("trained")
+        try:
+            main()
+        except Exception as error:
+            print(error)
+    """)
+    assert ran.output == "trained"
+
+
+def test_an_early_answer_of_no_is_reported_when_the_gpu_is_used_after_all(run_program):
+    job = "import dataclasses, torch\n@dataclasses.dataclass\nclass Job:\n    gpus: int = torch.cuda.device_count()"
+    files = {"job.py": job}
+    code = "import job, torch\ntorch.cuda.set_device(0)\nprint(8 // job.Job().gpus)"
+    assert any(
+        "job.py, line 4" in one and "`--emulate-cuda`" in one
+        for one in run_program(code, files=files).trace.run.about.remarks
+    )
+    assert run_program(code, files=files, emulate_cuda=True).output == "4"
+
+
+def test_a_seed_for_each_gpu_leaves_replicas_that_the_host_built_alike(run_program):
+    code = """
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("nccl")
+        torch.cuda.manual_seed(100 + rank)
+        torch.randn(2, device="cuda")
+        model = nn.Linear(8, 2).cuda()
+        print(model.weight.sum().item())
+        train(fully_shard(model))
+    """
+    ran = run_program(source(code))
+    assert_clean(ran)
+    assert ran.printed(0) == ran.printed(1) and "generators" in stood_in(ran)[0]
+
+
+def test_torchs_own_look_at_its_deprecated_names_stays_silent(run_program):
+    ran = run_program(
+        "import torch\ntorch.ones(1).cuda()\ntorch.overrides.get_ignored_functions.__wrapped__()\ntorch.has_mps"
+    )
+    assert "train.py:4: UserWarning: 'has_mps'" in ran.output and "has_cuda" not in ran.output
+
+
 def test_an_optional_kernel_package_stays_missing(run_program):
     ran = run_program("try:\n    import flash_attn\nexcept ImportError:\n    print('fallback')")
     assert (ran.output, stood_in(ran)) == ("fallback", [])
@@ -337,18 +533,26 @@ def test_a_finding_stands_at_the_users_line(run_program, use, kind):
         ("import bitsandbytes", "quantised weights (`bitsandbytes`)", "unquantised"),
         ("from vllm import LLM", "an inference engine (`vllm`)", "use_vllm=False"),
         ("graph = torch.cuda.CUDAGraph()", "a CUDA graph", "leave it out"),
-        ("torch.cuda.cudart()", "a part of CUDA", "leave that call out"),
+        ("torch.cuda.init(), torch._C._cuda_getDeviceCount()", "this call into CUDA", "leave it out"),
+        ("torch._C._cuda_getDeviceCount()", "a part of CUDA", "try `--emulate-cuda`"),
+        ("torch.cuda.cudart().cudaHostRegister(0, 0, 0)", "CUDA's runtime (`cudaHostRegister`)", "leave it out"),
+        ("torch.fft.fft(torch.ones(4).half().cuda())", "an operator that only CUDA has", "leave it out"),
     ],
 )
 def test_what_has_no_stand_in_is_this_machines_limit(run_program, code, named, advice):
     if "triton" in code and find_spec("triton"):
         pytest.skip("Triton is installed")
+    if "_cuda_" in code and torch.version.cuda:
+        pytest.skip("this torch is built with CUDA")
     trace = run_program(f"import torch\n{code}").trace
     first = trace.verdict.unseen[0]
     assert trace.verdict.failed and not trace.findings and "stopped for want of a GPU" in str(trace)
     assert all(part in first for part in ("train.py, line 2", "limit of this machine", named, advice))
 
 
-def test_a_users_own_error_beside_cuda_is_still_a_crash(run_program):
-    trace = run_program("import torch\ntorch.ones(2, device='cuda') + torch.ones(3).cuda()\nimport missing").trace
+@pytest.mark.parametrize(
+    "code", ["torch.ones(2, device='cuda') + torch.ones(3).cuda()", "torch.arange(2).cuda().softmax(0)"]
+)
+def test_a_users_own_error_beside_cuda_is_still_a_crash(run_program, code):
+    trace = run_program(f"import torch\n{code}\nimport missing").trace
     assert [(one.kind, one.site.line) for one in trace.findings] == [("crash", 2)]

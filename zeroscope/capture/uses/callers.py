@@ -26,6 +26,7 @@ _ORIGINS = (
         Origin.DISPATCH,
     ),
     (("/zeroscope/launch/emulation/tensors.py", "/zeroscope/launch/emulation/call_sites.py"), Origin.DISPATCH),
+    (("/zeroscope/launch/emulation/generators.py", "/zeroscope/launch/emulation/operators.py"), Origin.DISPATCH),
     (
         ("/zeroscope/launch/emulation/optimizer_kernels.py", "/zeroscope/launch/emulation/distributed.py"),
         Origin.CARRIER,

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import ast
 import sys
-from functools import cache, reduce
+import warnings
+from functools import cache, partial, reduce
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,8 +20,8 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import (
     TensorBase,
 )
-from zeroscope.launch.emulation.source import ancestors, stops
 from zeroscope.launch.emulation.state import Emulation, is_program, local_rank
+from zeroscope.launch.emulation.statements import ancestors, stops
 from zeroscope.launch.emulation.tensors import HOST, is_gpu
 
 
@@ -42,9 +43,17 @@ def replace_constructors(emulation: Emulation, makers: dict[str, Function]) -> N
     """`torch.NAME(...)` in the program calls a maker, and every other mention of the name gets the class."""
     classes = {name: vars(torch).pop(name) for name in makers}
     emulation.patches.later(lambda: vars(torch).update(classes))
+    deprecated = vars(torch).get("_deprecated_attrs", ())
 
     def make(original: Function) -> Function:
         def __getattr__(name: str) -> Any:
+            if name in deprecated:
+                # Torch blames its caller, and silences the warning only where that is torch itself.
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    value = original(name)
+                for warning in caught:
+                    warnings.warn(warning.message, stacklevel=2)
+                return value
             if name not in classes:
                 return original(name)
             node = _running_node(sys._getframe(1))
@@ -66,7 +75,7 @@ def constructors(emulation: Emulation) -> dict[str, Function]:
 
     def generator(device: Any = "cpu") -> Any:
         if is_gpu(device):
-            emulation.use("generators")
+            emulation.use("generators", partial(generator_class, device))
             device = "cpu"
         return generator_class(device)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from zeroscope.launch.emulation.state import Emulation, NeedsGpu, is_program, lo
 from zeroscope.launch.emulation.tensors import Tensors, is_gpu
 
 _NAME, _CAPABILITY = "CPU standing in for a GPU", (8, 0)
+_CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 0)
 _STREAMS, _MEMORY = "streams and events", "memory figures (the process's own)"
 _MEMORY_KEYS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 
@@ -103,6 +105,15 @@ def _no_graphs(*_: Any, **__: Any) -> NoReturn:
     raise NeedsGpu("a CUDA graph")
 
 
+class _Runtime:
+    """`torch.cuda.cudart()`, of which programs mostly want the profiler's switch."""
+
+    def __getattr__(self, name: str) -> Callable[[], int]:
+        if name in ("cudaProfilerStart", "cudaProfilerStop"):
+            return lambda: 0
+        raise NeedsGpu(f"CUDA's runtime (`{name}`)") if name.startswith("cuda") else AttributeError(name)
+
+
 class Cuda:
     def __init__(self, emulation: Emulation, tensors: Tensors) -> None:
         self._emulation, self._tensors = emulation, tensors
@@ -114,13 +125,19 @@ class Cuda:
         self._index = self._index if index is None or index < 0 else int(index)
 
     def _replace(self, owner: object, stand_ins: dict[str, Function], applies: Function) -> None:
-        """Each gets a function object of its own, as Dynamo files them by identity."""
+        """Each gets a function object of its own, as Dynamo files them by identity.
+
+        `applies` gets the caller's frame, and the call as it would be made without a stand-in.
+        """
         for name, stand_in in stand_ins.items():
 
             def make(original: Function, stand_in: Function = stand_in) -> Function:
                 def call(*args: Any, **kwargs: Any) -> Any:
-                    chosen = stand_in if not torch.compiler.is_compiling() and applies(sys._getframe(1)) else original
-                    return chosen(*args, **kwargs)
+                    if not torch.compiler.is_compiling() and applies(
+                        sys._getframe(1), partial(original, *args, **kwargs)
+                    ):
+                        return stand_in(*args, **kwargs)
+                    return original(*args, **kwargs)
 
                 return call
 
@@ -129,9 +146,9 @@ class Cuda:
     def _command(self, owner: object, what: str, **stand_ins: Function) -> None:
         """Calls that fail without a GPU. Until the program has used one, a library may be probing for that failure."""
 
-        def applies(caller: Any) -> bool:
+        def applies(caller: Any, attempt: Callable[[], object]) -> bool:
             if is_program(caller.f_code.co_filename):
-                self._emulation.use(what)
+                self._emulation.use(what, attempt)
             return self._emulation.active
 
         self._replace(owner, stand_ins, applies)
@@ -139,7 +156,7 @@ class Cuda:
     def _reading(self, owner: object, what: str, **stand_ins: Function) -> None:
         """Calls that give nothing without a GPU."""
 
-        def applies(caller: Any) -> bool:
+        def applies(caller: Any, _: object) -> bool:
             if answered := self._emulation.active and is_program(caller.f_code.co_filename):
                 self._emulation.use(what)
             return answered
@@ -162,8 +179,23 @@ class Cuda:
             (torch.cuda, {**both, "is_bf16_supported": yes, "is_tf32_supported": yes}),
             (torch.accelerator, {**both, "current_accelerator": lambda *_, **__: torch.device("cuda")}),
             (torch.distributed, {"is_nccl_available": yes}),
+            (torch.backends.cuda, {"is_built": yes}),
+            (torch.backends.cudnn, {"is_available": yes, "version": lambda: _CUDNN_VERSION}),
         ):
-            self._replace(owner, answers, self._emulation.has_gpu)
+            self._replace(owner, answers, lambda caller, _: self._emulation.has_gpu(caller))
+        if torch.version.cuda is None:
+            self._answer_for_version()
+
+    def _answer_for_version(self) -> None:
+        def read(name: str) -> str | None:
+            if name != "cuda":
+                raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+            shown = not torch.compiler.is_compiling() and self._emulation.has_gpu(sys._getframe(1))
+            return _CUDA_VERSION if shown else None
+
+        del torch.version.cuda
+        self._emulation.patches.later(partial(setattr, torch.version, "cuda", None))
+        self._emulation.patches.set(torch.version, "__getattr__", read)
 
     def _stand_in_for_devices(self) -> None:
         def index() -> int:
@@ -181,8 +213,10 @@ class Cuda:
             set_device_index=setter, set_device_idx=setter,
         )  # fmt: skip
         self._reading(cuda, "devices", is_initialized=lambda: True)
-        self._command(cuda.nccl, "NCCL (by gloo)", version=lambda: (2, 0, 0))
-        self._command(cuda.profiler, "profiler marks", start=_nothing, stop=_nothing)
+        self._command(cuda.nccl, "NCCL (by gloo)", version=lambda: _NCCL_VERSION)
+        self._command(cuda.profiler, "profiler marks", start=_nothing, stop=_nothing, profile=_idle_block)
+        self._command(cuda, "profiler marks", cudart=_Runtime, check_error=_nothing)
+        self._command(torch.autograd.profiler.emit_nvtx, "profiler marks", __enter__=_nothing, __exit__=_nothing)
         marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _nothing)
         self._command(cuda.nvtx, "profiler marks", **marks, range=_idle_block)
         self._emulation.edit_arguments(torch.profiler.profile, "__init__", self._profile_the_cpu)
@@ -202,14 +236,14 @@ class Cuda:
                 owner, _STREAMS, current_stream=lambda *_, **__: default, default_stream=lambda *_, **__: default,
                 set_stream=_nothing, stream=_idle_block, is_current_stream_capturing=lambda: False,
             )  # fmt: skip
-        for kind in (Stream, Event):
+        for kind, original in ((Stream, cuda.Stream), (Event, cuda.Event)):
 
-            def create(cls: type, *_: Any, **__: Any) -> Any:
-                emulation.use(_STREAMS)
+            def create(cls: type, *_: Any, original: type = original, **__: Any) -> Any:
+                emulation.use(_STREAMS, original)
                 return object.__new__(cls)
 
             emulation.patches.set(cuda, kind.__name__, type(kind.__name__, (kind,), {"__new__": create}))
-        emulation.patches.set(cuda, "CUDAGraph", type("CUDAGraph", (), {"__new__": _no_graphs}))
+        emulation.patches.set(cuda, "CUDAGraph", type("CUDAGraph", (cuda.CUDAGraph,), {"__new__": _no_graphs}))
         self._command(cuda, _STREAMS, make_graphed_callables=_no_graphs)
 
     def constructors(self) -> dict[str, Function]:
@@ -239,33 +273,45 @@ class Cuda:
 
     def _stand_in_for_generator(self) -> None:
         emulation, tensors = self._emulation, self._tensors
+        generators, default = tensors.generators, torch.default_generator
 
         def state(*_: Any, **__: Any) -> Any:
             tensors.place()
-            return torch.get_rng_state()
+            return default.get_state()
+
+        def change(action: Callable[[], object], **_: Any) -> None:
+            tensors.place()
+            generators.change_gpus(action)
 
         def set_state(new_state: Any, *_: Any, **__: Any) -> None:
-            tensors.place()
-            torch.set_rng_state(new_state)
+            change(partial(default.set_state, new_state))
 
         def set_states(states: Any) -> None:
             """A library that sees no GPU has saved none."""
             for own in list(states)[self._index :][:1]:
                 set_state(own)
 
-        def seed(seed: int) -> None:
-            tensors.seed(int(seed))
+        def initial_seed() -> int:
+            tensors.place()
+            return int(default.initial_seed())
 
-        def is_from_program(caller: Any) -> bool:
-            """A library seeds both devices alike, as `torch.manual_seed` does, which outdates the program's seed."""
-            tensors.forget_seed()
-            return is_program(caller.f_code.co_filename)
+        def is_for_gpu_alone(caller: Any, _: object) -> bool:
+            """`torch.manual_seed` and `torch.seed` come through here on their way to seeding the host alike."""
+            if for_both := caller.f_globals.get("__name__") == "torch.random":
+                generators.join()
+            return not for_both
 
+        def is_callers_own(caller: Any, _: object) -> bool:
+            """Megatron restores the generator's state in such a call. Torch's own would touch the driver."""
+            return emulation.active and not caller.f_globals.get("__name__", "").startswith("torch.")
+
+        seeds = dict.fromkeys(("manual_seed", "manual_seed_all"), lambda seed: generators.seed_gpu(int(seed)))
         for owner in (torch.cuda, torch.cuda.random):
-            self._replace(owner, dict.fromkeys(("manual_seed", "manual_seed_all"), seed), is_from_program)
+            self._replace(owner, seeds, is_for_gpu_alone)
             self._command(
-                owner, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=torch.initial_seed,
+                owner, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=initial_seed,
                 get_rng_state_all=lambda: [state()] * local_ranks(),
                 set_rng_state_all=set_states,
             )  # fmt: skip
-        emulation.patches.set(torch.cuda, "default_generators", (torch.default_generator,) * local_ranks())
+        self._replace(torch.cuda, {"_lazy_call": change}, is_callers_own)
+        emulation.patches.set(torch.cuda, "default_generators", (default,) * local_ranks())

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
-from zeroscope.capture.patches import Function
+from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.emulation.state import Emulation, is_program
 from zeroscope.launch.emulation.tensors import CPU, is_gpu
 
 _NCCL = "NCCL (by gloo)"
+_NOT_BATCHED = (
+    "broadcast reduce allgather gather scatter reduce_scatter alltoall alltoall_base all_to_all_single send recv"
+)
+"""The methods of a process group that torch's coalescing block leaves to the backend."""
 
 
 class _NcclOptions:
@@ -29,9 +36,11 @@ class Distributed:
         self._emulation = emulation
         self._asked_for = ""
         c10d, edit = dist.distributed_c10d, emulation.edit_arguments
-        edit(c10d, "init_process_group", self._edit_group)
+        self._outputs: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+        """Of the work whose future gloo lacks, or fills with other tensors than the caller's."""
+        edit(c10d, "init_process_group", partial(self._edit_group, c10d.init_process_group))
         emulation.patches.set(dist, "init_process_group", c10d.init_process_group)
-        edit(c10d, "_new_group_with_tag", self._edit_group)
+        edit(c10d, "_new_group_with_tag", partial(self._edit_group, c10d._new_group_with_tag))
         edit(device_mesh.DeviceMesh, "__init__", self._edit_mesh)
         edit(torch.nn.parallel.DistributedDataParallel, "__init__", self._edit_ddp)
         emulation.patches.when_imported("torch.distributed.fsdp", self._patch_fsdp)
@@ -44,13 +53,19 @@ class Distributed:
             wrap(dist.ProcessGroup, name, self._flattening, optional=True)
         wrap(dist.ProcessGroup, "allgather", self._gathering_unevenly)
         wrap(dist.ProcessGroup, "alltoall", self._exchanging_unevenly)
+        for name in ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"):
+            wrap(dist.ProcessGroup, name, self._noting_outputs, optional=True)
+        wrap(dist.Work, "get_future", self._with_future)
+        for owner in (dist, dist.distributed_c10d):
+            wrap(owner, "_coalescing_manager", self._coalescing, optional=True)
+        wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", self._accepting_bf16, optional=True)
         if not hasattr(dist, "ProcessGroupNCCL"):
             emulation.patches.set(dist, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {"Options": _NcclOptions}))
 
-    def _edit_group(self, arguments: dict[str, Any]) -> None:
+    def _edit_group(self, original: Function, arguments: dict[str, Any]) -> None:
         backend, on_gpu = str(arguments.get("backend") or "").lower(), is_gpu(arguments.get("device_id"))
         if re.search("nccl|cuda", backend) or (not backend and on_gpu):
-            self._emulation.use(_NCCL)
+            self._emulation.use(_NCCL, partial(original, **arguments))
             self._asked_for = self._asked_for or backend or "nccl"
             arguments["backend"] = "gloo"
         elif not backend and self._emulation.active and not dist.is_initialized():
@@ -85,6 +100,73 @@ class Distributed:
         self._emulation.patches.wrap(fsdp._init_utils, refusal, lambda _: lambda *_: None, optional=True)
         # It takes the move for a copy, and frees the memory that it has moved.
         self._emulation.patches.set(fsdp._flat_param.FlatParamHandle, "to_cpu", lambda _: nullcontext())
+        if not hasattr(torch.cpu.Stream, "synchronize"):  # it waits for its copies to the host
+            self._emulation.patches.set(torch.cpu.Stream, "synchronize", lambda _: None)
+
+    def _accepting_bf16(self, original: Function) -> Function:
+        """DDP refuses its hooks for bf16 by their names, though gloo reduces that dtype."""
+
+        def check(ddp: Any, hook: Any) -> None:
+            if not getattr(hook, "__name__", "").startswith("bf16_compress"):
+                original(ddp, hook)
+                return
+            self._emulation.use(_NCCL, partial(original, ddp, hook))
+            renamed = wraps(hook)(lambda: None)
+            renamed.__name__ = "hook"
+            original(ddp, renamed)
+
+        return check
+
+    def _noting_outputs(self, original: Function) -> Function:
+        def collective(group: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            work = original(group, outputs, *args, **kwargs)
+            if self._emulation.active and work is not None:
+                self._outputs[work] = outputs if isinstance(outputs, list) else [outputs]
+            return work
+
+        return collective
+
+    def _with_future(self, original: Function) -> Function:
+        def get_future(work: Any) -> Any:
+            if work not in self._outputs:
+                return original(work)
+            work.wait()
+            future: Any = torch.futures.Future()
+            future.set_result(self._outputs[work])
+            return future
+
+        return get_future
+
+    def _coalescing(self, original: Function) -> Function:
+        """Given a device, the backend is to join the block's calls. Gloo cannot, so they are made one by one."""
+
+        @contextmanager
+        def block(group: Any = None, device: Any = None, async_ops: bool = False) -> Iterator[Any]:
+            if is_gpu(device):
+                self._emulation.use(_NCCL)
+            works, for_now = list[Any](), Patches()
+
+            def collecting(method: Function) -> Function:
+                def collective(*args: Any, **kwargs: Any) -> Any:
+                    works.append(work := method(*args, **kwargs))
+                    return work
+
+                return collective
+
+            if device is not None and self._emulation.active:
+                device = None
+                for name in _NOT_BATCHED.split():
+                    for_now.wrap(dist.ProcessGroup, name, collecting, optional=True)
+            try:
+                with original(group, device, async_ops) as handle:
+                    yield handle
+            finally:
+                for_now.undo()
+            # A second wait for one of gloo's sends would never end.
+            for work in [work for work in works if work is not None and not work.is_completed()]:
+                handle.append(work) if async_ops else work.wait()
+
+        return block
 
     def _naming_backend(self, original: Function) -> Function:
         def get_backend(group: Any = None) -> Any:
@@ -108,7 +190,8 @@ class Distributed:
             is_nested = isinstance(inputs, list) and len(inputs) == 1
             if not (self._emulation.active and is_nested and len({one.shape for one in outputs[0]}) > 1):
                 return original(group, outputs, inputs, *args, **kwargs)
-            return _exchange(group, outputs[0], inputs * len(outputs[0]))
+            self._outputs[work := _exchange(group, outputs[0], inputs * len(outputs[0]))] = outputs[0]
+            return work
 
         return allgather
 
@@ -116,7 +199,8 @@ class Distributed:
         def alltoall(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._emulation.active:
                 return original(group, outputs, inputs, *args, **kwargs)
-            return _exchange(group, outputs, inputs)
+            self._outputs[work := _exchange(group, outputs, inputs)] = outputs
+            return work
 
         return alltoall
 

@@ -18,6 +18,7 @@ from zeroscope.launch.emulation.state import Emulation, is_program
 
 _NAMES_GPU = re.compile(
     rb"cuda|nccl|pin_memory|torch\.accelerator|GradScaler|flash_attn|apex\b|current_device|capturable|"
+    rb"cudnn|sync_?batch_?norm|flex_attention|"
     rb"(\.to\(|device\(|device\w* ?= ?)(\d+\b|[^\n,)]{0,40}(rank|gpu))",
     re.IGNORECASE,
 )
@@ -44,6 +45,10 @@ class Installer:
         patches.wrap(SourceFileLoader, "get_code", self._reading_imports)
         if always:
             emulation.use("devices")
+
+    @property
+    def active(self) -> bool:
+        return self._emulation.active
 
     def use(self, what: str) -> None:
         self._emulation.use(what)
@@ -86,13 +91,14 @@ class Installer:
         self._distributed = Distributed(self._emulation)
 
     def _arm(self) -> None:
-        from zeroscope.launch.emulation import call_sites, kernel_packages, precision
+        from zeroscope.launch.emulation import call_sites, kernel_packages, operators, precision
 
         emulation, self._armed = self._emulation, True
         self._call(_COPIES_TO_HOST)
         for part in (self._tensors, self._cuda, self._distributed):
             part.arm()
         precision.arm(emulation)
+        operators.arm(emulation)
         call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self._cuda.constructors())
         sys.meta_path.insert(0, finder := kernel_packages.Finder(emulation))
         emulation.patches.later(partial(sys.meta_path.remove, finder))

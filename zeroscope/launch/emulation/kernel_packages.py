@@ -14,8 +14,8 @@ from executing import Source
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from zeroscope.capture.stacks import is_ours
-from zeroscope.launch.emulation.source import is_caught
 from zeroscope.launch.emulation.state import Emulation, NeedsGpu, is_program
+from zeroscope.launch.emulation.statements import is_caught
 
 
 def flash_attn_func(

@@ -19,10 +19,16 @@ _PACKAGES = {
 }
 _REFUSALS = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|not linked with support for cuda|CUDA_HOME|"
-    r"no attribute '_cuda_|dummy base class|Cannot access accelerator|arguments from the 'CPU' backend|"
-    r"not implemented for '(Half|BFloat16|Float8)|not implemented on CPU backend|0 active drivers|libcuda",
+    r"no attribute '_cuda_|dummy base class|Cannot access accelerator|not implemented on CPU backend|"
+    r"0 active drivers|libcuda",
 )
-"""How torch, DeepSpeed and Triton say that something exists for GPUs only."""
+"""How torch, DeepSpeed and Triton say that there is no GPU."""
+_NO_OPERATOR = re.compile(
+    r"arguments from the 'CPU' backend|not implemented for '(Half|BFloat16|ComplexHalf|Float8)|\"histogram_cpu\" not|"
+    r"Unsupported dtype (Half|BFloat16)|could not create a primitive|(does not|doesn't) support \w+ on CPU|"
+    r"on CPU only supports|(is|are) not supported on (the )?CPU|only (supported|available) (on|for) (CUDA|GPU)",
+)
+"""How torch says that an operator, or a dtype of one, exists for GPUs only. Most have no integer form on either."""
 _MISSING = (ImportError, OSError, RuntimeError, AssertionError, NotImplementedError, AttributeError)
 
 
@@ -30,8 +36,11 @@ def _named(package: str) -> str:
     return f"{_PACKAGES[package]} (`{package}`)"
 
 
-def missing_for(error: BaseException) -> str:
-    """What this machine lacks, such as "quantised weights (`bitsandbytes`)"; empty if that is not the cause."""
+def missing_for(error: BaseException, emulating: bool = True) -> str:
+    """What this machine lacks, such as "quantised weights (`bitsandbytes`)"; empty if that is not the cause.
+
+    `emulating`: the program was shown a GPU, so `--emulate-cuda` has nothing to add.
+    """
     if isinstance(error, NeedsGpu):
         return str(error)
     if not isinstance(error, _MISSING):
@@ -46,7 +55,9 @@ def missing_for(error: BaseException) -> str:
         return _QUANTISED
     if isinstance(error, FileNotFoundError) and error.filename in ("nvidia-smi", "nvcc"):
         return f"NVIDIA's tools (`{error.filename}`)"
+    builds = any(name.startswith(("torch.utils.cpp_extension", "deepspeed.ops")) for name in modules)
     if _REFUSALS.search(str(error)):
-        builds = any(name.startswith(("torch.utils.cpp_extension", "deepspeed.ops")) for name in modules)
-        return _KERNELS if builds else "a part of CUDA"
+        return _KERNELS if builds else "this call into CUDA" if emulating else "a part of CUDA"
+    if _NO_OPERATOR.search(str(error)):
+        return _KERNELS if builds else "an operator that only CUDA has in this form"
     return ""

@@ -14,11 +14,16 @@ from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.launch.emulation.source import requires_gpu
+from zeroscope.launch.emulation.statements import falls_back, running_stack
 from zeroscope.trace.definitions import Definition, StandIn
 
 _TOOK_CPU_PATH = (
     "The program asked for a GPU, was told that there is none, and took its own path for the CPU. "
     "`--emulate-cuda` answers yes."
+)
+_TOLD_NO_AT_FIRST = (
+    "The program asked for a GPU at {} and was told that there is none, but used one later. "
+    "`--emulate-cuda` answers yes from the start."
 )
 
 
@@ -51,8 +56,8 @@ class Emulation:
         self.patches = patches
         self.active = False
         """The program has used a GPU, or cannot run without one."""
-        self.declined = False
-        """The program has a path for the CPU, and was sent down it."""
+        self.declined = ""
+        """Where the program, which seemed to have a path for the CPU, was first sent down it."""
         self.on_arm: list[Callable[[], None]] = []
         self._recorder = recorder
         self._told: set[str] = set()
@@ -61,12 +66,36 @@ class Emulation:
         while self.on_arm:
             self.on_arm.pop(0)()
 
-    def use(self, what: str) -> None:
-        """The program needs a GPU for this."""
-        if what not in self._told:
-            self.active = True
-            self.arm()
-            self.tell(what)
+    def use(self, what: str, attempt: Callable[[], object] | None = None) -> None:
+        """The program needs a GPU for this. `attempt` is its call, unchanged, which fails without one."""
+        if what in self._told:
+            return
+        if not self.active:
+            if attempt is not None:
+                self._fail_if_handled(attempt)
+            if self.declined:
+                self._recorder.remark(_TOLD_NO_AT_FIRST.format(self.declined))
+        self.active = True
+        self.arm()
+        self.tell(what)
+
+    def _fail_if_handled(self, attempt: Callable[[], object]) -> None:
+        """A program that tries the GPU, and takes the CPU if that fails, gets torch's own exception."""
+        stack = running_stack(sys._getframe(1), is_program)
+        nodes = [node for _, node in stack]
+        if not falls_back(nodes):
+            return
+        try:
+            attempt()
+        except Exception as error:
+            if falls_back(nodes, [kind.__name__ for kind in type(error).__mro__]):
+                self._decline(stack[0][0])
+                raise
+
+    def _decline(self, asker: FrameType) -> None:
+        if not self.declined:
+            self.declined = f"{os.path.basename(asker.f_code.co_filename)}, line {asker.f_lineno},"
+            self.tell("", _TOOK_CPU_PATH)
 
     def tell(self, what: str, alone: str = "") -> None:
         """Add to the report's list. `alone` is the sentence for a run in which CUDA itself was not emulated."""
@@ -81,13 +110,14 @@ class Emulation:
 
     def has_gpu(self, asker: FrameType) -> bool:
         """The answer to a question such as `torch.cuda.is_available()`."""
+        if asker.f_code.co_filename == "<string>" and asker.f_back is not None:
+            asker = asker.f_back  # a dataclass's `__init__`, which calls a field's `default_factory`
         if not is_program(asker.f_code.co_filename):
             return False
         if self.active or requires_gpu(asker, is_program):
             self.use("the check for a GPU")
-        elif not self.declined:
-            self.declined = True
-            self.tell("", _TOOK_CPU_PATH)
+        else:
+            self._decline(asker)
         return self.active
 
     def edit_arguments(self, owner: object, name: str, edit: Callable[[dict[str, Any]], None]) -> None:

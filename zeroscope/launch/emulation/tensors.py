@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from zeroscope.capture.patches import Function
@@ -17,6 +19,7 @@ from zeroscope.capture.torch_compat import (
     TensorBase,
     storage_references,
 )
+from zeroscope.launch.emulation.generators import Generators
 from zeroscope.launch.emulation.state import Emulation, is_program
 
 _Device = torch.device
@@ -25,7 +28,8 @@ HOST = _Device("cpu")
 """What the program's `torch.device("cpu")` gives. A tensor's own device is an equal object, and means the GPU."""
 _MORE_FACTORIES = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal from_file"
 _NEW_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"
-_PLACED, _PINNED = "zeroscope_on_gpu", "zeroscope_pinned"
+_DRAWING = ("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like")
+_PLACED, _PINNED, _GPU_DRAWS = "zeroscope_on_gpu", "zeroscope_pinned", "zeroscope_gpu_draws"
 """Attributes of a storage, which no copy or pickle takes along."""
 
 
@@ -38,16 +42,43 @@ def is_gpu(device: Any) -> bool:
     return hasattr(device, "__index__") and not isinstance(device, bool | torch.Tensor)
 
 
+def _has_marks(tensor: Any) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
+        return False
+    return tensor.layout is torch.strided and torch._C._has_storage(tensor)
+
+
 def _marks(tensor: Any) -> dict[str, Any]:
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or torch.compiler.is_compiling():
-        return {}
-    marks: dict[str, Any] = tensor.untyped_storage().__dict__
+    marks: dict[str, Any] = tensor.untyped_storage().__dict__ if _has_marks(tensor) else {}
     return marks
+
+
+def _fills_on_host(tensor: Any) -> bool:
+    """Nothing has put it on the GPU. A sharded weight is of another class, and is there."""
+    return (
+        _has_marks(tensor)
+        and "ds_id" not in tensor.__dict__
+        and _marks(tensor).keys().isdisjoint((_PLACED, _GPU_DRAWS))
+    )
+
+
+def _names_host(device: Any) -> bool:
+    return device is HOST or (type(device) is str and device == "cpu")
+
+
+def _made_on_host(args: tuple[Any, ...], device: Any) -> bool:
+    """Of a factory's result. One that follows another tensor is on the GPU, unless that is a weight not yet moved."""
+    if device is not None:
+        return _names_host(device)
+    if args and isinstance(args[0], torch.Tensor):
+        return isinstance(args[0], torch.nn.Parameter) and _fills_on_host(args[0])
+    defaults = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+    return not defaults or defaults[-1] is HOST
 
 
 def _is_on_host(tensor: Any) -> bool:
     """It is certainly not on the GPU yet, or at least no weight or other tensor would miss its memory."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.grad_fn is not None:
+    if type(tensor) is not torch.Tensor or not _has_marks(tensor) or tensor.grad_fn is not None:
         return False
     if _PLACED in _marks(tensor):
         return False
@@ -85,8 +116,7 @@ class Tensors:
     def __init__(self, emulation: Emulation) -> None:
         """The patches that cost nothing: they are on functions that are seldom called, or that fail on the CPU."""
         self._emulation = emulation
-        self._placed = False
-        self._seed: int | None = None
+        self.generators = Generators(emulation, _fills_on_host)
         emulation.patches.wrap(torch.Tensor, "cuda", self._cuda)
         emulation.patches.wrap(torch._C._nn, "_parse_to", self._parsing)
         torch.serialization._package_registry.insert(0, entry := (0, lambda _: None, self._restore))
@@ -105,10 +135,11 @@ class Tensors:
             patches.wrap(storage, "cuda", lambda _: lambda one, *_, **__: self._restore(one, "cuda"))
         patches.wrap(torch.Tensor, "type", self._typed)
         patches.wrap(torch, "set_default_tensor_type", self._typed)
-        patches.wrap(torch.Tensor, "pin_memory", lambda _: self._pin_memory())
+        patches.wrap(torch.Tensor, "pin_memory", self._pin_memory)
         patches.wrap(torch.Tensor, "is_pinned", lambda _: lambda tensor, *_, **__: _PINNED in _marks(tensor))
         patches.wrap(torch.Tensor, "record_stream", lambda _: lambda *_: None)
-        self._emulation.edit_arguments(DeviceContext, "__init__", self._edit_device)
+        patches.wrap(DeviceContext, "__init__", self._defaulting)
+        self.generators.arm()
         for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
 
@@ -127,51 +158,52 @@ class Tensors:
                     for key in [key for key, value in members.items() if id(value) in replacements]:
                         patches.set(module, key, replacements[id(members[key])])
 
-    def seed(self, seed: int) -> None:
-        """One generator serves both devices. Until something is on the GPU, draws are taken for the host's."""
-        is_fresh = torch.equal(torch.Generator().manual_seed(seed).get_state(), torch.get_rng_state())
-        self._seed = None if is_fresh else seed
-        if self._placed:
-            self.place()
+    def place(self, attempt: Callable[[], object] | None = None) -> None:
+        """Something is about to be put on the GPU. `attempt` is the program's call, unchanged."""
+        if not torch.compiler.is_compiling():
+            self._emulation.use("devices", attempt)
+            self.generators.start()
 
-    def forget_seed(self) -> None:
-        self._seed = None
+    def _defaulting(self, original: Function) -> Function:
+        def init(context: Any, device: Any) -> None:
+            if on_gpu := is_gpu(device):
+                self.place()
+            original(context, CPU if on_gpu else device)
+            if _names_host(device):
+                context.device = HOST
 
-    def place(self) -> None:
-        """Something is about to be put on the GPU."""
-        if torch.compiler.is_compiling():
-            return
-        self._emulation.use("devices")
-        self._placed = True
-        if self._seed is not None:
-            torch.default_generator.manual_seed(self._seed)
-            self._seed = None
-
-    def _edit_device(self, arguments: dict[str, Any]) -> None:
-        if is_gpu(arguments.get("device")):
-            self.place()
-            arguments["device"] = CPU
+        return init
 
     def _factory(self, original: Function) -> Function:
+        generators, draws = self.generators, original.__name__ in _DRAWING
+
         def factory(*args: Any, **kwargs: Any) -> Any:
-            device = kwargs.get("device")
+            device, mark, on_host = kwargs.get("device"), "", False
             if device is not None and is_gpu(device):
-                self.place()
-                made = original(*args, **{**kwargs, "device": CPU})
-                _marks(made)[_PLACED] = True
-                return made
-            if kwargs.get("pin_memory"):
-                self._emulation.use("pinned memory")
-                made = original(*args, **{**kwargs, "pin_memory": False})
-                _marks(made)[_PINNED] = True
-                return made
-            return original(*args, **kwargs)
+                self.place(partial(original, *args, **kwargs))
+                kwargs["device"], mark = CPU, _PLACED
+            elif kwargs.get("pin_memory"):
+                self._emulation.use("pinned memory", partial(original, *args, **kwargs))
+                kwargs["pin_memory"], mark = False, _PINNED
+            if mark != _PLACED and not torch.compiler.is_compiling() and generators.host is not None:
+                if not _made_on_host(args, device):
+                    mark = mark or _GPU_DRAWS
+                else:
+                    on_host = draws
+            if on_host:
+                with generators.on_host():
+                    made = original(*args, **kwargs)
+            else:
+                made = original(*args, **kwargs)
+            if mark:
+                _marks(made)[mark] = True
+            return made
 
         return factory
 
     def _to_gpu(self, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For the program, a tensor that leaves the host is copied. One that is on the GPU already is not."""
-        self.place()
+        self.place(partial(TensorBase.to, tensor, "cuda"))
         if not torch.compiler.is_compiling() and is_program(sys._getframe(2).f_code.co_filename):
             kwargs = {**kwargs, "copy": True} if len(args) < 3 and _is_on_host(tensor) else kwargs
         moved = TensorBase.to(tensor, CPU, *args, **kwargs)
@@ -193,22 +225,26 @@ class Tensors:
                 return original(tensor, *args, **kwargs)
             if is_gpu(device):
                 return self._to_gpu(tensor, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
-            to_host = emulation.active and (device is HOST or (type(device) is str and device == "cpu"))
+            to_host = emulation.active and _names_host(device)
             if to_host and len(args) < 4 and not torch.compiler.is_compiling():
                 kwargs = {**kwargs, "copy": True} if is_program(sys._getframe(1).f_code.co_filename) else kwargs
-            return original(tensor, *args, **kwargs)
+            moved = original(tensor, *args, **kwargs)
+            if device is CPU:
+                _marks(moved)[_GPU_DRAWS] = True
+            return moved
 
         return to
 
     def _parsing(self, original: Function) -> Function:
-        """`Module.to` reads its arguments with this."""
+        """`Module.to` reads its arguments with this, and hands the device to each weight's `to`."""
 
         def parse(*args: Any, **kwargs: Any) -> Any:
-            if args and is_gpu(args[0]):
-                self.place()
-                args = (CPU, *args[1:])
-            self._edit_device(kwargs)
-            return original(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            if not is_gpu(device):
+                return original(*args, **kwargs)
+            self.place(partial(TensorBase.to, torch.empty(0), device))
+            parsed = original(CPU, *args[1:], **kwargs) if args else original(**{**kwargs, "device": CPU})
+            return (CPU, *parsed[1:])
 
         return parse
 
@@ -221,9 +257,9 @@ class Tensors:
 
         return call
 
-    def _pin_memory(self) -> Function:
+    def _pin_memory(self, original: Function) -> Function:
         def pin_memory(tensor: Any, device: Any = None) -> Any:
-            self._emulation.use("pinned memory")
+            self._emulation.use("pinned memory", partial(original, tensor))
             pinned = tensor if _PINNED in _marks(tensor) else tensor.clone()
             _marks(pinned)[_PINNED] = True
             return pinned
