@@ -5,13 +5,18 @@ from __future__ import annotations
 import difflib
 import re
 
-from zeroscope.analysis.explain.messages import causes_of
+from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
 from zeroscope.launch.options import LaunchError
 from zeroscope.report.terminal import Styler
 
 _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."
+_NO_GPU = (
+    "The program was written for a GPU, and torch has none here. `zeroscope run -n 2 train.py` runs it unedited on CPU "
+    "ranks, with the CPU standing in for CUDA and gloo for NCCL. If the program asks whether there is a GPU, "
+    "`--emulate-cuda` answers yes."
+)
 
 
 def _kind(doc: KindDoc, styler: Styler) -> list[str]:
@@ -38,7 +43,12 @@ def _causes(text: str, styler: Styler) -> list[str]:
             "",
         ]
     if lines:
-        return [*lines, *styler.wrap(f"`zeroscope explain KIND` shows wrong and right code. {_RUN_IT}", styler.width)]
+        lines += styler.wrap(f"`zeroscope explain KIND` shows wrong and right code. {_RUN_IT}", styler.width)
+    if message := lack_of_gpu_in(text):
+        advice = [*styler.hang("message: ", message, "bold", "bold"), *styler.wrap(_NO_GPU, styler.width)]
+        lines = [*advice, "", *lines] if lines else advice
+    if lines:
+        return lines
     if re.fullmatch(r"[\w-]+", text):
         near = difflib.get_close_matches(text, KINDS, 1)
         hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"

@@ -47,6 +47,24 @@ def test_a_traceback_from_standard_input(monkeypatch, capsys):
     assert output.index("released-before-backward") < output.index("rank-divergence")
 
 
+@pytest.mark.parametrize("separator", [" ", "\n    "])
+def test_the_message_is_quoted_as_it_was_given(capsys, separator):
+    assert (
+        main(["explain", f"Traceback\nRuntimeError: size mismatch,{separator}got input (4), mat (4x8), vec (0)"]) == 0
+    )
+    output = capsys.readouterr().out
+    assert output.startswith("message: RuntimeError: size mismatch, got input (4)") and "mat2" not in output
+
+
+@pytest.mark.parametrize(
+    "text", ["AssertionError: Torch not compiled with CUDA enabled", "Distributed package doesn't have NCCL built in"]
+)
+def test_the_lack_of_a_gpu_leads_to_cpu_ranks(capsys, text):
+    assert main(["explain", text]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert text in output and "`zeroscope run -n 2 train.py` runs it unedited on CPU ranks" in output
+
+
 def test_an_unknown_message_is_called_that(capsys):
     assert main(["explain", "KeyError:", "'labels'"]) == 0
     assert "not a message that sharding is known to cause" in capsys.readouterr().out

@@ -25,10 +25,18 @@ _MORE_FORMS = {
 }
 """Other ways in which a listed message is worded."""
 _IN_BACKWARD = re.compile(r"in (backward|_engine_run_backward)\b")
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are available|no attribute '_cuda_|have NCCL built in|"
+    r"NCCL is only supported with GPUs|torch\.cuda\.is_available\(\) is False|doesn't support bf16/gpu|"
+    r"Cannot access accelerator|without ATen_cuda|not linked with support for cuda",
+    re.IGNORECASE,
+)
+_LONGEST_QUOTE = 200
 
 
 class Match(NamedTuple):
     message: str
+    """As the text has it."""
     kinds: tuple[str, ...]
     """The likeliest first."""
 
@@ -36,6 +44,24 @@ class Match(NamedTuple):
 def _plain(text: str) -> str:
     """Sizes and ranks differ between reports of one error, but a zero is what gives a placeholder away."""
     return _NUMBER.sub("N", " ".join(text.lower().split()).replace(" :", ":"))
+
+
+def _quote(text: str, form: str) -> str:
+    """The line that has this message, or the few that a terminal has wrapped it over."""
+    lines, plain = text.splitlines(), _plain(form)
+    spans = (" ".join(lines[start : start + count]) for count in (1, 2, 3, 4) for start in range(len(lines)))
+    quote = " ".join(next((span for span in spans if plain in _plain(span)), text).split())
+    if len(quote) <= _LONGEST_QUOTE:
+        return quote
+    start = max(quote.lower().find(re.split(r"\d", form.lower())[0]) - _LONGEST_QUOTE // 4, 0)
+    end = start + _LONGEST_QUOTE
+    return f"{'...' if start else ''}{quote[start:end]}{'...' if end < len(quote) else ''}"
+
+
+def lack_of_gpu_in(text: str) -> str:
+    """The message in the text that says that the machine has no GPU; empty if there is none."""
+    found = _NO_GPU.search(" ".join(text.split()))
+    return _quote(text, found[0]) if found else ""
 
 
 def causes_of(text: str) -> list[Match]:
@@ -46,8 +72,12 @@ def causes_of(text: str) -> list[Match]:
             kinds.setdefault(message, []).append(doc.name)
     in_backward, found = bool(_IN_BACKWARD.search(text)), []
     for message, names in kinds.items():
-        places = [plain.find(_plain(form)) for form in (message, *_MORE_FORMS.get(message, ()))]
-        if max(places) >= 0:
-            ordered = sorted(names, key=lambda name: (name == "released-before-backward") != in_backward)
-            found.append((min(place for place in places if place >= 0), Match(message, tuple(ordered))))
-    return [match for _, match in sorted(found)]
+        forms = (message, *_MORE_FORMS.get(message, ()))
+        if places := [(place, form) for form in forms if (place := plain.find(_plain(form))) >= 0]:
+            place, form = min(places)
+            found.append((place, _quote(text, form), names))
+    quoted: dict[str, list[str]] = {}
+    for _, quote, names in sorted(found):
+        ordered = sorted(names, key=lambda name: (name == "released-before-backward") != in_backward)
+        quoted.setdefault(quote, []).extend(ordered)
+    return [Match(quote, tuple(dict.fromkeys(names))) for quote, names in quoted.items()]
