@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zeroscope.api.display.console import show, terminal_style
-from zeroscope.api.options import options_from
+from zeroscope.api.options import options_from, output_from, program_from
 from zeroscope.launch.forkserver.pool import SERVERS
+from zeroscope.launch.launchers.prefixes import split_prefixes
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.targets import Program
 
@@ -18,10 +21,20 @@ if TYPE_CHECKING:
     from zeroscope.api.trace import Trace
 
 
-def run_in_terminal(program: Program, arguments: Namespace, output: Path | None, typed: str = "") -> Trace:
+def run_launch_line(arguments: Namespace) -> Trace:
+    """The line's variables are set in this process, as they may decide where the ranks run."""
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    variables, arguments.words = ([], words) if arguments.module else split_prefixes(words)
+    os.environ.update(word.partition("=")[::2] for word in variables)
+    return run_in_terminal(program_from(arguments), arguments, output_from(arguments), variables=tuple(variables))
+
+
+def run_in_terminal(
+    program: Program, arguments: Namespace, output: Path | None, typed: str = "", variables: tuple[str, ...] = ()
+) -> Trace:
     """Run, with a prompt at each pause, then print the report and write `output`."""
 
-    plan = make_plan(program, options_from(arguments), typed)
+    plan = replace(make_plan(program, options_from(arguments), typed), variables=variables)
     SERVERS.learning = False
     if not plan.options.cold:
         SERVERS.prepare(plan.environment, plan.needs, plan.placement.ranks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from zeroscope.api.options import add_program, add_run_options, output_from, program_from
+from zeroscope.api.options import add_program, add_run_options
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,6 +14,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    from zeroscope.api.command import run_in_terminal
+    from zeroscope.api.command import run_launch_line
 
-    return int(run_in_terminal(program_from(arguments), arguments, output_from(arguments)).verdict.failed)
+    return int(run_launch_line(arguments).verdict.failed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
@@ -24,6 +25,8 @@ class Plan:
     needs: Needs
     typed: str = ""
     """The command that made it, where that is not `zeroscope run`."""
+    variables: tuple[str, ...] = ()
+    """The `NAME=value` words before the program on its launch line."""
 
     @property
     def command(self) -> str:
@@ -35,12 +38,10 @@ class Plan:
             return f"%%zeroscope {options}"
         if isinstance(self.program, Function):
             return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks})"
-        return f"zeroscope run {options} {self.program.words}"
+        return f"zeroscope run {' '.join([options, *map(shlex.quote, self.variables)])} {self.program.words}"
 
 
-def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
-    if os.name != "posix":
-        raise LaunchError("ranks can be started on Linux and macOS only; on Windows, use WSL")
+def check_exists(program: Program) -> None:
     if isinstance(program, Script):
         try:
             open(program.path, "rb").close()
@@ -52,6 +53,12 @@ def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
             PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
         ):
             raise LaunchError(f"there is no module {package or program.name}")
+
+
+def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
+    if os.name != "posix":
+        raise LaunchError("ranks can be started on Linux and macOS only; on Windows, use WSL")
+    check_exists(program)
     needs, ranks = scan_source(program), options.ranks
     if options.config_file is not None:
         counted = _process_count(options.config_file)

@@ -121,7 +121,41 @@ def test_a_launchers_worker_runs_on_our_ranks(folder, line, printed):
     trace = zeroscope.run(command, 2, args=words, quiet=True, timeout=120)
     assert not trace.verdict.failed and trace.verdict.checked, str(trace)
     assert printed in [one.text for one in trace.run.output if 1 in one.ranks]
-    assert "started no processes" in trace.run.about.remarks[0]
+    assert any("started no processes" in remark for remark in trace.run.about.remarks)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("torchrun --nproc-per-node gpu nosuch.py", "cannot read nosuch.py"),
+        ("torchrun --bogus train.py", "`torchrun` refused its command line: unrecognized arguments: --bogus"),
+        ("torchrun -m nosuch", "there is no module nosuch"),
+        ("deepspeed --num_gpus many train.py", "`deepspeed` refused its command line: .*invalid int value"),
+        ("accelerate launch --config_file nosuch.yaml train.py", "`accelerate launch` refused .*nosuch.yaml"),
+    ],
+)
+def test_a_launchers_complaint_is_wrong_usage(folder, line, message):
+    command, *words = line.split()
+    with pytest.raises(zeroscope.LaunchError, match=message):
+        zeroscope.run(command, 2, args=words, quiet=True, timeout=120)
+
+
+def test_a_complaint_of_the_script_under_a_launcher_is_its_crash(folder):
+    (folder / "parser.py").write_text(f"{PARSER}p.parse_args()")
+    trace = zeroscope.run("torchrun", 2, args=["parser.py", "--bogus"], quiet=True, timeout=120)
+    assert [one.kind for one in trace.findings] == ["crash"]
+
+
+def test_variables_and_a_scheduler_before_the_launcher(folder):
+    (folder / "show.py").write_text("import os\nprint('sees', os.environ['A'], os.environ['B'])")
+    line = ["A=1 2", "srun", "-N", "4", "--gres=gpu:8", "-J", "deepspeed", "env", "B=x=y", "torchrun", "show.py"]
+    run = [sys.executable, "-m", "zeroscope", "run", "-n", "2", "-o", "a.zeroscope.json"]
+    done = subprocess.run([*run, *line], capture_output=True, text=True)
+    assert done.returncode == 0 and "sees 1 2 x=y" in done.stdout, done
+    assert zeroscope.load("a.zeroscope.json").run.about.command.endswith("-n 2 'A=1 2' B=x=y torchrun show.py")
+    for line, message in (("srun -N 2 bash -c x.py", "no Python program follows"), ("torchrun no.py", "cannot read")):
+        done = subprocess.run([*run, *line.split()], capture_output=True, text=True)
+        assert done.returncode == 2 and message in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -140,6 +174,16 @@ def test_workers_that_the_program_spawns_are_our_ranks(run_program, start):
 def test_another_number_of_workers_is_refused_with_the_right_one(run_program):
     with pytest.raises(zeroscope.LaunchError, match="run it with -n 4"):
         run_program(f"{DDP}torch.multiprocessing.spawn(train, nprocs=4)")
+
+
+def test_one_worker_for_want_of_gpus_is_refused_and_a_helper_is_not(run_program):
+    count = "torch.cuda.device_count() if torch.cuda.is_available() else 1"
+    code = f"{DDP}def work(rank):\n    train()\ntorch.multiprocessing.spawn(work, nprocs={count})"
+    with pytest.raises(zeroscope.LaunchError, match=r"1 worker, .* -n 1, or with --emulate-cuda"):
+        run_program(code)
+    assert run_program(code, emulate_cuda=True).printed(1)[-1] == "2 []"
+    helper = f"{DDP}def download(_):\n    print('helped')\nif __name__ == '__main__':\n"
+    assert "helped" in run_program(f"{helper}    torch.multiprocessing.spawn(download), train()").output
 
 
 @pytest.mark.parametrize(

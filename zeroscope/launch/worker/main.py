@@ -16,7 +16,7 @@ from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
 from zeroscope.launch.debug.server import DebugServer
 from zeroscope.launch.forkserver.preload import Preloaded
-from zeroscope.launch.launchers.in_place import WrongRanks
+from zeroscope.launch.launchers.in_place import WrongLaunch
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Ended, Job, Leave, Preload
@@ -114,7 +114,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     while (order := debug_server.next_order()) is not None:
         debugger.arm(order.breaks, order.program)
         error = _execute(order.program, stand_ins, capture)
-        if isinstance(error, WrongRanks):
+        if isinstance(error, WrongLaunch):
             channel.send(LaunchError(str(error)))
         status, words = _outcome(error)
         if os.getpid() != pid:

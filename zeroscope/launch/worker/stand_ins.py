@@ -23,7 +23,7 @@ class StandIns:
         patches, recorder = Patches(), capture.recorder
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
-        InPlace(patches, recorder.remark, self.execute, self._configured)
+        self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
         self._emulation = Installer(patches, recorder, job.emulate_cuda) if job.about.device == "cpu" else None
 
     def configure(self) -> None:
@@ -43,8 +43,12 @@ class StandIns:
     def execute(self, program: Program) -> object:
         if self._emulation:
             self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
-        return program.execute()
+        try:
+            return program.execute()
+        except (Exception, SystemExit) as error:
+            self._launchers.check_refusal(error)
+            raise
 
     def missing_for(self, error: BaseException) -> str:
         """What the ranks lack, if that is why the program ended."""
-        return limits.missing_for(error) if self._emulation else ""
+        return limits.missing_for(error, self._emulation.active) if self._emulation else ""
