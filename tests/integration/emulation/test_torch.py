@@ -375,6 +375,8 @@ def test_a_device_from_the_command_line_or_an_imported_file(run_program):
     files = {"settings.py": "DEVICE = 'cuda'"}
     assert_clean(run_program("import torch, settings\ntorch.ones(1, device=settings.DEVICE)", files=files))
     assert_clean(run_program("import sys, torch\ntorch.ones(1, device=sys.argv[1])", args=["cuda:0"]))
+    counting = {"settings.py": "import torch\nGPUS = torch.cuda.device_count()"}
+    assert run_program("import settings\nprint(8 // settings.GPUS)", files=counting).output == "4"
 
 
 def test_a_program_that_never_names_cuda_keeps_torchs_own_functions(run_program):
@@ -452,7 +454,7 @@ def test_a_handler_around_the_training_is_no_path_for_the_cpu(run_program):
 def test_an_early_answer_of_no_is_reported_when_the_gpu_is_used_after_all(run_program):
     job = "import dataclasses, torch\n@dataclasses.dataclass\nclass Job:\n    gpus: int = torch.cuda.device_count()"
     files = {"job.py": job}
-    code = "import job, torch\ntorch.cuda.set_device(0)\nprint(8 // job.Job().gpus)"
+    code = "import job, torch\ntorch.cuda.set_device(0)\ndef share():\n    print(8 // job.Job().gpus)\nshare()"
     assert any(
         "job.py, line 4" in one and "`--emulate-cuda`" in one
         for one in run_program(code, files=files).trace.run.about.remarks

@@ -24,6 +24,7 @@ REQUIRING = [
     "if dist.get_rank() == 0:\n    assert torch.cuda.is_available()",
     "try:\n    assert torch.cuda.is_available()\nexcept KeyboardInterrupt:\n    pass",
     "assert torch.version.cuda is not None",
+    "class Job:\n    gpus: int = torch.cuda.device_count()\nshare = 8 // Job().gpus",
     "index = rank % torch.cuda.device_count()",
     "count = torch.cuda.device_count()\nspawn(work, nprocs=count)",
     "def main():\n    if not torch.cuda.is_available():\n        print('no GPU')\n        return",

@@ -70,9 +70,10 @@ def _bindings(trees: frozenset[ast.AST]) -> dict[str, list[ast.expr]]:
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                # A class's field is a default, which the instance may not have kept.
-                if not isinstance(node.parent, ast.ClassDef) or isinstance(node.value, ast.Call):  # type: ignore[union-attr]
+                if not isinstance(next(ancestors(node))[0], ast.ClassDef):
                     found.setdefault(_key(target), []).append(node.value)
+                elif not isinstance(node.value, ast.Constant):  # a default, which the instance may not have kept
+                    found.setdefault(f".{name_of(target)}", []).append(node.value)
         elif isinstance(node, ast.Return) and node.value is not None:
             found.setdefault(f"{scope_of(node)}()", []).append(node.value)
     return found
@@ -128,10 +129,17 @@ class _Machine:
         self._bindings = _bindings(running.trees)
         self._known: dict[ast.AST, Any] = {}
 
+    def _in_other_modules(self, node: ast.AST) -> list[ast.expr]:
+        """`settings.GPUS`, while `settings` is being imported."""
+        named = self._bindings.get(node.attr, []) if isinstance(node, ast.Attribute) else []
+        known = self._running.value(node) is not _UNKNOWN
+        return [one for one in named if not known and scope_of(one) == "<module>" and _root(one) is not _root(node)]
+
     def _look_up(self, node: ast.AST, key: str, depth: int) -> Any:
         if node not in self._known:
             self._known[node] = _UNKNOWN  # while it is being worked out
-            reached = {one: self.reaches(one, depth) for one in self._bindings.get(key, ())}
+            bound = self._bindings.get(key) or self._in_other_modules(node)
+            reached = {one: self.reaches(one, depth) for one in bound}
             values = [self.value(one, depth) for one, truth in reached.items() if truth is not False]
             if True not in reached.values():
                 values.append(self._running.value(node))
