@@ -16,6 +16,8 @@ def test_every_system_has_a_provider_and_capabilities():
         "plain": "whole",
         "replicated": "replicated",
         "dtensor": "laid out as DTensors",
+        "autotp": "sliced by AutoTP",
+        "experts": "of experts that differ by rank",
         "fsdp2": "sharded by FSDP2",
         "zero3": "partitioned by ZeRO-3",
     }
@@ -24,6 +26,8 @@ def test_every_system_has_a_provider_and_capabilities():
         "plain": set(),
         "replicated": {"manages"},
         "dtensor": {"manages", "shards"},
+        "autotp": {"manages", "shards"},
+        "experts": {"manages", "shards"},
         "fsdp2": {"manages", "shards", "gathers", "frees_aliases"},
         "zero3": {"manages", "shards", "gathers", "has_placeholders"},
     }
