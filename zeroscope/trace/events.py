@@ -323,6 +323,76 @@ class Plan(Detail, frozen=True):
     unmatched: tuple[str, ...] = ()
 
 
+FROM_PRETRAINED = "from_pretrained"
+"""As `Unwritten.by`: Transformers made the memory, for a tensor that it had not loaded."""
+COMPILED = "compiled code"
+"""As `Unwritten.operator`: a compiled graph took the tensor, and did not write to it."""
+
+
+class Missed(OpenEnum):
+    """Why a load passed over a weight or a buffer."""
+
+    UNKNOWN = ""
+    NO_KEY = "no key"
+
+
+class Unwritten(Detail, frozen=True):
+    """A weight (subject) or a buffer was used before anything wrote to it. The stack is where it got its memory."""
+
+    module: ModuleId
+    """Its model."""
+    name: str
+    by: str
+    """What gave it the memory."""
+    operator: str = ""
+    """What read it. Empty when only its gradient shows that it was used."""
+    use_stack: StackId = NO_STACK
+    buffer: bool = False
+    saved: bool = True
+    """It is a part of the state dict."""
+    partly: bool = False
+    """Some of this rank's part was written."""
+    twin: str = ""
+    """The name that it was tied to until it got the memory."""
+    loader: str = ""
+    load_stack: StackId = NO_STACK
+    missed: Missed = Missed.UNKNOWN
+    stray_key: str = ""
+    """A key that the load left unused, and that differs from its own by a prefix."""
+    integer: bool = False
+    allowed: bool = False
+
+
+class Load(Detail, frozen=True):
+    """A state dict was loaded into a model that had memory with no values."""
+
+    module: ModuleId
+    by: str
+
+
+class Lost(OpenEnum):
+    """How a resume lost a part of an optimizer."""
+
+    NOT_ASKED_FOR = "not asked for"
+    """The dict had no state for the load to fill."""
+    COPY = "copy"
+    """The state was read into tensors that are not the optimizer's."""
+    SETTINGS = "settings"
+    """Numbers in `param_groups` were read into the dict only."""
+
+
+class Unrestored(Detail, frozen=True):
+    """An optimizer steps without something that its checkpoint has. The stack is the load's."""
+
+    optimizer: str
+    parameters: tuple[ParameterId, ...]
+    lost: Lost
+    names: tuple[str, ...] = ()
+    """Of the states or settings."""
+    step_stack: StackId = NO_STACK
+    allowed: bool = False
+
+
 class Raised(Detail, frozen=True):
     """An exception ended the program. The stack is its traceback."""
 
@@ -423,6 +493,9 @@ AnyDetail = (
     | Replica
     | Bypass
     | Plan
+    | Unwritten
+    | Load
+    | Unrestored
     | Raised
     | Stall
     | Checksum

@@ -128,6 +128,13 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
     "Bypass": {"": "calls `{module:module}` without the wrapper that averages its gradients"},
     "Plan": {"": "applies a tensor-parallel plan to `{module:module}`"},
+    "Unwritten": {
+        "operator=": "has a gradient for `{name}`, which nothing wrote after `{by}`",
+        "operator=compiled code": "gives compiled code `{name}`, which nothing wrote after `{by}`",
+        "": "reads `{name}` with `{operator}`, and finds values that nothing wrote after `{by}`",
+    },
+    "Load": {"": "loads values into `{module:module}` with `{by}`"},
+    "Unrestored": {"": "steps `{optimizer}` without a part of what its checkpoint has for it"},
     "Raised": {"": "raises `{type_name}`: {message}"},
     "Stall": {"": "has recorded nothing for a while"},
     "Checksum": {

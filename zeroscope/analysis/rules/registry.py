@@ -17,6 +17,7 @@ from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
 from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
+from zeroscope.analysis.rules.uninitialized import Uninitialized
 
 RULES: tuple[type[Rule], ...] = (
     # A use of a placeholder goes to the rule with the most particular cause.
@@ -30,6 +31,7 @@ RULES: tuple[type[Rule], ...] = (
     LuckyUse,  # uses of a weight that was whole
     # Of the rest only LayoutMismatch takes a use: the mixed operators that UnguardedRead has left.
     ReplacedParameter,
+    Uninitialized,  # takes only facts of its own
     NotSharded,
     LayoutMismatch,
     ReplicaMismatch,

@@ -20,6 +20,8 @@ from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function, UnsupportedVersion
 from zeroscope.capture.torch_compat import jit_state, set_jit_state
+from zeroscope.capture.unwritten.allocations import Allocations
+from zeroscope.capture.unwritten.resumes import Resumes
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
@@ -38,6 +40,8 @@ class Adapters:
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         watchdog.on_tick.append(self._collectives.record_device_waits)
         Ddp(context, self._replacements, self._collectives)
+        Allocations(context)
+        Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)
         if checksums:

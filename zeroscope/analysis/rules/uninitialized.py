@@ -1,0 +1,210 @@
+"""`uninitialized`: a weight, a buffer or an optimizer's state was used with values that nothing wrote or restored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain.formatting import names_text, ranks_text
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.trace.events import COMPILED, FROM_PRETRAINED, Event, Load, Lost, Missed, Unrestored, Unwritten
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity
+
+_Cause = tuple[str, Advice]
+"""A sentence on why some tensors were passed over, and how to mend that."""
+_UNSEEN_USES = {"": "at a line that was not seen; it got a gradient", COMPILED: "by compiled code"}
+
+
+def _fact(event: Event) -> Unwritten:
+    assert isinstance(event.detail, Unwritten)
+    return event.detail
+
+
+def _names(facts: list[Unwritten]) -> list[str]:
+    return list(dict.fromkeys(fact.name for fact in facts))
+
+
+def _listed(facts: list[Unwritten]) -> str:
+    kinds = {"buffer" if fact.buffer else "weight" for fact in facts}
+    return names_text(_names(facts), kinds.pop() if len(kinds) == 1 else "tensor")
+
+
+def _spelled(name: str) -> str:
+    """A dotted name as code."""
+    return "model" + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
+
+
+class Uninitialized(Rule):
+    doc = KindDoc(
+        "uninitialized",
+        "A weight, a buffer or an optimizer's state was used with values that nothing wrote or restored",
+        "A model that is built on the meta device has shapes and no values. `to_empty` and `skip_init` give it memory "
+        "that holds whatever was there before: often zeros, so that a run may look right. Every weight and buffer must "
+        "then be initialised or loaded, on every rank. Easily missed are a bare `nn.Parameter`, a non-persistent "
+        "buffer, which is in no state dict, a key that a lenient load skips, and a tied weight, as `to_empty` undoes "
+        "ties.\n\n"
+        "`dcp.load` fills only the entries that its dict already has, and a new optimizer has no state yet. So a "
+        "resume can restore none, and raise nothing.\n\n"
+        "zeroscope fills the new memory with a value that it can recognise. It reports what still holds that value "
+        "when an operator reads it, in the first three calls of its module and of each module above.",
+        wrong='with torch.device("meta"):\n    model = Net()\nmodel.to_empty(device="cpu")\n'
+        "model.body.reset_parameters()\nmodel(x)",
+        right='with torch.device("meta"):\n    model = Net()\nmodel.to_empty(device="cpu")\n'
+        "model.body.reset_parameters()\nmodel.head.reset_parameters()\nmodel(x)",
+    )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._uses: dict[object, list[Event]] = {}
+        self._loads: list[tuple[Event, Load]] = []
+        self._resumes = EvidenceTable()
+
+    def see(self, event: Event) -> bool:
+        fact, line = event.detail, self.context.line
+        if isinstance(fact, Unwritten):
+            key = (self.context.model_of(fact.module), fact.allowed, line(event.stack))
+            self._uses.setdefault(key, []).append(event)
+        elif isinstance(fact, Unrestored):
+            self._resumes[fact.lost, is_allowed(event), line(event.stack)].add(event, fact.parameters)
+        elif isinstance(fact, Load):
+            self._loads.append((event, fact))
+        return isinstance(fact, (Unwritten, Unrestored, Load))
+
+    def drafts(self) -> Iterator[Draft]:
+        yield from map(self._of_memory, self._uses.values())
+        yield from map(self._of_resume, self._resumes.values())
+
+    def _of_memory(self, events: list[Event]) -> Draft:
+        context, evidence = self.context, Evidence()
+        for event in events:
+            evidence.add(event, [event.subject] * (event.subject >= 0))
+        facts, first = list(map(_fact, events)), _fact(evidence.first)
+        many, partly = len(_names(facts)) > 1, all(fact.partly for fact in facts)
+        model = context.model_of(first.module)
+        loads = [pair for pair in self._loads if context.model_of(pair[1].module) == model]
+        loading = {event.rank for event, _ in loads}
+        anyway = {_fact(event).name for event in events if event.rank in loading}
+        left_out = [event for event in events if loads and _fact(event).saved and _fact(event).name not in anyway]
+        causes = list(self._causes(events, left_out))
+        places = [Place("loaded", f"by `{first.loader}`", context.site(first.load_stack))] if first.loader else []
+        if left_out:
+            load, fact = loads[0]
+            text = f"on {ranks_text(loading)} only, by `{fact.by}`"
+            places = [Place("loaded", text, context.site(load.stack), Moment(*load[:2]))]
+        how = _UNSEEN_USES.get(first.operator, f"by `{first.operator}`")
+        used = f"{first.name}, {how}" if many else how
+        places.append(Place("first used", used, context.site(first.use_stack), Moment(*evidence.first[:2])))
+        tied = [name for weight in evidence.weights for name in context.catalog.parameters[weight].names[1:]]
+        draft = self.make(
+            evidence,
+            Severity.WARNING if partly else Severity.ERROR,
+            f"{_listed(facts)} {'were' if many else 'was'} used with {'some ' * partly}values that nothing wrote",
+            label=f"`{first.by}` gives {'them' if many else 'it'} memory with no values",
+            why="; ".join(why for why, _ in causes),
+            places=tuple(places),
+            advice=tuple(advice for _, advice in causes),
+            parameters=tuple(dict.fromkeys([*_names(facts), *tied])),
+            model=context.catalog.models[model].label if model >= 0 else None,
+            count=1,
+        )
+        draft.explains = frozenset(event.rank for event in events if self._raised_there(event))
+        return draft
+
+    def _raised_there(self, event: Event) -> bool:
+        """The line that read unwritten integers raised, as a look-up with such indices does."""
+        end = self.context.raised.get(event.rank)
+        if end is None or end[0].step != event.step or end[1].out_of_memory or not _fact(event).integer:
+            return False
+        return self.context.line(end[0].stack) == self.context.line(_fact(event).use_stack)
+
+    def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[_Cause]:
+        """Each tensor goes under the first cause that the facts show for it. `left_out` were loaded elsewhere."""
+        rest = [_fact(event) for event in events if event not in left_out]
+        if rest and rest[0].by == FROM_PRETRAINED:
+            yield (
+                f"`from_pretrained` builds on the meta device, which drops the constructor's values; it loaded none "
+                f"for {_listed(rest)}, and `_init_weights` wrote {'only some' if rest[0].partly else 'none'}",
+                Advice(f"Give {_listed(rest)} values in the model's `_init_weights`."),
+            )
+            return
+        if left_out:
+            yield (
+                f"{ranks_text(event.rank for event in left_out)} loaded nothing, and got no values from another rank",
+                Advice(
+                    "Load on every rank. Or have every rank make this call, with the full state dict on rank 0 and "
+                    "an empty one on the others:",
+                    "set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True, "
+                    "broadcast_from_rank0=True))",
+                ),
+            )
+        unwritten = set(_names(rest))
+        if facts := [fact for fact in rest if fact.twin and fact.twin not in unwritten]:
+            yield (
+                f"`{facts[0].by}` undid the tie of {facts[0].name} to {facts[0].twin}",
+                Advice(
+                    f"Tie them again after `{facts[0].by}`, before the optimizer is built:",
+                    "\n".join(dict.fromkeys(f"{_spelled(fact.name)} = {_spelled(fact.twin)}" for fact in facts)),
+                ),
+            )
+        rest = [fact for fact in rest if fact not in facts]
+        if facts := [fact for fact in rest if not fact.saved and not fact.partly]:
+            yield (
+                f"a non-persistent buffer is in no state dict, so no load fills {_listed(facts)}",
+                Advice(
+                    f"Compute {_listed(facts)} again after `{facts[0].by}`, on every rank, as the constructor does:",
+                    f"{_spelled(facts[0].name)}.copy_(...)",
+                ),
+            )
+        rest = [fact for fact in rest if fact not in facts]
+        if facts := [fact for fact in rest if fact.missed is Missed.NO_KEY]:
+            why = f"`{facts[0].loader}` found no key for {_listed(facts)}"
+            if stray := next((fact.stray_key for fact in facts if fact.stray_key), ""):
+                yield f"{why}, and left the key `{stray}` unused", Advice("Rename the keys to the model's own names.")
+            else:
+                yield why, Advice(f"Initialise what the checkpoint lacks, after `{facts[0].by}`, or add its keys.")
+        if facts := [fact for fact in rest if fact not in facts]:
+            part = "a part of " * all(fact.partly for fact in facts)
+            advice = (
+                f"Initialise or load {'all of ' * bool(part)}{_listed(facts)} after `{facts[0].by}`, on every rank."
+            )
+            weights = [self.context.weight(event) for event in events if event.subject >= 0 and event.detail in facts]
+            if any(weight.placement for weight in weights):
+                advice += " Write to the weight itself, as `nn.init` does: `full_tensor()` gives a copy."
+            yield f"nothing put values into {part}{_listed(facts)} between `{facts[0].by}` and this use", Advice(advice)
+
+    def _of_resume(self, evidence: Evidence) -> Draft:
+        event = evidence.first
+        fact = event.detail
+        assert isinstance(fact, Unrestored)
+        names = ", ".join(f"`{name}`" for name in fact.names)
+        put_back = Advice(
+            "Put the loaded dict back: with `optimizer.load_state_dict` if it came from `optimizer.state_dict()`, or",
+            'set_optimizer_state_dict(model, optimizer, state["optimizer"])  # with the options that it was taken with',
+        )
+        if fact.lost is Lost.NOT_ASKED_FOR:
+            label = f"this reads none of the checkpoint's {names}"
+            why = "`dcp.load` fills only the entries that its dict has, and the optimizer had no state yet"
+            advice = Advice(
+                "Save and load the optimizer through `torch.distributed.checkpoint.state_dict`, which makes the state "
+                "first. Do so while no weight has a gradient:",
+                'state = {"optimizer": get_optimizer_state_dict(model, optimizer)}\n'
+                "dcp.load(state, checkpoint_id=path)\n"
+                'set_optimizer_state_dict(model, optimizer, state["optimizer"])',
+            )
+        elif fact.lost is Lost.COPY:
+            label, advice = f"this reads {names} into a copy", put_back
+            why = "the dict's tensors are not the optimizer's own, and nothing put them back"
+        else:
+            label, advice = f"this reads another {names} into the dict only", put_back
+            why = "`dcp.load` fills tensors in place, but numbers reach the optimizer only when the dict is put back"
+        return self.make(
+            evidence,
+            Severity.WARNING if fact.lost is Lost.SETTINGS else Severity.ERROR,
+            f"`{fact.optimizer}` stepped without the {names if fact.lost is Lost.SETTINGS else 'state'} in its checkpoint",
+            label=label,
+            why=why,
+            places=(Place("first used", "by its step", self.context.site(fact.step_stack), Moment(*event[:2])),),
+            advice=(advice,),
+            count=1,
+        )
