@@ -41,6 +41,8 @@ class RuleSet:
 
     def sets_aside(self, draft: Draft) -> bool:
         names = [self.context.catalog.parameters[weight].names for weight in draft.finding.parameter_ids]
+        weights = {name for tied in names for name in tied}
+        names += [(name,) for name in draft.finding.parameters if name not in weights]  # buffers
         return draft.allowed or is_ignored(draft.finding, names, self.context.about.ignore)
 
 

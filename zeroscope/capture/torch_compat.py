@@ -12,6 +12,8 @@ without_tracing = torch._C.DisableTorchFunctionSubclass
 """A block in which no tensor's own `__torch_function__` runs."""
 without_torch_function = torch._C.DisableTorchFunction
 """A block in which neither that nor any mode's runs."""
+without_torch_dispatch = torch._C._DisableTorchDispatch
+"""A block whose operators no dispatch mode sees."""
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 next_sequence_number = torch._C._autograd._get_sequence_nr

@@ -153,7 +153,8 @@ FAULTS = {
         model = on_meta().to_empty(device="cpu")  #@
         state = Net().state_dict() if rank == 0 else {}
         if rank == 0: model.load_state_dict(state)  #!
-        set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))  #+
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, state, options=options)  #+
         train(shard(model))
     """, ranks=(1,)),
     "a broken tie": Fault(("2.weight",), "model[2].weight = model[0].weight", """
@@ -184,8 +185,8 @@ FAULTS = {
         model.gain = nn.Parameter(torch.ones(6, device="meta"))
         reset(model.to_empty(device="cpu"))  #@
         nn.init.ones_(model.gain)  #+
-        dist.broadcast(model.body.weight.data, 0)
-        train(lambda x: model(x) * model.gain, torch.optim.SGD(model.parameters(), lr=0.1))
+        net = DistributedDataParallel(Net())
+        train(lambda x: net(x) * model.gain, torch.optim.SGD([model.gain, *net.parameters()], lr=0.1))
     """),
     "indices": Fault(("positions",), "in no state dict", """
         class Placed(nn.Embedding):
@@ -288,7 +289,11 @@ FAULTS = {
 
 CORRECT = """
     # Written on rank 0 only, and broadcast.
-    for wrap in (DistributedDataParallel, lambda model: [dist.broadcast(p.data, 0) for p in model.parameters()] and model):
+    def broadcast(model):
+        for weight in model.parameters():
+            dist.broadcast(weight.data, 0)
+        return shard(model)
+    for wrap in (DistributedDataParallel, broadcast):
         model = on_meta().to_empty(device="cpu")
         if rank == 0:
             model.load_state_dict(Net().state_dict())
@@ -303,8 +308,8 @@ CORRECT = """
             self.register_buffer("anchor", torch.zeros(16), persistent=False)
         def forward(self, x):
             self.cache[:4] = x
-            x = self.cache.clone()[:4] + self.table(torch.arange(4)) + torch.zeros_like(self.anchor).type_as(self.anchor)
-            return super().forward(x)
+            x = self.cache.clone()[:4] + self.table(torch.arange(4))
+            return super().forward(x + torch.zeros_like(self.anchor).type_as(self.anchor))
     for wrap in (shard, lambda model: DistributedDataParallel(model, find_unused_parameters=True)):
         model = on_meta(Sparing).to_empty(device="cpu")
         reset(model.body), reset(model.head), nn.init.normal_(model.table.weight[:4])

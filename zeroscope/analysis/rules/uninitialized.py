@@ -25,6 +25,11 @@ def _names(facts: list[Unwritten]) -> list[str]:
     return list(dict.fromkeys(fact.name for fact in facts))
 
 
+def _without(facts: list[Unwritten], others: list[Unwritten]) -> list[Unwritten]:
+    names = set(_names(others))
+    return [fact for fact in facts if fact.name not in names]
+
+
 def _listed(facts: list[Unwritten]) -> str:
     kinds = {"buffer" if fact.buffer else "weight" for fact in facts}
     return names_text(_names(facts), kinds.pop() if len(kinds) == 1 else "tensor")
@@ -120,7 +125,7 @@ class Uninitialized(Rule):
 
     def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[_Cause]:
         """Each tensor goes under the first cause that the facts show for it. `left_out` were loaded elsewhere."""
-        rest = [_fact(event) for event in events if event not in left_out]
+        rest = _without(list(map(_fact, events)), list(map(_fact, left_out)))
         if rest and rest[0].by == FROM_PRETRAINED:
             yield (
                 f"`from_pretrained` builds on the meta device, which drops the constructor's values; it loaded none "
@@ -147,7 +152,7 @@ class Uninitialized(Rule):
                     "\n".join(dict.fromkeys(f"{_spelled(fact.name)} = {_spelled(fact.twin)}" for fact in facts)),
                 ),
             )
-        rest = [fact for fact in rest if fact not in facts]
+        rest = _without(rest, facts)
         if facts := [fact for fact in rest if not fact.saved and not fact.partly]:
             yield (
                 f"a non-persistent buffer is in no state dict, so no load fills {_listed(facts)}",
@@ -156,19 +161,20 @@ class Uninitialized(Rule):
                     f"{_spelled(facts[0].name)}.copy_(...)",
                 ),
             )
-        rest = [fact for fact in rest if fact not in facts]
+        rest = _without(rest, facts)
         if facts := [fact for fact in rest if fact.missed is Missed.NO_KEY]:
             why = f"`{facts[0].loader}` found no key for {_listed(facts)}"
             if stray := next((fact.stray_key for fact in facts if fact.stray_key), ""):
                 yield f"{why}, and left the key `{stray}` unused", Advice("Rename the keys to the model's own names.")
             else:
                 yield why, Advice(f"Initialise what the checkpoint lacks, after `{facts[0].by}`, or add its keys.")
-        if facts := [fact for fact in rest if fact not in facts]:
+        if facts := _without(rest, facts):
             part = "a part of " * all(fact.partly for fact in facts)
             advice = (
                 f"Initialise or load {'all of ' * bool(part)}{_listed(facts)} after `{facts[0].by}`, on every rank."
             )
-            weights = [self.context.weight(event) for event in events if event.subject >= 0 and event.detail in facts]
+            names = set(_names(facts))
+            weights = [self.context.weight(one) for one in events if one.subject >= 0 and _fact(one).name in names]
             if any(weight.placement for weight in weights):
                 advice += " Write to the weight itself, as `nn.init` does: `full_tensor()` gives a copy."
             yield f"nothing put values into {part}{_listed(facts)} between `{facts[0].by}` and this use", Advice(advice)
@@ -178,9 +184,11 @@ class Uninitialized(Rule):
         fact = event.detail
         assert isinstance(fact, Unrestored)
         names = ", ".join(f"`{name}`" for name in fact.names)
+        lost = names if fact.lost is Lost.SETTINGS else "state"
         put_back = Advice(
-            "Put the loaded dict back: with `optimizer.load_state_dict` if it came from `optimizer.state_dict()`, or",
-            'set_optimizer_state_dict(model, optimizer, state["optimizer"])  # with the options that it was taken with',
+            "Put the loaded dict back. One from `optimizer.state_dict()` goes to `optimizer.load_state_dict`. For one "
+            "from `get_optimizer_state_dict`, make this call, with the same `options`:",
+            'set_optimizer_state_dict(model, optimizer, state["optimizer"])',
         )
         if fact.lost is Lost.NOT_ASKED_FOR:
             label = f"this reads none of the checkpoint's {names}"
@@ -201,7 +209,7 @@ class Uninitialized(Rule):
         return self.make(
             evidence,
             Severity.WARNING if fact.lost is Lost.SETTINGS else Severity.ERROR,
-            f"`{fact.optimizer}` stepped without the {names if fact.lost is Lost.SETTINGS else 'state'} in its checkpoint",
+            f"`{fact.optimizer}` stepped without the {lost} in its checkpoint",
             label=label,
             why=why,
             places=(Place("first used", "by its step", self.context.site(fact.step_stack), Moment(*event[:2])),),

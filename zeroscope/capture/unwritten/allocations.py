@@ -23,7 +23,7 @@ from zeroscope.capture.unwritten.pretrained import watch_from_pretrained
 from zeroscope.capture.unwritten.reads import LETS_COMPILE, Reads
 from zeroscope.capture.unwritten.slot import Origin, Slot, lineage, modules_of, tensors_of
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import COMPILED, Unwritten
+from zeroscope.trace.events import COMPILED, Phase, Unwritten
 
 _WATCHED_CALLS = 3
 """Of each module that holds marked memory. Later calls cost a look-up."""
@@ -38,6 +38,8 @@ class Allocations:
         self._context = context
         self._slots: dict[tuple[int, str], Slot] = {}
         """Those that may still be marked."""
+        self._unread: list[str] = []
+        """The names of those that no watched call read, kept beyond their modules."""
         self._calls_left: IdentityTable[int] = IdentityTable()
         self._steps_left = 0
         self._is_new = self._is_watching = self._is_patched = False
@@ -119,14 +121,14 @@ class Allocations:
                     self._record(slot, COMPILED, slot.graph_stack)
 
     def _calling(self, original: Function) -> Function:
-        local, calls_left = self._context.local, self._calls_left.by_id
+        context, local, calls_left = self._context, self._context.local, self._calls_left.by_id
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or local.inspecting:
                 return original(module, *args, **kwargs)
             if self._is_new:
                 self._choose_calls()
-            if not calls_left.get(id(module)):
+            if not calls_left.get(id(module)) or context.phase is Phase.BACKWARD:
                 return original(module, *args, **kwargs)
             calls_left[id(module)] -= 1
             slots = [] if self._is_watching else self._look(self._context.models.top(module))
@@ -151,14 +153,16 @@ class Allocations:
 
     def _look(self, top: Any) -> list[Slot]:
         """The slots of a model that are still marked. The others are forgotten."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return []
         models, found = self._context.models, []
-        inside = {id(module) for _, module in modules_of(top)}
+        prefixes = {id(module): prefix for prefix, module in reversed(modules_of(top))}
         flats: dict[int, tuple[Any, Marked]] = {}
         with self._quietly():
             for key, slot in list(self._slots.items()):
-                if slot.module() is not None and key[0] not in inside:
+                if slot.module() is None:
+                    self._unread.append(self._slots.pop(key).called_as)
+                if slot.module() is None or key[0] not in prefixes:
                     continue
                 memory = slot.kept_memory(models)
                 if memory is not None and id(memory) not in flats:
@@ -167,7 +171,7 @@ class Allocations:
                     del self._slots[key]
                     continue
                 slot.partly = extent is Marked.PART and not slot.sparse and not slot.is_flattened
-                slot.ran = True
+                slot.called_as = "" if slot.is_flattened else prefixes[key[0]] + slot.attribute
                 found.append(slot)
                 self._remark(slot.by)
         self._stop_where_settled()
@@ -231,12 +235,11 @@ class Allocations:
         models = self._context.models
         self._settle_compiled()
         with self._quietly():
-            names = [
-                f"`{slot.name(models.top(slot.module()))}`"
-                for slot in self._slots.values()
-                if slot.ran and not slot.is_flattened
-                if (memory := slot.kept_memory(models)) is not None and marked(memory) is not Marked.NONE
-            ]
+            for slot in self._slots.values():
+                memory = slot.kept_memory(models) if slot.called_as else None
+                if slot.module() is None or (memory is not None and marked(memory) is not Marked.NONE):
+                    self._unread.append(slot.called_as)
+        names, self._unread = [f"`{name}`" for name in dict.fromkeys(self._unread) if name], []
         if names:
             listed = ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (
                 len(names) > _MOST_NAMES

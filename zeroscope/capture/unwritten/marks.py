@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.torch_compat import without_torch_dispatch
+
 _FLOAT = -107 * 2.0**-24
 """Exact in float16, bfloat16 and wider types, and near the zero that fresh memory often holds."""
 _INTEGER = -23_131
@@ -31,7 +33,8 @@ class Marked(Enum):
 def local_memory(tensor: Any) -> Any:
     """This rank's memory under a tensor, or None if there is none that can be read."""
     library = sys.modules.get("torch.distributed.tensor")
-    if isinstance(tensor, getattr(library, "DTensor", ())):
+    is_distributed = isinstance(tensor, getattr(library, "DTensor", ()))
+    if is_distributed:
         tensor = tensor._local_tensor
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
@@ -57,7 +60,11 @@ def _comparable(tensor: Any) -> tuple[Any, float]:
 
 def mark(tensor: Any, sparsely: bool) -> bool:
     """`sparsely` leaves most pages of a large tensor untouched, so that they take no memory. True if it did so."""
-    values, value = _comparable(tensor)
+    with without_torch_dispatch():
+        return _mark(*_comparable(tensor), sparsely)
+
+
+def _mark(values: Any, value: float, sparsely: bool) -> bool:
     if sparsely and values.numel() > _SMALL and values.is_contiguous():
         values.as_strided((_STRETCHES, _STRETCH), (values.numel() // _STRETCHES, 1)).fill_(value)
         return True
@@ -69,6 +76,11 @@ def marked(tensor: Any) -> Marked:
     """It waits for the device. Of a large tensor it reads a few values in every stretch, and the last."""
     if not tensor.numel():
         return Marked.NONE
+    with without_torch_dispatch():  # selective checkpointing counts the operators that it sees
+        return _marked(tensor)
+
+
+def _marked(tensor: Any) -> Marked:
     values, value = _comparable(tensor)
     flat = values[tuple(slice(None) if stride else 0 for stride in values.stride())].reshape(-1)
     run = min(_RUN, len(flat))

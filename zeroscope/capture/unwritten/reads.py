@@ -21,14 +21,14 @@ from zeroscope.capture.uses.callers import for_runtime
 LETS_COMPILE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 """Under a mode, older releases run compiled code eagerly, which changes its rounding."""
 _MOVES = frozenset(
-    "_to_copy clone copy_ _foreach_copy_ cat stack constant_pad_nd pad flatten_dense_tensors unflatten_dense_tensors "
-    "split_with_sizes_copy _unsafe_view _pin_memory type_as".split()
+    {"_to_copy", "type_as", "clone", "copy_", "_foreach_copy_", "split_with_sizes_copy", "_unsafe_view", "_pin_memory"}
+    | {"cat", "stack", "constant_pad_nd", "pad", "flatten_dense_tensors", "unflatten_dense_tensors"}
 )
 """Systems cast, gather and broadcast with these. What they give is followed, and is not yet a use."""
 _MOVING_LIBRARIES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp", "prim", "profiler"})
 _SELECTS = frozenset({"embedding", "index", "index_select", "gather"})
 """These read only the rows that they return."""
-_UPDATES = frozenset("add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ addmm_ index_add_ scatter_add_".split())
+_UPDATES = frozenset({"add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_", "index_add_"})
 """These read what they write to. Any other write is taken to replace it."""
 _IGNORE_VALUES = frozenset({"record_stream", "is_same_size", "is_pinned", "size", "sym_size", "set_", "resize_"})
 
@@ -49,7 +49,7 @@ class Reads(TorchDispatchMode):
 
     def __init__(self, context: Context, slots: list[Slot], settle: Callable[[Slot, str], None]) -> None:
         """`settle` gets a slot with the operator that read it, or with none if it was written first."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._slots = dict.fromkeys(slots)
         self._settle = settle
         self._copies: dict[int, tuple[Any, list[Slot]]] = {}

@@ -62,8 +62,8 @@ class Slot:
     load_stack: StackId = NO_STACK
     missed: Missed = Missed.UNKNOWN
     stray_key: str = ""
-    ran: bool = False
-    """A module that holds it has been called."""
+    called_as: str = ""
+    """Its name, once its model has been called with it still marked."""
     graph_stack: StackId = NO_STACK
     """Where a graph that takes it was compiled."""
 
