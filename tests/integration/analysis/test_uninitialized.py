@@ -12,7 +12,7 @@ from tests.support.builder import advice, places
 from tests.support.zero_program import alarms, assert_clean
 
 PRELUDE = """
-import torch
+import copy, torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
@@ -188,6 +188,23 @@ FAULTS = {
         net = DistributedDataParallel(Net())
         train(lambda x: net(x) * model.gain, torch.optim.SGD([model.gain, *net.parameters()], lr=0.1))
     """),
+    "a buffer that only the loss reads": Fault(("scales",), "in no state dict", """
+        model = on_meta()
+        model.register_buffer("scales", torch.ones(8, device="meta"), persistent=False)
+        reset(shard(model).to_empty(device="cpu"))  #@
+        model.scales.data[:] = 1  #+
+        train(lambda x: model(x) * model.scales.double()[:6], torch.optim.SGD(model.parameters(), lr=0.1))
+    """),
+    "skip_init under zero.Init": Fault(HEAD, "nothing put values", """
+        import deepspeed
+        settings = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 3}}
+        with deepspeed.zero.Init(config_dict_or_path=settings):
+            model = Net()
+            model.head = nn.utils.skip_init(nn.Linear, 32, 6)  #@
+        with deepspeed.zero.GatheredParameters(list(model.head.parameters()), modifier_rank=0):  #+
+            model.head.reset_parameters()  #+
+        train_with_deepspeed(model, 3)
+    """),
     "indices": Fault(("positions",), "in no state dict", """
         class Placed(nn.Embedding):
             def forward(self, x):
@@ -314,6 +331,9 @@ CORRECT = """
         model = on_meta(Sparing).to_empty(device="cpu")
         reset(model.body), reset(model.head), nn.init.normal_(model.table.weight[:4])
         train(wrap(model), steps=5)
+    torch.save([copy.deepcopy(model).anchor, model.anchor.detach()], f"saved{rank}.pt")
+    assert type(torch.load(f"saved{rank}.pt")[1]) is torch.Tensor
+    dcp.save(model.state_dict(), checkpoint_id="whole")
 
     # A whole resume, and then the rate that the program began with.
     model, optimizer = trained()

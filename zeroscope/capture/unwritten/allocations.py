@@ -19,6 +19,7 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.unwritten.loads import Loads
 from zeroscope.capture.unwritten.marks import Marked, local_memory, mark, marked
+from zeroscope.capture.unwritten.outside_calls import OutsideCalls
 from zeroscope.capture.unwritten.pretrained import watch_from_pretrained
 from zeroscope.capture.unwritten.reads import LETS_COMPILE, Reads
 from zeroscope.capture.unwritten.slot import Origin, Slot, lineage, modules_of, tensors_of
@@ -42,9 +43,10 @@ class Allocations:
         """The names of those that no watched call read, kept beyond their modules."""
         self._calls_left: IdentityTable[int] = IdentityTable()
         self._steps_left = 0
-        self._is_new = self._is_watching = self._is_patched = False
+        self._is_new = self._is_watching = self._is_patched = self._has_graphs = False
         self._host_bytes = 0
         self._loads = Loads(context, self._slots)
+        self._outside = OutsideCalls(context, self._is_open, self._settle)
         self._patches = GuardedPatches(context.boundary)
         """In place only while there are slots."""
         context.patches.wrap(torch.nn.Module, "to_empty", self._emptying)
@@ -61,7 +63,8 @@ class Allocations:
     def _emptying(self, original: Function) -> Function:
         def to_empty(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             owners = [owner for _, owner in modules_of(module)] if kwargs.get("recurse", True) else [module]
-            places = [Origin(owner, name, id(tensor)) for owner in owners for name, tensor in tensors_of(owner)]
+            with self._quietly():
+                places = [Origin(one, name, id(old), old.is_meta) for one in owners for name, old in tensors_of(one)]
             result = original(module, *args, **kwargs)
             if self._mark(places, "to_empty"):
                 self._remark("to_empty")
@@ -74,9 +77,11 @@ class Allocations:
         context, stack = self._context, self._context.stacks.take()
         ties: dict[int, list[Slot]] = {}
         with self._quietly():
-            for module, name, before in places:
+            for module, name, before, on_meta in places:
                 slot = Slot(weakref.ref(module), name, by, stack, False, allowed.get())
-                if (memory := local_memory(slot.tensor)) is None or not memory.numel() or _only_counts(module, name):
+                # `zero.Init` partitions inside `to_empty`. A shard that was there before keeps its values.
+                memory = slot.kept_memory(context.models) if on_meta else local_memory(slot.tensor)
+                if memory is None or not memory.numel() or _only_counts(module, name):
                     continue
                 self._host_bytes += memory.nbytes * memory.is_cpu
                 slot.sparse = mark(memory, memory.is_cpu and self._host_bytes > _HOST_BYTES)
@@ -103,6 +108,7 @@ class Allocations:
     def _join_compiler(self, library: ModuleType) -> None:
         def compiling(original: Function) -> Function:
             def call_user_compiler(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+                self._has_graphs = True
                 inputs = {id(tensor) for tensor in graph.example_inputs()} if self._slots else set()
                 for slot in self._slots.values():
                     if slot.graph_stack == NO_STACK and id(slot.tensor) in inputs:
@@ -132,15 +138,25 @@ class Allocations:
                 return original(module, *args, **kwargs)
             calls_left[id(module)] -= 1
             slots = [] if self._is_watching else self._look(self._context.models.top(module))
-            if not slots or (self._context.compiles and not LETS_COMPILE):
+            if slots and context.compiles and not LETS_COMPILE:
+                context.not_seen("uses of unwritten memory, which this torch cannot show in a program that compiles")
+                for slot in slots:
+                    slot.called_as = ""
+                slots = []
+            if not slots:
                 return original(module, *args, **kwargs)
             self._is_watching = True
+            self._outside.stop()
             try:
                 with Reads(self._context, slots, self._settle):
                     result = original(module, *args, **kwargs)
             finally:
                 self._is_watching = False
             self._settle_compiled()
+            # Dynamo would compile again for a tensor of another class.
+            for slot in () if self._has_graphs else self._slots.values():
+                if slot.called_as:
+                    self._outside.follow(slot)
             return result
 
         return call
@@ -200,7 +216,12 @@ class Allocations:
                 if gradient is not None and marked(memory) is Marked.ALL and gradient.any():
                     self._record(slot, "", NO_STACK)
 
+    def _is_open(self, slot: Slot) -> bool:
+        return self._slots.get((id(slot.module()), slot.attribute)) is slot
+
     def _settle(self, slot: Slot, operator: str) -> None:
+        if not self._is_open(slot):
+            return
         if operator:
             self._record(slot, operator, self._context.stacks.take())
         self._slots.pop((id(slot.module()), slot.attribute), None)
@@ -245,7 +266,7 @@ class Allocations:
                 len(names) > _MOST_NAMES
             )
             self._context.not_seen(
-                f"uses of the unwritten memory in {listed}, other than in each module's first {_WATCHED_CALLS} calls"
+                f"later uses of the unwritten memory in {listed}; each module's first {_WATCHED_CALLS} calls made none"
             )
 
 

@@ -52,7 +52,7 @@ class Reads(TorchDispatchMode):
         super().__init__()
         self._slots = dict.fromkeys(slots)
         self._settle = settle
-        self._copies: dict[int, tuple[Any, list[Slot]]] = {}
+        self._copies: dict[int, tuple[Any, Slot]] = {}
         """By storage. A weak reference keeps its address from being used again."""
         self._context = context
         self._run = context.boundary.forwarding(_run)
@@ -61,6 +61,12 @@ class Reads(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def add_copy(self, tensor: Any, slot: Slot) -> None:
+        """Take a read of this tensor's memory for a read of the slot."""
+        with without_torch_function():
+            for memory in _memories(tensor):
+                self._copies[_span(memory)[0]] = (StorageWeakRef(memory.untyped_storage()), slot)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
@@ -105,7 +111,7 @@ class Reads(TorchDispatchMode):
                 storage, first, last = _span(memory)
                 slots = [slot for slot, start, end in held.get(storage, ()) if first <= end and start <= last]
                 if not replaces and storage not in held and storage in self._copies:
-                    slots = self._copies[storage][1]
+                    slots = [self._copies[storage][1]]
                 (written if replaces else read).extend((slot, memory) for slot in slots if slot in self._slots)
         return read, written
 
@@ -113,8 +119,8 @@ class Reads(TorchDispatchMode):
         """A copy of several slots at once is a system's own, and reaches their modules again."""
         slots, sources = list(dict.fromkeys(slot for slot, _ in read)), {_span(memory)[0] for _, memory in read}
         for memory in _memories(result) if len(slots) == 1 else ():
-            if (storage := _span(memory)[0]) not in sources:
-                self._copies[storage] = (StorageWeakRef(memory.untyped_storage()), slots)
+            if _span(memory)[0] not in sources:
+                self.add_copy(memory, slots[0])
 
     def _tell(self, slots: list[Slot], operator: str) -> None:
         for slot in slots:

@@ -42,6 +42,7 @@ class Origin(NamedTuple):
     attribute: str
     identity: int
     """Of the tensor there. Tied places have the same."""
+    on_meta: bool = False
 
 
 @dataclass(eq=False)
@@ -96,7 +97,8 @@ class Slot:
         if tensor is None:
             return None
         if (weight := models.weights.get(tensor)) is not None and weight.layout.capabilities.has_placeholders:
-            return local_memory(weight.local("weight"))
+            memory, shard = local_memory(weight.local("weight")), weight.shard()
+            return None if memory is None else memory.detach()[: shard.stop - shard.start]  # without its padding
         if self.is_flattened:
             flats = (dict(tensors_of(one)).get("_flat_param") for one in lineage(models, module))
             tensor = next((flat for flat in flats if flat is not None), tensor)
