@@ -137,6 +137,8 @@ class Allocations:
             if not calls_left.get(id(module)) or context.phase is Phase.BACKWARD:
                 return original(module, *args, **kwargs)
             calls_left[id(module)] -= 1
+            if not context.models.node(module).scanned:
+                context.models.mark_changed(module)  # `top` takes a wrapper for scanned
             slots = [] if self._is_watching else self._look(self._context.models.top(module))
             if slots and context.compiles and not LETS_COMPILE:
                 context.not_seen("uses of unwritten memory, which this torch cannot show in a program that compiles")
