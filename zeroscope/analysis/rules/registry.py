@@ -18,6 +18,7 @@ from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
 from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
+from zeroscope.analysis.rules.uninitialized import Uninitialized
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
@@ -34,6 +35,7 @@ RULES: tuple[type[Rule], ...] = (
     ReplacedParameter,
     WrongGradient,
     NeverTrained,
+    Uninitialized,  # takes only facts of its own
     NotSharded,
     LayoutMismatch,
     ReplicaMismatch,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.systems.base import Provider, Wording
-from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import (
     EngineName,
@@ -18,7 +18,8 @@ class Replicated(Provider):
     described = "replicated"
 
     def lost_write(self, context: Context, lost: Lost) -> Wording:
-        """Only an engine with a master copy can lose one."""
+        if lost.loss is not Loss.MASTER:
+            return super().lost_write(context, lost)
         return Wording(
             "was undone by the next optimizer step",
             "this changes the weight, but not the optimizer's copy",
