@@ -82,7 +82,8 @@ CASES = {
         (0, 3),
     ),
     "read after zero_grad": Case(
-        "initialize(Net())\ntrain()\nmodel.zero_grad()\n[p.grad.norm() for p in model.parameters() if p.grad is not None]",
+        "initialize(Net())\ntrain()\nmodel.zero_grad()\n"
+        "[p.grad.norm() for p in model.parameters() if p.grad is not None]",
         "",
         (),
         (0, 3),

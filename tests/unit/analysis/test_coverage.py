@@ -3,7 +3,7 @@
 from tests.support.builder import Job
 from zeroscope.analysis.analyze import analyze
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Cause, EngineName, Skipped
+from zeroscope.trace.events import Blind, Cause, EngineName, Skipped, Update
 from zeroscope.trace.run import Ending
 
 
@@ -14,9 +14,13 @@ def test_a_clean_run_counts_what_was_checked_and_has_nothing_unseen():
     for _ in range(3):
         job.collective("barrier", at=10)
     job.step()
+    assert job.verdict().watched[-1] == "Gradients and updates were not recorded."
+    job.fact(Update((0, 1)))
     assert job.verdict().watched == (
         "Net: 2 weights (3.07 kB) partitioned by ZeRO-3, 1 weight (128 B) whole.",
         "1 optimizer step checked; 3 collectives compared across 2 ranks.",
+        "2 of 3 trainable weights got an update; what the program does with gradients was checked, but not their "
+        "values.",
     )
     assert job.verdict().unseen == ()
 

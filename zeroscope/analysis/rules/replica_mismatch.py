@@ -176,7 +176,8 @@ class ReplicaMismatch(Rule):
         return self.make(
             evidence,
             severity,
-            f"{uses.subject(self.names(evidence), 'has')} {'drifted apart' if step else 'different values'} across ranks",
+            f"{uses.subject(self.names(evidence), 'has' if step else 'differs')}{' drifted apart' * bool(step)} "
+            "across ranks",
             stack,
             label=label,
             why=why,
