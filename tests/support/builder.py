@@ -47,10 +47,16 @@ from zeroscope.trace.events import (
 from zeroscope.trace.run import ROW, About, Catalog, Ending, Exit, Rank, Run
 
 NET = {"body.weight": (32, 16), "head.weight": (8, 32)}
-_BIRTHS = {System.ZERO3: Cause.ZERO_INIT, System.FSDP2: Cause.FULLY_SHARD, System.DTENSOR: Cause.PARALLELIZE}
+_BIRTHS = {
+    System.ZERO3: Cause.ZERO_INIT,
+    System.FSDP1: Cause.FSDP1,
+    System.FSDP2: Cause.FULLY_SHARD,
+    System.DTENSOR: Cause.PARALLELIZE,
+}
 _PLACEMENTS = {System.FSDP2: "dp: Shard(0)", System.DTENSOR: "tp: Shard(0)"}
 _ENGINES = {
     System.ZERO3: (EngineName.DEEPSPEED, 3),
+    System.FSDP1: (EngineName.FSDP1, -1),
     System.FSDP2: (EngineName.FSDP2, -1),
     System.DTENSOR: (EngineName.TENSOR_PARALLEL, -1),
     System.REPLICATED: (EngineName.DDP, -1),

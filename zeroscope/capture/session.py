@@ -115,6 +115,8 @@ class Capture:
         """Record the exception that ends the program. `needs_gpu` names what CPU ranks could not give it."""
         self._failed = True
         guard = self._context.boundary.guard
+        for callback in self._context.at_failure:
+            guard(callback)()
         guard(self._explain)(exception)
         guard(self._record_exception)(exception, needs_gpu)
 

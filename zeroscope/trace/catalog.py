@@ -80,10 +80,11 @@ class System(StrEnum):
 
     PLAIN = "plain"
     ZERO3 = "zero3"
+    FSDP1 = "fsdp1"
     FSDP2 = "fsdp2"
     DTENSOR = "dtensor"
     REPLICATED = "replicated"
-    """DDP, and ZeRO stages 0 to 2."""
+    """DDP, ZeRO stages 0 to 2, and FSDP1's `NO_SHARD`."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -109,6 +110,7 @@ _CAPABILITIES: Final = {
     System.PLAIN: Capabilities(),
     System.REPLICATED: Capabilities(manages=True),
     System.DTENSOR: Capabilities(manages=True, shards=True),
+    System.FSDP1: Capabilities(manages=True, shards=True, gathers=True, frees_aliases=True),
     System.FSDP2: Capabilities(manages=True, shards=True, gathers=True, frees_aliases=True),
     System.ZERO3: Capabilities(manages=True, shards=True, gathers=True, has_placeholders=True),
 }
@@ -167,6 +169,8 @@ class Parameter(Record, frozen=True):
     """The pieces that tensor parallelism still cuts it into when FSDP2 has gathered it."""
     replaced: bool = False
     """Its model no longer has it, as when tying puts another weight in its place."""
+    unit: ModuleId = NO_MODULE
+    """The module whose FSDP1 wrapper has it in its flat parameter."""
 
     @property
     def name(self) -> str:

@@ -60,6 +60,8 @@ class Cause(StrEnum):
     ZERO_INIT = "zero.Init"
     INITIALIZE = "deepspeed.initialize"
     FULLY_SHARD = "fully_shard"
+    FSDP1 = "FullyShardedDataParallel"
+    SUMMON = "summon_full_params"
     PARALLELIZE = "parallelize_module"
     FORWARD = "forward hook"
     BACKWARD = "backward hook"
@@ -110,6 +112,8 @@ class Purpose(OpenEnum):
     WEIGHTS = "weights"
     GRADIENTS = "gradients"
     ORDER_CHECK = "order check"
+    UNIT_CHECK = "unit check"
+    """FSDP1 asks whether every rank is about to gather the same unit."""
 
 
 class Collective(Detail, frozen=True):
@@ -214,7 +218,7 @@ class Use(Detail, frozen=True):
 
 
 class GatherContext(Detail, frozen=True):
-    """A `GatheredParameters` block starts or ends."""
+    """A `GatheredParameters` or `summon_full_params` block starts or ends."""
 
     parameters: tuple[ParameterId, ...]
     entering: bool
@@ -222,6 +226,8 @@ class GatherContext(Detail, frozen=True):
     """As a rank of the whole run."""
     raised: bool = False
     """An exception ends it."""
+    by: Cause = Cause.CONTEXT
+    """With `summon_full_params`, each rank can store only the elements that it keeps."""
 
 
 class Fate(StrEnum):
@@ -247,6 +253,7 @@ class WriteFate(Detail, frozen=True):
 
 class EngineName(OpenEnum):
     DEEPSPEED = "DeepSpeed"
+    FSDP1 = "FSDP1"
     FSDP2 = "FSDP2"
     DDP = "DDP"
     TENSOR_PARALLEL = "tensor parallel"
@@ -263,6 +270,8 @@ class Engine(Detail, frozen=True):
 
 PARTITIONING = "partitioning"
 """As `Replacement.by`: the weight had shared its memory with the one that `attribute` names."""
+SET_ON_WRAPPER = "set on the wrapper"
+"""As `Replacement.by`: the new module was set on FSDP1's wrapper, and the model inside kept the old one (subject)."""
 
 
 class Replacement(Detail, frozen=True):
@@ -366,6 +375,7 @@ class Memory(Detail, frozen=True):
 
 ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
 FSDP1 = "the weights that FSDP1 flattens, and their uses"
+"""What the traces of releases that did not watch FSDP1 name as not seen."""
 
 
 class Gap(OpenEnum):

@@ -24,6 +24,7 @@ const SYSTEMS: Record<System, Capabilities> = {
   plain: { ...NONE, copyPerRank: true },
   replicated: { ...NONE, copyPerRank: true },
   zero3: { ...NONE, gathersOnUse: true },
+  fsdp1: { ...NONE, gathersOnUse: true },
   fsdp2: { ...NONE, gathersOnUse: true, dtensorUntilGather: true },
   dtensor: { ...NONE, computesOnShard: true },
 };

@@ -251,10 +251,6 @@ OPAQUE = {
             engine.backward(engine(x).sum())
             engine.step()
     """,
-    "FSDP1": """
-        from torch.distributed.fsdp import FullyShardedDataParallel
-        train(FullyShardedDataParallel(Net(), device_id=torch.device("cpu")))
-    """,
     "pipeline": """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
         stage = PipelineStage(nn.Linear(16, 16), rank, world, torch.device("cpu"))

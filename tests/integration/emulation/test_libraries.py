@@ -43,6 +43,7 @@ def systems(ran):
     [
         ({"deepspeed": ZERO3, "bf16": True, "tf32": True}, "zero3", "bfloat16"),
         ({"deepspeed": ZERO3, "fp16": True}, "zero3", "float16"),
+        ({**FSDP[1], "bf16": True}, "fsdp1", "bfloat16"),
         ({**FSDP[2], "bf16": True}, "fsdp2", "bfloat16"),
         ({**FSDP[2], "fp16": True}, "fsdp2", "float16"),
         (FSDP[2], "fsdp2", "float32"),
@@ -55,12 +56,6 @@ def test_the_trainer_shards_and_computes_as_it_was_asked_to(run_program, setting
     assert systems(ran) == {system} and f"computed in torch.{dtype}" in ran.printed(1)
     (remark,) = ran.trace.run.about.remarks
     assert "flash attention (as SDPA)" in remark
-
-
-def test_the_trainer_shards_with_fsdp1_which_is_not_seen(run_program):
-    ran = run_program(LLAMA + TRAINER.replace("SETTINGS", repr({**FSDP[1], "bf16": True})))
-    assert_clean(ran)
-    assert any("FSDP1" in sentence for sentence in ran.trace.verdict.unseen)
 
 
 @pytest.mark.parametrize("settings", [FSDP[2], {"deepspeed": ZERO3}])

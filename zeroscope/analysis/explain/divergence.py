@@ -59,6 +59,8 @@ def describe(context: Context, event: Event) -> str:
         return f"repair of {names}"
     if collective.purpose is Purpose.ORDER_CHECK:
         return f"{collective.operation} for DeepSpeed's check of the order of modules"
+    if collective.purpose is Purpose.UNIT_CHECK:
+        return f"{collective.operation} for FSDP1's check that every rank is about to gather {names or 'the same unit'}"
     size = f" ({bytes_text(collective.nbytes)})" if collective.nbytes else ""
     if collective.purpose is Purpose.GRADIENTS:
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"

@@ -30,6 +30,7 @@ _REASONS: Final = {
     "backward hook": "because its backward is about to run",
     "prefetch": "ahead of time, because it expects to need it soon (a prefetch)",
     "GatheredParameters": "because a `GatheredParameters` block asks for it",
+    "summon_full_params": "because a `summon_full_params` block asks for it",
     "external parameter": "because a module other than its owner uses it",
     "optimizer step": "because the optimizer step has changed it",
     "checkpoint": "for a checkpoint",
@@ -47,7 +48,13 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "state=partitioned&cause=optimizer step": f"{_RELEASES} because the optimizer step is about to change it",
         **{
             f"state=partitioned&cause={cause}": f"cuts {_WEIGHT} into {{shards:shards}} and keeps one, in `{cause}`"
-            for cause in ("zero.Init", "deepspeed.initialize", "fully_shard", "parallelize_module")
+            for cause in (
+                "zero.Init",
+                "deepspeed.initialize",
+                "fully_shard",
+                "FullyShardedDataParallel",
+                "parallelize_module",
+            )
         },
         "state=partitioned": _RELEASES.rstrip(","),
         **{f"state=in flight&cause={cause}": f"{_ASKS} {reason}" for cause, reason in _REASONS.items()},
@@ -78,6 +85,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "kind=DONE": "stops waiting: the `{operation}` is complete",
         "purpose=gradients&parameters!=": "issues `{operation}` of the gradients of {parameters:weights}, "
         "{nbytes:bytes}, among {group:group}",
+        "purpose=unit check": "issues `{operation}` to check that all of {group:group} gather the same unit next",
         "parameters!=": "issues `{operation}` of {parameters:weights}, {nbytes:bytes}, among {group:group}",
         "purpose!=": "issues `{operation}` ({purpose}) among {group:group}",
         "nbytes!=0": "issues `{operation}` of {nbytes:bytes} among {group:group}",
@@ -93,6 +101,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
             f"access={access}{condition}": f"{verb} {_WEIGHT} with `{{operator}}`{rest}"
             for access, verb in (("read", "reads"), ("write", "writes to"), ("save", "saves"), ("copy", "copies"))
             for condition, rest in (
+                ("&system=fsdp1&route=empty alias", " through a tensor of shape {seen:shape}, made from its shard"),
                 ("&route=empty alias", " through a view of its empty placeholder, of shape {seen:shape}"),
                 ("&route=empty copy", " through a copy of its empty placeholder, of shape {seen:shape}"),
                 ("&route=released alias", " through a view that is left over from an earlier gather"),
@@ -104,6 +113,8 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         },
     },
     "GatherContext": {
+        "by=summon_full_params&entering=false": "leaves the `summon_full_params` block of {parameters:weights}",
+        "by=summon_full_params": "enters a `summon_full_params` block of {parameters:weights}",
         "entering=false": "leaves the `GatheredParameters` block of {parameters:weights}",
         "modifier_rank=null": "enters a read-only `GatheredParameters` block of {parameters:weights}",
         "": "enters a `GatheredParameters` block of {parameters:weights} that keeps what rank {modifier_rank} writes",

@@ -19,7 +19,7 @@ _BY = {
     Cause.CHECKPOINT: "for a checkpoint",
     Cause.MANUAL: "by an explicit call",
 }
-_BIRTHS = (Cause.ZERO_INIT, Cause.INITIALIZE, Cause.FULLY_SHARD, Cause.PARALLELIZE)
+_BIRTHS = (Cause.ZERO_INIT, Cause.INITIALIZE, Cause.FULLY_SHARD, Cause.FSDP1, Cause.PARALLELIZE)
 _SEARCHED = 200_000
 NUMEL_OPERATORS = ("numel", "nelement", "nbytes")
 NDIM_OPERATORS = ("ndim", "dim", "ndimension")
@@ -71,7 +71,8 @@ def places(context: Context, event: Event) -> tuple[Place, ...]:
         found.append(Place("last gathered", cause_text(use.gathered_by), context.site(use.gathered_stack), moment))
     if use.route is not Route.DIRECT and context.line(use.origin_stack) not in (context.line(event.stack), ("", 0)):
         label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
-        found.append(Place(label, "from the placeholder" if is_empty(use) else "", context.site(use.origin_stack)))
+        source = "from the placeholder" if context.weight(event).capabilities.has_placeholders else "from the shard"
+        found.append(Place(label, source if is_empty(use) else "", context.site(use.origin_stack)))
     return tuple(found)
 
 

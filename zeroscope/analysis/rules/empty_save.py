@@ -53,6 +53,8 @@ class EmptySave(Rule):
         for evidence in self.by_cause.values():
             if self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
+            elif kept := self.provider(evidence.first).kept_shards(self.context, evidence):
+                yield self.worded(evidence, *kept)
             elif uses.on_some_ranks(self.context, evidence):  # when each rank saves its own shard, nothing is lost
                 yield self._of_shards(evidence)
 

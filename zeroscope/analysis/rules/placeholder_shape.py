@@ -88,17 +88,20 @@ class PlaceholderShape(Rule):
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
             label = self.provider(event).seen(context, event)
+        source, why = "the placeholder", "reading a size gathers nothing, and the placeholder answers for itself"
+        if own := self.provider(event).size_wording(context, event):
+            (source, why), label = own, self.provider(event).seen(context, event)
         advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)
         if reader.user:
-            title = f"the size of {names} was read from the placeholder"
+            title = f"the size of {names} was read from {source}"
         else:
-            title = f"`{reader.function}` read the size of {names} from the placeholder"
+            title = f"`{reader.function}` read the size of {names} from {source}"
         return self.make(
             evidence,
             severity,
             title,
             label=label,
             places=uses.places(context, event),
-            why="reading a size gathers nothing, and the placeholder answers for itself",
+            why=why,
             advice=(advice,),
         )

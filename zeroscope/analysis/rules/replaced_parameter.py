@@ -5,6 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.events import PARTITIONING, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -32,6 +33,10 @@ class ReplacedParameter(Rule):
     def draft(self, evidence: Evidence) -> Draft:
         swap = evidence.first.detail
         assert isinstance(swap, Replacement)
+        for provider in PROVIDERS.values():
+            if wording := provider.replaced(swap, self.names(evidence)):
+                held = Place("held", f"by {swap.holder}", self.context.site(swap.holder_stack))
+                return self.worded(evidence, Severity.ERROR, wording, places=(held,))
         if swap.by == PARTITIONING:
             return self.make(
                 evidence,

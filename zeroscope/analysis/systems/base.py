@@ -16,6 +16,7 @@ from zeroscope.trace.events import (
     Engine,
     EngineName,
     Event,
+    Replacement,
 )
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -85,6 +86,10 @@ class Provider:
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
         return (Advice("Use the weight inside its module's `forward`."),)
 
+    def size_wording(self, context: Context, event: Event) -> tuple[str, str] | None:
+        """What a size was read from and why it was wrong, where that is no empty placeholder."""
+        return None
+
     def size_advice(self, context: Context, evidence: Evidence, library: str = "") -> Advice:
         """`library` is the function that read the size, where that is not the user's."""
         return Advice("Take the size before the model is sharded.")
@@ -100,6 +105,14 @@ class Provider:
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
         """For a save, or else for a copy, that `stack` made of what a rank has of a weight."""
         return (Advice("Take the whole weights on every rank, then save or copy those."),)
+
+    def kept_shards(self, context: Context, evidence: Evidence) -> tuple[Severity, Wording] | None:
+        """For a save or a copy of this rank's shards, if the system has words of its own for it."""
+        return None
+
+    def replaced(self, swap: Replacement, names: Sequence[str]) -> Wording | None:
+        """For a swap that this system made, or that was made under it."""
+        return None
 
     def stale_alias(self, event: Event) -> tuple[str, str, str]:
         """When the alias was read, what was seen, and why."""

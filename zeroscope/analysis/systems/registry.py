@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis.systems.base import Provider
 from zeroscope.analysis.systems.dtensor import DTensors
+from zeroscope.analysis.systems.fsdp1 import Fsdp1
 from zeroscope.analysis.systems.fsdp2 import Fsdp2
 from zeroscope.analysis.systems.replicated import Replicated
 from zeroscope.analysis.systems.zero3.provider import Zero3
@@ -11,7 +12,9 @@ from zeroscope.trace.catalog import System
 from zeroscope.trace.events import EngineName
 from zeroscope.trace.run import Catalog
 
-PROVIDERS: dict[System, Provider] = {kind.system: kind() for kind in (Zero3, Fsdp2, DTensors, Replicated, Provider)}
+PROVIDERS: dict[System, Provider] = {
+    kind.system: kind() for kind in (Zero3, Fsdp1, Fsdp2, DTensors, Replicated, Provider)
+}
 
 
 def provider_of_engine(name: EngineName) -> Provider:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.trace.events import Event, Fate, GatherContext, Guard, Route, WriteFate
+from zeroscope.trace.events import Cause, Event, Fate, GatherContext, Guard, Route, WriteFate
 
 _UNDOING = ("__isub__", "sub_", "copy_", ".data =")
 
@@ -95,7 +95,8 @@ class Writes:
         if kept and use.guard is not Guard.NONE:
             number = self._blocks[key][1] if gather.block else -end.position
             self._kept.setdefault((end.subject, number), {})[end.rank] = (gather, end)
-            if gather.whole and _modifier(gather) in (None, end.rank):
+            in_part = _is_summon(gather) and len(self._kept[end.subject, number]) < self._context.weight(end).shards
+            if gather.whole and _modifier(gather) in (None, end.rank) and not in_part:
                 self._replaced[end.subject, end.step] = max(end.time, self._replaced.get((end.subject, end.step), 0))
         elif kept or use.shared:
             self._lose(self._lost, Loss.LUCKY, gather.first)
@@ -140,6 +141,8 @@ class Writes:
                 if modifier not in (None, *writers):
                     if self._context.run is not None and any(one.rank == modifier for one in self._context.run.ranks):
                         self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
+                elif self._misses_shards(gather, set(writers)):
+                    self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
                 elif step is not None and modifier in (None, rank):
                     self._lose(late, Loss.MASTER, gather.first, gather.block, step)
         for gather in self._open.values():
@@ -148,11 +151,23 @@ class Writes:
                 self._lose(late, Loss.LUCKY, gather.first)
         return (one for one in [*self._lost.values(), *late.values()] if not self._was_replaced(one))
 
+    def _misses_shards(self, gather: _Gather, writers: set[int]) -> bool:
+        """After a summon each rank stores its own elements, so every rank that keeps some must have written."""
+        run, weight = self._context.run, gather.first.subject
+        if run is None or not _is_summon(gather):
+            return False
+        others = [rank for rank in run.ranks if rank.rank not in writers and rank.rank not in self._context.raised]
+        return any(shard.parameter == weight and shard.stop > shard.start for rank in others for shard in rank.shards)
+
     def _was_replaced(self, lost: Lost) -> bool:
         first, last = lost.evidence.first, max(event.time for event in lost.evidence.lasts.values())
         if self._context.weight(first).replaced and lost.loss is Loss.PLACEHOLDER:
             return True
         return lost.loss is not Loss.MASTER and self._replaced.get((first.subject, first.step), -1) > last
+
+
+def _is_summon(gather: _Gather) -> bool:
+    return gather.block is not None and getattr(gather.block.detail, "by", None) is Cause.SUMMON
 
 
 def _modifier(gather: _Gather) -> int | None:

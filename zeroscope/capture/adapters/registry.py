@@ -45,6 +45,7 @@ class Adapters:
         for module, join in (
             ("torch.distributed._functional_collectives", self._join_functional),
             ("torch.distributed.tensor", self._join_dtensor),
+            ("torch.distributed.fsdp", self._join_fsdp1),
             ("torch.distributed.fsdp", self._join_fsdp2),
             ("deepspeed", self._join_deepspeed),
         ):
@@ -68,6 +69,11 @@ class Adapters:
         from zeroscope.capture.adapters.dtensor import DTensors
 
         self.on_exception.append(DTensors(self._context, self._tracer.use_recorder, self._collectives).explain)
+
+    def _join_fsdp1(self, _: ModuleType) -> None:
+        from zeroscope.capture.adapters.fsdp1.wrapping import Fsdp1
+
+        Fsdp1(self._context, self._replacements, self._tracer, self._collectives)
 
     def _join_fsdp2(self, library: ModuleType) -> None:
         if hasattr(library, "fully_shard"):

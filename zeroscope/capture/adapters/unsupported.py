@@ -11,15 +11,8 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import (
     skip_in_dynamo,
 )
-from zeroscope.trace.events import FSDP1
 
 _SYSTEMS = (
-    (
-        "torch.distributed.fsdp.fully_sharded_data_parallel",
-        "FullyShardedDataParallel",
-        "__init__",
-        FSDP1,
-    ),
     (
         "torch.distributed.pipelining.stage",
         "_PipelineStageBase",

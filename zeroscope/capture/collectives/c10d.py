@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,6 +57,8 @@ class Collectives:
         self._devices = DeviceWaits(context.recorder, context.patches)
         self.unmatched: set[GroupId] = set()
         """Groups whose ranks rightly issue different calls."""
+        self.on_issue: list[Callable[[str], None]] = []
+        """Told the operation of each collective that no system issued for a purpose of its own."""
         self.failed = 0
         """The `id` of the last exception that came out of a collective."""
         wrap = context.patches.wrap
@@ -90,6 +92,8 @@ class Collectives:
         purpose = local.purpose
         if weights and not purpose:
             purpose = Purpose.CREATION if operation == "broadcast" and local.cause in _CREATING else Purpose.WEIGHTS
+        for callback in () if purpose else self.on_issue:
+            callback(operation)
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
         detail = Collective(
             group,

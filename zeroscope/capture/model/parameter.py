@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -43,6 +44,14 @@ class Layout:
             return tensor.data if part == "weight" else tensor.grad
         optimizer = weight.optimizer() if weight.optimizer else None
         return optimizer.state.get(tensor, {}).get(part) if optimizer else None
+
+    def weights_in(self, weight: Weight, tensor: Any) -> list[Weight]:
+        """All the weights in a tensor that stands for this one. A flat parameter has several."""
+        return [weight]
+
+    def is_watched_apart(self, weight: Weight, tensor: Any) -> bool:
+        """The system's adapter decides which uses of this tensor, the weight or an alias of it, are recorded."""
+        return False
 
     def guard(self, weight: Weight) -> Guard:
         return Guard.HOOK
@@ -100,14 +109,21 @@ class Weight:
 
         self._table = table
         self._address = 0
+        self._flat: weakref.ref[Any] | None = None
 
     def bind(self, tensor: Any) -> None:
         """Let `tensor` stand for the weight from now on."""
         self._table.put(tensor, self)
         self._address = id(tensor)
 
+    def bind_flat(self, flat: Any) -> None:
+        """Let a tensor that also holds other weights stand for this one."""
+        self._flat = weakref.ref(flat)
+
     @property
     def tensor(self) -> Any:
+        if self._flat is not None:
+            return self._flat()
         return self._table.object(self._address) if self._table.by_id.get(self._address) is self else None
 
     def describe(self, unbound: Any = None) -> Parameter:

@@ -23,17 +23,32 @@ from zeroscope.trace.catalog import NO_MODULE, Model, ModelId, Module, ModuleId,
 from zeroscope.trace.events import Cause, Change, Kind, State
 from zeroscope.trace.stream import Definition
 
-_WRAPPERS = frozenset({"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule"})
+_WRAPPERS = frozenset(
+    {"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule", "FullyShardedDataParallel"}
+)
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+"""FSDP1 and activation checkpointing wrap modules at any depth. Paths and names go past such a wrapper."""
 
 
 def own_parameters(module: Any) -> list[tuple[str, Any]]:
     """A module's own weights. Indexing `_parameters` would make DeepSpeed gather them."""
     table = vars(module).get("_parameters", {})
-    return [(name, tensor) for name, tensor in table.items() if tensor is not None]
+    return [(name, tensor) for name, tensor in table.items() if tensor is not None and name != "_flat_param"]
+
+
+def _inside(module: Any) -> Any:
+    table = vars(module).get("_modules", {})
+    return next((table[name] for name in _WRAPPED if name in table), None)
+
+
+def unwrapped(module: Any) -> Any:
+    while (inside := _inside(module)) is not None:
+        module = inside
+    return module
 
 
 def children(module: Any) -> list[tuple[str, Any]]:
-    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+    return [(name, unwrapped(child)) for name, child in vars(module).get("_modules", {}).items() if child is not None]
 
 
 def walk(module: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -75,6 +90,8 @@ class Node:
         self.opaque = ""
         """The class of its last output, if hooks cannot look into it."""
         self.holder: Any = None
+        self.flattened: dict[str, Weight] = {}
+        """The weights that FSDP1 took from it, by attribute. What it has in their place changes all the time."""
 
 
 class Root:
@@ -135,10 +152,19 @@ class Models:
     def parent(self, module: Any) -> Any:
         link = self.node(module).parent
         parent = link() if link else None
-        return parent if parent is not None and any(child is module for _, child in children(parent)) else None
+        if parent is None or not any(child is unwrapped(module) for _, child in children(parent)):
+            return None
+        return self.parent(parent) if unwrapped(parent) is unwrapped(module) else parent
+
+    def flattened(self, module: Any) -> Iterator[tuple[str, Weight]]:
+        """Each weight in and below a module that is in a flat parameter, with its dotted name."""
+        for path, owner, _ in [("", module, None), *walk(module)]:
+            for name, weight in self.node(owner).flattened.items():
+                yield f"{path}.{name}".lstrip("."), weight
 
     def top(self, module: Any) -> Any:
-        seen = {id(module)}
+        self.node(module).scanned |= _inside(module) is not None
+        seen = {id(module := unwrapped(module))}
         while (parent := self.parent(module)) is not None and id(parent) not in seen:
             seen.add(id(module := parent))
         while _is_wrapper(module) and (inside := children(module)):
@@ -172,7 +198,7 @@ class Models:
         """Define a model's modules and name its weights. False if it has none."""
         node = self.node(top)
         node.scanned = True
-        if next(slots(top), None) is None:
+        if next(slots(top), None) is None and next(self.flattened(top), None) is None:
             for _, child, _ in walk(top):
                 self.node(child).scanned = True
             return False  # a loss or an activation, often made anew for each step
@@ -183,21 +209,17 @@ class Models:
             self._roots.append(new)
         root = node.root
         self._define_module(node, Module(root.id, "", root.class_name))
-        named: dict[int, list[tuple[Any, str, ModuleId]]] = {}
+        named: dict[Weight, list[tuple[str, ModuleId]]] = {}
         members = {id(top)}
         for path, module, parent in [("", top, None), *walk(top)]:
             if parent is not None and not self._join(root, module, parent, path, members):
                 continue
-            for name, tensor in own_parameters(module):
-                if "Uninitialized" not in type(tensor).__name__ and (adopt or self.weights.get(tensor)):
-                    named.setdefault(id(tensor), []).append(
-                        (tensor, f"{path}.{name}".lstrip("."), self.node(module).id)
-                    )
+            for name, weight in self._own_weights(module, adopt):
+                named.setdefault(weight, []).append((f"{path}.{name}".lstrip("."), self.node(module).id))
         for weight in self._every:
             weight.replaced = weight.replaced or (weight.model == root.id and weight.engine is None)
-        for entries in named.values():
-            tensors, names, owners = zip(*entries, strict=True)
-            weight = self.weight(tensors[0])
+        for weight, entries in named.items():
+            names, owners = zip(*entries, strict=True)
             weight.model, weight.names, weight.owners, weight.replaced = root.id, names, owners, False
             if weight.layout is not WHOLE and root.sharded_as is None:
                 root.sharded_as = next(self._order)
@@ -205,6 +227,14 @@ class Models:
             if weight.id not in namesakes:
                 namesakes.append(weight.id)
         return True
+
+    def _own_weights(self, module: Any, adopt: bool) -> Iterator[tuple[str, Weight]]:
+        flattened = self.node(module).flattened
+        yield from flattened.items()
+        for name, tensor in own_parameters(module):
+            is_due = name not in flattened and "Uninitialized" not in type(tensor).__name__
+            if is_due and (adopt or self.weights.get(tensor)):
+                yield name, self.weight(tensor)
 
     def _join(self, root: Root, module: Any, parent: Any, path: str, members: set[int]) -> bool:
         """Make a module part of a model, unless another model has it."""

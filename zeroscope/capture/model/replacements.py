@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -47,6 +49,7 @@ class Replacements:
         self.edits = 0
         self.allowed_edits: set[int] = set()
         self._clock = count(1)
+        self._putting_back = False
         self._removed: IdentityTable[_Removal] = IdentityTable()
         self._optimizers: weakref.WeakKeyDictionary[Any, tuple[int, Mark]] = weakref.WeakKeyDictionary()
         self._checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -73,8 +76,24 @@ class Replacements:
         by = cause.value if cause in (Cause.FULLY_SHARD, Cause.PARALLELIZE) else ""
         self._removed.put(tensor, _Removal(weakref.ref(module), attribute, *self._edit(module), by))
 
+    @contextmanager
+    def putting_back(self) -> Iterator[None]:
+        """Inside, a system sets another form of each weight in its slot, which is no edit."""
+        outer, self._putting_back = self._putting_back, True
+        try:
+            yield
+        finally:
+            self._putting_back = outer
+
+    def built_at(self, optimizer: Any) -> StackId:
+        return self.context.stacks.resolve(self._optimizers.get(optimizer, (0, None))[1])
+
+    def stepped(self) -> set[int]:
+        """The `id` of each tensor that some optimizer holds."""
+        return {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
+
     def _parameter_set(self, module: Any, name: str, tensor: Any) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._putting_back:
             return
         models = self.context.models
         old = dict(own_parameters(module)).get(name)

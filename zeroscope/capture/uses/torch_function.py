@@ -44,6 +44,8 @@ class UseTracer:
         self._repair = repair
         self.use_recorder = UseRecorder(context)
         self.early_aliases = EarlyAliases()
+        self.pieces: Any = None
+        """Once FSDP1 has a model: what watches the tensors that `Layout.is_watched_apart` leaves to it."""
         self._autograd_hooks = AutogradHooks(context, self.use_recorder, repair.for_backward if repair else None)
         guard, forwarding = context.boundary.guard, context.boundary.forwarding
         self._run, self._run_untraced = forwarding(run_unwatched), forwarding(run_untraced)
@@ -100,6 +102,10 @@ class UseTracer:
             frame, origin = caller_of(frame)
             if origin is runtime or local.cause is checkpoint:
                 return self._run(function, types, args, kwargs)
+            if self.pieces is not None and (touches := self.pieces.among(operator, args, kwargs)):
+                run = partial(self._observe, function, operator, types, args, kwargs, frame, origin)
+                plain = partial(self._run, function, types, args, kwargs)
+                return self.pieces.observe(touches, function, (operator.name, args, kwargs, frame), run, plain)
             if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
                 return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
             return self._observe(function, operator, types, args, kwargs, frame, origin)
@@ -242,6 +248,8 @@ class UseTracer:
     def _whole_tensor(self, tensor: Any, access: Access, name: str, act: Callable[[Any], Any], frame: Any) -> Any:
         """A copy or a pickle: nothing of ours may get into it."""
         local = self._context.local
+        if self.pieces is not None and not local.inspecting:
+            self.pieces.kept(tensor, access, name, frame)
         operand = None if local.inspecting or local.cause is Cause.CHECKPOINT else self.use_recorder.identify(tensor)
         if operand is not None and self.use_recorder.matters(operand, access) and not for_runtime(frame):
             noted = [(operand, access, Role.READ)]

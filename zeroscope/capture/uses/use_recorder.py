@@ -50,7 +50,7 @@ class UseRecorder:
     def identify(self, tensor: Any) -> Operand | None:
         alias = self.aliases.get(tensor)
         weight = alias.weight if alias is not None else self._context.models.weights.get(tensor)
-        if weight is None:
+        if weight is None or weight.layout.is_watched_apart(weight, tensor):
             return None
         if alias is None and weight.layout.capabilities.frees_aliases and weight.state is not State.GATHERED:
             return Operand(tensor, weight, None, Route.STALE_ALIAS, weight.state, Guard.NONE)  # kept from a gather
@@ -114,6 +114,10 @@ class UseRecorder:
     def record_at(
         self, operand: Operand, access: Access, operator: str, stack: StackId, origin: StackId, **more: Any
     ) -> None:
+        use = self.describe(operand, access, operator, origin, **more)
+        self._context.recorder.emit(Kind.USE, operand.weight.id, use, stack)
+
+    def describe(self, operand: Operand, access: Access, operator: str, origin: StackId, **more: Any) -> Use:
         context, weight = self._context, operand.weight
         context.models.refresh()
         engine = weight.engine
@@ -121,7 +125,7 @@ class UseRecorder:
             needs_grad = torch.is_grad_enabled() and operand.tensor.requires_grad
             shard = weight.local("weight") if operand.guard is Guard.NONE or access is Access.WRITE else None
             shared = shard is not None and not operand.empty and storage_of(shard) == storage_of(operand.tensor)
-        use = Use(
+        return Use(
             access,
             operator,
             operand.state,
@@ -141,7 +145,6 @@ class UseRecorder:
             origin_stack=origin,
             **{"allowed": allowed.get(), "module": context.local.module, **more},
         )
-        context.recorder.emit(Kind.USE, weight.id, use, stack)
 
     def follow(self, result: Any, operand: Operand, mark: Mark, copy: bool) -> Alias:
         """Start following a tensor that was made from a touched one."""

@@ -16,6 +16,7 @@ def test_every_system_has_a_provider_and_capabilities():
         "plain": "whole",
         "replicated": "replicated",
         "dtensor": "laid out as DTensors",
+        "fsdp1": "sharded by FSDP1",
         "fsdp2": "sharded by FSDP2",
         "zero3": "partitioned by ZeRO-3",
     }
@@ -24,6 +25,7 @@ def test_every_system_has_a_provider_and_capabilities():
         "plain": set(),
         "replicated": {"manages"},
         "dtensor": {"manages", "shards"},
+        "fsdp1": {"manages", "shards", "gathers", "frees_aliases"},
         "fsdp2": {"manages", "shards", "gathers", "frees_aliases"},
         "zero3": {"manages", "shards", "gathers", "has_placeholders"},
     }
@@ -33,6 +35,7 @@ def test_every_engine_has_its_systems_provider_and_an_unknown_one_the_plain():
     systems = {name.value: provider_of_engine(name).system for name in (*EngineName, EngineName("Megatron"))}
     assert systems == {
         "DeepSpeed": "zero3",
+        "FSDP1": "fsdp1",
         "FSDP2": "fsdp2",
         "DDP": "replicated",
         "tensor parallel": "dtensor",

@@ -1,0 +1,267 @@
+"""FSDP1: each unit's weights are one flat parameter, which its wrapper gathers for the forward and the backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import statement
+from zeroscope.analysis.explain.formatting import names_text, shape_text
+from zeroscope.analysis.systems.base import Provider, Wording
+from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.trace.catalog import Parameter, Shape, System
+from zeroscope.trace.events import (
+    SET_ON_WRAPPER,
+    Access,
+    Cause,
+    Collective,
+    EngineName,
+    Event,
+    Guard,
+    Phase,
+    Replacement,
+    Route,
+)
+from zeroscope.trace.verdict import Advice, Severity
+
+_SUMMON = "with FSDP.summon_full_params"
+_WRAPPER = "`FullyShardedDataParallel`"
+_FULL_STATE = Advice(
+    "Call `state_dict()` of the wrapper on every rank, and save on one:",
+    "config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)\n"
+    "with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):\n"
+    "    weights = model.state_dict()",
+)
+
+
+def _inside(context: Context, event: Event, function: str) -> bool:
+    """The event's stack passes through this function of torch's."""
+    return any(frame.function == function and not frame.user for frame in context.frames(event.stack))
+
+
+def _in_wrapper(context: Context, event: Event) -> bool:
+    """Some unit is running, and torch refuses a summon then."""
+    recomputes = uses.use_of(event).phase is Phase.BACKWARD and uses.use_of(event).module >= 0
+    return recomputes or _inside(context, event, "FullyShardedDataParallel.forward")
+
+
+def _in_own_unit(context: Context, event: Event) -> bool:
+    return _in_wrapper(context, event) and context.weight(event).unit in context.lineage(uses.use_of(event).module)
+
+
+def _unit(context: Context, event: Event) -> str:
+    return f"`{context.module_name(context.weight(event).unit)}`"
+
+
+def _is_view(context: Context, event: Event) -> bool:
+    """Without `use_orig_params` a module keeps a view of the gathered memory, with the weight's shape."""
+    weight = context.weight(event)
+    return not context.config(weight.model).get("use_orig_params") and uses.use_of(event).seen == weight.shape
+
+
+def _summoned_elsewhere(context: Context, event: Event) -> bool:
+    """`rank0_only=True` has released the unit on this rank, and the block is still open."""
+    return uses.use_of(event).interrupted
+
+
+def _summon(context: Context, evidence: Evidence, options: str = "") -> str:
+    """Inner units gather themselves when they are called, and must not be summoned as well."""
+    units = {context.catalog.parameters[weight].unit for weight in evidence.weights}
+    path, target = context.catalog.modules[min(units)].path if min(units) >= 0 else "", "model"
+    if len(units) == 1 and uses.use_of(evidence.first).module >= 0:
+        target = f'model.get_submodule("{path}"), recurse=False' if path else "model, recurse=False"
+    return f"{_SUMMON}({target}{options}):"
+
+
+def _in_forward_advice(context: Context, event: Event) -> Advice:
+    if _in_own_unit(context, event):
+        return Advice("Take the weight from its module at each use, as `module.weight`, and keep no reference to it.")
+    return Advice(
+        f"Change the `auto_wrap_policy`, or your own wrapping, so that {_unit(context, event)} is no unit of its own "
+        "and a unit around both gathers the weight. Or move this line into the `forward` of that module."
+    )
+
+
+class Fsdp1(Provider):
+    system = System.FSDP1
+    engine = EngineName.FSDP1
+    described = "sharded by FSDP1"
+    less_memory = (Advice("Give FSDP1 an `auto_wrap_policy` that makes each block a unit, and use `FULL_SHARD`."),)
+
+    def seen(self, context: Context, event: Event) -> str:
+        use, weight = uses.use_of(event), context.weight(event)
+        whole = f"{weight.name} is {shape_text(weight.shape)}, in a unit that is cut over {weight.shards} ranks"
+        if use.access is Access.BACKWARD or _is_view(context, event):
+            return f"found the memory of the gathered unit freed; {whole}"
+        return f"saw a flat piece of {math.prod(use.seen):,} elements; {whole}"
+
+    def why_ungathered(self, context: Context, event: Event) -> str:
+        use = uses.use_of(event)
+        if _summoned_elsewhere(context, event):
+            return "`summon_full_params(rank0_only=True)` keeps the whole weights on rank 0 alone"
+        if _in_own_unit(context, event):
+            return "for a forward FSDP1 puts whole views in the modules, and a parameter kept elsewhere stays a piece"
+        if use.route is not Route.DIRECT and context.line(use.origin_stack) != context.line(event.stack):
+            return "this tensor was made from this rank's part of the weight, and no gather fills it"
+        if _in_wrapper(context, event):
+            return f"{_unit(context, event)} is a unit of its own, gathered only while it is called, and it was not"
+        return (
+            f"FSDP1 gathers the unit {_unit(context, event)} only for a call of its wrapper, "
+            "and this line ran outside such a call"
+        )
+
+    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+        if uses.use_of(event).gathered_by is Cause.PREFETCH:
+            return super().why_resident(context, event)
+        why = f"the sharding strategy left the unit {_unit(context, event)} gathered after it was last called"
+        return why, "under `FULL_SHARD`, or once a backward has freed the unit"
+
+    def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
+        event, use = evidence.first, uses.use_of(evidence.first)
+        if _summoned_elsewhere(context, event):
+            return (Advice("Put this line under `if rank == 0:` inside the block, or leave `rank0_only` out."),)
+        if _in_wrapper(context, event):
+            return (_in_forward_advice(context, event),)
+        summon = Advice(
+            "If no gradient is needed, gather the weights around the whole computation, on every rank:",
+            f"{_summon(context, evidence, ', writeback=False')}\n    ...",
+        )
+        through = Advice("If it is part of the loss, move it into the model's `forward`, and call the wrapper itself.")
+        if not use.needs_grad:
+            return (summon,)
+        return (through, summon) if use.module >= 0 else (summon, through)
+
+    def size_wording(self, context: Context, event: Event) -> tuple[str, str]:
+        return "this rank's flat piece", "reading a size gathers nothing, and the piece answers for itself"
+
+    def size_advice(self, context: Context, evidence: Evidence, library: str = "") -> Advice:
+        event = evidence.first
+        if _in_wrapper(context, event):
+            return Advice("Take the size in the constructor, or from an attribute such as `out_features`.")
+        if uses.use_of(event).operator in uses.NDIM_OPERATORS:
+            return Advice(
+                "Sort the weights before wrapping, and wrap with `use_orig_params=True`, "
+                "which keeps the parameter objects that you sorted."
+            )
+        if uses.use_of(event).operator in uses.NUMEL_OPERATORS and not library:
+            return Advice("Count before wrapping, or add up the ranks' counts with `dist.all_reduce`.")
+        return Advice(
+            f"{f'Call `{library}`' if library else 'Take the size'} before wrapping, or on every rank in this block:",
+            f"{_SUMMON}(model, writeback=False):\n    ...",
+        )
+
+    def write_advice(self, context: Context, evidence: Evidence) -> Advice:
+        if _in_wrapper(context, evidence.first):
+            return Advice("Keep state that a forward changes in a buffer, or write between steps, in a summon.")
+        return Advice(
+            "Make the same write on every rank, in a block that stores it, and take the weight inside the block:",
+            f"{_SUMMON}(model), torch.no_grad():\n    {statement(context, evidence.first.stack)}",
+        )
+
+    def lost_write(self, context: Context, lost: Lost) -> Wording:
+        event, advice = lost.evidence.first, (self.write_advice(context, lost.evidence),)
+        if lost.loss is Loss.PLACEHOLDER:
+            title = "met freed memory" if _is_view(context, event) else "took this rank's piece for the weight"
+            return Wording(title, self.seen(context, event), self.why_ungathered(context, event), advice)
+        if lost.loss is Loss.OLD_GATHER:
+            why = "FSDP1 frees a unit's gathered weights after their use, whoever still points at them"
+            return Wording("went into an alias of an earlier gather", "this tensor has no memory", why, advice)
+        label = "this changes a gathered copy only"
+        if lost.loss is Loss.OTHER_RANK:
+            why = "`summon_full_params` sends nothing back: each rank stores its own elements, and some did not write"
+            return Wording("was made on some ranks only, so the others' shards lack it", label, why, advice)
+        if uses.use_of(event).guard is not Guard.CONTEXT:
+            why = "FSDP1 gathers a unit for reading: resharding after a forward or backward stores nothing"
+            return Wording("was dropped when the weight was released", label, why, advice)
+        why = "the block has `writeback=False`, which `rank0_only=True` requires too, so its end stores nothing"
+        title = "served inside its block, and was then dropped" if lost.loss is Loss.SCRATCH else "was dropped"
+        return Wording(title, label, why, advice)
+
+    def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
+        if saved:
+            return (_FULL_STATE,)
+        return (
+            Advice(
+                "Copy the model before wrapping it, and wrap the copy too. For a later copy, build a new model and "
+                "load the wrapper's `state_dict()` into it, on every rank."
+            ),
+        )
+
+    def kept_shards(self, context: Context, evidence: Evidence) -> tuple[Severity, Wording] | None:
+        event, saved = evidence.first, uses.use_of(evidence.first).access is Access.SAVE
+        subject = uses.subject([context.catalog.parameters[weight].name for weight in evidence.weights])
+        label, advice = self.seen(context, event), self.save_advice(context, evidence, event.stack, saved)
+        if not saved:
+            why = "a copy gathers nothing, and no wrapper will gather the copy"
+            return Severity.WARNING, Wording(f"{subject} copied while sharded", label, why, advice)
+        if not (uses.on_some_ranks(context, evidence) or _is_view(context, event)):
+            return None
+        why = "only the wrapper's own `state_dict()` gathers the weights, and no other rank saved its part"
+        return Severity.ERROR, Wording(f"{subject} saved as one rank's shard only", label, why, advice)
+
+    def replaced(self, swap: Replacement, names: Sequence[str]) -> Wording | None:
+        subject, before = uses.subject(names), f"Make this change before wrapping the model in {_WRAPPER}."
+        if swap.by == Cause.FSDP1 and swap.untied:
+            return Wording(
+                f"{subject} untied from its twin by wrapping",
+                "the two places fall into different units here",
+                "each unit copies its weights into a flat parameter of its own, so the two are trained apart",
+                (Advice("Change the `auto_wrap_policy`, or your own wrapping, so that one unit has both modules."),),
+            )
+        if swap.by == Cause.FSDP1:
+            return Wording(
+                f"{subject} replaced after the `{swap.holder}` optimizer took the model",
+                f"{_WRAPPER} puts new parameters in the model",
+                f"the `{swap.holder}` optimizer still steps the old parameters, so the new ones are never trained",
+                (Advice("Build the optimizer after wrapping, from the wrapper's `parameters()`."),),
+            )
+        if swap.holder != self.engine:
+            return None
+        if swap.by == SET_ON_WRAPPER:
+            return Wording(
+                f"the module that was to replace {names_text(names)} was set on the wrapper",
+                "the model inside still has the old one",
+                f"{_WRAPPER} hands reads of an attribute on to its model, but not assignments",
+                (Advice(before),),
+            )
+        return Wording(
+            f"{subject} {'added' if swap.added else 'replaced'} after FSDP1 took the model",
+            "the model has a new parameter from here on",
+            "a flat parameter has only the weights that were wrapped: no unit shards this one or averages its gradient",
+            (Advice(before),),
+        )
+
+    def stale_alias(self, event: Event) -> tuple[str, str, str]:
+        why = "FSDP1 frees a unit's gathered weights when its forward or a summon ends, whoever still points at them"
+        return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
+
+    def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
+        for event in issued:
+            carried = event.detail.parameters if isinstance(event.detail, Collective) else ()
+            if not any(context.catalog.parameters[weight].system is self.system for weight in carried):
+                continue
+            if _inside(context, event, "_pre_state_dict_hook"):
+                return (_FULL_STATE,)
+            if _inside(context, event, "_pre_load_state_dict_hook"):
+                return (Advice("The wrapper's `load_state_dict` gathers each unit. Call it on every rank."),)
+            if _inside(context, event, "_unshard_params_for_summon"):
+                return (
+                    Advice(
+                        "Enter `summon_full_params` on every rank, and test the rank inside it:",
+                        f"{_SUMMON}(model, writeback=False):\n    if rank == 0:\n        ...",
+                    ),
+                )
+        return ()
+
+    def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
+        modules = context.catalog.modules
+        units = {weight.unit for weight in context.catalog.parameters if weight.system is self.system}
+        if not any(modules[above].class_name == router for unit in units for above in context.lineage(unit)[1:]):
+            return ()
+        return (Advice(f"Or change the `auto_wrap_policy` so that no module inside `{router}` is a unit of its own."),)
+
+    def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
+        return weight.shape, False
