@@ -82,6 +82,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Collective": {
         "kind=WAIT&parameters!=": "waits for the other ranks in the `{operation}` of {parameters:weights}",
         "kind=WAIT": "waits in `{operation}` until all of {group:group} have joined",
+        "kind=DONE&raised=true": "stops waiting: the `{operation}` has raised an exception",
         "kind=DONE": "stops waiting: the `{operation}` is complete",
         "purpose=gradients&parameters!=": "issues `{operation}` of the gradients of {parameters:weights}, "
         "{nbytes:bytes}, among {group:group}",
@@ -137,6 +138,25 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
+    "Gradients": {"": "has new gradients for {parameters:weights}"},
+    "Update": {
+        "skipped=true": "skips the update of {parameters:weights}, as their gradients overflowed",
+        "": "updates {parameters:weights} from their gradients",
+    },
+    "GradientUse": {
+        "intent=step&state=kept": "applies gradients of {parameters:weights} that another engine's backward left",
+        "intent=step": "steps after several backward passes that the engine counted as one micro-batch",
+        "state=kept": "clears the gradients of {parameters:weights}, and the optimizer keeps them",
+        "state=accumulated": f"clears the gradient of {_WEIGHT} in the middle of an accumulation",
+        "subject=-1": "takes this rank's share of a sum over gradients",
+        "state=whole": f"gets the gradient of {_WEIGHT} with `{{operator}}`",
+        "state=moved": f"finds no `.grad` on {_WEIGHT}: the gradient is in the optimizer's partitions",
+        "state=consumed": f"comes for the gradient of {_WEIGHT}, which the step has consumed",
+        "state=part": f"takes this rank's part of the gradient of {_WEIGHT} for the whole",
+        "": f"comes for the gradient of {_WEIGHT}, and finds it {{state}}",
+    },
+    "Untrained": {"": "cannot update {parameters:weights}"},
+    "FlatStep": {"": "lets `{optimizer}` take `{operator}` of a flat partition of {parameters:weights}"},
     "Bypass": {"": "calls `{module:module}` without the wrapper that averages its gradients"},
     "Plan": {"": "applies a tensor-parallel plan to `{module:module}`"},
     "Raised": {"": "raises `{type_name}`: {message}"},
@@ -153,8 +173,11 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},
-    "Skipped": {"": "runs steps {first_step} to {last_step}, whose {events:number} events are left out here"},
-    "Finished": {"": "reaches the end of the program"},
+    "Skipped": {
+        "iterations!=0": "runs {iterations:number} more iterations, whose {events:number} events are left out here",
+        "": "runs steps {first_step} to {last_step}, whose {events:number} events are left out here",
+    },
+    "Finished": {"by!=": "exits through `{by}`", "": "reaches the end of the program"},
 }
 _FALLBACK: Final = "|rank {rank} records an event of type {type}"
 _FIELD: Final = re.compile(r"\{(\w+)(?::(\w+))?\}")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import statement
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Kind, Purpose, Replica
+from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Phase, PhaseChange, Purpose, Replica
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
 
@@ -114,13 +116,33 @@ class ReplicaMismatch(Rule):
         places = [
             Place(
                 "first differed",
-                f"after {step} optimizer step{'s' * (step != 1)}",
+                f"after {step} optimizer step{'s' * (step != 1)}" if step else "before any optimizer step",
                 context.site(event.stack),
                 Moment(*event[:2]),
             )
         ]
         plan = next((one for one, engine in context.engines if engine.name is EngineName.TENSOR_PARALLEL), None)
-        if plan is not None and self.provider(event).engine is not EngineName.DDP:
+        engine, severity = context.engine_of(model), Severity.ERROR
+        name = engine[1].name if engine else None
+        if _replica(event).unreduced and engine is not None:
+            stack, label = event.stack, "each rank stepped these with its own gradients"
+            why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
+            advice = Advice("Wrap the model anew after you set `requires_grad`, or wrap it before you freeze anything.")
+        elif _replica(event).unreduced:
+            stack, label, severity = event.stack, "each rank stepped these with its own gradients", Severity.WARNING
+            why = "the optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
+            advice = Advice("Make their module a part of the model before it is wrapped, or wrap that module too.")
+        elif name is EngineName.FSDP2 and step == 0:
+            stack, label = event.stack, "each replica keeps the values that its own ranks had here"
+            why = "`fully_shard` broadcasts nothing, and the replicas of the hybrid mesh differed before the first step"
+            advice = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
+        elif name is EngineName.DEEPSPEED:
+            stack, label = event.stack, "the ranks computed this step's gradients with different weights"
+            why = "`deepspeed.initialize` made them equal, and no later change on one rank is sent to the others"
+            advice = Advice(
+                "Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks."
+            )
+        elif plan is not None and self.provider(event).engine is not EngineName.DDP and name is not EngineName.FSDP2:
             stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
             why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
             advice = Advice(
@@ -133,8 +155,11 @@ class ReplicaMismatch(Rule):
                 "Call the wrapper, not the model inside it.", statement(context, stack).replace(".module(", "(")
             )
             advice = advice if ".module(" in statement(context, stack) else Advice(advice.text)
-        elif not self._reduced(event):
+        elif (unreduced := self._unreduced_step(event)) is not None:
             stack, label = event.stack, "each rank stepped with its own gradients"
+            if unreduced.step != step - 1:
+                moment = Moment(*unreduced[:2])
+                places.append(Place("not averaged", f"in step {unreduced.step}", context.site(unreduced.stack), moment))
             why = "no backward before this step averaged the gradients"
             advice = Advice(
                 "Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`."
@@ -145,13 +170,13 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Use the same learning rate and clipping on every rank, and make each change of weights on all."
             )
-        if (engine := context.engine_of(model)) is not None and engine[1].name is EngineName.DDP:
+        if engine is not None and name is EngineName.DDP:
             places.append(Place("wrapped", "in DDP", context.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
         return self.make(
             evidence,
-            Severity.ERROR,
-            f"{uses.subject(self.names(evidence), 'has')} drifted apart across ranks",
+            severity,
+            f"{uses.subject(self.names(evidence), 'has')} {'drifted' if step else 'started'} apart across ranks",
             stack,
             label=label,
             why=why,
@@ -160,13 +185,24 @@ class ReplicaMismatch(Rule):
             count=1,
         )
 
-    def _reduced(self, event: Event) -> bool:
-        run = self.context.run
+    def _unreduced_step(self, event: Event) -> Event | None:
+        """The first optimizer step, since the replicas were last seen equal, for which no gradients were averaged."""
+        run, replica = self.context.run, _replica(event)
         if run is None:
-            return True
-        rank = run.rank(event.rank)
-        issued = rank.positions(Kind.COLLECTIVE)
-        details = (
-            run.catalog.details[number] for number in set(rank.rows["detail"][issued[issued < event.position]].tolist())
+            return None
+        rank, details = run.rank(event.rank), run.catalog.details
+        compared = (
+            copies[event.rank].position
+            for (group, step, weight), copies in self._copies.items()
+            if (group, weight) == (replica.group, event.subject) and step < replica.step and event.rank in copies
         )
-        return any(isinstance(detail, Collective) and detail.purpose is Purpose.GRADIENTS for detail in details)
+        start = max(compared, default=0)
+        codes = rank.rows["detail"][start : event.position]
+        seen = np.unique(codes).tolist()
+        stepping = [code for code in seen if details[code] == PhaseChange(Phase.OPTIMIZER)]
+        reducing = [
+            code for code in seen if isinstance(one := details[code], Collective) and one.purpose is Purpose.GRADIENTS
+        ]
+        steps = start + np.flatnonzero(np.isin(codes, stepping))
+        reduced = rank.steps(start + np.flatnonzero(np.isin(codes, reducing)))
+        return next(run.events(rank, steps[~np.isin(rank.steps(steps), reduced)][:1]), None)

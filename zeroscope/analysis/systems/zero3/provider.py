@@ -8,7 +8,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.systems.base import Provider, Wording
-from zeroscope.analysis.systems.zero3 import engines, reads, snippets, writes
+from zeroscope.analysis.systems.zero3 import engines, gradients, reads, snippets, writes
 from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.trace.catalog import Parameter, Shape, System
 from zeroscope.trace.events import (
@@ -16,6 +16,7 @@ from zeroscope.trace.events import (
     Engine,
     EngineName,
     Event,
+    GradientUse,
     Purpose,
     Route,
 )
@@ -82,14 +83,14 @@ class Zero3(Provider):
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
         purposes = {event.detail.purpose for event in issued if isinstance(event.detail, Collective)}
-        in_block = any(context.passes_through(event.stack, "__enter__", "__exit__") for event in issued)
+        functions = {frame.function for event in issued for frame in context.frames(event.stack) if not frame.user}
+        in_block = functions & {"GatheredParameters.__enter__", "GatheredParameters.__exit__"}
         if in_block and Purpose.WEIGHTS in purposes:
             code = f"with {snippets.GATHER}(weights):\n    if torch.distributed.get_rank() == 0:\n        ..."
             return (
                 Advice("Enter the gather on every rank, with the same weights, and put the branch inside it:", code),
             )
-        in_init = any(frame.function == "Init.__init__" for event in issued for frame in context.frames(event.stack))
-        if in_init or Purpose.CREATION in purposes:
+        if "Init.__init__" in functions or Purpose.CREATION in purposes:
             return (
                 Advice("Under `zero.Init`, building a layer is a collective. Build the same models on every rank."),
             )
@@ -102,6 +103,9 @@ class Zero3(Provider):
             f"deepspeed.utils.set_z3_leaf_modules(model, [{router}])",
         )
         return (leaf,) if any(engine.stage == 3 for _, engine in context.engines) else ()
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        return gradients.advise(context, use)
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         return weight.shape, False
