@@ -201,6 +201,26 @@ FAULTS = {
         with FSDP.summon_full_params(model), torch.no_grad():  #+
             model.head.weight.clamp_(-0.1, 0.1)  #+
     """)),
+    "new memory for a flat parameter": (WITHOUT, Misuse(WRITE, "head.weight", "data.copy_(", """
+        train(model := wrap(Net()))
+        for p in model.parameters():
+            p.data = p.data * 0  #!
+            p.data.copy_(p.data * 0)  #+
+        model.state_dict()
+        assert model.state_dict()["head.weight"].any()  #-
+        assert not model.state_dict()["head.weight"].any()  #+
+    """)),
+    "a penalty on pieces": (WITH, Misuse(READ, "head.weight", "in the `forward` of a module", """
+        class Penalised(Net):
+            def forward(self, x):
+                return super().forward(x).sum() + self.head.weight.pow(2).sum()
+        model = wrap(Penalised())  #+
+        loss = model(x)  #+
+        model = wrap(Net())  #-
+        loss = model(x).sum() + model.head.weight.pow(2).sum()  #!
+        loss.backward()
+        dist.all_reduce(loss.detach())
+    """)),
     "the inner state_dict": (BOTH, Misuse(SAVE, "embed.weight", "state_dict_type", """
         train(model := wrap(Net(), units=()))
         config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)  #+
@@ -362,6 +382,7 @@ ON_SHARDS = """
                 p.data.clamp_(-1, 1).mul_(0.99)
                 p -= 0.01 * p.sign()
                 p[p.abs() < 0.01] = 0
+                assert mean.shape == p.shape
                 part += p
                 assert not p.isnan().any()
             squares = sum(p.pow(2).sum() for p in model.parameters())
@@ -370,6 +391,11 @@ ON_SHARDS = """
         seen += [model.head.weight.norm().item(), repr(model.head.bias), list(dict(model.named_parameters()))]
         seen.append(type(copy.deepcopy(model.head.weight)) is nn.Parameter)
     seen += [(repr(p), type(p).__name__, sorted(vars(p))) for p in model.parameters()]
+    kept = [p.data for p in model.parameters()]
+    for values in (shadow, kept):
+        for p, value in zip(model.parameters(), values):
+            p.data = value
+        seen.append(model.state_dict()["head.weight"].tolist())
     torch.save(shadow, f"shadow{rank}.pt")
     local = [] if ORIGINALS else [StateDictType.LOCAL_STATE_DICT]  # torch cannot load it into original parameters
     for kind in (StateDictType.FULL_STATE_DICT, StateDictType.SHARDED_STATE_DICT, *local):

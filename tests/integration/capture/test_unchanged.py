@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
+from tests.support import fsdp1_programs
 from tests.support.zero_program import assert_clean, program
 
 BODY = """
@@ -52,16 +54,47 @@ def watched(run_program):
     return ran, Path(ran.printed(0)[-1].removeprefix("folder "))
 
 
+def result_under_torchrun(text, folder):
+    (folder / "train.py").write_text(text)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    plain = subprocess.run([*launcher, "--nproc-per-node", "2", "train.py"], cwd=folder, capture_output=True, text=True)
+    results = [line for line in plain.stdout.splitlines() if line.startswith("result ")]
+    assert len(results) == 1, plain.stderr[-3000:]
+    return results[0]
+
+
 def test_numbers_types_text_and_random_state_are_those_of_torchrun(watched, tmp_path):
     ran, _ = watched
     assert_clean(ran)
-    (tmp_path / "train.py").write_text(PLAIN + program((3, BODY)))
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    plain = subprocess.run(
-        [*launcher, "--nproc-per-node", "2", "train.py"], cwd=tmp_path, capture_output=True, text=True
+    assert result_under_torchrun(PLAIN + program((3, BODY)), tmp_path) in ran.printed(0)
+
+
+FSDP1 = """
+import hashlib, warnings
+results = []
+with warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    for ORIGINALS in (True, False):
+{settings}
+        results.append(seen)
+{on_shards}
+        results += [seen, b"zeroscope" in open(f"shadow{{rank}}.pt", "rb").read()]
+results.append([str(warning.message) for warning in warned if warning.category is not ResourceWarning])
+if rank == 0:
+    print("result", hashlib.sha256(repr(results).encode()).hexdigest())
+dist.destroy_process_group()
+"""
+
+
+def test_fsdp1_gives_the_bits_and_warnings_of_torchrun(run_program, tmp_path):
+    settings, on_shards = (
+        textwrap.indent(part, "    ") for part in (fsdp1_programs.SETTINGS, fsdp1_programs.ON_SHARDS)
     )
-    (expected,) = [line for line in plain.stdout.splitlines() if line.startswith("result ")]
-    assert expected in ran.printed(0)
+    text = fsdp1_programs.program(FSDP1.format(settings=settings, on_shards=on_shards), originals=True)
+    ran = run_program(text)
+    assert_clean(ran)
+    assert not ran.trace.verdict.unseen
+    assert result_under_torchrun(text, tmp_path) in ran.printed(0)
 
 
 def test_checkpoints_hold_nothing_of_zeroscope(watched):

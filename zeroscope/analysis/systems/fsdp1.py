@@ -130,6 +130,8 @@ class Fsdp1(Provider):
             f"{_summon(context, evidence, ', writeback=False')}\n    ...",
         )
         through = Advice("If it is part of the loss, move it into the model's `forward`, and call the wrapper itself.")
+        if use.module < 0:
+            through = Advice("If it is part of the loss, compute it in the `forward` of a module in the weight's unit.")
         if not use.needs_grad:
             return (summon,)
         return (through, summon) if use.module >= 0 else (summon, through)
@@ -141,6 +143,11 @@ class Fsdp1(Provider):
         event = evidence.first
         if _in_wrapper(context, event):
             return Advice("Take the size in the constructor, or from an attribute such as `out_features`.")
+        if uses.use_of(event).operator in uses.NDIM_OPERATORS and library:
+            return Advice(
+                f"Give `{library}` whole weights, before wrapping or in `summon_full_params`. An optimizer that needs "
+                "matrices cannot step FSDP1's flat pieces: use `ShardingStrategy.NO_SHARD` with `use_orig_params=True`."
+            )
         if uses.use_of(event).operator in uses.NDIM_OPERATORS:
             return Advice(
                 "Sort the weights before wrapping, and wrap with `use_orig_params=True`, "
@@ -163,6 +170,15 @@ class Fsdp1(Provider):
 
     def lost_write(self, context: Context, lost: Lost) -> Wording:
         event, advice = lost.evidence.first, (self.write_advice(context, lost.evidence),)
+        use, has_originals = uses.use_of(event), context.config(context.weight(event).model).get("use_orig_params")
+        if (
+            use.operator == ".data ="
+            and use.operands == (use.seen,)
+            and not (has_originals or _is_view(context, event))
+        ):
+            why = "after each gather FSDP1 points the flat parameter at its own shard again, which has the old values"
+            in_place = Advice("Write in place, with `parameter.data.copy_(...)` for `parameter.data = ...`.")
+            return Wording("was undone by a reshard", "this gives the flat parameter other memory", why, (in_place,))
         if lost.loss is Loss.PLACEHOLDER:
             title = "met freed memory" if _is_view(context, event) else "took this rank's piece for the weight"
             return Wording(title, self.seen(context, event), self.why_ungathered(context, event), advice)

@@ -47,10 +47,6 @@ class Layout:
         optimizer = weight.optimizer() if weight.optimizer else None
         return optimizer.state.get(tensor, {}).get(part) if optimizer else None
 
-    def weights_in(self, weight: Weight, tensor: Any) -> list[Weight]:
-        """All the weights in a tensor that stands for this one. A flat parameter has several."""
-        return [weight]
-
     def is_watched_apart(self, weight: Weight, tensor: Any) -> bool:
         """The system's adapter decides which uses of this tensor, the weight or an alias of it, are recorded."""
         return False

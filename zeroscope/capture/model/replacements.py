@@ -91,7 +91,7 @@ class Replacements:
 
     def stepped(self) -> set[int]:
         """The `id` of each tensor that some optimizer holds."""
-        return {id(tensor) for optimizer in list(self._optimizers) for tensor in _tensors_of(optimizer)}
+        return {id(tensor) for optimizer in list(self._optimizers) for tensor in tensors_of(optimizer)}
 
     def _parameter_set(self, module: Any, name: str, tensor: Any) -> None:
         if torch.compiler.is_compiling() or self._putting_back:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import _exec_order_utils, _flat_param, _runtime_util
 from torch.distributed.fsdp import _unshard_param_utils as _summoning
 
 from zeroscope.capture.adapters.fsdp1.layout import Unit, handle_of
+from zeroscope.capture.adapters.fsdp1.new_memory import check_assignment
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.replacements import Replacements
@@ -32,6 +33,7 @@ class Gathers:
         self.units: IdentityTable[Unit] = IdentityTable()
         """By the handle of each."""
         wrap, handle = context.patches.wrap, _flat_param.FlatParamHandle
+        wrap(handle, "pre_unshard", self._preparing)
         wrap(handle, "unshard", self._unsharding)
         wrap(handle, "reshard", self._resharding)
         wrap(handle, "_use_unsharded_views", self._showing_views)
@@ -64,6 +66,14 @@ class Gathers:
         finally:
             local.cause_module, local.purpose = outer
             local.carrying.clear()
+
+    def _preparing(self, original: Function) -> Function:
+        def pre_unshard(handle: Any) -> Any:
+            if (unit := self._unit(handle)) is not None:
+                check_assignment(unit)
+            return original(handle)
+
+        return pre_unshard
 
     def _unsharding(self, original: Function) -> Function:
         context = self._context

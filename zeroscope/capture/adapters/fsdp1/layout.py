@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zeroscope.capture.model.parameter import Layout, Weight
@@ -46,6 +46,8 @@ class Unit:
         self.stored = False
         """That block has copied the gathered values into the shard."""
         self.in_backward = False
+        self.record_loss: Callable[[], None] | None = None
+        """Records the `.data =` that last gave the flat parameter other memory."""
 
     @property
     def flat(self) -> Any:
@@ -65,6 +67,11 @@ class Unit:
     def is_root(self) -> bool:
         wrapper = self._wrapper()
         return wrapper is not None and bool(wrapper._is_root)
+
+    @property
+    def has_started(self) -> bool:
+        """Its first use has fixed the memory of its shard."""
+        return "_local_shard" in vars(self.flat)
 
     @property
     def is_summoned(self) -> bool:
@@ -114,7 +121,7 @@ class Flattened(Layout):
         stop = self._start + self.length
         return Shard(number, shape, self._start, stop, device=self.unit.offload or tensor.device.type)
 
-    def weights_in(self, weight: Weight, tensor: Any) -> list[Weight]:
+    def changed_by(self, weight: Weight, tensor: Any) -> list[Weight]:
         return self.unit.weights if tensor is self.unit.flat else [weight]
 
     def is_watched_apart(self, weight: Weight, tensor: Any) -> bool:

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from zeroscope.capture.adapters.fsdp1.layout import Flattened, Sharded
+from zeroscope.capture.adapters.fsdp1.new_memory import note_assignment
 from zeroscope.capture.adapters.fsdp1.operators import OnPiece, on_piece
-from zeroscope.capture.adapters.fsdp1.partial_values import PartialValues
+from zeroscope.capture.adapters.fsdp1.partial_results import PartialResults, Size
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
@@ -27,7 +29,7 @@ from zeroscope.capture.uses.operators import Operator, Role, operands
 from zeroscope.capture.uses.subclass import TracingType, restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.uses.use_recorder import Operand, shape_of
-from zeroscope.trace.catalog import ParameterId
+from zeroscope.trace.catalog import ParameterId, StackId
 from zeroscope.trace.events import Access, Guard, Kind, Phase, Route, State, Use
 
 _RANK_OF = ("ndim", "dim", "ndimension")
@@ -66,7 +68,7 @@ class Pieces:
         self._tracer = tracer
         self._made: IdentityTable[Piece] = IdentityTable()
         self._sizes_read: set[tuple[object, int, ParameterId]] = set()
-        self.partial_values = PartialValues(context, collectives)
+        self._partial_results = PartialResults(context, collectives)
         context.patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
         context.patches.later(lambda: self._forget(*self._made.keys()))
 
@@ -90,7 +92,7 @@ class Pieces:
             made = self._made.get(tensor)
             return None if made and made.is_view and made.weights[0].state is State.GATHERED else made
         if layout.is_piece(weight, tensor):
-            return Piece(tuple(layout.weights_in(weight, tensor)))
+            return Piece(tuple(layout.changed_by(weight, tensor)))
         if id(tensor) in layout.unit.views and layout.guard(weight) is Guard.NONE:
             return Piece((weight,), is_view=True)
         return None
@@ -142,7 +144,9 @@ class Pieces:
         elif call.name.endswith("_like") or call.name == "is_same_size" or (in_torch and call.name not in _RANK_OF):
             return
         elif call.name not in _RANK_OF and is_users(frame.f_code.co_filename):
-            self.partial_values.hold(frame, True, lambda: self._uses([touch], call, Access.SHAPE))
+            self._partial_results.hold(
+                frame, Size(weights[0].names, id(touch.tensor)), lambda: self._uses([touch], call, Access.SHAPE)
+            )
         elif (key := (frame.f_code, frame.f_lasti, weights[0].id)) not in self._sizes_read:
             self._sizes_read.add(key)
             if call.name not in _RANK_OF or any(map(_has_other_rank, weights)):
@@ -155,6 +159,8 @@ class Pieces:
         if not _suits(kind, touches[0].tensor, call):
             self._record(touches, call)
             return run()
+        if call.name == ".data =" and touches[0].tensor is call.args[0]:
+            self._on_assignment(touches[0], call)
         try:
             result = run()
         except Exception:
@@ -164,13 +170,19 @@ class Pieces:
             self._hold(touches, call, result)
         elif kind is not OnPiece.TESTS:
             if len(touches) < len(call.tensors()) or call.name.startswith("_foreach_"):
-                self.partial_values.fitted(call.frame)
+                self._partial_results.fitted(call.frame)
             self._follow(result, touches, call)
         return result
 
+    def _on_assignment(self, touch: Touch, call: Call) -> None:
+        layout = touch.piece.weights[0].layout
+        if isinstance(layout, Sharded) and touch.tensor is layout.unit.flat:
+            record = partial(self._emit, self._uses([touch], call), self._context.stacks.take(call.frame))
+            note_assignment(layout.unit, call.args[1], record)
+
     def _hold(self, touches: list[Touch], call: Call, result: Any) -> None:
-        values = self.partial_values
-        stack = values.hold(call.frame, False, lambda: self._uses(touches, call))
+        values = self._partial_results
+        stack = values.hold(call.frame, None, lambda: self._uses(touches, call))
         if stack is not None and (node := getattr(result, "grad_fn", None)) is not None:
             # No collective makes it right as a part of the loss.
             node.register_prehook(self._context.boundary.guard(lambda _: values.record(stack)))
@@ -200,8 +212,10 @@ class Pieces:
             self._record([Touch(tensor, piece, Role.READ)], Call(name, (), {}, frame), access)
 
     def _record(self, touches: list[Touch], call: Call, access: Access | None = None) -> None:
-        stack = self._context.stacks.take(call.frame)
-        for number, use in self._uses(touches, call, access).items():
+        self._emit(self._uses(touches, call, access), self._context.stacks.take(call.frame))
+
+    def _emit(self, uses: dict[ParameterId, Use], stack: StackId) -> None:
+        for number, use in uses.items():
             self._context.recorder.emit(Kind.USE, number, use, stack)
 
     def _uses(self, touches: list[Touch], call: Call, access: Access | None = None) -> dict[ParameterId, Use]:

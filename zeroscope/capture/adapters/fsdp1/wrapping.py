@@ -113,10 +113,12 @@ class Fsdp1:
             result = original(wrapper, tensors, module)
             if handle_of(wrapper) is None:
                 return result
+            unit = Unit(wrapper, models.node(unwrapped(module)))
             if any(weight.layout.capabilities.shards for weight in filter(None, map(models.weights.get, tensors))):
                 context.not_seen(_OVER_DTENSORS)
+                for owner, name in (*unit.slots(), *unit.tied_slots()):  # so that no piece passes for a whole weight
+                    models.node(owner).flattened[name] = models.weight(before[id(owner), name])
                 return result
-            unit = Unit(wrapper, models.node(unwrapped(module)))
             with without_tracing():
                 for layout, (owner, name) in zip(unit.layouts(), unit.slots(), strict=True):
                     self._take(before[id(owner), name], layout, owner, name)

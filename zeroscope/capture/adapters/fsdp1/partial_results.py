@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import NamedTuple
 
 from zeroscope.capture.adapters.fsdp1.flow import Path, may_flow, path_of
 from zeroscope.capture.collectives.c10d import Collectives
@@ -18,15 +19,22 @@ _STEPS = 2
 """How long a value may wait for its collective."""
 
 
+class Size(NamedTuple):
+    """What a size was taken of: the weight's names, and the `id` of the piece."""
+
+    names: tuple[str, ...]
+    tensor: int
+
+
 @dataclass
 class _Read:
     path: Path
     step: int
-    is_size: bool
+    size: Size | None
     uses: dict[ParameterId, Use] = field(default_factory=dict)
 
 
-class PartialValues:
+class PartialResults:
     """Holds back the uses of each stack until the value is combined across ranks, or plainly will not be."""
 
     def __init__(self, context: Context, collectives: Collectives) -> None:
@@ -38,16 +46,26 @@ class PartialValues:
         context.at_end.append(self._record_all)
         context.at_failure.append(self._record_all)
 
-    def hold(self, frame: FrameType, is_size: bool, uses: Callable[[], dict[ParameterId, Use]]) -> StackId | None:
+    def hold(self, frame: FrameType, size: Size | None, uses: Callable[[], dict[ParameterId, Use]]) -> StackId | None:
         """None for a stack that needs no more watching."""
         stack = self._context.stacks.take(frame)
         if stack in self._settled:
             return None
         if stack not in self._waiting:
-            self._waiting[stack] = _Read(path_of(frame), self._context.recorder.step, is_size)
+            path = path_of(frame)
+            if size is not None and (other := self._compared_with(path, size)) is not None:
+                del self._waiting[other]
+                self._settled.update((stack, other))
+                return None
+            self._waiting[stack] = _Read(path, self._context.recorder.step, size)
         read = self._waiting[stack]
         read.uses.update({number: use for number, use in uses().items() if number not in read.uses})
         return stack
+
+    def _compared_with(self, path: Path, size: Size) -> StackId | None:
+        """A line that takes the sizes of two pieces of one weight knows them for pieces."""
+        reads = ((stack, read.size) for stack, read in self._waiting.items() if read.path == path)
+        return next((stack for stack, other in reads if other and other.names == size.names and other != size), None)
 
     def record(self, stack: StackId) -> None:
         if (read := self._waiting.pop(stack, None)) is not None:
@@ -76,6 +94,6 @@ class PartialValues:
     def _clear(self, frame: FrameType, sizes_only: bool) -> None:
         here = path_of(frame)
         for stack, read in list(self._waiting.items()):
-            if (read.is_size or not sizes_only) and may_flow(read.path, here):
+            if (read.size or not sizes_only) and may_flow(read.path, here):
                 del self._waiting[stack]
                 self._settled.add(stack)
