@@ -127,6 +127,13 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class Secrets:
+    """Values that only a rank has, and that the launcher must hide in its output. They go to no file."""
+
+    values: tuple[str, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Leave:
     """To a rank: exit. From a rank: all that is left is to shut its process groups down."""
 
