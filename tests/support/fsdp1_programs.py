@@ -59,6 +59,7 @@ def program(code, originals):
 BOTH, WITH, WITHOUT = (True, False), (True,), (False,)
 READ, SIZE, WRITE, SAVE = "unguarded-read", "placeholder-shape", "lost-write", "empty-save"
 SWAP, DIVERGENCE = "replaced-parameter", "rank-divergence"
+AUTOCAST = "torch.autocast(model.compute_device.type, torch.bfloat16)"
 
 FAULTS = {
     "generate": (BOTH, Misuse(READ, "embed.weight", "(model, recurse=False, writeback=False)", """
@@ -72,6 +73,17 @@ FAULTS = {
             with FSDP.summon_full_params(model, recurse=False, writeback=False):  #+
                 model.generate(x)  #+
         train(model)
+    """)),
+    "generate in mixed precision": (WITH, Misuse(READ, "embed.weight", AUTOCAST, f"""
+        class Talker(Net):
+            def generate(self, x):
+                return self.head(self.blocks(self.embed(x).bfloat16())).argmax(-1)  #!
+                return self.head(self.blocks(self.embed(x).bfloat16())).argmax(-1)  #+
+        model = wrap(Talker(), mixed_precision=MixedPrecision(torch.bfloat16))
+        with torch.no_grad():
+            model.generate(x)  #-
+            with FSDP.summon_full_params(model, recurse=False, writeback=False), {AUTOCAST}:  #+
+                model.generate(x)  #+
     """)),
     "a child of a unit": (BOTH, Misuse(READ, "blocks.1.up.weight", 'get_submodule("blocks.1"), recurse=False', """
         train(model := wrap(Net()))
@@ -271,6 +283,12 @@ FAULTS = {
             weights = model.state_dict()  #!
             torch.save(weights, io.BytesIO())
         dist.barrier()
+    """)),
+    "a forward on one rank": (WITH, Misuse(DIVERGENCE, "embed.weight", "Make the call on every rank", """
+        train(model := wrap(Net()))
+        with torch.no_grad():
+            output = model(x) if rank == 0 else None  #!
+            output = model(x)  #+
     """)),
     "ranks choose their blocks": (WITHOUT, Misuse(DIVERGENCE, "blocks.1.up.weight", "no module inside `Routed`", """
         class Routed(Net):

@@ -67,13 +67,17 @@ def _summoned_elsewhere(context: Context, event: Event) -> bool:
     return uses.use_of(event).interrupted
 
 
-def _summon(context: Context, evidence: Evidence, options: str = "") -> str:
+def _summon(context: Context, evidence: Evidence) -> str:
     """Inner units gather themselves when they are called, and must not be summoned as well."""
     units = {context.catalog.parameters[weight].unit for weight in evidence.weights}
     path, target = context.catalog.modules[min(units)].path if min(units) >= 0 else "", "model"
     if len(units) == 1 and uses.use_of(evidence.first).module >= 0:
         target = f'model.get_submodule("{path}"), recurse=False' if path else "model, recurse=False"
-    return f"{_SUMMON}({target}{options}):"
+    # A summon gives the weights in full precision, and the inner units go on computing in the lower one.
+    dtype = context.config(context.weight(evidence.first).model).get("param_dtype", "None")
+    casts = dtype in ("torch.bfloat16", "torch.float16") and uses.use_of(evidence.first).module >= 0
+    autocast = f", torch.autocast(model.compute_device.type, {dtype})" * casts
+    return f"{_SUMMON}({target}, writeback=False){autocast}:"
 
 
 def _in_forward_advice(context: Context, event: Event) -> Advice:
@@ -83,6 +87,19 @@ def _in_forward_advice(context: Context, event: Event) -> Advice:
         f"Change the `auto_wrap_policy`, or your own wrapping, so that {_unit(context, event)} is no unit of its own "
         "and a unit around both gathers the weight. Or move this line into the `forward` of that module."
     )
+
+
+def _router(context: Context, issued: Sequence[Event]) -> str:
+    """The class of the module whose forward went on to different units. A unit is gathered before its call starts."""
+    lineages = [context.lineage(getattr(event.detail, "module", -1)) for event in issued]
+    if not all(lineages) or not all(_inside(context, event, "_pre_forward") for event in issued):
+        return ""
+    units, modules = {lineage[0] for lineage in lineages}, context.catalog.modules
+    shared = [module for module in lineages[0] if all(module in lineage for lineage in lineages)]
+    if len(units) < 2 or units.intersection(shared):
+        return ""
+    classes = (modules[module].class_name for module in shared)
+    return next((name for name in classes if name not in ("ModuleList", "ModuleDict", "Sequential")), "")
 
 
 class Fsdp1(Provider):
@@ -127,7 +144,7 @@ class Fsdp1(Provider):
             return (_in_forward_advice(context, event),)
         summon = Advice(
             "If no gradient is needed, gather the weights around the whole computation, on every rank:",
-            f"{_summon(context, evidence, ', writeback=False')}\n    ...",
+            f"{_summon(context, evidence)}\n    ...",
         )
         through = Advice("If it is part of the loss, move it into the model's `forward`, and call the wrapper itself.")
         if use.module < 0:
@@ -270,7 +287,10 @@ class Fsdp1(Provider):
                         f"{_SUMMON}(model, writeback=False):\n    if rank == 0:\n        ...",
                     ),
                 )
-        return ()
+        if not (router := _router(context, issued)):
+            return ()
+        same = f"Have `{router}` call all its units in the same order on every rank, with an empty batch if need be."
+        return (Advice(same), *self.routing_advice(context, router))
 
     def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
         modules = context.catalog.modules

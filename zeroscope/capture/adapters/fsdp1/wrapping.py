@@ -27,7 +27,7 @@ from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.subclass import restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import SET_ON_WRAPPER, Cause, Engine, EngineName, Replacement, State
+from zeroscope.trace.events import SET_ON_WRAPPER, Cause, Engine, EngineName, Phase, Replacement, State
 
 _HOLDER = EngineName.FSDP1.value
 _OVER_DTENSORS = "the FSDP1 units that have tensor-parallel weights, and the uses of their weights"
@@ -177,13 +177,23 @@ class Fsdp1:
                 self._context.recorder.fact(fact, stack, weight.id)
 
     def _forwarding(self, original: Function) -> Function:
+        context = self._context
+
         def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
             wrapped = None if torch.compiler.is_compiling() else self._wrapped.get(wrapper)
             if wrapped is not None and wrapped.edits != self._replacements.edits:
                 wrapped.edits = self._replacements.edits
                 self._check_model(unwrapped(wrapper), wrapped)
                 self._check_wrapper(wrapper, wrapped)
-            return original(wrapper, *args, **kwargs)
+            if wrapped is None or context.phase not in (Phase.SETUP, Phase.BETWEEN):
+                return original(wrapper, *args, **kwargs)
+            # The root unit is gathered before the model is called.
+            context.enter_phase(Phase.FORWARD, context.stacks.take(sys._getframe(1)))
+            try:
+                return original(wrapper, *args, **kwargs)
+            finally:
+                if context.phase is Phase.FORWARD:
+                    context.enter_phase(Phase.BETWEEN)
 
         return forward
 
