@@ -35,8 +35,9 @@ def test_the_advice_mends_each_fault(run_program, originals):
 def test_weights_keep_their_names_shapes_and_shards(run_program, originals):
     code = """
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-        model = wrap(Net(), sync_module_states=True)
-        apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, Block))
+        apply_activation_checkpointing(net := Net(), check_fn=lambda module: module is net.blocks[0])
+        model = wrap(net, sync_module_states=True)
+        apply_activation_checkpointing(model, check_fn=lambda module: module is net.blocks[1].module)
         train(model)
     """
     ran = run_program(program(code, originals))

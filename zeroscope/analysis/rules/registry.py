@@ -31,9 +31,9 @@ RULES: tuple[type[Rule], ...] = (
     PlaceholderShape,  # the sizes that are left
     LuckyUse,  # uses of a weight that was whole
     # Of the rest only LayoutMismatch takes a use: the mixed operators that UnguardedRead has left.
+    NeverTrained,  # looks at the swaps that the next one takes
     ReplacedParameter,
     WrongGradient,
-    NeverTrained,
     NotSharded,
     LayoutMismatch,
     ReplicaMismatch,

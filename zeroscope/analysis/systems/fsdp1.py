@@ -92,7 +92,7 @@ def _in_forward_advice(context: Context, event: Event) -> Advice:
 def _router(context: Context, issued: Sequence[Event]) -> str:
     """The class of the module whose forward went on to different units. A unit is gathered before its call starts."""
     lineages = [context.lineage(getattr(event.detail, "module", -1)) for event in issued]
-    if not all(lineages) or not all(_inside(context, event, "_pre_forward") for event in issued):
+    if len(lineages) < 2 or not all(lineages) or not all(_inside(context, event, "_pre_forward") for event in issued):
         return ""
     units, modules = {lineage[0] for lineage in lineages}, context.catalog.modules
     shared = [module for module in lineages[0] if all(module in lineage for lineage in lineages)]

@@ -26,8 +26,8 @@ from zeroscope.trace.stream import Definition
 _WRAPPERS = frozenset(
     {"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule", "FullyShardedDataParallel"}
 )
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-"""FSDP1 and activation checkpointing wrap modules at any depth. Paths and names go past such a wrapper."""
+under_fsdp1: IdentityTable[bool] = IdentityTable()
+"""FSDP1's wrappers, and the modules in them. Paths and names go past such a wrapper, and past one that checkpoints."""
 
 
 def own_parameters(module: Any) -> list[tuple[str, Any]]:
@@ -38,7 +38,8 @@ def own_parameters(module: Any) -> list[tuple[str, Any]]:
 
 def _inside(module: Any) -> Any:
     table = vars(module).get("_modules", {})
-    return next((table[name] for name in _WRAPPED if name in table), None)
+    checkpointed = table.get("_checkpoint_wrapped_module")
+    return checkpointed if under_fsdp1.get(checkpointed) else table.get("_fsdp_wrapped_module")
 
 
 def unwrapped(module: Any) -> Any:

@@ -20,7 +20,7 @@ from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.model.registry import children, slots, unwrapped
+from zeroscope.capture.model.registry import children, slots, under_fsdp1, unwrapped
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import without_tracing
@@ -69,8 +69,11 @@ class Fsdp1:
         context, models = self._context, self._context.models
 
         def wrap_model(wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            under_fsdp1.put(wrapper, True)
             if self._stack != NO_STACK:
                 return original(wrapper, module, *args, **kwargs)
+            for inner in module.modules():
+                under_fsdp1.put(inner, True)
             # A parameter on the meta device is replaced before it is flattened.
             empty = [(owner, name, tensor) for _, owner, name, tensor in slots(module) if tensor.is_meta]
             self._tracer.pieces = self._pieces
