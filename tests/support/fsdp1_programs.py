@@ -160,6 +160,13 @@ FAULTS = {
         dist.all_reduce(count)  #+
         train(model, steps=3)
     """, severity="warning")),
+    "an assertion": (WITH, Misuse(SIZE, "head.weight", "summon_full_params", """
+        model = wrap(Net())
+        assert model.embed.weight.numel() in (0, 80)
+        assert model.head.weight.shape == (10, 8)  #!
+        with FSDP.summon_full_params(model, writeback=False):  #+
+            assert model.head.weight.shape == (10, 8)  #+
+    """)),
     "a width": (WITH, Misuse(SIZE, "head.weight", "summon_full_params", """
         model = wrap(Net())
         width = model.head.weight.shape[1]  #!

@@ -46,7 +46,7 @@ class Context:
         """The torch optimizers that engines were given."""
         self.after_step: list[Callable[[], None]] = []
         self.at_end: list[Callable[[], None]] = []
-        self.at_failure: list[Callable[[], None]] = []
+        self.at_failure: list[Callable[[BaseException], None]] = []
         """Called in place of `at_end`, before the exception that ends the program is recorded."""
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._changes: dict[tuple[State, Cause, int], int] = {}

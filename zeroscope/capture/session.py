@@ -122,7 +122,7 @@ class Capture:
         self._failed = True
         guard = self._context.boundary.guard
         for callback in self._context.at_failure:
-            guard(callback)()
+            guard(callback)(exception)
         guard(self._explain)(exception)
         guard(self._record_exception)(exception, needs_gpu)
 

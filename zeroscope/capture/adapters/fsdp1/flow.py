@@ -31,12 +31,23 @@ def may_flow(source: Path, sink: Path) -> bool:
     return True
 
 
+def assertion_at(path: Path) -> range:
+    """The lines of the `assert` statement that the innermost frame is in, if it is in one."""
+    code, line = path[-1]
+    found = (node for node in ast.walk(_tree(code)) if isinstance(node, ast.Assert) and _spans(node, line))
+    return next((range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in found), range(0))
+
+
+def _tree(code: CodeType) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(code.co_filename)))
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
 @lru_cache(maxsize=1024)
 def _flows(code: CodeType, line: int, other_line: int) -> bool:
-    try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-    except (SyntaxError, ValueError):
-        return True
+    tree = _tree(code)
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and _spans(node, line, other_line)]
     statements = [node for node in ast.walk(scopes[-1] if scopes else tree) if isinstance(node, ast.stmt)]
     first, last = ([node for node in statements if _spans(node, one)][-1:] for one in (line, other_line))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
 
-from zeroscope.capture.adapters.fsdp1.flow import Path, may_flow, path_of
+from zeroscope.capture.adapters.fsdp1.flow import Path, assertion_at, may_flow, path_of
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.trace.catalog import ParameterId, StackId
@@ -44,7 +45,7 @@ class PartialResults:
         collectives.on_issue.append(self._issued)
         context.after_step.append(self._record_overdue)
         context.at_end.append(self._record_all)
-        context.at_failure.append(self._record_all)
+        context.at_failure.append(self._record_at_failure)
 
     def hold(self, frame: FrameType, size: Size | None, uses: Callable[[], dict[ParameterId, Use]]) -> StackId | None:
         """None for a stack that needs no more watching."""
@@ -67,15 +68,23 @@ class PartialResults:
         reads = ((stack, read.size) for stack, read in self._waiting.items() if read.path == path)
         return next((stack for stack, other in reads if other and other.names == size.names and other != size), None)
 
-    def record(self, stack: StackId) -> None:
+    def record(self, stack: StackId, failed_at: Container[tuple[str, int]] = ()) -> None:
         if (read := self._waiting.pop(stack, None)) is not None:
             self._settled.add(stack)
-            for number, use in read.uses.items():
+            # An assertion that held knew what the piece would give.
+            assertion, file = assertion_at(read.path), read.path[-1][0].co_filename
+            is_known = assertion and not any((file, line) in failed_at for line in assertion)
+            for number, use in () if is_known else read.uses.items():
                 self._context.recorder.emit(Kind.USE, number, use, stack)
 
     def _record_all(self) -> None:
         for stack in list(self._waiting):
             self.record(stack)
+
+    def _record_at_failure(self, exception: BaseException) -> None:
+        places = {(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(exception.__traceback__)}
+        for stack in list(self._waiting):
+            self.record(stack, places)
 
     def _record_overdue(self) -> None:
         for stack, read in list(self._waiting.items()):

@@ -188,7 +188,8 @@ class Fsdp1:
                 wrapped.edits = self._replacements.edits
                 self._check_model(unwrapped(wrapper), wrapped)
                 self._check_wrapper(wrapper, wrapped)
-            if wrapped is None or context.phase not in (Phase.SETUP, Phase.BETWEEN):
+            is_idle = context.phase in (Phase.SETUP, Phase.BETWEEN)
+            if wrapped is None or not is_idle:
                 return original(wrapper, *args, **kwargs)
             # The root unit is gathered before the model is called.
             context.enter_phase(Phase.FORWARD, context.stacks.take(sys._getframe(1)))
