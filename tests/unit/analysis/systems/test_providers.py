@@ -17,6 +17,8 @@ def test_every_system_has_a_provider_and_capabilities():
         "replicated": "replicated",
         "dtensor": "laid out as DTensors",
         "fsdp1": "sharded by FSDP1",
+        "autotp": "sliced by AutoTP",
+        "experts": "of experts that differ by rank",
         "fsdp2": "sharded by FSDP2",
         "zero3": "partitioned by ZeRO-3",
     }
@@ -26,6 +28,8 @@ def test_every_system_has_a_provider_and_capabilities():
         "replicated": {"manages"},
         "dtensor": {"manages", "shards"},
         "fsdp1": {"manages", "shards", "gathers", "frees_aliases"},
+        "autotp": {"manages", "shards"},
+        "experts": {"manages", "shards"},
         "fsdp2": {"manages", "shards", "gathers", "frees_aliases"},
         "zero3": {"manages", "shards", "gathers", "has_placeholders"},
     }
