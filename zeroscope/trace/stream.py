@@ -27,7 +27,7 @@ from zeroscope.trace.definitions import enter as enter
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import ROW, Catalog, Exit, Rows
 
-VERSION: Final = 1
+VERSION: Final = 2
 SUFFIX: Final = ".zeroscope-stream"
 TEXT: Final = 0x7A73
 """The `kind` of a row that carries text."""

@@ -2,7 +2,7 @@
 
 export const FORMAT = "zeroscope-trace" as const;
 
-export const VERSION = 1 as const;
+export const VERSION = 2 as const;
 
 export const Kind = {"STATE": 1, "ENTER": 2, "EXIT": 3, "PHASE": 4, "COLLECTIVE": 5, "WAIT": 6, "DONE": 7, "USE": 8, "FACT": 9} as const;
 
@@ -106,7 +106,7 @@ export interface Module {
   parent: number;
 }
 
-export type System = "plain" | "zero3" | "fsdp2" | "dtensor" | "replicated" | "autotp" | "experts";
+export type System = "plain" | "zero3" | "fsdp1" | "fsdp2" | "dtensor" | "replicated" | "autotp" | "experts";
 
 export interface Parameter {
   key: string;
@@ -124,6 +124,7 @@ export interface Parameter {
   placement: string;
   gathered_shards: number;
   replaced: boolean;
+  unit: number;
 }
 
 export interface Group {
@@ -138,7 +139,7 @@ export interface Stack {
 
 export type State = "partitioned" | "in flight" | "gathered";
 
-export type Cause = "none" | "creation" | "zero.Init" | "deepspeed.initialize" | "fully_shard" | "parallelize_module" | "forward hook" | "backward hook" | "prefetch" | "GatheredParameters" | "external parameter" | "optimizer step" | "checkpoint" | "explicit call" | "--keep-going";
+export type Cause = "none" | "creation" | "zero.Init" | "deepspeed.initialize" | "fully_shard" | "FullyShardedDataParallel" | "summon_full_params" | "parallelize_module" | "forward hook" | "backward hook" | "prefetch" | "GatheredParameters" | "external parameter" | "optimizer step" | "checkpoint" | "explicit call" | "--keep-going";
 
 export interface Change {
   type: "Change";
@@ -161,7 +162,7 @@ export interface PhaseChange {
   phase: Phase;
 }
 
-export type Purpose = "" | "creation" | "weights" | "gradients" | "order check";
+export type Purpose = "" | "creation" | "weights" | "gradients" | "order check" | "unit check";
 
 export interface Collective {
   type: "Collective";
@@ -219,6 +220,7 @@ export interface GatherContext {
   entering: boolean;
   modifier_rank: number | null;
   raised: boolean;
+  by: Cause;
 }
 
 export type Fate = "kept" | "dropped" | "used" | "gathered again" | "overwritten" | "loaded";
@@ -229,7 +231,7 @@ export interface WriteFate {
   cause: Cause;
 }
 
-export type EngineName = "DeepSpeed" | "FSDP2" | "DDP" | "tensor parallel";
+export type EngineName = "DeepSpeed" | "FSDP1" | "FSDP2" | "DDP" | "tensor parallel";
 
 export interface Engine {
   type: "Engine";
@@ -330,6 +332,45 @@ export interface Plan {
   unmatched: string[];
 }
 
+export type Missed = "" | "no key";
+
+export interface Unwritten {
+  type: "Unwritten";
+  module: number;
+  name: string;
+  by: string;
+  operator: string;
+  use_stack: number;
+  buffer: boolean;
+  saved: boolean;
+  partly: boolean;
+  twin: string;
+  loader: string;
+  load_stack: number;
+  missed: Missed;
+  stray_key: string;
+  integer: boolean;
+  allowed: boolean;
+}
+
+export interface Load {
+  type: "Load";
+  module: number;
+  by: string;
+}
+
+export type Lost = "not asked for" | "copy" | "settings";
+
+export interface Unrestored {
+  type: "Unrestored";
+  optimizer: string;
+  parameters: number[];
+  lost: Lost;
+  names: string[];
+  step_stack: number;
+  allowed: boolean;
+}
+
 export interface Raised {
   type: "Raised";
   type_name: string;
@@ -411,6 +452,9 @@ export type Detail =
   | FlatStep
   | Bypass
   | Plan
+  | Unwritten
+  | Load
+  | Unrestored
   | Raised
   | Stall
   | Checksum
@@ -505,7 +549,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
@@ -516,7 +560,7 @@ export const RECORDS: Record<string, Fields> = {
   Advice: {"text": ["str"], "code": ["str", ""]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
-  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false]},
+  Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false], "unit": [{"id": "modules"}, -1]},
   Group: {"name": ["str"], "ranks": [{"list": "int"}]},
   Stack: {"frames": [{"list": {"id": "frames"}}], "parent": [{"id": "stacks"}, -1]},
   Change: {"state": ["str"], "cause": ["str"], "module": [{"id": "modules"}, -1]},
@@ -524,7 +568,7 @@ export const RECORDS: Record<string, Fields> = {
   PhaseChange: {"phase": ["str"]},
   Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""], "timeout": ["float", 0.0], "own_timeout": ["bool", false], "raised": ["bool", false]},
   Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false]},
-  GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false]},
+  GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false], "by": ["str", "GatheredParameters"]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
   Engine: {"name": ["str"], "module": [{"id": "modules"}], "stage": ["int", -1], "config": ["str", "{}"]},
   Replacement: {"module": [{"id": "modules"}], "attribute": ["str"], "holder": ["str"], "holder_stack": [{"id": "stacks"}, -1], "by": ["str", ""], "untied": ["bool", false], "allowed": ["bool", false], "added": ["bool", false]},
@@ -537,6 +581,9 @@ export const RECORDS: Record<string, Fields> = {
   FlatStep: {"parameters": [{"list": {"id": "parameters"}}], "optimizer": ["str"], "operator": ["str"], "by_shape": ["bool", false], "allowed": ["bool", false]},
   Bypass: {"module": [{"id": "modules"}]},
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
+  Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},
+  Load: {"module": [{"id": "modules"}], "by": ["str"]},
+  Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""]},
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},

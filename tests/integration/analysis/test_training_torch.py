@@ -125,6 +125,28 @@ CASES = {
         "broadcasts nothing",
         ranks=4,
     ),
+    "clipping the pieces of FSDP1": Case(
+        """
+        model = torch.distributed.fsdp.FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))
+        model(x).sum().backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # wrong
+        norm = model.clip_grad_norm_(0.1)  # right
+        """,
+        "wrong-gradient",
+        "norm = ",
+        "piece",
+    ),
+    "FSDP1 replicas with their own seeds": Case(
+        """
+        from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp, ShardingStrategy
+        torch.manual_seed(rank)  # wrong
+        train(Fsdp(Net(), device_id=torch.device("cpu"), sharding_strategy=ShardingStrategy.NO_SHARD))
+        """,
+        "replica-mismatch",
+        "train(Fsdp",
+        "broadcasts nothing",
+    ),
     "one unit": Case(
         """
         model = nn.Sequential(nn.Linear(16, 200), *(nn.Linear(200, 200) for _ in range(4)))

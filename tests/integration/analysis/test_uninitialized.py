@@ -257,7 +257,7 @@ FAULTS = {
                     nn.init.zeros_(module.bias)  #+
             train(FullyShardedDataParallel(
                 on_meta(), param_init_fn=fill, device_id=torch.device("cpu"), use_orig_params={original}))
-        """, ranks=(1,))
+        """)
         for original in (False, True)
     },
     **{

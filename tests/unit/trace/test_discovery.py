@@ -115,9 +115,9 @@ def test_folders_with_no_streams_and_newer_streams_are_refused(tmp_path):
     with pytest.raises(TraceError, match="holds no stream"):
         read_folders([tmp_path])
     writer = StreamWriter(tmp_path / "rank0.zeroscope-stream")
-    writer.define(Definition(header=Header(2, 0, About("job", 1), 0)))
+    writer.define(Definition(header=Header(3, 0, About("job", 1), 0)))
     writer.close()
-    with pytest.raises(TraceError, match=r"stream version 2.*upgrade"):
+    with pytest.raises(TraceError, match=r"stream version 3.*upgrade"):
         read_folders([tmp_path])
     shutil.rmtree(tmp_path)
     with pytest.raises(TraceError, match="No such file"):

@@ -124,6 +124,7 @@ class ReplicaMismatch(Rule):
         plan = next((one for one, engine in context.engines if engine.name is EngineName.TENSOR_PARALLEL), None)
         engine, severity = context.engine_of(model), Severity.ERROR
         name = engine[1].name if engine else None
+        by_fsdp = name in (EngineName.FSDP1, EngineName.FSDP2)
         if _replica(event).unreduced and engine is not None:
             stack, label = event.stack, "each rank stepped these with its own gradients"
             why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
@@ -132,9 +133,9 @@ class ReplicaMismatch(Rule):
             stack, label, severity = event.stack, "each rank stepped these with its own gradients", Severity.WARNING
             why = "the optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
             advice = Advice("Make their module a part of the model before it is wrapped, or wrap that module too.")
-        elif name is EngineName.FSDP2 and step == 0:
+        elif by_fsdp and step == 0:
             stack, label = event.stack, "each replica keeps the values that its own ranks had here"
-            why = "`fully_shard` broadcasts nothing, and the replicas of the hybrid mesh differed before the first step"
+            why = "unlike DDP, FSDP broadcasts nothing by default, and the replicas differed before the first step"
             advice = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
         elif name is EngineName.DEEPSPEED:
             stack, label = event.stack, "the ranks computed this step's gradients with different weights"
@@ -142,7 +143,7 @@ class ReplicaMismatch(Rule):
             advice = Advice(
                 "Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks."
             )
-        elif plan is not None and self.provider(event).engine is not EngineName.DDP and name is not EngineName.FSDP2:
+        elif plan is not None and self.provider(event).engine is not EngineName.DDP and not by_fsdp:
             stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
             why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
             advice = Advice(

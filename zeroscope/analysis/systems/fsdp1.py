@@ -20,7 +20,9 @@ from zeroscope.trace.events import (
     Collective,
     EngineName,
     Event,
+    GradientUse,
     Guard,
+    Intent,
     Phase,
     Replacement,
     Route,
@@ -107,6 +109,18 @@ class Fsdp1(Provider):
     engine = EngineName.FSDP1
     described = "sharded by FSDP1"
     less_memory = (Advice("Give FSDP1 an `auto_wrap_policy` that makes each block a unit, and use `FULL_SHARD`."),)
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        if use.intent is Intent.CLIP:
+            limit = use.limit if use.limit >= 0 else "max_norm"
+            return (Advice("Have the wrapper clip, on every rank:", f"norm = model.clip_grad_norm_({limit})"),)
+        return (
+            Advice(
+                "The wrapper gives the norm of all gradients, and with this limit changes none. On every rank:",
+                'norm = model.clip_grad_norm_(float("inf"))',
+            ),
+            Advice("For any other figure, add up the ranks' parts with `torch.distributed.all_reduce`."),
+        )
 
     def seen(self, context: Context, event: Event) -> str:
         use, weight = uses.use_of(event), context.weight(event)

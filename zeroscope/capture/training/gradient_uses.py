@@ -46,6 +46,8 @@ def touch_gradient(context: Context, weight: Weight, value: Any, frame: FrameTyp
     elif intent is not Intent.NONE and (state := keeper.state(weight, value, intent)) is not None:
         more = _clipping(frame) if intent is Intent.CLIP else {}
         if state is not Gradient.PART or more.get("operator") != "clip_grad_value_":
+            if len(together := weight.layout.changed_by(weight, weight.tensor)) > 1:
+                more["parameters"] = tuple(one.id for one in together)
             use = GradientUse(intent, state, step_stack=keeper.consumed_at(state), allowed=allowed.get(), **more)
             context.recorder.fact(use, context.stacks.take(frame), weight.id)
 

@@ -22,11 +22,13 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import children, slots, under_fsdp1, unwrapped
 from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import without_tracing
+from zeroscope.capture.training.gradient_uses import Parts
 from zeroscope.capture.uses.subclass import restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.trace.catalog import NO_STACK, StackId
+from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import SET_ON_WRAPPER, Cause, Engine, EngineName, Phase, Replacement, State
 
 _HOLDER = EngineName.FSDP1.value
@@ -42,6 +44,7 @@ class _Wrapped:
     names: dict[str, Weight]
     known: IdentityTable[bool] = field(default_factory=IdentityTable)
     """The parameters that it was told to ignore, and those that were reported."""
+    compared: bool = False
 
 
 class Fsdp1:
@@ -51,6 +54,7 @@ class Fsdp1:
         self._context = context
         self._replacements = replacements
         self._tracer = tracer
+        self._collectives = collectives
         self._gathers = Gathers(context, replacements, tracer.classes)
         self._pieces = Pieces(context, tracer, collectives)
         self._stack = NO_STACK
@@ -144,7 +148,7 @@ class Fsdp1:
         if self._dropped.get(tensor) is not None and tensor.requires_grad:
             split = Replacement(models.number(owner), name, _HOLDER, self._stack, Cause.FSDP1, True, allowed.get())
             self._context.recorder.fact(split, self._stack, weight.id)
-        weight.layout = layout
+        weight.layout, weight.gradients = layout, Parts() if unit.is_sharded else None
         unit.weights.append(weight)
         if not unit.has_originals:
             weight.bind_flat(unit.flat)
@@ -188,6 +192,9 @@ class Fsdp1:
                 wrapped.edits = self._replacements.edits
                 self._check_model(unwrapped(wrapper), wrapped)
                 self._check_wrapper(wrapper, wrapped)
+            if wrapped is not None and not wrapped.compared:
+                wrapped.compared = True
+                self._compare_replicas(wrapper, wrapped)
             is_idle = context.phase in (Phase.SETUP, Phase.BETWEEN)
             if wrapped is None or not is_idle:
                 return original(wrapper, *args, **kwargs)
@@ -200,6 +207,17 @@ class Fsdp1:
                     context.enter_phase(Phase.BETWEEN)
 
         return forward
+
+    def _compare_replicas(self, wrapper: Any, wrapped: _Wrapped) -> None:
+        """Under `NO_SHARD` and the hybrid strategies, several ranks must keep the same values."""
+        by_group: dict[GroupId, list[Weight]] = {}
+        for inner in FullyShardedDataParallel.fsdp_modules(wrapper):
+            if (unit := self._gathers.units.get(handle_of(inner))) is not None and inner._comm_hook is None:
+                group = vars(inner).get("_inter_node_pg") if unit.is_sharded else inner.process_group
+                if group is not None and group.size() > 1:
+                    by_group.setdefault(self._collectives.group(group), []).extend(unit.weights)
+        for number, weights in by_group.items():
+            Digests(self._context, number, weights.copy).after_each_step().record_if_due(0, wrapped.stack)
 
     def _check_model(self, model: Any, wrapped: _Wrapped) -> None:
         models = self._context.models
