@@ -4,6 +4,7 @@ Each architecture is loaded, trained for three steps and evaluated on 2 ranks, u
 and the losses are compared. Each is also built from its configuration both ways, and the spread of every weight
 is compared. An error or warning must go with a difference, and a difference with an error or warning.
 One that cannot be loaded under ZeRO-3 is also loaded whole and then partitioned, so that it is trained all the same.
+Each is also trained under FSDP2, against DDP.
 """
 
 from __future__ import annotations
@@ -74,13 +75,16 @@ def trial(name: str, mode: str) -> tuple[str, bool]:
 
 
 def main() -> int:
-    print("| Architecture | Family | Loaded under ZeRO-3 | Built under ZeRO-3 | Loaded whole, then partitioned |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Architecture | Family | Loaded under ZeRO-3 | Built under ZeRO-3 | Loaded whole, then partitioned | FSDP2 |"
+    )
+    print("|---" * 6 + "|")
     disagreements = 0
     for name in sys.argv[1:] or ARCHITECTURES:
         family = ARCHITECTURES[name][0]
         results = [trial(name, "load"), ("", True) if family == "pretrained" else trial(name, "build")]
         results.append(("", True) if results[0][0] == CLEAN else trial(name, "wrap"))
+        results.append(trial(name, "fsdp2"))
         disagreements += sum(not agrees for _, agrees in results)
         print(f"| {name} | {family} | {' | '.join(text for text, _ in results)} |", flush=True)
     print(f"\n{disagreements} disagreements between zeroscope and the unsharded runs")

@@ -1,7 +1,8 @@
-"""One architecture, unsharded and then under ZeRO-3: `sweep_rank.py NAME (load | wrap | build) FOLDER`."""
+"""One architecture, unsharded and then sharded: `sweep_rank.py NAME (load | wrap | build | fsdp2) FOLDER`."""
 
 from __future__ import annotations
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from architectures import ARCHITECTURES, batch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers.integrations import HfDeepSpeedConfig
 
 name, mode, folder = sys.argv[1:]
@@ -59,6 +62,31 @@ def losses(model: Any, stage: int) -> list[float]:
     return seen
 
 
+def torch_losses(model: Any) -> list[float]:
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    seen = []
+    for step in range(4):
+        torch.manual_seed(step)
+        model.train(step < 3)
+        with torch.set_grad_enabled(step < 3):
+            loss = model(**batch(auto_class, 2 * step + rank)).loss
+        if step < 3:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        seen.append(loss.item())
+    return seen
+
+
+def by_blocks(model: Any) -> Any:
+    """A unit for each member of a list of layers, innermost first, and one for the rest."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    for block in [block for one in reversed(lists) for block in one if not isinstance(block, torch.nn.ModuleList)]:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 torch.manual_seed(0)
 source = name if family == "pretrained" else str(Path(folder, "model"))
 shape = None if family == "pretrained" else transformers.AutoConfig.for_model(name, **settings)
@@ -67,6 +95,12 @@ if mode == "build":
     tell("unsharded", spread(whole))
     partitioning = HfDeepSpeedConfig(configuration(3))
     tell("sharded", spread(auto.from_config(shape)))
+elif mode == "fsdp2":
+    twin = torch.nn.parallel.DistributedDataParallel(
+        copy.deepcopy(whole), find_unused_parameters=True, broadcast_buffers=False
+    )
+    tell("unsharded", torch_losses(twin))
+    tell("sharded", torch_losses(by_blocks(whole)))
 else:
     if shape and rank == 0:
         whole.save_pretrained(source)

@@ -13,7 +13,10 @@ from zeroscope.trace.document import FORMAT, VERSION, Document
 
 def schema() -> dict[str, Any]:
     made = msgspec.json.schema(Document)
-    made["$defs"]["Document"]["properties"] |= {"format": {"const": FORMAT}, "version": {"enum": list(range(1, VERSION + 1))}}
+    made["$defs"]["Document"]["properties"] |= {
+        "format": {"const": FORMAT},
+        "version": {"enum": list(range(1, VERSION + 1))},
+    }
     for kind in OpenEnum.__subclasses__():
         known = made["$defs"].pop(kind.__name__)["enum"]
         for record in made["$defs"].values():
