@@ -1,4 +1,4 @@
-"""A folder of labelled programs, named in ZEROSCOPE_CORPUS. docs/testing.md gives its layout."""
+"""A folder of labelled programs, named in ZEROSCOPE_CORPUS. CONTRIBUTING.md gives its layout."""
 
 import json
 import os
