@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from zeroscope.analysis.ranks.final_state import FinalState, final_states
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
 from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
@@ -67,11 +69,18 @@ class Context:
         frames = self.frames(stack)
         return frames[-1] if frames else Frame("", 0)
 
-    def passes_through(self, stack: int, *functions: str) -> bool:
-        return any(frame.function.rpartition(".")[2] in functions for frame in self.frames(stack))
+    def passes_through(self, stack: int, *functions: str, of: str = "") -> bool:
+        """`of` is the package that the function must belong to."""
+        return any(frame.name in functions and (not of or frame.is_in(of)) for frame in self.frames(stack))
 
     def weight(self, event: Event) -> Parameter:
-        return self.catalog.parameters[event.subject]
+        """A tied weight has that name first by which the event's line reached it."""
+        weight, use = self.catalog.parameters[event.subject], event.detail
+        if len(weight.names) > 1 and len(weight.names) == len(weight.owners) and isinstance(use, Use):
+            at = next((weight.owners.index(one) for one in (use.named_by, use.module) if one in weight.owners), 0)
+            names, owners = weight.names, weight.owners
+            return structs.replace(weight, names=names[at:] + names[:at], owners=owners[at:] + owners[:at])
+        return weight
 
     def was_repaired(self, detail: object) -> bool:
         """A use is recorded before the ranks agree, and they may never do so."""

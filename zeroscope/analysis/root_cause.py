@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from enum import IntEnum
 
 from msgspec import structs
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.rules.base import Draft
-from zeroscope.trace.catalog import innermost_user_frame
-from zeroscope.trace.events import Access, Event, Raised, Replacement, Use
+from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.events import Access, Event, Held, Raised, Reading, Replacement, Use
 from zeroscope.trace.verdict import Label, Moment, Place, Severity
 
 _TENSOR_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "CheckpointError")
-_SIZES = re.compile(
-    r"\b0\b|0x\d|\dx0|empty|zero|\b\d-?D\b|dimension|\bsize\b|shape|values to unpack|out of range", re.I
-)
+SIZE_ERRORS = (*_TENSOR_ERRORS, "ZeroDivisionError")
+"""The classes of exception that an empty tensor or a size of zero can lead to."""
+ENGINES = ("deepspeed", "torch.distributed", "torch.nn.parallel", "torch.optim", "torch.autograd")
 _HARMLESS = ("lucky-use", "not-sharded", "rank-divergence")
 
 
-def speaks_of_sizes(raised: Raised) -> bool:
-    """An exception of the sort that an empty tensor leads to. It links a use to its end, and detects nothing."""
-    if raised.out_of_memory or raised.in_collective:
-        return False
-    sized = raised.type_name in _TENSOR_ERRORS and (not raised.message or _SIZES.search(raised.message))
-    return bool(sized) or raised.type_name == "ZeroDivisionError"
+class Link(IntEnum):
+    """How a misuse and an exception are related. Below `FOLLOWS`, the exception stays a `crash` of its own."""
+
+    NONE = 0
+    POSSIBLE = 1
+    """Nothing rules it out."""
+    LIKELY = 2
+    """The expression that raised held an empty tensor, whose way there is not known."""
+    FOLLOWS = 3
+    """What the misuse gave reached the expression that raised."""
+    SAME = 4
+    """The misuse itself raised."""
+    KNOWN = 5
+    """The rule has said so."""
 
 
 def headline(raised: Raised) -> str:
@@ -35,26 +44,81 @@ def headline(raised: Raised) -> str:
     return f"{raised.type_name}: {text}" if text else raised.type_name
 
 
-def _closeness(context: Context, draft: Draft, end: Event, raised: Raised) -> int:
-    """2 when the misuse itself raised, 1 when it plausibly led there, 0 when not."""
-    last = draft.evidence.lasts.get(end.rank)
-    if last is None or draft.finding.severity is Severity.NOTE or draft.finding.kind in _HARMLESS:
-        return 0
-    if isinstance(last.detail, Replacement):
-        return int(last.step == end.step and raised.type_name in (*_TENSOR_ERRORS, "AttributeError", "KeyError"))
-    if not isinstance(last.detail, Use) or last.detail.repaired:
-        return 0
-    use, ours, theirs = last.detail, context.frames(last.stack), context.frames(end.stack)
+def _same_line(one: Frame, other: Frame) -> bool:
+    return (one.file, one.line) == (other.file, other.line)
+
+
+def _encloses(outer: Frame, inner: Frame) -> bool:
+    return _same_line(outer, inner) and outer.column <= inner.column and inner.end_column <= outer.end_column
+
+
+def _raised_itself(context: Context, misuse: Event, use: Use, end: Event, raised: Raised) -> bool:
+    ours, theirs = context.frames(misuse.stack), context.frames(end.stack)
+    if misuse.step != end.step or not ours or not theirs:
+        return False
+    if ours[-1] in theirs or (use.access in (Access.BACKWARD, Access.MIX) and raised.type_name in _TENSOR_ERRORS):
+        return True
+    if raised.type_name not in (*SIZE_ERRORS, "TypeError"):
+        return False
+    if use.access is not Access.SHAPE:
+        return any(_same_line(frame, theirs[-1]) for frame in ours[-3:])
+    if context.tracker(Readers).reading(misuse) is Reading.TAKEN:
+        return any(_encloses(frame, ours[-1]) for frame in theirs)
+    return raised.type_name == "IndexError" and _encloses(theirs[-1], ours[-1])
+
+
+def of_use(context: Context, misuse: Event, end: Event, raised: Raised) -> Link:
+    use, readers = misuse.detail, context.tracker(Readers)
+    if not isinstance(use, Use) or use.repaired or raised.out_of_memory:
+        return Link.NONE
+    if _raised_itself(context, misuse, use, end, raised):
+        return Link.SAME
+    if raised.in_collective or raised.type_name not in SIZE_ERRORS:
+        return Link.NONE
+    reader, inner = context.innermost(misuse.stack), context.innermost(end.stack)
+    lines = readers.reaches(misuse) if use.access in (Access.SHAPE, Access.READ) else frozenset()
+    lines -= {reader.line} if misuse.step != end.step else set()  # that line has run anew since
+    reached = [frame for frame in context.frames(end.stack) if frame.file == reader.file and frame.line in lines]
+    if inner in reached and not raised.operator:  # a check of the value, or an index into it
+        return Link.FOLLOWS
+    if use.access is Access.SHAPE and readers.reading(misuse) is not Reading.TAKEN:
+        return Link.NONE
+    divided = raised.type_name == "ZeroDivisionError"
+    if reached and (divided or raised.held is not Held.NOTHING_EMPTY):
+        return Link.FOLLOWS
+    if misuse.step != end.step and use.access not in (Access.SHAPE, Access.SAVE, Access.COPY):
+        return Link.NONE
+    # Autograd refuses the gradient of a placeholder that went into the loss.
+    if use.needs_grad and use.access is Access.READ and inner.is_in("torch.autograd") and (reached or use.module >= 0):
+        return Link.FOLLOWS
+    # An older trace with no source has the class of the exception and nothing else.
+    if divided and use.access is Access.SHAPE and raised.held is Held.UNKNOWN and not readers.is_known(misuse):
+        return Link.FOLLOWS
+    if raised.held is Held.EMPTY_TENSOR:
+        return Link.LIKELY
+    return Link.POSSIBLE if reached or divided or raised.held is Held.UNKNOWN else Link.NONE
+
+
+def _of_replacement(context: Context, swap: Event, detail: Replacement, end: Event, raised: Raised) -> Link:
+    if swap.step != end.step or raised.type_name not in (*_TENSOR_ERRORS, "AttributeError", "KeyError"):
+        return Link.NONE
     inner = context.innermost(end.stack)
-    if last.step == end.step and not raised.out_of_memory:
-        if any((frame.file, frame.line) == (inner.file, inner.line) for frame in ours[-3:]):
-            return 2
-        if ours and ours[-1] in theirs:
-            return 2
-        if use.access in (Access.BACKWARD, Access.MIX) and raised.type_name in _TENSOR_ERRORS:
-            return 2
-    lingers = use.access in (Access.SHAPE, Access.SAVE, Access.COPY)
-    return int((last.step == end.step or lingers) and speaks_of_sizes(raised))
+    if inner.is_in(*ENGINES) or detail.module in context.lineage(raised.module):
+        return Link.FOLLOWS
+    return Link.POSSIBLE if raised.module >= 0 or not inner.user else Link.NONE
+
+
+def _of_draft(context: Context, draft: Draft, end: Event, raised: Raised) -> Link:
+    last = draft.evidence.lasts.get(end.rank)
+    if end.rank in draft.explains:
+        return Link.KNOWN
+    if last is None or draft.finding.severity is Severity.NOTE or draft.finding.kind in _HARMLESS:
+        return Link.NONE
+    if last == end:
+        return Link.LIKELY
+    if isinstance(last.detail, Replacement):
+        return _of_replacement(context, last, last.detail, end, raised)
+    return of_use(context, last, end, raised)
 
 
 def _link_signals(context: Context, drafts: list[Draft]) -> Iterator[int]:
@@ -71,26 +135,31 @@ def _link_signals(context: Context, drafts: list[Draft]) -> Iterator[int]:
                 yield rank.rank
 
 
-def _add_end(draft: Draft, end: Place) -> None:
+def _add_end(draft: Draft, end: Place, is_error: bool = True) -> None:
     finding = draft.finding
-    if not any(place.label == Label.LED_TO for place in finding.places):
-        draft.finding = structs.replace(finding, severity=Severity.ERROR, places=(*finding.places, end))
+    if not any(place.label in (Label.LED_TO, end.label) for place in finding.places):
+        places = [place for place in finding.places if place.label != Label.MAY_HAVE_LED_TO]
+        severity = Severity.ERROR if is_error else finding.severity
+        draft.finding = structs.replace(finding, severity=severity, places=(*places, end))
 
 
 def link(context: Context, drafts: list[Draft]) -> set[int]:
     """Add `led to` to the findings that explain an exception. Returns the ranks that are explained."""
     explained: set[int] = set()
     for rank, (end, raised) in sorted(context.raised.items()):
-        scored = [(3 if rank in draft.explains else _closeness(context, draft, end, raised), draft) for draft in drafts]
+        scored = [(_of_draft(context, draft, end, raised), draft) for draft in drafts]
         # An error outweighs a warning, and of two errors the earlier is the root.
         score, draft = max(
             scored,
-            default=(0, None),
+            default=(Link.NONE, None),
             key=lambda pair: (pair[0], pair[1].finding.severity is Severity.ERROR, -pair[1].evidence.time),
         )
         if draft is None or not score:
             continue
-        explained.add(rank)
-        _add_end(draft, Place(Label.LED_TO, headline(raised), context.site(end.stack), Moment(rank, end.position)))
+        label = Label.LED_TO if score >= Link.FOLLOWS else Label.MAY_HAVE_LED_TO
+        place = Place(label, headline(raised), context.site(end.stack), Moment(rank, end.position))
+        _add_end(draft, place, is_error=score >= Link.LIKELY)
+        if score >= Link.FOLLOWS:
+            explained.add(rank)
     explained.update(_link_signals(context, drafts))
     return explained.union(*(draft.explains for draft in drafts))

@@ -41,6 +41,8 @@ class Context:
         """Called once, when the running backward returns."""
         self.after_step: list[Callable[[], None]] = []
         self.at_end: list[Callable[[], None]] = []
+        self.at_any_end: list[Callable[[], None]] = []
+        """Called after an exception too."""
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._changes: dict[tuple[State, Cause, int], int] = {}
         self._not_seen: set[str] = set()

@@ -10,22 +10,23 @@ from typing import Any
 from executing import Source
 
 
-def operands_of(traceback: TracebackType) -> Iterator[Any]:
+def operands_of(traceback: TracebackType, constants: bool = True) -> Iterator[Any]:
     """Each `name`, `name.attribute` and `name[index]` inside the expression that a frame was running."""
     frame, node = traceback.tb_frame, Source.executing(traceback).node
     scope = {**frame.f_globals, **frame.f_locals}
-    return (_value(part, scope) for part in (ast.walk(node) if node is not None else ()))
+    parts = ast.walk(node) if node is not None else ()
+    return (value_of(part, scope) for part in parts if constants or not isinstance(part, ast.Constant))
 
 
-def _value(node: ast.AST, scope: dict[str, Any]) -> Any:
+def value_of(node: ast.AST, scope: dict[str, Any]) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):
         return scope.get(node.id)
     if isinstance(node, ast.Attribute):
-        return _member(_value(node.value, scope), node.attr)
+        return _member(value_of(node.value, scope), node.attr)
     if isinstance(node, ast.Subscript):
-        owner, index = _value(node.value, scope), _value(node.slice, scope)
+        owner, index = value_of(node.value, scope), value_of(node.slice, scope)
         if type(owner) in (list, tuple) and isinstance(index, int):
             return owner[index] if -len(owner) <= index < len(owner) else None
         if isinstance(index, (int, str)):

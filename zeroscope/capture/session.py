@@ -18,9 +18,10 @@ from zeroscope.capture.exits import watch_for_exit
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import UnsupportedVersion
 from zeroscope.capture.recorder import Recorder
+from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.trace.catalog import NO_MODULE
-from zeroscope.trace.events import SYSTEM_EXIT, Finished, Raised
+from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Raised
 from zeroscope.trace.run import About
 from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
 from zeroscope.version import __version__
@@ -144,7 +145,12 @@ class Capture:
         # On the CPU, torch's allocator has no exception class of its own.
         memory = name in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in message
         stack = self._context.stacks.of_traceback(exception.__traceback__)
-        self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu), stack)
+        with self.inspecting():
+            operator, held = self._context.boundary.guard(describe_failure)(self._context, exception) or (
+                "",
+                Held.UNKNOWN,
+            )
+        self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu, operator, held), stack)
 
     def exited(self, exception: SystemExit) -> None:
         """Have the program's end name the line at which it exited with status 0."""
@@ -157,7 +163,8 @@ class Capture:
 
     def _conclude(self) -> None:
         context = self._context
-        for step in (context.models.refresh, *(() if self._failed else context.at_end), self._record_end):
+        steps = [*(() if self._failed else context.at_end), *context.at_any_end]
+        for step in (context.models.refresh, *steps, self._record_end):
             context.boundary.guard(step)()
 
     def _record_end(self) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
-from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId
+from zeroscope.capture.uses.packages import module_at
+from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
 from zeroscope.trace.stream import Definition
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -108,10 +109,6 @@ class Stacks:
             traceback = traceback.tb_next
         return self._define(NO_STACK, places[::-1])
 
-    def innermost(self, stack: StackId) -> Frame | None:
-        frames = self._recorder.catalog.stack(stack)
-        return frames[-1] if frames else None
-
     def _define(self, parent: StackId, places: list[tuple[CodeType, int]]) -> StackId:
         key = (*(number for code, offset in places for number in (id(code), offset)), parent)
         with self._recorder.lock:
@@ -148,7 +145,9 @@ class Stacks:
             encoded = text.encode()  # the interpreter counts columns in bytes
             column = len(encoded[:start].decode(errors="ignore"))
             end_column = len(encoded[:stop].decode(errors="ignore")) if end_line == line else len(text)
-        return Frame(name, line, code.co_qualname, user, text, column, end_column)
+        module = module_at(code.co_filename)
+        told = module if user or module != installed_module(name) else ""
+        return Frame(name, line, code.co_qualname, user, text, column, end_column, told)
 
     def _file(self, path: str) -> tuple[str, bool]:
         user = is_users(path)  # a library's script becomes the user's when a launcher runs it

@@ -71,7 +71,8 @@ class _Scrubber:
             if text != frame.text:
                 heads = [self.mask(frame.text[:column]) for column in span]
                 span = (len(heads[0]), len(heads[1])) if all(map(text.startswith, heads)) else (0, 0)
-            self._frames[frame] = Frame(self.path(frame.file), frame.line, frame.function, frame.user, text, *span)
+            file = self.path(frame.file)
+            self._frames[frame] = Frame(file, frame.line, frame.function, frame.user, text, *span, frame.module)
         return self._frames[frame]
 
     def _setting(self, value: Any, name: str = "") -> Any:

@@ -147,7 +147,21 @@ def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = F
     return "\n".join(_Layout(finding, sources, Styler(color, width)).lines())
 
 
+def _is_a_librarys(note: Finding) -> bool:
+    """A library touched a placeholder, and nothing followed from it."""
+    return note.kind in ("placeholder-shape", "empty-save") and bool(note.stack) and not note.stack[-1].user
+
+
 def _notes(notes: list[Finding], styler: Styler) -> list[str]:
+    lines = _own_notes([note for note in notes if not _is_a_librarys(note)], styler)
+    if folded := sum(map(_is_a_librarys, notes)):
+        lines += styler.hang(
+            "note: ", f"{counted(folded, 'note')} on placeholders inside libraries: see --format json", "note"
+        )
+    return lines
+
+
+def _own_notes(notes: list[Finding], styler: Styler) -> list[str]:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for note in notes:
         alike.setdefault((note.kind, note.title), []).append(note)

@@ -25,7 +25,6 @@ Shape = tuple[int, ...]
 _PLACEMENT = r"(\w{1,80})(?:\((-?\d{1,4})\))?(?:, |$)"
 _UNNAMED_PLACEMENT = re.compile(f"(){_PLACEMENT}")
 _NAMED_PLACEMENT = re.compile(f"(.{{0,200}}?): {_PLACEMENT}")
-_AGAINST_ZERO = re.compile(r"(\[0\])?\s*(==|!=|>)\s*(0\b(?!\.)|\(0,\)|\[0\]|torch\.Size\(\[0\]\))")
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
@@ -54,6 +53,8 @@ class Frame(Record, frozen=True):
     column: int = 0
     end_column: int = 0
     """The running expression is `text[column:end_column]`; both are 0 when that is unknown."""
+    module: str = ""
+    """The dotted name of a library's file, where its path does not tell it, as in an editable install."""
 
     @property
     def place(self) -> str:
@@ -63,11 +64,22 @@ class Frame(Record, frozen=True):
         return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
 
     @property
-    def tests_for_empty(self) -> bool:
-        """The running expression, a size, is only compared with zero."""
-        before, after = self.text[: self.column].rstrip(), self.text[self.end_column :]
-        as_truth = before.endswith(("if", "not")) and after.lstrip().startswith((":", "else", "and", "or", "]", ")"))
-        return as_truth or before.endswith("0 in") or bool(_AGAINST_ZERO.match(after.removeprefix(")")))
+    def name(self) -> str:
+        """The function's, without its class."""
+        return self.function.rpartition(".")[2]
+
+    def is_in(self, *modules: str) -> bool:
+        """It belongs to one of these modules or packages, given by their dotted names."""
+        dotted = self.module or ("" if self.user else installed_module(self.file))
+        return any(dotted == module or dotted.startswith(f"{module}.") for module in modules)
+
+
+def installed_module(path: str) -> str:
+    """The dotted name of a file among the installed packages or in the standard library."""
+    parts = path.removesuffix(".py").split("/")
+    roots = [at for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
+    roots = roots or [at for at, part in enumerate(parts) if at and parts[at - 1] in ("lib", "lib64")]
+    return ".".join(parts[roots[-1] + 1 :]).removesuffix(".__init__") if roots else ""
 
 
 class Stack(Record, frozen=True):

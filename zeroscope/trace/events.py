@@ -180,6 +180,23 @@ class Route(StrEnum):
         return self in (Route.EMPTY_ALIAS, Route.EMPTY_COPY)
 
 
+class Reading(StrEnum):
+    """What the reader of a size or of `ds_status` does with it."""
+
+    UNKNOWN = ""
+    TAKEN = "taken"
+    """It computes with it, or hands it to code that may."""
+    PAIRED = "paired"
+    """It compares it with `ds_shape` or `ds_numel`, or puts one of them in its place."""
+    TESTED = "tested"
+    """It only tests whether the weight is here, and acts on the answer."""
+    SHOWN = "shown"
+    """It only prints it as it is, or drops it."""
+
+
+KEPT_COPIES = ("clone", "deepcopy", "Parameter")
+"""As `Use.copied_by`: the copy is made to be kept, unlike a cast on the way to a computation."""
+
 FOREIGN_STEP = "optimizer.step"
 """The operator of a write by an optimizer that is not the engine's."""
 
@@ -217,6 +234,19 @@ class Use(Detail, frozen=True):
     repaired: bool = False
     interrupted: bool = False
     """A `GatheredParameters` block is open, and something inside it released the weight."""
+    reading: Reading = Reading.UNKNOWN
+    reaches: tuple[int, ...] = ()
+    """The lines of the innermost frame's file that compute with what a placeholder gave."""
+    copied_by: str = ""
+    """The operator that made the copy which was touched, such as `clone` or `float`."""
+    named_by: ModuleId = NO_MODULE
+    """The owner through which the line reached a tied weight."""
+    method: str = ""
+    """For `MIX`: the method by which the weight's FSDP2 unit was entered without being called."""
+
+
+class Resaved(Detail, frozen=True):
+    """Each file that the save at this stack has filled with placeholders now holds whole tensors instead."""
 
 
 class GatherContext(Detail, frozen=True):
@@ -329,6 +359,15 @@ class Plan(Detail, frozen=True):
     unmatched: tuple[str, ...] = ()
 
 
+class Held(StrEnum):
+    """The emptiest value that an expression held when it raised."""
+
+    UNKNOWN = ""
+    NOTHING_EMPTY = "nothing empty"
+    ZERO = "zero"
+    EMPTY_TENSOR = "empty tensor"
+
+
 class Raised(Detail, frozen=True):
     """An exception ended the program. The stack is its traceback."""
 
@@ -341,6 +380,9 @@ class Raised(Detail, frozen=True):
     out_of_memory: bool = False
     needs_gpu: str = ""
     """What the program needed and CPU ranks could not give it, if that is why it ended."""
+    operator: str = ""
+    """The function or operator that the innermost frame was running."""
+    held: Held = Held.UNKNOWN
 
 
 class Stall(Detail, frozen=True):
@@ -433,6 +475,7 @@ AnyDetail = (
     | PhaseChange
     | Collective
     | Use
+    | Resaved
     | GatherContext
     | WriteFate
     | Engine

@@ -24,6 +24,7 @@ class Label(StrEnum):
     """The labels of places that analysis itself looks for. Any other is only shown."""
 
     LED_TO = "led to"
+    MAY_HAVE_LED_TO = "may have led to"
 
 
 class Place(Record, frozen=True):

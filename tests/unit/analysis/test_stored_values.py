@@ -59,8 +59,8 @@ def test_placements_come_back_from_their_text(text, placements):
 def test_the_stored_tag_of_every_detail_is_fixed():
     tags = [
         "Blind", "Bypass", "Call", "Change", "Checksum", "Collective", "Engine", "Finished", "GatherContext", "Memory",
-        "PhaseChange", "Plan", "Raised", "Replacement", "Replica", "Skipped", "Stall", "Unrepaired", "Unsharded", "Use",
-        "WriteFate",
+        "PhaseChange", "Plan", "Raised", "Replacement", "Replica", "Resaved", "Skipped", "Stall", "Unrepaired",
+        "Unsharded", "Use", "WriteFate",
     ]  # fmt: skip
     for details in (Detail.__subclasses__(), get_args(AnyDetail)):
         assert sorted(detail.__struct_config__.tag for detail in details) == tags

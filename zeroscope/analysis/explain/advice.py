@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.trace.catalog import Frame
+from zeroscope.trace.syntax.tree import stored
+
+
+def running_call(context: Context, frame: Frame) -> ast.Call | None:
+    found = stored(frame, context.catalog.sources)
+    return found[1] if found is not None and isinstance(found[1], ast.Call) else None
+
+
+def receiver(call: ast.Call | None) -> ast.expr | None:
+    """The object whose method is called."""
+    return call.func.value if call is not None and isinstance(call.func, ast.Attribute) else None
 
 
 def expression(context: Context, evidence: Evidence, stack: int | None = None) -> str:

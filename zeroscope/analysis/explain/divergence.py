@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-import numpy as np
-
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.formatting import bytes_text, names_text
+from zeroscope.analysis.ranks.paths import backwards_before, parting_calls, was_made_by
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
@@ -84,39 +83,43 @@ def tell(context: Context, rank_set: RankSet) -> str:
     )
 
 
-def first_different_call(run: Run, one: int, one_end: int, other: int, other_end: int) -> list[Event]:
-    """The first module calls, before these positions, on which two ranks differ."""
-    ranks = (run.rank(one), run.rank(other))
-    calls = [rank.positions(Kind.ENTER) for rank in ranks]
-    calls = [calls[0][calls[0] <= one_end], calls[1][calls[1] <= other_end]]
-    sharded = {weight.model for weight in run.catalog.parameters if weight.shards > 1}
-    counts = np.array([module.model in sharded for module in run.catalog.modules] or [False])
-    calls = [chosen[counts[rank.rows["subject"][chosen]]] for rank, chosen in zip(ranks, calls, strict=True)]
-    length = min(map(len, calls))
-    modules = [rank.rows["subject"][chosen[:length]] for rank, chosen in zip(ranks, calls, strict=True)]
-    index = int(next(iter(np.flatnonzero(modules[0] != modules[1])), length))
-    return [
-        run.event(rank.rank, int(chosen[index]))
-        for rank, chosen in zip(ranks, calls, strict=True)
-        if index < len(chosen)
-    ]
-
-
 def _calls(context: Context, rank_sets: list[RankSet]) -> list[Event]:
     assert context.run is not None
-    one, other = rank_sets[0].first, rank_sets[1].first
-    return first_different_call(context.run, one.rank, one.position, other.rank, other.position)
+    return parting_calls(context.run, rank_sets[0].first, rank_sets[1].first)
+
+
+def parting(context: Context, rank_sets: list[RankSet]) -> Event | None:
+    """The call at which the paths parted, if the collectives that do not match follow from module calls."""
+    assert context.run is not None
+    lead, calls = rank_sets[0], _calls(context, rank_sets)
+    modular = [rank_set for rank_set in rank_sets if _is_modular(rank_set)]
+    repairs = lead.collective is not None and context.catalog.groups[lead.collective.group].name == REPAIR_GROUP
+    if not calls or not modular or repairs:
+        return None
+    ranks = {lead.first.rank, rank_sets[1].first.rank}
+    unusual = [call for call in calls if not was_made_by(context.run, min(ranks - {call.rank}), call)]
+    if lead not in modular and not unusual:
+        return None  # The others only went on as they always had.
+    here = context.line(lead.first.stack)
+    return min(unusual or calls, key=lambda call: (context.line(call.stack) != here, call.rank != lead.first.rank))
+
+
+def _is_modular(rank_set: RankSet) -> bool:
+    collective = rank_set.collective
+    of_a_pass = collective is not None and collective.purpose in (Purpose.GRADIENTS, Purpose.ORDER_CHECK)
+    return of_a_pass or (collective is not None and collective.module >= 0)
+
+
+def call_text(context: Context, call: Event) -> str:
+    verb = "ran the backward of" if getattr(call.detail, "backward", False) else "called"
+    return f"rank {call.rank} {verb} `{context.module_name(call.subject)}`"
 
 
 def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Iterator[Place]:
     """Resident weights need no gather, so the ranks' paths can part well before their collectives do."""
     calls = _calls(context, rank_sets)
     if calls and context.line(calls[0].stack) not in [context.line(rank_set.first.stack) for rank_set in rank_sets]:
-        text = " while ".join(
-            f"rank {call.rank} {'ran the backward of' if getattr(call.detail, 'backward', False) else 'called'} "
-            f"`{context.module_name(call.subject)}`"
-            for call in calls
-        )
+        text = " while ".join(call_text(context, call) for call in calls)
         moment = Moment(calls[0].rank, calls[0].position)
         yield Place(
             "paths parted",
@@ -124,6 +127,18 @@ def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Itera
             context.site(calls[0].stack),
             moment,
         )
+
+
+def in_one_backward(context: Context, rank_sets: list[RankSet]) -> bool:
+    """The ranks made the same forward calls and started the same backward, and parted inside it."""
+    assert context.run is not None
+    run, ends = context.run, [rank_set.first for rank_set in rank_sets[:2]]
+    calls = _calls(context, rank_sets)
+    if calls and not any(getattr(call.detail, "backward", False) for call in calls):
+        return False
+    at = {event.rank: event for event in (*ends, *calls)}
+    started, inside = zip(*(backwards_before(run, event) for event in at.values()), strict=True)
+    return len(set(started)) == 1 and any(inside) and (all(inside) or bool(calls)) and any(map(_is_modular, rank_sets))
 
 
 def _passes(calls: list[Event]) -> int:
@@ -134,7 +149,7 @@ def _router(context: Context, calls: list[Event]) -> str:
     """The class of the module in which ranks chose different children."""
     modules, containers = context.catalog.modules, ("ModuleList", "ModuleDict")
     lineages = [
-        [above for above in context.lineage(call.subject)[1:] if not modules[above].class_name.startswith(containers)]
+        [above for above in context.lineage(call.subject)[1:] if modules[above].class_name not in containers]
         for call in calls
     ]
     # One rank in its backward and one in its next forward chose no child: the second skipped a step.
@@ -155,8 +170,10 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
     collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
 
-    def some(*functions: str) -> bool:
-        return any(context.passes_through(rank_set.first.stack, *functions) for rank_set in active)
+    def some(*functions: str, of: str = "") -> bool:
+        """A library's function, and not one that the user has named alike."""
+        frames = (frame for rank_set in active for frame in context.frames(rank_set.first.stack))
+        return any(one.name in functions and (one.is_in(of) if of else one.module or not one.user) for one in frames)
 
     def training(rank_set: RankSet) -> bool:
         assert context.run is not None
@@ -179,7 +196,7 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "a rank cannot skip or clean up on its own."
             ),
         )
-    if some("generate"):
+    if some("generate", of="transformers"):
         return (
             Advice(
                 "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
@@ -198,6 +215,14 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
             return advice
     if any(one.operation == "new_group" for one in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
+    if in_one_backward(context, rank_sets):
+        return (
+            Advice(
+                "Have the loss depend on the same module calls on every rank. Keep an output that is only padding, "
+                "or is not needed, in the loss with a factor of 0:",
+                "loss = loss + 0.0 * unused_output.sum()",
+            ),
+        )
     calls = _calls(context, rank_sets)
     if router := _router(context, calls):
         same = Advice(
@@ -218,6 +243,8 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "and make a decision to skip or stop on all ranks together."
             ),
         )
+    if modular and len(modular) == len(rank_sets):
+        return (Advice("Call the same modules in the same order, and as often, on every rank."),)
     if modular:
         return (
             Advice(

@@ -104,6 +104,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
             )
         },
     },
+    "Resaved": {"": "finds whole weights in the file that it had saved placeholders to"},
     "GatherContext": {
         "entering=false": "leaves the `GatheredParameters` block of {parameters:weights}",
         "modifier_rank=null": "enters a read-only `GatheredParameters` block of {parameters:weights}",

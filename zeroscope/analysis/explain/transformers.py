@@ -9,6 +9,7 @@ from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.events import Use
 from zeroscope.trace.verdict import Advice
 
+_LOADERS = ("from_pretrained", "from_config", "_from_config")
 _WHY = "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
 _ADVICE = Advice(
     "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
@@ -20,11 +21,11 @@ def _in_loader(context: Context, stack: int, use: Use) -> bool:
     """The model does not exist yet at the user's line, so no gather can go around that line."""
     frames = context.frames(stack)
     below = frames[max((index for index, frame in enumerate(frames) if frame.user), default=0) :]
-    loading = any(frame.function.endswith(("from_pretrained", "from_config")) for frame in below)
+    loading = any(frame.name in _LOADERS and frame.is_in("transformers") for frame in below)
     if dict(context.about.versions).get("transformers", "").startswith("4."):
         return loading  # its gathers are elsewhere, and its initialisers miss them
     return loading and any(
-        "integrations/deepspeed" in one.file for one in (*below, *context.frames(use.gathered_stack))
+        one.is_in("transformers.integrations.deepspeed") for one in (*below, *context.frames(use.gathered_stack))
     )
 
 

@@ -10,7 +10,8 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.registry import PROVIDERS
-from zeroscope.trace.events import Event
+from zeroscope.trace.catalog import Parameter
+from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.verdict import Finding, Moment, Severity
 
 
@@ -80,12 +81,17 @@ class Rule:
         return self.make(evidence, severity, title, label=label, why=why, advice=advice, **more)
 
     def names(self, evidence: Evidence) -> list[str]:
-        return [self.context.catalog.parameters[weight].name for weight in evidence.weights]
+        return [weight.name for weight in self._weights(evidence)]
+
+    def _weights(self, evidence: Evidence) -> list[Parameter]:
+        events = (*evidence.lasts.values(), *evidence.firsts.values())
+        named = {event.subject: self.context.weight(event) for event in events if event.kind is Kind.USE}
+        return [named.get(weight) or self.context.catalog.parameters[weight] for weight in evidence.weights]
 
     def make(self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, **more: Any) -> Draft:
         context, first = self.context, evidence.first
         stack = first.stack if stack is None else stack
-        weights = [context.catalog.parameters[weight] for weight in evidence.weights]
+        weights = self._weights(evidence)
         fields: dict[str, Any] = {
             "ranks": tuple(sorted(evidence.firsts)),
             "model": context.catalog.models[weights[0].model].label if weights else None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -20,13 +19,14 @@ from zeroscope.analysis.root_cause import headline
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import providers_in
 from zeroscope.trace.catalog import Frame, innermost_user_frame
-from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Kind, State, Unrepaired
+from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Held, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Moment, Place, Severity, Side
 
-_LOST_PEER = re.compile(
-    r"(closed|reset) by peer|Broken pipe|Read error|remote process exited|Failed to recv|gloo::", re.I
-)
+_BACKEND_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
+_COMMUNICATING = ("torch.distributed.distributed_c10d", "torch.distributed.utils", "torch.distributed.rendezvous",
+                  "torch.distributed._functional_collectives", "torch.nn.parallel", "torch._ops")  # fmt: skip
+"""Torch's modules that talk to other ranks from C++, where capture does not see every wait."""
 
 
 class Crash(Rule):
@@ -132,11 +132,25 @@ class Crash(Rule):
         )
 
     def _lost_a_peer(self, run: Run, rank: int) -> bool:
-        if rank in self.context.raised:
-            raised = self.context.raised[rank][1]
-            return self.context.final_states[rank].cut_off or bool(_LOST_PEER.search(raised.message))
-        ended = run.rank(rank).exit
-        return ended is not None and ended.signal == "SIGABRT" and bool(_LOST_PEER.search(ended.last_words))
+        """It failed in a collective, or while it talked to other ranks after one of them had ended."""
+        where = self.context.final_states
+        if where[rank].cut_off or not self._was_communicating(run, rank):
+            return where[rank].cut_off
+        others = [one for one in run.ranks if one.rank != rank and not where[one.rank].cut_off]
+        ended = [one for one in others if where[one.rank].gone or one.exit is None]
+        return any(not self._was_communicating(run, one.rank) for one in ended)
+
+    def _was_communicating(self, run: Run, rank: int) -> bool:
+        context = self.context
+        if rank in context.raised:
+            event, raised = context.raised[rank]
+            # A `raise` of torch's own is a complaint about this rank's arguments, and has no operator.
+            native = raised.type_name == "RuntimeError" and (bool(raised.operator) or raised.held is Held.UNKNOWN)
+            native = native and context.innermost(event.stack).is_in(*_COMMUNICATING)
+            return native or raised.type_name in _BACKEND_ERRORS
+        ended, last = run.rank(rank).exit, context.final_states[rank].last
+        aborted = ended is not None and ended.signal == "SIGABRT"
+        return aborted and last is not None and last.kind in (Kind.COLLECTIVE, Kind.WAIT)
 
     def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.trace.events import Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Moment, Place, Severity
 
 
@@ -20,7 +22,8 @@ class EmptySave(Rule):
         "the empty placeholder, so the file is a few kilobytes of nothing and the copy has no weights. Nothing fails "
         "until somebody loads the file or calls the copy.\n\n"
         "Gather on every rank, and save or copy inside the gather. For a model too large to gather at once, use "
-        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank.",
+        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that a whole one later "
+        "replaces is not reported.",
         wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
         right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
         '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',
@@ -30,27 +33,48 @@ class EmptySave(Rule):
         ),
     )
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._saves: dict[tuple[int, int], EvidenceTable] = {}
+        """For a rank and a stack: the saves whose files still hold placeholders."""
+
     def see(self, event: Event) -> bool:
         use, context = event.detail, self.context
+        if isinstance(use, Resaved):
+            self._saves.pop((event.rank, event.stack), None)
         if not isinstance(use, Use) or not uses.is_empty(use) or use.access is Access.ASK:
             return False
         if use.route is Route.EMPTY_COPY and self._was_kept(event, use):
             # A look at the copy's size by a library does not yet show that the copy matters.
             idle = use.access is Access.SHAPE and not context.innermost(event.stack).user
             return False if idle else self.count(event, *context.line(use.origin_stack))
-        return use.access in (Access.SAVE, Access.COPY) and self.count(event)
+        if use.access is Access.SAVE:
+            cause = (context.weight(event).model, is_allowed(event), *context.line(event.stack))
+            self._saves.setdefault((event.rank, event.stack), EvidenceTable())[cause].add(event)
+            return True
+        return use.access is Access.COPY and self.count(event)
 
     def _was_kept(self, event: Event, use: Use) -> bool:
         """A copy made to be kept, and not a cast on the way to a computation."""
         context = self.context
         if use.access is Access.SAVE or context.line(use.origin_stack) == context.line(event.stack):
-            return use.access is not Access.SAVE and context.passes_through(use.origin_stack, "deepcopy")
-        return any(
-            word in context.innermost(use.origin_stack).text for word in ("clone", "copier(", "copy", "Parameter(")
-        )
+            deep = any(frame.is_in("copy") for frame in context.frames(use.origin_stack))
+            return use.access is not Access.SAVE and deep
+        return context.tracker(Readers).is_kept_copy(event)
+
+    def _was_asked_for(self, stack: int) -> bool:
+        """The user's line made the copy, by itself or through torch. Other libraries make copies for their own ends."""
+        frames = self.context.frames(stack)
+        last_user = max((at for at, frame in enumerate(frames) if frame.user), default=-1)
+        below = frames[last_user + 1 :]
+        return last_user >= 0 and (all(frame.is_in("copy", "torch") for frame in below) or below[0].is_in("copy"))
 
     def drafts(self) -> Iterator[Draft]:
-        for evidence in self.by_cause.values():
+        by_cause = EvidenceTable()
+        for table in (self.by_cause, *self._saves.values()):
+            for cause, evidence in table.items():
+                by_cause[cause].absorb(evidence)
+        for evidence in by_cause.values():
             if self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif uses.on_some_ranks(self.context, evidence):  # when each rank saves its own shard, nothing is lost
@@ -83,7 +107,7 @@ class EmptySave(Rule):
             severity = Severity.ERROR if used else Severity.WARNING
             if used:
                 places.append(Place("copy used", "", context.site(last.stack), Moment(last.rank, last.position)))
-            elif not any(frame.user and "copy" in frame.text for frame in context.frames(stack)):
+            elif not self._was_asked_for(stack):
                 severity = Severity.NOTE
         advice = self.provider(event).save_advice(context, evidence, stack, saved=use.access is Access.SAVE)
         label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(context.weight(event).shape)}"

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import running_call
 from zeroscope.analysis.explain.formatting import names_text, shape_text
-from zeroscope.analysis.root_cause import speaks_of_sizes
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
-from zeroscope.trace.events import Access, Event, Plan, Use
+from zeroscope.trace.events import Access, Event, Plan, Raised, Use
+from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
-_SLICING_CLASS = re.compile(r"Parallel|Shard|Slice|Column|Row|TP")
-_SLICING_CODE = re.compile(r"(//|chunk\(|split\()[^\n]{0,40}(world|tp_|ranks)|\)\[\w*rank\]")
+_RESHAPING = ("view", "reshape", "unflatten", "view_as", "reshape_as", "split", "split_with_sizes", "expand")
+_COMBINING = ("Add", "Sub", "Mult", "Div", "MatMult", "matmul", "bmm", "mm", "einsum", "cat", "stack", "layer_norm",
+              "linear", "scaled_dot_product_attention")  # fmt: skip
+"""They fail on a slice, and for other reasons too."""
 
 
 class LayoutMismatch(Rule):
@@ -87,29 +89,39 @@ class LayoutMismatch(Rule):
     def _of_failures(self, told: set[int]) -> Iterator[Draft]:
         context, run = self.context, self.context.run
         found: dict[int, tuple[Misfit, Evidence]] = {}
+        doubtful: set[int] = set()
         for rank, (end, raised) in context.raised.items():
             if run is None or rank in told or raised.module < 0:
                 continue
             if raised.type_name == "RuntimeError" and not raised.in_collective and not raised.out_of_memory:
                 fault = misfit(run, rank, raised.module, end.position)
-                if fault is not None and self._is_about_sharding(fault) and (fault.consumer or speaks_of_sizes(raised)):
+                operator = self._operator(end, raised)
+                if fault and self._is_about_sharding(fault) and (fault.consumer or operator in _RESHAPING + _COMBINING):
+                    doubtful.update(() if fault.consumer or operator in _RESHAPING else (rank,))
                     layers = [fault.consumer, *fault.producers] if fault.consumer else fault.producers
                     evidence = found.setdefault(raised.module, (fault, Evidence()))[1]
                     evidence.add(end, [layer.weight for layer in sorted(layers, key=lambda layer: not layer.sharded)])
         for fault, evidence in found.values():
             draft = self._of_misfit(fault, evidence)
-            draft.explains = frozenset(evidence.firsts)
+            draft.explains = frozenset(evidence.firsts) - doubtful
             yield draft
 
+    def _operator(self, end: Event, raised: Raised) -> str:
+        return raised.operator or called(running_call(self.context, self.context.innermost(end.stack)))
+
     def _is_about_sharding(self, fault: Misfit) -> bool:
-        """Layers that slice their own weights look plain to capture. Their names or the source give them away."""
-        catalog, layers = self.context.catalog, [*fault.producers, *([fault.consumer] if fault.consumer else [])]
-        if any(
-            layer.sharded or _SLICING_CLASS.search(catalog.modules[layer.event.subject].class_name) for layer in layers
-        ):
+        """A layer that slices its own weight looks plain. It shows by a width that is one rank's share of another."""
+        catalog, consumer, world = self.context.catalog, fault.consumer, self.context.about.world_size
+        layers = [*fault.producers, *([consumer] if consumer else [])]
+        if any(layer.sharded for layer in layers):
             return True
-        plain = not any(catalog.parameters[layer.weight].capabilities.manages for layer in layers)
-        return plain and any(map(_SLICING_CODE.search, catalog.sources.values()))
+        if consumer is None or not fault.producers or self._plans:
+            return False
+        pieces = max(consumer.width, fault.expected) // min(consumer.width, fault.expected)
+        sizes = {len(group.ranks) for group in catalog.groups} | {world}
+        # An engine that spans all the ranks has given each the same layers, so only a smaller group can slice them.
+        managed = any(catalog.parameters[layer.weight].capabilities.manages for layer in layers)
+        return pieces in sizes and not (managed and pieces == world)
 
     def _describe(self, layer: Layer) -> str:
         weight = self.context.catalog.parameters[layer.weight]
@@ -143,6 +155,10 @@ class LayoutMismatch(Rule):
                 advice = (
                     f"Shard `{context.module_name(consumer.event.subject)}` by rows, or gather the output of {short}."
                 )
+            if not any(layer.sharded for layer in (consumer, *fault.producers)):
+                pieces = max(consumer.width, fault.expected) // min(consumer.width, fault.expected)
+                why = f"no plan cuts these layers, but one width is 1/{pieces} of the other, as a slice made by hand is"
+                advice += " If no slice is meant, make the two widths equal."
         plans = self._plan_places(fault.at.subject)
         code = ""
         if plans and consumer is not None and consumer.width > fault.expected:

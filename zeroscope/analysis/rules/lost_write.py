@@ -54,7 +54,8 @@ class LostWrite(Rule):
     def _gives_up(self, event: Event) -> bool:
         """Torch's initialisers and `load_state_dict` look at the size first, and never get to write."""
         reader = self.context.innermost(event.stack)
-        return reader.file.endswith("torch/nn/init.py") or reader.function == "Module._load_from_state_dict"
+        loads = reader.name == "_load_from_state_dict"
+        return reader.is_in("torch.nn.init") or (reader.is_in("torch.nn.modules.module") and loads)
 
     def drafts(self) -> Iterator[Draft]:
         return (self._draft(lost) for lost in self._writes.by_line() if lost.loss is not Loss.LUCKY)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
+from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.analysis.tracking.writes import Loss, Writes
-from zeroscope.trace.events import Access, Event, Guard, Use
-from zeroscope.trace.verdict import Advice, Place, Severity
-
-_COMPARISON = re.compile(r"==|!=|\bis\b")
+from zeroscope.trace.events import Access, Event, Guard, Reading, Use
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
 class LuckyUse(Rule):
@@ -37,24 +35,33 @@ class LuckyUse(Rule):
         self._shape_reads = ShapeReads(context)
         self._checked: dict[tuple[int, int], int] = {}
         """The step in which the program last tested whether a weight was gathered."""
+        self._copies_used: dict[tuple[int, int], int] = {}
+        """For a rank and a position: the stack that used a copy which is blamed where it was made."""
 
     def see(self, event: Event) -> bool:
         use = event.detail
-        if not isinstance(use, Use) or uses.is_empty(use) or use.access in (Access.WRITE, Access.MIX):
+        if not isinstance(use, Use) or use.access in (Access.WRITE, Access.MIX):
             return False
-        reader, key = self.context.innermost(event.stack), (event.rank, event.subject)
+        key, readers = (event.rank, event.subject), self.context.tracker(Readers)
         if use.access is Access.ASK:
             self._shape_reads.ask(event)
-            if use.operator == "ds_status" and _COMPARISON.search(reader.text):
+            if use.operator == "ds_status" and not uses.is_empty(use) and readers.reading(event) is Reading.TESTED:
                 self._checked[key] = event.step
             return False
-        if use.access is Access.SHAPE and reader.tests_for_empty:
+        if uses.is_empty(use):
+            return False
+        if use.access is Access.SHAPE and readers.reading(event) is Reading.TESTED:
             self._checked[key] = event.step
-        if use.guard is not Guard.NONE or self._checked.get(key) == event.step:
+        is_copy = bool(use.copied_by) and use.origin_stack >= 0
+        # A copy may be older than this step, and so may the test that it was made under.
+        if use.guard is not Guard.NONE or self._checked.get(key) == event.step or (is_copy and key in self._checked):
             return True
+        if is_copy:
+            self._copies_used[event.rank, event.position] = event.stack
+            return self.count(event._replace(stack=use.origin_stack))
         if use.access is not Access.SHAPE:
             return self.count(event)
-        if reader.user and not is_only_looking(reader):
+        if self.context.innermost(event.stack).user and readers.reading(event) in (Reading.TAKEN, Reading.PAIRED):
             self._shape_reads.read(event)
         return True
 
@@ -79,6 +86,11 @@ class LuckyUse(Rule):
             advice = provider.read_advice(context, evidence)
         why, when = provider.why_resident(context, event)
         verb = "written" if access is Access.WRITE else "used"
+        places = [*uses.places(context, event), Place("will fail", when)]
+        used = self._copies_used.get((event.rank, event.position), event.stack)
+        if context.line(used) != context.line(event.stack):
+            verb = "copied"
+            places.insert(-1, Place("copy used", "", context.site(used), Moment(event.rank, event.position)))
         return self.make(
             evidence,
             Severity.WARNING,
@@ -86,5 +98,5 @@ class LuckyUse(Rule):
             label="whole this time, though nothing gathered it for this line",
             why=why,
             advice=advice,
-            places=(*uses.places(context, event), Place("will fail", when)),
+            places=tuple(places),
         )

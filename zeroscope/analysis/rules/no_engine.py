@@ -34,7 +34,7 @@ class NoEngine(Rule):
             and self.context.model_of(use.module) == weight.model
         )
         # A parametrisation is a module too, and reading its `weight` calls it.
-        names = [frame.function.rpartition(".")[2] for frame in self.context.frames(event.stack)]
+        names = [frame.name for frame in self.context.frames(event.stack)]
         if "get_parametrized" in names and "forward" not in names[: names.index("get_parametrized")]:
             return False
         return called and use.access in (Access.READ, Access.SHAPE, Access.WRITE) and self.count(event, "called")
@@ -45,7 +45,7 @@ class NoEngine(Rule):
         label = context.catalog.models[model].label
         places = list(uses.places(context, event))
         users = [frame for frame in context.frames(event.stack) if frame.user]
-        caller = next((frame for frame in reversed(users) if not frame.function.endswith("forward")), None)
+        caller = next((frame for frame in reversed(users) if frame.name != "forward"), None)
         if caller is not None and caller != context.site(event.stack):
             places.insert(0, Place("called", "", caller))
         why, advice = self.provider(event).no_engine(context, event)

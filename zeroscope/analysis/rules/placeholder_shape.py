@@ -8,10 +8,11 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import names_text, shape_text
-from zeroscope.analysis.root_cause import speaks_of_sizes
+from zeroscope.analysis.root_cause import SIZE_ERRORS, Link, of_use
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.shape_reads import ShapeReads, is_only_looking
-from zeroscope.trace.events import Access, Event, Use
+from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.analysis.tracking.shape_reads import ShapeReads
+from zeroscope.trace.events import Access, Event, Held, Reading, Use
 from zeroscope.trace.verdict import Severity
 
 
@@ -21,9 +22,9 @@ class PlaceholderShape(Rule):
         "`shape`, `numel`, `ndim` or `len` of a placeholder was taken for the weight's",
         "A partitioned weight has shape [0], no elements and one dimension. Code that reads a vocabulary size from it, "
         "counts parameters or sorts weights by `ndim` for weight decay gets an answer, and the answer is wrong.\n\n"
-        "The true size is in `ds_shape` and `ds_numel`, and reading them takes no collective. A reader that goes on "
-        "to ask for one of them is not reported. A read that stays inside a library is a note, unless an exception "
-        "follows from it.",
+        "The true size is in `ds_shape` and `ds_numel`, and reading them takes no collective. A size that is "
+        "compared with one of them, or replaced by it, is not reported. One that is only printed or tested for zero, "
+        "or stays inside a library, is a note, unless an exception follows from it.",
         wrong="classes = model.head.weight.shape[0]  # 0",
         right="classes = model.head.weight.ds_shape[0]",
         messages=("the shape in current model is torch.Size([0])", "ZeroDivisionError: division by zero"),
@@ -50,7 +51,8 @@ class PlaceholderShape(Rule):
             if any(self._raises(last) for last in evidence.lasts.values()):
                 severity = Severity.ERROR
             else:
-                severity = Severity.WARNING if reader.user and not is_only_looking(reader) else Severity.NOTE
+                taken = context.tracker(Readers).reading(event) in (Reading.TAKEN, Reading.PAIRED)
+                severity = Severity.WARNING if reader.user and taken else Severity.NOTE
             place = reader.user if severity is Severity.NOTE else context.line(event.stack)
             by_line[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)
         for key, evidence in by_line.items():
@@ -58,25 +60,26 @@ class PlaceholderShape(Rule):
             yield self._draft(evidence, key[0])
 
     def _raises(self, read: Event) -> bool:
-        """The rank's exception came from the function that read the size, or from one close by."""
-        if read.rank not in self.context.raised:
+        """The size reached the rank's exception, or a library met an empty tensor close by its read."""
+        context = self.context
+        if read.rank not in context.raised:
             return False
-        event, raised = self.context.raised[read.rank]
-        ours, theirs = self.context.frames(read.stack), self.context.frames(event.stack)
-        if event.step != read.step or self.context.line(read.stack) not in [(one.file, one.line) for one in theirs]:
+        event, raised = context.raised[read.rank]
+        ours, theirs = context.frames(read.stack), context.frames(event.stack)
+        link = of_use(context, read, event, raised)
+        if not ours or ours[-1].user:
+            return link >= Link.FOLLOWS
+        if event.step != read.step or context.line(read.stack) not in [(one.file, one.line) for one in theirs]:
             return False
-        if (
-            ours
-            and theirs
-            and (ours[-1].file, ours[-1].line) == (theirs[-1].file, theirs[-1].line)
-            and not ours[-1].user
-        ):
+        if link >= Link.FOLLOWS:
             return True
+        if raised.held is Held.NOTHING_EMPTY or raised.type_name not in SIZE_ERRORS or link is Link.NONE:
+            return False
         # A traceback starts at the program, and a stack may start further out.
         ours = ours[next((i for i, frame in enumerate(ours) if frame.function == theirs[0].function), 0) :]
         pairs = zip(ours, theirs, strict=False)
         shared = next((i for i, (a, b) in enumerate(pairs) if (a.file, a.function) != (b.file, b.function)), len(ours))
-        return shared >= min(len(ours), len(theirs)) - 1 and speaks_of_sizes(raised)
+        return shared >= min(len(ours), len(theirs)) - 1
 
     def _draft(self, evidence: Evidence, severity: Severity) -> Draft:
         context, event = self.context, evidence.first

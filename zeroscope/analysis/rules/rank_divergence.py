@@ -16,7 +16,9 @@ from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed
 from zeroscope.analysis.ranks.matching import POINT_TO_POINT, Matching, meaning, outline
+from zeroscope.analysis.ranks.paths import first_different_call
 from zeroscope.analysis.ranks.waits import failed_waits, has_short_timeout
+from zeroscope.analysis.root_cause import ENGINES
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
@@ -204,7 +206,7 @@ class RankDivergence(Rule):
             checker = {frame.function for frame in self.context.frames(last.stack) if not frame.user}
             other = min(set(where) - {rank})
             if self.context.innermost(event.stack).function in checker:
-                calls = divergence.first_different_call(run, other, len(run.rank(other).rows), rank, event.position)
+                calls = first_different_call(run, other, len(run.rank(other).rows), rank, event.position)
                 return (
                     [divergence.RankSet(Action.CALLS, {call.rank: call}) for call in calls] if len(calls) == 2 else None
                 )
@@ -253,6 +255,13 @@ class RankDivergence(Rule):
         else:
             title = f"{who} and {ranks_text(rank_sets[1].events)} called different modules"
             why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
+        if divergence.in_one_backward(context, rank_sets):
+            why = "the ranks made the same calls and began the same backward, but their losses depend on different ones"
+        stack, step, label = lead.first.stack, lead.first.step, f"{who}: {sides[0].text}"
+        parted = divergence.parting(context, rank_sets)
+        if parted is not None and context.line(parted.stack) != context.line(stack):
+            stack, step = parted.stack, parted.step
+            label = f"the ranks' paths parted here: {divergence.call_text(context, parted)}"
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
@@ -263,14 +272,14 @@ class RankDivergence(Rule):
             evidence,
             Severity.ERROR,
             title,
-            lead.first.stack,
-            label=f"{who}: {sides[0].text}",
+            stack,
+            label=label,
             why=why,
             sides=sides,
             places=tuple(places),
             advice=divergence.advise(context, rank_sets),
             count=1,
-            step=lead.first.step,
+            step=step,
             **(
                 {"model": run.catalog.models[context.model_of(module)].label}
                 if module >= 0 and not evidence.weights
@@ -296,12 +305,17 @@ class RankDivergence(Rule):
             )
 
     def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:
-        """After ranks part, a backend's error or abort follows, and so may garbage in the same step."""
+        """After ranks part, a backend's or an engine's error follows, and so may one in the model that got garbage."""
         if rank not in self.context.raised or self._by_peer(rank):
             ended = run.rank(rank).exit
             return rank in self.context.raised or ended is None or ended.signal != "SIGKILL" or ended.by_launcher
         event, raised = self.context.raised[rank]
-        return event.time >= evidence.time and raised.type_name not in ("NameError", "KeyError", "TypeError", "OSError")
+        parted = evidence.firsts.get(rank, evidence.first)
+        if raised.type_name in (getattr(parted.detail, "handling", ""), "RepairFailed"):
+            return True
+        in_model = raised.module >= 0 and event.step == parted.step and raised.type_name == "RuntimeError"
+        in_engine = self.context.innermost(event.stack).is_in(*ENGINES, "torch._ops")
+        return event.time >= evidence.time and (in_model or in_engine)
 
     def _last_common(self, run: Run, matching: Matching, lead: divergence.RankSet) -> Iterator[Place]:
         event: Event = lead.first

@@ -34,16 +34,19 @@ class ReleasedBeforeBackward(Rule):
         use = event.detail
         if not isinstance(use, Use) or use.route is Route.EMPTY_COPY or not uses.is_empty(use):
             return False
-        context = self.context
         # A custom autograd function. A hook on a gradient that looks at a weight is a plain unguarded read.
-        in_function = use.phase is Phase.BACKWARD and context.innermost(event.stack).function.endswith(".backward")
+        in_function = use.phase is Phase.BACKWARD and self._in_custom_backward(event)
         needed = use.access is Access.BACKWARD or (use.access is Access.READ and in_function)
         return (needed or self._is_recomputed(event)) and self.count(event)
+
+    def _in_custom_backward(self, event: Event) -> bool:
+        frames = self.context.frames(event.stack)
+        return any(frame.is_in("torch.autograd.function") for frame in frames) and frames[-1].name == "backward"
 
     def _is_recomputed(self, event: Event) -> bool:
         """Non-reentrant checkpointing compares what it saved with what it recomputed, and finds a placeholder."""
         use = uses.use_of(event)
-        checking = self.context.innermost(event.stack).file.endswith("torch/utils/checkpoint.py")
+        checking = self.context.innermost(event.stack).is_in("torch.utils.checkpoint")
         return checking and use.phase is Phase.BACKWARD and use.access is Access.SHAPE
 
     def draft(self, evidence: Evidence) -> Draft:

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import receiver, running_call
 from zeroscope.analysis.explain.formatting import shape_text
 from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
@@ -17,6 +18,7 @@ from zeroscope.trace.events import (
     EngineName,
     Event,
 )
+from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice, Severity
 
 
@@ -40,9 +42,9 @@ def spread(weight: Parameter) -> str:
 def direct_forward(context: Context, event: Event, classes: set[str]) -> Frame | None:
     """The user's line that called `.forward()` on a module of these classes, whose hooks gather the weight."""
     for caller, callee in reversed(list(pairwise(context.frames(event.stack)))):
-        call = caller.text[caller.column : caller.end_column or None]
         owns = callee.function.removesuffix(".forward").rpartition(".")[2] in classes
-        is_direct = caller.user and ".forward(" in call and "super(" not in call
+        call = running_call(context, caller) if caller.user else None
+        is_direct = called(call) == "forward" and called(receiver(call)) != "super"
         if is_direct and (owns or caller == context.site(event.stack)):
             return caller
     return None

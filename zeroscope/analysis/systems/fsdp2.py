@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.advice import expression
+from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.advice import expression, receiver, running_call
 from zeroscope.analysis.systems.base import (
     SKIPPED_HOOKS,
     Wording,
@@ -20,6 +23,7 @@ from zeroscope.trace.events import (
     EngineName,
     Event,
 )
+from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice
 
 
@@ -27,6 +31,16 @@ def _direct_forward(context: Context, event: Event) -> Frame | None:
     """The unit may be any module above the weight."""
     model = context.weight(event).model
     return direct_forward(context, event, {one.class_name for one in context.catalog.modules if one.model == model})
+
+
+def _register_method(context: Context, event: Event, method: str) -> Advice:
+    calls = (running_call(context, frame) for frame in context.frames(event.stack) if frame.user)
+    owner = next((receiver(call) for call in calls if called(call) == method), None)
+    spelled = ast.unparse(owner) if owner is not None else "model"
+    return Advice(
+        f"Have FSDP2 gather the unit for `{method}` as it does for `forward`. After `fully_shard`:",
+        f'torch.distributed.fsdp.register_fsdp_forward_method({"model" if spelled == "self" else spelled}, "{method}")',
+    )
 
 
 class Fsdp2(DTensors):
@@ -41,11 +55,15 @@ class Fsdp2(DTensors):
         if _direct_forward(context, event):
             return SKIPPED_HOOKS
         owner = owner_name(context, context.weight(event))
+        if method := uses.use_of(event).method:
+            return f"the unit that holds {owner} was entered through `{method}`, and only a call of it runs its hooks"
         return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
         if (caller := _direct_forward(context, evidence.first)) is not None:
             return (call_the_module(caller),)
+        if method := uses.use_of(evidence.first).method:
+            return (_register_method(context, evidence.first, method),)
         spelled = expression(context, evidence) if len(evidence.weights) == 1 else "weight"
         return (
             Advice(

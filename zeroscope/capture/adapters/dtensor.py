@@ -20,6 +20,7 @@ from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.operands import operands_of
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.uses.failures import bypassing_method
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
 from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Plan, Route, State
@@ -146,13 +147,14 @@ class DTensors:
             plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
             weights = self._behind([tensor for tensor in tensors if isinstance(tensor, DTensor)], plain)
             for weight, tensor in weights.items():
-                self._record(weight, tensor, Access.MIX, self._context.stacks.of_traceback(entries[0]))
+                stack = self._context.stacks.of_traceback(entries[0])
+                self._record(weight, tensor, Access.MIX, stack, method=bypassing_method(entries, weight.tensor))
             if weights:
                 return
 
-    def _record(self, weight: Weight, tensor: Any, access: Access, stack: StackId) -> None:
+    def _record(self, weight: Weight, tensor: Any, access: Access, stack: StackId, **more: Any) -> None:
         operand = Operand(tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
-        self._use_recorder.record_at(operand, access, access.value, stack, NO_STACK)
+        self._use_recorder.record_at(operand, access, access.value, stack, NO_STACK, **more)
 
     def _by_memory(self) -> dict[int, Weight]:
         weights = [weight for weight in self._context.models.all_weights() if isinstance(weight.tensor, DTensor)]

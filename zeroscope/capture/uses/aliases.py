@@ -29,6 +29,9 @@ class Alias:
     """It went through `.cpu()` or the like, so its owner takes it for a copy."""
     recipe: tuple[Step, ...] = ()
     """The operators that made it, for `--keep-going` to apply to the whole weight."""
+    copied_by: str = ""
+    circumstances: dict[str, Any] | None = None
+    """For a copy of a weight that was whole by luck: the fields of a `Use` as they were when it was made."""
 
     def route(self) -> Route:
         if self.state is not State.GATHERED:

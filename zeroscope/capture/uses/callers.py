@@ -6,6 +6,8 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
+from zeroscope.capture.uses.packages import module_at
+
 
 class Origin(Enum):
     PROGRAM = auto()
@@ -20,29 +22,30 @@ class Origin(Enum):
     SAFETENSORS = auto()
 
 
-_ORIGINS = (
-    (
-        ("/torch/overrides.py", "/torch/_tensor.py", "/torch/utils/_device.py", "/capture/uses/subclass.py"),
-        Origin.DISPATCH,
-    ),
-    (("/zeroscope/capture/boundary.py",), Origin.DISPATCH),
-    (("/zeroscope/launch/emulation/tensors.py", "/zeroscope/launch/emulation/call_sites.py"), Origin.DISPATCH),
-    (
-        ("/zeroscope/launch/emulation/optimizer_kernels.py", "/zeroscope/launch/emulation/distributed.py"),
-        Origin.CARRIER,
-    ),
-    (("/deepspeed/runtime/zero/linear.py",), Origin.LINEAR),
-    (("/deepspeed/runtime/", "/deepspeed/utils/", "/deepspeed/accelerator/", "/deepspeed/compile/"), Origin.RUNTIME),
-    (("/deepspeed/profiling/", "/zeroscope/capture/adapters/deepspeed/", "/torch/distributed/fsdp/"), Origin.RUNTIME),
-    (("-packages/torch/", "/deepspeed/comm/", "/copy.py", "/zeroscope/capture/collectives/c10d.py"), Origin.CARRIER),
-    (("/safetensors/torch.py",), Origin.SAFETENSORS),
-)
+_MODULES = {
+    Origin.DISPATCH: """torch.overrides torch._tensor torch.utils._device zeroscope.capture.boundary
+        zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.launch.emulation.tensors
+        zeroscope.launch.emulation.call_sites""",
+    Origin.LINEAR: "deepspeed.runtime.zero.linear",
+    Origin.RUNTIME: """deepspeed.runtime deepspeed.utils deepspeed.accelerator deepspeed.compile deepspeed.profiling
+        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed""",
+    # DeepSpeed's helpers among these take any tensors, and know nothing of placeholders.
+    Origin.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
+        deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32
+        zeroscope.capture.collectives.c10d zeroscope.launch.emulation.optimizer_kernels
+        zeroscope.launch.emulation.distributed""",
+    Origin.SAFETENSORS: "safetensors.torch",
+}
+_ORIGINS = {module: origin for origin, modules in _MODULES.items() for module in modules.split()}
+"""By dotted name. A module that is not here has the origin of its package."""
 
 
 class _Origins(dict[str, Origin]):
     def __missing__(self, path: str) -> Origin:
-        found = (origin for parts, origin in _ORIGINS if any(part in path for part in parts))
-        self[path] = origin = next(found, Origin.PROGRAM)
+        module = module_at(path)
+        while module and module not in _ORIGINS:
+            module = module.rpartition(".")[0]
+        self[path] = origin = _ORIGINS.get(module, Origin.PROGRAM)
         return origin
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,7 +46,7 @@ class Repair:
         self._directory = directory
         self._rounds: dict[tuple[int, ...], int] = {}
 
-    def is_due(self, noted: Noted, frame: Any) -> bool:
+    def is_due(self, noted: Noted, takes_size: Callable[[], bool]) -> bool:
         accesses = {
             access
             for operand, access, _ in noted
@@ -53,9 +54,7 @@ class Repair:
         }
         if accesses != {Access.SHAPE}:
             return bool(accesses) and not allowed.get()
-        # Libraries look at a placeholder's size on purpose, and so does a test for emptiness.
-        reader = self._context.stacks.innermost(self._context.stacks.take(frame))
-        return reader is not None and reader.user and not reader.tests_for_empty and not allowed.get()
+        return takes_size() and not allowed.get()
 
     def run(self, function: Function, args: Any, kwargs: Any, noted: Noted, operator: str) -> Any:
         """The operator's result with whole weights in the place of the empty tensors."""

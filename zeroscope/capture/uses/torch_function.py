@@ -13,6 +13,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function
+from zeroscope.capture.stacks import is_users
 from zeroscope.capture.torch_compat import (
     next_sequence_number,
     without_tracing,
@@ -33,7 +34,7 @@ from zeroscope.capture.uses.subclass import (
     run_unwatched,
 )
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
-from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Replacement, Route, State
+from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Reading, Replacement, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}
 
@@ -168,7 +169,7 @@ class UseTracer:
 
     def _note(self, noted: list[tuple[Operand, Access, Role]], name: str, args: Any, kwargs: Any, frame: Any) -> bool:
         """Record the touches of one operator. True if it is to be repaired."""
-        repairs = self._repair is not None and self._repair.is_due(noted, frame)
+        repairs = self._repair is not None and self._repair.is_due(noted, lambda: self._takes_size(frame, name))
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         for operand, access, role in noted:
             whole = role is Role.OVERWRITE or (name == "__setitem__" and _is_everything(args[1]))
@@ -178,6 +179,11 @@ class UseTracer:
                 operand, access, name, frame, others, whole=whole, repaired=repairs and operand.empty
             )
         return repairs
+
+    def _takes_size(self, frame: Any, operator: str) -> bool:
+        """Libraries look at a placeholder's size on purpose, and so does a test for emptiness."""
+        reading = self.use_recorder.readers.of_size(frame, operator).reading
+        return is_users(frame.f_code.co_filename) and reading not in (Reading.TESTED, Reading.PAIRED)
 
     def _is_recast(self, args: Any) -> bool:
         """`p.data = p.data.to(...)`, as `Module.to` does it, gives a weight no new values."""
@@ -212,18 +218,20 @@ class UseTracer:
                 raise
             result = self._repair.run(function, args, kwargs, noted, operator.name)
             source = source._replace(alias=None, route=Route.DIRECT, state=State.GATHERED, guard=Guard.MANUAL)
-            self._adopt(result, source, frame, copied=False).gathers -= 1
+            self._adopt(result, source, frame).gathers -= 1
             return result
         if origin is Origin.LINEAR and source.guard is not Guard.NONE:
             return result
         for made in result if isinstance(result, tuple) else (result,):
             if made is source.tensor and source.alias is not None and operator.name in MOVES:
                 source.alias.snapshot = True
+                if not source.empty:
+                    self.use_recorder.note_copy(source.alias, operator.name)
             elif type(made) is torch.Tensor:
                 with without_tracing():
                     copied = storage_of(made) != storage_of(source.tensor)
                 if not copied or source.empty or self._is_lucky(source):
-                    alias = self._adopt(made, source, frame, copied)
+                    alias = self._adopt(made, source, frame, operator.name if copied else "")
                     if self._repair is not None and source.empty:
                         alias.recipe += (_step(function, args[1:], kwargs, isinstance(result, tuple)),)
                 elif self.use_recorder.matters(source, Access.READ) and not for_runtime(frame):
@@ -235,9 +243,12 @@ class UseTracer:
         guarded = source.guard is not Guard.NONE or (source.alias is not None and source.alias.guarded)
         return not guarded and source.route in (Route.DIRECT, Route.ALIAS)
 
-    def _adopt(self, made: Any, source: Operand, frame: Any, copied: bool) -> Any:
+    def _adopt(self, made: Any, source: Operand, frame: Any, copied_by: str = "") -> Any:
         self.classes.trace(made)
-        return self.use_recorder.follow(made, source, self._context.stacks.mark(frame), copied)
+        alias = self.use_recorder.follow(made, source, self._context.stacks.mark(frame), bool(copied_by))
+        if copied_by:
+            self.use_recorder.note_copy(alias, copied_by)
+        return alias
 
     def _whole_tensor(self, tensor: Any, access: Access, name: str, act: Callable[[Any], Any], frame: Any) -> Any:
         """A copy or a pickle: nothing of ours may get into it."""
@@ -254,7 +265,7 @@ class UseTracer:
         made = self._whole_tensor(tensor, Access.COPY, "deepcopy", act, frame)
         operand = self.use_recorder.identify(tensor)
         if operand is not None and operand.empty and shape_of(made) == shape_of(tensor):
-            self._adopt(made, operand, frame, copied=True)
+            self._adopt(made, operand, frame, "deepcopy")
         return made
 
     def _reduce(self, tensor: Any, act: Callable[[Any], Any]) -> Any:
@@ -267,7 +278,7 @@ class UseTracer:
             made = original(cls, data, *args, **kwargs)
             operand = self.use_recorder.identify(data) if type(type(data)) is TracingType else None
             if operand is not None and operand.empty:
-                self._adopt(made, operand, sys._getframe(1), copied=True)
+                self._adopt(made, operand, sys._getframe(1), "Parameter")
             return made
 
         return new

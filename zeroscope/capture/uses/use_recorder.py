@@ -16,9 +16,11 @@ from zeroscope.capture.torch_compat import (
     without_tracing,
 )
 from zeroscope.capture.uses.aliases import Alias, storage_of
+from zeroscope.capture.uses.readers import Readers
+from zeroscope.capture.uses.saved_files import SavedFiles
 from zeroscope.capture.uses.subclass import TracingType
 from zeroscope.trace.catalog import NO_STACK, Shape, StackId
-from zeroscope.trace.events import Access, Fate, Guard, Kind, Route, State, Use, WriteFate
+from zeroscope.trace.events import KEPT_COPIES, Access, Fate, Guard, Kind, Route, State, Use, WriteFate
 
 _GATHERED, _DIRECT, _UNGUARDED = State.GATHERED, Route.DIRECT, Guard.NONE
 
@@ -46,6 +48,8 @@ class UseRecorder:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.aliases: IdentityTable[Alias] = IdentityTable()
+        self.readers = Readers(context)
+        self._saved_files = SavedFiles(context)
 
     def identify(self, tensor: Any) -> Operand | None:
         alias = self.aliases.get(tensor)
@@ -109,7 +113,25 @@ class UseRecorder:
                 weight.written = weight.unread = True
         origin = self._context.stacks.resolve(alias.origin) if alias is not None else NO_STACK
         shapes = tuple(shape_of(other) for other in others[:4])
-        self.record_at(operand, access, operator, self._context.stacks.take(frame), origin, operands=shapes, **more)
+        stack, told = self._context.stacks.take(frame), self._of_reader(operand, access, operator, frame)
+        if access is Access.SAVE and operand.empty and weight.tensor is not None:
+            self._saved_files.note(weight, frame, stack)
+        self.record_at(operand, access, operator, stack, origin, operands=shapes, **(told | more))
+
+    def _of_reader(self, operand: Operand, access: Access, operator: str, frame: FrameType) -> dict[str, Any]:
+        """The fields of a `Use` that the touching code and the tensor's history give."""
+        weight, alias = operand.weight, operand.alias
+        told: dict[str, Any] = {}
+        if access is Access.SHAPE or operator == "ds_status":
+            told["reading"], reaches = self.readers.of_size(frame, operator)
+            told["reaches"] = reaches if operand.empty and access is Access.SHAPE else ()
+        elif access is Access.READ and operand.empty:
+            told["reaches"] = self.readers.reach(frame)
+        if len(weight.owners) > 1:
+            told["named_by"] = self.readers.owner_named(frame, weight)
+        if alias is not None:
+            told |= {"copied_by": alias.copied_by, **(alias.circumstances or {})}
+        return told
 
     def record_at(
         self, operand: Operand, access: Access, operator: str, stack: StackId, origin: StackId, **more: Any
@@ -130,18 +152,30 @@ class UseRecorder:
             shape_of(operand.tensor),
             phase=context.phase,
             engine=engine is not None,
-            engine_forward=engine is not None and engine.forward >= 0,
             needs_grad=needs_grad,
             shared=shared,
             interrupted=weight.layout.open_blocks > 0 and weight.state is not State.GATHERED,
-            gathered_by=weight.gathered_by,
-            gathered_stack=weight.gathered_stack,
             released_by=weight.released_by,
             released_stack=weight.released_stack,
             origin_stack=origin,
-            **{"allowed": allowed.get(), "module": context.local.module, **more},
+            **{"allowed": allowed.get(), **self._circumstances(weight), **more},
         )
         context.recorder.emit(Kind.USE, weight.id, use, stack)
+
+    def _circumstances(self, weight: Weight) -> dict[str, Any]:
+        return {
+            "module": self._context.local.module,
+            "engine_forward": weight.engine is not None and weight.engine.forward >= 0,
+            "gathered_by": weight.gathered_by,
+            "gathered_stack": weight.gathered_stack,
+        }
+
+    def note_copy(self, alias: Alias, operator: str) -> None:
+        """An operator has made a copy, or would have on a GPU."""
+        if not alias.copied_by and alias.state is State.GATHERED and not alias.guarded:
+            alias.circumstances = self._circumstances(alias.weight) | ({"allowed": True} if allowed.get() else {})
+        if not alias.copied_by or operator in KEPT_COPIES:
+            alias.copied_by = operator
 
     def follow(self, result: Any, operand: Operand, mark: Mark, copy: bool) -> Alias:
         """Start following a tensor that was made from a touched one."""
@@ -161,6 +195,8 @@ class UseRecorder:
                 parent.guarded,
                 parent.snapshot,
                 parent.recipe,
+                parent.copied_by,
+                parent.circumstances,
             )
         self.aliases.put(result, alias)
         return alias

@@ -101,7 +101,7 @@ def test_in_a_run_with_two_systems_advice_follows_the_weight():
 @pytest.mark.parametrize("system", [System.ZERO3, System.FSDP2, System.DTENSOR])
 def test_a_fault_in_the_loader_of_transformers_is_put_down_to_zero_init_only_under_zero_3(system):
     job = Job(system, versions=(("transformers", "4.57.0"),))
-    job.write("head.weight", at=(10, library("PreTrainedModel.from_pretrained")))
+    job.write("head.weight", at=(10, library("PreTrainedModel.from_pretrained", "transformers/modeling_utils.py")))
     assert naming_deepspeed([job.finding()]) == [10] * (system is System.ZERO3)
     assert ("Load the model before" in advice(job.finding())) == (system is System.ZERO3)
 

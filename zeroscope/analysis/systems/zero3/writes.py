@@ -47,7 +47,7 @@ def _keeping(context: Context, lost: Lost) -> Advice:
 def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
     event = lost.evidence.first
     why, advice = why_no_hook(context, event), _keeping(context, lost)
-    if context.passes_through(event.stack, "_init_weights"):
+    if context.passes_through(event.stack, "_init_weights", "_initialize_weights", of="transformers"):
         why = (
             "`zero.Init` partitions each layer as soon as it is built, and Transformers sets the initial values "
             "afterwards. It gathers for that only when it knows of ZeRO-3"
@@ -125,7 +125,7 @@ def lost_write(context: Context, lost: Lost) -> Wording:
         Loss.OTHER_RANK: _on_other_rank,
         Loss.MASTER: _under_master,
     }.get(lost.loss, _dropped)(context, lost)
-    if uses.use_of(event).operator == FOREIGN_STEP or "torch/optim/" in context.innermost(event.stack).file:
+    if uses.use_of(event).operator == FOREIGN_STEP or context.innermost(event.stack).is_in("torch.optim"):
         title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
         why = "the engine's own optimizer steps the shards, and this one has only the placeholders"
         advice = [

@@ -1,0 +1,89 @@
+"""Remembers the files that placeholders were saved to, and tells when whole weights have taken their place."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import zipfile
+from types import FrameType
+from typing import Any
+
+import torch
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.packages import module_at
+from zeroscope.trace.catalog import StackId
+from zeroscope.trace.events import Resaved
+
+_DESTINATIONS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
+_LONGEST_HEADER = 100_000_000
+
+
+def _destination(frame: FrameType | None) -> str:
+    """The file that the running save writes. Empty if it is no file, or not known."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("save", "save_file") and (
+            argument := _DESTINATIONS.get((module_at(code.co_filename), code.co_name))
+        ):
+            given = frame.f_locals.get(argument)
+            path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
+            return os.path.abspath(path) if isinstance(path, str | os.PathLike) else ""
+        frame = frame.f_back
+    return ""
+
+
+def _tensor_sizes(path: str) -> list[int]:
+    """The bytes of each tensor in a file of torch or of safetensors, from its table of contents alone."""
+    try:
+        if not os.path.isfile(path):
+            return []
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                return [one.file_size for one in archive.infolist() if one.filename.split("/")[-2:-1] == ["data"]]
+        with open(path, "rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length)) if length < _LONGEST_HEADER else {}
+        spans = [entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"]
+        return [stop - start for start, stop in spans]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile):
+        return []
+
+
+class SavedFiles:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._hollow: dict[StackId, dict[str, dict[int, int]]] = {}
+        """For each saving line and each of its files: the number of elements of each weight that it lacks."""
+        self._patched = False
+        context.at_any_end.append(self._look)
+
+    def note(self, weight: Weight, frame: FrameType, stack: StackId) -> None:
+        files = self._hollow.setdefault(stack, {})
+        files.setdefault(_destination(frame), {})[weight.id] = math.prod(weight.layout.shape(weight.tensor))
+        if not self._patched:  # A file in a temporary folder is gone by the end of the program.
+            self._patched = True
+            self._context.patches.wrap(torch, "save", self._saving)
+
+    def _saving(self, original: Function) -> Function:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            given = args[1] if len(args) > 1 else kwargs.get("f")
+            if isinstance(given, str | os.PathLike):
+                self._look(os.path.abspath(given))
+            return result
+
+        return save
+
+    def _look(self, only: str = "") -> None:
+        for stack, files in list(self._hollow.items()):
+            for path in [path for path in files if only in ("", path)]:
+                sizes = _tensor_sizes(path)
+                if sizes and all(sizes) and sum(sizes) >= 2 * sum(files[path].values()):  # in 16 bits at least
+                    del files[path]
+            if not files:
+                del self._hollow[stack]
+                self._context.recorder.fact(Resaved(), stack)
