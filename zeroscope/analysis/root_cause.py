@@ -62,6 +62,10 @@ def _raised_itself(context: Context, misuse: Event, use: Use, end: Event, raised
         return False
     if use.access is not Access.SHAPE:
         return any(_same_line(frame, theirs[-1]) for frame in ours[-3:])
+    # Torch's loader collects its complaints about sizes, and raises them at the end of the same call.
+    calls = [(frame.file, frame.function) for frame in ours if frame.file == ours[-1].file]
+    if ours[-1].is_in("torch") and (theirs[-1].file, theirs[-1].function) in calls:
+        return context.site(misuse.stack) == context.site(end.stack)
     if context.tracker(Readers).reading(misuse) is Reading.TAKEN:
         return any(_encloses(frame, ours[-1]) for frame in theirs)
     return raised.type_name == "IndexError" and _encloses(theirs[-1], ours[-1])

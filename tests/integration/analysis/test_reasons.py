@@ -157,7 +157,7 @@ def test_a_divergence_stands_at_the_extra_pass_and_not_where_a_rank_later_blocke
             with torch.no_grad():
                 engine(x)  #!
         train(2)
-    """, zero={"stage3_max_reuse_distance": 0})  # fmt: skip
+    """, zero={"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0})  # fmt: skip
     assert found(ran) == [("rank-divergence", "error", ran.line("#!"))], ran.trace.report("text")
 
 

@@ -5,11 +5,21 @@ import re
 
 from msgspec import structs
 
+from tests.support.builder import Job, library
 from tests.support.handmade import FINDING, SETUP, SITE, VERDICT, make_run
 from zeroscope.report import json as json_report
 from zeroscope.report.text import render, render_finding
 from zeroscope.trace.catalog import Frame
+from zeroscope.trace.events import Access
 from zeroscope.trace.verdict import Advice, Place, Severity, Side, Verdict
+
+
+def test_notes_on_what_libraries_did_fold_into_one_line():
+    job = Job()
+    job.size("head.weight", at=(12, library("count")))
+    job.use(Access.COPY, "body.weight", at=(13, library("wrap")))
+    notes = [line for line in text.render(job.run(), job.verdict()).splitlines() if line.startswith("note")]
+    assert notes == ["note: 2 notes on placeholders inside libraries: see --format json"]
 
 
 def test_a_finding_reads_like_a_compilers_error():

@@ -90,13 +90,15 @@ class LayoutMismatch(Rule):
         context, run = self.context, self.context.run
         found: dict[int, tuple[Misfit, Evidence]] = {}
         doubtful: set[int] = set()
+        mixing = any(isinstance(one, Use) and one.access is Access.MIX for one in context.catalog.details)
         for rank, (end, raised) in context.raised.items():
             if run is None or rank in told or raised.module < 0:
                 continue
             if raised.type_name == "RuntimeError" and not raised.in_collective and not raised.out_of_memory:
                 fault = misfit(run, rank, raised.module, end.position)
                 operator = self._operator(end, raised)
-                if fault and self._is_about_sharding(fault) and (fault.consumer or operator in _RESHAPING + _COMBINING):
+                fitting = _RESHAPING if mixing else _RESHAPING + _COMBINING
+                if fault and self._is_about_sharding(fault) and (fault.consumer or operator in fitting):
                     doubtful.update(() if fault.consumer or operator in _RESHAPING else (rank,))
                     layers = [fault.consumer, *fault.producers] if fault.consumer else fault.producers
                     evidence = found.setdefault(raised.module, (fault, Evidence()))[1]

@@ -13,7 +13,7 @@ from executing import Source
 from zeroscope.capture.context import Context
 from zeroscope.capture.operands import operands_of
 from zeroscope.capture.stacks import is_ours, is_users
-from zeroscope.trace.events import Held
+from zeroscope.trace.events import Held, State
 from zeroscope.trace.syntax.tree import operator_of
 
 _MOST_MEMBERS = 1000
@@ -35,6 +35,11 @@ def _with_members(values: list[Any]) -> Iterator[Any]:
             yield from value[:_MOST_MEMBERS]
 
 
+def _is_placeholder(context: Context, tensor: Any) -> bool:
+    weight = context.models.weights.get(tensor)
+    return weight is not None and weight.layout.capabilities.has_placeholders and weight.state is not State.GATHERED
+
+
 def describe_failure(context: Context, exception: BaseException) -> tuple[str, Held]:
     """The operator that raised, and the emptiest thing that it, its library function or the user's line held."""
     entries, torch = list(_entries(exception.__traceback__)), sys.modules.get("torch")
@@ -45,11 +50,11 @@ def describe_failure(context: Context, exception: BaseException) -> tuple[str, H
     users = [entry for entry in entries if is_users(entry.tb_frame.f_code.co_filename)]
     named = [value for entry in {entries[-1], *users[-1:]} for value in operands_of(entry, constants=False)]
     local = [] if entries[-1] in users else list(entries[-1].tb_frame.f_locals.values())
-    # A weight that was named has its own event. One that merely lies about tells nothing.
+    # A placeholder that was named has its own event. One that merely lies about tells nothing.
     tensors = [
         value
         for value in _with_members(named + local)
-        if issubclass(type(value), TensorBase) and context.models.weights.get(value) is None
+        if issubclass(type(value), TensorBase) and not _is_placeholder(context, value)
     ]
     with without_torch_function():
         empty = any(TensorBase.numel(tensor) == 0 for tensor in tensors)

@@ -15,7 +15,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.packages import module_at
-from zeroscope.trace.catalog import StackId
+from zeroscope.trace.catalog import Frame, StackId
 from zeroscope.trace.events import Resaved
 
 _DESTINATIONS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
@@ -58,10 +58,13 @@ class SavedFiles:
         self._context = context
         self._hollow: dict[StackId, dict[str, dict[int, int]]] = {}
         """For each saving line and each of its files: the number of elements of each weight that it lacks."""
+        self._stacks: dict[tuple[Frame, ...], StackId] = {}
         self._patched = False
         context.at_any_end.append(self._look)
 
     def note(self, weight: Weight, frame: FrameType, stack: StackId) -> None:
+        # Stacks that differ in zeroscope's own frames alone become one in the trace.
+        stack = self._stacks.setdefault(self._context.recorder.catalog.stack(stack), stack)
         files = self._hollow.setdefault(stack, {})
         files.setdefault(_destination(frame), {})[weight.id] = math.prod(weight.layout.shape(weight.tensor))
         if not self._patched:  # A file in a temporary folder is gone by the end of the program.

@@ -67,7 +67,7 @@ def value_read(operator: str, node: ast.expr) -> Value | None:
         return Value(Form.COUNT)
     if name in ("sum", "any", "all", "max", "list") and form is Form.COUNT:  # of a `map`
         return Value(form, many=name == "list", total=name == "sum")
-    return Value(form) if name in (operator, "len", "getattr") else None
+    return Value(form) if _FORMS.get(name) is form or name in ("len", "getattr") else None
 
 
 def reading_of(ends: Iterable[Reading]) -> Reading:
@@ -157,11 +157,12 @@ class _Follower:
             case ast.Assert() | ast.Raise():
                 return Reading.SHOWN
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr():
-                return self._assigned(parent, value)
+                self._assigned(parent, value)
             case ast.For() | ast.comprehension() if value.many or value.form is Form.SHAPE:
-                return self._iterated(parent, value._replace(many=False) if value.many else Value(Form.COUNT))
+                self._iterated(parent, value._replace(many=False) if value.many else Value(Form.COUNT))
             case _:
                 return self._carried(node, parent, value)
+        return None
 
     def _carried(self, node: ast.AST, parent: ast.AST, value: Value) -> Reading | None:
         if isinstance(parent, ast.IfExp | ast.Starred | ast.JoinedStr):
@@ -325,7 +326,7 @@ class _Follower:
         elif (index := [one is node for one in call.args].index(True)) < len(names):
             name = names[index]
         else:
-            name, value = function.args.vararg and function.args.vararg.arg, value._replace(many=True)
+            name, value = getattr(function.args.vararg, "arg", None), value._replace(many=True)
         if name is None:
             return False
         self._calls.setdefault(function, []).append(call)

@@ -20,6 +20,20 @@ def test_the_rank_that_failed_first_is_named_and_its_peers_follow_from_it():
     assert job.finding().places[-1].text == "lost connections on ranks 0, 2"
 
 
+@pytest.mark.parametrize(
+    ("inside", "message", "ranks"),
+    [
+        (library("_broadcast_coalesced", "torch/distributed/utils.py"), "any words", [(1,)]),
+        (library("download"), "Connection reset by peer", [(1,), (0,)]),
+    ],
+)
+def test_a_lost_peer_is_told_by_where_the_exception_came_from_and_not_by_its_words(inside, message, ranks):
+    job = Job()
+    job.on(1).raises("KeyError", at=8)
+    job.on(0).raises("RuntimeError", at=(10, inside), message=message, operator="call")
+    assert [finding.ranks for finding in job.verdict().findings] == ranks
+
+
 def test_ranks_share_a_finding_only_for_one_exception_at_one_line():
     job = Job(ranks=4)
     job.on(0, 2).raises("KeyError", at=8)
