@@ -1,6 +1,7 @@
 """What a reader does with a size or a status is told from its syntax, in capture and from an older trace's source."""
 
 import textwrap
+import warnings
 
 import pytest
 from msgspec import structs
@@ -10,6 +11,7 @@ from tests.support.spellings import SIZES, STATUSES, rows
 from tests.support.zero_program import alarms, program
 from zeroscope.analysis.analyze import analyze
 from zeroscope.trace.events import Access, Kind, Reading, Use
+from zeroscope.trace.syntax.tree import parse
 
 MAIN = """
     import logging, runpy
@@ -61,6 +63,14 @@ def test_only_a_test_of_the_status_guards_a_use(run_program):
     lucky = STATUSES[Reading.SHOWN] + STATUSES[Reading.TAKEN]
     assert alarming(run, STATUSES) == lucky
     assert alarming(as_recorded_before(run), STATUSES) == lucky
+
+
+def test_parsing_neither_warns_nor_makes_the_program_repeat_a_warning():
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for number in range(2):
+            warnings.warn("once", stacklevel=1)
+            assert parse(f"pattern{number} = '\\d'") is not None
+    assert [str(one.message) for one in shown] == ["once"]
 
 
 ENDS = {

@@ -18,7 +18,7 @@ def test_notes_on_what_libraries_did_fold_into_one_line():
     job = Job()
     job.size("head.weight", at=(12, library("count")))
     job.use(Access.COPY, "body.weight", at=(13, library("wrap")))
-    notes = [line for line in text.render(job.run(), job.verdict()).splitlines() if line.startswith("note")]
+    notes = [line for line in render(job.run(), job.verdict()).splitlines() if line.startswith("note")]
     assert notes == ["note: 2 notes on placeholders inside libraries: see --format json"]
 
 

@@ -98,8 +98,8 @@ def parting(context: Context, rank_sets: list[RankSet]) -> Event | None:
         return None
     ranks = {lead.first.rank, rank_sets[1].first.rank}
     unusual = [call for call in calls if not was_made_by(context.run, min(ranks - {call.rank}), call)]
-    if lead not in modular and not unusual:
-        return None  # The others only went on as they always had.
+    if lead not in modular and len(calls) == 1:
+        return None  # The collective is itself the first difference, and the others only went on.
     here = context.line(lead.first.stack)
     return min(unusual or calls, key=lambda call: (context.line(call.stack) != here, call.rank != lead.first.rank))
 
@@ -130,7 +130,7 @@ def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Itera
 
 
 def in_one_backward(context: Context, rank_sets: list[RankSet]) -> bool:
-    """The ranks made the same forward calls and started the same backward, and parted inside it."""
+    """The ranks started the same backward, with no difference seen before it, and parted inside it."""
     assert context.run is not None
     run, ends = context.run, [rank_set.first for rank_set in rank_sets[:2]]
     calls = _calls(context, rank_sets)
@@ -138,7 +138,8 @@ def in_one_backward(context: Context, rank_sets: list[RankSet]) -> bool:
         return False
     at = {event.rank: event for event in (*ends, *calls)}
     started, inside = zip(*(backwards_before(run, event) for event in at.values()), strict=True)
-    return len(set(started)) == 1 and any(inside) and (all(inside) or bool(calls)) and any(map(_is_modular, rank_sets))
+    modular = [_is_modular(rank_set) for rank_set in rank_sets]
+    return len(set(started)) == 1 and (any(inside) and any(modular) if calls else all(inside) and all(modular))
 
 
 def _passes(calls: list[Event]) -> int:

@@ -256,7 +256,7 @@ class RankDivergence(Rule):
             title = f"{who} and {ranks_text(rank_sets[1].events)} called different modules"
             why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
         if divergence.in_one_backward(context, rank_sets):
-            why = "the ranks made the same calls and began the same backward, but their losses depend on different ones"
+            why = f"the ranks began the same backward, but their losses depend on different calls or weights; {why}"
         stack, step, label = lead.first.stack, lead.first.step, f"{who}: {sides[0].text}"
         parted = divergence.parting(context, rank_sets)
         if parted is not None and context.line(parted.stack) != context.line(stack):

@@ -130,6 +130,7 @@ class Readers:
         key = (id(frame.f_code), frame.f_lasti, weight.id)
         if key not in self._owners:
             located = self.locate(frame.f_code, frame.f_lasti)
+            located = located if is_users(frame.f_code.co_filename) else None
             self._owners[key] = next(self._named(frame, weight, *located), NO_MODULE) if located else NO_MODULE
         return self._owners[key]
 

@@ -127,7 +127,7 @@ class UseRecorder:
             told["reaches"] = reaches if operand.empty and access is Access.SHAPE else ()
         elif access is Access.READ and operand.empty:
             told["reaches"] = self.readers.reach(frame)
-        if len(weight.owners) > 1:
+        if len(weight.owners) > 1 and access is not Access.ASK:
             told["named_by"] = self.readers.owner_named(frame, weight)
         if alias is not None:
             told |= {"copied_by": alias.copied_by, **(alias.circumstances or {})}

@@ -27,15 +27,13 @@ def _reads(tree: Tree, target: ast.AST, since: int) -> Iterator[ast.expr]:
     elif isinstance(target, ast.Subscript | ast.Starred):
         yield from _reads(tree, target.value, since)
     elif isinstance(target, ast.Attribute):
-        loads = (one for one in ast.walk(tree.root) if isinstance(one, ast.Attribute) and one.attr == target.attr)
-        yield from (one for one in loads if isinstance(one.ctx, ast.Load))
+        yield from tree.reads.get(f".{target.attr}", ())
     elif isinstance(target, ast.Name):
-        name, scope = target.id, tree.scope(target)
-        for one in ast.walk(scope):
-            if isinstance(one, ast.Name) and one.id == name and isinstance(one.ctx, ast.Load):
-                inner = tree.scope(one)
-                if one.lineno >= since if inner is scope else not _has_own(inner, name):
-                    yield one
+        scope = tree.scope(target)
+        for one in tree.reads.get(target.id, ()):
+            inner = tree.scope(one)
+            if one.lineno >= since if inner is scope else scope in tree.above(one) and not _has_own(inner, target.id):
+                yield one
 
 
 def _has_own(function: ast.AST, name: str) -> bool:
@@ -49,7 +47,9 @@ def _has_own(function: ast.AST, name: str) -> bool:
 def _is_arithmetic(tree: Tree, node: ast.AST) -> bool:
     """Up to its statement the value is only computed with, and goes into no object or collection."""
     return all(
-        called(one) in _NUMERIC if isinstance(one, ast.Call) else not isinstance(one, ast.Dict | ast.List)
+        called(one) in _NUMERIC or one.func is node
+        if isinstance(one, ast.Call)
+        else not isinstance(one, ast.Dict | ast.List)
         for one in tree.above(node)
     )
 
@@ -81,4 +81,4 @@ def _passed_on(tree: Tree, statement: ast.stmt) -> Iterator[ast.expr]:
     elif isinstance(statement, ast.For):
         yield from _reads(tree, statement.target, statement.lineno)
     elif isinstance(statement, ast.Return) and isinstance(scope := tree.scope(statement), Function):
-        yield from (one for one in ast.walk(tree.root) if isinstance(one, ast.Call) and called(one) == scope.name)
+        yield from (*tree.reads.get(scope.name, ()), *tree.reads.get(f".{scope.name}", ()))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from zeroscope.trace.catalog import Frame
 
@@ -14,6 +16,8 @@ Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 """The names of their frames."""
 _RUNNING = (ast.Call, ast.Attribute, ast.Subscript, ast.BinOp)
+_FILE = "<parsed by zeroscope>"
+_QUIET = ("ignore", None, Warning, re.compile(_FILE), 0)
 
 
 class Tree:
@@ -21,10 +25,18 @@ class Tree:
         self.root = root
         self.parents: dict[ast.AST, ast.AST] = {}
         self.functions: dict[str, list[Function]] = {}
+        self.reads: dict[str, list[ast.Name | ast.Attribute]] = {}
+        """By the variable's name, or by a dot and the attribute's."""
+        self._assignments: dict[str, list[ast.expr]] = {}
         self._ends: dict[tuple[int | None, int | None], list[ast.expr]] = {}
         for node in ast.walk(root):
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
-            if isinstance(node, _RUNNING):
+            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+                self.reads.setdefault(node.id if isinstance(node, ast.Name) else f".{node.attr}", []).append(node)
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
+                for name in (one.id for one in targets(node) if isinstance(one, ast.Name)):
+                    self._assignments.setdefault(name, []).append(node.value)
+            elif isinstance(node, _RUNNING):
                 self._ends.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
             elif isinstance(node, Function):
                 self.functions.setdefault(node.name, []).append(node)
@@ -63,13 +75,7 @@ class Tree:
     def assigned(self, name: ast.Name) -> list[ast.expr]:
         """Every value that the name's function, or else the module, gives to it."""
         for scope in (self.scope(name), self.root):
-            found = [
-                node.value
-                for node in ast.walk(scope)
-                if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None
-                if any(isinstance(one, ast.Name) and one.id == name.id for one in targets(node))
-            ]
-            if found:
+            if found := [value for value in self._assignments.get(name.id, ()) if self.scope(value) is scope]:
                 return found
         return []
 
@@ -88,13 +94,22 @@ def lines_of(node: ast.stmt | ast.expr) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
+def _parse_quietly(source: str) -> ast.Module:
+    """Not by `catch_warnings`, after which the program would show anew each warning that it has shown once."""
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    try:
+        return ast.parse(source, _FILE)
+    finally:
+        filters.remove(_QUIET)
+
+
 @lru_cache(maxsize=256)
 def parse(source: str, first_line: int = 1) -> Tree | None:
     """`source` may be an indented part of a file."""
     indented = source[:1] in (" ", "\t")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            root = ast.parse("if 1:\n" * indented + source)
+        root = _parse_quietly("if 1:\n" * indented + source)
         return Tree(ast.increment_lineno(root, shift) if (shift := first_line - 1 - indented) else root)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
