@@ -65,6 +65,15 @@ def test_only_a_test_of_the_status_guards_a_use(run_program):
     assert alarming(as_recorded_before(run), STATUSES) == lucky
 
 
+def test_a_test_for_emptiness_guards_a_use_and_a_printed_size_does_not(run_program):
+    table = {
+        Reading.TESTED: ["use(w.data.numel() < 1)", "def size(p):\n    return len(p)\nuse(0 == size(w))"],
+        Reading.SHOWN: ["print(w.numel() == 0)", "print(w.data.shape)"],
+    }
+    run = run_table(run_program, table, before="train()", after="w.sum()", zero=DEFAULTS)
+    assert alarming(run, table) == table[Reading.SHOWN]
+
+
 def test_parsing_neither_warns_nor_makes_the_program_repeat_a_warning():
     with warnings.catch_warnings(record=True, action="default") as shown:
         for number in range(2):

@@ -88,7 +88,9 @@ class UseRecorder:
         if access is Access.WRITE:
             return operand.alias is None or not operand.alias.copy or operand.empty
         if access in (Access.SHAPE, Access.ASK):
-            return operand.empty or (route is Route.DIRECT and operand.guard is Guard.NONE)
+            alias = operand.alias
+            is_view = route is Route.ALIAS and alias is not None and not (alias.copied_by or alias.guarded)
+            return operand.empty or ((route is Route.DIRECT or is_view) and operand.guard is Guard.NONE)
         if weight.unread and route in (Route.DIRECT, Route.ALIAS):
             weight.unread = False
             self._context.recorder.fact(WriteFate(Fate.USED), NO_STACK, weight.id)
