@@ -48,6 +48,8 @@ class Context:
         self.at_end: list[Callable[[], None]] = []
         self.at_failure: list[Callable[[BaseException], None]] = []
         """Called in place of `at_end`, before the exception that ends the program is recorded."""
+        self.at_any_end: list[Callable[[], None]] = []
+        """Called after an exception too."""
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._changes: dict[tuple[State, Cause, int], int] = {}
         self._not_seen: set[str] = set()

@@ -123,7 +123,8 @@ class _Scrubber:
         if frame not in self._frames:
             line = self.sources[frame.file].line_of(frame) if frame.file in self.sources else None
             line = line or _moved(frame, (self.mask.code if frame.user else self.mask.library_line)(frame.text))
-            self._frames[frame] = Frame(self.path(frame.file), frame.line, frame.function, frame.user, *line)
+            file = self.path(frame.file)
+            self._frames[frame] = Frame(file, frame.line, frame.function, frame.user, *line, frame.module)
         return self._frames[frame]
 
     def _special(self, value: Struct) -> dict[str, Any]:

@@ -28,13 +28,13 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     Shard: {"device"},
     Group: {"name"},
     events.Collective: {"operation", "dtype", "purpose", "handling"},
-    events.Use: {"operator", "opaque"},
+    events.Use: {"operator", "opaque", "copied_by", "method"},
     events.Engine: {"name"},
     events.Replacement: {"attribute", "holder", "by"},
     events.Unsharded: {"reason", "system", "by"},
     events.Replica: {"digest"},
     events.Plan: {"matched", "unmatched"},
-    events.Raised: {"type_name"},
+    events.Raised: {"type_name", "operator"},
     events.Checksum: {"dtype"},
     events.Finished: {"by"},
     events.Unwritten: {"name", "by", "operator", "twin", "loader", "stray_key"},
@@ -90,7 +90,8 @@ def _configuration(engine: events.Engine) -> str:
 
 def _frame(frame: Frame) -> Frame:
     installed = not frame.user and frame.file.startswith(("site-packages/", "dist-packages/", "lib/python3"))
-    return Frame(frame.file if installed else frame.file.rpartition("/")[2], frame.line, frame.function, frame.user)
+    file = frame.file if installed else frame.file.rpartition("/")[2]
+    return Frame(file, frame.line, frame.function, frame.user, module="" if frame.user else frame.module)
 
 
 def _field(record: Struct, name: str) -> Any:

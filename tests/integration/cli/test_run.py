@@ -62,7 +62,7 @@ def test_output_passes_through_and_the_programs_words_are_its_own(command, progr
         (["run", "."], "cannot read .: Is a directory"),
         (["run", "-m", "absent.module"], "there is no module absent"),
         (["run", "-n", "0", "train.py"], "number of ranks"),
-        (["run", "-n", "4096", "--device", "cuda", "train.py"], "one GPU for each"),
+        (["run", "-n", "4096", "--device", "cuda", "train.py"], "needs a GPU, and torch sees none"),
         (["run", "-o", "train.py", "train.py"], "-o takes NAME.zeroscope.json"),
         (["run", "--break", "never", "train.py"], "not a place to break at"),
         (["explain", "lost-writes"], "did you mean lost-write?"),

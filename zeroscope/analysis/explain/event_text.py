@@ -113,6 +113,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
             )
         },
     },
+    "Resaved": {"": "finds whole weights in the file that it had saved placeholders to"},
     "GatherContext": {
         "by=summon_full_params&entering=false": "leaves the `summon_full_params` block of {parameters:weights}",
         "by=summon_full_params": "enters a `summon_full_params` block of {parameters:weights}",

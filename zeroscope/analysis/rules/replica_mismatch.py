@@ -92,7 +92,10 @@ class ReplicaMismatch(Rule):
         # A rank that changed the shape later than the others made theirs is the one to point at.
         lead = max(events.values(), key=lambda event: (getattr(context.site(event.stack), "line", 0), -event.rank))
         advice = "Build the same model on every rank: take sizes from the whole data set, not from one rank's share."
-        if any(context.passes_through(event.stack, "resize_token_embeddings") for event in events.values()):
+        if any(
+            context.passes_through(event.stack, "resize_token_embeddings", of="transformers")
+            for event in events.values()
+        ):
             advice = "Add the same tokens on every rank, in the same order, before `resize_token_embeddings`."
         draft = self.make(
             evidence,

@@ -122,7 +122,7 @@ class WrongGradient(Rule):
             if isinstance(later.detail, Collective) and not later.detail.purpose and later.detail.numel:
                 # DTensor's own collectives serve the operator that issued them.
                 frames = self.context.frames(later.stack)
-                if not any(not one.user and "/distributed/tensor/" in one.file for one in frames):
+                if not any(one.is_in("torch.distributed.tensor") for one in frames):
                     return True
         return False
 
