@@ -36,6 +36,7 @@ export interface Frame {
   text: string;
   column: number;
   end_column: number;
+  module: string;
 }
 
 export interface Moment {
@@ -187,6 +188,8 @@ export type Guard = "none" | "hook" | "context" | "manual";
 
 export type Route = "direct" | "alias" | "empty alias" | "empty copy" | "released alias" | "stale alias";
 
+export type Reading = "" | "taken" | "paired" | "tested" | "shown";
+
 export interface Use {
   type: "Use";
   access: Access;
@@ -212,6 +215,15 @@ export interface Use {
   allowed: boolean;
   repaired: boolean;
   interrupted: boolean;
+  reading: Reading;
+  reaches: number[];
+  copied_by: string;
+  named_by: number;
+  method: string;
+}
+
+export interface Resaved {
+  type: "Resaved";
 }
 
 export interface GatherContext {
@@ -371,6 +383,8 @@ export interface Unrestored {
   allowed: boolean;
 }
 
+export type Held = "" | "nothing empty" | "zero" | "empty tensor";
+
 export interface Raised {
   type: "Raised";
   type_name: string;
@@ -379,6 +393,8 @@ export interface Raised {
   in_collective: boolean;
   out_of_memory: boolean;
   needs_gpu: string;
+  operator: string;
+  held: Held;
 }
 
 export interface Stall {
@@ -439,6 +455,7 @@ export type Detail =
   | PhaseChange
   | Collective
   | Use
+  | Resaved
   | GatherContext
   | WriteFate
   | Engine
@@ -549,11 +566,11 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
-  Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0]},
+  Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Moment: {"rank": ["int"], "position": ["int"]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -567,7 +584,8 @@ export const RECORDS: Record<string, Fields> = {
   Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
   PhaseChange: {"phase": ["str"]},
   Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""], "timeout": ["float", 0.0], "own_timeout": ["bool", false], "raised": ["bool", false]},
-  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false]},
+  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false], "reading": ["str", ""], "reaches": [{"list": "int"}, []], "copied_by": ["str", ""], "named_by": [{"id": "modules"}, -1], "method": ["str", ""]},
+  Resaved: {},
   GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false], "by": ["str", "GatheredParameters"]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
   Engine: {"name": ["str"], "module": [{"id": "modules"}], "stage": ["int", -1], "config": ["str", "{}"]},
@@ -584,7 +602,7 @@ export const RECORDS: Record<string, Fields> = {
   Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},
   Load: {"module": [{"id": "modules"}], "by": ["str"]},
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
-  Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""]},
+  Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""]},
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},

@@ -10,8 +10,10 @@ LIKE_NCCL = """
     from zeroscope.capture.collectives import cuda_waits
 
     def beneath(patched, make):
-        cell = patched.__closure__[patched.__code__.co_freevars.index("original")]
-        cell.cell_contents = make(cell.cell_contents)
+        for name in ("ours", "original"):  # through the guard
+            cell = patched.__closure__[patched.__code__.co_freevars.index(name)]
+            patched = cell.cell_contents
+        cell.cell_contents = make(patched)
 
     stream, wait = [], dist.Work.wait.__wrapped__
     groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]

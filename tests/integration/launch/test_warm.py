@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -213,5 +214,8 @@ def library_preloaded(folder, monkeypatch, text):
     monkeypatch.setattr(preload, "LIBRARIES", {"library"})
     monkeypatch.setattr(preload, "_ALWAYS", ())
     monkeypatch.setattr(preload, "weakref", SimpleNamespace(finalize=SimpleNamespace(_registry=())))
+    others = set(threading.enumerate())  # which earlier tests have left in this process
+    alone = SimpleNamespace(active_count=lambda: 1 + len(set(threading.enumerate()) - others))
+    monkeypatch.setattr(preload, "threading", alone)
     monkeypatch.setattr(preload.gc, "freeze", lambda: None)
     return preload.Preloaded({})

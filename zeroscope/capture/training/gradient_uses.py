@@ -43,13 +43,20 @@ def touch_gradient(context: Context, weight: Weight, value: Any, frame: FrameTyp
     intent = intent_of(frame)
     if intent is Intent.CLEAR:
         keeper.cleared(weight, value, frame)
-    elif intent is not Intent.NONE and (state := keeper.state(weight, value, intent)) is not None:
+    elif _may_lose(intent, frame) and (state := keeper.state(weight, value, intent)) is not None:
         more = _clipping(frame) if intent is Intent.CLIP else {}
         if state is not Gradient.PART or more.get("operator") != "clip_grad_value_":
             if len(together := weight.layout.changed_by(weight, weight.tensor)) > 1:
                 more["parameters"] = tuple(one.id for one in together)
             use = GradientUse(intent, state, step_stack=keeper.consumed_at(state), allowed=allowed.get(), **more)
             context.recorder.fact(use, context.stacks.take(frame), weight.id)
+
+
+def _may_lose(intent: Intent, frame: FrameType) -> bool:
+    """Libraries look at `.grad` all the time, and are ready for None. Only their arithmetic is the user's loss."""
+    if is_users(frame.f_code.co_filename):
+        return intent is not Intent.NONE
+    return intent in (Intent.MEASURE, Intent.EDIT, Intent.CLIP)
 
 
 def _clipping(frame: Any) -> dict[str, Any]:
