@@ -33,6 +33,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Replacement: {"attribute", "holder", "by"},
     events.Unsharded: {"reason", "system", "by"},
     events.Replica: {"digest"},
+    events.BeforeSharding: {"digest"},
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
     events.Checksum: {"dtype"},

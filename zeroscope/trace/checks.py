@@ -27,7 +27,7 @@ _DETAIL_KINDS: Final[dict[type, tuple[Kind, ...]]] = {
     events.Collective: (Kind.COLLECTIVE, Kind.WAIT, Kind.DONE),
     events.Use: (Kind.USE,),
 }
-_ABOUT_A_WEIGHT: Final = (events.Change, events.Use, events.WriteFate, events.Replica)
+_ABOUT_A_WEIGHT: Final = (events.Change, events.Use, events.WriteFate, events.Replica, events.BeforeSharding)
 _LARGEST: Final = 2**63 - 1
 
 

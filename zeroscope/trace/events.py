@@ -201,6 +201,16 @@ class Reading(StrEnum):
 KEPT_COPIES = ("clone", "deepcopy", "Parameter")
 """As `Use.copied_by`: the copy is made to be kept, unlike a cast on the way to a computation."""
 
+
+class Mixed(StrEnum):
+    """As the operator of a `MIX`: what the DTensor or the plain tensor was to the weight."""
+
+    WEIGHT = "mix"
+    ACTIVATION = "activation"
+    GRADIENT = "gradient"
+    CHECKPOINT = "load_state_dict"
+
+
 FOREIGN_STEP = "optimizer.step"
 """The operator of a write by an optimizer that is not the engine's."""
 
@@ -310,6 +320,10 @@ SET_ON_WRAPPER = "set on the wrapper"
 """As `Replacement.by`: the new module was set on FSDP1's wrapper, and the model inside kept the old one (subject)."""
 
 
+TO_EMPTY = "to_empty"
+"""The same, where the two had been one parameter."""
+
+
 class Replacement(Detail, frozen=True):
     """A module's slot has a new weight (subject) while `holder` has the old one."""
 
@@ -356,6 +370,13 @@ class Replica(Detail, frozen=True):
     """A hash of the values after `step` optimizer steps; empty when only the shape is told."""
     unreduced: bool = False
     """The system averages no gradient of this weight, as it was frozen at the time or is outside the model."""
+
+
+class BeforeSharding(Detail, frozen=True):
+    """This rank's values of a weight (subject) as it is cut. The stack is where they were loaded, if they were."""
+
+    group: GroupId
+    digest: str
 
 
 class Gradients(Detail, frozen=True):
@@ -673,6 +694,7 @@ AnyDetail = (
     | Replacement
     | Unsharded
     | Replica
+    | BeforeSharding
     | Gradients
     | Update
     | GradientUse

@@ -284,6 +284,12 @@ export interface Replica {
   unreduced: boolean;
 }
 
+export interface BeforeSharding {
+  type: "BeforeSharding";
+  group: number;
+  digest: string;
+}
+
 export interface Gradients {
   type: "Gradients";
   parameters: number[];
@@ -462,6 +468,7 @@ export type Detail =
   | Replacement
   | Unsharded
   | Replica
+  | BeforeSharding
   | Gradients
   | Update
   | GradientUse
@@ -566,7 +573,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
@@ -592,6 +599,7 @@ export const RECORDS: Record<string, Fields> = {
   Replacement: {"module": [{"id": "modules"}], "attribute": ["str"], "holder": ["str"], "holder_stack": [{"id": "stacks"}, -1], "by": ["str", ""], "untied": ["bool", false], "allowed": ["bool", false], "added": ["bool", false]},
   Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "system": ["str", ""], "by": ["str", ""]},
   Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""], "unreduced": ["bool", false]},
+  BeforeSharding: {"group": [{"id": "groups"}], "digest": ["str"]},
   Gradients: {"parameters": [{"list": {"id": "parameters"}}]},
   Update: {"parameters": [{"list": {"id": "parameters"}}], "skipped": ["bool", false]},
   GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},

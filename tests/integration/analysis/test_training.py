@@ -198,6 +198,26 @@ for _ in range(2):
     "write on one rank": Case(
         "initialize(Net())\nif rank == 0:\n    model.head.bias.data.zero_()\ntrain(2)", "replica-mismatch", (0,)
     ),
+    "a second network beside the engine": Case(
+        """encoder = nn.Linear(16, 16)
+own = torch.optim.SGD(encoder.parameters(), lr=0.1)
+initialize(Net())
+for _ in range(3):
+    engine.backward(engine(encoder(x)).pow(2).mean())
+    engine.step()
+    own.step()  # here""",
+        "replica-mismatch",
+        (1, 3),
+    ),
+    "a swap inside forward": Case(
+        """class Cosine(Net):
+    def forward(self, x):
+        self.head.weight = nn.Parameter(F.normalize(self.head.weight))  # here
+        return super().forward(x)
+initialize(Cosine())(x)""",
+        "replaced-parameter",
+        (3,),
+    ),
     "trust ratio": Case(
         """class Lars(torch.optim.SGD):
     def step(self, closure=None):

@@ -147,6 +147,83 @@ CASES = {
         "train(Fsdp",
         "broadcasts nothing",
     ),
+    "a layer that the loss does not use": Case(
+        """
+        model = Net()
+        model.pooler = nn.Linear(2, 2)
+        model.pooler.requires_grad_(False)  # right
+        train(DistributedDataParallel(model))
+        """,
+        "wrong-gradient",
+        "mean().backward()",
+        "waits for",
+    ),
+    "a tie that to_empty undoes": Case(
+        """
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+            model[1].weight = model[0].weight
+        model.to_empty(device="cpu")
+        model[1].weight = model[0].weight  # right
+        [layer.reset_parameters() for layer in model]
+        train(fully_shard(model, mesh=mesh))
+        """,
+        "replaced-parameter",
+        "model.to_empty",
+        "two weights",
+    ),
+    **{
+        f"a load on one rank before {name}": Case(
+            f"""
+            stored, model = Net().state_dict(), Net()
+            if rank == 0:
+                model.load_state_dict(stored)
+            model.load_state_dict(stored)  # right
+            train({wrapping})
+            """,
+            "replica-mismatch",
+            "    model.load_state_dict",
+            "its own copy",
+        )
+        for name, wrapping in {
+            "FSDP2": "shard(model)",
+            "FSDP1": "torch.distributed.fsdp.FullyShardedDataParallel(model, device_id=torch.device('cpu'))",
+        }.items()
+    },
+    "a plain checkpoint into shards": Case(
+        """
+        from torch.distributed.checkpoint.state_dict import set_model_state_dict
+        weights, model = Net().state_dict(), shard(Net())
+        model.load_state_dict(weights)  # wrong
+        set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True))  # right
+        """,
+        "layout-mismatch",
+        "model.load_state_dict",
+    ),
+    "clipping plain and sharded gradients at once": Case(
+        """
+        model = parallelize_module(Net(), mesh, {"body": ColwiseParallel(), "head": RowwiseParallel()})
+        model(same).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # wrong
+        norms = [p.grad.norm() for p in model.parameters() if p.grad is not None]  # right
+        total = torch.stack([n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms]).norm()  # right
+        [torch.nn.utils.clip_grads_with_norm_(p, 1.0, total) for p in model.parameters()]  # right
+        """,
+        "layout-mismatch",
+        "clip_grad_norm_",
+    ),
+    "a norm between the layers of a plan": Case(
+        """
+        model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(16), nn.Linear(32, 4))
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        for p in model[1].parameters():  # right
+            p.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))  # right
+        train(model, same)
+        """,
+        "replica-mismatch",
+        "parallelize_module(model",
+        "started equal",
+    ),
     "one unit": Case(
         """
         model = nn.Sequential(nn.Linear(16, 200), *(nn.Linear(200, 200) for _ in range(4)))
@@ -168,6 +245,26 @@ CORRECT = {
         for _ in range(2):
             ddp(x).sum().backward()
             [optimizer.step() for optimizer in optimizers]
+    """,
+    "two losses that reach DDP's weights between them": """
+        class Two(Net):
+            def forward(self, x):
+                return self.norm(x), self.head(self.body(x))
+        ddp = DistributedDataParallel(Two())
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            [output.sum().backward() for output in ddp(x)]
+            optimizer.step()
+    """,
+    "seeds that differ, with one shard of each": "torch.manual_seed(rank); train(shard(Net()))",
+    "a load on one rank that is then broadcast": """
+        stored, model = Net().state_dict(), Net()
+        if rank == 0:
+            model.load_state_dict(stored)
+        for p in model.parameters():
+            dist.broadcast(p.data, 0)
+        train(torch.distributed.fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu")))
     """,
     "a closure": """
         ddp = DistributedDataParallel(Net())

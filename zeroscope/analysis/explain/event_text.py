@@ -139,6 +139,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
+    "BeforeSharding": {"": f"takes a hash of its own {_WEIGHT}, which is about to be cut"},
     "Gradients": {"": "has new gradients for {parameters:weights}"},
     "Update": {
         "skipped=true": "skips the update of {parameters:weights}, as their gradients overflowed",
@@ -146,6 +147,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "GradientUse": {
         "intent=step&state=kept": "applies gradients of {parameters:weights} that another engine's backward left",
+        "intent=step&state=not reduced": "gives {parameters:weights} no gradient, so DDP cannot finish averaging",
         "intent=step": "steps after several backward passes that the engine counted as one micro-batch",
         "state=kept": "clears the gradients of {parameters:weights}, and the optimizer keeps them",
         "state=accumulated": f"clears the gradient of {_WEIGHT} in the middle of an accumulation",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
-from zeroscope.analysis.explain import flat_steps, uses
+from zeroscope.analysis.explain import flat_steps, mixing
 from zeroscope.analysis.explain.advice import running_call
 from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
@@ -78,36 +78,24 @@ class LayoutMismatch(Rule):
         return list(places.values())
 
     def _of_mixing(self, evidence: Evidence) -> Draft:
-        context, event = self.context, evidence.first
-        weight, names = context.weight(event), self.names(evidence)
-        if self.context.weight(event).capabilities.shards:
-            title, label = f"{names_text(names)} met a plain tensor", f"the weight is a DTensor ({weight.placement})"
-            advice = "Call the module, whose hooks convert its input, or convert the operand with `DTensor.from_local`."
-        else:
-            title, label = f"{uses.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
-            advice = "Give its module a style in the plan, such as `SequenceParallel()`, or make the input plain."
-        return self.make(
-            evidence,
-            Severity.ERROR,
-            title,
-            label=label,
-            why="one operator cannot take both DTensors and plain tensors",
-            places=tuple(self._plan_places(weight.owners[0] if weight.owners else -1)),
-            advice=(Advice(advice),),
+        owners = self.context.weight(evidence.first).owners
+        wording = mixing.describe(self.context, evidence, self.names(evidence))
+        return self.worded(
+            evidence, Severity.ERROR, wording, places=tuple(self._plan_places(owners[0] if owners else -1))
         )
 
     def _of_failures(self, told: set[int]) -> Iterator[Draft]:
         context, run = self.context, self.context.run
         found: dict[int, tuple[Misfit, Evidence]] = {}
         doubtful: set[int] = set()
-        mixing = any(isinstance(one, Use) and one.access is Access.MIX for one in context.catalog.details)
+        has_mixed = any(isinstance(one, Use) and one.access is Access.MIX for one in context.catalog.details)
         for rank, (end, raised) in context.raised.items():
             if run is None or rank in told or raised.module < 0:
                 continue
             if raised.type_name == "RuntimeError" and not raised.in_collective and not raised.out_of_memory:
                 fault = misfit(run, rank, raised.module, end.position)
                 operator = self._operator(end, raised)
-                fitting = _RESHAPING if mixing else _RESHAPING + _COMBINING
+                fitting = _RESHAPING if has_mixed else _RESHAPING + _COMBINING
                 if fault and self._is_about_sharding(fault) and (fault.consumer or operator in fitting):
                     doubtful.update(() if fault.consumer or operator in _RESHAPING else (rank,))
                     layers = [fault.consumer, *fault.producers] if fault.consumer else fault.producers

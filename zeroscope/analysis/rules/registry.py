@@ -34,11 +34,11 @@ RULES: tuple[type[Rule], ...] = (
     # Of the rest only LayoutMismatch takes a use: the mixed operators that UnguardedRead has left.
     NeverTrained,  # looks at the swaps that the next one takes
     ReplacedParameter,
-    WrongGradient,
     Uninitialized,  # takes only facts of its own
     NotSharded,
     LayoutMismatch,
-    ReplicaMismatch,
+    ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
+    WrongGradient,
     RankDivergence,
     Crash,
 )

@@ -6,7 +6,7 @@ from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS
-from zeroscope.trace.events import PARTITIONING, Event, Replacement
+from zeroscope.trace.events import PARTITIONING, TO_EMPTY, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
@@ -47,6 +47,15 @@ class ReplacedParameter(Rule):
                 advice=(
                     Advice("Tie the parameters themselves, not their `.data`:", "decoder.weight = encoder.weight"),
                 ),
+            )
+        if swap.by == TO_EMPTY:
+            return self.make(
+                evidence,
+                Severity.ERROR,
+                f"{uses.subject(self.names(evidence))} untied from {swap.attribute} by `to_empty`",
+                label="each gets memory of its own here",
+                why="nothing tied them again, so they were trained as two weights",
+                advice=(Advice("Tie them again after `to_empty`, and before the model is sharded."),),
             )
         is_engine = swap.holder.startswith("the ") or swap.holder == "DDP"
         holder = swap.holder if is_engine else f"the `{swap.holder}` optimizer"

@@ -8,11 +8,22 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
-from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.advice import statement
+from zeroscope.analysis.explain import replicas, uses
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Bypass, Collective, EngineName, Event, Phase, PhaseChange, Purpose, Replica
+from zeroscope.trace.events import (
+    BeforeSharding,
+    Bypass,
+    Collective,
+    EngineName,
+    Event,
+    Gradient,
+    GradientUse,
+    Phase,
+    PhaseChange,
+    Purpose,
+    Replica,
+)
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
 
@@ -45,12 +56,19 @@ class ReplicaMismatch(Rule):
         self._copies: dict[tuple[int, int, int], dict[int, Event]] = {}
         """For a group, a step and a weight: each rank's account of it."""
         self._bypasses: dict[int, list[Event]] = {}
+        self._before_sharding: dict[tuple[int, int], list[Event]] = {}
+        self._unfinished: set[int] = set()
+        """Models whose averaging DDP never finished. That is a finding of its own, and their drift follows."""
 
     def see(self, event: Event) -> bool:
         if isinstance(event.detail, Replica):
             self._copies.setdefault((event.detail.group, event.detail.step, event.subject), {})[event.rank] = event
         elif isinstance(event.detail, Bypass):
             self._bypasses.setdefault(self.context.model_of(event.detail.module), []).append(event)
+        elif isinstance(event.detail, BeforeSharding):
+            self._before_sharding.setdefault((event.detail.group, event.subject), []).append(event)
+        elif isinstance(event.detail, GradientUse) and event.detail.state is Gradient.UNREDUCED:
+            self._unfinished.update(self.context.catalog.parameters[one].model for one in event.detail.parameters)
         return False
 
     def drafts(self) -> Iterator[Draft]:
@@ -70,7 +88,8 @@ class ReplicaMismatch(Rule):
         for key, evidence in shapes.items():
             assert isinstance(key, tuple)
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
-        yield from map(self._of_values, values.values())
+        yield from (self._of_values(evidence) for model, evidence in values.items() if model not in self._unfinished)
+        yield from self._of_loads()
 
     def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Draft:
         context, weight = self.context, next(iter(evidence.weights))
@@ -124,71 +143,52 @@ class ReplicaMismatch(Rule):
                 Moment(*event[:2]),
             )
         ]
-        plan = next((one for one, engine in context.engines if engine.name is EngineName.TENSOR_PARALLEL), None)
-        engine, severity = context.engine_of(model), Severity.ERROR
-        name = engine[1].name if engine else None
-        by_fsdp = name in (EngineName.FSDP1, EngineName.FSDP2)
-        if _replica(event).unreduced and engine is not None:
-            stack, label = event.stack, "each rank stepped these with its own gradients"
-            why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
-            advice = Advice("Wrap the model anew after you set `requires_grad`, or wrap it before you freeze anything.")
-        elif _replica(event).unreduced:
-            stack, label, severity = event.stack, "each rank stepped these with its own gradients", Severity.WARNING
-            why = "the optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
-            advice = Advice("Make their module a part of the model before it is wrapped, or wrap that module too.")
-        elif by_fsdp and step == 0:
-            stack, label = event.stack, "each replica keeps the values that its own ranks had here"
-            why = "unlike DDP, FSDP broadcasts nothing by default, and the replicas differed before the first step"
-            advice = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
-        elif name is EngineName.DEEPSPEED:
-            stack, label = event.stack, "the ranks computed this step's gradients with different weights"
-            why = "`deepspeed.initialize` made them equal, and no later change on one rank is sent to the others"
-            advice = Advice(
-                "Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks."
-            )
-        elif plan is not None and self.provider(event).engine is not EngineName.DDP and not by_fsdp:
-            stack, label = plan.stack, "the plan leaves these whole, so each rank of the group computes with its own"
-            why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
-            advice = Advice(
-                "Give all ranks of a tensor-parallel group the same seed, before the model is built, and the same data."
-            )
-        elif bypass is not None:
-            stack, label = bypass.stack, "this call goes around the DDP wrapper"
-            why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
-            advice = Advice(
-                "Call the wrapper, not the model inside it.", statement(context, stack).replace(".module(", "(")
-            )
-            advice = advice if ".module(" in statement(context, stack) else Advice(advice.text)
-        elif (unreduced := self._unreduced_step(event)) is not None:
-            stack, label = event.stack, "each rank stepped with its own gradients"
-            if unreduced.step != step - 1:
+        unreduced, engine = self._unreduced_step(event), context.engine_of(model)
+        started_equal = step > 0 and len(self._copies.get((_replica(event).group, 0, event.subject), ())) > 1
+        drift = replicas.explain(context, event, started_equal, bypass, unreduced is not None)
+        stack = drift.stack
+        if engine is not None and engine[1].name is EngineName.DDP:
+            if unreduced is not None and bypass is None and unreduced.step != step - 1:
                 moment = Moment(*unreduced[:2])
                 places.append(Place("not averaged", f"in step {unreduced.step}", context.site(unreduced.stack), moment))
-            why = "no backward before this step averaged the gradients"
-            advice = Advice(
-                "Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`."
-            )
-        else:
-            stack, label = event.stack, "the replicas were no longer equal here"
-            why = "the gradients were averaged, so some rank changed its weights, gradients or optimizer in its own way"
-            advice = Advice(
-                "Use the same learning rate and clipping on every rank, and make each change of weights on all."
-            )
-        if engine is not None and name is EngineName.DDP:
             places.append(Place("wrapped", "in DDP", context.site(engine[0].stack)))
             stack = stack if stack >= 0 else engine[0].stack
+        names = self.names(evidence)
+        title = f"{uses.subject(names, 'has')} drifted apart" if step else uses.subject(names, "differs")
         return self.make(
             evidence,
-            severity,
-            f"{uses.subject(self.names(evidence), 'has' if step else 'differs')}{' drifted apart' * bool(step)} "
-            "across ranks",
+            drift.severity,
+            f"{title} across ranks",
             stack,
-            label=label,
-            why=why,
+            label=drift.label,
+            why=drift.why,
             places=tuple(places),
-            advice=(advice,),
+            advice=drift.advice,
             count=1,
         )
+
+    def _of_loads(self) -> Iterator[Draft]:
+        """Weights that differ as they are cut are a mixture of random ones, and no fault, unless some were loaded."""
+        by_line = EvidenceTable()
+        for events in self._before_sharding.values():
+            loaded = [event for event in events if event.stack >= 0]
+            if len(loaded) < len(events) and len({event.detail for event in events}) > 1:
+                for event in loaded:
+                    by_line[self.context.weight(event).model, self.context.line(event.stack)].add(event)
+        for evidence in by_line.values():
+            engine = self.context.engine_of(self.context.weight(evidence.first).model)
+            advice = [Advice("Load the checkpoint on every rank.")]
+            if engine is not None and engine[1].name is EngineName.FSDP1:
+                advice.append(Advice("Or have FSDP1 send rank 0's values to all:", "sync_module_states=True"))
+            yield self.make(
+                evidence,
+                Severity.ERROR,
+                f"{uses.subject(self.names(evidence))} loaded on {ranks_text(evidence.firsts)} alone, and then sharded",
+                label="the other ranks keep the values that they had",
+                why="each rank cuts its shard from its own copy, and the copies differed at that moment",
+                places=(Place("sharded", "", self.context.site(engine[0].stack)),) if engine else (),
+                advice=tuple(advice),
+            )
 
     def _unreduced_step(self, event: Event) -> Event | None:
         """The first optimizer step, since the replicas were last seen equal, for which no gradients were averaged."""

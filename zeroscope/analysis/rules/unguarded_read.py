@@ -5,7 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Access, Event, Use
+from zeroscope.trace.events import Access, Event, Mixed, Use
 from zeroscope.trace.verdict import Severity
 
 
@@ -35,7 +35,8 @@ class UnguardedRead(Rule):
         if not isinstance(use, Use):
             return False
         # A DTensor that should have been gathered by now. One that stays a DTensor is `layout-mismatch`'s.
-        mixed = use.access is Access.MIX and self.context.weight(event).capabilities.gathers
+        of_weight = use.operator not in (Mixed.ACTIVATION, Mixed.GRADIENT, Mixed.CHECKPOINT)
+        mixed = use.access is Access.MIX and of_weight and self.context.weight(event).capabilities.gathers
         return (mixed or (use.access is Access.READ and uses.is_empty(use))) and self.count(event)
 
     def draft(self, evidence: Evidence) -> Draft:

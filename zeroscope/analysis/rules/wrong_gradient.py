@@ -70,6 +70,7 @@ class WrongGradient(Rule):
         messages=(
             "'NoneType' object has no attribute 'norm'",
             "'NoneType' object has no attribute 'data'",
+            "Expected to have finished reduction in the prior iteration before starting a new one",
             "Gradients are only available immediately after backward and before engine step",
         ),
     )
@@ -147,6 +148,9 @@ class WrongGradient(Rule):
         return draft
 
     def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, str]:
+        if use.state is Gradient.UNREDUCED and use.intent is Intent.STEP:
+            why = "DDP averages gradients in buckets, and waits for that of every weight that it wrapped as trainable"
+            return f"{gradient} never came, so the others were not averaged", "this backward does not reach it", why
         if use.state is Gradient.KEPT and use.intent is Intent.CLEAR:
             why = "backward had moved it into the optimizer's partitions, which this call does not reach"
             return f"{gradient} was cleared, and a step applied it all the same", "this clears nothing", why
@@ -167,6 +171,8 @@ class WrongGradient(Rule):
         if last.rank not in context.raised or _use(last).state in (Gradient.KEPT, Gradient.ACCUMULATED, Gradient.PART):
             return False
         end, raised = context.raised[last.rank]
+        if _use(last).intent is Intent.STEP:  # DDP complains at its next forward.
+            return context.innermost(end.stack).is_in("torch.nn.parallel") and not raised.in_collective
         reader, own = context.innermost(last.stack), not (raised.in_collective or raised.out_of_memory)
         # None may have been put in a variable, a line or two before it is used.
         near = any(
@@ -186,7 +192,7 @@ class WrongGradient(Rule):
         )
         if use.intent is Intent.CLIP and clipped_anyway:
             return Severity.WARNING if use.result_used else Severity.NOTE
-        if use.intent is Intent.STEP or (
+        if (use.intent is Intent.STEP and use.state is not Gradient.UNREDUCED) or (
             use.state is not Gradient.MOVED and use.intent in (Intent.READ, Intent.MEASURE)
         ):
             return Severity.WARNING

@@ -8,6 +8,7 @@ from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import (
     EngineName,
+    GradientUse,
 )
 from zeroscope.trace.verdict import Advice
 
@@ -16,6 +17,15 @@ class Replicated(Provider):
     system = System.REPLICATED
     engine = EngineName.DDP
     described = "replicated"
+
+    def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
+        return (
+            Advice("If the loss never uses these weights, remove or freeze them before the model is wrapped."),
+            Advice(
+                "If it uses them only at times, tell DDP:",
+                "DistributedDataParallel(model, find_unused_parameters=True)",
+            ),
+        )
 
     def lost_write(self, context: Context, lost: Lost) -> Wording:
         if lost.loss is not Loss.MASTER:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from zeroscope.capture.allow import allowed
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
@@ -23,8 +24,8 @@ from zeroscope.capture.torch_compat import (
     current_backward,
 )
 from zeroscope.capture.training.updates import is_trainable
-from zeroscope.trace.catalog import GroupId, StackId
-from zeroscope.trace.events import Bypass, Engine, EngineName, Kind, Purpose, Replica
+from zeroscope.trace.catalog import GroupId, ParameterId, StackId
+from zeroscope.trace.events import Bypass, Engine, EngineName, Gradient, GradientUse, Intent, Kind, Purpose, Replica
 
 _SETTINGS = (
     "find_unused_parameters",
@@ -48,7 +49,12 @@ class Replicas(WrappedModel):
         """The last backward that passed through it."""
         self._context = replacements.context
         self._bypasses: set[StackId] = set()
-        reduced = set(filter(is_trainable, self.weights))
+        reduced = {weight for weight in self.weights if is_trainable(weight)}
+        self._awaited = [
+            one for one in self.weights if one in reduced and not wrapper.parameters_to_ignore & set(one.names)
+        ]
+        self.unfinished: tuple[tuple[ParameterId, ...], StackId] | None = None
+        """The weights that the last backward left the reducer waiting for. Another backward may still reach them."""
         Digests(self._context, group, self._compared).after_each_step().is_unreduced = lambda one: one not in reduced
 
     def begin_forward(self, stack: StackId) -> None:
@@ -56,6 +62,18 @@ class Replicas(WrappedModel):
         if not self.wrapped and torch.is_grad_enabled() and stack not in self._bypasses:
             self._bypasses.add(stack)
             self._context.recorder.fact(Bypass(self._context.models.node(self.model()).id), stack)
+
+    def still_awaited(self) -> tuple[ParameterId, ...]:
+        wrapper = self.wrapper()
+        if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
+            return ()
+        return tuple([one.id for one in self._awaited if one.tensor is not None and one.tensor.grad is None])
+
+    def record_unfinished(self) -> None:
+        if self.unfinished is not None:
+            (numbers, stack), self.unfinished = self.unfinished, None
+            use = GradientUse(Intent.STEP, Gradient.UNREDUCED, parameters=numbers, allowed=allowed.get())
+            self._context.recorder.fact(use, stack)
 
     def _compared(self) -> list[Weight]:
         wrapper = self.wrapper()
@@ -78,6 +96,11 @@ class Ddp:
         wrap(DistributedDataParallel, "join_hook", self._joining)
         wrap(dist, "_verify_params_across_processes", self._verifying)
         wrap(dist, "_broadcast_coalesced", self._broadcasting)
+        context.after_step.append(self._after_step)
+
+    def _after_step(self) -> None:
+        for replicas in list(self._replicas.values()):
+            replicas.record_unfinished()
 
     def _wrapping(self, original: Function) -> Function:
         context = self._context
@@ -140,6 +163,7 @@ class Ddp:
             replicas = None if torch.compiler.is_compiling() else self._replicas.get(wrapper)
             if replicas is None:
                 return original(wrapper, *args, **kwargs)
+            replicas.record_unfinished()
             replicas.wrapped = True
             try:
                 output = original(wrapper, *args, **kwargs)
@@ -167,6 +191,10 @@ class Ddp:
             ]
             if not any(weight.tensor.grad is not None for weight in trained):
                 return  # a gradient of the inputs alone
+            awaited = replicas.still_awaited()
+            replicas.unfinished = (awaited, context.backward_stack) if awaited else None
+            if awaited:
+                return
             context.local.purpose = Purpose.GRADIENTS
             ticket = self._collectives.issue(replicas.group, "all_reduce", [weight.tensor for weight in trained])
             context.local.purpose = Purpose.UNKNOWN

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from fnmatch import fnmatch
@@ -24,7 +25,7 @@ from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.failures import bypassing_method
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
-from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Plan, Route, State
+from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Mixed, Plan, Route, State
 
 
 class Distributed(Layout):
@@ -57,6 +58,7 @@ class Distributed(Layout):
 
 
 DISTRIBUTED = Distributed()
+_LOAD = inspect.unwrap(torch.nn.Module.load_state_dict).__code__
 
 
 class DTensors:
@@ -121,7 +123,7 @@ class DTensors:
             found = [self._context.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
             return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
 
-        Digests(self._context, group, weights).after_each_step().also_without_steps()
+        Digests(self._context, group, weights).after_each_step().also_at_the_start().also_without_steps()
 
     def _saving(self, original: Function) -> Function:
         def reduce(tensor: Any, protocol: int) -> Any:
@@ -144,43 +146,60 @@ class DTensors:
         entries = [exception.__traceback__]
         while entries[-1].tb_next is not None:
             entries.append(entries[-1].tb_next)
+        if entries[-1].tb_frame.f_code is _LOAD:  # It has caught the operator's error, and raised its own.
+            self._context.models.number(entries[-1].tb_frame.f_locals["self"])
+            scope, stack = entries[-1].tb_frame.f_locals, self._context.stacks.of_traceback(entries[0])
+            for name, *_, tensor in slots(scope["self"]):
+                given, weight = scope["state_dict"].get(name), self._context.models.weights.get(tensor)
+                if weight is not None and isinstance(tensor, DTensor) and type(given) is torch.Tensor:
+                    self._record(weight, tensor, Access.MIX, stack, Mixed.CHECKPOINT)
+            return
         for entry in reversed(entries[-6:]):
             tensors = [value for value in tree_leaves(list(operands_of(entry))) if torch.is_tensor(value)]
             plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
-            weights = self._behind([tensor for tensor in tensors if isinstance(tensor, DTensor)], plain)
+            mixed, weights = self._behind([tensor for tensor in tensors if isinstance(tensor, DTensor)], plain)
             for weight, tensor in weights.items():
                 stack = self._context.stacks.of_traceback(entries[0])
-                self._record(weight, tensor, Access.MIX, stack, method=bypassing_method(entries, weight.tensor))
+                self._record(weight, tensor, Access.MIX, stack, mixed, method=bypassing_method(entries, weight.tensor))
             if weights:
                 return
 
-    def _record(self, weight: Weight, tensor: Any, access: Access, stack: StackId, **more: Any) -> None:
+    def _record(
+        self, weight: Weight, tensor: Any, access: Access, stack: StackId, operator: str = "", **more: Any
+    ) -> None:
         operand = Operand(tensor, weight, None, Route.DIRECT, weight.state, Guard.NONE)
-        self._use_recorder.record_at(operand, access, access.value, stack, NO_STACK, **more)
+        self._use_recorder.record_at(operand, access, str(operator) or access.value, stack, NO_STACK, **more)
 
     def _by_memory(self) -> dict[int, Weight]:
         weights = [weight for weight in self._context.models.all_weights() if isinstance(weight.tensor, DTensor)]
         return {storage_of(weight.tensor._local_tensor): weight for weight in weights}
 
-    def _behind(self, distributed: list[Any], plain: list[Any]) -> dict[Weight, Any]:
+    def _behind(self, distributed: list[Any], plain: list[Any]) -> tuple[Mixed, dict[Weight, Any]]:
         """The weights that the DTensors are or view; else the plain weights; else those the DTensors came from."""
         by_memory, known = self._by_memory(), self._context.models.weights
-        for pairs in (
-            [(by_memory.get(storage_of(tensor._local_tensor)), tensor) for tensor in distributed],
-            [(known.get(tensor), tensor) for tensor in plain if distributed],
-            [(self._nearest_leaf(tensor), tensor) for tensor in distributed],
+        by_gradient = {id(weight.tensor.grad): weight for weight in self._context.models.all_weights()}
+        leaves = [(leaf, tensor) for tensor in distributed if (leaf := self._nearest_leaf(tensor)) is not None]
+        # FSDP2 computes with a gathered form, and a graph that starts at the weight itself had no gather.
+        ungathered = [(leaf, tensor) for leaf, tensor in leaves if getattr(known.get(leaf), "tensor", None) is leaf]
+        ungathered = [pair for pair in ungathered if known.by_id[id(pair[0])].layout.capabilities.gathers]
+        for mixed, pairs in (
+            (Mixed.WEIGHT, [(by_memory.get(storage_of(tensor._local_tensor)), tensor) for tensor in distributed]),
+            (Mixed.WEIGHT, [(known.get(tensor), tensor) for tensor in plain if distributed]),
+            (Mixed.GRADIENT, [(by_gradient.get(id(tensor)), tensor) for tensor in plain if distributed]),
+            (Mixed.WEIGHT, [(known.get(leaf), tensor) for leaf, tensor in ungathered]),
+            (Mixed.ACTIVATION, [(known.get(leaf), tensor) for leaf, tensor in leaves]),
         ):
             if found := {weight: tensor for weight, tensor in pairs if weight is not None}:
-                return found
-        return {}
+                return mixed, found
+        return Mixed.WEIGHT, {}
 
-    def _nearest_leaf(self, tensor: Any) -> Weight | None:
+    def _nearest_leaf(self, tensor: Any) -> Any:
         nodes = [tensor.grad_fn]
         for _ in range(6):
             nodes = [earlier for node in nodes if node is not None for earlier, _ in node.next_functions][:64]
             for node in nodes:
                 if torch.is_tensor(leaf := getattr(node, "variable", None)) and isinstance(leaf, DTensor):
-                    return self._context.models.weights.get(leaf)
+                    return leaf
         return None
 
 

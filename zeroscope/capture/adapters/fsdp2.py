@@ -66,6 +66,12 @@ class FullySharded(Distributed):
         return weight.state is State.GATHERED
 
 
+def _shard_group(managed: Any, args: tuple[Any, ...]) -> Any:
+    """Newer releases pass the mesh along, and older ones have stored it by now."""
+    infos: tuple[Any, ...] = (*args, getattr(managed, "mesh_info", None))
+    return next((info.shard_process_group for info in infos if hasattr(info, "shard_process_group")), None)
+
+
 class Fsdp2:
     def __init__(
         self, context: Context, replacements: Replacements, tracer: UseTracer, collectives: Collectives
@@ -112,6 +118,8 @@ class Fsdp2:
         def shard(managed: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
             info = managed._module_info
             weight = models.weight(tensor)
+            for callback in context.before_sharding:
+                callback(weight, info.module, tensor, _shard_group(managed, args))
             with context.because(Cause.FULLY_SHARD):
                 self._replacements.note_removal(tensor, info.module, info.param_name)
                 result = original(managed, tensor, *args, **kwargs)

@@ -16,6 +16,7 @@ from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_f
 from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function, UnsupportedVersion
@@ -40,6 +41,7 @@ class Adapters:
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
         self._updates = Updates(context)
+        Loads(context, self._collectives)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         watchdog.on_tick.append(self._collectives.record_device_waits)

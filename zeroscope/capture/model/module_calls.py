@@ -108,6 +108,8 @@ class Calls:
                 if self._failure[0] != id(error):
                     self._failure = (id(error), node.id)
                 context.recorder.emit(leave, node.id, Call(raised=True), stack)
+                if holder is not None:
+                    holder.check_if_edited()  # by this very forward
                 raise
             else:
                 if type(output) is not torch.Tensor:

@@ -19,7 +19,13 @@ _EARLY = 20
 _THEN_EVERY = 100
 
 
-def _digest(tensor: Any) -> str:
+def has_values(tensor: Any) -> bool:
+    return (
+        type(tensor) is torch.Tensor and tensor.layout is torch.strided and bool(tensor.numel()) and not tensor.is_meta
+    )
+
+
+def digest(tensor: Any) -> str:
     """Of an even sample of the values: replicas that drift do so nearly everywhere."""
     flat = tensor.reshape(-1)
     sample = flat[:: max(len(flat) // _SAMPLE, 1)].contiguous().cpu().view(torch.uint8)
@@ -38,6 +44,14 @@ class Digests:
         self._context.after_step.append(lambda: self.record_if_due(self._context.recorder.step))
         return self
 
+    def also_at_the_start(self) -> Digests:
+        def record(_: StackId) -> None:
+            if self._recorded < 0:
+                self._record(0, NO_STACK)
+
+        self._context.on_backward.append(record)
+        return self
+
     def also_without_steps(self) -> None:
         """After training, one rank may rightly change its copy to export it. So the end counts only for inference."""
         self._context.at_end.append(lambda: None if self._context.recorder.step else self._record(0, NO_STACK))
@@ -54,11 +68,6 @@ class Digests:
         for weight in self._weights():
             with self._context.inspecting(), without_tracing():
                 values = weight.local("weight")
-            if (
-                type(values) is torch.Tensor
-                and values.layout is torch.strided
-                and values.numel()
-                and not values.is_meta
-            ):
-                replica = Replica(self._group, tuple(values.shape), step, _digest(values), self.is_unreduced(weight))
+            if has_values(values):
+                replica = Replica(self._group, tuple(values.shape), step, digest(values), self.is_unreduced(weight))
                 recorder.fact(replica, stack, weight.id)

@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import torch.distributed as dist
 
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import WHOLE, Weight
 from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.training.updates import Updates
-from zeroscope.trace.events import Collective, Purpose
+from zeroscope.trace.events import Collective, Engine, EngineName
+
+_EXCHANGES = ("all_gather", "all_to_all", "reduce_scatter", "send", "recv")
 
 
 def compare_unwrapped(context: Context, updates: Updates, collectives: Collectives) -> None:
-    def after_first_step() -> None:
-        context.after_step.remove(after_first_step)
-        if (weights := updates.outside_any_system()) and _is_only_data_parallel(context):
-            digests = Digests(context, collectives.group(dist.group.WORLD), weights.copy).after_each_step()
-            digests.is_unreduced = lambda _: True
-            digests.record_if_due(context.recorder.step)
+    compared: weakref.WeakKeyDictionary[Any, Digests] = weakref.WeakKeyDictionary()
 
-    context.after_step.append(after_first_step)
+    def after_step(optimizer: Any, steps: int, weights: list[Weight]) -> None:
+        if weights := [weight for weight in weights if weight.layout is WHOLE]:
+            managed = {weight.model for weight in context.models.all_weights() if weight.layout is not WHOLE}
+            if (apart := [one for one in weights if one.model not in managed]) and _is_only_data_parallel(context):
+                compared[optimizer] = Digests(context, collectives.group(dist.group.WORLD), apart.copy)
+                compared[optimizer].is_unreduced = lambda _: True
+        if (digests := compared.get(optimizer)) is not None:
+            digests.record_if_due(steps)
+
+    updates.after_step.append(after_step)
 
 
 def _is_only_data_parallel(context: Context) -> bool:
     """A system averages gradients over all ranks, and no activations pass between them, as for a split classifier."""
-    if not dist.is_initialized() or dist.get_world_size() < 2:
+    catalog, world = context.recorder.catalog, dist.get_world_size() if dist.is_initialized() else 1
+    engines = {detail.name for detail in catalog.details if isinstance(detail, Engine)}
+    if (
+        not engines
+        or EngineName.TENSOR_PARALLEL in engines
+        or {len(one.ranks) for one in catalog.groups} - {1} != {world}
+    ):
         return False
-    catalog = context.recorder.catalog
-    issued = [detail for detail in catalog.details if isinstance(detail, Collective)]
-    sizes = {len(catalog.groups[one.group].ranks) for one in issued if one.purpose is Purpose.GRADIENTS}
-    exchanges = ("all_gather", "all_to_all", "reduce_scatter", "send", "recv")
-    return sizes == {dist.get_world_size()} and not any(
-        one.operation in exchanges and not one.purpose for one in issued
-    )
+    exchanges = [
+        detail
+        for detail in catalog.details
+        if isinstance(detail, Collective) and detail.operation in _EXCHANGES and not detail.purpose
+    ]
+    # Outside any module, DeepSpeed exchanges its own partitions.
+    return not any(one.module >= 0 or EngineName.DEEPSPEED not in engines for one in exchanges)

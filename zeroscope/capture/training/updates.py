@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
-from zeroscope.capture.model.parameter import WHOLE, Weight
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
 from zeroscope.capture.torch_compat import without_tracing
@@ -60,6 +61,8 @@ class Updates:
         self._context = context
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self.flat_steps = FlatSteps(context)
+        self.after_step: list[Callable[[Any, int, list[Weight]], None]] = []
+        """Called with an optimizer of the program's, its count of steps, and after its first, its weights."""
         context.patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)
         context.on_backward.append(self._after_backward)
         context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
@@ -137,6 +140,8 @@ class Updates:
             elif not any(weight.layout.has_engine for weight in own):
                 self._record(known, own, Obstacle.NO_GRADIENTS, optimizer)
         known.open, known.backward = False, context.backward_passes
+        for callback in self.after_step if known.steps else ():
+            callback(optimizer, known.steps, [one for _, changed in known.held if known.steps == 1 for one in changed])
 
     def _unheld(self, weights: list[Weight]) -> list[Weight]:
         """Those that no optimizer can step."""
@@ -151,9 +156,3 @@ class Updates:
             name = type(optimizer).__name__ if optimizer is not None else ""
             built = self._context.stacks.resolve(known.built)
             record_untrained(self._context, weights, obstacle, optimizer=name, built_stack=built)
-
-    def outside_any_system(self) -> list[Weight]:
-        """Stepped weights of models that nothing keeps in step across ranks."""
-        managed = {weight.model for weight in self._context.models.all_weights() if weight.layout is not WHOLE}
-        held = [weight for known in list(self._known.values()) for _, changed in known.held for weight in changed]
-        return [weight for weight in held if weight.layout is WHOLE and weight.model not in managed]

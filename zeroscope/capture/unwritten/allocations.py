@@ -23,8 +23,9 @@ from zeroscope.capture.unwritten.outside_calls import OutsideCalls
 from zeroscope.capture.unwritten.pretrained import watch_from_pretrained
 from zeroscope.capture.unwritten.reads import LETS_COMPILE, Reads
 from zeroscope.capture.unwritten.slot import Origin, Slot, lineage, modules_of, tensors_of
+from zeroscope.capture.unwritten.ties import check_at_first_step
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import COMPILED, Phase, Unwritten
+from zeroscope.trace.events import COMPILED, TO_EMPTY, Phase, Unwritten
 
 _WATCHED_CALLS = 3
 """Of each module that holds marked memory. Later calls cost a look-up."""
@@ -66,8 +67,8 @@ class Allocations:
             with self._quietly():
                 places = [Origin(one, name, id(old), old.is_meta) for one in owners for name, old in tensors_of(one)]
             result = original(module, *args, **kwargs)
-            if self._mark(places, "to_empty"):
-                self._remark("to_empty")
+            if self._mark(places, TO_EMPTY):
+                self._remark(TO_EMPTY)
             return result
 
         return to_empty
@@ -90,6 +91,8 @@ class Allocations:
         for tied in ties.values():
             for slot in tied:
                 slot.twin = next((other for other in tied if other.tensor is not slot.tensor), None)
+            if by == TO_EMPTY and tied[0].twin is not None:
+                check_at_first_step(context, tied)
         if not ties:
             return False
         self._is_new, self._steps_left = True, _WATCHED_STEPS
@@ -229,7 +232,7 @@ class Allocations:
         self._slots.pop((id(slot.module()), slot.attribute), None)
 
     def _record(self, slot: Slot, operator: str, stack: StackId) -> None:
-        context, module = self._context, slot.module()
+        context, module, slot.reported = self._context, slot.module(), True
         self._slots.pop((id(module), slot.attribute), None)
         top = context.models.top(module)
         model, weight = context.models.number(top), context.models.weights.get(slot.tensor)

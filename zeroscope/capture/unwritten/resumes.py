@@ -42,8 +42,8 @@ def _optimizer_dicts(value: Any, path: str = "", depth: int = _DEEPEST) -> Itera
 
 def _addresses(state: Any) -> set[int]:
     """Of all but the step counts, which stay on the host and so are shared even with an offloaded copy."""
-    memories = [local_memory(tensor) for tensor in tensors_in(dict(state)) if tensor.dim()]
-    return {memory.data_ptr() for memory in memories if memory is not None and memory.numel()}
+    memories = [local_memory(tensor) for tensor in tensors_in(dict(state))]
+    return {memory.data_ptr() for memory in memories if memory is not None and memory.dim() and memory.numel()}
 
 
 def _settings(groups: Any) -> list[dict[str, float]]:

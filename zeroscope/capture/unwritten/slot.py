@@ -59,6 +59,7 @@ class Slot:
     twin: Slot | None = None
     """The slot that had the same tensor until then."""
     partly: bool = False
+    reported: bool = False
     loader: str = ""
     load_stack: StackId = NO_STACK
     missed: Missed = Missed.UNKNOWN

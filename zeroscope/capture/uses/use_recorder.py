@@ -118,7 +118,12 @@ class UseRecorder:
         origin = self._context.stacks.resolve(alias.origin) if alias is not None else NO_STACK
         shapes = tuple(shape_of(other) for other in others[:4])
         stack, told = self._context.stacks.take(frame), self._of_reader(operand, access, operator, frame)
-        if access is Access.SAVE and operand.empty and weight.tensor is not None:
+        if (
+            access is Access.SAVE
+            and operand.empty
+            and weight.tensor is not None
+            and weight.layout.capabilities.has_placeholders
+        ):
             self._saved_files.note(weight, frame, stack)
         self.record_at(operand, access, operator, stack, origin, operands=shapes, **(told | more))
 

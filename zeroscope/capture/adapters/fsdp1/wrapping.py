@@ -117,6 +117,10 @@ class Fsdp1:
 
         def flatten(wrapper: Any, tensors: Any, module: Any) -> Any:
             before = {(id(owner), name): tensor for _, owner, name, tensor in slots(module)}
+            taking = set(map(id, tensors))
+            for _, owner, _, tensor in slots(module):
+                for callback in context.before_sharding if id(tensor) in taking else ():
+                    callback(models.weight(tensor), owner, tensor, wrapper.process_group)
             result = original(wrapper, tensors, module)
             if handle_of(wrapper) is None:
                 return result

@@ -1,0 +1,83 @@
+"""Why replicas' values came to differ, from what the run recorded."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.advice import statement
+from zeroscope.trace.events import EngineName, Event, Replica
+from zeroscope.trace.verdict import Advice, Severity
+
+_OWN_GRADIENTS = "each rank stepped these with its own gradients"
+_ONE_SEED = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
+
+
+class Drift(NamedTuple):
+    stack: int
+    label: str
+    why: str
+    advice: tuple[Advice, ...]
+    severity: Severity = Severity.ERROR
+
+
+def _unreduced(event: Event, is_wrapped: bool) -> Drift:
+    if is_wrapped:
+        why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
+        advice = "Wrap the model anew after you set `requires_grad`, or wrap it before you freeze anything."
+        return Drift(event.stack, _OWN_GRADIENTS, why, (Advice(advice),))
+    why = "an optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
+    advice = "Make their module a part of the model before it is wrapped, or wrap that module too."
+    return Drift(event.stack, _OWN_GRADIENTS, why, (Advice(advice),), Severity.WARNING)
+
+
+def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
+    label = "the plan leaves these whole, so each rank of the group computes with its own"
+    if not started_equal:
+        why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
+        advice = (
+            "Give all ranks of a tensor-parallel group the same seed, before the model is built, and the same data."
+        )
+        return Drift(plan.stack, label, why, (Advice(advice),))
+    summed = Advice(
+        "If they work on a slice, as between a column-wise and a row-wise layer, sum their gradients after backward:",
+        "torch.distributed.all_reduce(weight.grad, group=mesh.get_group())",
+    )
+    why = "they started equal, so the ranks gave them different updates, and tensor parallelism never evens those out"
+    return Drift(plan.stack, label, why, (summed, Advice("Otherwise give all ranks of the group the same data.")))
+
+
+def _under_ddp(context: Context, event: Event, bypass: Event | None, unaveraged: bool) -> Drift:
+    if bypass is not None:
+        why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
+        line = statement(context, bypass.stack)
+        code = line.replace(".module(", "(") if ".module(" in line else ""
+        advice = Advice("Call the wrapper, not the model inside it.", code)
+        return Drift(bypass.stack, "this call goes around the DDP wrapper", why, (advice,))
+    if unaveraged:
+        advice = Advice("Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`.")
+        why = "no backward before this step averaged the gradients"
+        return Drift(event.stack, "each rank stepped with its own gradients", why, (advice,))
+    why = "the gradients were averaged, so some rank changed its weights, gradients or optimizer in its own way"
+    advice = Advice("Use the same learning rate and clipping on every rank, and make each change of weights on all.")
+    return Drift(event.stack, "the replicas were no longer equal here", why, (advice,))
+
+
+def explain(context: Context, event: Event, started_equal: bool, bypass: Event | None, unaveraged: bool) -> Drift:
+    replica, engine = event.detail, context.engine_of(context.weight(event).model)
+    assert isinstance(replica, Replica)
+    name = engine[1].name if engine else None
+    plan = next((one for one, other in context.engines if other.name is EngineName.TENSOR_PARALLEL), None)
+    by_fsdp = name in (EngineName.FSDP1, EngineName.FSDP2) and context.weight(event).capabilities.manages
+    if replica.unreduced:
+        return _unreduced(event, engine is not None)
+    if by_fsdp and replica.step == 0:
+        why = "unlike DDP, FSDP broadcasts nothing by default, and the replicas differed before the first step"
+        return Drift(event.stack, "each replica keeps the values that its own ranks had here", why, (_ONE_SEED,))
+    if name is EngineName.DEEPSPEED:
+        why = "`deepspeed.initialize` made them equal, and no later change on one rank is sent to the others"
+        advice = Advice("Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks.")
+        return Drift(event.stack, "the ranks computed this step's gradients with different weights", why, (advice,))
+    if plan is not None and name is not EngineName.DDP:
+        return _beside_a_plan(plan, started_equal)
+    return _under_ddp(context, event, bypass, unaveraged)
