@@ -211,6 +211,10 @@ class Mixed(StrEnum):
     CHECKPOINT = "load_state_dict"
 
 
+OPTIMIZER_STATE = "optimizer state"
+"""The operator of a save of what an optimizer keeps for the weight."""
+STALE_GATHER = "forward"
+"""The operator of a read by a forward that found the weight still gathered, with values that its shard has lost."""
 FOREIGN_STEP = "optimizer.step"
 """The operator of a write by an optimizer that is not the engine's."""
 

@@ -218,6 +218,15 @@ initialize(Cosine())(x)""",
         "replaced-parameter",
         (3,),
     ),
+    "a swap between the optimizer and the engine": Case(
+        """model = Net()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model.head = nn.Linear(32, 6)  # here
+engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+train()""",
+        "replaced-parameter",
+        (0, 1, 3),
+    ),
     "trust ratio": Case(
         """class Lars(torch.optim.SGD):
     def step(self, closure=None):

@@ -224,6 +224,44 @@ CASES = {
         "parallelize_module(model",
         "started equal",
     ),
+    "a teacher that stays gathered": Case(
+        """
+        student, teacher = shard(Net()), fully_shard(Net(), mesh=mesh)
+        pairs = list(zip(teacher.parameters(), student.parameters()))
+        for _ in range(3):
+            with torch.no_grad():
+                teacher(x)
+                teacher.reshard()  # right
+                [slow.lerp_(fast, 0.5) for slow, fast in pairs]
+            train(student, steps=1)
+        """,
+        "stale-alias",
+        "teacher(x)",
+        "stays gathered",
+    ),
+    **{
+        f"one rank's optimizer state under {name}": Case(
+            f"""
+            from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+            model = {wrapping}
+            optimizer = torch.optim.Adam(model.parameters())
+            train(model, optimizer=optimizer)
+            torch.save(optimizer.state_dict(), f"rank{{rank}}.pt")
+            state = optimizer.state_dict()
+            options = StateDictOptions(full_state_dict=True)
+            state = get_optimizer_state_dict(model, optimizer, options=options)  # right
+            if rank == 0:
+                torch.save({{"optimizer": state}}, "one.pt")
+            """,
+            "empty-save",
+            "one.pt",
+            "its own shards",
+        )
+        for name, wrapping in {
+            "FSDP2": "shard(Net())",
+            "FSDP1": "torch.distributed.fsdp.FullyShardedDataParallel(Net(), device_id=torch.device('cpu'))",
+        }.items()
+    },
     "one unit": Case(
         """
         model = nn.Sequential(nn.Linear(16, 200), *(nn.Linear(200, 200) for _ in range(4)))

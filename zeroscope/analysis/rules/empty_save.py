@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import shape_text
+from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.readers import Readers
-from zeroscope.trace.events import Access, Event, Resaved, Route, Use
-from zeroscope.trace.verdict import Moment, Place, Severity
+from zeroscope.trace.events import OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
+from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
 class EmptySave(Rule):
@@ -75,12 +75,31 @@ class EmptySave(Rule):
             for cause, evidence in table.items():
                 by_cause[cause].absorb(evidence)
         for evidence in by_cause.values():
-            if self.context.weight(evidence.first).capabilities.has_placeholders:
+            if uses.use_of(evidence.first).operator == OPTIMIZER_STATE:
+                yield from [self._of_state(evidence)] if uses.on_some_ranks(self.context, evidence) else ()
+            elif self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif kept := self.provider(evidence.first).kept_shards(self.context, evidence):
                 yield self.worded(evidence, *kept)
             elif uses.on_some_ranks(self.context, evidence):  # when each rank saves its own shard, nothing is lost
                 yield self._of_shards(evidence)
+
+    def _of_state(self, evidence: Evidence) -> Draft:
+        return self.make(
+            evidence,
+            Severity.ERROR,
+            f"the optimizer's state of {names_text(self.names(evidence))} was saved as one rank's shard only",
+            label="`optimizer.state_dict()` gathers nothing",
+            why="each rank's optimizer keeps the state of its own shards, and the other ranks saved nothing",
+            advice=(
+                Advice(
+                    "Take the whole state on every rank with `torch.distributed.checkpoint.state_dict`, and load it "
+                    "with `set_optimizer_state_dict`:",
+                    "options = StateDictOptions(full_state_dict=True)\n"
+                    "state = get_optimizer_state_dict(model, optimizer, options=options)",
+                ),
+            ),
+        )
 
     def _of_shards(self, evidence: Evidence) -> Draft:
         event, weight = evidence.first, self.context.weight(evidence.first)

@@ -6,7 +6,7 @@ from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import names_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.trace.events import STALE_GATHER, Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 
 
@@ -37,6 +37,17 @@ class StaleAlias(Rule):
     def draft(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
         use, names = uses.use_of(event), self.names(evidence)
+        if use.operator == STALE_GATHER:
+            return self.make(
+                evidence,
+                Severity.ERROR,
+                f"{uses.subject(names)} used as gathered before the shards changed",
+                label="this forward finds the unit still gathered, and gathers nothing",
+                why="the root unit stays gathered after a forward until a backward, and a write to a shard does not "
+                "reach that copy",
+                places=uses.places(context, event),
+                advice=(Advice("Reshard after each forward that has no backward:", "model.reshard()"),),
+            )
         title, label, why = self.provider(event).stale_alias(event)
         certain = use.module >= 0 or self.context.weight(event).capabilities.frees_aliases
         return self.make(

@@ -33,6 +33,11 @@ def _direct_forward(context: Context, event: Event) -> Frame | None:
     return direct_forward(context, event, {one.class_name for one in context.catalog.modules if one.model == model})
 
 
+def _outside_forward(context: Context, event: Event) -> bool:
+    """The rank's exception came out of no module's call."""
+    return event.rank in context.raised and context.raised[event.rank][1].module < 0
+
+
 def _register_method(context: Context, event: Event, method: str) -> Advice:
     calls = (running_call(context, frame) for frame in context.frames(event.stack) if frame.user)
     owner = next((receiver(call) for call in calls if called(call) == method), None)
@@ -57,6 +62,8 @@ class Fsdp2(DTensors):
         owner = owner_name(context, context.weight(event))
         if method := uses.use_of(event).method:
             return f"the unit that holds {owner} was entered through `{method}`, and only a call of it runs its hooks"
+        if _outside_forward(context, event):
+            return "outside a forward, an FSDP2 weight is a DTensor that holds this rank's shard"
         return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
@@ -65,12 +72,11 @@ class Fsdp2(DTensors):
         if method := uses.use_of(evidence.first).method:
             return (_register_method(context, evidence.first, method),)
         spelled = expression(context, evidence) if len(evidence.weights) == 1 else "weight"
-        return (
-            Advice(
-                "Leave this module out of `fully_shard`, so that the enclosing unit gathers it, or call the module."
-            ),
-            Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()"),
-        )
+        whole = Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()")
+        if _outside_forward(context, evidence.first):
+            return (whole, Advice("Or make the other tensor from the sharded weight, so that it is a DTensor too."))
+        inside = "Leave this module out of `fully_shard`, so that the enclosing unit gathers it, or call the module."
+        return (Advice(inside), whole)
 
     def write_advice(self, context: Context, evidence: Evidence) -> Advice:
         return Advice(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -24,10 +25,14 @@ from zeroscope.capture.model.registry import children, slots, walk
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.patches import Function
+from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.trace.catalog import NO_MODULE, GroupId, StackId, System
+from zeroscope.capture.uses.use_recorder import Operand
+from zeroscope.trace.catalog import NO_MODULE, NO_STACK, GroupId, StackId, System
 from zeroscope.trace.events import (
+    STALE_GATHER,
+    Access,
     Call,
     Cause,
     Engine,
@@ -37,11 +42,13 @@ from zeroscope.trace.events import (
     Kind,
     Purpose,
     Reason,
+    Route,
     State,
     Unsharded,
     WriteFate,
 )
 
+_COMPARED_STEPS = 5
 _FEWEST_BLOCKS = 4
 _WORTH_UNITS = 100_000
 """Elements. A smaller model is a test of something else, and gains nothing from more units."""
@@ -85,6 +92,7 @@ class Fsdp2:
         self._ignored: IdentityTable[bool] = IdentityTable()
         self._states: IdentityTable[StackId] = IdentityTable()
         self._checked: IdentityTable[bool] = IdentityTable()
+        self._compared_in: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         wrap = context.patches.wrap
         wrap(FSDPState, "init", self._making_unit)
         wrap(FSDPState, "_lazy_init", self._starting)
@@ -232,12 +240,32 @@ class Fsdp2:
     def _members(self, group: Any) -> list[Weight]:
         return [weight for managed in group.fsdp_params if (weight := self._weights.get(managed)) is not None]
 
+    def _check_still_gathered(self, group: Any) -> None:
+        """A unit that no backward has resharded is not gathered again, whatever has become of its shards."""
+        context = self._context
+        steps = self._compared_in.setdefault(group, set())
+        if context.recorder.step in steps or len(steps) >= _COMPARED_STEPS:
+            return  # Reading values waits for the GPU.
+        steps.add(context.recorder.step)
+        for managed in group.fsdp_params:
+            weight, whole = self._weights.get(managed), managed._unsharded_param
+            if weight is not None and not weight.written and not isinstance(whole, DTensor):
+                with context.inspecting(), without_tracing():
+                    cut, shard = weight.shard(), weight.local("weight")
+                    ours = whole.detach().narrow(cut.dim, cut.start, cut.stop - cut.start) if shard.numel() else shard
+                    is_stale = ours.shape == shard.shape and bool(((ours != shard.to(ours)) & ~ours.isnan()).any())
+                if is_stale:
+                    operand = Operand(whole, weight, None, Route.STALE_ALIAS, State.GATHERED, Guard.HOOK)
+                    self._tracer.use_recorder.record_at(operand, Access.READ, STALE_GATHER, self._stack(), NO_STACK)
+
     def _unsharding(self, original: Function) -> Function:
         context, local = self._context, self._context.local
 
         def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(group, *args, **kwargs)
+            if local.cause is Cause.FORWARD and group.is_unsharded:
+                self._check_still_gathered(group)
             weights = local.carrying[:] = self._members(group)
             try:
                 return original(group, *args, **kwargs)

@@ -21,6 +21,7 @@ from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.patches import Function, UnsupportedVersion
 from zeroscope.capture.torch_compat import jit_state, set_jit_state
+from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.unwritten.allocations import Allocations
@@ -44,6 +45,7 @@ class Adapters:
         Loads(context, self._collectives)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
+        watch_saved_state(context, self._updates, self._tracer.use_recorder)
         watchdog.on_tick.append(self._collectives.record_device_waits)
         Ddp(context, self._replacements, self._collectives)
         Allocations(context)

@@ -58,7 +58,7 @@ class Replacements:
         patches = context.patches
         patches.hook(modules.register_module_parameter_registration_hook, self._parameter_set)
         patches.hook(modules.register_module_module_registration_hook, self._module_set)
-        patches.hook(optimizers.register_optimizer_step_pre_hook, self._check_optimizer)
+        patches.hook(optimizers.register_optimizer_step_pre_hook, self.check_optimizer)
         context.models.on_new_weight.append(self._note_outsider)
         context.after_step.append(self._record_outsiders)
         patches.wrap(optimizers.Optimizer, "add_param_group", self._adding)
@@ -147,7 +147,7 @@ class Replacements:
 
         return add_param_group
 
-    def _check_optimizer(self, optimizer: Any, *_: Any) -> None:
+    def check_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self._checked.get(optimizer) == self.edits or optimizer not in self._optimizers:
             return
         self._checked[optimizer] = self.edits

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,11 @@ class Updates:
         context.on_backward.append(self._after_backward)
         context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
         context.patches.hook(optimizers.register_optimizer_step_post_hook, self._after_step)
+
+    def held(self) -> Iterator[tuple[Any, Any, Weight]]:
+        """Each of the program's optimizers, with each tensor and weight that it steps."""
+        for optimizer, known in list(self._known.items()):
+            yield from ((optimizer, tensor, weight) for tensor, changed in known.held for weight in changed)
 
     def _frozen(self) -> set[Weight]:
         return {weight for weight in self._context.models.all_weights() if not is_trainable(weight)}

@@ -24,7 +24,8 @@ class Origin(Enum):
 
 _MODULES = {
     Origin.DISPATCH: """torch.overrides torch._tensor torch.utils._device zeroscope.capture.boundary
-        zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.launch.emulation.tensors
+        zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.capture.training.saved_state
+        zeroscope.launch.emulation.tensors
         zeroscope.launch.emulation.call_sites zeroscope.launch.emulation.generators
         zeroscope.launch.emulation.operators""",
     Origin.LINEAR: "deepspeed.runtime.zero.linear",

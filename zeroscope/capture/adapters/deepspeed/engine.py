@@ -10,6 +10,7 @@ from typing import Any
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch.compiler import is_compiling
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.adapters.deepspeed.gradients import Ledgers
@@ -107,6 +108,8 @@ class Engines:
             stack = context.stacks.take(sys._getframe(1))
             context.models.own_tree(model)
             context.models.refresh()
+            if isinstance(optimizer := kwargs.get("optimizer"), Optimizer):  # while it still has the model's weights
+                self._replacements.check_optimizer(optimizer)
             for *_, tensor in slots(model):  # now, as a move to the device or a cast gives them other memory
                 if (weight := context.models.weights.get(tensor)) is not None and weight.layout is WHOLE:
                     self._tracer.early_aliases.note(weight, tensor)
