@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from zeroscope.capture.adapters.requests import record_request
-from zeroscope.capture.children import watch_for_children
 from zeroscope.capture.context import Context
-from zeroscope.capture.exits import watch_for_exit
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import UnsupportedVersion
+from zeroscope.capture.process.children import watch_for_children
+from zeroscope.capture.process.exits import watch_for_exit
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog

@@ -21,7 +21,7 @@ from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.host_identity import Identity, environment_secrets, identity
 from zeroscope.trace.run import About, Catalog, Run
-from zeroscope.trace.secret_search import SHORTEST
+from zeroscope.trace.secrets.search import SHORTEST
 from zeroscope.trace.verdict import Finding, Verdict
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import Any, Final
 
 from zeroscope.trace.catalog import Record
-from zeroscope.trace.secret_names import Hint, hint, is_secret
-from zeroscope.trace.secret_search import SHORTEST, SecretSearch
+from zeroscope.trace.secrets.names import Hint, hint, is_secret
+from zeroscope.trace.secrets.search import SHORTEST, SecretSearch
 
 HIDDEN: Final = "<secret>"
 _SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_")

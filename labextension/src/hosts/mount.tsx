@@ -4,7 +4,7 @@ import { Component, type ComponentChildren, render } from "preact";
 import { Trace } from "../model/trace";
 import { App } from "../panes/App";
 import { ViewerContext } from "../panes/context";
-import { Icon } from "../panes/Icon";
+import { Icon } from "../panes/controls/Icon";
 import { Store } from "../store";
 import base from "../style/base.css";
 import findings from "../style/findings.css";

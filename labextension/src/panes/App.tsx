@@ -6,12 +6,12 @@ import { Timeline } from "../timeline/Timeline";
 import { Charts } from "./Charts";
 import { useStore } from "./context";
 import { EventList } from "./EventList";
-import { Findings } from "./Findings";
+import { Findings } from "./findings/Findings";
+import { Source } from "./findings/Source";
 import { Header } from "./Header";
 import { handleKey } from "./keys";
 import { Output } from "./Output";
 import { RunPane } from "./RunPane";
-import { Source } from "./Source";
 import { Stepper } from "./Stepper";
 import { TreePane } from "./TreePane";
 

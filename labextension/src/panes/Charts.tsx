@@ -5,7 +5,7 @@ import { loadPlotly, type Plotly } from "../hosts/plotly";
 import { readPalette } from "../timeline/palette";
 import { CHARTS, type ChartName, figureOf } from "./chartFigures";
 import { ViewerContext } from "./context";
-import { Prose } from "./Prose";
+import { Prose } from "./controls/Prose";
 import { useViewport } from "./viewport";
 
 const WITHOUT_PLOTLY =

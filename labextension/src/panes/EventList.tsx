@@ -1,8 +1,8 @@
 // The Events tab: the events around the cursor, each as a sentence.
 import { numberText } from "../model/formatting";
 import { useStore } from "./context";
-import { Prose } from "./Prose";
-import { VirtualList } from "./VirtualList";
+import { Prose } from "./controls/Prose";
+import { VirtualList } from "./controls/VirtualList";
 
 /** Browsers cap the height of an element, so the list holds only this many events on each side of the cursor's. */
 const EVENT_WINDOW = 50_000;

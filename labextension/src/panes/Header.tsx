@@ -6,9 +6,9 @@ import { SHARE_ACTIONS } from "../hosts/share";
 import { contentsText, counted, durationText } from "../model/formatting";
 import type { Ending } from "../trace/schema";
 import { useStore, ViewerContext } from "./context";
-import { Icon, type IconName } from "./Icon";
+import { Icon, type IconName } from "./controls/Icon";
+import { Prose } from "./controls/Prose";
 import { KEY_BINDINGS } from "./keys";
-import { Prose } from "./Prose";
 
 const ENDINGS = new Map<Ending, string>([
   ["deadlock", "ended in a deadlock"],

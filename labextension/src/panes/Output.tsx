@@ -3,7 +3,7 @@ import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
 import { counted, ranksText } from "../model/formatting";
 import { useStore } from "./context";
-import { VirtualList } from "./VirtualList";
+import { VirtualList } from "./controls/VirtualList";
 
 // biome-ignore lint/suspicious/noControlCharactersInRegex: these are the terminal's escape sequences
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;

@@ -2,7 +2,7 @@
 import type { ComponentChildren } from "preact";
 import { bytesText, contentsText, counted } from "../model/formatting";
 import { useStore } from "./context";
-import { Prose } from "./Prose";
+import { Prose } from "./controls/Prose";
 
 function indented(json: string): string {
   try {

@@ -3,8 +3,8 @@ import { useSignalEffect } from "@preact/signals";
 import { durationText, numberText, phaseText } from "../model/formatting";
 import type { StepUnit } from "../model/stepping";
 import { useStore } from "./context";
-import { IconButton } from "./Icon";
-import { Prose } from "./Prose";
+import { IconButton } from "./controls/Icon";
+import { Prose } from "./controls/Prose";
 
 const MILLISECONDS_PER_STEP: Record<StepUnit, number> = { event: 350, module: 500, step: 900, finding: 2500 };
 

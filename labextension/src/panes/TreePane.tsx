@@ -9,9 +9,9 @@ import type { Trace } from "../model/trace";
 import { ancestors, type TreeNode, type TreeRow } from "../model/tree";
 import type { Store } from "../store";
 import { useStore } from "./context";
-import { Icon, IconButton } from "./Icon";
+import { Icon, IconButton } from "./controls/Icon";
+import { VirtualList } from "./controls/VirtualList";
 import { ShardBar, useDisplayState } from "./ShardBar";
-import { VirtualList } from "./VirtualList";
 import { WeightTags } from "./WeightCard";
 
 /** For each node, the findings about the weights at or below it. */

@@ -4,8 +4,8 @@ import { bytesText, shapeText } from "../model/formatting";
 import { sizeOf } from "../model/sizes";
 import type { TrainingState } from "../model/training";
 import { useStore } from "./context";
-import { Icon } from "./Icon";
-import { Prose } from "./Prose";
+import { Icon } from "./controls/Icon";
+import { Prose } from "./controls/Prose";
 import { ShardBar, useDisplayState } from "./ShardBar";
 
 const TRAINING_MEANINGS: Record<TrainingState, string> = {

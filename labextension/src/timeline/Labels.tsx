@@ -3,7 +3,7 @@
 import { bytesText, ranksText } from "../model/formatting";
 import { lastAtMost } from "../model/numeric";
 import { useStore } from "../panes/context";
-import { Icon } from "../panes/Icon";
+import { Icon } from "../panes/controls/Icon";
 import type { Row } from "./rows";
 
 function Resident({ row: { rank } }: { row: Row }) {

@@ -3,8 +3,8 @@ import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/si
 import { useContext, useEffect, useRef } from "preact/hooks";
 import type { Rank } from "../model/rank";
 import { useStore, ViewerContext } from "../panes/context";
-import { IconButton } from "../panes/Icon";
-import { Prose } from "../panes/Prose";
+import { IconButton } from "../panes/controls/Icon";
+import { Prose } from "../panes/controls/Prose";
 import { scrollIntoViewport, useViewport } from "../panes/viewport";
 import { paintRows, paintRuler } from "./canvases";
 import { handleWheel, trackPointer } from "./gestures";

@@ -18,7 +18,7 @@ from msgspec import structs
 
 from zeroscope.analysis.online import OnlineAnalysis
 from zeroscope.capture.patches import Patches
-from zeroscope.capture.secret_variables import watch_secret_variables
+from zeroscope.capture.process.secret_variables import watch_secret_variables
 from zeroscope.capture.session import Capture
 from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options

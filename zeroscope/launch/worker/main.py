@@ -13,7 +13,7 @@ import traceback
 from typing import NoReturn
 
 from zeroscope.capture.patches import Patches
-from zeroscope.capture.secret_variables import secrets_in_globals, watch_secret_variables
+from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger

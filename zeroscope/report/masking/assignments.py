@@ -11,7 +11,7 @@ from typing import Final
 from zeroscope.report.masking.edits import Edit
 from zeroscope.report.masking.syntax import Tree
 from zeroscope.trace.host_identity import HIDDEN
-from zeroscope.trace.secret_names import Hint, hint, hint_within, is_secret, looks_random
+from zeroscope.trace.secrets.names import Hint, hint, hint_within, is_secret, looks_random
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})
 """Their first argument is a name, and the rest may be the value."""

@@ -19,8 +19,8 @@ from zeroscope.report.masking.named_values import named_secrets
 from zeroscope.report.masking.token_shapes import shaped_secrets
 from zeroscope.trace.host_identity import HIDDEN, Identity
 from zeroscope.trace.run import Line
-from zeroscope.trace.secret_names import Hint, hint, hint_within, is_secret
-from zeroscope.trace.secret_search import SecretSearch
+from zeroscope.trace.secrets.names import Hint, hint, hint_within, is_secret
+from zeroscope.trace.secrets.search import SecretSearch
 
 _MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
 _STRING_START: Final = re.compile(r"""[A-Za-z]{0,2}(?:"{3}|'{3}|"|')""")

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Final
 
 from zeroscope.report.masking.edits import Edit
-from zeroscope.trace.secret_names import Hint, is_secret, looks_random
+from zeroscope.trace.secrets.names import Hint, is_secret, looks_random
 
 _DETECTORS: Final = (
     "artifactory.ArtifactoryDetector",

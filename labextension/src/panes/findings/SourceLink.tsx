@@ -1,10 +1,10 @@
 // A place in the source, as a link to its notebook cell where the host has one, and otherwise to the Source tab.
 
-import { canReveal, revealCell } from "../lab/reveal";
-import { isCell, locationText } from "../model/formatting";
-import type { Frame } from "../trace/schema";
-import { useStore } from "./context";
-import { Icon } from "./Icon";
+import { canReveal, revealCell } from "../../lab/reveal";
+import { isCell, locationText } from "../../model/formatting";
+import type { Frame } from "../../trace/schema";
+import { useStore } from "../context";
+import { Icon } from "../controls/Icon";
 
 export function SourceLink({ frame, named }: { frame: Frame; named?: boolean }) {
   const store = useStore();

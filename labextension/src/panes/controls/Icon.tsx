@@ -1,6 +1,6 @@
 // Small drawings. Each state and severity has a shape of its own, so that none is told by colour alone.
-import type { DisplayState } from "../model/displayState";
-import type { Severity } from "../trace/schema";
+import type { DisplayState } from "../../model/displayState";
+import type { Severity } from "../../trace/schema";
 
 const RING = "M8 3a5 5 0 1 0 0 10A5 5 0 0 0 8 3z";
 const DISC = "M8 1.5a6.5 6.5 0 1 0 0 13 6.5 6.5 0 0 0 0-13z";

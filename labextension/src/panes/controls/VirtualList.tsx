@@ -1,7 +1,7 @@
 // A scrolling list of equally tall rows that builds only those in view.
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef } from "preact/hooks";
-import { scrollIntoViewport, useViewport } from "./viewport";
+import { scrollIntoViewport, useViewport } from "../viewport";
 
 interface Props {
   count: number;

@@ -1,6 +1,6 @@
 // A button that copies text, and shows whether that worked.
 import { useSignal } from "@preact/signals";
-import { copy } from "../hosts/clipboard";
+import { copy } from "../../hosts/clipboard";
 import { IconButton } from "./Icon";
 
 export function CopyButton({ text }: { text: string }) {

@@ -1,5 +1,5 @@
 // A line of Python from a trace, highlighted. It only ever becomes text nodes.
-import type { Frame } from "../trace/schema";
+import type { Frame } from "../../trace/schema";
 
 const MAX_LINE_LENGTH = 2000;
 const KEYWORDS =

@@ -1,15 +1,15 @@
 // One finding in full: the line, why it went wrong, where the weight was gathered and released, and what to do.
 
-import { counted, ranksText } from "../model/formatting";
-import { innermostUserFrame } from "../model/trace";
-import { numberedPlaces } from "../timeline/marks";
-import type { Advice, Finding, Frame, Moment, Place, Side } from "../trace/schema";
+import { counted, ranksText } from "../../model/formatting";
+import { innermostUserFrame } from "../../model/trace";
+import { numberedPlaces } from "../../timeline/marks";
+import type { Advice, Finding, Frame, Moment, Place, Side } from "../../trace/schema";
+import { useStore } from "../context";
+import { CopyButton } from "../controls/CopyButton";
+import { asSentence, Prose } from "../controls/Prose";
+import { WeightCard } from "../WeightCard";
 import { Code, expressionSpan } from "./Code";
-import { CopyButton } from "./CopyButton";
-import { useStore } from "./context";
-import { asSentence, Prose } from "./Prose";
 import { SourceLink } from "./SourceLink";
-import { WeightCard } from "./WeightCard";
 
 const MAX_NAMES = 6;
 const MAX_SIDES = 8;

@@ -1,12 +1,12 @@
 // The first thing on show: what was not seen, then the findings, or what a clean run was checked for.
 import { useSignal } from "@preact/signals";
 import { useContext } from "preact/hooks";
-import { counted, numberText, ranksText } from "../model/formatting";
-import type { Finding } from "../trace/schema";
-import { useStore, ViewerContext } from "./context";
+import { counted, numberText, ranksText } from "../../model/formatting";
+import type { Finding } from "../../trace/schema";
+import { useStore, ViewerContext } from "../context";
+import { Icon } from "../controls/Icon";
+import { Prose } from "../controls/Prose";
 import { FindingCard } from "./FindingCard";
-import { Icon } from "./Icon";
-import { Prose } from "./Prose";
 
 const INITIALLY_LISTED = 4;
 

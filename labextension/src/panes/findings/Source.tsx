@@ -1,13 +1,13 @@
 // The Source tab: the source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { counted, fileText, shapeText } from "../model/formatting";
-import type { Store } from "../store";
-import { type Frame, Kind } from "../trace/schema";
+import { counted, fileText, shapeText } from "../../model/formatting";
+import type { Store } from "../../store";
+import { type Frame, Kind } from "../../trace/schema";
+import { useStore } from "../context";
+import { VirtualList } from "../controls/VirtualList";
 import { Code, expressionSpan } from "./Code";
-import { useStore } from "./context";
 import { SourceLink } from "./SourceLink";
-import { VirtualList } from "./VirtualList";
 
 function shapesAt({ rank: { value: rank }, cursor, trace }: Store): [string, number[][]][] {
   if (!rank) return [];

@@ -1,0 +1,1 @@
+"""A rank as a process: its children, its exit and its environment."""
