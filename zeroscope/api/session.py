@@ -121,7 +121,7 @@ class Session:
         )
         failing = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
         failed = run.about.ending is not Ending.FINISHED or any(one.severity in failing for one in findings)
-        failed |= run.about.strict and not verdict.checked
+        failed |= verdict.stopped or (run.about.strict and not verdict.checked)
         return Trace(run, structs.replace(verdict, findings=findings, failed=verdict.failed and failed))
 
     def stop(self) -> None:

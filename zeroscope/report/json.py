@@ -27,6 +27,7 @@ def render(run: Run, verdict: Verdict) -> str:
         "ignored": in_full(verdict.ignored),
         "failed": verdict.failed,
         "checked": verdict.checked,
+        "stopped": verdict.stopped,
         "unseen": verdict.unseen,
         "watched": verdict.watched,
         "run": about | {"versions": dict(run.about.versions), "ranks": [rank.rank for rank in run.ranks]},

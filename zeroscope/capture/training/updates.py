@@ -45,6 +45,8 @@ def record_untrained(
 ) -> None:
     """It stands where the first of them was unfrozen, if that is known."""
     if weights:
+        for weight in weights:
+            context.models.define_weight(weight)  # It may have been frozen when it was last described.
         here = context.stacks.take() if stack is None else stack
         mark = weights[0].unfrozen if obstacle is Obstacle.FROZEN else None
         fact = Untrained(tuple(sorted(weight.id for weight in weights)), obstacle, allowed=allowed.get(), **more)

@@ -54,7 +54,11 @@ function CleanSummary() {
     <div class="checked">
       <h2>
         <Icon name={whole ? "clean" : "note"} />
-        {verdict.checked ? `No errors or warnings${whole ? "" : " in what was seen"}` : "Nothing was checked"}
+        {verdict.stopped
+          ? "Recording stopped early"
+          : verdict.checked
+            ? `No errors or warnings${whole ? "" : " in what was seen"}`
+            : "Nothing was checked"}
       </h2>
       <ul>
         {verdict.watched.map((sentence) => (
