@@ -304,6 +304,15 @@ CORRECT = {
             dist.broadcast(p.data, 0)
         train(torch.distributed.fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu")))
     """,
+    "a load on one rank that is sent on after sharding": """
+        from torch.distributed.checkpoint.state_dict import set_model_state_dict
+        stored, model = Net().state_dict(), Net()
+        if rank == 0:
+            model.load_state_dict(stored)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(shard(model), stored if rank == 0 else {}, options=options)
+        train(model)
+    """,
     "a closure": """
         ddp = DistributedDataParallel(Net())
         optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)

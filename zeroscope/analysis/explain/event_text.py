@@ -139,7 +139,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
-    "BeforeSharding": {"": f"takes a hash of its own {_WEIGHT}, which is about to be cut"},
+    "BeforeSharding": {"": f"records the hash that its own {_WEIGHT} had before it was cut"},
     "Gradients": {"": "has new gradients for {parameters:weights}"},
     "Update": {
         "skipped=true": "skips the update of {parameters:weights}, as their gradients overflowed",

@@ -23,23 +23,33 @@ class Loads:
         self._context = context
         self._collectives = collectives
         self._loaded: IdentityTable[Mark] = IdentityTable()
+        self._held: dict[int, list[tuple[BeforeSharding, Mark | None, Weight]]] = {}
+        """By the `id` of each module. A load after the cut may still set every rank's shard."""
         context.patches.wrap(torch.nn.Module, "load_state_dict", self._loading)
-        context.before_sharding.append(self._record)
+        context.before_sharding.append(self._hold)
+        context.on_backward.append(lambda _: self._record())
+        context.at_end.append(self._record)
 
     def _loading(self, original: Function) -> Function:
         def load_state_dict(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             mark = self._context.stacks.mark()
             for module in (model, *(child for _, child, _ in walk(model))):
                 self._loaded.put(module, mark)
+                self._held.pop(id(module), None)
             return original(model, *args, **kwargs)
 
         return load_state_dict
 
-    def _record(self, weight: Weight, owner: Any, tensor: Any, group: Any) -> None:
+    def _hold(self, weight: Weight, owner: Any, tensor: Any, group: Any) -> None:
         context = self._context
         if dist.get_world_size(group) > 1:
             with context.inspecting():
                 values = tensor.detach()
                 if has_values(values):
                     fact = BeforeSharding(self._collectives.group(group), digest(values))
-                    context.recorder.fact(fact, context.stacks.resolve(self._loaded.get(owner)), weight.id)
+                    self._held.setdefault(id(owner), []).append((fact, self._loaded.get(owner), weight))
+
+    def _record(self) -> None:
+        held, self._held = self._held, {}
+        for fact, mark, weight in (entry for entries in held.values() for entry in entries):
+            self._context.recorder.fact(fact, self._context.stacks.resolve(mark), weight.id)
