@@ -74,6 +74,8 @@ PROGRAM = """
         engine.step()
         if {faulty} and step == 0:
             model[2].weight.data.mul_(0.5)
+            if {stage} == 2:
+                engine.optimizer.refresh_fp32_params()
 """
 
 

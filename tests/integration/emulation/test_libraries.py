@@ -179,7 +179,7 @@ trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(16, 8), batch_size=4)
         ("precision='16-mixed'", "replicated", "float16"),
         ("strategy='deepspeed_stage_3', precision='bf16-true'", "zero3", "bfloat16"),
         ("strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)", "fsdp2", "float32"),
-        ("strategy='fsdp', precision='bf16-mixed'", "plain", "bfloat16"),
+        ("strategy='fsdp', precision='bf16-mixed'", "fsdp1", "bfloat16"),
     ],
 )
 def test_lightning_on_gpus(run_program, settings, system, dtype):

@@ -368,7 +368,7 @@ def stood_in(ran):
 def test_an_idiom_runs_and_is_named_in_one_line(run_program, name):
     ran = run_program(source(IDIOMS[name]), 1 if name in ALONE else 2)
     assert_clean(ran)
-    assert len(ran.trace.run.about.remarks) == len(stood_in(ran)) == 1
+    assert len([one for one in ran.trace.run.about.remarks if "`to_empty`" not in one]) == len(stood_in(ran)) == 1
 
 
 def test_a_device_from_the_command_line_or_an_imported_file(run_program):

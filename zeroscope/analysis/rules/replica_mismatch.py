@@ -23,6 +23,7 @@ from zeroscope.trace.events import (
     PhaseChange,
     Purpose,
     Replica,
+    Unwritten,
 )
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
 
@@ -169,9 +170,11 @@ class ReplicaMismatch(Rule):
 
     def _of_loads(self) -> Iterator[Draft]:
         """Weights that differ as they are cut are a mixture of random ones, and no fault, unless some were loaded."""
-        by_line = EvidenceTable()
+        context, by_line = self.context, EvidenceTable()
+        # Where the other ranks' memory was never written, that is the finding.
+        unwritten = {context.model_of(one.module) for one in context.catalog.details if isinstance(one, Unwritten)}
         for events in self._before_sharding.values():
-            loaded = [event for event in events if event.stack >= 0]
+            loaded = [event for event in events if event.stack >= 0 and context.weight(event).model not in unwritten]
             if len(loaded) < len(events) and len({event.detail for event in events}) > 1:
                 for event in loaded:
                     by_line[self.context.weight(event).model, self.context.line(event.stack)].add(event)

@@ -143,7 +143,7 @@ class Writes:
                         self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
                 elif self._misses_shards(gather, set(writers)):
                     self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
-                elif step is not None and modifier in (None, rank):
+                elif step is not None and modifier in (None, rank) and not _subtracted_again(gather):
                     self._lose(late, Loss.MASTER, gather.first, gather.block, step)
         for gather in self._open.values():
             guard = uses.use_of(gather.first).guard
@@ -168,6 +168,11 @@ class Writes:
 
 def _is_summon(gather: _Gather) -> bool:
     return gather.block is not None and getattr(gather.block.detail, "by", None) is Cause.SUMMON
+
+
+def _subtracted_again(gather: _Gather) -> bool:
+    """What is left of such a write is rounding, and the master copy rightly puts that right."""
+    return gather.undone and uses.use_of(gather.last).operator in ("__isub__", "sub_", ".data =")
 
 
 def _modifier(gather: _Gather) -> int | None:
