@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
 from zeroscope.trace.events import AnyDetail, Event, Kind
+from zeroscope.trace.verification import Verification
 
 ROW = np.dtype([("time", "<i8"), ("subject", "<i4"), ("detail", "<i4"), ("stack", "<i4"), ("kind", "<i4")])
 Rows = NDArray[np.void]
@@ -50,6 +51,7 @@ class About(Record, frozen=True):
     versions: tuple[tuple[str, str], ...] = ()
     remarks: tuple[str, ...] = ()
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
+    verification: Verification | None = None
 
 
 class Exit(Record, frozen=True):

@@ -10,6 +10,13 @@ export const LIMITS = {"TEXT_BYTES": 268435456, "VALUES": 16000000, "NESTING": 3
 
 export type Ending = "finished" | "failed" | "deadlock" | "hang" | "timeout" | "interrupted" | "unknown" | "paused";
 
+export type Outcome = "equal" | "different" | "inconclusive";
+
+export interface Verification {
+  outcome: Outcome;
+  summary: string;
+}
+
 export interface About {
   run_id: string;
   world_size: number;
@@ -24,6 +31,7 @@ export interface About {
   checksums: boolean;
   versions: string[][];
   remarks: string[];
+  verification: Verification | null;
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -574,7 +582,8 @@ export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null]},
+  Verification: {"outcome": ["str"], "summary": ["str"]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
