@@ -8,11 +8,12 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
 from zeroscope.launch.options import LaunchError, Options
-from zeroscope.launch.process.messages import Needs
+from zeroscope.launch.process.messages import Needs, Verifying
 from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
 
 
@@ -27,6 +28,9 @@ class Plan:
     """The command that made it, where that is not `zeroscope run`."""
     variables: tuple[str, ...] = ()
     """The `NAME=value` words before the program on its launch line."""
+    scratch: Path | None = None
+    """A folder that takes whatever the ranks write, in place of the user's files."""
+    verifying: Verifying | None = None
 
     @property
     def command(self) -> str:

@@ -12,6 +12,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Verifying:
+    """A run's part in a comparison with the unsharded twin."""
+
+    folder: Path
+    """Where the sharded run leaves its values, and each twin its notes."""
+    twin: int = 0
+    """0 for the sharded run, 1 for the twin, 2 for the twin again with other rounding."""
+    suspects: frozenset[str] = frozenset()
+    """Weights that a finding names. Other initial values in them are not put down to chance."""
+
+    @property
+    def files_before(self) -> Path:
+        """An overlay with the files that the sharded run changed, as it found them."""
+        return self.folder / "before"
+
+
+@dataclass(frozen=True)
 class Job:
     """One run. It travels with descriptors: the agent's channel, standard input, then three for each rank."""
 
@@ -29,6 +46,8 @@ class Job:
     emulate_cuda: bool = False
     gpus: int = 0
     """How many the ranks have between them; 0 on the CPU."""
+    scratch: Path | None = None
+    verifying: Verifying | None = None
 
     @property
     def stays_alive(self) -> bool:

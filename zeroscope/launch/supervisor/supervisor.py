@@ -55,6 +55,7 @@ class Supervisor:
             self.about, Path(tempfile.mkdtemp(prefix="zeroscope-")), os.getcwd(), plan.environment, os.getpid(),
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
             os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
+            scratch=plan.scratch, verifying=plan.verifying,
         )  # fmt: skip
         self.workers: Workers = Workers(job, lambda rank, message: self.pauses.receive(rank, message))
         self.pauses = Pauses(self.workers, self.changed)

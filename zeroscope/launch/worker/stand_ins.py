@@ -1,4 +1,4 @@
-"""What a rank has in place of the program's own cluster: its launcher, and on the CPU its GPUs."""
+"""What a rank has in place of the program's own cluster: its launcher, on the CPU its GPUs, on trial its files."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from zeroscope.launch.launchers.local_rank import supply_local_rank
 from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.targets import Module, Program
+from zeroscope.launch.scratch.redirect import Redirect
 
 
 class StandIns:
@@ -21,6 +22,11 @@ class StandIns:
         """It is made before capture starts, so that capture's patches lie over these and see the program's calls."""
         self._job, self._capture = job, capture
         patches, recorder = Patches(), capture.recorder
+        own = (job.folder, *([job.verifying.folder] if job.verifying else []))
+        if job.scratch is not None:
+            Redirect(patches, job.scratch, False, own)
+        elif job.verifying is not None:
+            Redirect(patches, job.verifying.files_before, True, own)
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
         self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
