@@ -6,6 +6,7 @@ from msgspec import structs
 
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import event_text, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
@@ -13,6 +14,7 @@ from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
+from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Severity, Verdict
@@ -86,6 +88,14 @@ def analyze(run: Run) -> Verdict:
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     findings = tuple(draft.finding for draft in sorted(_fold(drafts), key=_order))
+    aside = tuple(draft.finding for draft in sorted(_fold(ignored), key=_order))
+    findings = UnshardedMismatch(context).beside(findings, aside)
+    if (
+        findings
+        and findings[0].kind == UnshardedMismatch.doc.name
+        and rule_set.sets_aside(Draft(findings[0], Evidence()))
+    ):
+        findings, aside = findings[1:], (*aside, findings[0])
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
@@ -94,7 +104,7 @@ def analyze(run: Run) -> Verdict:
     return Verdict(
         __version__,
         findings,
-        tuple(draft.finding for draft in sorted(_fold(ignored), key=_order)),
+        aside,
         tuple(coverage.watched(context, run)),
         tuple(coverage.unseen(context, run)),
         not ended_well or hollow or stopped or any(finding.severity in fatal for finding in findings),

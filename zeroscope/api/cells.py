@@ -16,18 +16,28 @@ from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
 
 
+def _hidden(shell: Any) -> set[str]:
+    """IPython's own names."""
+    return {one for one, value in shell.user_ns_hidden.items() if shell.user_ns.get(one) is value}
+
+
 class CellRuns:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._paused: dict[str, tuple[str, Supervisor]] = {}
         """Runs outside sessions that a panel holds, by their name for `%zeroscope`, with their editor's cell."""
 
+    def verify(self, shell: Any, name: str, text: str, options: Options, screen: Screen) -> Trace:
+        from zeroscope.api.verify import verify
+
+        cell, _, _ = make_cell(name, text, shell.user_ns, shells.cell_name, _hidden(shell))
+        return verify(make_plan(cell, options), screen)
+
     def start(
         self, shell: Any, name: str, text: str, options: Options, session_name: str | None, screen: Screen
     ) -> Live:
         """Run a cell, and return when its ranks are at rest."""
-        namespace = shell.user_ns
-        hidden = {one for one, value in shell.user_ns_hidden.items() if namespace.get(one) is value}
+        namespace, hidden = shell.user_ns, _hidden(shell)
         if session_name is None:
             cell, _, _ = make_cell(name, text, namespace, shells.cell_name, hidden)
             live = Live(Supervisor(make_plan(cell, options), attended=True), Screen(), Trace)

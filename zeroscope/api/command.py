@@ -14,10 +14,11 @@ from zeroscope.api.display.console import show, terminal_style
 from zeroscope.api.options import options_from, output_from, program_from
 from zeroscope.launch.forkserver.pool import SERVERS
 from zeroscope.launch.launchers.prefixes import split_prefixes
-from zeroscope.launch.plan import make_plan
+from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.targets import Program
 
 if TYPE_CHECKING:
+    from zeroscope.api.display.screen import Screen
     from zeroscope.api.trace import Trace
 
 
@@ -27,6 +28,23 @@ def run_launch_line(arguments: Namespace) -> Trace:
     variables, arguments.words = ([], words) if arguments.module else split_prefixes(words)
     os.environ.update(word.partition("=")[::2] for word in variables)
     return run_in_terminal(program_from(arguments), arguments, output_from(arguments), variables=tuple(variables))
+
+
+def _run_with_prompts(plan: Plan, screen: Screen) -> Trace:
+    from zeroscope.api.run import follow
+    from zeroscope.api.trace import Trace
+    from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+
+    prompts = bool(plan.options.breaks) or plan.needs.pauses
+    attended = prompts or (sys.stdin is not None and sys.stdin.isatty())
+    supervisor = Supervisor(plan, attended, keyboard=not prompts)
+    follow(supervisor, screen)
+    if supervisor.stage is Stage.PAUSED:
+        from zeroscope.api.display.prompt import Prompt
+        from zeroscope.api.live import Live
+
+        Prompt(Live(supervisor, screen)).converse()
+    return Trace(supervisor.snapshot())
 
 
 def run_in_terminal(
@@ -41,24 +59,14 @@ def run_in_terminal(
 
     # Only now, so that these imports and the fork server's are made at the same time.
     from zeroscope.api.display.screen import Terminal
-    from zeroscope.api.run import follow, write
-    from zeroscope.api.trace import Trace
-    from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+    from zeroscope.api.run import write
+    from zeroscope.api.verify import verify
     from zeroscope.report import text
 
     # A scheduler's or `timeout`'s signal ends the run as Ctrl-C does, with its report.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    prompts = bool(plan.options.breaks) or plan.needs.pauses
-    attended = prompts or (sys.stdin is not None and sys.stdin.isatty())
-    supervisor = Supervisor(plan, attended, keyboard=not prompts)
     screen = Terminal(arguments.chatter)
-    follow(supervisor, screen)
-    if supervisor.stage is Stage.PAUSED:
-        from zeroscope.api.display.prompt import Prompt
-        from zeroscope.api.live import Live
-
-        Prompt(Live(supervisor, screen)).converse()
-    trace = Trace(supervisor.snapshot())
+    trace = verify(plan, screen) if plan.options.verify else _run_with_prompts(plan, screen)
     try:
         show(("\n" if trace.run.output else "") + text.render(trace.run, trace.verdict, *terminal_style()))
     finally:

@@ -101,6 +101,11 @@ def run(
     The keywords are the options of `zeroscope run`. `args` becomes `sys.argv[1:]`. With `quiet`, nothing is
     shown, and the output is in `trace.run.output`.
     """
-    supervisor = Supervisor(plan_for(target, ranks, args, (), options))
+    plan = plan_for(target, ranks, args, (), options)
+    if plan.options.verify:
+        from zeroscope.api.verify import verify
+
+        return verify(plan, screen_here(quiet))
+    supervisor = Supervisor(plan)
     follow(supervisor, screen_here(quiet))
     return Trace(supervisor.snapshot())

@@ -16,6 +16,7 @@ from zeroscope.trace.discovery import read_folders
 from zeroscope.trace.run import Run
 from zeroscope.trace.stream import is_stream
 from zeroscope.trace.verdict import Finding, Verdict
+from zeroscope.trace.verification import Verification
 
 if TYPE_CHECKING:
     from zeroscope.api.comparison import Comparison
@@ -52,6 +53,11 @@ class Trace:
     def findings(self) -> tuple[Finding, ...]:
         """The root cause first, notes last."""
         return self.verdict.findings
+
+    @property
+    def verification(self) -> Verification | None:
+        """What came of `verify=True`: its `outcome`, a `summary` and the `first` difference."""
+        return self.run.about.verification
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -46,6 +46,8 @@ class Context:
         """Called with a weight, its module, its whole tensor and the process group that it is about to be cut over."""
         self.engine_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         """The torch optimizers that engines were given."""
+        self.master_parts: list[Callable[[Any], Iterable[tuple[Any, int, int, int]]]] = []
+        """Each lists the parameters in an engine's master copy: start in the parameter, start in the copy, length."""
         self.after_step: list[Callable[[], None]] = []
         self.at_end: list[Callable[[], None]] = []
         self.at_failure: list[Callable[[BaseException], None]] = []

@@ -6,6 +6,7 @@ import faulthandler
 import os
 import platform
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 from zeroscope.capture.adapters.requests import record_request
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import UnsupportedVersion
+from zeroscope.capture.patches import Patches, UnsupportedVersion
 from zeroscope.capture.process.children import watch_for_children
 from zeroscope.capture.process.exits import watch_for_exit
 from zeroscope.capture.recorder import Recorder
@@ -55,6 +56,8 @@ class Capture:
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self.sources = self._context.stacks.sources
+        self.beneath: Callable[[Context], None] = lambda _: None
+        """Called once torch is imported, before capture patches it."""
         self._exit: SystemExit | None = None
         self._failed = False
         self._process = os.getpid()
@@ -100,11 +103,19 @@ class Capture:
         from zeroscope.capture.adapters.registry import Adapters
 
         repairs = self._path.parent if self._about.keep_going and self._supervised else None
-        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums)
+        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.beneath)
 
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
         self.recorder.abandon()
+
+    @property
+    def unguarded_patches(self) -> Patches:
+        return self._context.unguarded_patches
+
+    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        """It is called after capture's own, and a failure in it is recorded as a gap."""
+        self._context.patches.when_imported(name, callback)
 
     def inspecting(self) -> AbstractContextManager[None]:
         """Inside, this thread records no use of a weight, and `module.weight` gathers nothing."""

@@ -68,6 +68,9 @@ class Options:
     checksums: bool = _option(
         False, "--checksums", "record sums of weights and outputs, for `compare`", at_start=True, in_record=True
     )
+    verify: bool = _option(
+        False, "--verify", "also run the program unsharded, and name the first value that differs", at_start=True
+    )
     breaks: tuple[str, ...] = _option(
         (),
         "--break",
@@ -104,6 +107,8 @@ class Options:
         for name, seconds in (("--timeout", self.timeout), ("--hang-after", self.hang_after)):
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
                 raise LaunchError(f"{name} takes a number of seconds above 0, not {seconds!r}")
+        if self.verify and self.breaks:
+            raise LaunchError("--verify runs the program twice without a pause, so it cannot go with --break")
         try:
             for spec in self.breaks:
                 parse(spec)

@@ -8,6 +8,7 @@ import shlex
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -19,6 +20,7 @@ from zeroscope.api.errors import LaunchError, LiveError, TraceError
 from zeroscope.api.live import Live
 from zeroscope.api.options import add_run_options, options_from, output_from
 from zeroscope.api.run import screen_here, write
+from zeroscope.api.trace import Trace
 
 _RUNS = CellRuns()
 _LINE_USAGE = "%zeroscope list | stop NAME | pull NAME VARIABLE"
@@ -61,6 +63,14 @@ def _editor_cell(shell: Any, body: str) -> str:
     return str(request.get("metadata", {}).get("cellId", body))
 
 
+def _deliver(shell: Any, trace: Trace, name: str | None, output: Path | None) -> None:
+    if name:
+        shell.user_ns[name] = trace
+    display(trace)
+    if output is not None:
+        write(trace, output)
+
+
 def run_cell(shell: Any, line: str, body: str) -> None:
     arguments = _parser().parse_args(_split(line))
     if arguments.name is not None and (not arguments.name.isidentifier() or keyword.iskeyword(arguments.name)):
@@ -70,7 +80,11 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         name = shells.running_cell(body)
         _RUNS.release(_editor_cell(shell, body))
         # An empty line stands for the magic's own, so that line numbers are the editor's.
-        live = _RUNS.start(shell, name, f"\n{body}", options_from(arguments), arguments.session, screen)
+        text, options = f"\n{body}", options_from(arguments)
+        if options.verify and arguments.session is None:
+            _deliver(shell, _RUNS.verify(shell, name, text, options, screen), arguments.name, output)
+            return
+        live = _RUNS.start(shell, name, text, options, arguments.session, screen)
         if arguments.name:
             shell.user_ns[arguments.name] = live
 

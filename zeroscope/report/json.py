@@ -25,6 +25,7 @@ def render(run: Run, verdict: Verdict) -> str:
     report = {
         "findings": in_full(verdict.findings),
         "ignored": in_full(verdict.ignored),
+        **({} if run.about.verification is None else {"verify": about.pop("verification")}),
         "failed": verdict.failed,
         "checked": verdict.checked,
         "stopped": verdict.stopped,

@@ -14,6 +14,7 @@ from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard
 from zeroscope.trace.run import About, Catalog, Exit, Rank, Run
 from zeroscope.trace.verdict import Advice, Finding, Label, Place, Verdict
+from zeroscope.trace.verification import Difference
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ REDACTED: Final = "Source and output were removed from this trace."
 REMOVED: Final = "<removed>"
 _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     About: {"device", "ignore", "versions"},
+    Difference: {"model", "module", "name"},
     Exit: {"signal"},
     Model: {"label"},
     Module: {"path", "class_name"},

@@ -12,6 +12,7 @@ from zeroscope.report.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
+from zeroscope.trace.verification import Outcome
 
 _MOST_FINDINGS: Final = 20
 _MOST_NOTES: Final = 5
@@ -180,6 +181,9 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler)
     lines = styler.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
     for sentence in () if serious else verdict.watched:
         lines += styler.hang("  watched: ", sentence, "dim")
+    if (told := run.about.verification) is not None:
+        tone = {Outcome.EQUAL: "good", Outcome.DIFFERENT: "error"}.get(told.outcome, "warning")
+        lines += styler.hang("   verify: ", f"{told.outcome}. {told.summary}", tone)
     for remark in run.about.remarks:
         lines += styler.hang("   remark: ", remark, "dim", "dim")
     if serious:

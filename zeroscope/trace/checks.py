@@ -177,6 +177,8 @@ def check_run(run: Run) -> None:
 
 def check_verdict(run: Run, verdict: Verdict) -> None:
     lengths = {rank.rank: len(rank.rows) for rank in run.ranks}
+    exist = all(0 <= moment.position < lengths.get(moment.rank, 0) for moment in run.about.moments)
+    _require(exist, "its comparison with the unsharded twin refers to an event that does not exist")
     for finding in (*verdict.findings, *verdict.ignored):
         moments = [*finding.moments, *(one.moment for one in finding.places), *(one.moment for one in finding.sides)]
         exist = all(0 <= moment.position < lengths.get(moment.rank, 0) for moment in moments if moment)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
 from zeroscope.trace.events import AnyDetail, Event, Kind
+from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
 
 ROW = np.dtype([("time", "<i8"), ("subject", "<i4"), ("detail", "<i4"), ("stack", "<i4"), ("kind", "<i4")])
@@ -52,6 +54,16 @@ class About(Record, frozen=True):
     remarks: tuple[str, ...] = ()
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
     verification: Verification | None = None
+
+    @property
+    def moments(self) -> list[Moment]:
+        """The events that the comparison with the twin points at."""
+        differences = self.verification.differences.values() if self.verification else ()
+        return [one.moment for one in differences if one.moment]
+
+    def moved(self, move: Callable[[Moment], Moment | None]) -> About:
+        """For a run from which events were dropped."""
+        return structs.replace(self, verification=self.verification and self.verification.moved(move))
 
 
 class Exit(Record, frozen=True):

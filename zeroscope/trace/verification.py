@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import StrEnum
 
-from zeroscope.trace.catalog import Record
+from msgspec import structs
+
+from zeroscope.trace.catalog import Frame, Record
+from zeroscope.trace.verdict import Moment
 
 
 class Outcome(StrEnum):
@@ -13,7 +17,57 @@ class Outcome(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+class Quantity(StrEnum):
+    """What is compared."""
+
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    INPUT = "input"
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    UPDATE = "update"
+    PRINTED = "printed"
+    SAVED = "saved"
+    ENDING = "ending"
+
+
+class Difference(Record, frozen=True):
+    """One quantity at one place of the sharded run, with its value there and in the twin."""
+
+    quantity: Quantity
+    rank: int
+    step: int
+    sharded: str
+    unsharded: str
+    model: str = ""
+    module: str = ""
+    name: str = ""
+    """The dotted name of a weight or a buffer, or a saved tensor's key."""
+    file: str = ""
+    """Where it was saved."""
+    measure: str = ""
+    """How far apart the two are, and how far rounding could have put them."""
+    site: Frame | None = None
+    moment: Moment | None = None
+
+
 class Verification(Record, frozen=True):
     outcome: Outcome
     summary: str
     """One sentence: what was equal, what differed first, or why nothing can be said."""
+    first: Difference | None = None
+    printed: Difference | None = None
+    """The first printed line that differs, from `first` on."""
+    not_finite: Difference | None = None
+    """The sharded run's first NaN or infinity."""
+
+    @property
+    def differences(self) -> dict[str, Difference]:
+        fields = structs.asdict(self)
+        return {name: one for name, one in fields.items() if isinstance(one, Difference)}
+
+    def moved(self, move: Callable[[Moment], Moment | None]) -> Verification:
+        known = self.differences
+        return structs.replace(
+            self, **{name: structs.replace(one, moment=one.moment and move(one.moment)) for name, one in known.items()}
+        )

@@ -12,9 +12,45 @@ export type Ending = "finished" | "failed" | "deadlock" | "hang" | "timeout" | "
 
 export type Outcome = "equal" | "different" | "inconclusive";
 
+export type Quantity = "weight" | "buffer" | "input" | "output" | "gradient" | "update" | "printed" | "saved" | "ending";
+
+export interface Frame {
+  file: string;
+  line: number;
+  function: string;
+  user: boolean;
+  text: string;
+  column: number;
+  end_column: number;
+  module: string;
+}
+
+export interface Moment {
+  rank: number;
+  position: number;
+}
+
+export interface Difference {
+  quantity: Quantity;
+  rank: number;
+  step: number;
+  sharded: string;
+  unsharded: string;
+  model: string;
+  module: string;
+  name: string;
+  file: string;
+  measure: string;
+  site: Frame | null;
+  moment: Moment | null;
+}
+
 export interface Verification {
   outcome: Outcome;
   summary: string;
+  first: Difference | null;
+  printed: Difference | null;
+  not_finite: Difference | null;
 }
 
 export interface About {
@@ -35,22 +71,6 @@ export interface About {
 }
 
 export type Severity = "error" | "warning" | "note";
-
-export interface Frame {
-  file: string;
-  line: number;
-  function: string;
-  user: boolean;
-  text: string;
-  column: number;
-  end_column: number;
-  module: string;
-}
-
-export interface Moment {
-  rank: number;
-  position: number;
-}
 
 export interface Place {
   label: string;
@@ -583,12 +603,13 @@ export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null]},
-  Verification: {"outcome": ["str"], "summary": ["str"]},
+  Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
+  Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
+  Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
+  Moment: {"rank": ["int"], "position": ["int"]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
-  Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
-  Moment: {"rank": ["int"], "position": ["int"]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
   Advice: {"text": ["str"], "code": ["str", ""]},
   Model: {"label": ["str"]},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Final
 
@@ -63,11 +64,13 @@ def _cut(rank: Rank, kept: NDArray[np.bool_], details: list[AnyDetail]) -> tuple
     return replace(rank, rows=np.concatenate(pieces)), moved
 
 
-def _follow(finding: Finding, moves: dict[int, NDArray[np.intp]]) -> Finding:
-    def move(moment: Moment | None) -> Moment | None:
-        position = int(moves[moment.rank][moment.position]) if moment and moment.rank in moves else -1
-        return Moment(moment.rank, position) if moment and position >= 0 else None
+def _move(moves: dict[int, NDArray[np.intp]], moment: Moment | None) -> Moment | None:
+    position = int(moves[moment.rank][moment.position]) if moment and moment.rank in moves else -1
+    return Moment(moment.rank, position) if moment and position >= 0 else None
 
+
+def _follow(finding: Finding, moves: dict[int, NDArray[np.intp]]) -> Finding:
+    move = partial(_move, moves)
     return structs.replace(
         finding,
         moments=tuple(filter(None, map(move, finding.moments))),
@@ -109,7 +112,7 @@ def _sources(catalog: Catalog, findings: tuple[Finding, ...], room: int) -> dict
 def excerpt(run: Run, verdict: Verdict, events: int) -> tuple[Run, Verdict]:
     """About `events` events, from the start, the end and around the findings, with the rest scaled to match."""
     findings, ignored = verdict.findings[: max(events // 200, 5)], verdict.ignored[: max(events // 2000, 5)]
-    moments = [moment for finding in findings for moment in _moments(finding)]
+    moments = [moment for finding in findings for moment in _moments(finding)] + run.about.moments
     sides = [side.ranks[0] for finding in findings for side in finding.sides if side.ranks]
     numbers = [*sides, *(moment.rank for moment in moments), *(rank.rank for rank in run.ranks)]
     chosen = list(dict.fromkeys(numbers))[: max(events // 4000, 2)]
@@ -124,4 +127,5 @@ def excerpt(run: Run, verdict: Verdict, events: int) -> tuple[Run, Verdict]:
     catalog = replace(_prune(run.catalog, details, ranks), sources=_sources(run.catalog, findings, events * 20))
     output = tuple(structs.replace(line, text=line.text[:_LONGEST_LINE]) for line in run.output[-(events // 100) - 1 :])
     findings, ignored = (tuple(_follow(one, moves) for one in group) for group in (findings, ignored))
-    return Run(run.about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)
+    about = run.about.moved(partial(_move, moves))
+    return Run(about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)

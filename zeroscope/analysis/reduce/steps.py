@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -69,6 +70,8 @@ def _notable(run: Run, verdict: Verdict) -> list[_Positions]:
     for finding in (*verdict.findings, *verdict.ignored):
         for moment in _moments(finding):
             marked[moment.rank].append(moment.position)
+    for moment in run.about.moments:
+        marked[moment.rank].append(moment.position)
     return [np.concatenate([_firsts(rank, signatures), np.array(marked[rank.rank], np.intp)]) for rank in run.ranks]
 
 
@@ -149,11 +152,13 @@ def _bridge(rank: Rank, gaps: list[_Gap], details: list[AnyDetail]) -> tuple[Row
     return np.concatenate([*pieces, rank.rows[done:]]), moves
 
 
-def _moved(finding: Finding, moves: dict[int, list[tuple[int, int]]]) -> Finding:
-    def move(moment: Moment) -> Moment:
-        shifts = [shift for end, shift in moves[moment.rank] if end <= moment.position]
-        return Moment(moment.rank, moment.position - shifts[-1]) if shifts else moment
+def _move(moves: dict[int, list[tuple[int, int]]], moment: Moment) -> Moment:
+    shifts = [shift for end, shift in moves[moment.rank] if end <= moment.position]
+    return Moment(moment.rank, moment.position - shifts[-1]) if shifts else moment
 
+
+def _moved(finding: Finding, moves: dict[int, list[tuple[int, int]]]) -> Finding:
+    move = partial(_move, moves)
     return structs.replace(
         finding,
         moments=tuple(map(move, finding.moments)),
@@ -183,6 +188,7 @@ def compact(run: Run, verdict: Verdict, long: int = LONG) -> tuple[Run, Verdict]
     for rank in ranks:
         rank.rows["detail"] = np.searchsorted(used, rank.rows["detail"])
     short = replace(run, ranks=ranks, catalog=replace(run.catalog, details=[details[one] for one in used.tolist()]))
+    short.about = run.about.moved(partial(_move, moves))
     again = analyze(short)
     if set(map(_identity, again.findings)) != set(map(_identity, verdict.findings)) and total <= limits.EVENTS:
         return run, verdict  # Some rule needs what was dropped. A large file is better than a wrong one.

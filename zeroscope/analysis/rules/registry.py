@@ -19,6 +19,7 @@ from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 from zeroscope.analysis.rules.uninitialized import Uninitialized
+from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
@@ -40,6 +41,7 @@ RULES: tuple[type[Rule], ...] = (
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
     RankDivergence,
+    UnshardedMismatch,  # takes no event: it reads the outcome of the comparison
     Crash,
 )
 

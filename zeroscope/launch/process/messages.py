@@ -18,7 +18,7 @@ class Verifying:
     folder: Path
     """Where the sharded run leaves its values, and each twin its notes."""
     twin: int = 0
-    """0 for the sharded run, 1 for the twin, 2 for the twin again with other rounding."""
+    """Which run this is: `SHARDED`, or one of the twins of `zeroscope.trace.twin_notes`."""
     suspects: frozenset[str] = frozenset()
     """Weights that a finding names. Other initial values in them are not put down to chance."""
 

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from zeroscope.analysis.explain.formatting import counted
 from zeroscope.launch.forkserver.pool import SERVERS, Cancelled
+from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Ended, Execute, Job
 from zeroscope.launch.program.targets import Program
@@ -42,6 +43,10 @@ class Stage(Enum):
 class Supervisor:
     def __init__(self, plan: Plan, attended: bool = False, session: bool = False, keyboard: bool = False) -> None:
         """`attended`: someone can resume a pause. `keyboard`: the ranks share this process's standard input."""
+        if plan.options.verify and (attended or session):
+            raise LaunchError(
+                "--verify runs the program twice from its start, so it cannot go with a session or a pause"
+            )
         self.plan, self.stage = plan, Stage.STARTING
         self.changed = threading.Condition()
         """Guards everything here, and is notified when the stage changes or a rank answers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from zeroscope.capture.patches import Patches
@@ -15,6 +16,7 @@ from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.targets import Module, Program
 from zeroscope.launch.scratch.redirect import Redirect
+from zeroscope.launch.twin.install import join_comparison
 
 
 class StandIns:
@@ -31,8 +33,13 @@ class StandIns:
         supply_local_rank(patches)
         self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
         self._emulation = Installer(patches, recorder, job.emulate_cuda) if job.about.device == "cpu" else None
+        self._twin: Callable[[], None] = lambda: None
+        if job.verifying is not None:
+            self._twin = join_comparison(job.verifying, job.about.world_size, capture)
 
     def configure(self) -> None:
+        """Once capture has started."""
+        self._twin()
         if self._job.config_file:
             self._configured(apply_config_file(self._job.config_file))
 

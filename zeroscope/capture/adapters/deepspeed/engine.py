@@ -84,6 +84,7 @@ class Engines:
         self._parameters = Parameters(context, tracer)
         Hooks(context, self._parameters)
         kept.name_reductions(context)
+        context.master_parts.append(self._master_parts)
         wrap = context.patches.wrap
         wrap(DeepSpeedEngine, "__init__", self._initializing)
         wrap(DeepSpeedEngine, "forward", self._forwarding)
@@ -99,6 +100,9 @@ class Engines:
                 context.caused_by(Cause.CHECKPOINT),
                 "that a checkpoint is what gathers the weights",
             )
+
+    def _master_parts(self, master: Any) -> list[tuple[Any, int, int, int]]:
+        return [part for engine in list(self._held) for part in kept.master_parts(engine.optimizer, master)]
 
     def _initializing(self, original: Function) -> Function:
         context = self._context

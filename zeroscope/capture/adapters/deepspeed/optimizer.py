@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
@@ -157,6 +158,35 @@ def stepped_tensors(optimizer: Any) -> set[int]:
     groups = next((getattr(optimizer, name) for name in _STEPPED if hasattr(optimizer, name)), None)
     groups = [group["params"] for group in getattr(optimizer, "param_groups", ())] if groups is None else groups
     return {id(tensor) for group in groups for tensor in group}
+
+
+def master_parts(optimizer: Any, master: Any) -> Iterator[tuple[Any, int, int, int]]:
+    """The parameters in a tensor that the inner optimizer steps, as `Context.master_parts` lists them."""
+    if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
+        for flat, members in zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True):
+            for member in members if flat is master else ():
+                _, offset, length = optimizer.grad_position[optimizer.get_param_id(member)]
+                yield member, length * dist.get_rank(member.ds_process_group), offset, length
+        return
+    groups = next((getattr(optimizer, name) for name in _STEPPED if hasattr(optimizer, name)), ())
+    copies = next((getattr(optimizer, name) for name in _MASTERS if hasattr(optimizer, name)), ())
+    for own, members in zip(copies, groups, strict=False):
+        if isinstance(own, list):  # Stage 0 with a copy of each weight
+            yield from ((one, 0, 0, one.numel()) for one, copy in zip(members, own, strict=True) if copy is master)
+            continue
+        offset = 0
+        for member in members if own is master else ():
+            if "_hp_mapping" not in vars(member):  # Stage 0 with a fused optimizer
+                yield member, 0, offset, member.numel()
+                offset += member.numel()
+            elif (mapping := member._hp_mapping) is not None:
+                place = mapping.lp_fragment_address
+                yield member, place.start, mapping.hp_fragment_address.start, place.numel
+
+
+def master_of(optimizer: Any, tensor: Any) -> Any:
+    """At stage 0, a weight's flattened master copy, or None."""
+    return _beside_master(optimizer, tensor)[1]
 
 
 def has_own_gradient(tensor: Any) -> bool:

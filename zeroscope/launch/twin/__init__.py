@@ -1,0 +1,1 @@
+"""The unsharded twin of `--verify`: the same program, with ZeRO, FSDP and tensor parallelism switched off."""
