@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Final, NamedTuple
+
+from msgspec import structs
 
 from zeroscope.analysis.explain.formatting import shape_text
 from zeroscope.trace.catalog import Record
@@ -26,7 +29,7 @@ class Setting(Record, frozen=True):
 
 
 class Divergence(Record, frozen=True):
-    """The first tensor that differs beyond rounding: a module's output, or its `weight`."""
+    """The first tensor that differs beyond rounding: a module's output, its `weight`, or that one's gradient."""
 
     model: str
     module: str
@@ -39,6 +42,7 @@ class Divergence(Record, frozen=True):
     """As a share of the larger norm."""
     agreed: int
     """How many tensors on that rank matched before it."""
+    gradient: bool = False
 
 
 class Differences(Record, frozen=True):
@@ -116,6 +120,7 @@ class _Tensor(NamedTuple):
     module: str
     weight: str | None
     call: int
+    gradient: bool
 
 
 def _checksums(run: Run, rank: Rank, labels: list[str]) -> dict[_Tensor, Checksum]:
@@ -125,13 +130,36 @@ def _checksums(run: Run, rank: Rank, labels: list[str]) -> dict[_Tensor, Checksu
         if isinstance(event.detail, Checksum) and event.detail.module >= 0:
             module = catalog.modules[event.detail.module]
             weight = catalog.parameters[event.subject].name if event.subject >= 0 else None
-            tensor = _Tensor(event.step, labels[module.model], module.path, weight, 0)
+            tensor = _Tensor(event.step, labels[module.model], module.path, weight, 0, event.detail.gradient)
             found[tensor._replace(call=calls[tensor])] = event.detail
             calls[tensor] += 1
     return found
 
 
-def _excess(ours: Checksum, theirs: Checksum, is_weight: bool) -> float | None:
+def _whole(run: Run, labels: list[str]) -> dict[int, dict[_Tensor, Checksum]]:
+    """Each rank's checksums. That of a part of a gradient gives way to the sum over the parts of all ranks."""
+    by_rank = {rank.rank: _checksums(run, rank, labels) for rank in run.ranks}
+    parts: dict[_Tensor, dict[int, Checksum]] = {}
+    for tensor, one in (item for own in by_rank.values() for item in own.items() if item[1].part >= 0):
+        parts.setdefault(tensor, {}).setdefault(one.part, one)
+    for own in by_rank.values():
+        for tensor in [tensor for tensor, one in own.items() if one.part >= 0]:
+            found = parts[tensor].values()
+            norm, projection = math.hypot(*(one.norm for one in found)), sum(one.projection for one in found)
+            finite = all(one.finite for one in found)
+            own[tensor] = structs.replace(own[tensor], norm=norm, projection=projection, finite=finite)
+    return by_rank
+
+
+def _floors(checksums: dict[_Tensor, Checksum]) -> dict[_Tensor, float]:
+    """A bias that has no true gradient holds nothing but rounding, which Adam amplifies."""
+    largest: dict[int, float] = {}
+    for tensor, one in checksums.items():
+        largest[tensor.step] = max(largest.get(tensor.step, 0), one.norm * tensor.gradient)
+    return {one: 0.1 * largest[one.step] if one.gradient else 0.1 if one.weight else 1e-6 for one in checksums}
+
+
+def _excess(ours: Checksum, theirs: Checksum, floor: float) -> float | None:
     """The difference as a share of the norm, when it is more than rounding."""
     if not (ours.finite and theirs.finite):
         return None if ours.finite == theirs.finite else 1.0
@@ -140,22 +168,22 @@ def _excess(ours: Checksum, theirs: Checksum, is_weight: bool) -> float | None:
         max(abs(ours.norm - theirs.norm), abs(ours.projection - theirs.projection)),
         max(ours.norm, theirs.norm),
     )
-    # A bias that starts at zero and has no true gradient holds nothing but rounding, which Adam amplifies.
-    floor = 0.1 if is_weight else 1e-6
     return distance / max(norm, 1e-30) if distance > rounding * max(norm, floor) else None
 
 
 def _diverge(first: Run, second: Run, labels: tuple[list[str], list[str]]) -> tuple[Divergence | None, int]:
     found, compared = [], 0
-    others = {rank.rank: rank for rank in second.ranks}
-    for rank in (rank for rank in first.ranks if rank.rank in others):
-        ours, theirs = _checksums(first, rank, labels[0]), _checksums(second, others[rank.rank], labels[1])
+    others = _whole(second, labels[1])
+    for rank, ours in _whole(first, labels[0]).items():
+        theirs, floors = others.get(rank, {}), _floors(ours)
         for agreed, tensor in enumerate(tensor for tensor in ours if tensor in theirs):
             compared += 1
             a, b = ours[tensor], theirs[tensor]
-            if (difference := _excess(a, b, tensor.weight is not None)) is not None:
-                place = tensor.model, tensor.module, tensor.weight, rank.rank, tensor.step
-                found.append(Divergence(*place, (a.norm, b.norm), (a.finite, b.finite), difference, agreed))
+            if (difference := _excess(a, b, floors[tensor])) is not None:
+                place = tensor.model, tensor.module, tensor.weight, rank, tensor.step
+                found.append(
+                    Divergence(*place, (a.norm, b.norm), (a.finite, b.finite), difference, agreed, tensor.gradient)
+                )
                 break
     return min(found, key=lambda one: (one.step, one.agreed, one.rank), default=None), compared
 

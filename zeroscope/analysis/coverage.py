@@ -77,7 +77,9 @@ def _training(run: Run) -> Iterator[str]:
     parts = [f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"]
     if all(update.skipped for update in updates):
         parts[0] += ", as every step overflowed and was skipped"
-    parts.append("what the program does with gradients was checked, but not their values")
+    parts.append(
+        f"what the program does with gradients was checked{', but not their values' * (not run.about.verification)}"
+    )
     parts += [f"replicas were compared {counted(len(compared), 'time')}"] if compared else []
     yield f"{'; '.join(parts)}."
 

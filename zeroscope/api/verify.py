@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from zeroscope.analysis.twin.outcome import Judge, Side, causes, without_twin
+from zeroscope.analysis.twin.outcome import Judge, Side, suspects, without_twin
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
@@ -46,11 +46,10 @@ def _run(plan: Plan, screen: Screen) -> Side:
 
 
 def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Screen) -> Verification:
-    suspects = frozenset(name for finding in causes(trace.findings) for name in finding.parameters)
     plan = replace(plan, options=replace(plan.options, keep_going=False, checksums=False))
 
     def run_twin(number: int) -> Side:
-        verifying, scratch = Verifying(folder, number, suspects), folder / f"twin-{number}"
+        verifying, scratch = Verifying(folder, number, suspects(trace.findings)), folder / f"twin-{number}"
         if verifying.files_before.exists():
             shutil.copytree(verifying.files_before, scratch, symlinks=True)
         return _run(replace(plan, scratch=scratch, verifying=verifying), _StatusOnly(screen, sharded.run.output))

@@ -14,6 +14,8 @@ without_torch_function = torch._C.DisableTorchFunction
 """A block in which neither that nor any mode's runs."""
 without_torch_dispatch = torch._C._DisableTorchDispatch
 """A block whose operators no dispatch mode sees."""
+without_autocast = torch._C._DisableAutocast
+is_under_functorch = torch._C._functorch.is_functorch_wrapped_tensor
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 next_sequence_number = torch._C._autograd._get_sequence_nr

@@ -66,7 +66,11 @@ class Options:
         in_record=True,
     )
     checksums: bool = _option(
-        False, "--checksums", "record sums of weights and outputs, for `compare`", at_start=True, in_record=True
+        False,
+        "--checksums",
+        "record sums of weights, outputs and gradients, for `compare`",
+        at_start=True,
+        in_record=True,
     )
     verify: bool = _option(
         False, "--verify", "also run the program unsharded, and name the first value that differs", at_start=True

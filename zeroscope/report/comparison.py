@@ -47,6 +47,7 @@ def _findings(differences: Differences, styler: Styler) -> list[str]:
 def _divergence(found: Divergence, styler: Styler) -> list[str]:
     module = f"`{found.module}` in `{found.model}`" if found.module else f"`{found.model}`"
     what = f"the weight `{found.weight}` of `{found.model}`" if found.weight else f"the output of {module}"
+    what = f"the gradient of {what.removeprefix('the weight ')}" if found.gradient else what
     first, second = (
         f"{norm:.6g}" if finite else "not finite" for norm, finite in zip(found.norms, found.finite, strict=True)
     )
@@ -63,7 +64,11 @@ def render(differences: Differences, sides: tuple[str, str], color: bool = False
     styler = Styler(color, width)
     values = _divergence(differences.divergence, styler) if differences.divergence else []
     if differences.compared and not values:
-        values = [styler.paint(f"  equal up to rounding in all {differences.compared:,} weights and outputs", "good")]
+        values = [
+            styler.paint(
+                f"  equal up to rounding in all {differences.compared:,} weights, outputs and gradients", "good"
+            )
+        ]
     values += [line for caution in differences.cautions for line in styler.hang("  ", caution)]
     blocks = [
         [*styler.hang("A  ", sides[0], "bold"), *styler.hang("B  ", sides[1], "bold")],

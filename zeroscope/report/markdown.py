@@ -162,6 +162,8 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 def render(run: Run, verdict: Verdict) -> str:
     opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
+    if (told := run.about.verification) is not None:
+        opening.append(f"**Against the unsharded twin: {told.outcome}.** {prose(told.summary)}")
     opening += [f"> **Not seen:** {prose(sentence)}" for sentence in summary.unseen(verdict)[:_MOST_LINES]]
     notes = [
         f"{code(note.kind)}: {prose(note.title)}" + (f" ({prose(note.site.place)})" if note.site else "")

@@ -616,6 +616,10 @@ class Checksum(Detail, frozen=True):
     """The dot product with a fixed vector of signs, which tells a permutation apart."""
     dtype: str
     finite: bool = True
+    gradient: bool = False
+    """It is of the weight's gradient, as the optimizer got it."""
+    part: int = -1
+    """Where this rank's part of that gradient starts in the flattened whole; -1 if it has all."""
 
 
 class Memory(Detail, frozen=True):

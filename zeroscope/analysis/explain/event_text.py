@@ -172,6 +172,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Raised": {"": "raises `{type_name}`: {message}"},
     "Stall": {"": "has recorded nothing for a while"},
     "Checksum": {
+        "gradient=true": f"takes a checksum of the gradient of {_WEIGHT}",
         "subject!=-1": f"takes a checksum of {_WEIGHT}",
         "": "takes a checksum of the output of `{module:module}`",
     },

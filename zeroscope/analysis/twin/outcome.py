@@ -10,13 +10,14 @@ from typing import Final
 
 from zeroscope.analysis.twin import wording
 from zeroscope.analysis.twin.printed import differing_lines
-from zeroscope.trace.events import Blind, Gap, Raised
+from zeroscope.trace.events import Blind, Engine, Gap, Raised
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.twin_notes import REPEATED, ROUNDED, Found, Notes, Printed
 from zeroscope.trace.verdict import Finding, Severity, Verdict
 from zeroscope.trace.verification import Difference, Outcome, Quantity, Verification
 
 _CHANGE_NO_VALUE: Final = ("lucky-use", "not-sharded", "crash", "unsharded-mismatch")
+_REACH_INITIAL_VALUES: Final = ("lost-write", "uninitialized", "replica-mismatch", "placeholder-shape")
 _SHARE_OF_CHANCE: Final = 0.25
 """A value that moves by this share of its difference between two unsharded runs proves nothing."""
 
@@ -33,6 +34,11 @@ class Side:
 def causes(findings: Sequence[Finding]) -> list[Finding]:
     """Those that can change a value."""
     return [one for one in findings if one.severity is not Severity.NOTE and one.kind not in _CHANGE_NO_VALUE]
+
+
+def suspects(findings: Sequence[Finding]) -> frozenset[str]:
+    """The weights whose initial values a finding casts doubt on."""
+    return frozenset(name for one in causes(findings) if one.kind in _REACH_INITIAL_VALUES for name in one.parameters)
 
 
 def explaining(findings: Sequence[Finding], difference: Difference) -> Finding | None:
@@ -83,9 +89,10 @@ class Judge:
         return all(side.run.about.ending is Ending.FINISHED for side in (self.sharded, self.twin))
 
     def _lines(self) -> list[Found]:
-        share, found = max((notes.allowance for notes in self.twin.notes), default=0.0), []
+        share = max((notes.allowance for notes in self.twin.notes), default=0.0)
+        found: list[Found] = []
         for rank, (ours, theirs) in enumerate(zip(self.sharded.printed, self.twin.printed, strict=True)):
-            found += differing_lines(rank, ours, theirs, share, self.again and self.again.printed[rank])
+            found += differing_lines(rank, ours, theirs, share, self.again.printed[rank] if self.again else None)
         return sorted(found, key=lambda one: one.time)
 
     def _is_explained(self, found: Found) -> bool:
@@ -137,7 +144,7 @@ class Judge:
     def conclude(self) -> Verification:
         notes, first = self.twin.notes, self._first()
         odd = min((one.not_finite for one in notes if one.not_finite), key=lambda one: one.time, default=None)
-        more = {"not_finite": odd and odd.difference}
+        more = {"not_finite": odd.difference if odd else None}
         if self.twin.run.about.ending is Ending.INTERRUPTED:
             return _inconclusive("the unsharded twin was interrupted")
         if first is not None and self._is_explained(first):
@@ -185,12 +192,15 @@ class Judge:
             return _inconclusive(f"the program {_failure(self.sharded.run)}, and unsharded it finishes", **more)
         first = errors[0]
         moment = first.moments[0] if first.moments else None
-        difference = Difference(
-            Quantity.ENDING, first.ranks[0] if first.ranks else 0, first.step, _failure(self.sharded.run).partition(":")[0],
-            "finishes", site=first.site, moment=moment,
-        )  # fmt: skip
+        rank, ending = min(first.ranks, default=0), _failure(self.sharded.run).partition(":")[0]
+        difference = Difference(Quantity.ENDING, rank, first.step, ending, "finishes", site=first.site, moment=moment)
         told = wording.both_values(difference)
         return Verification(Outcome.DIFFERENT, f"{told[:1].upper()}{told[1:]}.", difference, **more)
+
+    def _shards(self) -> bool:
+        catalog = self.sharded.run.catalog
+        staged = any(isinstance(detail, Engine) and detail.stage > 0 for detail in catalog.details)
+        return staged or any(weight.capabilities.shards for weight in catalog.parameters)
 
     def _equal(self, more: dict[str, Difference | None]) -> Verification:
         notes = self.twin.notes
@@ -213,6 +223,10 @@ class Judge:
             return _inconclusive(f"{told}, but this was not compared: {gaps[0]}", **more)
         if redrawn := max(one.redrawn for one in notes):
             told += f"; {redrawn:,} of the initial weights are only another draw of the same distribution"
+        if not self._shards():
+            told += "; but nothing is sharded, so the twin is the same program"
+        elif causes(self.verdict.findings):
+            told += "; so what was found happens unsharded too, or changed no value in this run"
         if self.again is not None:
             told += "; printed numbers that change from run to run were left out"
         return Verification(Outcome.EQUAL, f"{told}.", **more)

@@ -14,7 +14,8 @@ from zeroscope.trace.verification import Difference, Quantity
 
 _NUMBER: Final = re.compile(r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?|nan\b|inf\b)")
 _INCIDENTAL: Final = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\d|\d+:\d\d:\d\d(?:[.,]\d+)?|0x[0-9a-f]{6,}|\btmp\w{8}\b|, (?:grad_fn=<\w+>|requires_grad=True)"
+    r"\d{4}[-/]\d\d[-/]\d\d|\d+:\d\d:\d\d(?:[.,]\d+)?|0x[0-9a-f]{6,}|\btmp\w{8}\b"
+    r"|, (?:grad_fn=<\w+>|requires_grad=True)"
 )
 """Dates, times, addresses, temporary names, and autograd's part of a printed tensor."""
 _LONGEST_SHOWN: Final = 120
@@ -51,7 +52,7 @@ def _pairs(ours: list[_Line], theirs: list[_Line]) -> Iterator[tuple[_Line | Non
     if words[0] == words[1]:
         yield from zip(ours, theirs, strict=True)
         return
-    for _, start, stop, other_start, other_stop in SequenceMatcher(None, *words).get_opcodes():
+    for _, start, stop, other_start, other_stop in SequenceMatcher(None, words[0], words[1]).get_opcodes():
         for offset in range(max(stop - start, other_stop - other_start)):
             yield (
                 ours[start + offset] if start + offset < stop else None,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.compiler import is_compiling
 from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.allow import allowed
@@ -38,6 +39,29 @@ class _Known:
 
 def tensors_of(optimizer: Any) -> list[Any]:
     return [tensor for group in vars(optimizer).get("param_groups", ()) for tensor in group["params"]]
+
+
+def when_gradients_are_final(context: Context, callback: Callable[[Any, float | None], None]) -> None:
+    """Call back with a torch optimizer that is about to step, after its closure if it has one.
+
+    DeepSpeed's CPU Adam is given gradients that are not yet unscaled and clipped. That factor is the second argument.
+    """
+
+    def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if context.local.inspecting or is_compiling():
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return callback(optimizer, kwargs.get("grad_scale"))
+
+        def evaluate() -> Any:
+            loss = closure()
+            context.boundary.guard(callback)(optimizer, None)
+            return loss
+
+        return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
+
+    context.patches.hook(optimizers.register_optimizer_step_pre_hook, before_step)
 
 
 def record_untrained(

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.values import random_state
 from zeroscope.capture.values.allowance import Allowance, drawn_alike, rms, roundoff
 from zeroscope.capture.values.differences import Differences, describe, reversed_signs
@@ -82,8 +83,9 @@ class Checking:
         """The sharded run's values and the twin's. None if their shapes differ, which is then reported."""
         ours = piece.values.reshape(-1).cpu()
         if entry.cut is not None and entry.cut.whole != piece.cut.whole:
-            shapes = (f"shape {list(cut.whole)}" for cut in (entry.cut, piece.cut))
-            self.differences.add(entry, *shapes, needs_finding=needs_finding)
+            self.differences.add(
+                entry, f"of shape {list(entry.cut.whole)}", f"of shape {list(piece.cut.whole)}", needs_finding
+            )
             return None
         return self._tapes.assemble(entry, piece.cut, ours), ours
 
@@ -153,7 +155,7 @@ class Checking:
     def gradients(self, steps: list[Step], where: Where) -> None:
         squares = sum(rms(part.gradient) ** 2 * part.gradient.numel() for _, part, _ in steps)
         typical = math.sqrt(squares / max(sum(part.gradient.numel() for _, part, _ in steps), 1))
-        for subject, part, shared in steps:
+        for subject, part, _ in steps:
             entry = self._entry(subject, where) or self._elsewhere(subject, where)
             self._unstepped.discard(subject.key)
             if entry is None:
@@ -181,7 +183,7 @@ class Checking:
         if near is not None and where.step < self._cut_at and not self._notes.gaps and bool(gradient.any()):
             self._doubt_overflow()
             entry = Entry(update_of(subject), near.where)
-            self.differences.add(entry, "none", f"one with a gradient of {describe(gradient)}", if_ended=True)
+            self.differences.add(entry, "left out", f"made, from a gradient of {describe(gradient)}", if_ended=True)
 
     def _doubt_overflow(self) -> None:
         if self._has_fp16:
@@ -211,7 +213,7 @@ class Checking:
 
     def _unlike(self, entry: Entry, piece: Piece) -> Callable[[], Any] | None:
         add, cut = self.differences.add, entry.cut or piece.cut
-        shapes = f"shape {list(cut.whole)}", f"shape {list(piece.cut.whole)}"
+        shapes = f"of shape {list(cut.whole)}", f"of shape {list(piece.cut.whole)}"
         if cut.whole != piece.cut.whole:
             return lambda: add(entry, *shapes, needs_finding=math.prod(cut.whole) > 0, late=True)
         if not self._tapes.is_complete(entry):
@@ -247,7 +249,7 @@ class Checking:
         return value if entry is None else type(value)(self._tapes.own.values(entry).item())
 
     def end(self) -> None:
-        with torch.no_grad(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), without_torch_function():
             for report in filter(None, self._saves.values()):
                 report()
             entries = (self._entries[key] for key in self._unstepped if not self.differences.is_over)
@@ -255,7 +257,9 @@ class Checking:
                 if entry.where.step < self._cut_at and bool((gradient := self._tapes.own.values(entry)).any()):
                     self._doubt_overflow()
                     update = Entry(update_of(entry.subject), entry.where)
-                    self.differences.add(update, f"one with a gradient of {describe(gradient)}", "none", if_ended=True)
+                    self.differences.add(
+                        update, f"made, from a gradient of {describe(gradient)}", "left out", if_ended=True
+                    )
                     break
         self._notes.allowance = max(self._notes.allowance, self._allowance.computed())
         self.differences.write()

@@ -49,7 +49,7 @@ def _value(entry: Entry, values: Any, cut: Cut, index: int) -> str:
         return f"{float(values[0]):.7g}"
     if entry.sampled:
         return f"norm {float(values[-1]) * math.sqrt(count):.6g}"
-    return f"{describe(values)} with {float(values[index]):.6g} at {_element(cut, index)}"
+    return f"{float(values[index]):.6g} at {_element(cut, index)} ({describe(values)})"
 
 
 class Differences:
@@ -115,9 +115,16 @@ class Differences:
     def _report(self, entry: Entry, theirs: Any, ours: Any, gaps: Any, cut: Cut, measure: str, **more: Any) -> None:
         origin = more.pop("origin", 0)
         indices = gaps.topk(min(len(gaps), _KEPT_ELEMENTS)).indices
-        shown = (_value(entry, one.double() - origin, cut, int(indices[0])) for one in (theirs, ours))
+        sharded, unsharded = (_value(entry, one.double() - origin, cut, int(indices[0])) for one in (theirs, ours))
         kept = {"indices": indices, "sharded": theirs[indices].double(), "unsharded": ours[indices].double()}
-        self.add(entry, *shown, measure=measure, kept={name: tuple(one.tolist()) for name, one in kept.items()}, **more)
+        self.add(
+            entry,
+            sharded,
+            unsharded,
+            measure=measure,
+            kept={name: tuple(one.tolist()) for name, one in kept.items()},
+            **more,
+        )
 
     def check_norm(self, entry: Entry, theirs: Any, ours: Any, allowed: float, cut: Cut) -> float:
         """Compare the norm of the difference with `allowed`, and return it as a share of the twin's norm."""

@@ -10,6 +10,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.torch_compat import is_under_functorch
 from zeroscope.trace.catalog import Record, Shape
 
 
@@ -27,6 +28,13 @@ class Cut(Record, frozen=True):
     @property
     def is_whole(self) -> bool:
         return math.prod(self.size) == math.prod(self.whole)
+
+    def places(self, device: Any) -> Any:
+        """Each element's index in the flattened whole."""
+        places = torch.zeros((), dtype=torch.int64, device=device)
+        for start, size, whole in zip(self.start, self.size, self.whole or (1,), strict=False):
+            places = places.unsqueeze(-1) * whole + torch.arange(start, start + size, device=device)
+        return places.reshape(-1)
 
     def of(self, whole: Any) -> Any:
         """A view of a contiguous tensor."""
@@ -58,7 +66,7 @@ def is_readable(tensor: Any) -> bool:
         return is_readable(tensor._local_tensor)
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
-    if tensor.is_complex() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.is_complex() or is_under_functorch(tensor):
         return False
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False

@@ -19,8 +19,8 @@ from zeroscope.capture.model.module_calls import tensors_in
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import Root, own_parameters, slots, walk
 from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import jit_state, without_torch_dispatch, without_torch_function
-from zeroscope.capture.training.updates import tensors_of
+from zeroscope.capture.torch_compat import jit_state, without_autocast, without_torch_dispatch, without_torch_function
+from zeroscope.capture.training.updates import tensors_of, when_gradients_are_final
 from zeroscope.capture.values.observer import Observer, Step
 from zeroscope.capture.values.pieces import is_readable, piece_of, piece_of_weight, stepped_in
 from zeroscope.capture.values.tape import Subject
@@ -54,7 +54,7 @@ class Probe:
         self._call = ""
         self._steps: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
         context.patches.wrap(torch.nn.Module, "_call_impl", self._calling)
-        context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
+        when_gradients_are_final(context, self._note_gradients)
         context.patches.hook(optimizers.register_optimizer_step_post_hook, self._after_step)
         context.at_end.append(self._at_end)
         context.at_any_end.append(observer.end)
@@ -62,9 +62,14 @@ class Probe:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Neither capture nor the program's modes, autocast and autograd see what is computed inside."""
-        with self._context.inspecting(), without_torch_function(), torch.no_grad():
-            with without_torch_dispatch(), torch._C._DisableAutocast():
-                yield
+        with (
+            self._context.inspecting(),
+            without_torch_function(),
+            torch.no_grad(),
+            without_torch_dispatch(),
+            without_autocast(),
+        ):
+            yield
 
     def where(self, stack: StackId | None = None) -> Where:
         recorder = self._context.recorder
@@ -165,23 +170,8 @@ class Probe:
                     subject = Subject(Quantity.BUFFER, key, label, path, name)
                     self.observer.state(subject, piece, f"{when}|{root.key}:{name}", where, last)
 
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            return self._note_gradients(optimizer, kwargs.get("grad_scale"))
-
-        def evaluate() -> Any:
-            loss = closure()
-            self._context.boundary.guard(self._note_gradients)(optimizer, None)
-            return loss
-
-        return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
-
     def _note_gradients(self, optimizer: Any, scale: float | None) -> None:
-        """`scale`: DeepSpeed's CPU Adam is given gradients that are not yet unscaled and clipped."""
         context = self._context
-        if context.local.inspecting or torch.compiler.is_compiling():
-            return
         where, catalog = self.where(), context.recorder.catalog
         with self.reading():
             roots = {root.id: root for root in self._models}
@@ -213,7 +203,7 @@ class Probe:
         where = self.where()
         with self.reading():
             for root in list(self._weighed):
-                if self._root(root.module()) is root if root.module() is not None else False:
+                if (top := root.module()) is not None and self._root(top) is root:
                     self._weigh(root, where, last=True)
 
 

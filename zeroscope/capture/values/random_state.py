@@ -15,12 +15,12 @@ def _gpu_in_use() -> bool:
 
 
 def current() -> Any:
-    _, keys, *rest = np.random.get_state()
+    numpy_state: Any = np.random.get_state()
     states = [
         torch.default_generator.get_state().numpy().tobytes(),
         torch.cuda.get_rng_state().numpy().tobytes() if _gpu_in_use() else b"",
         random.getstate(),
-        [keys.tobytes(), *rest],  # type: ignore[union-attr]
+        [numpy_state[1].tobytes(), *numpy_state[2:]],
     ]
     return torch.frombuffer(bytearray(msgspec.msgpack.encode(states)), dtype=torch.uint8)
 
@@ -31,9 +31,9 @@ def torch_seed(state: Any) -> int:
 
 
 def restore(state: Any) -> None:
-    cpu, gpu, (version, words, gauss), (keys, *rest) = msgspec.msgpack.decode(state.numpy().tobytes())
+    cpu, gpu, (version, words, gauss), (keys, at, has, kept) = msgspec.msgpack.decode(state.numpy().tobytes())
     torch.default_generator.set_state(torch.frombuffer(bytearray(cpu), dtype=torch.uint8))
     if gpu and _gpu_in_use():
         torch.cuda.set_rng_state(torch.frombuffer(bytearray(gpu), dtype=torch.uint8))
     random.setstate((version, tuple(words), gauss))
-    np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), at, has, kept))

@@ -103,7 +103,14 @@ class Redirect:
         self._made = Path(self._overlay.folder, "temporary")
         self._made.mkdir(exist_ok=True)
         caches = [os.environ[name] for name in _CACHES if os.environ.get(name)]
-        apart = ("/proc", "/sys", folder, *own, *caches, *map(os.path.expanduser, ("~/.cache", "~/.triton")))
+        apart: tuple[str | Path, ...] = (
+            "/proc",
+            "/sys",
+            folder,
+            *own,
+            *caches,
+            *map(os.path.expanduser, ("~/.cache", "~/.triton")),
+        )
         self._apart = (*(os.path.realpath(one) + os.sep for one in apart), f"{self._temporary}torchinductor_")
         for owner in (builtins, io):
             patches.wrap(owner, "open", partial(self._mapping, ((0, "file", _of_mode),)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +13,10 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.values.checking import Checking
-from zeroscope.launch.twin.shard_access import HANDLES_SHARDS, doubting, offer
+from zeroscope.launch.twin.accelerate import transformers_would_shard
+from zeroscope.launch.twin.deepspeed_accessors import Accessors
+from zeroscope.launch.twin.deepspeed_stage_zero import StageZero, configured_stage
+from zeroscope.launch.twin.shard_access import HANDLES_SHARDS, by, doubting, offer
 
 _KEPT_SETTINGS = ("stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save")
 _LOSSY_SETTINGS = (
@@ -23,36 +25,6 @@ _LOSSY_SETTINGS = (
     "zero_quantized_gradients",
     "zenflow",
 )
-_ACCESSORS = "deepspeed.utils.tensor_fragment"
-
-
-def switch_off_in_accelerate(patches: Patches, checking: Checking) -> None:
-    """Transformers and TRL ask accelerate's objects for the stage, and then take ZeRO-3's paths."""
-    config = sys.modules["accelerate.utils.deepspeed"].HfDeepSpeedConfig
-
-    def deny(original: Function) -> Function:
-        def is_zero3(self: Any) -> bool:
-            if original(self) and sys._getframe(1).f_code.co_name == "is_deepspeed_zero3_enabled":
-                checking.redrawn_at_first_use()
-            return False
-
-        return is_zero3
-
-    def on_plugin(module: Any) -> None:
-        stage = property(
-            lambda plugin: (
-                vars(plugin).get("zero_stage") if "hf_ds_config" not in vars(plugin) or _is_building() else 0
-            ),
-            lambda plugin, value: vars(plugin).__setitem__("zero_stage", value),
-        )
-        patches.set(module.DeepSpeedPlugin, "zero_stage", stage)
-
-    patches.wrap(config, "is_zero3", deny)
-    patches.when_imported("accelerate.utils.dataclasses", on_plugin)
-
-
-def _is_building() -> bool:
-    return sys._getframe(2).f_code.co_name == "__post_init__"
 
 
 def switch_off(patches: Patches, checking: Checking) -> None:
@@ -67,27 +39,22 @@ class _Twin:
 
         self._patches, self._checking = patches, checking
         self._engines: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._entered: list[Any] = []
-        """The engines that a backward of the program's own has reached."""
         self._partitioned: IdentityTable[tuple[int, Any]] = IdentityTable()
         """The weights that ZeRO-3 would have, each with its number and its process group."""
         self._count = 0
         wrap = patches.wrap
         wrap(config, "get_zero_config", self._at_stage_0)
         wrap(config, "get_tensor_parallel_config", self._unsliced, optional=True)
-        wrap(Init, "_zero_init_param", lambda _: self._broadcast)
+        wrap(Init, "_zero_init_param", by(self._zero_init_param))
         wrap(GatheredParameters, "__init__", self._gathering)
         wrap(GatheredParameters, "__exit__", self._scattering)
         wrap(DeepSpeedEngine, "__init__", self._initializing)
-        wrap(DeepSpeedEngine, "get_data_types", lambda original: lambda engine: original(engine)[:1] * 2)
-        wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
-        wrap(DeepSpeedEngine, "_backward_prologue", self._entering_backward, optional=True)
-        wrap(torch.autograd, "backward", self._finishing_backward)
+        StageZero(patches)
         for name in ("_consolidated_16bit_state_dict", "_zero3_consolidated_16bit_state_dict"):
-            wrap(DeepSpeedEngine, name, lambda _: _whole_state, optional=True)
+            wrap(DeepSpeedEngine, name, by(_whole_state), optional=True)
         for name in ("offload_states", "reload_states"):
-            wrap(DeepSpeedEngine, name, lambda _: lambda *_, **__: None, optional=True)
-        self._replace_accessors()
+            wrap(DeepSpeedEngine, name, by(lambda *_, **__: None), optional=True)
+        Accessors(patches, checking, self._engines)
         self._offer_attributes()
 
     def _at_stage_0(self, original: Function) -> Function:
@@ -113,6 +80,15 @@ class _Twin:
         self._count += 1
         self._partitioned.put(tensor, (self._count, group))
 
+    def _entry(self, tensor: Any) -> tuple[int, Any] | None:
+        if (
+            self._partitioned.get(tensor) is None
+            and isinstance(tensor, torch.nn.Parameter)
+            and transformers_would_shard()
+        ):
+            self._adopt(tensor, None)
+        return self._partitioned.get(tensor)
+
     def _broadcast_from(self, tensor: Any, rank: int) -> None:
         group = self._partitioned.by_id[id(tensor)][1]
         with without_torch_function():
@@ -122,16 +98,11 @@ class _Twin:
             )
             tensor.data.copy_(values)
 
-    @property
-    def _broadcast(self) -> Function:
+    def _zero_init_param(self, init: Any, tensor: Any) -> None:
         """All that is left of `zero.Init`: its dtype, its device, and that every rank gets the first one's values."""
-
-        def zero_init_param(init: Any, tensor: Any) -> None:
-            if self._partitioned.get(tensor) is None and not tensor.is_meta:
-                self._adopt(tensor, init.ds_process_group)
-                self._broadcast_from(tensor, 0)
-
-        return zero_init_param
+        if self._partitioned.get(tensor) is None and not tensor.is_meta:
+            self._adopt(tensor, init.ds_process_group)
+            self._broadcast_from(tensor, 0)
 
     def _gathering(self, original: Function) -> Function:
         def initialize(
@@ -139,7 +110,7 @@ class _Twin:
         ) -> None:
             listed = list(params) if isinstance(params, Iterable) and not torch.is_tensor(params) else [params]
             original(block, listed, modifier_rank, fwd_module, False)
-            members = {entry[0]: tensor for tensor in listed if (entry := self._partitioned.get(tensor))}
+            members = {entry[0]: tensor for tensor in listed if (entry := self._entry(tensor))}
             block.modified = [members[one] for one in sorted(members) if enabled and modifier_rank is not None]
             block.modifier = modifier_rank
 
@@ -156,9 +127,7 @@ class _Twin:
         def initialize(engine: Any, *args: Any, **kwargs: Any) -> None:
             original(engine, *args, **kwargs)
             self._engines.add(engine)
-            engine._support_torch_style_backward = True
-            zero = engine._config._param_dict.get("zero_optimization")
-            if isinstance(zero, dict) and zero.get("stage") == 3:
+            if configured_stage(engine) == 3:
                 for tensor in engine.module.parameters():
                     if self._partitioned.get(tensor) is None:
                         self._adopt(tensor, engine.data_parallel_group)
@@ -169,95 +138,6 @@ class _Twin:
 
         return initialize
 
-    def _stepping(self, original: Function) -> Function:
-        """As in plain PyTorch, what was written to a weight stays: its master copy follows it."""
-        from zeroscope.capture.adapters.deepspeed.optimizer import master_of
-
-        def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
-            with without_torch_function(), torch.no_grad():
-                for tensor in engine.module.parameters():
-                    if (master := master_of(engine.optimizer, tensor)) is not None:
-                        values = tensor.data.reshape(-1)
-                        master.copy_(torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)))
-            return original(engine, *args, **kwargs)
-
-        return step
-
-    def _entering_backward(self, original: Function) -> Function:
-        def prologue(engine: Any) -> Any:
-            if not engine._running_engine_backward and engine not in self._entered:
-                self._entered.append(engine)
-            return original(engine)
-
-        return prologue
-
-    def _finishing_backward(self, original: Function) -> Function:
-        """ZeRO reduces the gradients of `loss.backward()` in a hook. Stage 0 has none."""
-
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            while self._entered and torch._C._current_graph_task_id() == -1:
-                if (engine := self._entered.pop()).basic_optimizer is not None:
-                    engine._backward_epilogue()
-            return result
-
-        return backward
-
-    def _engine_of(self, tensor: Any) -> Any:
-        return next((one for one in self._engines if any(tensor is own for own in one.module.parameters())), None)
-
-    def _stepped(self, tensor: Any) -> tuple[Any, Any, int]:
-        """The inner optimizer, the tensor in which it steps a weight, and the weight's offset there."""
-        from zeroscope.capture.adapters.deepspeed.optimizer import master_parts
-
-        engine = self._engine_of(tensor)
-        inner = getattr(engine, "basic_optimizer", None)
-        for stepped in (one for group in getattr(inner, "param_groups", ()) for one in group["params"]):
-            for member, _, offset, _ in master_parts(engine.optimizer, stepped):
-                if member is tensor:
-                    return inner, stepped, offset
-        return inner, tensor, 0
-
-    def _kept(self, tensor: Any, state: str | None = None) -> Any:
-        """A view of a weight's master copy, or of a state of its optimizer."""
-        inner, stepped, offset = self._stepped(tensor)
-        kept = stepped if state is None else inner.state[stepped][state]
-        return kept.data.view(-1)[offset : offset + tensor.numel()].view(tensor.shape)
-
-    def _replace_accessors(self) -> None:
-        def set_weight(param: Any, value: Any) -> None:
-            self._kept(param).copy_(value.view(param.shape))
-            param.data.copy_(value.view(param.shape))
-
-        def get_gradient(param: Any) -> Any:
-            return None if param.grad is None else param.grad.float()
-
-        whole: dict[str, Function] = {
-            "get_{}_fp32_param": lambda param: self._kept(param).float().clone(),
-            "set_{}_fp32_param": set_weight,
-            "get_{}_optimizer_state": lambda param, optim_state_key: self._kept(param, optim_state_key).clone(),
-            "set_{}_optimizer_state": lambda param, value, optim_state_key: self._kept(param, optim_state_key).copy_(
-                value.view(param.shape)
-            ),
-            "get_{}_grad": get_gradient,
-            "set_{}_grad": lambda param, value: param.grad.copy_(value.view(param.shape)),
-        }
-
-        def as_local(function: Function) -> Function:
-            def local(*args: Any, **kwargs: Any) -> Any:
-                self._checking.doubt(HANDLES_SHARDS)
-                result = function(*args, **kwargs)
-                return result.reshape(-1) if torch.is_tensor(result) else result
-
-            return local
-
-        for name, function in whole.items():
-            for scope, replacement in (("full", function), ("local", as_local(function))):
-                if hasattr(sys.modules[_ACCESSORS], accessor := f"safe_{name.format(scope)}"):
-                    self._patches.wrap_everywhere(
-                        _ACCESSORS, accessor, lambda _, own=replacement: lambda *a, **k: own(*a, **k)
-                    )  # type: ignore[misc]
-
     def _offer_attributes(self) -> None:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
@@ -265,7 +145,7 @@ class _Twin:
 
         def if_partitioned(name: str, answer: Function) -> Function:
             def get(tensor: Any) -> Any:
-                if self._partitioned.get(tensor) is None:
+                if self._entry(tensor) is None:
                     raise AttributeError(f"'Parameter' object has no attribute {name!r}")
                 return answer(tensor)
 

@@ -16,7 +16,7 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import current_backward, without_torch_function
 from zeroscope.capture.values.checking import Checking
-from zeroscope.launch.twin.shard_access import offer_dtensor_methods
+from zeroscope.launch.twin.shard_access import by, offer_dtensor_methods
 
 _IMPLEMENTATION = "torch.distributed.fsdp._fully_shard._fully_shard"
 
@@ -31,7 +31,7 @@ def switch_off(patches: Patches, checking: Checking) -> None:
             if isinstance(groups, tuple) or (mesh is not None and mesh.ndim > 1):
                 given["process_group"] = given["device_mesh"] = None
             given["sharding_strategy"] = library.ShardingStrategy.NO_SHARD
-            group = mesh.get_group() if given.get("device_mesh") is not None else given.get("process_group")
+            group = given["device_mesh"].get_group() if given.get("device_mesh") else given.get("process_group")
             for tensor in given["module"].parameters():
                 if not hasattr(tensor, "_fsdp_flattened"):
                     broadcast(checking, tensor, [group])
@@ -123,10 +123,8 @@ class _Fsdp2:
         self._classes: dict[type, type] = {}
         self._base = self._idle_base(library.FSDPModule)
         self._policy = library.MixedPrecisionPolicy()
-        patches.wrap_everywhere(_IMPLEMENTATION, "fully_shard", lambda _: lambda *a, **k: self._fully_shard(*a, **k))
-        patches.wrap_everywhere(
-            _IMPLEMENTATION, "register_fsdp_forward_method", lambda _: lambda *a: self._register(*a)
-        )
+        patches.wrap_everywhere(_IMPLEMENTATION, "fully_shard", by(self._fully_shard))
+        patches.wrap_everywhere(_IMPLEMENTATION, "register_fsdp_forward_method", by(self._register))
         patches.wrap(torch.autograd, "backward", self._reducing)
 
     def _below(self, module: Any, recurse: bool = True) -> list[_Unit]:
@@ -196,7 +194,7 @@ class _Fsdp2:
                 return original(*args, **kwargs)
             trained = [(unit, [one for one in unit.weights() if one.requires_grad]) for unit in self._units]
             reduced = [(weight, weight.grad) for _, weights in trained for weight in weights]
-            for unit, weights in trained:
+            for _, weights in trained:
                 for weight in weights:
                     weight.grad = None
                     if weight._post_accumulate_grad_hooks:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SWITCHES = {
     "deepspeed": "deepspeed.switch_off",
-    "accelerate.utils.deepspeed": "deepspeed.switch_off_in_accelerate",
+    "accelerate.utils.deepspeed": "accelerate.switch_off",
     "torch.distributed.fsdp": "fsdp.switch_off",
     "torch.distributed.tensor.parallel": "tensor_parallel.switch_off",
 }

@@ -16,6 +16,11 @@ HANDLES_SHARDS = "the program looks at shards itself, and the twin has none"
 _meshes: list[Any] = []
 
 
+def by(replacement: Function) -> Callable[[Function], Function]:
+    """For `Patches.wrap`: the original is never called."""
+    return lambda _: lambda *args, **kwargs: replacement(*args, **kwargs)
+
+
 def called_by_program(depth: int = 2) -> bool:
     frame: Any = sys._getframe(depth)
     while frame is not None and is_ours(frame.f_code.co_filename):
