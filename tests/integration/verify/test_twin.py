@@ -11,10 +11,12 @@ ADAM = """
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
-        self.query, self.key, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.BatchNorm1d(16)
+        self.query, self.key, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)
+        self.register_buffer("mean", torch.zeros(16))
         self.drop, self.head, self.gain = nn.Dropout(0.1), nn.Linear(16, 5), nn.Parameter(torch.ones(1))
 
     def forward(self, x):  # The key's bias has a gradient of zero, which Adam makes much of.
+        self.mean += x.mean(0)
         return self.gain * self.head(self.drop(self.norm((self.query(x) @ self.key(x).T).softmax(-1) @ x + x)))
 
 import time

@@ -210,10 +210,10 @@ class Judge:
         gaps += [
             f"some values, after a {one.what}" for one in details if isinstance(one, Blind) and one.gap is Gap.FAULT
         ]
-        if not compared.total():
-            return _inconclusive("no module was called and no tensor was saved, so there was nothing to compare")
         compared[Quantity.PRINTED] = sum(map(len, self.sharded.printed))
-        told = f"{wording.tally(compared)} over all ranks equal those of the unsharded run, up to rounding"
+        if not compared.total():
+            return _inconclusive("the program called no module, and printed and saved nothing that could be compared")
+        told = f"Up to rounding, the unsharded run has the same {wording.tally(compared)}, counted over all ranks"
         if odd := more["not_finite"]:
             first = f"{wording.subject(odd)} holds the first {odd.sharded} ({wording.when(odd)}), as it does unsharded"
             if odd.sharded == "NaN" or any(one.has_nan for one in notes):

@@ -126,9 +126,7 @@ class Checking:
                 self.doubt("rounding may have tipped a choice, such as that of the next token")
             if self.slices:
                 self.doubt("under tensor parallelism, the program may cut its inputs by hand")
-            same = other.subject.name == subject.name
-            words = ("other integers, such as tokens, in" if same else "shapes", "shapes")
-            self.differences.add(other, f"{words[0]} {other.subject.name}", f"{words[1]} {subject.name}")
+            self.differences.add(other, other.subject.name, subject.name)
 
     def output(self, subject: Subject, piece: Piece, terms: int, where: Where) -> None:
         if (entry := self._entry(subject, where)) is None or entry.cut is None:

@@ -42,6 +42,11 @@ def _digest(inputs: Any) -> int:
     return digest
 
 
+def _input_text(tensor: Any) -> str:
+    piece = None if tensor.is_floating_point() else piece_of(tensor)
+    return f"a tensor of shape {list(tensor.shape)}" + (f" whose sum is {int(piece.values.sum())}" if piece else "")
+
+
 class Probe:
     def __init__(self, context: Context, observer: Observer) -> None:
         """It is made before capture follows module calls, so that it runs inside them and finds them numbered."""
@@ -128,7 +133,7 @@ class Probe:
         place = f"{where.step}|{self._model(root)}|{path}"
         self._call = self.nth(f"{place}|{_digest(inputs)}")
         self._in_call.clear()
-        shown = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(inputs, 3)[:4] if not tensor.is_nested)
+        shown = " and ".join(map(_input_text, list(filter(is_readable, tensors_in(inputs, 3)))[:3])) or "no tensor"
         self.observer.call(Subject(Quantity.INPUT, self._call, label, path, shown), self.nth(place), where)
         self.observer.align(f"before {self._call}", where)
 

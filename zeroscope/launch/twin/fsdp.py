@@ -50,7 +50,7 @@ def broadcast(checking: Checking, tensor: Any, groups: list[Any]) -> None:
         return
     with without_torch_function():
         for group in groups:
-            device = torch.device("cpu" if "gloo" in dist.get_backend(group) else "cuda")
+            device = "cuda" if dist.get_backend(group) == "nccl" and torch.version.cuda else tensor.device
             values = tensor.data.to(device).contiguous()
             dist.broadcast(values, dist.get_global_rank(group or dist.group.WORLD, 0), group)
             tensor.data.copy_(values)
