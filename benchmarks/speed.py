@@ -15,6 +15,7 @@ from pathlib import Path
 import overhead
 import scale
 import start
+import verify
 from rows import Row
 
 PARTS = ("start", "overhead", "scale")
@@ -24,6 +25,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     parts = options.only or PARTS
     if "start" in parts:
         yield from start.runs(options.rounds, options.cell)
+        yield verify.verify()
         yield from start.imports(options.rounds)
     if "overhead" in parts:
         yield from overhead.overhead(options.rounds, options.steps.absolute())

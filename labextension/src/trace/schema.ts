@@ -442,6 +442,8 @@ export interface Checksum {
   projection: number;
   dtype: string;
   finite: boolean;
+  gradient: boolean;
+  part: number;
 }
 
 export interface Memory {
@@ -642,7 +644,7 @@ export const RECORDS: Record<string, Fields> = {
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""]},
   Stall: {},
-  Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true]},
+  Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
   Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},

@@ -2,6 +2,7 @@
 
 import runpy
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ def example(kind, code):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_wrong_example_is_found_and_the_right_one_is_clean(run_program, kind):
+    run_program = partial(run_program, verify=kind == "unsharded-mismatch")
     wrong = run_program(example(kind, KINDS[kind].wrong))
     assert [finding.kind for finding in alarms(wrong)] == [kind], wrong.trace.report("text")
     assert_clean(run_program(example(kind, KINDS[kind].right)))

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,20 @@ def _in_sharded_checkpoint() -> bool:
     return False
 
 
+class _Builtin:
+    """Stands for a built-in function: it pickles by name, and as a class's attribute it is no method."""
+
+    def __init__(self, function: Function) -> None:
+        update_wrapper(self, function)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
 class ProgramIo:
     def __init__(self, context: Context, probe: Probe, printed: Path) -> None:
         self._context, self._probe, self._observer = context, probe, probe.observer
@@ -90,7 +104,7 @@ class ProgramIo:
         self._folders: dict[str, list[str]] = {}
         self._process, self._readings = os.getpid(), 0
         patches = context.patches
-        patches.wrap(builtins, "print", self._printing)
+        patches.set(builtins, "print", _Builtin(patches.wrapper(print, self._printing)))
         patches.wrap(logging.Logger, "handle", self._logging)
         patches.wrap(torch, "save", partial(self._saving, "obj", "f"))
         saving = partial(self._saving, "tensors", "filename")
@@ -99,7 +113,8 @@ class ProgramIo:
         )
         for owner, names in ((time, _CLOCKS), (torch.cuda, _COUNTERS)):
             for name in names:
-                context.unguarded_patches.wrap(owner, name, partial(self._reading, name))
+                read = context.unguarded_patches.wrapper(getattr(owner, name), partial(self._reading, name))
+                context.unguarded_patches.set(owner, name, _Builtin(read))
         for module, methods in _DRAWS.items():
             patches.when_imported(module, partial(self._watch_draws, methods))
         self._align("start")
@@ -192,7 +207,7 @@ class ProgramIo:
             value = original(*args, **kwargs)
             if torch.compiler.is_compiling():
                 return value
-            caller = sys._getframe(1)
+            caller = sys._getframe(1).f_back or sys._getframe(1)
             is_programs = is_users(caller.f_code.co_filename) or _module(caller) in _TIMERS
             if is_programs and self._readings < _MOST_READINGS and self._is_active():
                 self._readings += 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.values.checking import Checking
@@ -70,7 +71,12 @@ class Accessors:
             param.data.copy_(value.view(param.shape))
 
     def _get_gradient(self, param: Any) -> Any:
-        return None if param.grad is None else param.grad.to(torch.float32, copy=True)
+        """Between two steps' boundaries, stage 0 has not yet averaged it."""
+        if param.grad is None:
+            return None
+        gradient, group = param.grad.to(torch.float32, copy=True), self._engine_of(param).data_parallel_group
+        dist.all_reduce(gradient, group=group)
+        return gradient / dist.get_world_size(group)
 
     def _set_gradient(self, param: Any, value: Any) -> None:
         param.grad.copy_(value.view(param.shape))
