@@ -6,6 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from zeroscope.api.fixing.fix import Fix, fix
     from zeroscope.api.live import Live, debug
     from zeroscope.api.record import record
     from zeroscope.api.run import run
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from zeroscope.trace.limits import TraceError
 
 __all__ = [
+    "Fix",
     "LaunchError",
     "Live",
     "LiveError",
@@ -23,12 +25,14 @@ __all__ = [
     "__version__",
     "allow",
     "debug",
+    "fix",
     "load",
     "record",
     "run",
 ]
 
 _HOMES = {
+    "Fix": "api.fixing.fix",
     "LaunchError": "launch.options",
     "Live": "api.live",
     "LiveError": "launch.options",
@@ -36,6 +40,7 @@ _HOMES = {
     "TraceError": "trace.limits",
     "allow": "capture.allow",
     "debug": "api.live",
+    "fix": "api.fixing.fix",
     "load": "api.trace",
     "record": "api.record",
     "run": "api.run",

@@ -7,6 +7,8 @@ from msgspec import structs
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import event_text, transformers
+from zeroscope.analysis.fixes.advice import with_edit
+from zeroscope.analysis.fixes.fault import Fault
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.root_cause import link
@@ -15,10 +17,12 @@ from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Label, Severity, Verdict
+from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
 from zeroscope.version import __version__
 
 _WEIGHT = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
+_MOST_EDITS = 20
+"""As many findings as a report prints."""
 _OF_ONE_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
 """One statement often shows several of these at once, as a merge that reads and then writes does."""
 
@@ -71,8 +75,8 @@ def _order(draft: Draft) -> tuple[int, bool, int]:
     return _WEIGHT[draft.finding.severity], draft.finding.kind == "crash", draft.time
 
 
-def analyze(run: Run) -> Verdict:
-    context = Context(run.catalog, run.about, run)
+def _drafts(context: Context, run: Run) -> tuple[list[Draft], list[Draft]]:
+    """The findings in order, and those that are set aside."""
     rule_set = RuleSet(context)
     for rank in run.ranks:
         for event in run.events(rank, rank.positions(Kind.USE, Kind.FACT)):
@@ -85,7 +89,27 @@ def analyze(run: Run) -> Verdict:
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
-    findings = tuple(draft.finding for draft in sorted(_fold(drafts), key=_order))
+    return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
+
+
+def faults_of(run: Run) -> list[Fault]:
+    """The errors and warnings, as fixes take them."""
+    context = Context(run.catalog, run.about, run)
+    serious = (draft for draft in _drafts(context, run)[0] if draft.finding.severity is not Severity.NOTE)
+    return [Fault(context, draft.finding, draft.evidence) for draft in serious]
+
+
+def _advised(context: Context, draft: Draft, place: int) -> Finding:
+    if place >= _MOST_EDITS or draft.finding.severity is Severity.NOTE:
+        return draft.finding
+    return with_edit(Fault(context, draft.finding, draft.evidence))
+
+
+def analyze(run: Run) -> Verdict:
+    context = Context(run.catalog, run.about, run)
+    drafts, ignored = _drafts(context, run)
+    findings = tuple(_advised(context, draft, place) for place, draft in enumerate(drafts))
+    faults = first_gaps(run, Gap.FAULT)
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
@@ -94,7 +118,7 @@ def analyze(run: Run) -> Verdict:
     return Verdict(
         __version__,
         findings,
-        tuple(draft.finding for draft in sorted(_fold(ignored), key=_order)),
+        tuple(draft.finding for draft in ignored),
         tuple(coverage.watched(context, run)),
         tuple(coverage.unseen(context, run)),
         not ended_well or hollow or stopped or any(finding.severity in fatal for finding in findings),

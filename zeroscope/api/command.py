@@ -21,12 +21,17 @@ if TYPE_CHECKING:
     from zeroscope.api.trace import Trace
 
 
-def run_launch_line(arguments: Namespace) -> Trace:
-    """The line's variables are set in this process, as they may decide where the ranks run."""
+def take_variables(arguments: Namespace) -> tuple[str, ...]:
+    """The launch line's variables are set in this process, as they may decide where the ranks run."""
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     variables, arguments.words = ([], words) if arguments.module else split_prefixes(words)
     os.environ.update(word.partition("=")[::2] for word in variables)
-    return run_in_terminal(program_from(arguments), arguments, output_from(arguments), variables=tuple(variables))
+    return tuple(variables)
+
+
+def run_launch_line(arguments: Namespace) -> Trace:
+    variables = take_variables(arguments)
+    return run_in_terminal(program_from(arguments), arguments, output_from(arguments), variables=variables)
 
 
 def run_in_terminal(

@@ -12,6 +12,7 @@ from zeroscope.version import __version__
 
 VERBS = {
     "run": "run a script on several ranks of this machine, and report what went wrong",
+    "fix": "find a patch for what went wrong, and prove it by running it",
     "record": "run a script as one rank under any launcher, and record it",
     "report": "render a trace",
     "compare": "tell how two runs differ",

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Final
 
+from zeroscope.analysis.edits.hunks import unified
 from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.report import summary
+from zeroscope.report.patch import HEADINGS
 from zeroscope.report.terminal import length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.edits import FixOutcome, Hunk, Patch
 from zeroscope.trace.events import Engine
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, Severity, Verdict
@@ -52,6 +55,10 @@ def _fence(lines: Iterable[str], language: str = "text", most: int = 6000, keep_
         text = "...\n" + text[-most:].partition("\n")[2] if keep_end else text[:most].rpartition("\n")[0] + "\n..."
     ticks = _ticks(text, 3)
     return f"{ticks}{language}\n{text}\n{ticks}"
+
+
+def _diff(hunks: Iterable[Hunk], most: int) -> str:
+    return _fence(unified(hunks).splitlines(), "diff", most)
 
 
 def _fold(title: str, body: str) -> str:
@@ -119,13 +126,19 @@ def _finding(finding: Finding, run: Run) -> list[str]:
         facts.append(f"**{prose(label) or 'also'}:** {prose(text)}")
     blocks.append(_list(facts))
     for advice in finding.advice[:4]:
-        blocks += [
-            f"**Help:** {prose(advice.text)}",
-            _fence(advice.code.splitlines(), "python", 1500) * bool(advice.code),
-        ]
+        snippet = _fence(advice.code.splitlines(), "python", 1500) * bool(advice.code)
+        blocks += [f"**Help:** {prose(advice.text)}", _diff(advice.hunks, 3000) if advice.hunks else snippet]
     if len(finding.stack) > 1:
         blocks.append(_fold("Stack", _fence(_stack(finding.stack), most=4000, keep_end=True)))
     return blocks
+
+
+def _patch(patch: Patch) -> list[str]:
+    blocks = [f"### Fix: {HEADINGS[patch.outcome]}", _list([prose(title) for title in patch.titles])]
+    label = "Because" if patch.outcome is FixOutcome.DECLINED else "Not proven"
+    told = [f"**Proven:** {prose(text)}" for text in patch.shown]
+    told += [f"**{label}:** {prose(text)}" for text in patch.not_shown]
+    return [*blocks, _diff(patch.hunks, 8000) * bool(patch.hunks), _list(told)]
 
 
 def _appendix(run: Run, verdict: Verdict) -> list[str]:
@@ -170,7 +183,8 @@ def render(run: Run, verdict: Verdict) -> str:
     ]
     folded = [_fold(counted(len(notes), "note"), _list(notes))] if notes else []
     text = _within(opening, LIMIT // 8)
-    closing = _within(folded, LIMIT // 8) + _within(_appendix(run, verdict), LIMIT // 2 - LIMIT // 8)
+    patch = _patch(run.about.patch) if run.about.patch else []
+    closing = _within(folded, LIMIT // 8) + _within([*patch, *_appendix(run, verdict)], LIMIT // 2 - LIMIT // 8)
     serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
     for number, finding in enumerate(serious):
         room = LIMIT - len((text + closing).encode(errors="replace")) - 200

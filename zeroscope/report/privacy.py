@@ -11,6 +11,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Struct, structs
 
+from zeroscope.analysis.edits.hunks import split_lines
 from zeroscope.report.masking import mask as masks
 from zeroscope.report.masking.array_values import OutputValues, without_values
 from zeroscope.report.masking.edits import Edited
@@ -19,10 +20,11 @@ from zeroscope.report.redaction import REDACTED as REDACTED
 from zeroscope.report.redaction import redacted
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
+from zeroscope.trace.edits import Hunk
 from zeroscope.trace.host_identity import Identity, environment_secrets, identity
 from zeroscope.trace.run import About, Catalog, Run
 from zeroscope.trace.secrets.search import SHORTEST
-from zeroscope.trace.verdict import Finding, Verdict
+from zeroscope.trace.verdict import Advice, Finding, Verdict
 
 T = TypeVar("T")
 
@@ -127,16 +129,31 @@ class _Scrubber:
             self._frames[frame] = Frame(file, frame.line, frame.function, frame.user, *line, frame.module)
         return self._frames[frame]
 
+    def _sides_of(self, hunk: Hunk) -> dict[str, str]:
+        """Each side is filtered as a part of its whole file, where a secret is known by the lines around it."""
+        lines, start = split_lines(self._texts.get(hunk.file, "")), hunk.line - 1
+        end = start + len(split_lines(hunk.old))
+        above, below = ("".join(part) for part in (lines[:start], lines[end:]))
+        if "".join(lines[start:end]).rstrip() != hunk.old.rstrip():
+            above = below = ""
+        sides = {}
+        for side, text in (("old", hunk.old), ("new", hunk.new)):
+            edited = self.mask.code(above + text + below)
+            sides[side] = edited.text[edited.moved(len(above)) : edited.moved(len(above + text))]
+        return sides
+
     def _special(self, value: Struct) -> dict[str, Any]:
         """The fields that are not prose."""
         if isinstance(value, events.Engine):
             return {"config": json.dumps(self.mask.settings(json.loads(value.config)))}
         if isinstance(value, About | events.Blind):
             return {"command": self.mask.command(value.command)}
+        if isinstance(value, Hunk):
+            return {"file": self.path(value.file), **self._sides_of(value)}
         if isinstance(value, Finding):
             source = self._texts.get(value.site.file, "") if value.site else ""
             advice = (
-                structs.replace(one, text=self.clean(one.text), code=self.mask.snippet(one.code, source))
+                Advice(self.clean(one.text), self.mask.snippet(one.code, source), self.clean(one.hunks))
                 for one in value.advice
             )
             return {"advice": tuple(advice)}

@@ -132,7 +132,7 @@ def _run(run: Run) -> Run:
         groups=_kept(tables.groups),
     )
     ranks = [Rank(rank.rank, rank.rows, _kept(rank.shards), _kept(rank.exit), _kept(rank.fault)) for rank in run.ranks]
-    return Run(structs.replace(_kept(run.about), command="", remarks=remarks), catalog, ranks)
+    return Run(structs.replace(_kept(run.about), command="", remarks=remarks, patch=None), catalog, ranks)
 
 
 def _identity(finding: Finding) -> Hashable:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Final
 
+from zeroscope.analysis.edits.hunks import diff_lines
 from zeroscope.analysis.explain.formatting import counted, ranks_text
-from zeroscope.report import summary
+from zeroscope.report import patch, summary
 from zeroscope.report.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.edits import Hunk
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
 
@@ -23,7 +25,8 @@ class _Layout:
 
     def __init__(self, finding: Finding, sources: Mapping[str, str], styler: Styler) -> None:
         self.finding, self.sources, self.styler = finding, sources, styler
-        self.margin = " " * max(len(str(finding.site.line)) if finding.site else 0, 2)
+        ends = [hunk.line + hunk.old.count("\n") for advice in finding.advice for hunk in advice.hunks]
+        self.margin = " " * max(len(str(max([finding.site.line if finding.site else 0, *ends]))), 2)
         self.bar = styler.paint(f"{self.margin} |", "gutter")
         self.room = styler.width - len(self.margin) - 3
         self.label = summary.label(finding)
@@ -138,7 +141,25 @@ class _Layout:
         lines = []
         for advice in self.finding.advice:
             lines += [self.bar, *self.styler.hang("help: ", advice.text, "good")]
-            lines += [f"{self.bar}     {self.styler.paint(line, 'code')}".rstrip() for line in advice.code.splitlines()]
+            code = [] if advice.hunks else advice.code.splitlines()
+            lines += [f"{self.bar}     {self.styler.paint(line, 'code')}".rstrip() for line in code]
+            lines += self._edit(advice.hunks)
+        return lines
+
+    def _edit(self, hunks: Sequence[Hunk]) -> list[str]:
+        """Each line has its number in the file as it is, and `-` or `+` in place of the gutter's bar."""
+        lines, file, paint = [], self.finding.site.file if self.finding.site else "", self.styler.paint
+        for number, hunk in enumerate(hunks):
+            if hunk.file != file:
+                lines.append(f"{paint(f'{self.margin}-->', 'gutter')} {paint(Frame(hunk.file, hunk.line).place)}")
+            elif number:
+                lines.append(paint(f"{self.margin} :", "gutter"))
+            file = hunk.file
+            for row, (sign, at, text) in enumerate(diff_lines(hunk)):
+                shown = "" if sign == "+" and row else str(at)
+                marked = f"{sign.strip() or '|'} {text}"
+                gutter = paint(f"{shown:>{len(self.margin)}}", "gutter")
+                lines.append(f"{gutter} {paint(marked.rstrip(), patch.STYLES[sign])}")
         return lines
 
 
@@ -196,4 +217,5 @@ def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) ->
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
     blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], styler))
     blocks.append(_closing(run, verdict, serious, styler))
+    blocks += patch.blocks(run.about.patch, styler) if run.about.patch else []
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

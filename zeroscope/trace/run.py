@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
+from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.verification import Verification
 
@@ -52,6 +53,7 @@ class About(Record, frozen=True):
     remarks: tuple[str, ...] = ()
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
     verification: Verification | None = None
+    patch: Patch | None = None
 
 
 class Exit(Record, frozen=True):

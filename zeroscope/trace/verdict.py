@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 
 from zeroscope.trace.catalog import Frame, Record
+from zeroscope.trace.edits import Hunk
 
 
 class Severity(StrEnum):
@@ -49,6 +50,8 @@ class Side(Record, frozen=True):
 class Advice(Record, frozen=True):
     text: str
     code: str = ""
+    hunks: tuple[Hunk, ...] = ()
+    """Where it is an edit of the user's source: the lines that it replaces. `code` is then what takes their place."""
 
 
 class Finding(Record, frozen=True, omit_defaults=False):

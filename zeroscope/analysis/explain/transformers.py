@@ -7,7 +7,7 @@ from msgspec import structs
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.events import Use
-from zeroscope.trace.verdict import Advice
+from zeroscope.trace.verdict import Advice, Finding
 
 _LOADERS = ("from_pretrained", "from_config", "_from_config")
 _WHY = "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
@@ -26,6 +26,13 @@ def _in_loader(context: Context, stack: int, use: Use) -> bool:
         return loading  # its gathers are elsewhere, and its initialisers miss them
     return loading and any(
         one.is_in("transformers.integrations.deepspeed") for one in (*below, *context.frames(use.gathered_stack))
+    )
+
+
+def is_in_loader(finding: Finding) -> bool:
+    return finding.why == _WHY or any(
+        frame.name in ("_init_weights", "_initialize_weights") and frame.is_in("transformers")
+        for frame in finding.stack
     )
 
 

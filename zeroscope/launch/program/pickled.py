@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import linecache
+import marshal
 import pickle
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 
-def unpack(data: bytes, namespace: dict[str, Any]) -> dict[str, Any]:
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes(constant)
+
+
+def unpack(data: bytes, namespace: dict[str, Any], edited: Sequence[CodeType] = ()) -> dict[str, Any]:
+    """A function gets the code in `edited` that has its file and name, or of several the nearest to its line."""
+
+    def load_code(packed: bytes) -> CodeType:
+        old: CodeType = marshal.loads(packed)
+        same = [one for one in edited if (one.co_filename, one.co_qualname) == (old.co_filename, old.co_qualname)]
+        return min(same, key=lambda one: abs(one.co_firstlineno - old.co_firstlineno), default=old)
+
     class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return load_code if (module, name) == ("marshal", "loads") else super().find_class(module, name)
+
         def persistent_load(self, _: Any) -> Any:
             return namespace
 
@@ -34,6 +55,8 @@ class Pickled:
     """Its imports and functions as source text, for the warm start to scan."""
     path: tuple[str, ...] = ()
     """The launching process's `sys.path`."""
+    edited: tuple[str, ...] = ()
+    """Cells whose text in `sources` is newer than the code of their functions in `data`."""
 
     def text(self) -> bytes:
         return "\n".join([self.outline, *self.sources.values()]).encode(errors="replace") + self.data
@@ -45,4 +68,10 @@ class Pickled:
         for name, text in self.sources.items():
             # An entry without a modification time is never dropped from the cache.
             linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-        return unpack(self.data, namespace)
+        codes: list[CodeType] = []
+        for name in self.edited:
+            tree = ast.parse(self.sources[name])
+            codes += _codes(compile(tree, name, "exec", dont_inherit=True))
+            imports: list[ast.stmt] = [one for one in tree.body if isinstance(one, ast.Import | ast.ImportFrom)]
+            exec(compile(ast.Module(imports, []), name, "exec", dont_inherit=True), namespace)
+        return unpack(self.data, namespace, codes)

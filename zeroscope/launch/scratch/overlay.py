@@ -33,6 +33,10 @@ class Overlay:
         os.makedirs(self._hidden, exist_ok=True)
         Path(self._marker(path)).touch()
 
+    def own(self, path: str) -> str:
+        """Where the overlay keeps a path, whether or not it has it."""
+        return self._files + path
+
     def to_read(self, path: str) -> str:
         own = self._files + path
         if self._is_hidden(path) or (os.path.lexists(own) and not (os.path.isdir(own) and os.path.isdir(path))):

@@ -15,6 +15,7 @@ from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.targets import Module, Program
 from zeroscope.launch.scratch.redirect import Redirect
+from zeroscope.launch.scratch.sources import load_sources_from
 
 
 class StandIns:
@@ -25,6 +26,7 @@ class StandIns:
         own = (job.folder, *([job.verifying.folder] if job.verifying else []))
         if job.scratch is not None:
             Redirect(patches, job.scratch, False, own)
+            load_sources_from(patches, job.scratch)
         elif job.verifying is not None:
             Redirect(patches, job.verifying.files_before, True, own)
         meet_at_our_store(patches, recorder.remark)

@@ -8,12 +8,25 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.formatting import counted
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.analysis.systems.zero3 import snippets
-from zeroscope.trace.catalog import System
+from zeroscope.trace.catalog import Parameter, System
 from zeroscope.trace.events import (
     Engine,
     Event,
 )
 from zeroscope.trace.verdict import Advice, Severity
+
+_KEPT_SETTINGS = ("offload_param", "stage3_param_persistence_threshold")
+
+
+def frozen_config(context: Context, weight: Parameter) -> dict[str, str]:
+    """An engine's settings for a model that is not trained, each as code. The trained model's may name an optimizer."""
+    others = [context.config(context.model_of(engine.module)) for _, engine in context.engines]
+    given = next((zero for one in others if isinstance(zero := one.get("zero_optimization"), dict)), {})
+    zero = {"stage": 3} | {key: value for key, value in given.items() if key in _KEPT_SETTINGS}
+    precision = {"bfloat16": "bf16", "float16": "fp16"}.get(weight.dtype.removeprefix("torch."))
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    config |= {precision: {"enabled": True}} if precision else {}
+    return {key: repr(value).replace("'", '"') for key, value in config.items()}
 
 
 def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
@@ -42,10 +55,13 @@ def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
     else:
         why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
         name = label.partition("(")[2].rstrip(")") or "model"
+        settings = ", ".join(
+            f'"{key}": {value}' for key, value in frozen_config(context, context.weight(event)).items()
+        )
         advice = [
             Advice(
                 "Give this model an engine of its own. One that is not trained needs no optimizer:",
-                f"{name}, *_ = deepspeed.initialize(model={name}, config=config)",
+                f"{name}, *_ = deepspeed.initialize(model={name}, config={{{settings}}})",
             )
         ]
         if dict(context.about.versions).keys() & {"accelerate", "transformers"}:

@@ -13,7 +13,6 @@ from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.trace.events import (
     FOREIGN_STEP,
     Cause,
-    Event,
     Guard,
 )
 from zeroscope.trace.verdict import Advice
@@ -22,15 +21,10 @@ KEEP = ", modifier_rank=0"
 
 
 _MASTER_TOO = Advice(
-    "With bf16, fp16 or an offloaded optimizer, the optimizer's master copy must be set too. On every rank:",
-    "deepspeed.utils.safe_set_full_fp32_param(weight, value)",
+    "With bf16, fp16 or an offloaded optimizer, the optimizer's master copy must be set too. "
+    "After the gather, on every rank:",
+    f"{snippets.SET_MASTER}(weight, weight.ds_tensor)",
 )
-
-
-def _has_master(context: Context, event: Event) -> bool:
-    weight = context.weight(event)
-    zero = context.config(weight.model).get("zero_optimization")
-    return weight.trainable and (weight.itemsize < 4 or (isinstance(zero, dict) and "offload_optimizer" in zero))
 
 
 def _keeping(context: Context, lost: Lost) -> Advice:
@@ -70,7 +64,7 @@ def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, str, list[
 def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
     modifier = getattr(lost.block.detail, "modifier_rank", 0) if lost.block else 0
     writers = ranks_text(lost.evidence.firsts)
-    head = snippets.gathered(context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}").partition("\n")[0]
+    head = snippets.gathered(context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}")
     return (
         f"was replaced by the copy of rank {modifier}",
         f"written on {writers}, and not on rank {modifier}",
@@ -88,8 +82,8 @@ def _under_master(context: Context, lost: Lost) -> tuple[str, str, str, list[Adv
         [
             Advice("Make this write before `deepspeed.initialize`."),
             Advice(
-                "Or set the master copy as well, on every rank:",
-                f"deepspeed.utils.safe_set_full_fp32_param({weight}, value)",
+                "Or set the master copy as well, after the gather and on every rank:",
+                f"{snippets.SET_MASTER}({weight}, {weight}.ds_tensor)",
             ),
         ],
     )
@@ -131,6 +125,10 @@ def lost_write(context: Context, lost: Lost) -> Wording:
         advice = [
             Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
         ]
-    if lost.loss is not Loss.MASTER and uses.use_of(event).engine and _has_master(context, event):
+    if (
+        lost.loss is not Loss.MASTER
+        and uses.use_of(event).engine
+        and snippets.has_master(context, context.weight(event))
+    ):
         advice.append(_MASTER_TOO)
     return Wording(title, label, why, tuple(advice))

@@ -1,0 +1,1 @@
+"""Tools that change source code and keep its comments and layout. They know nothing of findings."""

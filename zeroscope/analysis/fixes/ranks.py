@@ -1,0 +1,61 @@
+"""Has every rank make a call that only some made."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from zeroscope.analysis.edits import hoisting, names
+from zeroscope.analysis.edits.branches import is_by_rank, outermost_guard
+from zeroscope.analysis.edits.program import Edit, Program, edit
+from zeroscope.analysis.edits.source import Unfit
+from zeroscope.analysis.edits.spots import Spot, spots
+from zeroscope.analysis.fixes.fault import Fault, given, require
+from zeroscope.analysis.fixes.placing import guarded
+from zeroscope.trace.syntax.tree import called
+from zeroscope.trace.verdict import Side
+
+_MORE_CALLS = "the patched program makes a call on every rank that the original made on some"
+_YOUR_CHOICE = "the ranks part on their data and not on their number, and how they should agree is your choice"
+
+
+def _sides(fault: Fault) -> Iterator[tuple[Side, list[Spot]]]:
+    for side in fault.finding.sides:
+        if any(frame.user for frame in side.stack):
+            stack = spots(fault.context, side.stack)
+            inner = [level for level, spot in enumerate(stack) if getattr(spot.scope, "name", "") == "forward"]
+            yield side, stack[inner[-1] + 1 :] if inner and inner[-1] + 1 < len(stack) else stack
+
+
+def _by_rank(fault: Fault) -> tuple[Side, Program]:
+    for side, stack in _sides(fault):
+        guard = outermost_guard(stack, False)
+        if guard is not None and is_by_rank(stack[guard.level].source.tree, guard.branch.test):
+            require(
+                not names.calls(guard.region, "backward"),
+                "only some ranks train here, and what the others should do is your choice",
+            )
+            return side, Program(stack)
+    raise Unfit(_YOUR_CHOICE)
+
+
+def call_on_every_rank(fault: Fault) -> Edit:
+    side, program = _by_rank(fault)
+    program, guard = guarded(program, False)
+    spot = program.stack[0]
+    if isinstance(spot.statement, ast.With) and given(guard).level == 0:
+        swap = hoisting.swap_with_branch(fault.context, spot, given(guard))
+        return program.edit("Enter the gather on every rank, and put the branch inside it", [swap])
+    splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), side.ranks)
+    title = "Make this call on every rank, as it is a collective, and branch only on what to do with the result"
+    return program.edit(title, splices, _MORE_CALLS)
+
+
+def generate_in_step(fault: Fault) -> Edit:
+    for side, stack in _sides(fault):
+        inside = any(frame.name == "generate" and frame.is_in("transformers") for frame in side.stack)
+        if inside and called(stack[0].node) == "generate" and outermost_guard(stack, False) is None:
+            splice = stack[0].source.set_keyword(stack[0].call, "synced_gpus", "True")
+            departs = "a rank that has finished now goes on calling the model, which the original does not"
+            return edit("Keep ranks that have finished in step with the rest", [splice], departs)
+    raise Unfit

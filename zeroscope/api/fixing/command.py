@@ -1,0 +1,49 @@
+"""A fix as the command line makes it."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from zeroscope.api.command import take_variables
+from zeroscope.api.display.console import show, takes_color, terminal_style, write
+from zeroscope.api.options import options_from, output_from, program_from
+from zeroscope.launch.forkserver.pool import SERVERS
+from zeroscope.launch.plan import make_plan
+from zeroscope.report.terminal import Styler
+
+
+def _say(text: str) -> None:
+    write(sys.stderr, Styler(takes_color(sys.stderr), 100).paint(f"zeroscope: {text}", "dim") + "\n")
+
+
+def fix_in_terminal(arguments: Namespace, typed: str = "") -> bool:
+    """Returns whether there is a proven patch, or nothing to fix."""
+    variables, output = take_variables(arguments), output_from(arguments)
+    plan = replace(make_plan(program_from(arguments), options_from(arguments), typed), variables=variables)
+    if not plan.options.cold:
+        SERVERS.prepare(plan.environment, plan.needs, plan.placement.ranks)
+
+    # Only now, so that these imports and the fork server's are made at the same time.
+    from zeroscope.api.fixing.fix import find_fix
+    from zeroscope.api.run import write as write_trace
+    from zeroscope.report import text
+    from zeroscope.trace.edits import FixOutcome
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    fix = find_fix(plan, _say)
+    write(sys.stderr, "\n")
+    try:
+        show(text.render(fix.trace.run, fix.trace.verdict, *terminal_style()))
+        if fix.outcome is FixOutcome.PROVEN and not typed:
+            show(
+                f"\nWrote {', '.join(fix.write())}\n"
+                if arguments.write
+                else "\nNo file was changed. --write applies it.\n"
+            )
+    finally:
+        if output is not None:
+            write_trace(fix.trace, output)
+    return fix.outcome is not FixOutcome.DECLINED

@@ -1,0 +1,121 @@
+"""Tries the edits for a program's first finding, then those for the next, until a clean program is proven."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from zeroscope.analysis.analyze import faults_of
+from zeroscope.analysis.edits.program import Edit
+from zeroscope.analysis.explain.formatting import counted
+from zeroscope.analysis.fixes.registry import edits_for
+from zeroscope.api.fixing.proof import Proof, Refuted, prove, told
+from zeroscope.api.fixing.trials import Texts, Trials
+from zeroscope.api.trace import Trace
+from zeroscope.launch.options import LaunchError
+from zeroscope.trace.run import Ending
+from zeroscope.trace.verdict import Finding, Severity
+
+_MOST_FAILURES = 8
+"""Edits that may be run in vain."""
+_MOST_EDITS = 30
+_MADE_WORSE = ("rank-divergence", "crash", "released-before-backward")
+_DESIGN = "mending it is a design choice: see its advice"
+_NO_EDIT = {
+    "crash": "no misuse of a sharded weight explains it, so it is the program's own",
+    **dict.fromkeys(
+        ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine"),
+        "no edit that is known to be safe fits the code there: see its advice",
+    ),
+}
+
+
+def serious(trace: Trace) -> list[Finding]:
+    return [finding for finding in trace.findings if finding.severity is not Severity.NOTE]
+
+
+def _identity(finding: Finding) -> Hashable:
+    """What an edit leaves the same of a finding that it does not mend, though it moves lines."""
+    site = finding.site
+    return finding.kind, finding.label, finding.model, site and (site.file, site.function, site.text.strip())
+
+
+def _no_progress(before: Trace, after: Trace) -> str:
+    """A run that ended early has hidden the findings after its end, so those are not held against an edit."""
+    old, new = (Counter(map(_identity, serious(trace))) for trace in (before, after))
+    if new[target := _identity(serious(before)[0])] >= old[target]:
+        return "the finding stayed"
+    if before.run.about.ending is Ending.FINISHED:
+        for finding in serious(after):
+            if finding.kind in _MADE_WORSE and _identity(finding) not in old:
+                return f"it led to {told(finding)}"
+    return ""
+
+
+@dataclass
+class Found:
+    texts: Texts
+    edits: Sequence[Edit]
+    proof: Proof
+
+
+@dataclass
+class Search:
+    trials: Trials
+    original: Trace
+    say: Callable[[str], None]
+    reasons: list[str] = field(default_factory=list)
+    """Why each way that was tried came to nothing."""
+    _failures: int = 0
+    _tried: list[Texts] = field(default_factory=list)
+
+    def _fail(self, edits: Sequence[Edit], why: str) -> None:
+        self._failures += 1
+        self.reasons.append(f'"{edits[-1].title.partition(". ")[0]}" was run, and {why}')
+
+    def _texts(self, texts: Texts, edit: Edit) -> Texts:
+        """A file that had no newline at its end still has none."""
+        ends = {name: self.trials.originals[name].endswith("\n") for name in edit.texts}
+        return {**texts, **{name: text if ends[name] else text.removesuffix("\n") for name, text in edit.texts.items()}}
+
+    def _conclude(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
+        self.say("comparing it with the program run unsharded")
+        try:
+            return Found(texts, edits, prove(self.trials, self.original, trace, texts, edits))
+        except Refuted as refuted:
+            self._fail(edits, str(refuted))
+            return None
+
+    def _attempt(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
+        self._tried.append(texts)
+        self.say(f"running edit {self.trials.count}: {edits[-1].title.partition('. ')[0]}")
+        try:
+            after = self.trials.run(texts)
+        except LaunchError as error:
+            self.reasons.append(f'"{edits[-1].title}" was not run: {error}')
+            return None
+        if why := _no_progress(trace, after):
+            self._fail(edits, why)
+            return None
+        return self.extend(after, texts, edits) if serious(after) else self._conclude(after, texts, edits)
+
+    def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
+        """`trace` is the run of the program with `texts`, and has an error or a warning."""
+        fault, reasons, ran = faults_of(trace.run)[0], list[str](), False
+        for edit in edits_for(fault):
+            if isinstance(edit, str):
+                reasons.append(edit)
+            elif self._failures >= _MOST_FAILURES or len(edits) >= _MOST_EDITS:
+                self.reasons.append(f"the search was given up after {counted(self.trials.count, 'run')}")
+                return None
+            elif (new := self._texts(texts, edit)) not in self._tried:
+                ran = True
+                if found := self._attempt(trace, new, [*edits, edit]):
+                    return found
+        if reasons or not ran:
+            self._failures += bool(edits)
+            lead = f"after {counted(len(edits), 'edit')}, the edited program still has " if edits else "there is "
+            why = reasons[0] if reasons else _NO_EDIT.get(fault.finding.kind, _DESIGN)
+            self.reasons.append(f"{lead}{told(fault.finding)}, and {why}")
+        return None
