@@ -6,6 +6,7 @@ from msgspec import structs
 
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import event_text, transformers
 from zeroscope.analysis.fixes.advice import with_edit
 from zeroscope.analysis.fixes.fault import Fault
@@ -15,6 +16,7 @@ from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
+from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
@@ -75,9 +77,9 @@ def _order(draft: Draft) -> tuple[int, bool, int]:
     return _WEIGHT[draft.finding.severity], draft.finding.kind == "crash", draft.time
 
 
-def _drafts(context: Context, run: Run) -> tuple[list[Draft], list[Draft]]:
+def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
     """The findings in order, and those that are set aside."""
-    rule_set = RuleSet(context)
+    context = rule_set.context
     for rank in run.ranks:
         for event in run.events(rank, rank.positions(Kind.USE, Kind.FACT)):
             rule_set.see(event)
@@ -95,7 +97,7 @@ def _drafts(context: Context, run: Run) -> tuple[list[Draft], list[Draft]]:
 def faults_of(run: Run) -> list[Fault]:
     """The errors and warnings, as fixes take them."""
     context = Context(run.catalog, run.about, run)
-    serious = (draft for draft in _drafts(context, run)[0] if draft.finding.severity is not Severity.NOTE)
+    serious = (draft for draft in _drafts(RuleSet(context), run)[0] if draft.finding.severity is not Severity.NOTE)
     return [Fault(context, draft.finding, draft.evidence) for draft in serious]
 
 
@@ -107,9 +109,18 @@ def _advised(context: Context, draft: Draft, place: int) -> Finding:
 
 def analyze(run: Run) -> Verdict:
     context = Context(run.catalog, run.about, run)
-    drafts, ignored = _drafts(context, run)
+    rule_set = RuleSet(context)
+    drafts, ignored = _drafts(rule_set, run)
     findings = tuple(_advised(context, draft, place) for place, draft in enumerate(drafts))
     faults = first_gaps(run, Gap.FAULT)
+    aside = tuple(draft.finding for draft in ignored)
+    findings = UnshardedMismatch(context).beside(findings, aside)
+    if (
+        findings
+        and findings[0].kind == UnshardedMismatch.doc.name
+        and rule_set.sets_aside(Draft(findings[0], Evidence()))
+    ):
+        findings, aside = findings[1:], (*aside, findings[0])
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
@@ -118,7 +129,7 @@ def analyze(run: Run) -> Verdict:
     return Verdict(
         __version__,
         findings,
-        tuple(draft.finding for draft in ignored),
+        aside,
         tuple(coverage.watched(context, run)),
         tuple(coverage.unseen(context, run)),
         not ended_well or hollow or stopped or any(finding.severity in fatal for finding in findings),

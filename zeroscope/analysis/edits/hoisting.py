@@ -66,7 +66,9 @@ def extracted(spot: Spot, node: ast.expr | None) -> tuple[str, str]:
     for above in list(source.tree.above(node)):
         if isinstance(above, _CONDITIONAL):
             raise Unfit
-        if (getattr(above, "value", None) is node and isinstance(above, ast.Attribute | ast.Subscript)) or (isinstance(above, ast.Call) and above.func is node):
+        if (getattr(above, "value", None) is node and isinstance(above, ast.Attribute | ast.Subscript)) or (
+            isinstance(above, ast.Call) and above.func is node
+        ):
             node = above
     if not isinstance(source.tree.parents[node], ast.expr | ast.keyword):
         raise Unfit

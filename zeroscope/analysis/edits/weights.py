@@ -61,10 +61,8 @@ class Weights:
         if isinstance(node, ast.Subscript):
             return getattr(node.value, "attr", "") in self._lists and is_path(node)
         if isinstance(node, ast.Call):
-            return (
-                called(node) == "get_parameter"
-                or (ast.unparse(node).startswith("next(")
-                and bool(names.calls([node], "parameters")))
+            return called(node) == "get_parameter" or (
+                ast.unparse(node).startswith("next(") and bool(names.calls([node], "parameters"))
             )
         if not isinstance(node, ast.Name) or depth > _DEEPEST:
             return False
@@ -97,21 +95,27 @@ def _derived(tree: Tree, node: ast.AST) -> Iterator[ast.AST]:
     """The node, then what indexing it and taking its `.data` or a view give."""
     yield node
     for above in tree.above(node):
-        if (getattr(above, "value", None) is node and isinstance(above, ast.Attribute | ast.Subscript)) or (getattr(above, "func", None) is node and called(above) in ("detach", "view", "t", "narrow")):
+        if (getattr(above, "value", None) is node and isinstance(above, ast.Attribute | ast.Subscript)) or (
+            getattr(above, "func", None) is node and called(above) in ("detach", "view", "t", "narrow")
+        ):
             yield (node := above)
         else:
             return
 
 
+def _is_initialiser(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Name) or "init" in ast.unparse(call.func).split(".")
+
+
 def is_written(tree: Tree, node: ast.expr) -> bool:
     """The statement assigns into it, calls an in-place method on it, or hands it to an initialiser."""
     for one in _derived(tree, node):
-        parent, method = tree.parents[one], getattr(one, "attr", "") if one is not node else ""
+        parent = tree.parents[one]
         if isinstance(parent, ast.Assign | ast.AugAssign) and one in targets(parent):
             return True
-        function = method or (
-            called(parent) if one in getattr(parent, "args", [])[:1] and "init" in ast.unparse(parent) else ""
-        )
+        is_initialised = isinstance(parent, ast.Call) and one in parent.args[:1] and _is_initialiser(parent)
+        initialiser = called(parent) if is_initialised else ""
+        function = (getattr(one, "attr", "") if one is not node else "") or initialiser
         if function.endswith("_") and not function.endswith("__") and function != "requires_grad_":
             return True
     return False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-import os
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from zeroscope.analysis.edits import hoisting, names
 from zeroscope.analysis.edits.loops import comprehension_of, unrolled
@@ -168,7 +168,8 @@ def gather_touched_module(fault: Fault) -> Edit:
     if len(fault.weights) == 1:
         gather = Gather([path_from(model, fault.weight.name)], fault.writes)
         return place(fault, Program(fault.origin), gather, "Gather the weight that this call uses")
-    path = os.path.commonprefix([weight.name.split(".")[:-1] for weight in fault.weights])
+    levels = zip(*(weight.name.split(".")[:-1] for weight in fault.weights), strict=False)
+    path = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
     require(path)
     size = sum(weight.nbytes for weight in fault.weights)
     return _gather_many(fault, spot, f"{path_from(model, '.'.join(path))}.parameters()", size)
