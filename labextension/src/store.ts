@@ -6,10 +6,10 @@ import { clamp } from "./model/numeric";
 import type { Rank } from "./model/rank";
 import { type Direction, type StepUnit, stepFrom } from "./model/stepping";
 import { innermostUserFrame, momentOf, type Trace } from "./model/trace";
-import { ancestors, type TreeNode } from "./model/tree";
+import { ancestors, type TreeNode, type TreeRow } from "./model/tree";
 import { type Finding, type Frame, Kind, type Moment } from "./trace/schema";
 
-export type Tab = "source" | "events" | "charts" | "output" | "run";
+export type Tab = "modules" | "source" | "events" | "charts" | "output" | "run";
 export type View = readonly [number, number];
 
 const INITIAL_TREE_ROWS = 24;
@@ -42,7 +42,11 @@ export class Store {
   readonly flipped = signal<ReadonlySet<string>>(new Set());
   readonly stepUnit = signal<StepUnit>("event");
   readonly playing = signal(false);
-  readonly tab = signal<Tab>("source");
+  readonly tab = signal<Tab>("modules");
+  /** What the tree is searched for. */
+  readonly query = signal("");
+  /** The keys of the nodes that are toggled from how the search shows them. */
+  readonly flippedInSearch = signal<ReadonlySet<string>>(new Set());
   /** Counts requests to scroll the selection into view. */
   readonly revealRequests = signal(0);
 
@@ -109,7 +113,7 @@ export class Store {
 
   /** Keeps the reader's place when a live run is replaced by a longer one. */
   private restoreFrom(previous: Store): void {
-    for (const name of ["ranksFolded", "shown", "flipped", "stepUnit", "tab"] as const) {
+    for (const name of ["ranksFolded", "shown", "flipped", "stepUnit", "tab", "query"] as const) {
       (this[name] as { value: unknown }).value = previous[name].value;
     }
     this.setMode(previous.mode.value);
@@ -190,7 +194,6 @@ export class Store {
       const nodes = this.trace.tree.nodesOfWeight[finding.parameter_ids[0]];
       if (nodes && !finding.parameter_ids.includes(this.selection.value?.weight ?? -1)) this.select(nodes[0]);
       this.pickedFrame.value = finding.site;
-      this.tab.value = "source";
     });
   }
 
@@ -246,6 +249,19 @@ export class Store {
     if (node.foldedBlocks)
       this.shown.value = new Set([...this.shown.value, ...node.foldedBlocks.map((block) => block.key)]);
     else this.open.value = toggled(this.open.value, node.key, open);
+  }
+
+  /** As `toggle`, for a row of the tree's pane, which a search may have opened. */
+  toggleRow({ node, open }: TreeRow): void {
+    if (this.query.value.trim()) this.flippedInSearch.value = toggled(this.flippedInSearch.value, node.key);
+    else this.toggle(node, !open);
+  }
+
+  search(query: string): void {
+    batch(() => {
+      this.query.value = query;
+      this.flippedInSearch.value = new Set();
+    });
   }
 
   flip(rowKey: string): void {

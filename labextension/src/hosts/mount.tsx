@@ -3,7 +3,7 @@ import { type Signal, signal } from "@preact/signals";
 import { Component, type ComponentChildren, render } from "preact";
 import { Trace } from "../model/trace";
 import { App } from "../panes/App";
-import { ViewerContext } from "../panes/context";
+import { unsetSizes, ViewerContext } from "../panes/context";
 import { Icon } from "../panes/controls/Icon";
 import { Store } from "../store";
 import base from "../style/base.css";
@@ -18,6 +18,7 @@ import { TraceError } from "../trace/errors";
 import type { ViewerPayload } from "../trace/schema";
 import { validate } from "../trace/validate";
 import type { Host } from "./host";
+import { shieldKeys } from "./shortcuts";
 import { watchTheme } from "./theme";
 
 export interface Mounted {
@@ -46,14 +47,15 @@ class ErrorBoundary extends Component<{ children: ComponentChildren }, { error?:
   }
 }
 
-export function mount(element: HTMLElement, host: Host): Mounted {
+/** The reader starts at their place in `previous`. */
+export function mount(element: HTMLElement, host: Host, previous?: Store): Mounted {
   const shadow = element.attachShadow({ mode: "open" });
   const frame = Object.assign(document.createElement("div"), { className: host.fill ? "frame fill" : "frame" });
   const textContent = [theme, base, states, layout, findings, timeline, panes].join("");
   shadow.append(Object.assign(document.createElement("style"), { textContent }), frame);
-  // Otherwise JupyterLab takes the keys for its own: A adds a cell, and D twice deletes one.
-  element.dataset.lmSuppressShortcuts = "true";
+  shieldKeys(element);
   const dark = signal(false);
+  const sizes = unsetSizes();
   const store = signal<Store | null>(null);
   const unwatch = watchTheme((isDark) => {
     frame.classList.toggle("dark", isDark);
@@ -61,6 +63,7 @@ export function mount(element: HTMLElement, host: Host): Mounted {
   });
   render(<p class="empty">Opening the trace…</p>, frame);
   let latestRequest = 0;
+  let unmark: (() => void) | undefined;
 
   const mounted: Mounted = {
     store,
@@ -71,17 +74,23 @@ export function mount(element: HTMLElement, host: Host): Mounted {
         const packed = file ?? payload.document;
         const trace = await Trace.open(typeof packed === "string" ? fromBase64(packed) : packed);
         if (request !== latestRequest) return;
-        const next = new Store(trace, store.value ?? undefined);
+        const next = new Store(trace, store.value ?? previous);
+        const report = { element, document: trace.document };
         const focused = shadow.activeElement;
         render(
           <ErrorBoundary key={request}>
-            <ViewerContext.Provider value={{ store: next, host, payload, dark }}>
+            <ViewerContext.Provider value={{ store: next, host, report, payload, dark, sizes }}>
               <App />
             </ViewerContext.Provider>
           </ErrorBoundary>,
           frame,
         );
         store.value = next;
+        unmark?.();
+        // Later, when the host has told the extension where this report came from.
+        setTimeout(() => {
+          if (request === latestRequest && !host.fill) unmark = window.zeroscopeNotebooks?.mark(report);
+        });
         if (focused) frame.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
       } catch (error) {
         if (request === latestRequest) render(<OpenError error={error} />, frame);
@@ -90,6 +99,7 @@ export function mount(element: HTMLElement, host: Host): Mounted {
     dispose() {
       latestRequest++;
       unwatch();
+      unmark?.();
       render(null, frame);
     },
   };

@@ -1,7 +1,11 @@
 // Loads plotly.js once for all the viewers on a page.
 
 type Click = { points: { customdata?: string | number[] }[] };
-type Plot = { on(event: "plotly_click", listener: (click: Click) => void): void };
+
+export interface Plot extends HTMLElement {
+  layout: { xaxis: { range: [number, number] } };
+  on(event: "plotly_click" | "plotly_afterplot", listener: (click: Click) => void): void;
+}
 
 export interface Plotly {
   newPlot(element: HTMLElement, data: object[], layout: object, config: object): Promise<Plot>;

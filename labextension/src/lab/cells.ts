@@ -1,89 +1,105 @@
-// The JupyterLab plugin that finds a frame's notebook cell and selects the line in it.
-import type { Widget } from "@lumino/widgets";
-import { type CellLine, onReveal } from "./reveal";
+// Finds the notebook cell that a frame ran in, and selects its line there.
+import type { Report } from "../hosts/notebook";
+import { isCell } from "../model/formatting";
+import type { Frame } from "../trace/schema";
+import { cellIdOf } from "./executions";
+import { type Cell, jupyter, type NotebookPanel, openNotebooks } from "./jupyter";
+import { type LineNow, likeness, lineNow } from "./lines";
 
-// The few members of JupyterLab's application, notebook and editor that are used here.
-type Position = { line: number; column: number };
-interface Cell {
-  model: { executionCount?: number | null; sharedModel: { getSource(): string } };
-  inputHidden: boolean;
-  ready: Promise<void>;
-  editor: {
-    focus(): void;
-    setSelection(range: { start: Position; end: Position }): void;
-    revealPosition(position: Position): void;
-  } | null;
-}
-interface Notebook {
-  widgets: Cell[];
-  activeCellIndex: number;
-  mode: string;
-  scrollToItem(index: number): Promise<void>;
-}
-type Panel = Widget & { content?: Partial<Notebook> };
-interface Application {
-  shell: { widgets(area: string): Iterable<Panel>; activateById(id: string): void };
+/** By a trace's `<cell N>`. An empty id is the cell that shows the report, so that a copy of that cell has its own. */
+export type CellIds = Record<string, string>;
+
+interface Origin {
+  panel?: NotebookPanel;
+  /** The id of the cell that shows the report. */
+  own?: string;
+  ids: CellIds;
 }
 
-const FILTERED = /<(secret|user|host|name|address)>|~|-packages\//;
+export interface CellLine extends LineNow {
+  panel: NotebookPanel;
+  cell: Cell;
+}
 
-/** Cells are found by their text: execution counts change with every run, and mean nothing in another notebook. */
-function locate(cells: Cell[], { source, line, file }: CellLine, own: boolean): [number, number] | undefined {
-  const textOf = (cell: Cell) => cell.model?.sharedModel.getSource() ?? "";
-  const lines = source.split("\n");
-  const first = lines.findIndex((one) => one.trim());
-  const matchesCount = (cell: Cell) => Number(file === `<cell ${cell.model?.executionCount}>`);
-  const candidates = cells.toSorted((a, b) => matchesCount(b) - matchesCount(a));
-  const same = candidates.find((cell) => first >= 0 && textOf(cell).includes(source.trim()));
-  if (same) {
-    const above = textOf(same).slice(0, textOf(same).indexOf(source.trim()));
-    return [cells.indexOf(same), above.split("\n").length - 1 - first + line - 1];
+/** With no id to go by, the share of its lines that a cell must still have: in the report's notebook, and elsewhere. */
+const ALIKE = { own: 0.5, other: 0.9 };
+const origins = new WeakMap<HTMLElement, Origin>();
+
+export function textOf(cell: Cell): string {
+  return cell.model.sharedModel.getSource();
+}
+
+function countOf(file: string): number {
+  return Number.parseInt(file.slice("<cell ".length), 10);
+}
+
+/** The notebook and the cell that show a report, or that showed it before it was opened as a tab. */
+export function originOf(element: HTMLElement): Origin {
+  const known = origins.get(element) ?? { ids: {} };
+  const panel = openNotebooks().find((one) => one.content.widgets.some((cell) => cell.node.contains(element)));
+  if (!panel) return known.panel?.isDisposed ? { ids: known.ids } : known;
+  return { ids: known.ids, panel, own: panel.content.widgets.find((cell) => cell.node.contains(element))?.model.id };
+}
+
+export function setOrigin(element: HTMLElement, origin: Origin): void {
+  origins.set(element, origin);
+}
+
+/** The likest cell. Of equals, the one that shows the report, then one with the frame's execution count. */
+function byText(panel: NotebookPanel, file: string, source: string, own: string | undefined): Cell | undefined {
+  const scored = panel.content.widgets
+    .filter((cell) => cell.model.type === "code")
+    .map((cell) => ({ cell, share: likeness(source, textOf(cell)) }))
+    .filter(({ share }) => share >= (own ? ALIKE.own : ALIKE.other));
+  const tie = ({ model }: Cell) => Number(model.id === own) * 2 + Number(model.executionCount === countOf(file));
+  return scored.sort((a, b) => b.share - a.share || tie(b.cell) - tie(a.cell))[0]?.cell;
+}
+
+/** The ids of the cells that a new report's sources ran in. Execution counts tell them only until the next run. */
+export function cellIdsOf({ element, document }: Report): CellIds {
+  const { panel, own } = originOf(element);
+  const ids: CellIds = {};
+  for (const [file, source] of panel ? document.sources : []) {
+    if (!panel || !isCell(file)) continue;
+    // A loaded trace has the counts of another kernel, so the text must agree as well.
+    const ran = panel.content.widgets.find((cell) => cell.model.id === cellIdOf(panel, countOf(file)));
+    const cell = ran && likeness(source, textOf(ran)) >= ALIKE.own ? ran : byText(panel, file, source, own);
+    if (cell) ids[file] = cell.model.id === own ? "" : cell.model.id;
   }
-  // The cell was edited since it ran: settle for the nearest line that still reads the same.
-  const wanted = lines[line - 1]?.trim();
-  for (const cell of own && wanted ? candidates : []) {
-    const matches = textOf(cell)
-      .split("\n")
-      .flatMap((text, at) => (text.trim() === wanted ? [at] : []));
-    const [nearest] = matches.sort((a, b) => Math.abs(a - line + 1) - Math.abs(b - line + 1));
-    if (nearest !== undefined) return [cells.indexOf(cell), nearest];
-  }
-  // The trace has the line with its private text filtered out, so it reads like none: go by the execution count.
-  const counted = own && FILTERED.test(wanted ?? "") ? candidates.find(matchesCount) : undefined;
-  return counted && [cells.indexOf(counted), line - 1];
+  return ids;
 }
 
-async function select(notebook: Notebook, index: number, line: number): Promise<void> {
-  const cell = notebook.widgets[index];
+/** Where a frame's line stands now: in the cell with the id that the report keeps, or failing that in the likest. */
+export function cellOf({ element, document }: Report, { file, line }: Frame): CellLine | undefined {
+  const source = document.sources.get(file);
+  if (source === undefined || !isCell(file)) return undefined;
+  const { panel: home, own, ids } = originOf(element);
+  const id = Object.hasOwn(ids, file) ? ids[file] || own : undefined;
+  for (const panel of home ? [home] : openNotebooks()) {
+    const cell = panel.content.widgets.find(({ model }) => model.id === id) ?? byText(panel, file, source, own);
+    if (cell) return { panel, cell, ...lineNow(source, line, textOf(cell)) };
+  }
+  return undefined;
+}
+
+async function select({ panel, cell, line }: CellLine): Promise<void> {
+  const notebook = panel.content;
+  const index = notebook.widgets.indexOf(cell);
+  jupyter().shell.activateById(panel.id);
   notebook.activeCellIndex = index;
   cell.inputHidden = false;
   await notebook.scrollToItem(index).catch(() => undefined);
   await cell.ready;
   notebook.mode = "edit";
-  const text = cell.model.sharedModel.getSource().split("\n")[line] ?? "";
+  const text = textOf(cell).split("\n")[line] ?? "";
   const start = { line, column: text.length - text.trimStart().length };
   cell.editor?.focus();
-  cell.editor?.revealPosition(start);
   cell.editor?.setSelection({ start, end: { line, column: text.length } });
+  cell.editor?.revealPosition(start);
 }
 
-function activate({ shell }: Application): void {
-  onReveal((wanted, from) => {
-    const own = (panel: Panel) => panel.node.contains(from);
-    for (const panel of [...shell.widgets("main")].sort((a, b) => Number(own(b)) - Number(own(a)))) {
-      const notebook = panel.content;
-      const found = notebook?.scrollToItem && notebook.widgets && locate(notebook.widgets, wanted, own(panel));
-      if (!found) continue;
-      if (!own(panel)) shell.activateById(panel.id);
-      select(notebook as Notebook, ...found);
-      return;
-    }
-  });
+export function reveal(report: Report, frame: Frame): boolean {
+  const found = cellOf(report, frame);
+  if (found) select(found);
+  return Boolean(found);
 }
-
-export const cellPlugin = {
-  id: "zeroscope:cells",
-  description: "Jumps from a zeroscope finding to the line in its notebook cell.",
-  autoStart: true,
-  activate,
-};

@@ -1,30 +1,36 @@
 // The entry point that JupyterLab loads: a module federation container, whose whole interface is `init` and `get`.
-// The extension borrows one class from JupyterLab, so it needs no bundler runtime, and shares its viewer with Python.
+// The extension borrows what it needs from JupyterLab, so it has no bundler runtime, and shares its viewer with Python.
 import type * as widgets from "@lumino/widgets";
-import { cellPlugin } from "./cells";
+import { reveal } from "./cells";
+import { markFindings } from "./editorMarks";
+import { followExecutions } from "./executions";
+import { type Application, setApplication } from "./jupyter";
+import { followReader } from "./landing";
 import { mimeExtension } from "./renderer";
-import { wholeOutputPlugin } from "./wholeOutput";
-
-/** JupyterLab's shared packages, by name and version. */
-type Scope = Record<string, Record<string, { loaded?: unknown; get(): Promise<() => unknown> }>>;
+import { borrow, setScope } from "./shared";
+import { showWholeOutput } from "./wholeOutput";
 
 const folder = (document.currentScript as HTMLScriptElement).src;
-let shared: Scope;
 
-async function luminoWidgets(): Promise<typeof widgets> {
-  const versions = Object.values(shared["@lumino/widgets"]);
-  const factory = await (versions.find((version) => version.loaded) ?? versions[0]).get();
-  return factory() as typeof widgets;
-}
+const plugin = {
+  id: "zeroscope:notebooks",
+  description: "Ties zeroscope's reports to the cells that they are about, and shows the ranks' output whole.",
+  autoStart: true,
+  activate(application: Application): void {
+    setApplication(application);
+    followExecutions();
+    followReader();
+    showWholeOutput();
+    window.zeroscopeNotebooks = { reveal, mark: markFindings };
+  },
+};
 
 const container = {
-  init(scope: Scope): void {
-    shared = scope;
-  },
+  init: setScope,
   async get(name: string): Promise<() => object> {
-    const plugin =
-      name === "./extension" ? [cellPlugin, wholeOutputPlugin] : mimeExtension((await luminoWidgets()).Widget, folder);
-    return () => ({ __esModule: true, default: plugin });
+    const made =
+      name === "./extension" ? plugin : mimeExtension((await borrow<typeof widgets>("@lumino/widgets")).Widget, folder);
+    return () => ({ __esModule: true, default: made });
   },
 };
 

@@ -1,10 +1,19 @@
-// The MIME extension, which renders a cell's output and opens trace files.
+// The MIME extension, which renders a cell's output, opens it as a tab, and opens trace files.
 import type { IRenderMime } from "@jupyterlab/rendermime-interfaces";
 import type { Widget } from "@lumino/widgets";
 import type { Mounted } from "../hosts/mount";
+import { type CellIds, cellIdsOf, originOf, setOrigin } from "./cells";
+import { MIME, takeArrival } from "./executions";
+import { jupyter } from "./jupyter";
+import { land } from "./landing";
 
-const MIME = "application/vnd.zeroscope+json";
 const FILE_TYPE = "zeroscope-trace";
+
+/** An output's metadata is saved with the notebook, and may hold anything. */
+function savedIds({ metadata }: IRenderMime.IMimeModel): CellIds {
+  const saved = (metadata[MIME] as { cells?: object } | undefined)?.cells;
+  return Object.fromEntries(Object.entries(saved ?? {}).filter(([, id]) => typeof id === "string"));
+}
 
 /** `folder` is the address of the extension's files. The viewer is fetched when the first trace is shown. */
 export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.IExtension {
@@ -27,21 +36,62 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
   };
 
   class Renderer extends Base implements IRenderMime.IRenderer {
+    private readonly element = this.node.appendChild(document.createElement("div"));
     private mounted?: Mounted;
+    private shown?: unknown;
+    private tab?: Renderer;
+
+    async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
+      const data = model.data[MIME];
+      // Saving the cells' ids, below, brings the same output here again.
+      if (JSON.stringify(data) === JSON.stringify(this.shown)) return;
+      const isNew = takeArrival(data);
+      setOrigin(this.element, { ids: savedIds(model) });
+      await this.open(data, typeof data === "string");
+      const trace = this.mounted?.store.value?.trace;
+      if (!isNew || !trace || this.isDisposed) return;
+      const ids = cellIdsOf({ element: this.element, document: trace.document });
+      setOrigin(this.element, { ids });
+      if (Object.keys(ids).length) model.setData({ metadata: { ...model.metadata, [MIME]: { cells: ids } } });
+      land(this.element);
+    }
 
     /** A file arrives as base64, and a cell's output as a viewer payload. */
-    async renderModel({ data: { [MIME]: data } }: IRenderMime.IMimeModel): Promise<void> {
+    private async open(data: unknown, fill: boolean, previous?: Mounted): Promise<void> {
+      this.shown = data;
       loading ??= load();
       const viewer = await loading;
       if (this.isDisposed) return;
-      const isFile = typeof data === "string";
       if (!this.mounted) {
-        const element = this.node.appendChild(document.createElement("div"));
-        if (isFile) element.style.height = "100%";
+        if (fill) this.element.style.height = "100%";
         this.addClass("zeroscope-viewer");
-        this.mounted = viewer.mount(element, { fill: isFile, plotly });
+        const openTab = fill || !jupyter().shell.layoutModified ? undefined : () => this.openTab();
+        this.mounted = viewer.mount(this.element, { fill, plotly, openTab }, previous?.store.value ?? undefined);
       }
-      await (isFile ? this.mounted.show({}, data) : this.mounted.show(data));
+      await (typeof data === "string" ? this.mounted.show({}, data) : this.mounted.show(data));
+    }
+
+    private async openTab(): Promise<void> {
+      const { shell } = jupyter();
+      if (!this.tab || this.tab.isDisposed) {
+        const origin = originOf(this.element);
+        this.tab = new Renderer();
+        this.tab.id = `zeroscope-${Math.random()}`;
+        this.tab.title.label = origin.panel ? `Report of ${origin.panel.title.label}` : "zeroscope";
+        this.tab.title.closable = true;
+        setOrigin(this.tab.element, origin);
+        shell.add(this.tab, "main", { ref: origin.panel?.id });
+        await this.tab.open(this.shown, true, this.mounted);
+      }
+      shell.activateById(this.tab.id);
+    }
+
+    protected onActivateRequest(): void {
+      this.element.shadowRoot?.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
+    }
+
+    protected onCloseRequest(): void {
+      this.dispose();
     }
 
     dispose(): void {
@@ -63,6 +113,8 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         displayName: "zeroscope trace",
         mimeTypes: [MIME],
         extensions: [".zeroscope.json", ".zeroscope.json.gz"],
+        // A browser numbers a second download before its last ending.
+        pattern: String.raw`\.zeroscope( ?\(\d+\)\.json|\.json ?\(\d+\)\.gz)$`,
         fileFormat: "base64",
         icon: "ui-components:bug",
       },

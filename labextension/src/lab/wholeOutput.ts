@@ -1,25 +1,12 @@
-// The JupyterLab plugin that shows the ranks' output whole, while the notebook holds and saves the filtered text.
+// Shows the ranks' output whole, while the notebook holds and saves the filtered text.
 // The kernel sends the whole text in a message's `transient` part, which no notebook keeps. It lives in this page only.
 
-// The few members of JupyterLab's application and of a notebook's or a console's session that are used here.
-interface Signal<T> {
-  connect(listener: (sender: unknown, value: T) => void): void;
-}
+import { forEachSession } from "./jupyter";
+
 interface Whole {
   /** The same for all redraws of one output. */
   key: string;
   html: string;
-}
-interface Message {
-  content: { transient?: { zeroscope?: Whole } };
-}
-interface Panel {
-  sessionContext?: { iopubMessage: Signal<Message> };
-}
-interface Application {
-  shell: { widgets(area: string): Iterable<Panel>; currentChanged?: Signal<unknown>; layoutModified?: Signal<unknown> };
-  commands: { commandExecuted: Signal<unknown> };
-  restored: Promise<unknown>;
 }
 
 /** zeroscope/api/display/cell_screen.py puts this element around filtered output. */
@@ -43,7 +30,7 @@ function keep({ key, html }: Whole): void {
   for (const element of document.querySelectorAll<HTMLElement>(TAG)) if (element.dataset.key === key) show(element);
 }
 
-function activate({ shell, commands, restored }: Application): void {
+export function showWholeOutput(): void {
   customElements.define(
     TAG,
     class extends HTMLElement {
@@ -53,24 +40,10 @@ function activate({ shell, commands, restored }: Application): void {
       }
     },
   );
-  const heard = new WeakSet<object>();
-  const listen = () => {
-    for (const { sessionContext } of shell.widgets("main")) {
-      if (!sessionContext || heard.has(sessionContext)) continue;
-      heard.add(sessionContext);
-      sessionContext.iopubMessage.connect((_, { content }) => {
-        if (content.transient?.zeroscope) keep(content.transient.zeroscope);
-      });
-    }
-  };
-  // Jupyter Notebook's shell has fewer signals than JupyterLab's, and in both a command runs a cell.
-  for (const signal of [shell.currentChanged, shell.layoutModified, commands.commandExecuted]) signal?.connect(listen);
-  restored.then(listen);
+  forEachSession(({ iopubMessage }) =>
+    iopubMessage.connect((_, { content }) => {
+      const whole = (content.transient as { zeroscope?: Whole } | undefined)?.zeroscope;
+      if (whole) keep(whole);
+    }),
+  );
 }
-
-export const wholeOutputPlugin = {
-  id: "zeroscope:whole-output",
-  description: "Shows the ranks' output whole, while the notebook saves it filtered.",
-  autoStart: true,
-  activate,
-};

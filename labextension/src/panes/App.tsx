@@ -1,71 +1,69 @@
-// Puts the panes together.
-
+// Puts the panes together, in a box that fits the window: the findings beside the run, or above it.
+import { useContext, useRef } from "preact/hooks";
 import { contentsText } from "../model/formatting";
-import type { Tab } from "../store";
 import { Timeline } from "../timeline/Timeline";
-import { Charts } from "./Charts";
-import { useStore } from "./context";
-import { EventList } from "./EventList";
+import { ViewerContext } from "./context";
+import { Splitter, sized } from "./controls/Splitter";
 import { Findings } from "./findings/Findings";
-import { Source } from "./findings/Source";
 import { Header } from "./Header";
-import { handleKey } from "./keys";
-import { Output } from "./Output";
-import { RunPane } from "./RunPane";
+import { handleKey, keepFocus } from "./keys";
 import { Stepper } from "./Stepper";
+import { Tabs } from "./Tabs";
 import { TreePane } from "./TreePane";
+import { useViewport } from "./viewport";
 
-const TABS = {
-  source: ["Source", Source],
-  events: ["Events", EventList],
-  charts: ["Charts", Charts],
-  output: ["Output", Output],
-  run: ["Run", RunPane],
-} as const satisfies Record<Tab, unknown>;
+/** The least width at which two panes stand side by side. */
+const TWO_COLUMNS = 820;
 
-function Tabs() {
-  const { tab } = useStore();
-  const [title, Pane] = TABS[tab.value];
+function RunPanes() {
+  const { sizes } = useContext(ViewerContext);
+  const element = useRef<HTMLDivElement>(null);
+  const roomForTree = useViewport(element).value.width >= TWO_COLUMNS;
   return (
-    <section class="tabs">
-      <div class="bar" role="tablist">
-        {Object.entries(TABS).map(([key, [name]]) => (
-          <button
-            type="button"
-            key={key}
-            role="tab"
-            aria-selected={tab.value === key}
-            onClick={() => (tab.value = key as Tab)}
-          >
-            {name}
-          </button>
-        ))}
+    <div class="run-panes" ref={element}>
+      <div class="upper" style={sized(sizes.timeline)}>
+        <Stepper />
+        <Timeline />
       </div>
-      <div class="panel" role="tabpanel" aria-label={title}>
-        <Pane />
+      <Splitter name="the timeline" size={sizes.timeline} />
+      <div class="lower">
+        {roomForTree && <TreePane />}
+        {roomForTree && <Splitter name="the tree" size={sizes.tree} upright />}
+        <Tabs withTree={!roomForTree} />
       </div>
-    </section>
+    </div>
   );
 }
 
 export function App() {
-  const store = useStore();
+  const { store, host, sizes } = useContext(ViewerContext);
+  const element = useRef<HTMLElement>(null);
+  const wide = useViewport(element).value.width >= TWO_COLUMNS;
   const hasProblems = store.trace.findings.some((finding) => finding.severity !== "note");
+  const beside = wide && hasProblems;
+  const { report, findingsBeside, findingsAbove } = sizes;
+  const findingsSize = beside ? findingsBeside : findingsAbove;
   return (
-    <section
-      class={hasProblems ? "app" : "app clean"}
-      aria-label="zeroscope"
-      // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
-      tabIndex={0}
-      onKeyDown={(event) => handleKey(store, event)}
-    >
-      <Header />
-      <Findings />
-      <Stepper />
-      <Timeline />
-      <TreePane />
-      <Tabs />
-      <footer class="soft">{contentsText(store.trace.document)}</footer>
-    </section>
+    <>
+      <section
+        class={`app${beside ? " beside" : ""}${hasProblems ? "" : " clean"}`}
+        style={report.value === null ? undefined : { height: `${report.value}px` }}
+        ref={element}
+        aria-label="zeroscope"
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: the viewer as a whole takes the stepping keys
+        tabIndex={0}
+        onKeyDown={(event) => handleKey(store, event)}
+        onFocusIn={keepFocus}
+      >
+        <Header />
+        <div class="body">
+          <Findings style={sized(findingsSize)} />
+          <Splitter name="the findings" size={findingsSize} upright={beside} />
+          <RunPanes />
+        </div>
+        {host.fill && <footer class="soft">{contentsText(store.trace.document)}</footer>}
+      </section>
+      {!host.fill && <Splitter name="the report" size={report} last />}
+    </>
   );
 }

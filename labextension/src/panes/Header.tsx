@@ -5,7 +5,7 @@ import { useContext } from "preact/hooks";
 import { SHARE_ACTIONS } from "../hosts/share";
 import { contentsText, counted, durationText } from "../model/formatting";
 import type { Ending } from "../trace/schema";
-import { useStore, ViewerContext } from "./context";
+import { ViewerContext } from "./context";
 import { Icon, type IconName } from "./controls/Icon";
 import { Prose } from "./controls/Prose";
 import { KEY_BINDINGS } from "./keys";
@@ -31,7 +31,7 @@ function Menu({ icon, name, children }: { icon: IconName; name: string; children
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: it only hears what bubbles up from its buttons
     <div class="menu" onFocusOut={closeOnBlur} onKeyDown={closeOnEscape}>
-      <button type="button" aria-expanded={open.value} onClick={() => (open.value = !open.value)}>
+      <button type="button" class="action" aria-expanded={open.value} onClick={() => (open.value = !open.value)}>
         <Icon name={icon} />
         {name}
       </button>
@@ -68,7 +68,8 @@ function ShareMenu() {
 }
 
 export function Header() {
-  const { about, verdict, details } = useStore().trace.document;
+  const { store, host } = useContext(ViewerContext);
+  const { about, verdict, details } = store.trace.document;
   const engines = details.flatMap((one) =>
     one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
   );
@@ -94,6 +95,12 @@ export function Header() {
         );
       })}
       <span class="setting soft">{summary.join(" · ")}</span>
+      {host.openTab && (
+        <button type="button" class="action" onClick={host.openTab}>
+          <Icon name="away" />
+          Open in a tab
+        </button>
+      )}
       <Menu icon="share" name="Share">
         <ShareMenu />
       </Menu>

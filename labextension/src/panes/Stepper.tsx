@@ -2,6 +2,7 @@
 import { useSignalEffect } from "@preact/signals";
 import { durationText, numberText, phaseText } from "../model/formatting";
 import type { StepUnit } from "../model/stepping";
+import { ViewControls } from "../timeline/ViewControls";
 import { useStore } from "./context";
 import { IconButton } from "./controls/Icon";
 import { Prose } from "./controls/Prose";
@@ -62,18 +63,17 @@ export function Stepper() {
           ))}
         </select>
       </div>
-      <p
-        class="sentence"
-        aria-live={playing.value ? "off" : "polite"}
-        title={sentence.length > 160 ? sentence : undefined}
-      >
-        <Prose text={sentence} />
-      </p>
-      <div class="position soft">
-        <span>{phase === "setup" ? "setup" : `step ${step} · ${phaseText(phase)}`}</span>
-        <span>
-          event {numberText(position)} · {durationText(rank.events.time[position])}
-        </span>
+      <ViewControls />
+      <div class="now">
+        <p class="sentence" aria-live={playing.value ? "off" : "polite"} title={sentence.replaceAll("`", "")}>
+          <Prose text={sentence} />
+        </p>
+        <div class="position soft">
+          <span>{phase === "setup" ? "setup" : `step ${step} · ${phaseText(phase)}`}</span>
+          <span>
+            event {numberText(position)} · {durationText(rank.events.time[position])}
+          </span>
+        </div>
       </div>
     </section>
   );

@@ -1,15 +1,17 @@
 // The module tree, with every weight's state at the cursor.
-import { useComputed, useSignal } from "@preact/signals";
-import { useMemo } from "preact/hooks";
+import { useComputed } from "@preact/signals";
+import { useContext, useMemo } from "preact/hooks";
 import { bytesText, counted, shapeText } from "../model/formatting";
 import { lastAtMost } from "../model/numeric";
 import { sizeOf } from "../model/sizes";
 import { capabilitiesOf } from "../model/systems";
 import type { Trace } from "../model/trace";
 import { ancestors, type TreeNode, type TreeRow } from "../model/tree";
+import { search } from "../model/treeSearch";
 import type { Store } from "../store";
-import { useStore } from "./context";
+import { useStore, ViewerContext } from "./context";
 import { Icon, IconButton } from "./controls/Icon";
+import { sized } from "./controls/Splitter";
 import { VirtualList } from "./controls/VirtualList";
 import { ShardBar, useDisplayState } from "./ShardBar";
 import { WeightTags } from "./WeightCard";
@@ -23,15 +25,6 @@ function findingsByNode({ findings, tree }: Trace): Map<TreeNode, Set<number>> {
     }
   });
   return badges;
-}
-
-function searchRows({ tree }: Trace, query: string): TreeRow[] {
-  const found = [...tree.byKey.values()].filter((node) =>
-    `${node.path} ${node.className}`.toLowerCase().includes(query),
-  );
-  const kept = new Set(found.flatMap((node) => [node, ...ancestors(node)]));
-  const keys = new Set([...kept].map((node) => node.key));
-  return tree.rows(keys, keys, (node) => kept.has(node));
 }
 
 function WeightCells({ weight: id }: { weight: number }) {
@@ -79,7 +72,8 @@ function ModuleCells({ node }: { node: TreeNode }) {
   );
 }
 
-function TreeItem({ row: { node, depth, open }, findings }: { row: TreeRow; findings: number[] }) {
+function TreeItem({ row, findings }: { row: TreeRow; findings: number[] }) {
+  const { node, depth, open } = row;
   const store = useStore();
   const opens = node.children.length > 0 || !!node.foldedBlocks;
   const worst = store.trace.findings[findings[0]];
@@ -98,7 +92,7 @@ function TreeItem({ row: { node, depth, open }, findings }: { row: TreeRow; find
       aria-selected={node.key === store.selection.value?.key}
       data-name={node.foldedBlocks ? undefined : store.trace.nameOf(node)}
       onClick={() => (node.foldedBlocks ? store.toggle(node) : store.select(node))}
-      onDblClick={() => store.toggle(node)}
+      onDblClick={() => store.toggleRow(row)}
     >
       <span class="lead" style={{ paddingLeft: `${4 + Math.min(depth, 12) * 12}px` }}>
         {opens ? (
@@ -107,7 +101,7 @@ function TreeItem({ row: { node, depth, open }, findings }: { row: TreeRow; find
             class="twist"
             tabIndex={-1}
             aria-label={open ? "Close" : "Open"}
-            onClick={withoutBubbling(() => store.toggle(node))}
+            onClick={withoutBubbling(() => store.toggleRow(row))}
           >
             <Icon name={open ? "down" : "right"} />
           </button>
@@ -153,22 +147,22 @@ function navigate(store: Store, rows: TreeRow[], at: number, key: string): boole
   else if (key === "ArrowUp") go(rows[Math.max(at - 1, 0)], -1);
   else if (key === "Home" || key === "End") go(rows.at(key === "Home" ? 0 : -1), -1);
   else if (!row) return false;
-  else if (key === "Enter") store.toggle(row.node);
-  else if (key === "ArrowRight") row.open ? go(rows[at + 1]) : store.toggle(row.node, true);
-  else if (key === "ArrowLeft") row.open ? store.toggle(row.node, false) : store.select(row.node.parent ?? row.node);
+  else if (key === "Enter") store.toggleRow(row);
+  else if (key === "ArrowRight") row.open ? go(rows[at + 1]) : store.toggleRow(row);
+  else if (key === "ArrowLeft") row.open ? store.toggleRow(row) : store.select(row.node.parent ?? row.node);
   else return false;
   return true;
 }
 
-export function TreePane() {
+export function TreeRows() {
   const store = useStore();
-  const { trace } = store;
-  const query = useSignal("");
+  const { trace, query } = store;
   const badges = useMemo(() => findingsByNode(trace), [trace]);
-  const rows = useComputed(() => {
-    const wanted = query.value.trim().toLowerCase();
-    return wanted ? searchRows(trace, wanted) : trace.tree.rows(store.open.value, store.shown.value);
-  }).value;
+  const rows = useComputed(() =>
+    query.value.trim()
+      ? search(trace.tree, query.value, store.flippedInSearch.value).rows
+      : trace.tree.rows(store.open.value, store.shown.value),
+  ).value;
   const selected = store.selection.value;
   const current = rows.findIndex((row) => row.node.key === selected?.key);
   // A note about every weight would bury the tree, so a note is marked only while it is selected.
@@ -188,24 +182,7 @@ export function TreePane() {
   };
   const active = current < 0 ? undefined : `node-${encodeURIComponent(rows[current].node.key)}`;
   return (
-    <section class="tree" aria-label="Modules and weights">
-      <div class="bar">
-        <h2>
-          Modules <span class="soft">{store.rank.value && `on rank ${store.rank.value.number}, at the cursor`}</span>
-        </h2>
-        {selected && selected.weight >= 0 && (
-          <span class="group">
-            <IconButton name="first" label="This weight's previous event ( , )" onClick={() => store.stepWeight(-1)} />
-            <IconButton name="last" label="This weight's next event ( . )" onClick={() => store.stepWeight(1)} />
-          </span>
-        )}
-        <input
-          type="search"
-          placeholder="Search"
-          aria-label="Search modules and weights"
-          onInput={(event) => (query.value = event.currentTarget.value)}
-        />
-      </div>
+    <>
       {!rows.length && <p class="empty">{query.value ? "Nothing matches." : "The program built no module."}</p>}
       <VirtualList
         count={rows.length}
@@ -221,6 +198,54 @@ export function TreePane() {
           onKeyDown,
         }}
       />
+    </>
+  );
+}
+
+export function TreeTools() {
+  const store = useStore();
+  const { query } = store;
+  /** Enter selects the next match and opens it, and with Shift the one before. */
+  const onKeyDown = (event: KeyboardEvent) => {
+    if (event.key !== "Enter") return;
+    const { matches } = search(store.trace.tree, query.value);
+    const at = matches.indexOf(store.selection.value as TreeNode);
+    const next = matches.at(event.shiftKey ? Math.max(at, 0) - 1 : (at + 1) % matches.length);
+    if (!next) return;
+    store.select(next);
+    store.toggle(next, true);
+  };
+  return (
+    <>
+      {(store.selection.value?.weight ?? -1) >= 0 && (
+        <span class="group">
+          <IconButton name="first" label="This weight's previous event ( , )" onClick={() => store.stepWeight(-1)} />
+          <IconButton name="last" label="This weight's next event ( . )" onClick={() => store.stepWeight(1)} />
+        </span>
+      )}
+      <input
+        type="search"
+        placeholder="Search"
+        aria-label="Search modules and weights"
+        value={query.value}
+        onInput={(event) => store.search(event.currentTarget.value)}
+        onKeyDown={onKeyDown}
+      />
+    </>
+  );
+}
+
+export function TreePane() {
+  const { store, sizes } = useContext(ViewerContext);
+  return (
+    <section class="tree" aria-label="Modules and weights" style={sized(sizes.tree)}>
+      <div class="bar">
+        <h2>
+          Modules <span class="soft">{store.rank.value && `on rank ${store.rank.value.number}, at the cursor`}</span>
+        </h2>
+        <TreeTools />
+      </div>
+      <TreeRows />
     </section>
   );
 }

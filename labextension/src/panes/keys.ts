@@ -65,7 +65,11 @@ export const KEY_BINDINGS: Binding[] = [
   {
     keys: ["/"],
     description: "Search the tree",
-    run: (_, __, root) => root.querySelector<HTMLElement>("input[type=search]")?.focus(),
+    run: ({ tab }, _, root) => {
+      const search = () => root.querySelector<HTMLElement>("input[type=search]");
+      if (!search()) tab.value = "modules";
+      queueMicrotask(() => search()?.focus());
+    },
   },
 ];
 
@@ -88,8 +92,17 @@ export function handleKey(store: Store, event: KeyboardEvent): void {
   if (!binding) return;
   event.preventDefault();
   event.stopPropagation();
-  const root = event.currentTarget as HTMLElement;
-  // The element that has the focus may be about to go, and the next key would then reach the notebook.
-  if (target.closest(".card, .list, .labels, .stack")) root.focus({ preventScroll: true });
-  binding.run(store, key === binding.keys[0] ? -1 : 1, root);
+  binding.run(store, key === binding.keys[0] ? -1 : 1, event.currentTarget as HTMLElement);
+}
+
+/** When the control that has the focus goes, the browser gives the keys to the page. This gives them to the viewer. */
+export function keepFocus({ target, currentTarget }: FocusEvent): void {
+  const [control, root] = [target, currentTarget] as HTMLElement[];
+  if (control === root) return;
+  const observer = new MutationObserver(() => {
+    if ((root.getRootNode() as ShadowRoot).activeElement === control) return;
+    observer.disconnect();
+    if (!control.isConnected && document.activeElement === document.body) root.focus({ preventScroll: true });
+  });
+  observer.observe(root, { childList: true, subtree: true });
 }

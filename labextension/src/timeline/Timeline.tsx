@@ -2,14 +2,14 @@
 import { type Signal, useComputed, useSignal, useSignalEffect } from "@preact/signals";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import type { Rank } from "../model/rank";
-import { useStore, ViewerContext } from "../panes/context";
-import { IconButton } from "../panes/controls/Icon";
+import { ViewerContext } from "../panes/context";
 import { Prose } from "../panes/controls/Prose";
 import { scrollIntoViewport, useViewport } from "../panes/viewport";
 import { paintRows, paintRuler } from "./canvases";
 import { handleWheel, trackPointer } from "./gestures";
 import { type Hit, hitTest } from "./hitTest";
 import { Labels } from "./Labels";
+import { Legend } from "./Legend";
 import { placeMarks } from "./marks";
 import { Overview } from "./Overview";
 import { Painter } from "./painter";
@@ -18,55 +18,6 @@ import { layOut, type Row, stickyRows, visibleRows } from "./rows";
 import { Scale } from "./scale";
 
 const RULER_HEIGHT = 22;
-const LEGEND = [
-  ["partitioned", "Each rank keeps only its own slice of the weight"],
-  ["in flight", "The slices are on their way"],
-  ["prefetching", "The slices are on their way, ahead of need"],
-  ["gathered", "This rank has the whole weight"],
-  ["waiting", "This rank is blocked until the other ranks join"],
-  ["use", "Code touches the weight in a way that is checked"],
-  ["gradient", "Backward has given the weight a gradient"],
-  ["update", "An optimizer step has applied it"],
-];
-
-function Toolbar() {
-  const store = useStore();
-  const foldable = store.trace.lanes.length < store.trace.ranks.length;
-  return (
-    <div class="bar tools">
-      <ul class="legend" aria-label="Legend">
-        {LEGEND.map(([name, meaning]) => (
-          <li key={name} title={meaning}>
-            <i data-look={name} />
-            {name}
-          </li>
-        ))}
-      </ul>
-      {foldable && (
-        <label title="Show ranks that did the same things in one lane">
-          <input
-            type="checkbox"
-            checked={store.ranksFolded.value}
-            onChange={() => (store.ranksFolded.value = !store.ranksFolded.value)}
-          />
-          Fold ranks
-        </label>
-      )}
-      <span class="segments">
-        {(["order", "time"] as const).map((mode) => (
-          <button type="button" key={mode} aria-pressed={store.mode.value === mode} onClick={() => store.setMode(mode)}>
-            {mode === "order" ? "Order" : "Time"}
-          </button>
-        ))}
-      </span>
-      <span class="group">
-        <IconButton name="minus" label="Zoom out (S)" onClick={() => store.zoom(2)} />
-        <IconButton name="plus" label="Zoom in (W)" onClick={() => store.zoom(0.5)} />
-        <IconButton name="fit" label="Show the whole run (0)" onClick={() => store.fit()} />
-      </span>
-    </div>
-  );
-}
 
 type Tip = Hit & { x: number; y: number };
 
@@ -162,13 +113,7 @@ export function Timeline() {
   const width = { width: `${plotViewport.value.width}px` };
 
   return (
-    <section
-      class="timeline"
-      ref={pane}
-      aria-label="Timeline"
-      style={{ "--rows": `${layout.value.height}px`, "--tallest": store.lanes.value.length > 1 ? "420px" : "330px" }}
-    >
-      <Toolbar />
+    <section class="timeline" ref={pane} aria-label="Timeline">
       <div class="scales">
         <span class="soft">whole run</span>
         <Overview />
@@ -193,6 +138,7 @@ export function Timeline() {
           </div>
         </div>
       </div>
+      <Legend />
       <Tooltip tip={tip} pane={pane.current} />
     </section>
   );

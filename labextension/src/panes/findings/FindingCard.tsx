@@ -1,4 +1,4 @@
-// One finding in full: the line, why it went wrong, where the weight was gathered and released, and what to do.
+// One finding in full: the line, what to do, why it went wrong, and where the weight was gathered and released.
 
 import { counted, ranksText } from "../../model/formatting";
 import { innermostUserFrame } from "../../model/trace";
@@ -179,6 +179,16 @@ export function FindingCard({ finding }: { finding: Finding }) {
             </p>
           )
         )}
+        {finding.advice.length > 0 && (
+          <section class="fix">
+            <h3>How to fix it</h3>
+            {finding.advice.map((advice, at) => (
+              <AdviceItem key={at} advice={advice} />
+            ))}
+          </section>
+        )}
+      </div>
+      <div class="column">
         {finding.sides.length > 0 && (
           <div class="sides">
             {finding.sides.slice(0, MAX_SIDES).map((side, at) => (
@@ -197,8 +207,6 @@ export function FindingCard({ finding }: { finding: Finding }) {
             </p>
           </section>
         )}
-      </div>
-      <div class="column">
         {ids.length > 0 && <WeightCard weight={ids.includes(selected) ? selected : ids[0]} />}
         {ids.length > 1 && <WeightNames finding={finding} />}
         {finding.places.length > 0 && (
@@ -209,14 +217,6 @@ export function FindingCard({ finding }: { finding: Finding }) {
           </ol>
         )}
       </div>
-      {finding.advice.length > 0 && (
-        <section class="fix">
-          <h3>How to fix it</h3>
-          {finding.advice.map((advice, at) => (
-            <AdviceItem key={at} advice={advice} />
-          ))}
-        </section>
-      )}
     </div>
   );
 }

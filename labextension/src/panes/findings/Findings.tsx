@@ -1,14 +1,16 @@
 // The first thing on show: what was not seen, then the findings, or what a clean run was checked for.
 import { useSignal } from "@preact/signals";
-import { useContext } from "preact/hooks";
+import type { CSSProperties } from "preact";
+import { useContext, useEffect, useRef } from "preact/hooks";
 import { counted, numberText, ranksText } from "../../model/formatting";
-import type { Finding } from "../../trace/schema";
+import type { Finding, Outcome, Verification } from "../../trace/schema";
 import { useStore, ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";
-import { Prose } from "../controls/Prose";
+import { asSentence, Prose } from "../controls/Prose";
 import { FindingCard } from "./FindingCard";
 
 const INITIALLY_LISTED = 4;
+const PREVIOUS_TITLE_PIXELS = 24;
 
 function scopeText({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
   const parts = [
@@ -23,8 +25,14 @@ function scopeText({ ranks, step, count, repaired, model, title }: Finding, many
 function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
   const store = useStore();
   const selected = store.findingIndex.value === index;
+  const element = useRef<HTMLElement>(null);
+  // A finding that is chosen from elsewhere comes to the top of its pane. The first stays below what was not seen.
+  useEffect(() => {
+    const [entry, pane] = [element.current, element.current?.parentElement];
+    if (selected && entry && pane) pane.scrollTop = index ? entry.offsetTop - PREVIOUS_TITLE_PIXELS : 0;
+  }, [selected, index]);
   return (
-    <article class="finding" data-severity={finding.severity}>
+    <article class="finding" ref={element} data-severity={finding.severity}>
       <button
         type="button"
         class="title"
@@ -74,9 +82,28 @@ function CleanSummary() {
   );
 }
 
-export function Findings() {
+const OUTCOMES = {
+  equal: ["Equal to the unsharded run.", "clean"],
+  different: ["Differs from the unsharded run.", "error"],
+  inconclusive: ["Not verified.", "warning"],
+} as const satisfies Record<Outcome, unknown>;
+
+function VerificationLine({ verification: { outcome, summary } }: { verification: Verification }) {
+  const [label, look] = OUTCOMES[Object.hasOwn(OUTCOMES, outcome) ? outcome : "inconclusive"];
+  return (
+    <p class={`banner verification ${look}`}>
+      <Icon name={look} />
+      <span>
+        <b>{label}</b> <Prose text={asSentence(summary)} />
+      </span>
+    </p>
+  );
+}
+
+export function Findings({ style }: { style?: CSSProperties }) {
   const { store, payload } = useContext(ViewerContext);
   const { unseen, findings, ignored } = store.trace.document.verdict;
+  const { verification } = store.trace.document.about;
   const all = useSignal(findings.length <= INITIALLY_LISTED + 1);
   const banner = (label: string, text: string, severity: "warning" | "note") => (
     <p key={text} class={`banner ${severity}`}>
@@ -87,9 +114,10 @@ export function Findings() {
     </p>
   );
   return (
-    <section class="findings" aria-label="Findings">
+    <section class="findings" aria-label="Findings" style={style}>
       {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
       {payload.note && banner("Part of the run:", payload.note, "note")}
+      {verification && <VerificationLine verification={verification} />}
       {findings.every((finding) => finding.severity === "note") && <CleanSummary />}
       {findings.map(
         (finding, index) =>

@@ -1,19 +1,16 @@
-// A place in the source, as a link to its notebook cell where the host has one, and otherwise to the Source tab.
-
-import { canReveal, revealCell } from "../../lab/reveal";
-import { isCell, locationText } from "../../model/formatting";
+// A place in the source, as a link to its notebook cell where an open notebook has it, and otherwise to the Source tab.
+import { useContext } from "preact/hooks";
+import { fileText, isCell } from "../../model/formatting";
 import type { Frame } from "../../trace/schema";
-import { useStore } from "../context";
+import { ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";
 
 export function SourceLink({ frame, named }: { frame: Frame; named?: boolean }) {
-  const store = useStore();
-  const source = store.trace.document.sources.get(frame.file);
-  const inNotebook = canReveal() && isCell(frame.file) && source !== undefined;
-  const go = (event: MouseEvent) => {
+  const { store, report } = useContext(ViewerContext);
+  const inNotebook = window.zeroscopeNotebooks && isCell(frame.file) && report.document.sources.has(frame.file);
+  const go = () => {
     store.pickedFrame.value = frame;
-    store.tab.value = "source";
-    if (inNotebook) revealCell(event.currentTarget as Element, { source, line: frame.line, file: frame.file });
+    if (!window.zeroscopeNotebooks?.reveal(report, frame)) store.tab.value = "source";
   };
   return (
     <span class="where">
@@ -21,9 +18,12 @@ export function SourceLink({ frame, named }: { frame: Frame; named?: boolean }) 
         type="button"
         class="link"
         onClick={go}
-        title={inNotebook ? "Go to this line in the notebook" : "Show the source"}
+        title={inNotebook ? "Go to this line in the notebook" : `Show the source of ${fileText(frame.file)}`}
       >
-        {locationText(frame)}
+        <span class="file">
+          <bdi>{fileText(frame.file)}</bdi>
+        </span>
+        {`, line ${frame.line}`}
         {inNotebook && <Icon name="away" />}
       </button>
       {named && frame.function && frame.function !== "<module>" && (

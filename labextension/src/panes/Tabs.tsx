@@ -1,0 +1,48 @@
+// The tabs below the timeline. Where the tree has no room for a pane of its own, it is the first of them.
+import type { Tab } from "../store";
+import { Charts } from "./charts/Charts";
+import { useStore } from "./context";
+import { EventList } from "./EventList";
+import { Source } from "./findings/Source";
+import { Output } from "./Output";
+import { RunPane } from "./RunPane";
+import { TreeRows, TreeTools } from "./TreePane";
+
+const TABS = {
+  modules: ["Modules", TreeRows],
+  source: ["Source", Source],
+  events: ["Events", EventList],
+  charts: ["Charts", Charts],
+  output: ["Output", Output],
+  run: ["Run", RunPane],
+} as const satisfies Record<Tab, unknown>;
+
+export function Tabs({ withTree }: { withTree: boolean }) {
+  const { tab } = useStore();
+  const offered = (Object.keys(TABS) as Tab[]).filter((key) => withTree || key !== "modules");
+  const current = offered.includes(tab.value) ? tab.value : offered[0];
+  const [title, Pane] = TABS[current];
+  return (
+    <section class="tabs">
+      <div class="bar">
+        <div role="tablist">
+          {offered.map((key) => (
+            <button
+              type="button"
+              key={key}
+              role="tab"
+              aria-selected={current === key}
+              onClick={() => (tab.value = key)}
+            >
+              {TABS[key][0]}
+            </button>
+          ))}
+        </div>
+        {current === "modules" && <TreeTools />}
+      </div>
+      <div class="panel" role="tabpanel" aria-label={title}>
+        <Pane />
+      </div>
+    </section>
+  );
+}
