@@ -115,9 +115,15 @@ class Trace:
         return Viewer(*(privacy.scrub(self.run, self.verdict) if whole else self._shared()))
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
-        from zeroscope.report.mimebundle import mimebundle
+        from zeroscope.report.mimebundle import MIME, mimebundle
 
-        return mimebundle(*self._shared())
+        shared = self._shared()
+        bundle = mimebundle(*shared)
+        if bundle.get(MIME, {}).get("note"):
+            from zeroscope.api.display.sharing import keep
+
+            keep(bundle[MIME]["document"], *shared)
+        return bundle
 
     def __str__(self) -> str:
         return text.render(self.run, self.verdict)
@@ -141,10 +147,12 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
     """
     paths = [Path(one).expanduser() for one in (path, *more)]
     if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
+        from zeroscope.analysis.reduce.excerpt import EXCERPT
         from zeroscope.analysis.reduce.steps import analyze_stored
 
         stored, verdict = file.load(paths[0])
-        # Some rules read the source line, so without it they would do worse than they did.
-        return Trace(stored, verdict if privacy.REDACTED in stored.about.remarks else analyze_stored(stored, verdict))
+        # Without the source lines the rules would do worse than they did, and an excerpt's gaps could look like faults.
+        lacking = {privacy.REDACTED, EXCERPT} & set(stored.about.remarks)
+        return Trace(stored, verdict if lacking else analyze_stored(stored, verdict))
     merged, machines = read_folders(paths, run)
     return Trace(*privacy.scrub(merged, _analyze(merged), others=machines))

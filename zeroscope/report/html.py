@@ -14,7 +14,7 @@ from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Verdict
 
 _PERFETTO_EVENTS: Final = 10_000
-"""A longer run's Perfetto file would outweigh its trace, so the Share menu gives the command instead."""
+"""A longer run's Perfetto file would outweigh its trace, so its page does not offer one."""
 
 
 @cache

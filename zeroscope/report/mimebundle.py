@@ -25,6 +25,7 @@ _HOPELESS: Final = 2_000_000
 """Events. So many never fit, and are not packed to find that out."""
 _EXCERPTS: Final = (256_000, 64_000, 16_000, 4_000)
 _WHERE: Final = "For all of it, open the trace file that `-o FILE` or `trace.save(FILE)` writes."
+_SHARE: Final = "For all of it, use Share while this kernel runs, or `-o FILE` or `trace.save(FILE)`."
 
 
 @cache
@@ -57,7 +58,7 @@ def _fitted(run: Run, verdict: Verdict, room: int) -> tuple[str, str]:
             held = ", ".join(f"{kept:,} of {counted(whole, noun)}" for kept, whole, noun in counts if kept < whole)
             return packed, (
                 f"to keep the notebook small, this output holds {held or 'a part'}: the start, the end and what lies "
-                f"around the findings. Its event numbers are its own. {_WHERE}"
+                f"around the findings. Its event numbers are its own. {_SHARE}"
             )
     return "", f"This run is too large for a viewer in the notebook. {_WHERE}"
 

@@ -10,14 +10,14 @@ import traitlets
 from anywidget import AnyWidget
 
 from zeroscope.analysis.state import Snapshot, state_at
-from zeroscope.report import markdown, perfetto, summary, svg
+from zeroscope.report import html, markdown, perfetto, summary, svg
 from zeroscope.report.viewer_payload import asset
 from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.file import encode
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Severity, Verdict
 
-_REPORTS: Final = {"markdown": markdown.render, "svg": svg.render, "perfetto": perfetto.render}
+_REPORTS: Final = {"html": html.render, "markdown": markdown.render, "svg": svg.render, "perfetto": perfetto.render}
 
 
 def _paths(weight: Parameter) -> list[str]:

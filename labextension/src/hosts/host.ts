@@ -1,4 +1,5 @@
 // What differs between the places in which the viewer is mounted.
+import type { Bytes } from "../trace/bytes";
 
 export interface Host {
   /** It fills its element, as a page or a document tab does, rather than take the height that it needs. */
@@ -7,6 +8,8 @@ export interface Host {
   openTab?: () => void;
   /** The source of plotly.js. */
   plotly?: () => Promise<string>;
-  /** Has Python write a report. Only a widget has a kernel to ask. */
-  report?: (format: string) => Promise<string>;
+  /** Has Python write a report on this trace file. */
+  report?: (format: string, file: Bytes) => Promise<string>;
+  /** The whole trace file, given the packed excerpt that an output holds, if a kernel still has it. */
+  whole?: (excerpt: string) => Promise<Bytes | undefined>;
 }

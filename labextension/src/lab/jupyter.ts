@@ -14,6 +14,7 @@ export interface Message<Content = Record<string, unknown>> {
 }
 
 export interface Kernel {
+  name: string;
   status: string;
   anyMessage: Signal<{ msg: Message }>;
   requestExecute(content: object): { done: Promise<Message> };
@@ -71,7 +72,7 @@ export interface Application {
     layoutModified?: Signal<unknown>;
   };
   commands: { commandExecuted: Signal<unknown> };
-  serviceManager: { kernels: { startNew(): Promise<Kernel> } };
+  serviceManager: { kernels: { startNew(options: { name?: string }): Promise<Kernel> } };
   restored: Promise<unknown>;
 }
 

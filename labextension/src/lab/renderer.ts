@@ -1,11 +1,13 @@
 // The MIME extension, which renders a cell's output, opens it as a tab, and opens trace files.
 import type { IRenderMime } from "@jupyterlab/rendermime-interfaces";
 import type { Widget } from "@lumino/widgets";
+import type { Host } from "../hosts/host";
 import type { Mounted } from "../hosts/mount";
 import { type CellIds, cellIdsOf, originOf, setOrigin } from "./cells";
 import { MIME, takeArrival } from "./executions";
 import { jupyter } from "./jupyter";
 import { land } from "./landing";
+import { wholeTrace, writeReport } from "./python";
 
 const FILE_TYPE = "zeroscope-trace";
 
@@ -66,7 +68,14 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         if (fill) this.element.style.height = "100%";
         this.addClass("zeroscope-viewer");
         const openTab = fill || !jupyter().shell.layoutModified ? undefined : () => this.openTab();
-        this.mounted = viewer.mount(this.element, { fill, plotly, openTab }, previous?.store.value ?? undefined);
+        const host: Host = {
+          fill,
+          plotly,
+          openTab,
+          report: (format, file) => writeReport(this.element, format, file),
+          whole: (excerpt) => wholeTrace(this.element, excerpt),
+        };
+        this.mounted = viewer.mount(this.element, host, previous?.store.value ?? undefined);
       }
       await (typeof data === "string" ? this.mounted.show({}, data) : this.mounted.show(data));
     }

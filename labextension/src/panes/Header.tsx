@@ -2,7 +2,7 @@
 import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useContext } from "preact/hooks";
-import { SHARE_ACTIONS } from "../hosts/share";
+import { isOffered, SHARE_ACTIONS } from "../hosts/share";
 import { contentsText, counted, durationText } from "../model/formatting";
 import type { Ending } from "../trace/schema";
 import { ViewerContext } from "./context";
@@ -47,19 +47,28 @@ function Menu({ icon, name, children }: { icon: IconName; name: string; children
 function ShareMenu() {
   const context = useContext(ViewerContext);
   const outcome = useSignal("");
+  const tell = (text: string) => (outcome.value = text);
+  const missing = SHARE_ACTIONS.filter((action) => !isOffered(action, context));
   return (
     <>
-      {SHARE_ACTIONS.map(({ name, purpose, run }) => (
+      {SHARE_ACTIONS.filter((action) => !missing.includes(action)).map(({ name, purpose, run }) => (
         <button
           type="button"
           key={name}
           class="choice"
-          onClick={async () => (outcome.value = await run(context).catch((error) => `That failed: ${error.message}.`))}
+          onClick={() => run({ ...context, tell }).then(tell, (error) => tell(`That failed: ${error.message}.`))}
         >
           {name}
           <span class="soft">{purpose}</span>
         </button>
       ))}
+      {missing.length > 0 && (
+        <p class="soft">
+          <Prose
+            text={`From the trace file, Python writes more: \`zeroscope report FILE --format ${missing.map(({ format }) => format).join("|")}\``}
+          />
+        </p>
+      )}
       <p class="soft" role="status">
         <Prose text={outcome.value || contentsText(context.store.trace.document)} />
       </p>

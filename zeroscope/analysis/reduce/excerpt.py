@@ -16,6 +16,7 @@ from zeroscope.trace.events import AnyDetail, Kind, Skipped, Use
 from zeroscope.trace.run import ROW, Catalog, Rank, Rows, Run
 from zeroscope.trace.verdict import Finding, Moment, Verdict
 
+EXCERPT: Final = "This trace holds only a part of its run. Its findings are those of the whole run."
 _MOST_WINDOWS: Final = 24
 _LONGEST_LINE: Final = 500
 
@@ -124,4 +125,5 @@ def excerpt(run: Run, verdict: Verdict, events: int) -> tuple[Run, Verdict]:
     catalog = replace(_prune(run.catalog, details, ranks), sources=_sources(run.catalog, findings, events * 20))
     output = tuple(structs.replace(line, text=line.text[:_LONGEST_LINE]) for line in run.output[-(events // 100) - 1 :])
     findings, ignored = (tuple(_follow(one, moves) for one in group) for group in (findings, ignored))
-    return Run(run.about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)
+    about = structs.replace(run.about, remarks=(*run.about.remarks, EXCERPT))
+    return Run(about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)
