@@ -119,6 +119,8 @@ def _held(catalog: Catalog, index: int, change: Change, shard: int) -> int:
     weight = catalog.parameters[index]
     if weight.replaced:
         return 0
+    if change.cause is Cause.PARALLELIZE and weight.gathered_shards > 1:
+        return weight.nbytes // weight.gathered_shards
     if change.state is State.PARTITIONED:
         return shard
     if change.cause is Cause.CREATED:

@@ -225,6 +225,8 @@ class Shard(Record, frozen=True):
     """-1 for the flattened weight, which is how ZeRO cuts."""
     padding: int = 0
     device: str = "cpu"
+    offsets: Shape = ()
+    """Where it starts along each dimension, if more than one is cut."""
 
 
 class Group(Record, frozen=True):

@@ -27,7 +27,7 @@ interface Shared {
 const ONLY_PART = " It holds the part of the run that this output has, as no kernel here has the rest.";
 
 function save({ store }: Sharing, ending: string, content: string | Bytes, isPart = false): string {
-  const download = `${fileStem(store.trace.document.about)}${isPart ? "-part" : ""}${ending}`;
+  const download = `${fileStem(store.trace.document)}${isPart ? "-part" : ""}${ending}`;
   const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
   Object.assign(document.createElement("a"), { href, download }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

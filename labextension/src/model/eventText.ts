@@ -2,7 +2,7 @@
 import { type Document, Kind } from "../trace/schema";
 import { bytesText, counted, moduleName, namesText, numberText, ranksText, shapeText, weightName } from "./formatting";
 import type { Rank } from "./rank";
-import { sizeOf } from "./sizes";
+import { gatheredSizeOf, sizeOf } from "./sizes";
 
 const KIND_NAMES = new Map<number, string>(Object.entries(Kind).map(([name, value]) => [value, name]));
 
@@ -46,7 +46,15 @@ export function tell(document: Document, rank: Rank, position: number): string {
   const weight = document.parameters[rank.weightAt(position)];
   const detail = rank.detail(position);
   const fields: Record<string, unknown> = {
-    ...(weight && { size: sizeOf(weight), shards: weight.shards, shape: weight.shape, system: weight.system }),
+    ...(weight && {
+      size: sizeOf(weight),
+      shards: weight.shards,
+      shape: weight.shape,
+      system: weight.system,
+      gathered_size: gatheredSizeOf(weight),
+      gathered_shards: weight.gathered_shards,
+      joined_shards: Math.floor(weight.shards / Math.max(weight.gathered_shards, 1)),
+    }),
     ...detail,
     kind: KIND_NAMES.get(rank.events.kind[position]),
     rank: rank.number,

@@ -133,6 +133,7 @@ export class Rank {
       return this.runningTotal(parameters.keys(), (id, change) => {
         if (parameters[id].replaced) return 0;
         if (change.state !== "partitioned" && change.cause === "creation") return sizeOf(parameters[id]);
+        if (change.cause === "parallelize_module" && parameters[id].gathered_shards > 1) return sizes[id];
         if (change.state === "partitioned") return shardBytes[id];
         const keepsShard = capabilitiesOf(parameters[id]).gathersOnUse && parameters[id].shards > 1;
         return sizes[id] + (keepsShard ? shardBytes[id] : 0);

@@ -1,46 +1,20 @@
 // Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
 
-import { type DisplayState, displayStateOf } from "../model/displayState";
+import { useMemo } from "preact/hooks";
+import { type DisplayState, displayStateOf, isSharded2D } from "../model/displayState";
 import { numberText, ranksText, shapeText } from "../model/formatting";
-import { numel } from "../model/sizes";
-import type { Trace } from "../model/trace";
+import { joinedOn, joinedShape, type Slice, secondDim, slicesOf } from "../model/slices";
 import type { Parameter, Shard } from "../trace/schema";
 import { useStore } from "./context";
 
-interface Slice {
-  ranks: number[];
-  shard: Shard | undefined;
-  /** As shares of the whole. */
-  from: number;
-  to: number;
-}
-
-function is2DShard(weight: Parameter, { dim, shape }: Shard): boolean {
-  return dim >= 0 && shape.some((size, at) => at !== dim && size !== weight.shape[at]);
-}
-
-function slicesOf(trace: Trace, id: number, displayState: DisplayState): Slice[] {
-  const weight = trace.document.parameters[id];
-  const slices = new Map<string, Slice>();
-  for (const [index, rank] of trace.ranks.entries()) {
-    const shard = displayState === "whole" ? undefined : rank.shards.get(id);
-    if (!shard && displayState !== "whole") continue;
-    const length = (shard && shard.dim >= 0 ? weight.shape[shard.dim] : numel(weight.shape)) || 1;
-    let [from, to] = shard ? [shard.start / length, Math.min(shard.stop / length, 1)] : [0, 1];
-    // A weight that is cut along two dimensions does not fit one bar, so each rank gets an equal cell.
-    if (shard && is2DShard(weight, shard)) [from, to] = [index, index + 1].map((edge) => edge / trace.ranks.length);
-    const slice = slices.get(`${from} ${to}`) ?? { ranks: [], shard, from, to };
-    slice.ranks.push(rank.number);
-    if (to > from) slices.set(`${from} ${to}`, slice);
-  }
-  return [...slices.values()].slice(0, 256);
-}
-
-function sliceText({ ranks, shard }: Slice): string {
-  if (!shard) return `${ranksText(ranks)}: all of it`;
+function sliceText(weight: Parameter, { ranks, shard, across }: Slice): string {
+  const span = (start: number, stop: number) => `${numberText(start)} to ${numberText(stop - 1)}`;
   const along = shard.dim < 0 ? "elements" : `along dimension ${shard.dim},`;
+  const second = secondDim(weight, shard);
+  const [start, stop] = across.map((share) => Math.round(share * weight.shape[second]));
+  const also = second < 0 ? "" : `; along dimension ${second}, ${span(start, stop)}`;
   const padding = shard.padding ? `, and ${numberText(shard.padding)} of padding` : "";
-  return `${ranksText(ranks)}: ${shapeText(shard.shape)}, ${along} ${numberText(shard.start)} to ${numberText(shard.stop - 1)}${padding}`;
+  return `${ranksText(ranks)}: ${shapeText(shard.shape)}, ${along} ${span(shard.start, shard.stop)}${also}${padding}`;
 }
 
 export function useDisplayState(weight: number): DisplayState {
@@ -51,23 +25,65 @@ export function useDisplayState(weight: number): DisplayState {
   );
 }
 
-export function ShardBar({ weight, labelled }: { weight: number; labelled?: boolean }) {
-  const store = useStore();
-  const displayState = useDisplayState(weight);
-  const slices = displayState === "absent" ? [] : slicesOf(store.trace, weight, displayState);
+function useSlices(id: number): Slice[] {
+  const { trace } = useStore();
+  return useMemo(() => {
+    const shards = trace.ranks.map(({ number, shards }) => [number, shards.get(id)] as [number, Shard]);
+    return slicesOf(
+      trace.document.parameters[id],
+      shards.filter(([, shard]) => shard),
+    );
+  }, [trace, id]);
+}
+
+/** What a gather gives the cursor's rank, where that is less than the whole weight. */
+export function useGatheredShape(id: number): number[] | undefined {
+  const { trace, cursor } = useStore();
+  const [weight, slices] = [trace.document.parameters[id], useSlices(id)];
+  return isSharded2D(weight) ? joinedShape(joinedOn(cursor.value.rank, weight, slices)) : undefined;
+}
+
+export function ShardBar({ weight: id, labelled }: { weight: number; labelled?: boolean }) {
+  const { trace, cursor } = useStore();
+  const [weight, { rank }] = [trace.document.parameters[id], cursor.value];
+  const [displayState, cut] = [useDisplayState(id), useSlices(id)];
+  const slices = displayState === "absent" || displayState === "whole" ? [] : cut;
+  const joined = joinedOn(rank, weight, slices);
+  const rows = new Set(slices.map(({ down }) => down[0])).size;
+  const columns = slices.length / rows;
+  const everyone = ranksText(trace.ranks.map(({ number }) => number));
+  const percent = (share: number) => `${share * 100}%`;
   return (
-    <span class={labelled ? "shards labelled" : "shards"} data-look={displayState}>
-      {slices.map((slice) => (
-        <span
-          key={slice.from}
-          class={slice.ranks.includes(store.cursor.value.rank) ? "own" : ""}
-          style={{ left: `${slice.from * 100}%`, width: `${(slice.to - slice.from) * 100}%` }}
-          title={sliceText(slice)}
-        >
-          {labelled && (slices.length <= 4 ? ranksText(slice.ranks) : slices.length <= 16 ? slice.ranks[0] : "")}
-          {labelled && slices.length === 1 && slice.ranks.length > 1 && ", a copy on each"}
+    <span
+      class={labelled ? "shards labelled" : "shards"}
+      data-look={displayState}
+      style={{ "--rows": Math.min(new Set(cut.map(({ down }) => down[0])).size, 4) || 1 }}
+    >
+      {displayState === "whole" && (
+        <span class="own" style={{ width: "100%" }} title={`${everyone}: all of it`}>
+          {labelled && `${everyone}${trace.ranks.length > 1 ? ", a copy on each" : ""}`}
         </span>
-      ))}
+      )}
+      {slices.map((slice) => {
+        const { across, down, ranks } = slice;
+        const name = rows > 4 || columns > 16 ? "" : columns > 4 ? ranks[0] : ranksText(ranks);
+        return (
+          <span
+            key={`${across} ${down}`}
+            class={ranks.includes(rank) ? "own" : joined.includes(slice) ? "joined" : ""}
+            style={{
+              left: percent(across[0]),
+              width: percent(across[1] - across[0]),
+              top: percent(down[0]),
+              height: `calc(${percent(down[1] - down[0])} - ${down[1] < 1 ? 1 : 0}px)`,
+            }}
+            title={sliceText(weight, slice)}
+          >
+            {labelled && name}
+            {labelled && slices.length === 1 && ranks.length > 1 && ", a copy on each"}
+          </span>
+        );
+      })}
     </span>
   );
 }

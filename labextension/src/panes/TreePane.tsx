@@ -13,7 +13,7 @@ import { useStore, ViewerContext } from "./context";
 import { Icon, IconButton } from "./controls/Icon";
 import { sized } from "./controls/Splitter";
 import { VirtualList } from "./controls/VirtualList";
-import { ShardBar, useDisplayState } from "./ShardBar";
+import { ShardBar, useDisplayState, useGatheredShape } from "./ShardBar";
 import { WeightTags } from "./WeightCard";
 
 /** For each node, the findings about the weights at or below it. */
@@ -30,15 +30,20 @@ function findingsByNode({ findings, tree }: Trace): Map<TreeNode, Set<number>> {
 function WeightCells({ weight: id }: { weight: number }) {
   const store = useStore();
   const displayState = useDisplayState(id);
-  const local =
-    displayState === "whole" || displayState === "absent" ? undefined : store.rank.value?.shards.get(id)?.shape;
+  const part = useGatheredShape(id);
+  const gathered = displayState === "gathered" ? part : undefined;
+  const shard = displayState === "whole" || displayState === "absent" ? undefined : store.rank.value?.shards.get(id);
+  const local = gathered ?? shard?.shape;
   const shape = store.rank.value?.shapeOf(id) ?? store.trace.document.parameters[id].shape;
   return (
     <>
       <span class="shape" title="The whole weight's shape">
         {shapeText(shape)}
       </span>
-      <span class="shape local soft" title="The shape of this rank's shard">
+      <span
+        class="shape local soft"
+        title={`The shape of ${gathered ? "what this rank has gathered" : "this rank's shard"}`}
+      >
         {local && shapeText(local)}
       </span>
       <ShardBar weight={id} />

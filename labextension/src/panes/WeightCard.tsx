@@ -1,12 +1,12 @@
 // One weight at the cursor: its shape, its tags, its shards and what its state means.
-import { explainState, isSharded2D } from "../model/displayState";
+import { explainState } from "../model/displayState";
 import { bytesText, shapeText } from "../model/formatting";
 import { sizeOf } from "../model/sizes";
 import type { TrainingState } from "../model/training";
 import { useStore } from "./context";
 import { Icon } from "./controls/Icon";
 import { Prose } from "./controls/Prose";
-import { ShardBar, useDisplayState } from "./ShardBar";
+import { ShardBar, useDisplayState, useGatheredShape } from "./ShardBar";
 
 const TRAINING_MEANINGS: Record<TrainingState, string> = {
   "": "",
@@ -45,6 +45,14 @@ export function WeightCard({ weight: id }: { weight: number }) {
   const shard = store.rank.value?.shards.get(id);
   const { rank } = store.cursor.value;
   const shape = store.rank.value?.shapeOf(id) ?? weight.shape;
+  const gathered = useGatheredShape(id);
+  const own = !shard
+    ? ""
+    : gathered
+      ? ` This rank keeps ${shapeText(shard.shape)}, and has ${shapeText(gathered)} once gathered.`
+      : displayState === "sharded"
+        ? ` This rank's own slice is ${shapeText(shard.shape)}.`
+        : "";
   return (
     <figure class="weight">
       <figcaption>
@@ -55,16 +63,14 @@ export function WeightCard({ weight: id }: { weight: number }) {
         <WeightTags weight={id} />
       </figcaption>
       <ShardBar weight={id} labelled />
-      <p data-longest={`in flight on rank ${rank}. ... ${explainState(weight, "partitioned")}`}>
+      <p data-longest={`in flight on rank ${rank}. ... ${explainState(weight, "partitioned")}${own}`}>
         <span>
           <b class="state" data-look={displayState}>
             <Icon name={displayState} />
             {displayState === "absent" ? "not there" : displayState} on rank {rank}.
           </b>{" "}
           {explainState(weight, displayState)}
-          {shard &&
-            (displayState === "sharded" || isSharded2D(weight)) &&
-            `  This rank's own slice is  ${shapeText(shard.shape)}.`}
+          {own}
         </span>
       </p>
     </figure>

@@ -9,7 +9,12 @@ import type { Row } from "./rows";
 function Resident({ row: { rank } }: { row: Row }) {
   const { positions, values } = rank.resident;
   const bytes = values[lastAtMost(positions, useStore().positionOnRank(rank))] ?? 0;
-  return <span class="aside">{bytesText(bytes)} resident</span>;
+  return (
+    <span class="aside" title="The bytes of weights on this rank's device, at the cursor">
+      {bytesText(bytes)}
+      <span class="wide"> resident</span>
+    </span>
+  );
 }
 
 function Label({ row }: { row: Row }) {

@@ -520,6 +520,7 @@ export interface Shard {
   dim: number;
   padding: number;
   device: string;
+  offsets: number[];
 }
 
 export interface Exit {
@@ -630,7 +631,7 @@ export const RECORDS: Record<string, Fields> = {
   Line: {"ranks": [{"list": "int"}], "text": ["str"], "error": ["bool", false], "chatter": ["bool", false]},
   StoredRank: {"rank": ["int"], "events": [{"record": "Columns"}], "shards": [{"list": {"record": "Shard"}}, []], "exit": [{"optional": {"record": "Exit"}}, null], "fault": [{"list": {"record": "Frame"}}, []]},
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},
-  Shard: {"parameter": [{"id": "parameters"}], "shape": [{"list": "int"}], "start": ["int"], "stop": ["int"], "dim": ["int", -1], "padding": ["int", 0], "device": ["str", "cpu"]},
+  Shard: {"parameter": [{"id": "parameters"}], "shape": [{"list": "int"}], "start": ["int"], "stop": ["int"], "dim": ["int", -1], "padding": ["int", 0], "device": ["str", "cpu"], "offsets": [{"list": "int"}, []]},
   Exit: {"status": [{"optional": "int"}, null], "signal": ["str", ""], "by_launcher": ["bool", false], "last_words": ["str", ""]},
   ViewerPayload: {"document": ["str", ""], "note": ["str", ""], "reports": [{"list": {"record": "Report"}}, []]},
   Report: {"format": ["str"], "text": ["str"]},

@@ -2,7 +2,8 @@
 
 A template is `conditions|text`, and the first whose conditions all hold is used. Conditions are `field=value` or
 `field!=value`, joined by `&`. The text holds `{field}` or `{field:format}`. The fields are the detail's own, and
-`kind`, `type`, `rank`, `step` and `subject`; for an event about a weight, also `size`, `shards`, `shape` and `system`.
+`kind`, `type`, `rank`, `step` and `subject`; for an event about a weight, also `size`, `shards`, `shape` and `system`,
+and for its gathers `gathered_size`, `joined_shards` and `gathered_shards`.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from zeroscope.trace.events import PARAMETER_KINDS, Event
 from zeroscope.trace.run import Catalog, Run
 
 _WEIGHT = "`{subject:weight}`"
-_GATHERS = f"gathers {_WEIGHT}, {{size:bytes}} from {{shards:shards}},"
-_ASKS = f"starts to gather {_WEIGHT}, {{size:bytes}} from {{shards:shards}},"
+_GATHERED = f"{_WEIGHT}, {{gathered_size:bytes}} from {{joined_shards:shards}},"
+_GATHERS = f"gathers {_GATHERED}"
+_ASKS = f"starts to gather {_GATHERED}"
 _RELEASES = f"releases {_WEIGHT}, keeping only its own shard,"
 _PLACEHOLDER = "while it is {state}: it sees shape {seen:shape}, and the weight is {shape:shape}"
 _REASONS: Final = {
@@ -32,7 +34,7 @@ _REASONS: Final = {
     "GatheredParameters": "because a `GatheredParameters` block asks for it",
     "summon_full_params": "because a `summon_full_params` block asks for it",
     "external parameter": "because a module other than its owner uses it",
-    "optimizer step": "because the optimizer step has changed it",
+    "optimizer step": "at the end of the optimizer step",
     "checkpoint": "for a checkpoint",
     "--keep-going": "so that `--keep-going` can repair an unguarded use",
     "explicit call": "because the program asks for it",
@@ -45,7 +47,9 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "state=partitioned&cause=forward hook": f"{_RELEASES} because the forward that needed it is over",
         "state=partitioned&cause=backward hook": f"{_RELEASES} because the backward that needed it is over",
         "state=partitioned&cause=GatheredParameters": f"{_RELEASES} because a `GatheredParameters` block ends",
-        "state=partitioned&cause=optimizer step": f"{_RELEASES} because the optimizer step is about to change it",
+        "state=partitioned&cause=optimizer step": f"{_RELEASES} as the engine does with all weights before a step",
+        "state=partitioned&cause=parallelize_module&gathered_shards!=1": f"cuts {_WEIGHT} into "
+        "{gathered_shards:shards} and keeps one, in `parallelize_module`",
         **{
             f"state=partitioned&cause={cause}": f"cuts {_WEIGHT} into {{shards:shards}} and keeps one, in `{cause}`"
             for cause in (
@@ -214,6 +218,8 @@ def tell(run: Run, event: Event) -> str:
     if event.kind in PARAMETER_KINDS and event.subject >= 0:
         weight = catalog.parameters[event.subject]
         fields.update(size=weight.nbytes, shards=weight.shards, shape=weight.shape, system=weight.system)
+        left = max(weight.gathered_shards, 1)
+        fields.update(gathered_size=weight.nbytes // left, gathered_shards=left, joined_shards=weight.shards // left)
     fields.update(structs.asdict(event.detail))
     name = type(event.detail).__name__
     fields.update(kind=event.kind.name, type=name, rank=event.rank, step=event.step, subject=event.subject)

@@ -127,9 +127,8 @@ class LayoutMismatch(Rule):
         weight = self.context.catalog.parameters[layer.weight]
         if not layer.sharded:
             return f"{weight.name} is {shape_text(weight.shape)}{', in no plan' if self._plans else ' on this rank'}"
-        return (
-            f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} on this rank ({weight.placement})"
-        )
+        where = "on this rank once gathered" if weight.gathered_shards > 1 else "on this rank"
+        return f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} {where} ({weight.placement})"
 
     def _of_misfit(self, fault: Misfit, evidence: Evidence) -> Draft:
         context, consumer = self.context, fault.consumer

@@ -97,4 +97,5 @@ class Fsdp2(DTensors):
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         """Its own cut, the first, is undone before the module runs."""
         cuts = [one.dim for one in weight.placements if one.dim is not None][1:]
-        return (width if cuts[:1] == [0] else weight.shape[0], *shard[1:]), bool(cuts)
+        rows, uneven = divmod(weight.shape[0], max(weight.gathered_shards, 1) if cuts[:1] == [0] else 1)
+        return (width if uneven else rows, *shard[1:]), bool(cuts)

@@ -50,7 +50,8 @@ class Distributed(Layout):
         _, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
         start = int(offset[dim]) if offset else 0
         length = local.shape[dim] if local.dim() > dim else 0
-        return Shard(number, tuple(local.shape), start, start + length, dim, device=local.device.type)
+        offsets = tuple(map(int, offset)) if len(set(dims) - {None}) > 1 else ()
+        return Shard(number, tuple(local.shape), start, start + length, dim, device=local.device.type, offsets=offsets)
 
     def local(self, weight: Weight, part: str) -> Any:
         found = weight.tensor if part == "weight" else super().local(weight, part)

@@ -47,7 +47,7 @@ function SourceExcerpt({ site, label }: { site: Frame; label: string }) {
         {site.text.trim() && (
           <div class="line here" data-line={site.line}>
             <span>
-              <Code text={site.text} span={span} skip={skip} />
+              <Code text={site.text} span={span} skip={skip} wraps />
             </span>
           </div>
         )}
@@ -126,7 +126,7 @@ function AdviceItem({ advice }: { advice: Advice }) {
           <div class="code">
             {advice.code.split("\n").map((line, at) => (
               <div key={at}>
-                <Code text={line || " "} />
+                <Code text={line || " "} wraps />
               </div>
             ))}
           </div>
