@@ -3,6 +3,7 @@
 import hashlib
 
 import nbformat
+from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from tests.browser.chromium import cursor, viewer_in
@@ -35,7 +36,8 @@ def test_a_cell_shows_the_viewer_and_so_does_the_saved_notebook_with_no_kernel(p
     assert cursor(app) == (0, SECOND[1] + 1)
     expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(1)
 
-    lab.command(page, "docmanager:save")
+    with page.expect_response(lambda response: response.request.method == "PUT" and "/contents/" in response.url):
+        page.keyboard.press("Control+s")
     assert {MIME, "text/html", "text/plain"} == set(nbformat.read(path, 4).cells[0].outputs[0].data)
     assert path.stat().st_size < 300_000
     lab.end_kernels(page)
@@ -51,6 +53,18 @@ def test_a_cell_shows_the_viewer_and_so_does_the_saved_notebook_with_no_kernel(p
     expect(app).to_have_css("background-color", "rgb(22, 25, 31)")
     lab.command(page, "apputils:change-theme", theme="JupyterLab Light")
     expect(app).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_one_click_opens_a_report_as_a_tab_at_the_readers_place(page, lab):
+    lab.notebook(page, [saved_output(RUN, VERDICT)])
+    app = viewer_in(page)
+    app.get_by_role("button", name="Next event", exact=True).click()
+    app.get_by_role("button", name="Open in a tab").click()
+    tab = viewer_in(page.locator(".lm-DockPanel > .zeroscope-viewer"))
+    expect(tab).to_be_focused()
+    page.keyboard.press("ArrowRight")
+    assert (cursor(app), cursor(tab)) == ((0, FIRST[1] + 1), (0, FIRST[1] + 2))
+    assert tab.bounding_box()["height"] > page.viewport_size["height"] - 120
 
 
 def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, lab):
@@ -121,6 +135,18 @@ def test_without_the_extension_the_html_output_is_the_viewer(page, tmp_path):
         assert (cursor(first), cursor(second)) == (FIRST, (0, FIRST[1] - 1))
         first.get_by_role("tab", name="Charts").click()
         expect(first.locator(".figure")).to_contain_text("trace.charts.resident()")
+
+
+def test_a_page_from_nbconvert_shows_each_report_as_a_viewer(page, tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=[saved_output(RUN, VERDICT), saved_output(*synthetic(blocks=2))])
+    (path := tmp_path / "notebook.html").write_text(HTMLExporter().from_notebook_node(notebook)[0], "utf-8")
+    # Its template names scripts on other hosts, which a viewer must do without.
+    page.route(lambda url: url.startswith("http"), lambda route: route.abort())
+    page.goto(path.as_uri())
+    for index, block in enumerate((5, 1)):
+        expect(viewer_in(page, index).locator(".sentence")).to_contain_text(f"reads blocks.{block}.up.weight")
+    viewer_in(page).get_by_role("button", name="Next event", exact=True).click()
+    assert cursor(viewer_in(page)) == (0, FIRST[1] + 1)
 
 
 def test_the_user_sees_the_output_whole_and_the_saved_notebook_holds_it_filtered(page, lab):

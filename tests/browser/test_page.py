@@ -183,7 +183,7 @@ def test_it_follows_the_theme_and_fits_700_pixels(page, show):
     assert app.locator(".plot canvas").evaluate(corner) > 200
     page.emulate_media(color_scheme="dark")
     page.wait_for_function(f"(canvas) => ({corner})(canvas) < 60", arg=app.locator(".plot canvas").element_handle())
-    panes = app.locator(":scope > *, .bar")
+    panes = app.locator(".top, .findings, .stepper, .timeline, .tabs, .bar, footer")
     assert (
         panes.evaluate_all("(all) => all.filter((one) => one.scrollWidth > one.clientWidth || one.clientWidth > 700)")
         == []
@@ -252,5 +252,11 @@ def test_an_excerpt_says_so_and_shows_the_true_state(page, tmp_path):
         f"step {state_at(run, 0, verdict.findings[0].moments[0].position).step} "
     )
     app.get_by_role("button", name="Share").click()
-    app.get_by_role("button", name="Save the trace file").click()
-    expect(app.get_by_role("status")).to_contain_text("only a part of the run")
+    expect(app.get_by_role("button", name="Perfetto")).to_have_count(0)
+    expect(app.locator(".popup")).to_contain_text("--format perfetto")
+    with page.expect_download() as download:
+        app.get_by_role("button", name="Save as a page").click()
+    download.value.save_as(copy := tmp_path / download.value.suggested_filename)
+    page.goto(copy.as_uri())
+    expect(viewer_in(page).locator(".banner")).to_contain_text("Part of the run")
+    assert page.title() == "blocks.19.up.weight was used while partitioned · zeroscope"

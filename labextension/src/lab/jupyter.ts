@@ -73,6 +73,7 @@ export interface Application {
   };
   commands: { commandExecuted: Signal<unknown> };
   serviceManager: { kernels: { startNew(options: { name?: string }): Promise<Kernel> } };
+  docRegistry: { getFileType(name: string): { icon?: Widget["title"]["icon"] } | undefined };
   restored: Promise<unknown>;
 }
 

@@ -81,12 +81,13 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
     }
 
     private async openTab(): Promise<void> {
-      const { shell } = jupyter();
+      const { shell, docRegistry } = jupyter();
       if (!this.tab || this.tab.isDisposed) {
         const origin = originOf(this.element);
         this.tab = new Renderer();
         this.tab.id = `zeroscope-${Math.random()}`;
         this.tab.title.label = origin.panel ? `Report of ${origin.panel.title.label}` : "zeroscope";
+        this.tab.title.icon = docRegistry.getFileType(FILE_TYPE)?.icon;
         this.tab.title.closable = true;
         setOrigin(this.tab.element, origin);
         shell.add(this.tab, "main", { ref: origin.panel?.id });

@@ -74,7 +74,8 @@ export function Chart({ draw }: { draw: Draw }) {
       : { data: [], layout: {}, empty: "No rank recorded an event." };
     message.value = figure.empty ?? "";
     note.value = figure.note ?? "";
-    const layout = themed(figure.alongRun ? alongRun(figure.layout, store, palette, width) : figure.layout, palette);
+    const own = figure.alongRun ? alongRun(figure.layout, store, palette, width) : figure.layout;
+    const layout = themed(own, palette, width < 2.5 * height);
     const box = { width, height: Math.max(height, figure.height ?? LOWEST) };
     plotly.value
       .newPlot(chart.current, figure.data, { ...layout, ...box }, { displayModeBar: false, showTips: false })

@@ -30,7 +30,9 @@ export function axisTitle(text: string): object {
   return { text, font: { size: 11 }, standoff: 4 };
 }
 
-export function themed(layout: Figure["layout"], palette: Palette): object {
+export function themed(layout: Figure["layout"], palette: Palette, tall: boolean): object {
+  // Beside a figure that is tall and narrow, a legend would leave it no width.
+  const above = { orientation: "h", x: 0, y: 1, yref: "container", yanchor: "top" };
   const axis = { gridcolor: palette.line, zerolinecolor: palette.line, automargin: true, ticklabelstandoff: 4 };
   return {
     margin: { l: 8, r: 12, t: 8, b: 8 },
@@ -38,7 +40,7 @@ export function themed(layout: Figure["layout"], palette: Palette): object {
     paper_bgcolor: palette.page,
     plot_bgcolor: palette.page,
     colorway: [palette.gathered, palette.accent, palette.flight, palette.prefetch, palette.error, palette.soft],
-    legend: { font: { size: 10 }, itemwidth: 30, tracegroupgap: 0 },
+    legend: { font: { size: 10 }, itemwidth: 30, tracegroupgap: 0, ...(tall && above) },
     showlegend: true,
     ...layout,
     xaxis: { ...axis, ...(layout.xaxis as object) },

@@ -1,0 +1,115 @@
+"""The page at a laptop's size: its panes, its keys, its search and its charts."""
+
+from itertools import combinations
+
+import pytest
+from msgspec import structs
+from playwright.sync_api import expect
+
+from tests.browser.chromium import cursor, on_store, viewer_in
+from tests.support.synthetic import synthetic
+from zeroscope.report import html
+
+RUN, VERDICT = synthetic(blocks=12)
+USE = VERDICT.findings[0].moments[0].position
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def opened(run=RUN, verdict=VERDICT):
+        (path := tmp_path / "page.html").write_text(html.render(run, verdict), encoding="utf-8")
+        # What a cell has of a window of 1366 by 700.
+        page.set_viewport_size({"width": 930, "height": 520})
+        page.goto(path.as_uri())
+        return viewer_in(page)
+
+    return opened
+
+
+def test_the_pointer_and_the_keys_resize_a_pane_and_a_double_click_undoes_it(page, show):
+    app = show()
+    for name, pane, side in (("findings", ".findings", "width"), ("timeline", ".upper", "height")):
+        edge, before = app.get_by_label(f"Resize the {name}"), app.locator(pane).bounding_box()[side]
+        box = edge.bounding_box()
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x + 60, y + 60, steps=2)
+        page.mouse.up()
+        assert app.locator(pane).bounding_box()[side] == pytest.approx(before + 60, abs=1)
+        edge.press("ArrowLeft" if side == "width" else "ArrowUp")
+        assert app.locator(pane).bounding_box()[side] == pytest.approx(before + 36, abs=1)
+        edge.dblclick()
+        assert app.locator(pane).bounding_box()[side] == before
+    assert cursor(app) == (0, USE)
+
+
+def test_the_keys_go_on_after_a_click_on_a_button_that_vanishes(page, show):
+    app = show()
+    page.keyboard.press("Home")
+    (button := app.get_by_role("button", name="Back to this moment")).click()
+    expect(button).to_have_count(0)
+    page.keyboard.press("ArrowLeft")
+    assert cursor(app) == (0, USE - 1)
+
+
+def test_enter_in_the_search_selects_each_match_and_a_matched_module_is_open(page, show):
+    app = show()
+    page.keyboard.press("/")
+    expect(app.get_by_role("searchbox")).to_be_focused()
+    page.keyboard.type("down")
+    for name in ("blocks.0.down", "blocks.1.down"):
+        page.keyboard.press("Enter")
+        selected = app.get_by_role("treeitem", selected=True)
+        expect(selected).to_have_attribute("data-name", name)
+        expect(selected).to_have_attribute("aria-expanded", "true")
+        expect(app.locator(f'[data-name="{name}.weight"]')).to_be_attached()
+
+
+def test_a_long_path_gives_way_to_its_line_number(show):
+    first = VERDICT.findings[0]
+    site = structs.replace(first.site, file="/a/long/way/down" * 12 + "/train.py", line=35)
+    header = show(RUN, structs.replace(VERDICT, findings=(structs.replace(first, site=site),))).locator(
+        ".excerpt header"
+    )
+    is_whole = """(header) => {
+        const range = document.createRange();
+        range.selectNode([...header.querySelector(".link").childNodes].find((one) => one.data === ", line 35"));
+        return range.getBoundingClientRect().right <= header.querySelector(".where").getBoundingClientRect().right + 1;
+    }"""
+    assert header.evaluate(is_whole)
+    assert header.evaluate("(header) => header.scrollWidth <= header.clientWidth")
+
+
+def test_the_resident_chart_has_event_numbers_steps_and_the_cursor(page, show):
+    app = show()
+    app.get_by_role("tab", name="Charts").click()
+    expect(app.locator(".chart .annotation")).to_have_text(["step 0", "step 1", "step 2"])
+    line = app.locator(".chart").evaluate("(chart) => chart.data[0]")
+    assert line["x"] == [position for _, position in line["customdata"]]
+    assert line["x"][-1] == len(RUN.ranks[0].rows) - 1
+    area, (low, high) = app.locator(".nsewdrag").bounding_box(), (0, line["x"][-1])
+    page.mouse.move(x := area["x"] + area["width"] * 0.25, y := area["y"] + area["height"] / 2)
+    expect(app.locator(".hovertext").first).to_be_attached()
+    page.mouse.click(x, y)
+    expect(app.get_by_role("button", name="Back to this moment")).to_be_visible()
+    assert cursor(app)[1] == pytest.approx(low + (high - low) * 0.25, abs=15)
+    assert app.locator(".chart-cursor").bounding_box()["x"] == pytest.approx(x, abs=4)
+    assert on_store(app, "({trace}) => trace.ranks[0].resident.peak < trace.unshardedBytes")
+    expect(app.locator(".caption")).to_have_count(0)
+
+
+def test_no_labels_of_a_chart_overlap(show):
+    app = show()
+    app.get_by_role("tab", name="Charts").click()
+    for name, text in (("Resident", "unsharded size"), ("Gathered by", "blocks.0.up"), ("Waiting for", "rank 1")):
+        app.get_by_role("button", name=name).click()
+        expect(app.locator(".chart")).to_contain_text(text)
+        labels = app.locator(".chart text").evaluate_all(
+            "(all) => all.map((one) => ({text: one.textContent, ...one.getBoundingClientRect().toJSON()}))"
+        )
+        assert len(labels) > 4
+        for one, other in combinations(labels, 2):
+            across = min(one["right"], other["right"]) - max(one["left"], other["left"])
+            down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
+            assert across < 1 or down < 2, (name, one["text"], other["text"])
