@@ -36,6 +36,9 @@ def test_a_numbered_download_opens_in_a_tab_that_shares_every_format(page, lab, 
     page.locator(".jp-DirListing-item").filter(has_text="(1).gz").dblclick()
     app, kernels = viewer_in(page), f"{lab.url}api/kernels?token={lab.token}"
     before = len(page.request.get(kernels).json())
+    # As Jupyter Notebook asks for it, and as Firefox numbers it.
+    for name in ("a.zeroscope.json%20(1).gz", "a.zeroscope(2).json"):
+        assert page.evaluate("(name) => jupyterapp.docRegistry.defaultWidgetFactory(name).name", name) == "zeroscope"
     assert file.load(saved(app, TRACE, tmp_path))[1] == verdict
     assert ElementTree.parse(saved(app, PICTURE, tmp_path)).getroot().tag.endswith("svg")
     assert json.loads(saved(app, PERFETTO, tmp_path).read_text())["traceEvents"]

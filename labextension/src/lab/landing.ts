@@ -3,6 +3,8 @@ import { originOf } from "./cells";
 import { forEachSession, type Panel } from "./jupyter";
 
 const GAP = 8;
+/** Of what a run printed, which is its answer when nothing is wrong. */
+const OUTPUT_PIXELS = 180;
 /** For so long JupyterLab goes on scrolling to the active cell when outputs change size. */
 const SETTLING_MILLISECONDS = 1000;
 const READER_EVENTS = ["wheel", "touchmove", "pointerdown", "keydown"];
@@ -20,7 +22,7 @@ export function followReader(): void {
   });
 }
 
-export function land(element: HTMLElement): void {
+export function land(element: HTMLElement, isClean: boolean): void {
   const { panel, own } = originOf(element);
   if (!panel) return;
   const { widgets, activeCellIndex, outerNode } = panel.content;
@@ -31,7 +33,9 @@ export function land(element: HTMLElement): void {
   const scroll = () => {
     if (!undisturbed.has(panel) || !element.isConnected || performance.now() > until) return;
     const [report, window] = [element.getBoundingClientRect(), outerNode.getBoundingClientRect()];
-    const by = Math.min(report.top - window.top - GAP, Math.max(report.bottom - window.bottom + GAP, 0));
+    const output = element.closest(".jp-OutputArea")?.getBoundingClientRect() ?? report;
+    const top = isClean ? Math.max(output.top, report.top - OUTPUT_PIXELS) : report.top;
+    const by = Math.min(top - window.top - GAP, Math.max(report.bottom - window.bottom + GAP, 0));
     if (Math.abs(by) >= 1) outerNode.scrollTop += by;
     requestAnimationFrame(scroll);
   };

@@ -55,7 +55,10 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
       const ids = cellIdsOf({ element: this.element, document: trace.document });
       setOrigin(this.element, { ids });
       if (Object.keys(ids).length) model.setData({ metadata: { ...model.metadata, [MIME]: { cells: ids } } });
-      land(this.element);
+      land(
+        this.element,
+        trace.findings.every(({ severity }) => severity === "note"),
+      );
     }
 
     /** A file arrives as base64, and a cell's output as a viewer payload. */
@@ -123,8 +126,8 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         displayName: "zeroscope trace",
         mimeTypes: [MIME],
         extensions: [".zeroscope.json", ".zeroscope.json.gz"],
-        // A browser numbers a second download before its last ending.
-        pattern: String.raw`\.zeroscope( ?\(\d+\)\.json|\.json ?\(\d+\)\.gz)$`,
+        // A browser numbers a second download before its last ending. Jupyter Notebook matches the name as a URL.
+        pattern: String.raw`\.zeroscope(( |%20)?\(\d+\)\.json|\.json( |%20)?\(\d+\)\.gz)$`,
         fileFormat: "base64",
         icon: "ui-components:bug",
       },

@@ -43,7 +43,9 @@ export function soleWeightOf({ tree }: Trace, { node, open }: Row): number {
 function nodesToPin(store: Store): TreeNode[] {
   const { trace } = store;
   const finding = store.finding.value;
-  const nodes = (finding?.parameter_ids ?? []).slice(0, MAX_PINNED).map((id) => trace.tree.nodesOfWeight[id][0]);
+  // Where ranks disagree, it matters more that their lanes are in view together.
+  const most = (finding?.sides.length ?? 0) > 1 ? 1 : MAX_PINNED;
+  const nodes = (finding?.parameter_ids ?? []).slice(0, most).map((id) => trace.tree.nodesOfWeight[id][0]);
   const selected = store.selection.value;
   const extra = selected && selected.to > selected.from && !nodes.some((node) => node.weight === selected.weight);
   return extra ? [...nodes, selected] : nodes;
