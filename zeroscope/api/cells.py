@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from zeroscope.api import shell as shells
 from zeroscope.api.display.screen import Screen
+from zeroscope.api.fixing.cells import fix_cell, remember
 from zeroscope.api.live import Live
 from zeroscope.api.run import follow
 from zeroscope.api.session import Session, describe
 from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError, Options
-from zeroscope.launch.plan import make_plan
+from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+
+if TYPE_CHECKING:
+    from zeroscope.api.fixing.fix import Fix
 
 
 def _hidden(shell: Any) -> set[str]:
     """IPython's own names."""
     return {one for one, value in shell.user_ns_hidden.items() if shell.user_ns.get(one) is value}
+
+
+def _plan(shell: Any, name: str, text: str, options: Options) -> Plan:
+    cell, _, _ = make_cell(name, text, shell.user_ns, shells.cell_name, _hidden(shell))
+    return make_plan(cell, options)
 
 
 class CellRuns:
@@ -30,20 +40,25 @@ class CellRuns:
     def verify(self, shell: Any, name: str, text: str, options: Options, screen: Screen) -> Trace:
         from zeroscope.api.verify import verify
 
-        cell, _, _ = make_cell(name, text, shell.user_ns, shells.cell_name, _hidden(shell))
-        return verify(make_plan(cell, options), screen)
+        plan = partial(_plan, shell, name, text, options)
+        trace = verify(plan(), screen)
+        remember(trace.run.about.run_id, plan)
+        return trace
+
+    def fix(self, shell: Any, name: str, text: str, options: Options) -> Fix:
+        return fix_cell(partial(_plan, shell, name, text, options))
 
     def start(
         self, shell: Any, name: str, text: str, options: Options, session_name: str | None, screen: Screen
     ) -> Live:
         """Run a cell, and return when its ranks are at rest."""
-        namespace, hidden = shell.user_ns, _hidden(shell)
         if session_name is None:
-            cell, _, _ = make_cell(name, text, namespace, shells.cell_name, hidden)
-            live = Live(Supervisor(make_plan(cell, options), attended=True), Screen(), Trace)
+            plan = partial(_plan, shell, name, text, options)
+            live = Live(Supervisor(plan(), attended=True), Screen(), Trace)
+            remember(live.supervisor.about.run_id, plan)
         else:
             session = self._sessions.get(session_name) or Session(session_name)
-            session.start_cell(name, text, namespace, hidden, options)
+            session.start_cell(name, text, shell.user_ns, _hidden(shell), options)
             self._sessions[session_name], live = session, session.live
         follow(live.supervisor, screen)
         live.supervisor.raise_error()

@@ -37,6 +37,7 @@ def _parser() -> ArgumentParser:
     add_run_options(parser)
     parser.add_argument("--as", dest="name", metavar="NAME", help="bind the Trace to NAME; while paused, the live run")
     parser.add_argument("--session", metavar="NAME", help="keep the ranks and their variables for later cells")
+    parser.add_argument("--fix", action="store_true", help="find a patch for the findings, and prove it by running it")
     parser.add_argument("--unfiltered", action="store_true", help="save the printed output whole, secrets included")
     return parser
 
@@ -81,6 +82,11 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         _RUNS.release(_editor_cell(shell, body))
         # An empty line stands for the magic's own, so that line numbers are the editor's.
         text, options = f"\n{body}", options_from(arguments)
+        if arguments.fix:
+            if arguments.session is not None:
+                raise UsageError("--fix runs the cell several times from its start, which a --session cannot")
+            _deliver(shell, _RUNS.fix(shell, name, text, options).trace, arguments.name, output)
+            return
         if options.verify and arguments.session is None:
             _deliver(shell, _RUNS.verify(shell, name, text, options, screen), arguments.name, output)
             return

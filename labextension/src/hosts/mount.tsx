@@ -8,6 +8,7 @@ import { Icon } from "../panes/controls/Icon";
 import { Store } from "../store";
 import base from "../style/base.css";
 import findings from "../style/findings.css";
+import fixes from "../style/fixes.css";
 import layout from "../style/layout.css";
 import panes from "../style/panes.css";
 import states from "../style/states.css";
@@ -51,7 +52,7 @@ class ErrorBoundary extends Component<{ children: ComponentChildren }, { error?:
 export function mount(element: HTMLElement, host: Host, previous?: Store): Mounted {
   const shadow = element.attachShadow({ mode: "open" });
   const frame = Object.assign(document.createElement("div"), { className: host.fill ? "frame fill" : "frame" });
-  const textContent = [theme, base, states, layout, findings, timeline, panes].join("");
+  const textContent = [theme, base, states, layout, findings, fixes, timeline, panes].join("");
   shadow.append(Object.assign(document.createElement("style"), { textContent }), frame);
   shieldKeys(element);
   const dark = signal(false);

@@ -1,9 +1,9 @@
-// Has a kernel write what only Python can, by calling zeroscope/api/display/sharing.py. No cell shows these calls.
+// Has a kernel write what only Python can, by calling a module of zeroscope/api/. No cell shows these calls.
 import { type Bytes, fromBase64, toBase64, unpack } from "../trace/bytes";
 import { originOf } from "./cells";
 import { jupyter, type Kernel } from "./jupyter";
 
-const MODULE = `__import__("importlib").import_module("zeroscope.api.display.sharing")`;
+const SHARING = "display.sharing";
 /** A Jupyter server refuses a message of over 10 MiB. */
 const PIECE_CHARACTERS = 4_000_000;
 
@@ -14,9 +14,9 @@ interface Answer {
 }
 
 /** The arguments and the result are base64 or plain words, so no text of a trace can become code. */
-async function call(kernel: Kernel, name: string, ...given: string[]): Promise<string> {
+export async function call(kernel: Kernel, module: string, name: string, ...given: string[]): Promise<string> {
   if (given.some((one) => /[^\w+/=.]/.test(one))) throw new Error("this output is damaged");
-  const answer = `${MODULE}.${name}(${given.map((one) => `"${one}"`)})`;
+  const answer = `__import__("importlib").import_module("zeroscope.api.${module}").${name}(${given.map((one) => `"${one}"`)})`;
   const request = { code: "", silent: true, store_history: false, stop_on_error: false, user_expressions: { answer } };
   const { content } = await kernel.requestExecute(request).done;
   const result = (content.user_expressions as { answer?: Answer } | undefined)?.answer;
@@ -24,7 +24,7 @@ async function call(kernel: Kernel, name: string, ...given: string[]): Promise<s
   return result.data?.["text/plain"].slice(1, -1) ?? "";
 }
 
-function notebookKernel(element: HTMLElement): Kernel | undefined {
+export function notebookKernel(element: HTMLElement): Kernel | undefined {
   const kernel = originOf(element).panel?.sessionContext.session?.kernel;
   return kernel && kernel.status !== "dead" ? kernel : undefined;
 }
@@ -36,8 +36,8 @@ export async function writeReport(element: HTMLElement, format: string, file: By
   try {
     const [request, text] = [`${Math.random()}`.replace("-", ""), toBase64(file)];
     for (let at = 0; at < text.length; at += PIECE_CHARACTERS)
-      await call(kernel, "receive", request, text.slice(at, at + PIECE_CHARACTERS));
-    return await unpack(await call(kernel, "report", request, format));
+      await call(kernel, SHARING, "receive", request, text.slice(at, at + PIECE_CHARACTERS));
+    return await unpack(await call(kernel, SHARING, "report", request, format));
   } finally {
     if (kernel !== own) await kernel.shutdown();
   }
@@ -46,6 +46,6 @@ export async function writeReport(element: HTMLElement, format: string, file: By
 /** The trace file of which an output holds an excerpt, while the kernel that showed it still has it. */
 export async function wholeTrace(element: HTMLElement, excerpt: string): Promise<Bytes | undefined> {
   const kernel = notebookKernel(element);
-  const packed = kernel && (await call(kernel, "whole", excerpt.slice(-64)).catch(() => ""));
+  const packed = kernel && (await call(kernel, SHARING, "whole", excerpt.slice(-64)).catch(() => ""));
   return packed ? fromBase64(packed) : undefined;
 }

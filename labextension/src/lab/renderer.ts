@@ -5,6 +5,7 @@ import type { Host } from "../hosts/host";
 import type { Mounted } from "../hosts/mount";
 import { type CellIds, cellIdsOf, originOf, setOrigin } from "./cells";
 import { MIME, takeArrival } from "./executions";
+import { fixesFor } from "./fixes";
 import { jupyter } from "./jupyter";
 import { land } from "./landing";
 import { wholeTrace, writeReport } from "./python";
@@ -76,6 +77,7 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
           plotly,
           openTab,
           report: (format, file) => writeReport(this.element, format, file),
+          fixes: fixesFor(this.element),
           whole: (excerpt) => wholeTrace(this.element, excerpt),
         };
         this.mounted = viewer.mount(this.element, host, previous?.store.value ?? undefined);

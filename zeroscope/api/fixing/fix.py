@@ -51,10 +51,11 @@ class Fix:
         """Apply the patch, and return the names of its files. If one has changed since it was run, none is written."""
         if self.outcome is FixOutcome.DECLINED:
             raise LaunchError(f"there is no patch to write: {self.patch.not_shown[0]}")
-        if cells := list(filter(is_cell, self.texts)):
-            raise LaunchError(f"the patch changes {cells[0][1:-1]}, which is no file")
-        write_all({self._files[name]: text for name, text in self.texts.items()})
-        return sorted(self.texts)
+        files = sorted(name for name in self.texts if not is_cell(name))
+        if self.texts and not files:
+            raise LaunchError("the patch changes only cells, and a cell is no file")
+        write_all({self._files[name]: self.texts[name] for name in files})
+        return files
 
     def __str__(self) -> str:
         return render(self.patch)

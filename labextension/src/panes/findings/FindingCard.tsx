@@ -3,12 +3,12 @@
 import { counted, ranksText } from "../../model/formatting";
 import { innermostUserFrame } from "../../model/trace";
 import { numberedPlaces } from "../../timeline/marks";
-import type { Advice, Finding, Frame, Moment, Place, Side } from "../../trace/schema";
+import type { Finding, Frame, Moment, Place, Side } from "../../trace/schema";
 import { useStore } from "../context";
-import { CopyButton } from "../controls/CopyButton";
 import { asSentence, Prose } from "../controls/Prose";
 import { WeightCard } from "../WeightCard";
 import { Code, expressionSpan } from "./Code";
+import { HowToFix } from "./HowToFix";
 import { SourceLink } from "./SourceLink";
 
 const MAX_NAMES = 6;
@@ -117,26 +117,6 @@ function SideCard({ side, site }: { side: Side; site: Frame | null }) {
   );
 }
 
-function AdviceItem({ advice }: { advice: Advice }) {
-  return (
-    <div class="advice">
-      <Prose text={asSentence(advice.text)} />
-      {advice.code && (
-        <div class="snippet">
-          <div class="code">
-            {advice.code.split("\n").map((line, at) => (
-              <div key={at}>
-                <Code text={line || " "} wraps />
-              </div>
-            ))}
-          </div>
-          <CopyButton text={advice.code} />
-        </div>
-      )}
-    </div>
-  );
-}
-
 function WeightNames({ finding }: { finding: Finding }) {
   const store = useStore();
   const { tree } = store.trace;
@@ -179,14 +159,7 @@ export function FindingCard({ finding }: { finding: Finding }) {
             </p>
           )
         )}
-        {finding.advice.length > 0 && (
-          <section class="fix">
-            <h3>How to fix it</h3>
-            {finding.advice.map((advice, at) => (
-              <AdviceItem key={at} advice={advice} />
-            ))}
-          </section>
-        )}
+        <HowToFix finding={finding} />
       </div>
       <div class="column">
         {finding.sides.length > 0 && (

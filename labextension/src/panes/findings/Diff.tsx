@@ -1,0 +1,37 @@
+// An edit of the user's source, line by line.
+import { diffLines, trimmed } from "../../model/diff";
+import { isCell } from "../../model/formatting";
+import type { Hunk } from "../../trace/schema";
+import { CopyButton } from "../controls/CopyButton";
+import { Code } from "./Code";
+
+const MAX_HUNKS = 30;
+const LOOKS = { " ": "same", "-": "removed", "+": "added" };
+
+export function sourceName(file: string): string {
+  return isCell(file) ? file.slice(1, -1) : file;
+}
+
+/** `home` is the file that needs no naming. */
+export function Diff({ hunks, home, copy }: { hunks: Hunk[]; home?: string; copy?: string }) {
+  const shown = hunks.slice(0, MAX_HUNKS).map((hunk) => ({ file: hunk.file, lines: trimmed(diffLines(hunk), 1) }));
+  const texts = shown.flatMap(({ lines }) => lines.map(({ text }) => text).filter((text) => text.trim()));
+  const skip = Math.min(...texts.map((text) => text.length - text.trimStart().length), 80);
+  return (
+    <div class="snippet diff">
+      <div class="code">
+        {shown.map(({ file, lines }, at) => (
+          <div key={at} class="hunk">
+            {file !== (shown[at - 1]?.file ?? home) && <div class="file">{sourceName(file)}</div>}
+            {lines.map(({ sign, number, text }, row) => (
+              <div key={row} class={LOOKS[sign]} data-number={number} data-sign={sign}>
+                <Code text={text.trim() ? text : " ".repeat(skip + 1)} skip={skip} wraps />
+              </div>
+            ))}
+          </div>
+        ))}
+      </div>
+      {copy && <CopyButton text={copy} />}
+    </div>
+  );
+}
