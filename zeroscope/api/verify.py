@@ -51,8 +51,9 @@ def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Scre
 
     def run_twin(number: int) -> Side:
         verifying, scratch = Verifying(folder, number, suspects), folder / f"twin-{number}"
-        if verifying.files_before.exists():
-            shutil.copytree(verifying.files_before, scratch, symlinks=True)
+        for files in (verifying.files_before, plan.scratch):
+            if files is not None and files.exists():
+                shutil.copytree(files, scratch, symlinks=True, dirs_exist_ok=True)
         return _run(replace(plan, scratch=scratch, verifying=verifying), _StatusOnly(screen, sharded.run.output))
 
     judge = Judge(sharded, trace.verdict, run_twin(TWIN))
@@ -62,10 +63,11 @@ def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Scre
 
 
 def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
-    """`twin` is the program to run unsharded, if that is another one, as when a patch is proven."""
+    """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder."""
+    twin = twin or replace(plan, scratch=None)
     with tempfile.TemporaryDirectory(prefix="zeroscope-verify-") as name:
         folder = Path(name)
         sharded = _run(replace(plan, verifying=Verifying(folder, SHARDED)), screen)
         trace = Trace(sharded.run)
-        outcome = without_twin(trace.run, trace.verdict) or _compare(folder, sharded, trace, twin or plan, screen)
+        outcome = without_twin(trace.run, trace.verdict) or _compare(folder, sharded, trace, twin, screen)
     return Trace(replace(trace.run, about=structs.replace(trace.run.about, verification=outcome)))
