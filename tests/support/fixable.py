@@ -246,4 +246,23 @@ FIXABLE = {
         engine.step()
         print(len(norms))
     """, ("safe_get_full_grad(p)",)),
+    "an edit of each gradient": Fixable("""
+        model = Net()
+        START
+        engine.backward(engine(x).square().mean())
+        for p in model.parameters():
+            if p.grad is not None:
+                p.grad.clamp_(-0.01, 0.01)
+        engine.step()
+        print(train())
+    """, ("safe_set_full_grad(p",)),
+    "clipping whose norm is printed": Fixable("""
+        model = Net()
+        START
+        for _ in range(2):
+            engine.backward(engine(x).square().mean())
+            norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm=0.05)
+            engine.step()
+            print(f"{norm:.4f}")
+    """, ('config["gradient_clipping"] = 0.05', "norm = engine.get_global_grad_norm()")),
 }  # fmt: skip

@@ -17,7 +17,7 @@ VERBS = {
     "report": "render a trace",
     "compare": "tell how two runs differ",
     "explain": "describe a kind of finding, or give the likely causes of an error message",
-    "demo": "run a small faulty program, and show its report",
+    "demo": "run a small faulty program, and show its report and its patch",
     "doctor": "check this installation",
 }
 

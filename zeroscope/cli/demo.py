@@ -1,4 +1,4 @@
-"""`zeroscope demo`: run one of the faulty programs that ship with the package, and write its page."""
+"""`zeroscope demo`: run one of the faulty programs that ship with the package, find its patch, and write its page."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ def execute(arguments: Namespace) -> int:
 
     from zeroscope.api.command import run_in_terminal
     from zeroscope.api.display.console import show
+    from zeroscope.api.fixing.command import show_fix
 
     kind, summary = DEMOS[arguments.name]
     file = f"{arguments.name.replace('-', '_')}.py"
@@ -33,7 +34,9 @@ def execute(arguments: Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path(file).write_bytes(resources.files("zeroscope.demos").joinpath(file).read_bytes())
         program = program_from(Namespace(words=[file], module=False))
-        trace = run_in_terminal(program, arguments, output, f"zeroscope demo {arguments.name}")
+        trace = run_in_terminal(program, arguments, output, typed := f"zeroscope demo {arguments.name}")
+        if found := any(finding.kind == kind for finding in trace.findings):
+            show_fix(program, arguments, output, typed)
     others = ", ".join(name for name in DEMOS if name != arguments.name)
     show(f"\nWrote {output}\nOther demos: {others}\n")
-    return 0 if any(finding.kind == kind for finding in trace.findings) else 1
+    return 0 if found else 1

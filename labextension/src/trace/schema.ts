@@ -53,6 +53,23 @@ export interface Verification {
   not_finite: Difference | null;
 }
 
+export type FixOutcome = "proven" | "declined" | "nothing to fix";
+
+export interface Hunk {
+  file: string;
+  line: number;
+  old: string;
+  new: string;
+}
+
+export interface Patch {
+  outcome: FixOutcome;
+  titles: string[];
+  hunks: Hunk[];
+  shown: string[];
+  not_shown: string[];
+}
+
 export interface About {
   run_id: string;
   world_size: number;
@@ -68,6 +85,7 @@ export interface About {
   versions: string[][];
   remarks: string[];
   verification: Verification | null;
+  patch: Patch | null;
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -89,6 +107,7 @@ export interface Side {
 export interface Advice {
   text: string;
   code: string;
+  hunks: Hunk[];
 }
 
 export interface Finding {
@@ -603,16 +622,18 @@ export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
   Moment: {"rank": ["int"], "position": ["int"]},
+  Patch: {"outcome": ["str"], "titles": [{"list": "str"}, []], "hunks": [{"list": {"record": "Hunk"}}, []], "shown": [{"list": "str"}, []], "not_shown": [{"list": "str"}, []]},
+  Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
-  Advice: {"text": ["str"], "code": ["str", ""]},
+  Advice: {"text": ["str"], "code": ["str", ""], "hunks": [{"list": {"record": "Hunk"}}, []]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
   Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false], "unit": [{"id": "modules"}, -1]},

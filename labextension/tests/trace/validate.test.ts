@@ -6,7 +6,7 @@ import { validate } from "../../src/trace/validate";
 import { fact, ROOT, rankOf, traceOf, weight } from "../traces";
 
 test("defaults are filled in, and unknown fields kept", () => {
-  deepEqual(validate("Advice", { text: "gather it", link: 1 }), { text: "gather it", code: "", link: 1 });
+  deepEqual(validate("Advice", { text: "gather it", link: 1 }), { text: "gather it", code: "", hunks: [], link: 1 });
 });
 
 test("a missing field or a wrong type is named", () => {

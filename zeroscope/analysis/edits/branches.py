@@ -69,7 +69,7 @@ def varies(tree: Tree, test: ast.AST) -> bool:
     return False
 
 
-def _branches(spot: Spot, level: int) -> Iterator[Guard]:
+def branches_of(spot: Spot, level: int) -> Iterator[Guard]:
     """Innermost first."""
     source = spot.source
     for statement in spot.enclosing:
@@ -87,7 +87,7 @@ def _branches(spot: Spot, level: int) -> Iterator[Guard]:
 
 def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> Guard | None:
     """`on_some_ranks`: the run showed that there is one, whatever the tests look like."""
-    guards = [guard for level, spot in enumerate(stack) for guard in _branches(spot, level)]
+    guards = [guard for level, spot in enumerate(stack) for guard in branches_of(spot, level)]
     by_rank = [one for one in guards if _is_guard(stack[one.level].source.tree, one)]
     if by_rank or not on_some_ranks:
         return by_rank[-1] if by_rank else None

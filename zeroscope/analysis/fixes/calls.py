@@ -82,5 +82,5 @@ def step_engine(fault: Fault) -> Edit:
     gone = [one for one in source.siblings(spot.statement) if isinstance(one, ast.Expr)]
     gone = [one for one in gone if isinstance(one.value, ast.Call) and ast.unparse(one.value.func) in idle]
     splices = [source.replace(spot.call, f"{engine}.step()"), *(source.rewrite([one], "") for one in gone)]
-    departs = "the original steps an optimizer behind its engine's back, with or without sharding"
+    departs = "with no sharding too, the original's own step passes by the engine's master copy and accumulation"
     return edit("Step the engine, which also clears the gradients", splices, departs)

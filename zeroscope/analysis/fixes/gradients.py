@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from zeroscope.analysis.edits import imports, names
+from zeroscope.analysis.edits.branches import outermost_guard
 from zeroscope.analysis.edits.models import initialize_call
 from zeroscope.analysis.edits.program import Edit, Program, edit
 from zeroscope.analysis.edits.source import Splice
@@ -18,12 +19,24 @@ from zeroscope.trace.events import Gradient, GradientUse, Intent
 from zeroscope.trace.syntax.tree import called
 
 
+def _store(fault: Fault, spot: Spot, after: ast.stmt, weight: str, gradient: str) -> list[Splice]:
+    """At stage 3 the setter takes equal pieces, and raises for a weight whose size the ranks do not divide."""
+    setter, needed = imports.spell(spot.source, after, "deepspeed.utils.safe_set_full_grad")
+    if fault.weight.capabilities.has_placeholders:
+        pad, more = imports.spell(spot.source, after, "torch.nn.functional.pad")
+        ranks, most = imports.spell(spot.source, after, "torch.distributed.get_world_size")
+        gradient, needed = f"{pad}({gradient}.flatten(), (0, {ranks}()))", [*needed, *more, *most]
+    return [spot.source.after(after, f"{setter}({weight}, {gradient})\n"), *needed]
+
+
 def ask_for_gradient(fault: Fault) -> Edit:
     use = fault.detail(GradientUse)
     require(
         use.state is not Gradient.CONSUMED, "the step has consumed the gradient, and where to read it is your choice"
     )
-    require(use.state is Gradient.MOVED and use.intent in (Intent.READ, Intent.MEASURE) and not use.operator)
+    require(
+        use.state is Gradient.MOVED and use.intent in (Intent.READ, Intent.MEASURE, Intent.EDIT) and not use.operator
+    )
     program = on_every_rank(fault, Program(fault.stack), len(fault.evidence.firsts) < fault.context.about.world_size)
     spot = program.stack[0]
     source, node = spot.source, given(spot.node)
@@ -31,21 +44,29 @@ def ask_for_gradient(fault: Fault) -> Edit:
     weight, tree = source.expression(getattr(node, "value", node)), source.tree
     getter, needed = imports.spell(source, spot.statement, "deepspeed.utils.safe_get_full_grad")
     same = [
-        one for one in ast.walk(spot.statement) if isinstance(one, ast.Attribute) and ast.dump(one) == ast.dump(node)
+        one
+        for one in ast.walk(spot.statement)
+        if isinstance(one, ast.Attribute) and ast.unparse(one) == ast.unparse(node)
     ]
     title = "Ask DeepSpeed for the gradient, one weight at a time and on every rank"
     if isinstance(next(names.loops_around(tree, node), None), ast.comprehension) or source.is_elif(spot.statement):
+        require(use.intent is not Intent.EDIT)
         return program.edit(title, [*(source.replace(one, f"{getter}({weight})") for one in same), *needed])
     for later in tree.block(spot.statement):
         if names.calls([later], "backward", "step") or names.bound(later) & names.read(node):
             break
-        same += [one for one in ast.walk(later) if isinstance(one, ast.Attribute) and ast.dump(one) == ast.dump(node)]
-    require(not any(is_written(tree, one) for one in same))
+        same += [
+            one for one in ast.walk(later) if isinstance(one, ast.Attribute) and ast.unparse(one) == ast.unparse(node)
+        ]
     name = source.unused_name("gradient")
     splices = [
         source.before(spot.statement, f"{name} = {getter}({weight})\n"),
         *(source.replace(one, name) for one in same),
     ]
+    if written := [one for one in same if is_written(tree, one)]:
+        require(outermost_guard([spot._replace(statement=tree.statement(written[-1]))], False) is None)
+        splices += _store(fault, spot, tree.statement(written[-1]), weight, name)
+        title += ", and give it back changed"
     return program.edit(title, [*splices, *needed])
 
 
@@ -79,23 +100,30 @@ def _set_clipping(made: Spot, limit: str) -> Splice:
     return Splice(source, start, start, f'"{key}": {limit}, ')
 
 
+def _norm_after(spot: Spot, step: ast.stmt) -> list[Splice]:
+    """The statement that takes the norm moves below the step, which is when the engine knows it."""
+    between, call = spot.source.run(spot.statement, step)[1:], names.calls([step], "step")[0]
+    early = names.read(*between) & names.bound(spot.statement)
+    require(not early, "the norm is known only after the engine's step, and where to use it is your choice")
+    norm = f"{ast.unparse(given(receiver(call)))}.get_global_grad_norm()"
+    return [spot.source.after(step, spot.source.code([spot.statement], [spot.source.replace(spot.call, norm)]))]
+
+
 def clip_in_engine(fault: Fault) -> Edit:
     (spot, limit), use = _clip_call(fault), fault.detail(GradientUse)
     made = initialize_call(fault.context, fault.weight.model)[0]
     trained = [one for one in fault.context.catalog.parameters if one.model == fault.weight.model and one.trainable]
     require(len(fault.weights) >= len(trained), "the engine clips all weights together, and this call clips some")
-    require(not use.result_used, "the norm is known only after the engine's step, and where to use it is your choice")
     require(len(spot.call.args) + len(spot.call.keywords) == 2 and use.limit > 0)
     steps = [one for one in spot.source.tree.block(spot.statement) if names.calls([one], "step")]
-    require(
-        steps and isinstance(spot.statement, ast.Expr), "the engine would clip at every step, and this call may not"
-    )
+    require(steps, "the engine would clip at every step, and this call may not")
+    norm = _norm_after(spot, steps[0]) if use.result_used else []
+    require(norm or isinstance(spot.statement, ast.Expr))
     same_scope = made.home == spot.home and not names.read(limit) & names.bound(*made.source.tree.block(made.statement))
     require(same_scope or not names.read(limit) & names.bound(*spot.enclosing[-1:]))
     setting = _set_clipping(made, spot.source.expression(limit) if same_scope else repr(use.limit))
-    departs = "the engine clips inside its step, and the original clipped before it"
     return edit(
-        "Remove this call, and have the engine clip", [spot.source.rewrite([spot.statement], ""), setting], departs
+        "Remove this call, and have the engine clip", [spot.source.rewrite([spot.statement], ""), setting, *norm]
     )
 
 

@@ -64,12 +64,10 @@ def keep_in_buffer(fault: Fault) -> Edit:
     require(len(made) == 1 and isinstance(call := made[0].value, ast.Call) and called(call) == "Parameter")
     value = spot.source.expression(given(names.argument(names.calls([made[0]], "Parameter")[0], "data", 0)))
     title = "Keep state that forward updates in a buffer, which is not partitioned"
-    departs = "the original has a weight where the patched program has a buffer"
     return edit(
         title,
         [spot.source.rewrite(made, f'self.register_buffer("{name}", {value})\n')],
-        departs,
-        "Every rank keeps the whole buffer.",
+        caveat="Every rank keeps the whole buffer.",
     )
 
 

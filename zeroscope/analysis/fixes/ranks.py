@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from zeroscope.analysis.edits import hoisting, names
-from zeroscope.analysis.edits.branches import is_by_rank, outermost_guard
+from zeroscope.analysis.edits.branches import branches_of, is_by_rank, outermost_guard
 from zeroscope.analysis.edits.program import Edit, Program, edit
 from zeroscope.analysis.edits.source import Unfit
 from zeroscope.analysis.edits.spots import Spot, spots
@@ -15,7 +15,6 @@ from zeroscope.analysis.fixes.placing import guarded
 from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Side
 
-_MORE_CALLS = "the patched program makes a call on every rank that the original made on some"
 _YOUR_CHOICE = "the ranks part on their data and not on their number, and how they should agree is your choice"
 
 
@@ -48,7 +47,7 @@ def call_on_every_rank(fault: Fault) -> Edit:
         return program.edit("Enter the gather on every rank, and put the branch inside it", [swap])
     splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), side.ranks)
     title = "Make this call on every rank, as it is a collective, and branch only on what to do with the result"
-    return program.edit(title, splices, _MORE_CALLS)
+    return program.edit(title, splices)
 
 
 def generate_in_step(fault: Fault) -> Edit:
@@ -59,3 +58,28 @@ def generate_in_step(fault: Fault) -> Edit:
             departs = "a rank that has finished now goes on calling the model, which the original does not"
             return edit("Keep ranks that have finished in step with the rest", [splice], departs)
     raise Unfit
+
+
+def call_every_child(fault: Fault) -> Edit:
+    """A loop calls only those modules of a list that this rank's batch has rows for."""
+    spot = fault.stack[0]
+    child, source = spot.call.func, spot.source
+    if not (isinstance(child, ast.Subscript) and isinstance(child.slice, ast.Name)):
+        raise Unfit
+    loop = next(names.loops_around(source.tree, child), None)
+    require(loop is not None and ast.unparse(loop.target) == child.slice.id and names.calls([loop.iter], "unique"))
+    every = source.replace(given(loop).iter, f"range(len({source.expression(child.value)}))")
+    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [every])
+
+
+def keep_empty_batches(fault: Fault) -> Edit:
+    """The same loop goes over all the modules, and skips those with no rows."""
+    spot = fault.stack[0]
+    guard = given(next(branches_of(spot, 0), None))
+    source, branch = spot.source, guard.branch
+    require(getattr(spot.scope, "name", "") == "forward" and isinstance(source.tree.parents[branch], ast.For))
+    require(not branch.orelse and names.calls([branch.test], "any", "numel", "len", "sum"))
+    skips = len(guard.region) > 1
+    require(not skips or len(branch.body) == 1)
+    splice = source.rewrite([branch], "" if skips else source.code(branch.body, comments=True))
+    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [splice])

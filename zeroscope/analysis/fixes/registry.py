@@ -10,6 +10,7 @@ from zeroscope.analysis.explain.transformers import is_in_loader
 from zeroscope.analysis.fixes import (
     calls,
     engines,
+    fsdp,
     gathers,
     gradients,
     modules,
@@ -35,7 +36,7 @@ _GATHERS: tuple[Fix, ...] = (
 )
 _READS: tuple[Fix, ...] = (calls.call_module, modules.register_external, modules.move_into_forward, *_GATHERS)
 FIXES: dict[str, tuple[Fix, ...]] = {
-    "unguarded-read": (calls.register_method, *_READS),
+    "unguarded-read": (calls.register_method, *_READS, fsdp.take_full_tensor, fsdp.summon_unit),
     "lucky-use": (*_SIZES, *_READS),
     "placeholder-shape": (*_SIZES, *_GATHERS),
     "lost-write": (
@@ -44,6 +45,7 @@ FIXES: dict[str, tuple[Fix, ...]] = {
         writes.set_master_copy,
         modules.keep_in_buffer,
         *_GATHERS,
+        fsdp.summon_unit,
     ),
     "empty-save": (state_dicts.save_full_tensors, *_GATHERS),
     "no-engine": (engines.initialize_model,),
@@ -51,7 +53,12 @@ FIXES: dict[str, tuple[Fix, ...]] = {
     "released-before-backward": (modules.return_named_tuple,),
     "replaced-parameter": (order.build_optimizer_last, order.swap_before_initialize),
     "never-trained": (calls.step_engine, order.reshard_before_optimizer),
-    "rank-divergence": (ranks.generate_in_step, ranks.call_on_every_rank),
+    "rank-divergence": (
+        ranks.generate_in_step,
+        ranks.call_on_every_rank,
+        ranks.call_every_child,
+        ranks.keep_empty_batches,
+    ),
     "replica-mismatch": (calls.call_wrapper,),
     "wrong-gradient": (gradients.ask_for_gradient, gradients.clip_in_wrapper, gradients.clip_in_engine),
 }

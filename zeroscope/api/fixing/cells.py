@@ -55,9 +55,10 @@ def fix_cell(plan: Callable[[], Plan]) -> Fix:
 
 
 def _fix_of(run_id: str) -> Fix:
+    """The id comes with dots for its dashes."""
     from zeroscope.api.fixing.fix import find_fix
 
-    if (ran := _ran.get(run_id)) is None:
+    if (ran := _ran.get(run_id.replace(".", "-"))) is None:
         raise LaunchError("it does not have this run. Run the cell again, with no --session, and then ask")
     if ran.fix is None:
         plan = ran.plan()

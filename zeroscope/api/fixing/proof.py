@@ -38,7 +38,7 @@ def _compare(trials: Trials, texts: Texts, twin: Texts) -> Verification:
 
 
 def _sentence(text: str) -> str:
-    return text.removesuffix(".")
+    return text[:1].lower() + text[1:].removesuffix(".") if text[1:2].islower() else text.removesuffix(".")
 
 
 def prove(trials: Trials, original: Trace, patched: Trace, texts: Texts, edits: Sequence[Edit]) -> Proof:
@@ -53,7 +53,7 @@ def prove(trials: Trials, original: Trace, patched: Trace, texts: Texts, edits: 
     compared = _compare(trials, texts, {})
     departs = next((edit.departs for edit in edits if edit.departs), "")
     if compared.outcome is Outcome.EQUAL:
-        shown.append("it equals the original program run unsharded, in weights, outputs and gradients")
+        shown.append(f"it equals the original program run unsharded: {_sentence(compared.summary)}")
     elif compared.outcome is Outcome.DIFFERENT and not departs:
         raise Refuted(f"the edited program differs from the original run unsharded: {_sentence(compared.summary)}")
     else:
