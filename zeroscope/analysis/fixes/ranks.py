@@ -55,8 +55,7 @@ def generate_in_step(fault: Fault) -> Edit:
         inside = any(frame.name == "generate" and frame.is_in("transformers") for frame in side.stack)
         if inside and called(stack[0].node) == "generate" and outermost_guard(stack, False) is None:
             splice = stack[0].source.set_keyword(stack[0].call, "synced_gpus", "True")
-            departs = "a rank that has finished now goes on calling the model, which the original does not"
-            return edit("Keep ranks that have finished in step with the rest", [splice], departs)
+            return edit("Keep ranks that have finished in step with the rest", [splice])
     raise Unfit
 
 
