@@ -128,9 +128,5 @@ def excerpt(run: Run, verdict: Verdict, events: int) -> tuple[Run, Verdict]:
     catalog = replace(_prune(run.catalog, details, ranks), sources=_sources(run.catalog, findings, events * 20))
     output = tuple(structs.replace(line, text=line.text[:_LONGEST_LINE]) for line in run.output[-(events // 100) - 1 :])
     findings, ignored = (tuple(_follow(one, moves) for one in group) for group in (findings, ignored))
-<<<<<<< HEAD
-    about = structs.replace(run.about, remarks=(*run.about.remarks, EXCERPT))
-=======
-    about = run.about.moved(partial(_move, moves))
->>>>>>> main
+    about = structs.replace(run.about.moved(partial(_move, moves)), remarks=(*run.about.remarks, EXCERPT))
     return Run(about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)
