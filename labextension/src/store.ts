@@ -92,6 +92,7 @@ export class Store {
     const first = trace.ranks.find((rank) => rank.count);
     if (first) this.setInitialCursor(first);
     if (trace.findings.length && trace.findings[0].severity !== "note") this.selectFinding(0);
+    else if (trace.firstDifference) this.jump(trace.firstDifference);
     if (previous) this.restoreFrom(previous);
   }
 
@@ -189,7 +190,8 @@ export class Store {
       const moment = momentOf(finding) ?? this.lastEventOf(finding);
       if (moment) {
         this.jump(moment);
-        this.zoomToCursor([...finding.places, ...finding.sides].map((one) => one.moment));
+        const mentioned = [...finding.places, ...finding.sides].map((one) => one.moment);
+        this.zoomToCursor([...mentioned, this.trace.firstDifference ?? null]);
       }
       const nodes = this.trace.tree.nodesOfWeight[finding.parameter_ids[0]];
       if (nodes && !finding.parameter_ids.includes(this.selection.value?.weight ?? -1)) this.select(nodes[0]);

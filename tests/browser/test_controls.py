@@ -1,5 +1,6 @@
 """The page at a laptop's size: its panes, its keys, its search and its charts."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -9,6 +10,9 @@ from playwright.sync_api import expect
 from tests.browser.chromium import cursor, on_store, viewer_in
 from tests.support.synthetic import synthetic
 from zeroscope.report import html
+from zeroscope.trace.events import Kind
+from zeroscope.trace.verdict import Moment
+from zeroscope.trace.verification import Difference, Outcome, Quantity, Verification
 
 RUN, VERDICT = synthetic(blocks=12)
 USE = VERDICT.findings[0].moments[0].position
@@ -113,3 +117,36 @@ def test_no_labels_of_a_chart_overlap(show):
             across = min(one["right"], other["right"]) - max(one["left"], other["left"])
             down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
             assert across < 1 or down < 2, (name, one["text"], other["text"])
+
+
+def verified(outcome, position=None):
+    first = position and Difference(Quantity.OUTPUT, 1, 1, "2.0", "1.0", moment=Moment(1, position))
+    told = Verification(outcome, "the output of `<b>head</b>` was compared", first)
+    return replace(RUN, about=structs.replace(RUN.about, verification=told))
+
+
+def test_the_first_difference_from_the_unsharded_run_is_a_click_away(page, show):
+    position = int(RUN.ranks[1].positions(Kind.EXIT)[RUN.ranks[1].positions(Kind.EXIT) < USE - 40][-1])
+    app = show(verified(Outcome.DIFFERENT, position))
+    expect(app.locator(".verification")).to_contain_text("Differs from the unsharded run. The output of <b>head</b>")
+    share = on_store(
+        app,
+        """({view: {value: [from, to]}, axis, trace}, position) =>
+            (axis.value.at(trace.rank(1), position) - from) / (to - from)""",
+        position,
+    )
+    plot = app.locator(".plot").bounding_box()
+    page.mouse.move(x := plot["x"] + share * plot["width"], y := plot["y"] + 12)
+    expect(app.get_by_role("tooltip")).to_contain_text("The first difference")
+    page.mouse.click(x, y)
+    assert cursor(app) == (1, position)
+    page.keyboard.press("Home")
+    app.get_by_role("button", name="first difference").click()
+    assert cursor(app) == (1, position)
+
+
+def test_an_outcome_with_no_difference_has_nothing_to_go_to(show):
+    for outcome, label in ((Outcome.EQUAL, "Equal to the unsharded run."), (Outcome.INCONCLUSIVE, "Not verified.")):
+        banner = show(verified(outcome)).locator(".verification")
+        expect(banner).to_contain_text(label)
+        expect(banner.get_by_role("button")).to_have_count(0)

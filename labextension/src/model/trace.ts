@@ -49,6 +49,12 @@ export class Trace {
     return moment.position >= 0 && moment.position < (this.rank(moment.rank)?.count ?? 0);
   }
 
+  /** Where `--verify` first saw the run differ from its unsharded twin, if this trace has that event. */
+  get firstDifference(): Moment | undefined {
+    const moment = this.document.about.verification?.first?.moment;
+    return moment && this.has(moment) ? moment : undefined;
+  }
+
   tell(rank: Rank, position: number): string {
     return tell(this.document, rank, position);
   }

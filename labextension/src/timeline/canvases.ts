@@ -67,6 +67,9 @@ export function paintOverview(painter: Painter, store: Store): void {
   painter.area(rank, rank.resident, rank.resident.peak, 3, height - 10);
   drawPhases(painter, rank, height - 6, 6, false);
   painter.flush();
+  const { firstDifference } = store.trace;
+  const differing = firstDifference && store.trace.rank(firstDifference.rank);
+  if (differing) painter.marker("circle", "prefetch", scale.pixelOf(differing, firstDifference.position), 8, 4);
   for (const { moments, severity } of store.trace.findings.toReversed()) {
     const own = moments[0] && store.trace.rank(moments[0].rank);
     if (!own || severity === "note") continue;

@@ -87,6 +87,11 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
   numberedPlaces(selected).forEach((place, index) => {
     add([place.moment], { colour: "accent", sign: `${index + 1}`, text: `${place.label} ${place.text}` });
   });
+  add([store.trace.firstDifference ?? null], {
+    colour: "prefetch",
+    sign: "Δ",
+    text: "The first difference from the unsharded run.",
+  });
   if (selected) mark(selected, store.findingIndex.value, selected.kind);
   return marks;
 }

@@ -3,11 +3,12 @@ import { useSignal } from "@preact/signals";
 import type { CSSProperties } from "preact";
 import { useContext, useEffect, useRef } from "preact/hooks";
 import { counted, numberText, ranksText } from "../../model/formatting";
-import type { Finding, Outcome, Verification } from "../../trace/schema";
+import type { Finding } from "../../trace/schema";
 import { useStore, ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";
-import { asSentence, Prose } from "../controls/Prose";
+import { Prose } from "../controls/Prose";
 import { FindingCard } from "./FindingCard";
+import { VerificationBanner } from "./Verification";
 
 const INITIALLY_LISTED = 4;
 const PREVIOUS_TITLE_PIXELS = 24;
@@ -57,7 +58,7 @@ function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
 
 function CleanSummary() {
   const { verdict, about } = useStore().trace.document;
-  const whole = !verdict.unseen.length && about.ending === "finished";
+  const whole = !verdict.unseen.length && about.ending === "finished" && about.verification?.outcome !== "different";
   return (
     <div class="checked">
       <h2>
@@ -82,24 +83,6 @@ function CleanSummary() {
   );
 }
 
-const OUTCOMES = {
-  equal: ["Equal to the unsharded run.", "clean"],
-  different: ["Differs from the unsharded run.", "error"],
-  inconclusive: ["Not verified.", "warning"],
-} as const satisfies Record<Outcome, unknown>;
-
-function VerificationLine({ verification: { outcome, summary } }: { verification: Verification }) {
-  const [label, look] = OUTCOMES[Object.hasOwn(OUTCOMES, outcome) ? outcome : "inconclusive"];
-  return (
-    <p class={`banner verification ${look}`}>
-      <Icon name={look} />
-      <span>
-        <b>{label}</b> <Prose text={asSentence(summary)} />
-      </span>
-    </p>
-  );
-}
-
 export function Findings({ style }: { style?: CSSProperties }) {
   const { store, payload } = useContext(ViewerContext);
   const { unseen, findings, ignored } = store.trace.document.verdict;
@@ -117,7 +100,7 @@ export function Findings({ style }: { style?: CSSProperties }) {
     <section class="findings" aria-label="Findings" style={style}>
       {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
       {payload.note && banner("Part of the run:", payload.note, "note")}
-      {verification && <VerificationLine verification={verification} />}
+      {verification && <VerificationBanner verification={verification} />}
       {findings.every((finding) => finding.severity === "note") && <CleanSummary />}
       {findings.map(
         (finding, index) =>

@@ -1,0 +1,42 @@
+// What came of `--verify`: the outcome, and a way to the first difference.
+import type { Outcome, Verification } from "../../trace/schema";
+import { useStore } from "../context";
+import { Icon } from "../controls/Icon";
+import { asSentence, Prose } from "../controls/Prose";
+
+const OUTCOMES = {
+  equal: ["Equal to the unsharded run", "clean"],
+  different: ["Differs from the unsharded run", "error"],
+  inconclusive: ["Not verified", "warning"],
+} as const satisfies Record<Outcome, unknown>;
+
+export function VerificationBanner({ verification: { outcome, summary, first } }: { verification: Verification }) {
+  const store = useStore();
+  const [label, look] = OUTCOMES[Object.hasOwn(OUTCOMES, outcome) ? outcome : "inconclusive"];
+  const moment = store.trace.firstDifference;
+  const { rank, position } = store.cursor.value;
+  const go = () => {
+    if (moment) store.jump(moment);
+    store.pickedFrame.value = first?.site ?? null;
+  };
+  return (
+    <p class={`banner verification ${look}`}>
+      <Icon name={look} />
+      <span>
+        <b>{label}.</b> <Prose text={asSentence(summary)} />{" "}
+        {moment && (
+          <button
+            type="button"
+            class="stop"
+            title="Move the cursor to this moment"
+            aria-pressed={moment.rank === rank && moment.position === position}
+            onClick={go}
+          >
+            <i>Δ</i>
+            first difference
+          </button>
+        )}
+      </span>
+    </p>
+  );
+}
