@@ -12,6 +12,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
+from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
@@ -54,6 +55,7 @@ class About(Record, frozen=True):
     remarks: tuple[str, ...] = ()
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
     verification: Verification | None = None
+    patch: Patch | None = None
 
     @property
     def moments(self) -> list[Moment]:

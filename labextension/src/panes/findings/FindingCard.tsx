@@ -1,14 +1,14 @@
-// One finding in full: the line, why it went wrong, where the weight was gathered and released, and what to do.
+// One finding in full: the line, what to do, why it went wrong, and where the weight was gathered and released.
 
 import { counted, ranksText } from "../../model/formatting";
 import { innermostUserFrame } from "../../model/trace";
 import { numberedPlaces } from "../../timeline/marks";
-import type { Advice, Finding, Frame, Moment, Place, Side } from "../../trace/schema";
+import type { Finding, Frame, Moment, Place, Side } from "../../trace/schema";
 import { useStore } from "../context";
-import { CopyButton } from "../controls/CopyButton";
 import { asSentence, Prose } from "../controls/Prose";
 import { WeightCard } from "../WeightCard";
 import { Code, expressionSpan } from "./Code";
+import { HowToFix } from "./HowToFix";
 import { SourceLink } from "./SourceLink";
 
 const MAX_NAMES = 6;
@@ -47,7 +47,7 @@ function SourceExcerpt({ site, label }: { site: Frame; label: string }) {
         {site.text.trim() && (
           <div class="line here" data-line={site.line}>
             <span>
-              <Code text={site.text} span={span} skip={skip} />
+              <Code text={site.text} span={span} skip={skip} wraps />
             </span>
           </div>
         )}
@@ -117,26 +117,6 @@ function SideCard({ side, site }: { side: Side; site: Frame | null }) {
   );
 }
 
-function AdviceItem({ advice }: { advice: Advice }) {
-  return (
-    <div class="advice">
-      <Prose text={asSentence(advice.text)} />
-      {advice.code && (
-        <div class="snippet">
-          <div class="code">
-            {advice.code.split("\n").map((line, at) => (
-              <div key={at}>
-                <Code text={line || " "} />
-              </div>
-            ))}
-          </div>
-          <CopyButton text={advice.code} />
-        </div>
-      )}
-    </div>
-  );
-}
-
 function WeightNames({ finding }: { finding: Finding }) {
   const store = useStore();
   const { tree } = store.trace;
@@ -179,6 +159,9 @@ export function FindingCard({ finding }: { finding: Finding }) {
             </p>
           )
         )}
+        <HowToFix finding={finding} />
+      </div>
+      <div class="column">
         {finding.sides.length > 0 && (
           <div class="sides">
             {finding.sides.slice(0, MAX_SIDES).map((side, at) => (
@@ -197,8 +180,6 @@ export function FindingCard({ finding }: { finding: Finding }) {
             </p>
           </section>
         )}
-      </div>
-      <div class="column">
         {ids.length > 0 && <WeightCard weight={ids.includes(selected) ? selected : ids[0]} />}
         {ids.length > 1 && <WeightNames finding={finding} />}
         {finding.places.length > 0 && (
@@ -209,14 +190,6 @@ export function FindingCard({ finding }: { finding: Finding }) {
           </ol>
         )}
       </div>
-      {finding.advice.length > 0 && (
-        <section class="fix">
-          <h3>How to fix it</h3>
-          {finding.advice.map((advice, at) => (
-            <AdviceItem key={at} advice={advice} />
-          ))}
-        </section>
-      )}
     </div>
   );
 }

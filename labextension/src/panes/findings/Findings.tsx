@@ -1,14 +1,17 @@
 // The first thing on show: what was not seen, then the findings, or what a clean run was checked for.
 import { useSignal } from "@preact/signals";
-import { useContext } from "preact/hooks";
+import type { CSSProperties } from "preact";
+import { useContext, useEffect, useRef } from "preact/hooks";
 import { counted, numberText, ranksText } from "../../model/formatting";
 import type { Finding } from "../../trace/schema";
 import { useStore, ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";
 import { Prose } from "../controls/Prose";
 import { FindingCard } from "./FindingCard";
+import { VerificationBanner } from "./Verification";
 
 const INITIALLY_LISTED = 4;
+const PREVIOUS_TITLE_PIXELS = 24;
 
 function scopeText({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
   const parts = [
@@ -23,8 +26,14 @@ function scopeText({ ranks, step, count, repaired, model, title }: Finding, many
 function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
   const store = useStore();
   const selected = store.findingIndex.value === index;
+  const element = useRef<HTMLElement>(null);
+  // A finding that is chosen from elsewhere comes to the top of its pane. The first stays below what was not seen.
+  useEffect(() => {
+    const [entry, pane] = [element.current, element.current?.parentElement];
+    if (selected && entry && pane) pane.scrollTop = index ? entry.offsetTop - PREVIOUS_TITLE_PIXELS : 0;
+  }, [selected, index]);
   return (
-    <article class="finding" data-severity={finding.severity}>
+    <article class="finding" ref={element} data-severity={finding.severity}>
       <button
         type="button"
         class="title"
@@ -49,7 +58,7 @@ function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
 
 function CleanSummary() {
   const { verdict, about } = useStore().trace.document;
-  const whole = !verdict.unseen.length && about.ending === "finished";
+  const whole = !verdict.unseen.length && about.ending === "finished" && about.verification?.outcome !== "different";
   return (
     <div class="checked">
       <h2>
@@ -74,9 +83,10 @@ function CleanSummary() {
   );
 }
 
-export function Findings() {
+export function Findings({ style }: { style?: CSSProperties }) {
   const { store, payload } = useContext(ViewerContext);
   const { unseen, findings, ignored } = store.trace.document.verdict;
+  const { verification } = store.trace.document.about;
   const all = useSignal(findings.length <= INITIALLY_LISTED + 1);
   const banner = (label: string, text: string, severity: "warning" | "note") => (
     <p key={text} class={`banner ${severity}`}>
@@ -87,9 +97,10 @@ export function Findings() {
     </p>
   );
   return (
-    <section class="findings" aria-label="Findings">
+    <section class="findings" aria-label="Findings" style={style}>
       {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
       {payload.note && banner("Part of the run:", payload.note, "note")}
+      {verification && <VerificationBanner verification={verification} />}
       {findings.every((finding) => finding.severity === "note") && <CleanSummary />}
       {findings.map(
         (finding, index) =>
