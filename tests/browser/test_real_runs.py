@@ -74,6 +74,10 @@ def test_every_sentence_and_chart_equals_pythons(app, trace):
     app.get_by_role("tab", name="Charts").click()
     expect(app.locator(".chart")).to_contain_text("unsharded size")
 
+    *lines, unsharded = trace.charts.resident().data
+    passes = max(max(line.y) for line in lines) > unsharded.y[0]
+    expect(app.get_by_text("more than the unsharded size")).to_have_count(int(passes))
+
     def plotted(name):
         app.get_by_role("button", name=name).click()
         expect(app.get_by_role("button", name=name)).to_have_attribute("aria-pressed", "true")
