@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from zeroscope.analysis.analyze import RuleSet
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.events import (
     Access,
     Engine,
@@ -21,6 +24,10 @@ from zeroscope.trace.run import About, Catalog
 from zeroscope.trace.verdict import Finding, Severity
 
 
+def _cause(draft: Draft) -> object:
+    return draft.finding.kind, draft.finding.severity, draft.finding.site, draft.finding.parameter_ids
+
+
 class OnlineAnalysis:
     def __init__(self, catalog: Catalog, about: About) -> None:
         self._rule_set = RuleSet(Context(catalog, about))
@@ -28,6 +35,15 @@ class OnlineAnalysis:
         self._told: set[object] = set()
         self._writes: dict[int, object] = {}
         """What the last write to each weight was like."""
+        self._first_position = 0
+        self._earlier: set[object] = set()
+
+    def recall(self, events: Iterable[Event]) -> None:
+        """Take in a session's earlier cells. Their findings are told again only when they happen again."""
+        for event in events:
+            self._rule_set.see(event)
+            self._first_position = event.position + 1
+        self._earlier = set(map(_cause, self._rule_set.drafts()))
 
     def see(self, event: Event) -> Finding | None:
         """The error or warning that this `USE` or `FACT` event shows for the first time."""
@@ -49,7 +65,10 @@ class OnlineAnalysis:
             return None
         self._weighed.add(novelty)
         for draft in self._rule_set.drafts():
-            finding = draft.finding
+            finding, lasts = draft.finding, draft.evidence.lasts.values()
+            is_old = lasts and all(last.position < self._first_position for last in lasts)
+            if is_old and _cause(draft) in self._earlier:
+                continue
             key = (finding.model, (finding.site.file, finding.site.line) if finding.site else None)
             if finding.severity is not Severity.NOTE and key not in self._told and not self._rule_set.sets_aside(draft):
                 self._told.add(key)

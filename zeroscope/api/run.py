@@ -70,6 +70,7 @@ def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], No
         except KeyboardInterrupt:
             (on_interrupt or supervisor.interrupt)()
             on_interrupt = None
+            shell.cancel_queued_cells()
         except BaseException:
             supervisor.interrupt()
             raise

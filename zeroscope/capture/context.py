@@ -34,6 +34,8 @@ class Context:
         self.unguarded_patches = Patches()
         """Those that let a watched tensor pass for a plain one. Leaving one out would change the program's result."""
         self.phase = Phase.SETUP
+        self.first_step = 0
+        """That of a session's latest cell."""
         self.compiles = False
         """The program has called `torch.compile`."""
         self.backward_stack = NO_STACK
@@ -71,7 +73,11 @@ class Context:
 
     def _lead(self) -> int:
         """An optimizer that is new in the first step shares it with those that went before and still exist."""
-        return int(self.recorder.step == 1 and bool(self._steps))
+        return int(self.recorder.step == self.first_step + 1 and bool(self._steps))
+
+    def count_steps_from_here(self) -> None:
+        self.first_step = self.recorder.step
+        self._steps.clear()
 
     def change(self, weight: Weight, state: State, cause: Cause, stack: StackId) -> None:
         if state is _PARTITIONED:

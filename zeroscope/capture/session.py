@@ -112,7 +112,13 @@ class Capture:
 
     def weights(self) -> list[Weight]:
         self._context.models.refresh()
+        self._context.models.relabel()
         return self._context.models.all_weights()
+
+    def aliased(self, tensor: object) -> Weight | None:
+        """The weight that this is a view or a copy of."""
+        alias = self._adapters.aliases.get(tensor) if self._adapters else None
+        return alias.weight if alias else None
 
     def request(self, system: str, by: str) -> None:
         """Record that the launcher's configuration asks for `DeepSpeed` or `FSDP`."""
@@ -162,11 +168,12 @@ class Capture:
         """End one program's events, and keep watching for the next."""
         self._conclude()
         self._failed = False
+        self._context.count_steps_from_here()
 
     def _conclude(self) -> None:
         context = self._context
         steps = [*(() if self._failed else context.at_end), *context.at_any_end]
-        for step in (context.models.refresh, *steps, self._record_end):
+        for step in (context.models.refresh, context.models.relabel, *steps, self._record_end):
             context.boundary.guard(step)()
 
     def _record_end(self) -> None:

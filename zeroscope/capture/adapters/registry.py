@@ -45,6 +45,7 @@ class Adapters:
         Loads(context, self._collectives)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
+        self.aliases = self._tracer.use_recorder.aliases
         watch_saved_state(context, self._updates, self._tracer.use_recorder)
         watchdog.on_tick.append(self._collectives.record_device_waits)
         Ddp(context, self._replacements, self._collectives)

@@ -92,6 +92,8 @@ class Weight:
         self.replaced = False
         self.optimizer: Any = None
         """A weak reference to the optimizer that steps it."""
+        self.fragment: Callable[[str], tuple[int, Any] | None] | None = None
+        """Where an optimizer cuts flat what it keeps of a whole weight: this rank's first element, and its values."""
         self.engine: Any = None
         """The `WrappedModel` whose hooks gather it."""
         self.gradients: Any = None

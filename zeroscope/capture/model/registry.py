@@ -26,6 +26,8 @@ from zeroscope.trace.stream import Definition
 _WRAPPERS = frozenset(
     {"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule", "FullyShardedDataParallel"}
 )
+EARLIER = "earlier "
+"""In a model's label, before a variable that has since been bound to another model."""
 under_fsdp1: IdentityTable[bool] = IdentityTable()
 """FSDP1's wrappers, and the modules in them. Paths and names go past such a wrapper, and past one that checkpoints."""
 
@@ -259,17 +261,26 @@ class Models:
             self._recorder.define(Definition(id=number, module=record))
         node.id = number
 
+    def relabel(self) -> None:
+        """A variable is rebound only after its new model has been built, and so after that was labelled."""
+        if any(root.variable for root in self._roots):
+            with self._recorder.lock:
+                self._label()
+
     def _label(self) -> None:
         """Sharded models count first: a plain one that only some ranks have must not shift them."""
         ordered = sorted(self._roots, key=lambda root: (root.sharded_as is None, root.sharded_as or 0))
         namesakes = Counter(root.class_name for root in ordered if root.sharded_as is not None)
         seen: Counter[str] = Counter()
         labels: set[str] = set()
+        rivals = [root for root in ordered if namesakes[root.class_name] > 1 and root.sharded_as is not None]
+        bound = {root: variable for root in rivals if (variable := _variable(root.module()))}
         for root in ordered:
             seen[root.class_name] += 1
             label = root.key = root.class_name + (f" #{seen[root.class_name]}" if seen[root.class_name] > 1 else "")
-            if namesakes[root.class_name] > 1 and root.sharded_as is not None:
-                root.variable = root.variable or _variable(root.module())
+            if root in rivals:
+                superseded = root.variable in bound.values()
+                root.variable = bound.get(root, f"{EARLIER}{root.variable}" if superseded else root.variable)
                 if root.variable and f"{root.class_name} ({root.variable})" not in labels:
                     label = f"{root.class_name} ({root.variable})"
             labels.add(label)
@@ -298,13 +309,15 @@ class Models:
 def _variable(model: Any) -> str:
     """The name by which the user's code knows a model, or the engine around it."""
     frame: Any = sys._getframe()
-    while frame is not None and model is not None:
+    scopes = []
+    while frame is not None:
         if is_users(frame.f_code.co_filename):
             # Before 3.13, reading a function's locals keeps them alive for longer than it would.
-            scopes = [frame.f_locals, frame.f_globals] if sys.version_info >= (3, 13) else [frame.f_globals]
-            for name, value in [item for scope in scopes for item in list(scope.items())]:
-                wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
-                if (value is model or wraps) and not name.startswith("_") and name != "self":
-                    return str(name)
+            scopes += [frame.f_locals, frame.f_globals] if sys.version_info >= (3, 13) else [frame.f_globals]
         frame = frame.f_back
+    for scope in (scopes or [vars(sys.modules["__main__"])]) if model is not None else ():
+        for name, value in list(scope.items()):
+            wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
+            if (value is model or wraps) and not name.startswith("_") and name != "self":
+                return str(name)
     return ""

@@ -146,8 +146,17 @@ class Paused:
 
 
 @dataclass(frozen=True)
+class Missed:
+    """As a program ends: the breakpoints at which this rank never paused, each with the reason."""
+
+    breaks: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Halt:
     reason: str
+    asked: bool = False
+    """The user wants it, so it holds even on the way to the finish."""
 
 
 @dataclass(frozen=True)

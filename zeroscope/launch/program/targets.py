@@ -23,6 +23,8 @@ from zeroscope.launch.program.pickled import Pickled
 
 _replaced: list[types.ModuleType] = []
 """Earlier `__main__` modules, whose frames are still running."""
+received: dict[str, Any] = {}
+"""What a session's cells were sent from the notebook, to tell it from what they bind."""
 
 
 def new_main() -> dict[str, Any]:
@@ -102,7 +104,8 @@ class Cell:
     def execute(self) -> object:
         """Returns the value of a final expression, which a notebook would show."""
         namespace = new_main() if self.first else vars(sys.modules["__main__"])
-        namespace.update(self.pickled.unpack(namespace))
+        namespace.update(values := self.pickled.unpack(namespace))
+        received.update(values)
         text = self.pickled.sources[self.name]
         tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)

@@ -25,6 +25,8 @@ class Progress:
     pid: int = 0
     events: int = 0
     step: int = 0
+    first_step: int = 0
+    """The steps that a session's earlier cells took. `step` counts on from there."""
     phase: Phase = Phase.SETUP
     collective: str = ""
     """The operation that it waits for, if its last event is a wait."""
@@ -61,7 +63,7 @@ class Progress:
         self.events += len(rows)
         for row in rows[np.flatnonzero(rows["kind"] == Kind.PHASE)[-1:]]:
             if isinstance(change := details[row["detail"]], PhaseChange):
-                self.step, self.phase = int(row["subject"]), change.phase
+                self.step, self.phase = int(row["subject"]) - self.first_step, change.phase
         stalled_at = NO_STACK
         for row in rows[::-1]:
             detail = details[row["detail"]]

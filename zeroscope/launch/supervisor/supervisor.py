@@ -226,7 +226,7 @@ class Supervisor:
         """Have every rank pause at its next event. It returns at once."""
         with self.changed:
             if self.stage is Stage.RUNNING:
-                self.pauses.halt("on request")
+                self.pauses.halt("on request", asked=True)
 
     def resume(self, how: str) -> None:
         with self.changed:
@@ -239,6 +239,8 @@ class Supervisor:
         with self.changed:
             self.plan, self._began = plan, time.time()
             self._cell_starts = {rank.rank: rank.events for rank in self.workers.ranks}
+            for rank in self.workers.ranks:
+                rank.first_step, rank.step = rank.first_step + rank.step, 0
             options = plan.options
             self.about = structs.replace(
                 self.about, ending=Ending.UNKNOWN, command=plan.command, strict=options.strict, ignore=options.ignore

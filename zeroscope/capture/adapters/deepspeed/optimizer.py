@@ -17,6 +17,7 @@ from deepspeed.utils import groups as process_groups
 from torch.utils._pytree import tree_leaves
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.patches import Function
 from zeroscope.capture.torch_compat import (
@@ -107,6 +108,36 @@ class Shards:
         if part != "master":
             flat = flat.grad if part == "grad" else optimizer.optimizer.state.get(flat, {}).get(part)
         return flat.detach().narrow(0, start, length) if torch.is_tensor(flat) and flat.dim() else None
+
+
+class Fragments:
+    """Finds a whole weight's part in the flat buffers of an optimizer at stages 0 to 2."""
+
+    def __init__(self, optimizer: Any, weight: Weight) -> None:
+        self._optimizer, self._weight = weakref.ref(optimizer), weight
+
+    def part(self, part: str) -> tuple[int, Any] | None:
+        """The first element that this rank has, and the values from there."""
+        optimizer, tensor = self._optimizer(), self._weight.tensor
+        if (mapping := vars(tensor).get("_hp_mapping")) is not None:
+            start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+            if part != "grad":
+                values = mapping.hp_fragment if part == "master" else (mapping.optim_fragment or {}).get(part)
+                return None if values is None else (start, values)
+            try:
+                values = mapping.get_lp_grad_fragment(vars(tensor)["_index_in_param_group"]).reshape(-1)
+            except ValueError:  # outside the time from backward to the step
+                return None
+            return start, values if len(values) == length else values.narrow(0, start, length)
+        master = _beside_master(optimizer, tensor)[1] if "_hp_mapping" not in vars(tensor) else None
+        if master is None or part in ("master", "grad"):
+            return (0, master) if master is not None and part == "master" else None
+        for flat, state in optimizer.optimizer.state.items():
+            values = state.get(part)
+            if flat.untyped_storage().data_ptr() == master.untyped_storage().data_ptr() and torch.is_tensor(values):
+                offset = master.storage_offset() - flat.storage_offset()
+                return (0, values.reshape(-1).narrow(0, offset, len(master))) if values.shape == flat.shape else None
+        return None
 
 
 def _dense(values: Iterable[Any]) -> list[Any]:

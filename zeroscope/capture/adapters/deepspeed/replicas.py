@@ -11,6 +11,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from torch.compiler import is_compiling
 
 from zeroscope.capture.adapters.deepspeed import optimizer as kept
+from zeroscope.capture.adapters.deepspeed.optimizer import Fragments
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import WHOLE, Layout, Weight
@@ -86,6 +87,7 @@ class Replicas:
             if weight.layout.capabilities.shards and weight.state is State.GATHERED:
                 context.change(weight, State.PARTITIONED, Cause.INITIALIZE, stack)
             context.models.define_weight(weight)
+            weight.fragment = Fragments(engine.optimizer, weight).part if engine.optimizer is not None else None
             self._classes.trace(weight.tensor)
         self._weights[engine] = weights
         group = getattr(engine, "seq_data_parallel_group", None) or engine.data_parallel_group
