@@ -6,6 +6,7 @@ from typing import Any
 
 from zeroscope.api import shell as shells
 from zeroscope.api.display.screen import Screen
+from zeroscope.api.held import HELD, Held
 from zeroscope.api.live import Live
 from zeroscope.api.run import follow
 from zeroscope.api.session import Session, describe
@@ -13,19 +14,18 @@ from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError, Options
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.cell_names import make_cell
-from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
+from zeroscope.launch.supervisor.supervisor import Supervisor
 
 
 class CellRuns:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
-        self._paused: dict[str, tuple[str, Supervisor]] = {}
-        """Runs outside sessions that a panel holds, by their name for `%zeroscope`, with their editor's cell."""
 
     def start(
         self, shell: Any, name: str, text: str, options: Options, session_name: str | None, screen: Screen
     ) -> Live:
         """Run a cell, and return when its ranks are at rest."""
+        HELD.release_earlier_runs(session_name)
         namespace = shell.user_ns
         hidden = {one for one, value in shell.user_ns_hidden.items() if namespace.get(one) is value}
         if session_name is None:
@@ -39,16 +39,6 @@ class CellRuns:
         live.supervisor.raise_error()
         return live
 
-    def hold(self, name: str, editor_cell: str, live: Live) -> None:
-        self._paused[name.strip("<>").replace(" ", "-")] = editor_cell, live.supervisor
-
-    def release(self, editor_cell: str | None = None) -> None:
-        """Running a cell again wipes its panel, so the ranks behind it would hold their memory unseen."""
-        for name, (origin, supervisor) in list(self._paused.items()):
-            if origin == editor_cell or supervisor.stage is Stage.OVER:
-                supervisor.stop()
-                del self._paused[name]
-
     def loss(self, session_name: str | None) -> str:
         """Why a session's ranks are gone; empty while they are there, and for no session."""
         return self._sessions[session_name].loss() if session_name in self._sessions else ""
@@ -60,18 +50,24 @@ class CellRuns:
         return self._sessions[name]
 
     def listing(self) -> list[str]:
-        self.release()
         lines = [f"{name}: {one.describe()}" for name, one in self._sessions.items()]
-        return lines + [f"{name}: {describe(one)}, {one.stage.name.lower()}" for name, (_, one) in self._paused.items()]
+        for name, held in HELD.items():
+            state = "ended" if held.live.ended else held.live.supervisor.stage.name.lower()
+            lines += [] if held.session else [f"{name}: {describe(held.live.supervisor)}, {state}"]
+        return lines
+
+    def held(self, name: str) -> Held:
+        if name not in HELD:
+            raise LaunchError(f"there is no paused run {name!r}" + (f"; there is {', '.join(HELD)}" if HELD else ""))
+        return HELD[name]
 
     def stop(self, name: str) -> None:
-        if name in self._paused:
-            self._paused.pop(name)[1].stop()
-        else:
+        if name not in HELD or HELD[name].session:
             self._session(name).stop()
-            del self._sessions[name]
+        else:
+            HELD[name].live.supervisor.stop()
+        HELD.forget(name)
+        self._sessions.pop(name, None)
 
     def pull(self, name: str, variable: str) -> object:
-        if loss := self._session(name).loss():
-            raise LaunchError(f"the ranks of session {name} are gone, because {loss}")
-        return self._session(name).live.pull(variable)
+        return self._session(name).pull(variable)

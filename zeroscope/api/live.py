@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
+import io
 import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
+from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
+from zeroscope.api.held import HELD
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
 from zeroscope.api.run import Target, follow, plan_for, screen_here
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
-from zeroscope.launch.options import LiveError
+from zeroscope.launch.options import LaunchError, LiveError
 from zeroscope.launch.process.messages import Answer
+from zeroscope.launch.program.cell_names import definitions_in, make_cell
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.launch.supervisor.supervisor import Stage as Stage
 from zeroscope.launch.supervisor.supervisor import Supervisor
@@ -63,10 +70,21 @@ class Live:
         self.give_up = threading.Event()
         """Set from another thread, it interrupts the expression that is being evaluated."""
         self._stuck = ""
+        self._evaluating = 0
 
     @property
     def paused(self) -> bool:
         return self.supervisor.stage is Stage.PAUSED
+
+    @property
+    def ended(self) -> bool:
+        """The program is over. A session's ranks may be waiting for the next cell."""
+        return self.supervisor.stage in (Stage.OVER, Stage.IDLE)
+
+    @property
+    def missed(self) -> list[str]:
+        """After the end: a sentence for each breakpoint that never paused the run."""
+        return self.supervisor.pauses.missed()
 
     @property
     def trace(self) -> Trace:
@@ -157,21 +175,52 @@ class Live:
         variables: dict[str, str] = self._values(self._chosen(rank), "variables", frame)[0]
         return variables
 
+    @contextlib.contextmanager
+    def _expression(self, text: str, ranks: list[Progress], frame: int | None) -> Iterator[tuple[Any, ...]]:
+        """Holds the ranks where they are, and gives what they need to evaluate it."""
+        namespace, definitions = getattr(shell.current_shell(), "user_ns", {}), b""
+        self._evaluating += 1
+        try:
+            if wanted := definitions_in(text, namespace):
+                known = {name for answer in self._ask(ranks, "names", frame) for name in answer.value or ()}
+                others = {name.id for name in ast.walk(ast.parse(text.strip())) if isinstance(name, ast.Name)} - wanted
+                cell, *_ = make_cell("<expression>", text.strip(), namespace, shell.cell_name, known | others)
+                definitions = cell.pickled.data
+            yield text, frame, definitions
+        except LaunchError as error:
+            raise LiveError(str(error)) from None
+        finally:
+            self._evaluating -= 1
+
     def eval(
         self, expression: str, ranks: Ranks = None, *, frame: int | None = None, timeout: float | None = None
     ) -> list[Any]:
         """An expression's value on each rank. Tensors come as NumPy arrays, and what cannot travel as a description."""
-        values = self._values(self._chosen(ranks), "value", expression, frame, False, timeout=timeout)
+        chosen = self._chosen(ranks)
+        with self._expression(expression, chosen, frame) as arguments:
+            values = self._values(chosen, "value", *arguments, timeout=timeout)
         return [pickle.loads(value) for value in values]
 
     def pull(self, name: str) -> list[Any]:
-        """Like `eval`, but a value that cannot travel is an error."""
-        return [pickle.loads(value) for value in self._values(self._chosen(None), "value", name, None, True)]
+        """Like `eval`, but a partitioned weight comes whole, and a value that cannot travel is an error."""
+        whole = functools.cache(lambda key: self._fetch(next(one for _, one in self.weights() if one.key == key)))
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, key: str) -> Any:
+                return whole(key)
+
+        return [Unpickler(io.BytesIO(one)).load() for one in self._values(self._chosen(None), "whole_value", name)]
+
+    def session_names(self) -> tuple[set[str], set[str]]:
+        """The variables that cells have bound on any rank, and those that all still have as the notebook sent them."""
+        own, received = zip(*self._values(self._chosen(None), "session_names"), strict=True)
+        return set.union(*own), set.intersection(*received)
 
     def show(self, expression: str, ranks: Ranks = None, *, frame: int | None = None) -> dict[int, str]:
         """An expression's value, or its error, on each rank as text, with tensors summarised."""
         chosen = self._chosen(ranks)
-        answers = self._ask(chosen, "show", expression, frame)
+        with self._expression(expression, chosen, frame) as arguments:
+            answers = self._ask(chosen, "show", *arguments)
         return {rank.rank: answer.error or answer.value for rank, answer in zip(chosen, answers, strict=True)}
 
     def weights(self) -> list[tuple[str, Parameter]]:
@@ -195,8 +244,10 @@ class Live:
 
         `index` takes a part of it, as in `index=np.s_[:8, 100:200]`; only that part leaves the ranks.
         """
-        weight = find(name, self.weights())
-        selection, shape = select(weight.shape, index)
+        return self._fetch(find(name, self.weights()), part, index)
+
+    def _fetch(self, weight: Parameter, part: str = "weight", index: Index | None = None) -> NDArray[Any]:
+        name, (selection, shape) = weight.name, select(weight.shape, index)
         if math.prod(shape) > MOST_VALUES:
             raise LiveError(
                 f"{name} is {shape_text(shape)}, too large to fetch whole; give an `index`, or use `summary`"
@@ -220,8 +271,10 @@ class Live:
         """Let the ranks go without waiting for them: `continue`, `finish`, or one of `step`'s."""
         if self._stuck:
             raise LiveError(f"the run cannot go on, because {self._stuck}; stop it")
-        if self.supervisor.stage in (Stage.OVER, Stage.IDLE):
+        if self.ended:
             raise LiveError("the program has ended; its `trace` remains")
+        if self._evaluating:
+            raise LiveError("an expression is still being evaluated; wait for it, or interrupt it")
         self.supervisor.resume(how)
 
     def _move(self, how: str) -> list[Position]:
@@ -241,7 +294,7 @@ class Live:
 
     def finish(self) -> Trace:
         """Run to the end, past all breakpoints."""
-        while self.supervisor.stage not in (Stage.OVER, Stage.IDLE):
+        while not self.ended:
             self.release("finish")
             follow(self.supervisor, self._screen)
         return self.trace
@@ -272,7 +325,11 @@ def debug(
     **options: Any,
 ) -> Live:
     """Start a function or a script as `run` does, and return at its first pause, or at its end if it has none."""
+    HELD.release_earlier_runs()
     supervisor, screen = Supervisor(plan_for(target, ranks, args, breaks, options), attended=True), screen_here(quiet)
     follow(supervisor, screen)
     supervisor.raise_error()
-    return Live(supervisor, screen)
+    live = Live(supervisor, screen)
+    if live.paused and shell.in_notebook():
+        HELD.add(live)
+    return live

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
+from zeroscope.capture.model.registry import EARLIER
 from zeroscope.capture.peek import Piece, Statistics
 from zeroscope.launch.options import LiveError
 from zeroscope.trace.catalog import Parameter
@@ -23,13 +24,14 @@ _MAP_SIDE = 128
 
 
 def find(name: str, weights: Sequence[tuple[str, Parameter]]) -> Parameter:
-    """By dotted name or its end, with `Model:` in front where two models share it."""
+    """By dotted name or its end, with `Model:` in front where two models share it, unless one replaced the other."""
     label, _, dotted = name.rpartition(":")
     named = [(model, one, own) for model, one in weights for own in one.names if label in ("", model)]
     exact = [entry for entry in named if entry[2] == dotted]
     found = {one.key: (model, one) for model, one, _ in exact or [x for x in named if x[2].endswith(f".{dotted}")]}
-    if len(found) == 1:
-        return next(iter(found.values()))[1]
+    current = [one for model, one in found.values() if f"({EARLIER}" not in model or len(found) == 1]
+    if len(current) == 1:
+        return current[0]
     if found:
         choices = [f"{model}:{one.name}" for model, one in found.values()]
         raise LiveError(f"{name} fits {len(choices)} weights, such as {', '.join(choices[:4])}")

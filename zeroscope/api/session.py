@@ -24,7 +24,7 @@ _REASONS = {
     Ending.DEADLOCK: "they were deadlocked",
     Ending.HANG: "they made no progress for as long as --hang-after allows",
     Ending.TIMEOUT: "a cell ran for longer than --timeout allows",
-    Ending.INTERRUPTED: "they were interrupted",
+    Ending.INTERRUPTED: "they were stopped",
 }
 _FIXED = {name: flag.name for name, flag in FLAGS.items() if flag.at_start}
 
@@ -44,14 +44,15 @@ class Session:
         self._supervisor: Supervisor | None = None
         self._first = Options()
         self._sent: dict[str, Any] = {}
-        self._own: set[str] = set()
+        self._live: Live | None = None
         self._earlier: set[Hashable] = set()
         self._latest: set[Hashable] = set()
 
     @property
     def live(self) -> Live:
-        assert self._supervisor is not None
-        return Live(self._supervisor, Screen(), self.analyze)
+        """Of the latest cell."""
+        assert self._live is not None
+        return self._live
 
     def loss(self) -> str:
         """Why the ranks are gone; empty while they are there."""
@@ -82,7 +83,9 @@ class Session:
                 f"Run `%zeroscope stop {self.name}`, then the session's cells again."
             )
         if self._supervisor.stage is not Stage.IDLE:
-            raise LaunchError(f"session {self.name} is still in an earlier cell; let that finish, or stop it")
+            raise LaunchError(
+                f"session {self.name} is still in an earlier cell. `%zeroscope show {self.name}` brings its panel here"
+            )
         for field, flag in _FIXED.items():
             if getattr(options, field) not in (getattr(Options(), field), getattr(self._first, field)):
                 raise LaunchError(f"session {self.name} was started with another {flag}; stop it to change that")
@@ -91,11 +94,13 @@ class Session:
         self, name: str, text: str, namespace: dict[str, Any], hidden: set[str], options: Options
     ) -> Supervisor:
         """The ranks keep what they bound or were sent. A name is sent again only once the notebook rebinds it."""
+        own, received = set[str](), set[str]()
         if self._supervisor is not None:
             self._check(options)
+            own, received = self.live.session_names()
             options = replace(options, **{field: getattr(self._first, field) for field in _FIXED})
         unchanged = {one for one, value in self._sent.items() if one in namespace and namespace[one] is value}
-        cell, sent, bound = make_cell(name, text, namespace, shell.cell_name, hidden | unchanged | self._own)
+        cell, sent, _ = make_cell(name, text, namespace, shell.cell_name, hidden | own | (unchanged & received))
         plan = make_plan(replace(cell, first=self._supervisor is None), options)
         if self._supervisor is None:
             self._supervisor = Supervisor(plan, attended=True, session=True)
@@ -103,10 +108,17 @@ class Session:
         else:
             self._supervisor.go_on(plan)
         self._sent |= sent
-        self._own |= bound
+        self._live = Live(self._supervisor, Screen(), self.analyze)
         self._earlier |= self._latest
         self.cells += 1
         return self._supervisor
+
+    def pull(self, variable: str) -> list[Any]:
+        """For the notebook to bind to the same name, which then is no new value to send."""
+        if loss := self.loss():
+            raise LaunchError(f"the ranks of session {self.name} are gone, because {loss}")
+        values = self._sent[variable] = self.live.pull(variable)
+        return values
 
     def analyze(self, run: Run) -> Trace:
         """The latest cell's trace, without the findings that earlier cells reported and it did not repeat."""

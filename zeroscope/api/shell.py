@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 _CELLS: dict[str, dict[str, int]] = {}
@@ -16,6 +17,30 @@ def current_shell() -> Any:
 
 def in_notebook() -> bool:
     return getattr(current_shell(), "kernel", None) is not None
+
+
+def editor_cell() -> tuple[str, str]:
+    """What stays the same when the running cell is run again, and what does not: its id, and its request's."""
+    request = current_shell().get_parent() if in_notebook() else {}
+    identity = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
+    return str(identity), str(request.get("header", {}).get("msg_id", ""))
+
+
+def cancel_queued_cells() -> None:
+    """Have the running cell count as interrupted when it ends, though the interrupt was handled."""
+    shell = current_shell()
+
+    def fail(result: Any) -> None:
+        shell.events.unregister("post_run_cell", fail)
+        result.error_in_exec = result.error_in_exec or KeyboardInterrupt()
+
+    if in_notebook():
+        shell.events.register("post_run_cell", fail)
+
+
+def when_interrupted_idle(callback: Callable[[], None]) -> None:
+    """A kernel ignores an interrupt between cells. This is the handler that it puts back after each."""
+    current_shell().kernel.saved_sigint_handler = lambda *_: callback()
 
 
 def _number(file: str) -> str | None:
@@ -38,8 +63,12 @@ def cell_name(file: str) -> str | None:
     return None if number is None else _name(number, file)
 
 
-def running_cell(body: str) -> str:
-    """The name for the body of the magic that is running."""
+def running_number() -> str:
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     numbers = (_number(code.co_filename) for code in codes if code.co_name == "<module>")
-    return _name(next(filter(None, numbers), "0"), body)
+    return next(filter(None, numbers), "0")
+
+
+def running_cell(body: str) -> str:
+    """The name for the body of the magic that is running."""
+    return _name(running_number(), body)

@@ -143,15 +143,19 @@ def _span(indices: NDArray[np.int64], size: int) -> str:
 
 def piece(weight: Weight, part: str, selection: tuple[range, ...], summarise: bool) -> Piece | None:
     """None when this rank keeps no such part: no gradient yet, or no optimizer state of that name."""
-    if (local := weight.local(part)) is None:
+    fragment = weight.fragment(part) if weight.fragment and part != "weight" else None
+    if (local := fragment[1] if fragment else weight.local(part)) is None:
         return None
     if any(placement.is_partial() for placement in getattr(local, "placements", ())):
         raise ValueError("its values are partial sums, which only a collective would complete")
     torch, local = sys.modules["torch"], _plain(local)
     shape, shard = weight.describe().shape, weight.shard()
     wanted = [np.arange(axis.start, axis.stop, axis.step) for axis in selection]
-    if shard.dim < 0 and not hasattr(weight.tensor, "placements"):
-        start, stop = shard.start, min(shard.stop, math.prod(shape))
+    if fragment and weight.layout.capabilities.shards:
+        raise ValueError("the optimizer cuts this rank's part of it again, and such pieces cannot be joined")
+    if fragment or (shard.dim < 0 and not hasattr(weight.tensor, "placements")):
+        start, stop = (fragment[0], fragment[0] + local.numel()) if fragment else (shard.start, shard.stop)
+        stop = min(stop, math.prod(shape))
         local = local.reshape(-1)[: max(stop - start, 0)]
         if len(local) < stop - start:
             raise ValueError(f"this rank has {len(local)} of the {stop - start} values of its shard in memory")

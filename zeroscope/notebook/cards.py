@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from zeroscope.api.live import Position
@@ -25,6 +25,18 @@ STYLE = """<style>
 .zeroscope-panel .zs-here {
   border-left: 3px solid var(--jp-brand-color1, #1976d2); padding-left: 5px; margin-left: -8px }
 .zeroscope-panel .zs-status { white-space: pre-wrap; padding: 3px 0 }
+.zeroscope-panel .zs-headline, .zeroscope-panel .zs-silence {
+  box-sizing: border-box; height: 3.2em; margin: 2px; overflow: auto; font-size: 13px; line-height: 1.4 }
+.zeroscope-panel .zs-ranks { height: 14.5em; overflow: auto; resize: vertical }
+.zeroscope-panel .zs-ranks .widget-html-content, .zeroscope-panel .zs-ranks .zs-cards { height: 100% }
+.zeroscope-panel .zs-ranks .zs-cards { grid-auto-rows: 100% }
+.zeroscope-panel .zs-ranks .zs-card { display: flex; flex-direction: column }
+.zeroscope-panel .zs-ranks .zs-card section { max-height: none }
+.zeroscope-panel .zs-stale { opacity: 0.45; transition: opacity 0.1s 0.4s }
+.zeroscope-panel:not(.zs-unreachable) .zs-silence, .zeroscope-panel.zs-unreachable:not(.zs-ended) .zs-headline,
+.zeroscope-panel.zs-ended > :not(.zs-headline) { display: none }
+.zeroscope-panel.zs-unreachable > :not(.zs-silence, .zs-headline) { opacity: 0.35; pointer-events: none }
+.zeroscope-panel.zs-ended .zs-headline { height: auto }
 .zeroscope-panel .zs-problem { color: var(--jp-error-color1, #d32f2f) }
 </style>"""
 
@@ -33,8 +45,19 @@ def status(title: str, text: str) -> str:
     return f'<div class="zs-status mathjax_ignore"><b>{escape(title)}</b> {escape(text)}</div>'
 
 
+def headline(leader: Position, positions: Sequence[Position]) -> str:
+    """It says "Paused" only of ranks that are."""
+    running = ", ".join(str(one.rank) for one in positions if one.state == "running")
+    busy = f"Still running, inside one long call: rank{'s' * (',' in running)} {running}." * bool(running)
+    if leader.state == "paused":
+        return status(f"Paused in step {leader.step}:", f"{leader.reason}\n{busy}".strip())
+    if running:
+        return status("Not paused yet.", f"{busy} The pause comes when it returns; you can look meanwhile.")
+    return status(f"Waiting in step {leader.step}:", "every rank is in a collective, or has ended.")
+
+
 def problem(text: str) -> str:
-    return f'<div class="zs-status zs-problem mathjax_ignore">{escape(text[:1].upper() + text[1:])}</div>'
+    return f'<div class="zs-status zs-problem mathjax_ignore">{escape(text)}</div>'
 
 
 def card(title: str, body: str, note: str = "") -> str:

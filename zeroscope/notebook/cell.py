@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import keyword
 import shlex
-import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -15,13 +14,16 @@ from IPython.display import display
 
 from zeroscope.api import shell as shells
 from zeroscope.api.cells import CellRuns
+from zeroscope.api.display.screen import Screen
 from zeroscope.api.errors import LaunchError, LiveError, TraceError
+from zeroscope.api.held import HELD, Conclude, Held
 from zeroscope.api.live import Live
 from zeroscope.api.options import add_run_options, options_from, output_from
 from zeroscope.api.run import screen_here, write
+from zeroscope.api.trace import Trace
 
 _RUNS = CellRuns()
-_LINE_USAGE = "%zeroscope list | stop NAME | pull NAME VARIABLE"
+_LINE_USAGE = "%zeroscope list | show NAME | stop NAME | pull NAME VARIABLE"
 
 
 class _Parser(ArgumentParser):
@@ -55,10 +57,16 @@ def _plain_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
-def _editor_cell(shell: Any, body: str) -> str:
-    """What stays the same when a cell is run again: its id, where the front end tells it."""
-    request = shell.get_parent() if shells.in_notebook() else {}
-    return str(request.get("metadata", {}).get("cellId", body))
+def _show_panel(held: Held, screen: Screen | None = None, conclude: Conclude | None = None) -> None:
+    """Without the last two, it is a run of `zeroscope.debug`, or one whose panel exists."""
+    from zeroscope.api.display.cell_screen import CellScreen
+    from zeroscope.notebook.panel import Panel
+
+    if held.panel is not None:
+        return held.panel.show()
+    screen = screen if isinstance(screen, CellScreen) else CellScreen()
+    screen.watch(held.live.supervisor)
+    held.panel = Panel(held.name, held.live, screen, conclude or (lambda show: show(held.live.trace)))
 
 
 def run_cell(shell: Any, line: str, body: str) -> None:
@@ -68,30 +76,28 @@ def run_cell(shell: Any, line: str, body: str) -> None:
     with _plain_errors():
         output, screen = output_from(arguments), screen_here(False, arguments.chatter, arguments.unfiltered)
         name = shells.running_cell(body)
-        _RUNS.release(_editor_cell(shell, body))
+        if held := HELD.unfinished_in_this_cell(arguments.session):
+            print(f"Not run again, as session {held.name} is still in this cell's last run. Finish or stop that first.")
+            return _show_panel(held)
         # An empty line stands for the magic's own, so that line numbers are the editor's.
         live = _RUNS.start(shell, name, f"\n{body}", options_from(arguments), arguments.session, screen)
         if arguments.name:
             shell.user_ns[arguments.name] = live
 
-        def conclude(show: Callable[[object], object]) -> None:
+        def conclude(show: Callable[[Trace], object]) -> None:
             trace = live.trace
             if arguments.name and shell.user_ns.get(arguments.name) is live:
                 shell.user_ns[arguments.name] = trace
-            show(trace)
             if loss := _RUNS.loss(arguments.session):
-                print(f"The ranks of session {arguments.session} are gone, because {loss}.", file=sys.stderr)
+                screen.note(f"The ranks of session {arguments.session} are gone with their variables, because {loss}.")
+            show(trace)
             if output is not None:
                 write(trace, output)
 
         if not live.paused:
             conclude(display)
         elif shells.in_notebook():
-            from zeroscope.notebook.panel import Panel
-
-            if arguments.session is None:
-                _RUNS.hold(name, _editor_cell(shell, body), live)
-            Panel(live, screen, conclude).open()
+            _show_panel(HELD.add(live, arguments.session), screen, conclude)
         else:
             from zeroscope.api.display.prompt import Prompt
 
@@ -103,6 +109,9 @@ def run_line(shell: Any, line: str) -> object:
     match _split(line):
         case ["list"]:
             print("\n".join(_RUNS.listing()) or "No sessions.")
+        case ["show", name]:
+            with _plain_errors():
+                _show_panel(_RUNS.held(name))
         case ["stop", name]:
             with _plain_errors():
                 _RUNS.stop(name)

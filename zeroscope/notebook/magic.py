@@ -19,9 +19,10 @@ def register(shell: Any) -> None:
         run_cell(shell, line, body)
 
     def line_magic(line: str) -> object:
-        """Manage the ranks that `%%zeroscope --session NAME` keeps.
+        """Manage sessions and paused runs.
 
         %zeroscope list
+        %zeroscope show NAME
         %zeroscope stop NAME
         %zeroscope pull NAME VARIABLE
         """

@@ -1,4 +1,4 @@
-"""The panel for a paused run: buttons that move it, each rank's stack and locals, eval and peek, and the viewer.
+"""The panel for a paused run: buttons that move it and what the ranks hold, then its output, then the viewer.
 
 No callback waits for the ranks. Threads do, so the kernel stays free for other cells.
 """
@@ -7,22 +7,21 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from html import escape
-from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
 
+from zeroscope.api.display.cell_output import CellOutput
+from zeroscope.api.display.cell_screen import CellScreen
 from zeroscope.api.display.output_filter import OutputFilter
-from zeroscope.api.display.screen import Screen, status_lines
-from zeroscope.api.errors import LiveError
-from zeroscope.api.live import Live, Position, Stage
-from zeroscope.api.peek import parse_index
-from zeroscope.api.trace import update_widget
-from zeroscope.notebook import cards
+from zeroscope.api.display.screen import status_lines
+from zeroscope.api.errors import LiveError, one_line
+from zeroscope.api.held import Conclude
+from zeroscope.api.live import Live, Stage
+from zeroscope.api.trace import Trace, update_widget
+from zeroscope.notebook import cards, controls
+from zeroscope.notebook.inspector import Inspector
+from zeroscope.notebook.presence import Presence
 
 _MOVES = {
     "continue": ("Continue", "play", "Run to the next breakpoint"),
@@ -32,188 +31,158 @@ _MOVES = {
     "step": ("Next step", "fast-forward", "Run until the next training step starts"),
     "finish": ("Finish", "flag-checkered", "Run to the end, past all breakpoints"),
 }
-_PARTS = ("weight", "grad", "master", "exp_avg", "exp_avg_sq", "momentum_buffer")
 _GROW_SECONDS = 1.0
-Show = Callable[[object], object]
-
-
-def _button(label: str, icon: str, tip: str, click: Callable[[], object], style: str = "") -> Any:
-    button = widgets.Button(description=label, icon=icon, tooltip=tip, button_style=style, layout={"width": "auto"})
-    button.on_click(lambda _: click())
-    return button
-
-
-def _row(*children: Any) -> Any:
-    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+_NOTHING = {"text/plain": ""}
 
 
 class Panel:
-    def __init__(self, live: Live, screen: Screen, conclude: Callable[[Show], None]) -> None:
-        """`conclude` is called when the program has ended, with a function that shows its report in the cell."""
-        self._live, self._screen, self._conclude = live, screen, conclude
-        self._worker = ThreadPoolExecutor(1, "zeroscope panel")
-        self._positions: list[Position] = []
-        self._filling = False
-        supervisor, ranks = live.supervisor, range(live.supervisor.about.world_size)
+    def __init__(self, name: str, live: Live, screen: CellScreen, conclude: Conclude) -> None:
+        """`name` is the run's or its session's, for `%zeroscope`."""
+        self._name, self._live, self._screen, self._conclude = name, live, screen, conclude
+        supervisor = live.supervisor
+        self._in_session = supervisor.workers.job.session
+        self._stop_armed = self._concluded = False
+        self._state: object = None
+        """What the ranks were doing when the panel last showed them."""
         # Some hosts save the state of widgets, so what the panel shows unasked is filtered.
         self._filter = OutputFilter()
         self._filter.watch(supervisor)
 
-        self._moves = [_button(*look, partial(self._move, how)) for how, look in _MOVES.items()]
+        self._moves = [controls.button(*look, partial(self._move, how)) for how, look in _MOVES.items()]
         self._moves[0].button_style = "primary"
-        self._pause = _button("Pause", "pause", "Pause every rank at its next event", supervisor.pause)
-        stop = _button("Stop", "stop", "End the ranks here, and report", self._stop)
-        self._status, self._ranks = widgets.HTML(), widgets.HTML()
-
-        self._frame = widgets.Dropdown(description="Frame", layout={"width": "auto", "max_width": "100%"})
-        self._frame.observe(self._frame_chosen, "value")
-
-        self._expression = widgets.Text(placeholder="An expression, such as x.shape", layout={"flex": "1 1 260px"})
-        self._chosen = widgets.TagsInput(value=list(map(str, ranks)), allowed_tags=list(map(str, ranks)))
-        self._chosen.allow_duplicates = False
-        self._answers = widgets.HTML()
-        evaluate = _button("Evaluate", "", "", lambda: self._submit(self._answers, self._evaluate))
-        self._interrupt = _button("Interrupt", "", "Give up on this expression", live.give_up.set, "warning")
-        self._interrupt.layout.display = "none"
-
-        self._name = widgets.Combobox(placeholder="A weight's name", layout={"flex": "1 1 260px"})
-        self._part = widgets.Dropdown(options=_PARTS, layout={"width": "140px"})
-        self._index = widgets.Text(placeholder="Slice, such as :8, 16:32", layout={"width": "170px"})
-        self._peeked = widgets.HTML()
-        peek = _button("Peek", "", "", lambda: self._submit(self._peeked, self._peek))
-        for box, button in ((self._expression, evaluate), (self._name, peek), (self._index, peek)):
-            box.on_msg(lambda _, content, __, button=button: content.get("event") == "submit" and button.click())
-
-        self._looks = [evaluate, peek, self._frame]
+        self._pause = controls.button("Pause", "pause", "Pause every rank at its next event", supervisor.pause)
+        label, ranks = ("Stop session", "the session's ranks") if self._in_session else ("Stop", "the ranks")
+        self._stop = controls.button(label, "stop", f"End {ranks} here, and report", self._stop_clicked)
+        self._status, self._presence = widgets.HTML(), Presence(self._browser_changed)
+        self._status.add_class("zs-headline")
+        self._inspector = Inspector(live, self._filter, self._enable)
+        self._buttons = controls.row(*self._moves, self._pause, self._stop)
+        style = widgets.HTML(cards.STYLE, layout={"display": "none"})
+        self._box = widgets.VBox([style, self._buttons, self._presence, self._status, *self._inspector.children])
+        self._box.add_class("zeroscope-panel")
         self._viewer = live.trace.widget()
-        self.widget = widgets.VBox(
-            [
-                widgets.HTML(cards.STYLE, layout={"display": "none"}),
-                _row(*self._moves, self._pause, stop),
-                self._status,
-                self._ranks,
-                self._frame,
-                _row(self._expression, widgets.Label("on ranks"), self._chosen, evaluate, self._interrupt),
-                self._answers,
-                _row(self._name, self._part, self._index, peek),
-                self._peeked,
-                self._viewer,
-            ]
-        )
-        self.widget.add_class("zeroscope-panel")
 
-    def open(self) -> None:
-        seen = self._live.supervisor.changes
+        # The output grows, so it goes below the controls.
+        self._above, self._below = screen.make_way(), CellOutput()
         self._refresh()
-        self._handle = display(self.widget, display_id=True)
-        threading.Thread(target=self._watch, args=(seen,), name="zeroscope panel", daemon=True).start()
+        self._presence.reveal = True
+        hint = f"The panel of a paused run, which needs its kernel. `%zeroscope show {name}` shows it again."
+        self._above.draw({**self._box._repr_mimebundle_(), "text/plain": hint})
+        screen.rest(supervisor.output())
+        self._below.draw(self._viewer)
+        self._watcher = threading.Thread(target=self._watch, name="zeroscope panel", daemon=True)
+        self._watcher.start()
+
+    def show(self) -> None:
+        """In the running cell too; after the end, that is the report."""
+        self.wait_if_ended()
+        self._presence.reveal = True
+        for output in (self._above, self._screen.output, self._below):
+            output.send(update=False)
+
+    def wait_if_ended(self) -> None:
+        """Returns once the report of a program that has ended is out."""
+        if self._live.ended:
+            self._watcher.join()
+
+    def _browser_changed(self, shown: bool) -> None:
+        if shown:  # It may have been away, and have the outputs as they were when the notebook was saved.
+            for output in (self._screen.output, *((self._below, self._above) if self._concluded else ())):
+                output.send()
+        elif self._concluded:
+            controls.close(self._box)
+            controls.close(self._viewer)
 
     def _move(self, how: str) -> None:
-        try:
-            self._live.release(how)
-            self._enable(False)
-        except LiveError as error:
-            self._status.value = cards.problem(str(error))
-
-    def _frame_chosen(self, _: object) -> None:
-        if not self._filling:
-            self._submit(self._ranks, self._rank_cards)
-
-    def _stop(self) -> None:
-        self._live.give_up.set()
-        self._live.supervisor.interrupt()
-
-    def _enable(self, paused: bool) -> None:
-        for control in (*self._moves, *self._looks):
-            control.disabled = not paused
-        self._pause.disabled = paused
-
-    def _submit(self, target: Any, make: Callable[[], str]) -> None:
-        def fill() -> None:
+        if self._live.paused:
             try:
-                target.value = make()
+                self._live.release(how)
             except LiveError as error:
-                target.value = cards.problem(str(error))
+                self._status.value = cards.problem(str(error))
+            self._arm_stop(False)
+            self._enable()
 
-        self._worker.submit(fill)
+    def _arm_stop(self, armed: bool) -> None:
+        self._stop_armed, self._stop.button_style = armed, "danger" if armed else ""
 
-    def _watch(self, seen: int) -> None:
+    def _stop_clicked(self) -> None:
+        if self._in_session and not self._stop_armed:
+            self._arm_stop(True)
+            self._status.value = cards.problem(
+                f"This ends session {self._name}, and all its variables are lost. Press again to do so. "
+                "Finish ends only this cell."
+            )
+        else:
+            self._live.give_up.set()
+            self._live.supervisor.interrupt()
+
+    def _enable(self) -> None:
+        paused = self._live.paused
+        for move in self._moves:
+            move.disabled = self._inspector.busy or not paused
+        self._pause.disabled = paused
+        self._inspector.enable(paused)
+
+    def _present_state(self) -> tuple[int, list[bool]]:
+        """A rank can still come to rest after the run has been called paused."""
+        supervisor = self._live.supervisor
+        with supervisor.changed:
+            return supervisor.changes, [rank.running and not rank.paused for rank in supervisor.workers.ranks]
+
+    def _watch(self) -> None:
         """Follows the run however it is moved: by the buttons, or by `live.step()` in another cell."""
-        supervisor, grow_at = self._live.supervisor, 0.0
-        while supervisor.stage not in (Stage.OVER, Stage.IDLE):
+        supervisor, grow_at = self._live.supervisor, time.monotonic() + _GROW_SECONDS
+        while not self._live.ended:
             with supervisor.changed:
                 supervisor.changed.wait(0.2)
-                stage, changes = supervisor.stage, supervisor.changes
+                stage, moved = supervisor.stage, self._present_state() != self._state
+                self._state = self._present_state()
             lines, unfinished, status = supervisor.news()
             if stage is Stage.RUNNING:
-                self._enable(False)
+                self._enable()
                 self._screen.update(lines, unfinished, status)
-                self._status.value = cards.status("Running:", self._filter.text("\n".join(status_lines(status))))
-                if changes == seen and (began := time.monotonic()) >= grow_at:
-                    self._grow()
+                if not self._stop_armed:
+                    self._status.value = cards.status("Running:", self._filter.text("\n".join(status_lines(status))))
+                if not moved and (began := time.monotonic()) >= grow_at:
+                    update_widget(self._viewer, self._live.trace)
                     # A long run takes long to redraw, and the ranks need the cores more.
                     grow_at = time.monotonic() + max(_GROW_SECONDS, 10 * (time.monotonic() - began))
-            elif stage is Stage.PAUSED and (changes != seen or lines):
+            elif stage is Stage.PAUSED and (moved or lines):
                 self._screen.update(lines, unfinished, status)
                 self._screen.rest(supervisor.output())
-                if changes != seen:
+                if moved:
                     self._refresh()
-            seen = changes
-        self._screen.rest(supervisor.output())
-        self._worker.shutdown(wait=False, cancel_futures=True)
-        # The report takes the panel's place, as a saved notebook keeps no widget.
-        self._conclude(self._handle.update)
-        self._viewer.close()
-        self.widget.close()
-
-    def _grow(self) -> None:
-        update_widget(self._viewer, self._live.trace)
+                    update_widget(self._viewer, self._live.trace)
+        self._end()
 
     def _refresh(self) -> None:
+        self._state = pause, _ = self._present_state()
         try:
-            self._positions = self._live.where()
-            weights = self._live.weights()
+            positions = self._live.where()
+            leader = min(positions, key=lambda one: (one.state != "paused", one.state != "running"))
+            leader, _ = self._filter.paused_rank(leader, {})
+            self._inspector.show(positions, leader, pause)
+            self._arm_stop(False)
+            self._status.value = cards.headline(leader, positions)
         except LiveError as error:
             self._status.value = cards.problem(str(error)) if self._live.paused else ""
-            self._enable(self._live.paused)
-            return
-        first = next((one for one in self._positions if one.state == "paused"), self._positions[0])
-        first, _ = self._filter.paused_rank(first, {})
-        several = len({model for model, _ in weights}) > 1
-        self._name.options = [f"{model}:{one.name}" if several else one.name for model, one in weights]
-        self._filling = True
-        frames = [(f"{one.function}: {one.place}", at) for at, one in enumerate(first.stack)]
-        self._frame.options = [("the innermost in your code", None), *reversed(frames)]
-        self._frame.index = 0
-        self._filling = False
-        self._ranks.value = self._rank_cards()
-        self._status.value = cards.status(f"Paused in step {first.step}:", first.reason)
-        self._answers.value = self._peeked.value = ""
-        self._enable(True)
-        self._grow()
+        self._enable()
 
-    def _rank_cards(self) -> str:
-        made = []
-        for position in self._positions[: cards.MOST]:
-            frame = self._frame.value if (self._frame.value or 0) < len(position.stack) else None
-            try:
-                variables = self._live.locals(position.rank, frame) if position.stack else {}
-            except LiveError:
-                variables = {}
-            made.append(cards.rank(*self._filter.paused_rank(position, variables), frame))
-        return cards.side_by_side(made)
-
-    def _evaluate(self) -> str:
-        self._answers.value, self._interrupt.layout.display = cards.status("", "Evaluating..."), None
+    def _end(self) -> None:
+        """The report takes the viewer's place, as a saved notebook keeps no widget."""
+        self._inspector.close()
+        self._screen.rest(self._live.supervisor.output())
         try:
-            ranks = sorted(map(int, self._chosen.value)) or None
-            answers = self._live.show(self._expression.value, ranks, frame=self._frame.value)
-        finally:
-            self._interrupt.layout.display = "none"
-        return cards.side_by_side(
-            [cards.card(f"rank {n}", f"<pre>{escape(text)}</pre>") for n, text in answers.items()]
-        )
+            self._conclude(self._show_report)
+        except Exception as error:  # No cell is running that it could fail.
+            self._screen.note(one_line(error) or f"{type(error).__name__}: {error}")
+        # A browser that has lost track of the outputs still has the widgets, so they tell the same.
+        self._status.value = cards.status("The run has ended.", "") + self._screen.saved_html
+        self._box.add_class("zs-ended")
+        self._presence.silenced.set()
+        self._concluded = True
+        self._above.draw(_NOTHING)
 
-    def _peek(self) -> str:
-        index = parse_index(self._index.value) if self._index.value.strip() else None
-        return self._live.summary(self._name.value.strip(), self._part.value, index).html()
+    def _show_report(self, trace: Trace) -> None:
+        self._below.draw(trace)
+        update_widget(self._viewer, trace)

@@ -3,6 +3,7 @@
 import type * as widgets from "@lumino/widgets";
 import { cellPlugin } from "./cells";
 import { mimeExtension } from "./renderer";
+import { savedOutputsPlugin } from "./savedOutputs";
 import { wholeOutputPlugin } from "./wholeOutput";
 
 /** JupyterLab's shared packages, by name and version. */
@@ -23,7 +24,9 @@ const container = {
   },
   async get(name: string): Promise<() => object> {
     const plugin =
-      name === "./extension" ? [cellPlugin, wholeOutputPlugin] : mimeExtension((await luminoWidgets()).Widget, folder);
+      name === "./extension"
+        ? [cellPlugin, wholeOutputPlugin, savedOutputsPlugin]
+        : mimeExtension((await luminoWidgets()).Widget, folder);
     return () => ({ __esModule: true, default: plugin });
   },
 };

@@ -280,3 +280,36 @@ def test_a_function_and_a_huge_weight(monkeypatch):
         assert (summary.values.shape, summary.values[0, 1]) == ((128, 128), 8)
         assert (summary.statistics.count, summary.statistics.mean) == (width * width, 511.5)
         assert "an even sample" in summary._repr_html_() and "ranks 0-1" in repr(summary)
+
+
+REPLICATED = ZERO.replace('"stage": 3', '"stage": int(sys.argv[1])').replace(
+    '"offload" in sys.argv},', '"bf16" in sys.argv},'
+)
+
+
+@pytest.mark.parametrize("words", [["1"], ["2"], ["2", "bf16"]])
+def test_peeked_values_below_stage_3_equal_deepspeeds(debug, words):
+    live = debug([f"line:{line('update')}"], REPLICATED, args=words)
+    live.resume()
+    parts = ("weight", "grad", "master", "exp_avg")
+    peeked = {(weight.name, part): live.peek(weight.name, part) for _, weight in live.weights() for part in parts}
+    for key, expected in live.eval("truth()")[0].items():
+        assert expected.any()
+        np.testing.assert_array_equal(peeked[key], expected, str(key))
+
+
+@pytest.mark.parametrize("words", [["0"], ["0", "bf16"]])
+def test_the_optimizers_state_is_found_at_stage_0(debug, words):
+    live = debug(["step:1"], REPLICATED, args=words)
+    states = "[state['exp_avg'].reshape(-1) for state in engine.basic_optimizer.state.values()]"
+    peeked = [live.peek(weight.name, "exp_avg").ravel() for _, weight in live.weights()]
+    np.testing.assert_array_equal(np.concatenate(peeked), np.concatenate(live.eval(states)[0]))
+
+
+def test_a_loop_with_no_events_pauses_even_on_the_way_to_the_finish(debug):
+    live = debug([], "breakpoint()\ncount = 0\nwhile True: count += 1")
+    live.release("finish")
+    live.supervisor.pause()
+    live.supervisor.wait()
+    assert [(one.state, one.reason) for one in live.where()] == [("paused", "on request")] * 2
+    assert live.eval("globals().get('count')") == live.eval("globals().get('count')")

@@ -16,6 +16,8 @@ class Outputs:
     """The HTML that JupyterLab shows in place of filtered output."""
     streams: str = ""
     value: str = ""
+    status: str = ""
+    """With `error`, a front end's queued cells are cancelled."""
 
     @property
     def text(self):
@@ -50,7 +52,8 @@ class Kernel:
                 on_text(outputs.history[-1])
 
         code = textwrap.dedent(code).strip()
-        self.client.execute_interactive(code, output_hook=take, timeout=120, stop_on_error=False)
+        reply = self.client.execute_interactive(code, output_hook=take, timeout=120, stop_on_error=False)
+        outputs.status = reply["content"]["status"]
         return outputs
 
     def __enter__(self):

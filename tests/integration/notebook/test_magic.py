@@ -118,8 +118,9 @@ def test_an_interrupt_ends_the_ranks_and_gives_the_report_so_far(kernel):
             interrupts.append(kernel.manager.interrupt_kernel())
 
     ran = kernel.run("%%zeroscope --as trace\nimport time\nengine = build()\npenalty()\ntime.sleep(600)", interrupt)
-    assert "unguarded-read" in ran.text
+    assert "unguarded-read" in ran.text and ran.status == "error"
     assert kernel.run("str(trace.run.about.ending)").value == "'interrupted'"
+    assert kernel.run("pass").status == "ok"
 
 
 def test_a_session_keeps_its_ranks_and_each_cell_has_its_own_report(kernel):
@@ -143,7 +144,9 @@ def test_a_session_keeps_its_ranks_and_each_cell_has_its_own_report(kernel):
     assert kernel.run("%zeroscope list").streams == "s: 2 ranks on cpu, 5 cells, idle\n"
 
     ran, verdict = cell("if engine.global_rank == 0: torch.distributed.barrier()")
-    assert verdict == (["rank-divergence"], True) and "gone, because they were deadlocked" in ran.streams
+    assert (
+        verdict == (["rank-divergence"], True) and "gone with their variables, because they were deadlocked" in ran.text
+    )
     assert "gone, because they were deadlocked" in cell("pass")[0].streams
     kernel.run("%zeroscope stop s")
     assert kernel.run("%zeroscope list").streams == "No sessions.\n"

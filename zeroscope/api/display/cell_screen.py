@@ -5,12 +5,11 @@ from __future__ import annotations
 import html
 import re
 import time
-import uuid
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 from zeroscope.analysis.explain.formatting import counted
+from zeroscope.api.display.cell_output import CellOutput
 from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import Screen, label, status_lines
 from zeroscope.launch.supervisor.progress import Status
@@ -86,12 +85,15 @@ class CellScreen(Screen):
         self._values = OutputValues()
         self._recent: deque[Line] = deque(maxlen=_LIVE_LINES)
         self._without_values: deque[Line] = deque(maxlen=_LIVE_LINES)
-        self._key = uuid.uuid4().hex
-        self._shown = False
+        self.output = CellOutput()
+        self.saved_html = ""
+        self._whole: Sequence[Line] = ()
+        self._notes: list[str] = []
         self._drawn_at = 0.0
         self._drawn: object = None
 
     def watch(self, supervisor: Supervisor) -> None:
+        super().watch(supervisor)
         if self._filter is not None:
             self._filter.watch(supervisor)
 
@@ -103,7 +105,17 @@ class CellScreen(Screen):
             self._draw([*self._recent, *unfinished], without_values, status_lines(status))
 
     def rest(self, whole: Sequence[Line]) -> None:
-        self._draw(list(whole), list(OutputValues().hide(whole)), [])
+        self._whole = whole
+        self._draw(list(whole), list(OutputValues().hide(whole)), [*self._missed(), *self._notes])
+
+    def note(self, sentence: str) -> None:
+        self._notes.append(sentence)
+        self.rest(self._whole)
+
+    def make_way(self) -> CellOutput:
+        """Gives up its place in the cell, and takes a new one when it is next drawn."""
+        given, self.output, self._drawn = self.output, CellOutput(), None
+        return given
 
     def _draw(self, lines: list[Line], without_values: list[Line], status: list[str]) -> None:
         safe, safe_status = self._filter.output(without_values, status) if self._filter else (lines, status)
@@ -112,14 +124,8 @@ class CellScreen(Screen):
         plain = [f"{label(line.ranks)} {line.text}" for line in safe if self._chatter or not line.chatter]
         page, transient = output_html(safe, safe_status, self._chatter), {}
         if (safe, safe_status) != (lines, status):
-            transient = {"zeroscope": {"key": self._key, "html": output_html(lines, status, self._chatter)}}
+            transient = {"zeroscope": {"key": self.output.key, "html": output_html(lines, status, self._chatter)}}
             lost = any(_MARKED.search(new.text) for old, new in zip(lines, safe, strict=True) if new != old)
-            page = f'<zeroscope-filtered data-key="{self._key}">{page}{_NOTE * lost}</zeroscope-filtered>'
-        self._show({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient)
-        self._drawn, self._drawn_at = drawn, time.monotonic()
-
-    def _show(self, bundle: dict[str, str], transient: dict[str, Any]) -> None:
-        from IPython.display import display
-
-        display(bundle, raw=True, display_id=self._key, update=self._shown, transient=transient)
-        self._shown = True
+            page = f'<zeroscope-filtered data-key="{self.output.key}">{page}{_NOTE * lost}</zeroscope-filtered>'
+        self.output.draw({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient)
+        self._drawn, self._drawn_at, self.saved_html = drawn, time.monotonic(), page

@@ -31,8 +31,17 @@ def status_lines(status: Status) -> list[str]:
 class Screen:
     """This one shows nothing."""
 
+    _supervisor: Supervisor | None = None
+
     def watch(self, supervisor: Supervisor) -> None:
         """The run that the lines will come from."""
+        self._supervisor = supervisor
+
+    def _missed(self) -> list[str]:
+        return self._supervisor.pauses.missed() if self._supervisor else []
+
+    def note(self, sentence: str) -> None:
+        """Something of zeroscope's own, to follow the output."""
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
         """`lines` are new, and final."""
@@ -48,6 +57,7 @@ class Terminal(Screen):
         self._chatter = chatter
         self._folded = 0
         self._footer: list[str] = []
+        self._noted: set[str] = set()
         self._notice_at = _NOTICE_SECONDS
 
     def _dim(self, stream: TextIO, text: str) -> str:
@@ -87,3 +97,10 @@ class Terminal(Screen):
             note = f"({counted(self._folded, 'line')} of library chatter folded away; --chatter shows them)"
             write(sys.stderr, f"{self._dim(sys.stderr, note)}\n")
             self._folded = 0
+        for sentence in self._missed():
+            self.note(sentence)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self._noted:
+            self._noted.add(sentence)
+            write(sys.stderr, f"zeroscope: {visible(sentence)}\n")

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from zeroscope.analysis.explain.formatting import counted
+
+if TYPE_CHECKING:
+    from zeroscope.trace.run import Catalog
 
 FORMS = "finding, exception, module:PATTERN, gather:PATTERN, release:PATTERN, step:N or line:[FILE:]N"
 
@@ -13,6 +22,34 @@ class Break:
     pattern: str = ""
     """Of a module's or weight's dotted name; for `line`, the end of a file's path."""
     number: int = 0
+
+    def fits(self, names: Iterable[str]) -> str | None:
+        """The first of the dotted names that the pattern fits, whole or at its end."""
+        return next(
+            (one for one in names if fnmatchcase(one, self.pattern) or fnmatchcase(one, f"*.{self.pattern}")), None
+        )
+
+    def misnamed(self, catalog: Catalog) -> str:
+        """A sentence, if the pattern fits nothing that the program has built."""
+        if self.kind == "module":
+            names = [*map(catalog.module_name, range(len(catalog.modules))), *(x.class_name for x in catalog.modules)]
+        else:
+            names = [name for weight in catalog.parameters for name in weight.names]
+        if self.kind not in ("module", "gather", "release") or self.fits(names):
+            return ""
+        near = difflib.get_close_matches(self.pattern, list(dict.fromkeys(names)), 3)
+        hint = f" Did you mean {' or '.join(near)}?" if near else ""
+        return f"no {'module' if self.kind == 'module' else 'weight'} has such a name.{hint}"
+
+    def unreached(self, steps: int) -> str:
+        """Why a program that ran to its end did not pause here. Nothing, where that is the good outcome."""
+        return {
+            "module": "no such module was called.",
+            "gather": "no such weight was gathered.",
+            "release": "no such weight was released.",
+            "step": f"the program took {counted(steps, 'step')}, and they count from 0.",
+            "line": "no code ran on that line.",
+        }.get(self.kind, "")
 
 
 def parse(spec: str) -> Break:

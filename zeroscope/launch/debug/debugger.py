@@ -8,31 +8,30 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from fnmatch import fnmatchcase
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
-from zeroscope.capture.stacks import is_ours
+from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.launch.debug.breakpoints import Break, parse
+from zeroscope.launch.debug.main_thread import MainThread
 from zeroscope.launch.debug.queries import Frames
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Job, Paused, Resume
+from zeroscope.launch.process.messages import Halt, Job, Missed, Paused, Resume
 from zeroscope.launch.program.targets import Cell, Function, Program
 from zeroscope.trace.events import Call, Change, Event, Finished, Kind, Phase, PhaseChange, Stall, State
-from zeroscope.trace.run import Run
+from zeroscope.trace.run import Rank, Run
+from zeroscope.trace.stream import StreamReader, stream_path
 
 if TYPE_CHECKING:
     from zeroscope.analysis.online import OnlineAnalysis
+    from zeroscope.trace.verdict import Finding
 
 _WEEK = timedelta(days=7)
-
-
-def _matches(names: Sequence[str], pattern: str) -> str | None:
-    """A pattern fits a whole dotted name, or its end."""
-    return next((name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")), None)
+_EVENT_SECONDS = 0.3
+"""A rank that is to halt and records no event for this long halts at the next line of the user's code."""
 
 
 def _outlast_pauses(patches: Patches, remark: Callable[[str], None], module: ModuleType) -> None:
@@ -54,13 +53,17 @@ class Debugger:
     def __init__(self, job: Job, capture: Capture, channel: Channel) -> None:
         self._job, self._capture, self._channel = job, capture, channel
         self._breaks: list[Break] = []
+        self._unmet: dict[Break, str] = {}
+        """Those that have not paused the program, as they were typed."""
+        self._passed_over = False
+        self._main_thread = MainThread(self._halt_at_next_line) if job.attended else None
         self._analysis: OnlineAnalysis | None = None
         self._program_file = self._halt_reason = ""
         self._listening = False
         self._process = os.getpid()
         self._until = "continue"
         """`continue`, `finish`, `halt`, or the kind of step under way."""
-        self._depth = self._step = 0
+        self._depth = self._step = self._first_step = 0
         self._state = threading.Condition()
         self._one_at_a_time = threading.Lock()
         self._paused: Paused | None = None
@@ -73,19 +76,38 @@ class Debugger:
             patches.when_imported(name, lambda module: _outlast_pauses(patches, capture.recorder.remark, module))
 
     def arm(self, specs: Sequence[str], program: Program) -> None:
-        self._breaks, self._until = [parse(spec) for spec in specs if self._job.attended], "continue"
+        self._unmet = {parse(spec): spec for spec in specs if self._job.attended}
+        self._breaks, self._until, self._passed_over = list(self._unmet), "continue", False
+        self._first_step = self._capture.recorder.step
         self._program_file = (
             program.name if isinstance(program, Cell) else program.file if isinstance(program, Function) else ""
         )
         kinds = {one.kind for one in self._breaks}
-        if "finding" in kinds:
-            from zeroscope.analysis.online import OnlineAnalysis
-
-            self._analysis = self._analysis or OnlineAnalysis(self._capture.recorder.catalog, self._job.about)
+        self._analysis = self._new_analysis() if "finding" in kinds else None
         if self._breaks:
             self._listen()
         if "line" in kinds:
             sys.settrace(self._on_call)
+
+    def _new_analysis(self) -> OnlineAnalysis:
+        from zeroscope.analysis.online import OnlineAnalysis
+
+        recorder = self._capture.recorder
+        analysis = OnlineAnalysis(recorder.catalog, self._job.about)
+        earlier = Rank(recorder.rank, StreamReader(stream_path(self._job.folder, recorder.rank)).poll())
+        run = Run(self._job.about, recorder.catalog, [earlier])
+        analysis.recall(run.events(earlier, earlier.positions(Kind.USE, Kind.FACT)))
+        return analysis
+
+    def _missed(self, whole: bool) -> Missed:
+        """Unless the `whole` program ran with its breakpoints on, only a wrong name is known to be one."""
+        recorder = self._capture.recorder
+        self._capture.weights()
+        reasons = {
+            spec: one.misnamed(recorder.catalog) or (one.unreached(recorder.step - self._first_step) if whole else "")
+            for one, spec in self._unmet.items()
+        }
+        return Missed({spec: reason for spec, reason in reasons.items() if reason})
 
     def disarm(self, error: BaseException | None) -> None:
         """The program is over; `error` ended it."""
@@ -95,6 +117,8 @@ class Debugger:
             self._post_mortem = list(traceback.walk_tb(error.__traceback__))
             self._pause("".join(traceback.format_exception_only(error)).strip().splitlines()[0])
             self._post_mortem = []
+        if self._unmet or self._job.session:
+            self._channel.send(self._missed(error is None and not self._passed_over))
         self._breaks, self._until = [], "continue"
 
     def _listen(self) -> None:
@@ -102,15 +126,24 @@ class Debugger:
             self._listening = True
             self._capture.recorder.listen(self._on_event)
 
-    def halt(self, reason: str) -> None:
+    def halt(self, order: Halt) -> None:
         with self._state:
-            if self._until != "finish":
-                self._until, self._halt_reason = "halt", reason
+            if self._until != "finish" or order.asked:
+                self._until, self._halt_reason = "halt", order.reason
                 self._listen()
+                if self._main_thread is not None:
+                    self._main_thread.call_in(_EVENT_SECONDS, lambda: self._until == "halt" and self._paused is None)
+
+    def _halt_at_next_line(self, frame: FrameType | None) -> None:
+        if self._until == "halt" and sys.gettrace() in (None, self._on_call):
+            sys.settrace(self._on_call)
+            for one, _ in traceback.walk_stack(frame):
+                one.f_trace = one.f_trace or self._on_call(one, "call", None)
 
     def resume(self, order: Resume) -> None:
         with self._state:
             self._until, self._depth, self._step = order.how, 0, self._capture.recorder.step
+            self._passed_over |= order.how == "finish"
             if order.how not in ("continue", "finish"):
                 self._listen()
             # A breakpoint that the launcher has not heard of yet still holds.
@@ -147,20 +180,27 @@ class Debugger:
             self._pause("breakpoint()")
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        if self._until != "halt" and not any(one.kind == "line" for one in self._breaks):
+            sys.settrace(None)
+            return None
         file = frame.f_code.co_filename
         is_main = file == (self._program_file or getattr(sys.modules["__main__"], "__file__", None))
         lines = {
-            one.number
+            one.number: one
             for one in self._breaks
             if one.kind == "line" and (f"/{file}".endswith(f"/{one.pattern.lstrip('/')}") if one.pattern else is_main)
         }
 
         def on_line(frame: FrameType, event: str, _argument: object) -> Any:
-            if event == "line" and frame.f_lineno in lines and not self._capture.recorder.local.inspecting:
-                self._pause(f"line {frame.f_lineno}")
+            if event == "line" and not self._capture.recorder.local.inspecting:
+                if frame.f_lineno in lines:
+                    self._unmet.pop(lines[frame.f_lineno], None)
+                    self._pause(f"line {frame.f_lineno}")
+                elif self._until == "halt":
+                    self._pause(self._halt_reason, halted=True)
             return on_line
 
-        return on_line if lines else None
+        return on_line if lines or (self._until == "halt" and is_users(file)) else None
 
     def _on_event(self, event: Event) -> None:
         if (
@@ -181,31 +221,38 @@ class Debugger:
         return f"{'entering' if event.kind == Kind.ENTER else 'leaving'} the {direction} of {name}"
 
     def _break_at(self, event: Event) -> str | None:
-        catalog, detail = self._capture.recorder.catalog, event.detail
         finding = self._analysis.see(event) if self._analysis and event.kind in (Kind.USE, Kind.FACT) else None
-        for one in self._breaks:
-            if one.kind == "finding" and finding is not None:
-                return f"{finding.severity}[{finding.kind}]: {finding.title}"
-            if one.kind == "module" and event.kind == Kind.ENTER and isinstance(detail, Call) and not detail.backward:
-                names = [catalog.module_name(event.subject), catalog.modules[event.subject].class_name]
-                if _matches(names, one.pattern):
-                    return self._module_text(event)
-            elif isinstance(detail, Change) and _CHANGES.get(one.kind) is detail.state:
-                if name := _matches(catalog.parameters[event.subject].names, one.pattern):
-                    return f"{name} is {detail.state} ({detail.cause})"
-            elif one.kind == "step" and _begins_step(event) and event.subject == one.number:
+        met = {one: reason for one in self._breaks if (reason := self._reason(one, event, finding))}
+        for one in met:
+            self._unmet.pop(one, None)
+            if one.kind == "step":
                 self._breaks.remove(one)
-                return f"step {event.subject} begins"
+        return next(iter(met.values()), None)
+
+    def _reason(self, one: Break, event: Event, finding: Finding | None) -> str | None:
+        catalog, detail = self._capture.recorder.catalog, event.detail
+        if one.kind == "finding" and finding is not None:
+            return f"{finding.severity}[{finding.kind}]: {finding.title}"
+        if one.kind == "module" and event.kind == Kind.ENTER and isinstance(detail, Call) and not detail.backward:
+            if one.fits([catalog.module_name(event.subject), catalog.modules[event.subject].class_name]):
+                return self._module_text(event)
+        elif isinstance(detail, Change) and _CHANGES.get(one.kind) is detail.state:
+            if name := one.fits(catalog.parameters[event.subject].names):
+                return f"{name} is {detail.state} ({detail.cause})"
+        elif one.kind == "step" and _begins_step(event) and event.subject - self._first_step == one.number:
+            return f"step {one.number} begins"
         return None
 
     def _step_ends_at(self, event: Event) -> str | None:
         until, detail = self._until, event.detail
         # Whether a rank has to wait is a matter of timing, so stopping there would put the ranks out of step.
         if until == "event" and event.kind not in (Kind.WAIT, Kind.DONE):
+            step = event.step - self._first_step
+            event = event._replace(step=step, subject=step if event.kind is Kind.PHASE else event.subject)
             sentence = tell(Run(self._job.about, self._capture.recorder.catalog, []), event)
             return sentence.replace("`", "").replace(f"rank {event.rank} ", "it ", 1)
         if until == "step" and _begins_step(event) and event.subject > self._step:
-            return f"step {event.subject} begins"
+            return f"step {event.subject - self._first_step} begins"
         if until == "module" and event.kind == Kind.ENTER:
             return self._module_text(event)
         if until == "out" and isinstance(detail, Call):

@@ -17,6 +17,8 @@ import cloudpickle
 from zeroscope.capture import peek
 from zeroscope.capture.session import Capture
 from zeroscope.capture.stacks import is_users
+from zeroscope.launch.program.pickled import unpack
+from zeroscope.launch.program.targets import received
 from zeroscope.trace.catalog import Frame, Parameter
 
 Frames = list[tuple[types.FrameType, int]]
@@ -66,6 +68,26 @@ class _AsArrays(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class _Whole(_AsArrays):
+    """A sharded weight travels as its key, for the launcher to put it together from all ranks' shards."""
+
+    def __init__(self, file: io.BytesIO, capture: Capture) -> None:
+        super().__init__(file)
+        self._capture = capture
+        self._keys = {id(one.tensor): one.key for one in capture.weights() if one.layout.capabilities.gathers}
+
+    def persistent_id(self, value: Any) -> str | None:
+        if not peek.is_tensor(value) or id(value) in self._keys:
+            return self._keys.get(id(value))
+        weight = self._capture.aliased(value)
+        if weight is not None and not value.numel() and weight.describe().numel:
+            raise ValueError(
+                f"it holds an empty placeholder, taken from {weight.describe().name} while that was partitioned. "
+                "Pull the weight itself, or `dict(model.named_parameters())`"
+            )
+        return None
+
+
 class Queries:
     def __init__(self, capture: Capture, frames: Callable[[], Frames]) -> None:
         self._capture, self._frames = capture, frames
@@ -92,28 +114,46 @@ class Queries:
         own = [name for name in shown[:200] if name not in ("_", ".0") and not name.startswith("__")]
         return {name: summary.text(names[name]) for name in own}
 
-    def _evaluate(self, expression: str, index: int | None) -> Any:
-        # One copied namespace: comprehensions then see the locals, and nothing is bound in the program.
+    def _namespace(self, index: int | None) -> dict[str, Any]:
+        """One copy of all scopes: comprehensions then see the locals, and nothing is bound in the program."""
         scopes = self._scopes(index)
         namespace = dict(vars(sys.modules["__main__"]))
         for frame in scopes:
             namespace |= frame.f_globals
         for frame in scopes:
             namespace |= frame.f_locals
+        return namespace
+
+    def names(self, index: int | None) -> set[str]:
+        return set(self._namespace(index))
+
+    def session_names(self) -> tuple[set[str], set[str]]:
+        """The variables that cells have bound, and those that are still as the notebook sent them."""
+        namespace = dict(vars(sys.modules["__main__"]))
+        for name in [name for name, value in received.items() if name not in namespace or namespace[name] is not value]:
+            del received[name]
+        return namespace.keys() - received.keys(), set(received)
+
+    def _evaluate(self, expression: str, index: int | None, definitions: bytes = b"") -> Any:
+        """`definitions` are the notebook's imports, functions and classes that the expression needs."""
+        namespace = self._namespace(index)
+        namespace.update(unpack(definitions, namespace))
         return eval(compile(expression.strip(), "<expression>", "eval", dont_inherit=True), namespace)
 
-    def show(self, expression: str, index: int | None) -> str:
-        return _Summary(self._capture, 2000).text(self._evaluate(expression, index))
+    def show(self, expression: str, index: int | None, definitions: bytes) -> str:
+        return _Summary(self._capture, 2000).text(self._evaluate(expression, index, definitions))
 
-    def value(self, expression: str, index: int | None, strict: bool) -> bytes:
-        """Pickled. Unless `strict`, a value that cannot travel is replaced by its description."""
-        value, file = self._evaluate(expression, index), io.BytesIO()
+    def value(self, expression: str, index: int | None, definitions: bytes) -> bytes:
+        """Pickled. A value that cannot travel is replaced by its description."""
+        value, file = self._evaluate(expression, index, definitions), io.BytesIO()
         try:
             _AsArrays(file).dump(value)
         except Exception:
-            if strict:
-                raise
             return pickle.dumps(_Summary(self._capture, 2000).text(value))
+        return file.getvalue()
+
+    def whole_value(self, expression: str) -> bytes:
+        _Whole(file := io.BytesIO(), self._capture).dump(self._evaluate(expression, None))
         return file.getvalue()
 
     def weights(self) -> list[tuple[str, Parameter]]:

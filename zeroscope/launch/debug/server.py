@@ -50,7 +50,7 @@ class DebugServer:
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
             if isinstance(message, Halt):
-                self._debugger.halt(message.reason)
+                self._debugger.halt(message)
             elif isinstance(message, Resume):
                 self._debugger.resume(message)
             elif isinstance(message, Ask):

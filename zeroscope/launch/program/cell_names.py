@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import inspect
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -103,6 +104,16 @@ def _submodules(tree: ast.Module, values: dict[str, Any]) -> list[types.ModuleTy
                 found[f"{package.__name__}.{rest}"] = None
     modules = [(name, sys.modules.get(name)) for name in found]
     return [module for name, module in modules if type(module) is types.ModuleType and module.__name__ == name]
+
+
+def definitions_in(expression: str, namespace: dict[str, Any]) -> set[str]:
+    """The notebook's imports, functions and classes that an expression names."""
+    try:
+        needed = Names(ast.parse(expression.strip())).needed
+    except (SyntaxError, ValueError):  # the ranks will say so
+        return set()
+    tests = inspect.ismodule, inspect.isroutine, inspect.isclass
+    return {name for name in needed if any(test(namespace.get(name)) for test in tests)}
 
 
 def make_cell(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from zeroscope.launch.process.messages import Abandon, Answer, Ask, Halt, Paused, Resume
+from zeroscope.launch.process.messages import Abandon, Answer, Ask, Halt, Missed, Paused, Resume
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.launch.supervisor.termination import Termination
 from zeroscope.launch.supervisor.workers import Workers
@@ -25,6 +25,7 @@ class Pauses:
         self._halted: float | None = None
         self._numbers = itertools.count()
         self._answers: dict[int, dict[int, Answer]] = {}
+        self._missed: dict[int, dict[str, str]] = {}
 
     @property
     def active(self) -> bool:
@@ -34,19 +35,30 @@ class Pauses:
         if isinstance(message, Answer) and message.number in self._answers:
             self._answers[message.number][rank.rank] = message
             self._changed.notify_all()
+        elif isinstance(message, Missed):
+            self._missed[rank.rank] = message.breaks
         # A halt that was overtaken by the order to resume has been undone by it.
         elif isinstance(message, Paused) and (self._since is not None or not message.halted):
             rank.paused = message
             self._since = self._since or time.monotonic()
 
-    def halt(self, reason: str) -> None:
+    def missed(self) -> list[str]:
+        """Once all ranks have ended their program: a sentence for each breakpoint at which none of them paused."""
+        with self._changed:
+            if not all(rank.ended for rank in self._crew.ranks):
+                return []
+            first, *others = (self._missed.get(rank.rank, {}) for rank in self._crew.ranks)
+        everywhere = [spec for spec in first if all(spec in other for other in others)]
+        return [f"The breakpoint {spec} never paused the run: {first[spec]}" for spec in everywhere]
+
+    def halt(self, reason: str, asked: bool = False) -> None:
         """Have every rank pause at its next event."""
         with self._changed:
             self._halted = time.monotonic()
             self._since = self._since or self._halted
             for rank in self._crew.ranks:
                 if rank.running and rank.paused is None:
-                    self._crew.tell(rank, Halt(reason))
+                    self._crew.tell(rank, Halt(reason, asked))
 
     def settle(self, now: float, termination: Termination) -> bool:
         """Whether every rank has come to rest, or has had its time to."""

@@ -118,7 +118,8 @@ class Fragments:
 
     def part(self, part: str) -> tuple[int, Any] | None:
         """The first element that this rank has, and the values from there."""
-        optimizer, tensor = self._optimizer(), self._weight.tensor
+        optimizer: Any = self._optimizer()
+        tensor = self._weight.tensor
         if (mapping := vars(tensor).get("_hp_mapping")) is not None:
             start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
             if part != "grad":

@@ -1,0 +1,74 @@
+"""The runs of a notebook that have paused, and so outlive their cell. None is left where the user cannot reach it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from zeroscope.api import shell
+from zeroscope.api.trace import Trace
+
+if TYPE_CHECKING:
+    from zeroscope.api.live import Live
+
+_MOST_ENDED = 8
+Conclude = Callable[[Callable[[Trace], object]], object]
+"""Called when the program has ended, with a function that shows its report in the cell."""
+
+
+class Panel(Protocol):
+    def show(self) -> None: ...
+
+    def wait_if_ended(self) -> None: ...
+
+
+@dataclass
+class Held:
+    name: str
+    live: Live
+    session: bool
+    cell: str
+    request: str
+    panel: Panel | None = None
+
+
+class HeldRuns(dict[str, Held]):
+    """By their names for `%zeroscope`. One that has ended stays a while, as nobody may have seen its report."""
+
+    def add(self, live: Live, session: str | None = None) -> Held:
+        stem = f"cell-{shell.running_number()}"
+        names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
+        name = session or next(one for one in names if one not in self)
+        for old in [old for old, held in self.items() if held.live.ended][:-_MOST_ENDED]:
+            self.forget(old)
+        self[name] = Held(name, live, session is not None, *shell.editor_cell())
+        shell.when_interrupted_idle(self._pause_all)
+        return self[name]
+
+    def _pause_all(self) -> None:
+        for held in list(self.values()):
+            held.live.supervisor.pause()
+
+    def forget(self, name: str) -> None:
+        if (held := self.pop(name, None)) is not None and held.panel is not None:
+            held.panel.wait_if_ended()
+
+    def unfinished_in_this_cell(self, session: str | None) -> Held | None:
+        """To end such a run would cost the session all its variables, so running its cell again does not."""
+        held = self.get(session or "")
+        return held if held and not held.live.ended and held.cell == shell.editor_cell()[0] else None
+
+    def release_earlier_runs(self, session: str | None = None) -> None:
+        """Running a cell again wipes its panel or its variable, so the ranks behind it would hold memory unseen."""
+        cell, request = shell.editor_cell()
+        for name, held in list(self.items()):
+            if not held.session and held.cell == cell and held.request != request:
+                held.live.supervisor.stop()
+                self.forget(name)
+            elif name == session and held.live.ended:
+                self.forget(name)
+
+
+HELD = HeldRuns()

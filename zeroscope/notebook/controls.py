@@ -1,0 +1,27 @@
+"""The panel's buttons and rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+
+def button(label: str, icon: str, tip: str, click: Callable[[], object]) -> Any:
+    made = widgets.Button(description=label, icon=icon, tooltip=tip, layout={"width": "auto"})
+    made.on_click(lambda _: click())
+    return made
+
+
+def row(*children: Any) -> Any:
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+def close(widget: Any) -> None:
+    """Closing a box leaves its children open, in the kernel and in every browser."""
+    for child in getattr(widget, "children", ()):
+        close(child)
+    for part in (widget.layout, getattr(widget, "style", None), widget):
+        if part is not None:
+            part.close()

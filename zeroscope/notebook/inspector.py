@@ -1,0 +1,135 @@
+"""The panel's lower part: each rank's stack and locals, and the rows that evaluate and peek."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from zeroscope.api.display.output_filter import OutputFilter
+from zeroscope.api.errors import LiveError
+from zeroscope.api.live import Live, Position
+from zeroscope.api.peek import parse_index
+from zeroscope.notebook import cards
+from zeroscope.notebook.controls import button, row
+
+_PARTS = ("weight", "grad", "master", "exp_avg", "exp_avg_sq", "momentum_buffer")
+
+
+class Inspector:
+    def __init__(self, live: Live, output_filter: OutputFilter, busy_changed: Callable[[], None]) -> None:
+        self.busy = False
+        """An expression is being evaluated."""
+        self._live, self._filter, self._busy_changed = live, output_filter, busy_changed
+        self._worker = ThreadPoolExecutor(1, "zeroscope inspector")
+        self._positions: list[Position] = []
+        self._filling = False
+        self._pause = -1
+        """The pause that it shows, by the supervisor's count of changes."""
+        ranks = list(map(str, range(live.supervisor.about.world_size)))
+
+        self._ranks, self._answers, self._peeked = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._ranks.add_class("zs-ranks")
+        self._frame = widgets.Dropdown(description="Frame", layout={"width": "auto", "max_width": "100%"})
+        self._frame.observe(self._frame_chosen, "value")
+
+        self._expression = widgets.Text(placeholder="An expression, such as x.shape", layout={"flex": "1 1 260px"})
+        self._chosen = widgets.TagsInput(value=ranks, allowed_tags=ranks, allow_duplicates=False)
+        self._evaluate = button("Evaluate", "", "", self._start_evaluating)
+        self._interrupt = button("Interrupt", "", "Give up on this expression", live.give_up.set)
+
+        self._name = widgets.Combobox(placeholder="A weight's name", layout={"flex": "1 1 260px"})
+        self._part = widgets.Dropdown(options=_PARTS, layout={"width": "140px"})
+        self._index = widgets.Text(placeholder="Slice, such as :8, 16:32", layout={"width": "170px"})
+        self._peek = button("Peek", "", "", lambda: self._submit(self._peeked, self._summary))
+        for box, action in ((self._expression, self._evaluate), (self._name, self._peek), (self._index, self._peek)):
+            box.on_msg(lambda _, content, __, action=action: content.get("event") == "submit" and action.click())
+
+        # All that changes its height comes last, so that no control moves from under the pointer.
+        self.children = [
+            self._ranks,
+            self._frame,
+            row(self._expression, widgets.Label("on ranks"), self._chosen, self._evaluate, self._interrupt),
+            row(self._name, self._part, self._index, self._peek),
+            self._answers,
+            self._peeked,
+        ]
+
+    def enable(self, paused: bool) -> None:
+        for control in (self._evaluate, self._peek, self._frame):
+            control.disabled = self.busy or not paused
+        self._interrupt.disabled = not self.busy
+        (self._ranks.remove_class if paused else self._ranks.add_class)("zs-stale")
+
+    def show(self, positions: list[Position], leader: Position, pause: int) -> None:
+        """`leader` is the rank whose frames can be chosen."""
+        weights = self._live.weights()
+        several = len({model for model, _ in weights}) > 1
+        self._name.options = [f"{model}:{one.name}" if several else one.name for model, one in weights]
+        self._positions, self._filling = positions, True
+        frames = [(f"{one.function}: {one.place}", at) for at, one in enumerate(leader.stack)]
+        self._frame.options = [("the innermost in your code", None), *reversed(frames)]
+        self._frame.index = 0
+        self._filling = False
+        self._ranks.value = self._rank_cards()
+        if pause != self._pause:
+            self._pause, self._answers.value, self._peeked.value = pause, "", ""
+
+    def close(self) -> None:
+        self._worker.shutdown(wait=False, cancel_futures=True)
+
+    def _frame_chosen(self, _: object) -> None:
+        if not self._filling:
+            self._submit(self._ranks, self._rank_cards)
+
+    def _submit(self, target: Any, make: Callable[[], str], then: Callable[[], None] = lambda: None) -> None:
+        """An answer is shown only under the pause in which it was asked for."""
+        pause = self._live.supervisor.changes
+
+        def fill() -> None:
+            try:
+                text = make() if pause == self._live.supervisor.changes else ""
+            except LiveError as error:
+                text = cards.problem(str(error))
+            finally:
+                then()
+            if pause == self._live.supervisor.changes:
+                target.value = text
+
+        self._worker.submit(fill)
+
+    def _rank_cards(self) -> str:
+        made = []
+        for position in self._positions[: cards.MOST]:
+            frame = self._frame.value if (self._frame.value or 0) < len(position.stack) else None
+            try:
+                variables = self._live.locals(position.rank, frame) if position.stack else {}
+            except LiveError:
+                variables = {}
+            made.append(cards.rank(*self._filter.paused_rank(position, variables), frame))
+        return cards.side_by_side(made)
+
+    def _set_busy(self, busy: bool) -> None:
+        self.busy = busy
+        self._busy_changed()
+
+    def _start_evaluating(self) -> None:
+        expression, ranks = self._expression.value, sorted(map(int, self._chosen.value)) or None
+
+        def answers() -> str:
+            texts = self._live.show(expression, ranks, frame=self._frame.value)
+            return cards.side_by_side(
+                cards.card(f"rank {n}", f"<pre>{escape(text)}</pre>") for n, text in texts.items()
+            )
+
+        if expression.strip() and not self.busy and self._live.paused:
+            self._answers.value = cards.status("", "Evaluating...")
+            self._set_busy(True)
+            self._submit(self._answers, answers, lambda: self._set_busy(False))
+
+    def _summary(self) -> str:
+        index = parse_index(self._index.value) if self._index.value.strip() else None
+        return self._live.summary(self._name.value.strip(), self._part.value, index).html()

@@ -1,0 +1,36 @@
+// The part of the panel that runs in the browser. It tells the kernel when the panel comes and goes, and it notices
+// what the kernel cannot report: that the kernel is gone.
+const SILENT_MILLISECONDS = 6000;
+
+function render({ model, el }) {
+  el.className += " zs-status zs-problem zs-silence";
+  el.textContent = "The kernel does not answer. If it was restarted or shut down, the ranks have ended with it.";
+  const panel = () => el.closest(".zeroscope-panel");
+  const lose = () => panel()?.classList.add("zs-unreachable");
+  let timer = setTimeout(lose, SILENT_MILLISECONDS);
+  model.on("comm_live_update", lose);
+  model.on("msg:custom", ({ reveal }) => {
+    panel()?.classList.remove("zs-unreachable");
+    clearTimeout(timer);
+    timer = setTimeout(lose, SILENT_MILLISECONDS);
+    if (reveal) keepInView(panel());
+  });
+  model.send({ shown: true });
+  return () => {
+    clearTimeout(timer);
+    model.send({ shown: false });
+  };
+}
+
+// The notebook follows the next cell, which the viewer pushes down as it loads. So this lasts until the user moves.
+function keepInView(panel) {
+  const cell = panel?.closest(".jp-OutputArea");
+  if (!cell) return;
+  const observer = new ResizeObserver(() => panel.scrollIntoView({ block: "nearest" }));
+  const stop = () => observer.disconnect();
+  observer.observe(cell);
+  setTimeout(stop, 4000);
+  for (const name of ["wheel", "keydown", "pointerdown"]) addEventListener(name, stop, { capture: true, once: true });
+}
+
+export default { render };
