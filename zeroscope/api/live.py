@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.held import HELD
+from zeroscope.api.kernel.held import HELD
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
 from zeroscope.api.run import Target, follow, plan_for, screen_here
 from zeroscope.api.trace import Trace

@@ -13,10 +13,10 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from zeroscope.api import shell as shells
-from zeroscope.api.cells import CellRuns
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.errors import LaunchError, LiveError, TraceError
-from zeroscope.api.held import HELD, Conclude, Held
+from zeroscope.api.kernel.cells import CellRuns
+from zeroscope.api.kernel.held import HELD, Conclude, Held
 from zeroscope.api.live import Live
 from zeroscope.api.options import add_run_options, options_from, output_from
 from zeroscope.api.run import screen_here, write

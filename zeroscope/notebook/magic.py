@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from zeroscope.api.kernel.early_start import start_after_each_cell
+
 
 def register(shell: Any) -> None:
     def cell_magic(line: str, body: str) -> None:
@@ -32,3 +34,4 @@ def register(shell: Any) -> None:
 
     shell.register_magic_function(cell_magic, "cell", "zeroscope")
     shell.register_magic_function(line_magic, "line", "zeroscope")
+    start_after_each_cell(shell)

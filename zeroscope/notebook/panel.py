@@ -16,7 +16,7 @@ from zeroscope.api.display.cell_screen import CellScreen
 from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import status_lines
 from zeroscope.api.errors import LiveError, one_line
-from zeroscope.api.held import Conclude
+from zeroscope.api.kernel.held import Conclude
 from zeroscope.api.live import Live, Stage
 from zeroscope.api.trace import Trace, update_widget
 from zeroscope.notebook import cards, controls

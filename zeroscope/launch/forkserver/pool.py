@@ -63,6 +63,8 @@ class ServerPool:
     def __init__(self) -> None:
         self.learning = True
         """False in a process that makes one run only."""
+        self.used = False
+        """A run has been started."""
         self._can_fork = sys.platform == "linux"
         self._lock = threading.Lock()
         self._owner = os.getpid()
@@ -104,11 +106,20 @@ class ServerPool:
             finally:
                 self._lock.release()
 
+    def guess(self, environment: dict[str, str], imports: tuple[str, ...], ranks: int) -> None:
+        """Before the first run, keep one server with the imports that it is likely to make."""
+        with self._lock:
+            key = _key(environment, self._prespawned(Needs(), ranks))
+            if not self.used and not any(server.key == key for server in self._servers):
+                self.close()
+                self._server(environment, Needs(), ranks).channel.send(Preload(imports, ranks=ranks, guessed=True))
+
     def start_warm(self, job: Job, needs: Needs, descriptors: Sequence[int], cancelled: Callable[[], bool]) -> str:
         """Start the run and return nothing, or return why it has to start cold."""
         if needs.obstacle:
             return needs.obstacle
         with self._lock:
+            self.used = True
             for _ in range(_MOST_TRIES):
                 server = self._server(job.environment, needs, job.about.world_size)
                 message = Start(job, replace(needs, imports=self._allowed(needs.imports)))

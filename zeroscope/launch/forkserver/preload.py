@@ -14,19 +14,14 @@ import sys
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from zeroscope.launch.environment import PER_RANK
+from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
 from zeroscope.launch.process.messages import Needs, Refusal
-
-LIBRARIES = frozenset(
-    {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}
-)
-"""Importing these changes nothing for a program that does not use them. Any other library might patch
-its neighbours, so the server holds it only where one of these imports it."""
 
 _ALWAYS = (
     *(
@@ -93,8 +88,11 @@ class Preloaded:
         self._reads: dict[str, set[str]] = {}
         """The variables that each import read."""
         self._stale: Refusal | None = None
+        self.has_guessed = False
+        """It holds imports that no program asked for, so a new server may suit a program that it does not."""
         # A folder on the path changes when a package is installed into it.
-        self._files = {folder: _modified(folder) for folder in sys.path if folder.endswith("-packages")}
+        folders = [folder for folder in sys.path if folder.endswith("-packages") or installed_in(folder)]
+        self._files = {folder: _modified(folder) for folder in folders}
         self._seen: set[str] = set()
         self._set_before = dict(os.environ)
         os.environ.update(defaults | self._set_before)
@@ -178,18 +176,21 @@ class Preloaded:
             readers = [wanted for wanted, reads in self._reads.items() if name in reads]
             readers += ["torch"] if name.startswith(_READ_BY_C) else []
             if late := [wanted for wanted in readers if wanted not in earlier]:
-                return Refusal(f"the program sets {name}, which importing {late[0].partition(':')[0]} reads")
+                reason = f"the program sets {name}, which importing {late[0].partition(':')[0]} reads"
+                return Refusal(reason, stale=self.has_guessed and not {*late} & {"torch", *needs.imports})
         if hidden := self._shadowed(needs.search_path):
-            return Refusal(f"{hidden} takes the name of an installed module")
+            return Refusal(f"{hidden} takes the name of an installed module", stale=self.has_guessed)
         return None
 
-    def _shadowed(self, folders: Iterable[str]) -> str | None:
+    def _shadowed(self, folders: Sequence[str]) -> str | None:
+        """A file that the program would import, with `folders` as its path, in place of a module that is loaded."""
         for folder in folders:
             if folder in sys.path or not os.path.isdir(folder) or not os.access(folder, os.R_OK):
                 continue
             names = {entry.removesuffix(".py") for entry in os.listdir(folder)} - {"__main__", "zeroscope"}
             for name in sorted(names & sys.modules.keys()):
-                spec = PathFinder.find_spec(name, [folder])
-                if spec is not None and spec.origin is not None:
-                    return os.path.relpath(spec.origin, folder)
+                spec = PathFinder.find_spec(name, folders)
+                origin = spec.origin if spec is not None else None
+                if origin is not None and origin.startswith(folder + os.sep) and origin not in self._files:
+                    return os.path.relpath(origin, folder)
         return None

@@ -7,12 +7,14 @@ import os
 import select
 import socket
 import sys
+from functools import partial
+from itertools import takewhile
 
 from zeroscope.launch.forkserver.prefork import Preforked
 from zeroscope.launch.forkserver.preload import Preloaded
 from zeroscope.launch.process import agent
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Refusal, Start
+from zeroscope.launch.process.messages import Preload, Refusal, Start
 from zeroscope.launch.process.spawn import fork
 
 
@@ -50,6 +52,10 @@ def _start(
     channel.send(refusal or True)
 
 
+def _may_go_on(order: Preload, channel: Channel, _: str) -> bool:
+    return not order.guessed or not (channel.descriptors or select.select([channel], [], [], 0)[0])
+
+
 def main(descriptor: int) -> None:
     channel, launcher = Channel(socket.socket(fileno=descriptor)), os.getppid()
     # Without this, asking whether CUDA is available loads the driver, after which no child can use it.
@@ -68,7 +74,8 @@ def main(descriptor: int) -> None:
                 preforked = None
                 continue
             preloaded.read(message.sources)
-            preloaded.load(message.imports)
+            preloaded.has_guessed |= message.guessed
+            preloaded.load(takewhile(partial(_may_go_on, message, channel), message.imports))
             if preforked is not None:
                 preforked.close()
             # Where the next run's descriptors have come already, a standby would hold them open.

@@ -5,16 +5,21 @@ from __future__ import annotations
 import ast
 import contextlib
 import os
+import site
 import sys
 import warnings
+from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from zeroscope.launch.forkserver.installed import is_library, is_library_folder
+from zeroscope.launch.forkserver.unreached import Code, Unnamed, constant_test, reaches_by_computed_name
 from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Module, Program, Script
 
 _MOST_FILES = 300
 _TRAINERS = ("deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "torch.optim")
+_IMPORT_TORCH = ("deepspeed", "accelerate", "peft", "lightning", "pytorch_lightning")
 _ORDERED_USES = frozenset({"list", "tuple", "enumerate", "zip", "iter", "map", "fromkeys", "join", "extend"})
 
 
@@ -40,10 +45,11 @@ def _locate(name: str, folders: list[str]) -> list[Path]:
 
 
 class _Scan(ast.NodeVisitor):
-    """Visits in the order of the source, and enters the user's modules where they are imported."""
+    """Visits in the order of the source. It enters the user's modules where they are imported, and a module's
+    functions where they are first named. Of code that cannot run, it takes only the imports."""
 
-    def __init__(self, folders: list[str]) -> None:
-        self.folders = folders
+    def __init__(self, path: list[str]) -> None:
+        self.path = path
         self.imports: dict[str, None] = {}
         self.settings: dict[str, str] = {}
         self.later_settings: dict[str, frozenset[str]] = {}
@@ -55,16 +61,41 @@ class _Scan(ast.NodeVisitor):
         self._sets: set[str] = set()
         self._certain = True
         self._unknown_setting = False
+        self._done_in_block: frozenset[str] = frozenset()
+        self._main: Path | None = None
+        self._unnamed = Unnamed()
+        self._modules: set[str] = set()
+        self._unreached: list[Code] = []
+        self._runs = True
 
-    def read(self, text: str | bytes) -> None:
+    def read(self, text: str | bytes, all_used: bool = False) -> None:
         # A program that does not parse is the rank's to report.
         with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
-            self.visit(ast.parse(text))
+            tree = ast.parse(text)
+            if not all_used:
+                self._unnamed.add_module(tree)
+            self.visit(tree)
 
-    def enter(self, file: Path) -> None:
+    def finish(self) -> None:
+        """A lazy module's imports under `TYPE_CHECKING` tell what it will load."""
+        self._runs = False
+        self._unreached += self._unnamed.name_all()
+        while self._unreached:
+            with contextlib.suppress(RecursionError):
+                self._visit_elsewhere([self._unreached.pop(0)])
+
+    def _visit_elsewhere(self, nodes: Iterable[Code]) -> None:
+        outer = self._file, self._certain, self._done_in_block
+        for self._file, node in nodes:
+            self._certain, self._done_in_block = False, frozenset()
+            self.visit(node)
+        self._file, self._certain, self._done_in_block = outer
+
+    def enter(self, file: Path, main: bool = False) -> None:
         if file in self._files or len(self._files) >= _MOST_FILES:
             return
         self._files.add(file)
+        self._main = file if main else self._main
         outer = self._file, self._sets
         self._file, self._sets = file, set()
         with contextlib.suppress(OSError):
@@ -72,19 +103,57 @@ class _Scan(ast.NodeVisitor):
         self._file, self._sets = outer
 
     def visit(self, node: ast.AST) -> None:
-        certain = self._certain
-        if isinstance(node, ast.stmt) and hasattr(node, "body" if not isinstance(node, ast.Match) else "cases"):
-            self._certain = False
+        if self._unnamed.hold(self._file, node):
+            return
+        certain, done = self._certain, self._done_in_block
+        is_compound = isinstance(node, ast.stmt) and hasattr(node, "cases" if isinstance(node, ast.Match) else "body")
+        self._certain &= not is_compound
         if isinstance(node, ast.For | ast.comprehension):
             self._iterates(node.iter)
+        if name := _last_name(node) or _text(node) or (isinstance(node, ast.alias) and node.asname and node.name):
+            self._visit_elsewhere(self._unnamed.name(name))
+        elif reaches_by_computed_name(node, self._modules):
+            self._visit_elsewhere(self._unnamed.name_all())
         super().visit(node)
         self._certain = certain
+        if is_compound or isinstance(node, ast.ExceptHandler | ast.match_case):
+            self._done_in_block = done
 
-    def _import(self, module: str, names: list[str], folders: list[str]) -> None:
+    def _visit_blocks(self, *blocks: Iterable[ast.AST]) -> None:
+        """Each may run without those before it."""
+        done = self._done_in_block
+        for block in blocks:
+            for node in block:
+                self.visit(node)
+            self._done_in_block = done
+
+    def visit_If(self, node: ast.If) -> None:
+        value = constant_test(node.test, self._file in (None, self._main))
+        if value is None:
+            self._visit_blocks([node.test], node.body, node.orelse)
+        else:
+            self._unreached += [(self._file, one) for one in (node.orelse if value else node.body)]
+            self._visit_blocks(node.body if value else node.orelse)
+
+    def visit_Try(self, node: ast.Try) -> None:
+        self._visit_blocks([*node.body, *node.orelse], node.handlers, node.finalbody)
+
+    def _users_folders(self, package: str) -> list[str]:
+        """The folders to look for a package in, or none if an import of it finds a library."""
+        spec = PathFinder.find_spec(package, self.path)
+        if spec is not None and spec.origin is not None:
+            folder = Path(spec.origin).parents[spec.submodule_search_locations is not None]
+            return [] if is_library(package, str(folder)) else [str(folder)]
+        return [folder for folder in self.path if not is_library_folder(folder)]
+
+    def _import(self, module: str, names: list[str], within: Path | None = None) -> None:
+        """`within` is the folder of a relative import."""
+        package = module.partition(".")[0]
+        folders = self._users_folders(package) if within is None else [str(within)]
         files = [file for name in [module, *(f"{module}.{name}" for name in names)] for file in _locate(name, folders)]
         for file in files:
             self.enter(file)
-        if files or folders is not self.folders or module.partition(".")[0] in sys.stdlib_module_names:
+        if files or within is not None or package in sys.stdlib_module_names:
             return
         if self._unknown_setting and self._certain and module != "dotenv":
             self.obstacle = "the program computes environment variables before its imports"
@@ -92,29 +161,39 @@ class _Scan(ast.NodeVisitor):
         wanted = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
         wanted += [f"{module}:{name}" for name in names if name != "*"]
         self.imports.update(dict.fromkeys(wanted))
+        made = {*wanted, "torch"} if package in _IMPORT_TORCH else set(wanted)
+        self._done_in_block |= made
         if self._certain:
-            self._done.update(wanted)
+            self._done |= made
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            self._import(alias.name, [], self.folders)
+            self._import(alias.name, [])
+            if alias.name not in self.imports:
+                self._modules.add(alias.asname or alias.name)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         names = [alias.name for alias in node.names]
         if not node.level:
-            self._import(node.module or "", names, self.folders)
+            self._import(node.module or "", names)
         elif self._file is not None and node.level < len(self._file.parents):
             package = self._file.parents[node.level - 1]
-            self._import(".".join(filter(None, [package.name, node.module])), names, [str(package.parent)])
+            self._import(".".join(filter(None, [package.name, node.module])), names, package.parent)
+        if node.module not in self.imports:
+            self._modules.update(alias.asname or alias.name for alias in node.names)
+        self.generic_visit(node)
 
     def _set(self, key: ast.AST | None, value: ast.AST | None, replaces: bool = True) -> None:
         name, text = _text(key), _text(value)
+        if not self._runs:
+            return
         if name is None:
             self._unknown_setting = True
         elif text is not None and self._certain and not self.imports:
             self.settings[name] = text if replaces else self.settings.get(name, os.environ.get(name, text))
         else:
-            self.later_settings.setdefault(name, frozenset(self._done))
+            done = self._done_in_block | self._done
+            self.later_settings[name] = self.later_settings.get(name, done) & done
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self.visit(node.value)
@@ -161,8 +240,10 @@ class _Scan(ast.NodeVisitor):
                 self._iterates(argument)
 
     def _extend_path(self, how: str, folder: ast.AST | None) -> None:
+        if not self._runs:
+            return
         if (text := _text(folder)) is not None:
-            self.folders.append(text)
+            self.path.insert(0 if how == "insert" else len(self.path), os.path.abspath(text))
         elif how == "insert" and not self.imports:
             self.obstacle = "the program changes sys.path before its imports"
 
@@ -178,34 +259,32 @@ class _Scan(ast.NodeVisitor):
             self._depends_on_hashes()
 
     def _depends_on_hashes(self) -> None:
-        self.hashes = os.environ.get("PYTHONHASHSEED", "random") == "random"
-
-
-def _is_installed(folder: str) -> bool:
-    standard = os.path.dirname(os.__file__)
-    return os.path.basename(folder) in ("site-packages", "dist-packages") or folder.startswith(standard)
+        # A session's later cells may call what its first only defines.
+        self.hashes |= (self._runs or self._file is None) and os.environ.get("PYTHONHASHSEED", "random") == "random"
 
 
 def scan_source(program: Program) -> Needs:
     path = [*program.search_path(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    path = list(map(os.path.abspath, path))
-    visitor = _Scan([folder for folder in path if not _is_installed(folder)])
+    path += [os.path.dirname(os.__file__), *site.getsitepackages()]
+    visitor = _Scan(list(dict.fromkeys(map(os.path.abspath, path))))
     if isinstance(program, Script):
-        visitor.enter(Path(program.path).absolute())
+        visitor.enter(Path(program.path).absolute(), main=True)
     elif isinstance(program, Module):
-        for file in _locate(f"{program.name}.__main__", [*visitor.folders, *sys.path]):
-            visitor.enter(file)
+        files = _locate(f"{program.name}.__main__", [*visitor.path, *sys.path])
+        for file in files:
+            visitor.enter(file, main=file == files[-1])
     else:
-        visitor.read(program.pickled.outline)
+        visitor.read(program.pickled.outline, all_used=True)
         if isinstance(program, Cell):
             visitor.read(program.pickled.sources[program.name])
+    visitor.finish()
     # Building any optimizer imports this, which takes longer than torch itself.
     trains = any(name.startswith(_TRAINERS) for name in visitor.imports)
     return Needs(
         (*visitor.imports, *(["torch._dynamo"] if trains else [])),
         visitor.settings,
         visitor.later_settings,
-        tuple(dict.fromkeys([*path, *visitor.folders])),
+        tuple(dict.fromkeys(visitor.path)),
         visitor.obstacle,
         visitor.hashes,
         visitor.pauses,

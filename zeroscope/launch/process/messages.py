@@ -100,6 +100,8 @@ class Preload:
     """Files whose lines the last run read, for its stacks."""
     ranks: int = 0
     """How many to fork ahead, for the next run."""
+    guessed: bool = False
+    """No program has asked for these imports, so a run that comes does not wait for the rest."""
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from zeroscope.api import shell as shells
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.held import HELD, Held
+from zeroscope.api.kernel.held import HELD, Held
+from zeroscope.api.kernel.session import Session, describe
 from zeroscope.api.live import Live
 from zeroscope.api.run import follow
-from zeroscope.api.session import Session, describe
 from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError, Options
 from zeroscope.launch.plan import make_plan
