@@ -102,6 +102,8 @@ def _builtin(value: object) -> object:
 
 def checked(line: Definition) -> Definition:
     """The line in the types that a reader expects. It raises for one that no reader would take."""
+    if line.stack is not None or line.frame is not None:
+        return line  # These hold nothing that the program has passed.
     return msgspec.convert(msgspec.to_builtins(line, enc_hook=_builtin), Definition, strict=False)
 
 
@@ -116,7 +118,11 @@ def as_utf8(value: object, kind: type[T]) -> T:
 
 
 def encode(line: Definition) -> bytes:
-    return _json(_without_secrets(line))
+    line = _without_secrets(line)
+    try:
+        return msgspec.json.encode(line)
+    except UnicodeEncodeError:
+        return _json(line)
 
 
 def version_of(first_line: bytes) -> int:

@@ -135,8 +135,8 @@ class Ddp:
     def _shaped_at(self, weight: Weight) -> StackId:
         """Where the weight got the shape that it has, or else here."""
         attribute = "".join(weight.names[:1]).rpartition(".")[2]
-        for node in list(self._context.models.nodes.by_id.values()):
-            creation = node.created.get(attribute) if node.id in weight.owners[:1] else None
+        for node in map(self._context.models.numbered.get, weight.owners[:1]):
+            creation = node.created.get(attribute) if node is not None else None
             if creation is not None and creation[2] == tuple(weight.tensor.shape):
                 return self._context.stacks.resolve(creation[1])
         return self._context.stacks.take()

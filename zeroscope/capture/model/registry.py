@@ -40,6 +40,8 @@ def own_parameters(module: Any) -> list[tuple[str, Any]]:
 
 def _inside(module: Any) -> Any:
     table = vars(module).get("_modules", {})
+    if not table:
+        return None
     checkpointed = table.get("_checkpoint_wrapped_module")
     return checkpointed if under_fsdp1.get(checkpointed) else table.get("_fsdp_wrapped_module")
 
@@ -52,6 +54,11 @@ def unwrapped(module: Any) -> Any:
 
 def children(module: Any) -> list[tuple[str, Any]]:
     return [(name, unwrapped(child)) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def child_named(module: Any, name: str) -> Any:
+    child = vars(module).get("_modules", {}).get(name)
+    return None if child is None else unwrapped(child)
 
 
 def walk(module: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -86,6 +93,8 @@ class Node:
         self.id = NO_MODULE
         self.scanned = False
         self.parent: weakref.ref[Any] | None = None
+        self.attribute = ""
+        """Its name in its parent when last seen there, which saves a search among its siblings."""
         self.root: Root | None = None
         self.attached: tuple[int, Mark] | None = None
         self.created: dict[str, tuple[int, Mark, tuple[int, ...]]] = {}
@@ -116,6 +125,7 @@ class Models:
         self.weights: IdentityTable[Weight] = IdentityTable()
         self.changed: dict[int, weakref.ref[Any]] = {}
         self.on_new_weight: list[Callable[[Weight], None]] = []
+        self.numbered: weakref.WeakValueDictionary[ModuleId, Node] = weakref.WeakValueDictionary()
         self._every: list[Weight] = []
         self._roots: list[Root] = []
         self._order = count()
@@ -155,9 +165,16 @@ class Models:
     def parent(self, module: Any) -> Any:
         link = self.node(module).parent
         parent = link() if link else None
-        if parent is None or not any(child is unwrapped(module) for _, child in children(parent)):
+        if parent is None or not self._holds(parent, module := unwrapped(module)):
             return None
-        return self.parent(parent) if unwrapped(parent) is unwrapped(module) else parent
+        return self.parent(parent) if unwrapped(parent) is module else parent
+
+    def _holds(self, parent: Any, module: Any) -> bool:
+        node = self.node(module)
+        if child_named(parent, node.attribute) is not module:
+            for name, child in children(parent):
+                self.node(child).attribute = name
+        return child_named(parent, node.attribute) is module
 
     def flattened(self, module: Any) -> Iterator[tuple[str, Weight]]:
         """Each weight in and below a module that is in a flat parameter, with its dotted name."""
@@ -259,7 +276,8 @@ class Models:
         number = ModuleId(len(known)) if node.id == NO_MODULE else node.id
         if known[number : number + 1] != [record]:
             self._recorder.define(Definition(id=number, module=record))
-        node.id = number
+        if node.id != number:
+            node.id, self.numbered[number] = number, node
 
     def relabel(self) -> None:
         """A variable is rebound only after its new model has been built, and so after that was labelled."""

@@ -16,7 +16,7 @@ from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.model.registry import children, own_parameters, slots, walk
+from zeroscope.capture.model.registry import child_named, own_parameters, slots, walk
 from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
 from zeroscope.capture.torch_compat import (
@@ -108,9 +108,9 @@ class Replacements:
         if child is None or torch.compiler.is_compiling():
             return
         models = self.context.models
-        node, old = models.node(child), dict(children(parent)).get(name)
+        node, old = models.node(child), child_named(parent, name)
         if models.parent(child) is None:
-            node.parent = weakref.ref(parent)
+            node.parent, node.attribute = weakref.ref(parent), name
             if node.scanned:
                 models.mark_changed(parent)
         elif old is None and not models.node(parent).scanned:
