@@ -20,7 +20,7 @@ def test_the_panel_follows_a_weight_as_lesson_3_says(page, lab):
     for index in range(3):
         output = lab.run(page, index)
     panel = output.locator(".zeroscope-panel")
-    status = panel.locator(".zs-status").first
+    status = panel.locator(".zs-headline")
     expect(status).to_contain_text("middle.weight is partitioned (deepspeed.initialize)")
 
     panel.get_by_placeholder("A weight's name").fill("middle.weight")

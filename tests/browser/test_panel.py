@@ -37,7 +37,7 @@ def test_the_panel_steps_evaluates_peeks_and_gives_way_to_the_report(page, lab):
     lab.run(page, 0)
     output = lab.run(page, 1)
     panel = output.locator(".zeroscope-panel")
-    status = panel.locator(".zs-status").first
+    status = panel.locator(".zs-headline")
 
     def press(name):
         panel.get_by_role("button", name=name).first.click()
@@ -55,7 +55,7 @@ def test_the_panel_steps_evaluates_peeks_and_gives_way_to_the_report(page, lab):
     expect(cards).to_have_count(2)
     for text in ("rank 1", "cell 2, line 12", "float32[4, 48]: mean"):
         expect(cards.nth(1)).to_contain_text(text)
-    app = viewer_in(panel)
+    app = viewer_in(output)
     before = cursor(app)
 
     enter("An expression", "engine.global_rank + 40")
@@ -64,7 +64,7 @@ def test_the_panel_steps_evaluates_peeks_and_gives_way_to_the_report(page, lab):
     expect(cards.locator("section > pre")).to_have_text(["'<img src=x>'"] * 2)
     enter("An expression", "time.sleep(600)")
     press("Interrupt")
-    expect(panel.locator(".zs-problem")).to_contain_text("The run can go on")
+    expect(panel.locator(".zs-problem:visible")).to_contain_text("The run can go on")
     enter("An expression", "hidden.abs().amax(dim=1)")
     enter("A weight's name", "head.weight")
     expect(panel.locator(".zeroscope-peek")).to_contain_text("elements 504 to 1,007")
@@ -102,5 +102,5 @@ def test_running_a_paused_cell_again_ends_its_earlier_ranks(page, lab):
     lab.notebook(page, ["%load_ext zeroscope", "%%zeroscope\nbreakpoint()", "%zeroscope list"])
     for index in (0, 1, 1):
         output = lab.run(page, index)
-    expect(output.locator(".zs-status").first).to_contain_text("breakpoint()")
+    expect(output.locator(".zs-headline")).to_contain_text("breakpoint()")
     expect(lab.run(page, 2)).to_have_text("cell-3: 2 ranks on cpu, paused")

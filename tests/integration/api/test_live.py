@@ -306,6 +306,21 @@ def test_the_optimizers_state_is_found_at_stage_0(debug, words):
     np.testing.assert_array_equal(np.concatenate(peeked), np.concatenate(live.eval(states)[0]))
 
 
+def test_looking_at_a_paused_frame_does_not_keep_its_values_alive(debug):
+    text = """
+import gc, weakref
+gc.disable()
+def inner():
+    value = set()
+    breakpoint()
+    return weakref.ref(value)
+print(inner()())
+"""
+    live = debug([], text)
+    assert "value" in live.locals() and live.where()
+    assert [line.text for line in live.finish().run.output] == ["None"]
+
+
 def test_a_loop_with_no_events_pauses_even_on_the_way_to_the_finish(debug):
     live = debug([], "breakpoint()\ncount = 0\nwhile True: count += 1")
     live.release("finish")

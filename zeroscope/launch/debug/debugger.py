@@ -164,6 +164,8 @@ class Debugger:
         """Where the program stands. Autograd's own threads are shown below the main one, which started them."""
         found = list(self._post_mortem)
         current = {} if found else sys._current_frames()
+        # This frame would hold itself, and with it the program's tensors until the next collection.
+        current.pop(threading.get_ident(), None)
         for thread in dict.fromkeys([threading.main_thread().ident, self._thread]):
             stack = list(traceback.walk_stack(current[thread]))[::-1] if thread in current else []
             waiting = next((at for at, (frame, _) in enumerate(stack) if frame.f_code in _WAITS), len(stack))

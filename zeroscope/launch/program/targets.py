@@ -104,8 +104,11 @@ class Cell:
     def execute(self) -> object:
         """Returns the value of a final expression, which a notebook would show."""
         namespace = new_main() if self.first else vars(sys.modules["__main__"])
+        before = dict(namespace)
         namespace.update(values := self.pickled.unpack(namespace))
-        received.update(values)
+        # A function brings the globals that it uses along.
+        received.update(values | {name: one for name, one in namespace.items() if before.get(name, before) is not one})
+        del before
         text = self.pickled.sources[self.name]
         tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
