@@ -9,7 +9,7 @@ from zeroscope.api.live import Position
 
 MOST = 16
 STYLE = """<style>
-.zeroscope-panel { gap: 2px }
+.zeroscope-panel { gap: 2px; scroll-margin-bottom: 90px } /* room for an answer */
 .zeroscope-panel .widget-html-content { line-height: 1.4; min-width: 0 }
 .zeroscope-panel .widget-label { width: auto }
 .zeroscope-panel .zs-cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(330px, 1fr)); gap: 8px }
@@ -27,7 +27,7 @@ STYLE = """<style>
 .zeroscope-panel .zs-status { white-space: pre-wrap; padding: 3px 0 }
 .zeroscope-panel .zs-headline, .zeroscope-panel .zs-silence {
   box-sizing: border-box; height: 3.2em; margin: 2px; overflow: auto; font-size: 13px; line-height: 1.4 }
-.zeroscope-panel .zs-ranks { height: 14.5em; overflow: auto; resize: vertical }
+.zeroscope-panel .zs-ranks { height: 17.5em; overflow: auto; resize: vertical }
 .zeroscope-panel .zs-ranks .widget-html-content, .zeroscope-panel .zs-ranks .zs-cards { height: 100% }
 .zeroscope-panel .zs-ranks .zs-cards { grid-auto-rows: 100% }
 .zeroscope-panel .zs-ranks .zs-card { display: flex; flex-direction: column }

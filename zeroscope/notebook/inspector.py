@@ -20,7 +20,11 @@ _PARTS = ("weight", "grad", "master", "exp_avg", "exp_avg_sq", "momentum_buffer"
 
 
 class Inspector:
-    def __init__(self, live: Live, output_filter: OutputFilter, busy_changed: Callable[[], None]) -> None:
+    def __init__(
+        self, live: Live, output_filter: OutputFilter, busy_changed: Callable[[], None], answered: Callable[[str], None]
+    ) -> None:
+        """`answered` is given the CSS class of an answer that has come."""
+        self._answered = answered
         self.busy = False
         """An expression is being evaluated."""
         self._live, self._filter, self._busy_changed = live, output_filter, busy_changed
@@ -33,6 +37,9 @@ class Inspector:
 
         self._ranks, self._answers, self._peeked = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._ranks.add_class("zs-ranks")
+        self._answer_classes = {self._answers: "zs-answers", self._peeked: "zs-peeked"}
+        for answer, style_class in self._answer_classes.items():
+            answer.add_class(style_class)
         self._frame = widgets.Dropdown(description="Frame", layout={"width": "auto", "max_width": "100%"})
         self._frame.observe(self._frame_chosen, "value")
 
@@ -98,6 +105,8 @@ class Inspector:
                 then()
             if pause == self._live.supervisor.changes:
                 target.value = text
+                if target in self._answer_classes:
+                    self._answered(self._answer_classes[target])
 
         self._worker.submit(fill)
 

@@ -55,7 +55,7 @@ class Panel:
         self._stop = controls.button(label, "stop", f"End {ranks} here, and report", self._stop_clicked)
         self._status, self._presence = widgets.HTML(), Presence(self._browser_changed)
         self._status.add_class("zs-headline")
-        self._inspector = Inspector(live, self._filter, self._enable)
+        self._inspector = Inspector(live, self._filter, self._enable, self._presence.show_answer)
         self._buttons = controls.row(*self._moves, self._pause, self._stop)
         style = widgets.HTML(cards.STYLE, layout={"display": "none"})
         self._box = widgets.VBox([style, self._buttons, self._presence, self._status, *self._inspector.children])

@@ -9,11 +9,15 @@ function render({ model, el }) {
   const lose = () => panel()?.classList.add("zs-unreachable");
   let timer = setTimeout(lose, SILENT_MILLISECONDS);
   model.on("comm_live_update", lose);
-  model.on("msg:custom", ({ reveal }) => {
+  model.on("msg:custom", ({ reveal, answer }) => {
     panel()?.classList.remove("zs-unreachable");
     clearTimeout(timer);
     timer = setTimeout(lose, SILENT_MILLISECONDS);
     if (reveal) keepInView(panel());
+    // Only where it was asked for, and only once the widget has been drawn.
+    if (answer && panel()?.contains(document.activeElement)) {
+      setTimeout(() => panel()?.querySelector(`.${answer}`)?.scrollIntoView({ block: "nearest" }), 100);
+    }
   });
   model.send({ shown: true });
   return () => {

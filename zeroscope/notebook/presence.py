@@ -31,6 +31,9 @@ class Presence(AnyWidget):
             self.send({"reveal": True})
         self._changed(shown)
 
+    def show_answer(self, style_class: str) -> None:
+        self.send({"answer": style_class})
+
     def _beat(self) -> None:
         while not self.silenced.wait(_BEAT_SECONDS):
             self.send({})
