@@ -1,7 +1,6 @@
 """A paused run is never lost in JupyterLab, and its panel tells the truth."""
 
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.chromium import viewer_in
@@ -73,7 +72,7 @@ def test_a_sessions_paused_cell_keeps_its_panel_when_run_again_and_stop_asks_fir
 
 
 def test_the_panel_says_paused_only_of_ranks_that_are(page, lab):
-    body = "import time\nbreakpoint()\ntime.sleep(6)\nwhile True: time.sleep(0.01)"
+    body = "import time\nbreakpoint()\ntime.sleep(4)\nwhile True: time.sleep(0.01)"
     _, output = start(page, lab, f"%%zeroscope -n 2\n{body}")
     panel, status, button = parts(output)
     button("Finish").click()
@@ -100,9 +99,8 @@ def test_an_interrupt_cancels_the_cells_that_wait(page, lab):
     expect(page.locator(".jp-InputPrompt").nth(2)).to_have_text("[ ]:")
 
 
-@pytest.mark.parametrize("size", [(1366, 700)])
-def test_the_controls_land_in_view_and_stay_where_they_are(page, lab, size):
-    page.set_viewport_size({"width": size[0], "height": size[1]})
+def test_the_controls_land_in_view_and_stay_where_they_are(page, lab):
+    page.set_viewport_size({"width": 1366, "height": 700})
     body = "import time\ndef deeper():\n    a = b = c = d = 1\n    breakpoint()\nbreakpoint()\nprint('a\\nb')\ndeeper()"
     lab.notebook(page, [LOAD, f"%%zeroscope -n 2\n{body}" + "\n# more" * 45])
     lab.run(page, 0)
@@ -124,6 +122,7 @@ def test_the_controls_land_in_view_and_stay_where_they_are(page, lab, size):
     button("Evaluate").click()
     expect(button("Continue")).to_be_disabled()
     expect(panel.locator("section > pre")).to_have_text(["42", "42"])
+    expect(panel.locator("section > pre").first).to_be_in_viewport(ratio=1)
     button("Continue").click()
     expect(panel).to_contain_text("in deeper")
     expect(output).to_contain_text("[0-1] b")

@@ -34,8 +34,11 @@ STYLE = """<style>
 .zeroscope-panel .zs-ranks .zs-card section { max-height: none }
 .zeroscope-panel .zs-stale { opacity: 0.45; transition: opacity 0.1s 0.4s }
 .zeroscope-panel:not(.zs-unreachable) .zs-silence, .zeroscope-panel.zs-unreachable:not(.zs-ended) .zs-headline,
-.zeroscope-panel.zs-ended > :not(.zs-headline) { display: none }
+.zeroscope-panel .zs-notice:not(:has(.zs-status)), .zeroscope-panel.zs-ended > :not(.zs-headline) { display: none }
 .zeroscope-panel.zs-unreachable > :not(.zs-silence, .zs-headline) { opacity: 0.35; pointer-events: none }
+.zeroscope-panel .zs-stale header .zs-faint, .zeroscope-panel.zs-unreachable header .zs-faint,
+.zeroscope-panel.jupyter-widgets-disconnected::before, .zeroscope-panel .jupyter-widgets-disconnected::before {
+  display: none }
 .zeroscope-panel.zs-ended .zs-headline { height: auto }
 .zeroscope-panel .zs-problem { color: var(--jp-error-color1, #d32f2f) }
 </style>"""

@@ -57,13 +57,13 @@ def _plain_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
-def _show_panel(held: Held, screen: Screen | None = None, conclude: Conclude | None = None) -> None:
-    """Without the last two, it is a run of `zeroscope.debug`, or one whose panel exists."""
+def _show_panel(held: Held, screen: Screen | None = None, conclude: Conclude | None = None, notice: str = "") -> None:
+    """Without `screen` and `conclude`, it is a run of `zeroscope.debug`, or one whose panel exists."""
     from zeroscope.api.display.cell_screen import CellScreen
     from zeroscope.notebook.panel import Panel
 
     if held.panel is not None:
-        return held.panel.show()
+        return held.panel.show(notice)
     screen = screen if isinstance(screen, CellScreen) else CellScreen()
     screen.watch(held.live.supervisor)
     held.panel = Panel(held.name, held.live, screen, conclude or (lambda show: show(held.live.trace)))
@@ -77,8 +77,10 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         output, screen = output_from(arguments), screen_here(False, arguments.chatter, arguments.unfiltered)
         name = shells.running_cell(body)
         if held := HELD.unfinished_in_this_cell(arguments.session):
-            print(f"Not run again, as session {held.name} is still in this cell's last run. Finish or stop that first.")
-            return _show_panel(held)
+            notice = (
+                f"Not run again, as session {held.name} is still in this cell's last run. Finish or stop that first."
+            )
+            return _show_panel(held, notice=notice)
         # An empty line stands for the magic's own, so that line numbers are the editor's.
         live = _RUNS.start(shell, name, f"\n{body}", options_from(arguments), arguments.session, screen)
         if arguments.name:

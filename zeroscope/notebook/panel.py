@@ -58,7 +58,10 @@ class Panel:
         self._inspector = Inspector(live, self._filter, self._enable, self._presence.show_answer)
         self._buttons = controls.row(*self._moves, self._pause, self._stop)
         style = widgets.HTML(cards.STYLE, layout={"display": "none"})
-        self._box = widgets.VBox([style, self._buttons, self._presence, self._status, *self._inspector.children])
+        self._notice = widgets.HTML()
+        self._notice.add_class("zs-notice")
+        top = [style, self._notice, self._buttons, self._presence, self._status]
+        self._box = widgets.VBox([*top, *self._inspector.children])
         self._box.add_class("zeroscope-panel")
         self._viewer = live.trace.widget()
 
@@ -73,8 +76,10 @@ class Panel:
         self._watcher = threading.Thread(target=self._watch, name="zeroscope panel", daemon=True)
         self._watcher.start()
 
-    def show(self) -> None:
-        """In the running cell too; after the end, that is the report."""
+    def show(self, notice: str) -> None:
+        """In the running cell too; after the end, that is the report. `notice` stands above it until then."""
+        if notice:
+            self._notice.value = cards.problem(notice)
         self.wait_if_ended()
         self._presence.reveal = True
         for output in (self._above, self._screen.output, self._below):

@@ -321,8 +321,9 @@ print(inner()())
     assert [line.text for line in live.finish().run.output] == ["None"]
 
 
-def test_a_loop_with_no_events_pauses_even_on_the_way_to_the_finish(debug):
-    live = debug([], "breakpoint()\ncount = 0\nwhile True: count += 1")
+@pytest.mark.parametrize("body", ["count += 1", "pass"])
+def test_a_loop_with_no_events_pauses_even_on_the_way_to_the_finish(debug, body):
+    live = debug([], f"count = 0\nbreakpoint()\nwhile True: {body}")
     live.release("finish")
     live.supervisor.pause()
     live.supervisor.wait()

@@ -161,6 +161,26 @@ def test_a_users_module_hides_an_installed_one(run_program):
     assert ran.output == "mine" and "tqdm.py takes the name" in was_cold(ran)[0]
 
 
+def test_a_folder_late_on_the_callers_path_hides_nothing(tmp_path, monkeypatch):
+    """As setuptools' `_vendor` folder is, with its own `packaging`."""
+    (tmp_path / "numpy.py").write_text("")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert "cold" not in " ".join(zeroscope.run(lambda: None, 1, quiet=True).run.about.remarks)
+
+
+def test_an_assignment_that_never_runs_keeps_the_start_warm(run_program):
+    helper = "import os\ndef pick(gpu):\n    os.environ['CUDA_VISIBLE_DEVICES'] = gpu"
+    assert was_cold(run_program("import helper, torch", files={"helper.py": helper})) == []
+
+
+def test_a_guessed_import_never_costs_a_program_its_warm_start(tmp_path, monkeypatch):
+    preloaded = library_preloaded(tmp_path, monkeypatch, "import os; os.environ.get('MODE')")
+    preloaded.has_guessed = True
+    preloaded.load(["library"])
+    assert preloaded.meet(Needs(later_settings={"MODE": frozenset()})).stale
+    assert not preloaded.meet(Needs(("library",), later_settings={"MODE": frozenset()})).stale
+
+
 def test_spare_processes_hash_strings_as_new_interpreters_do(run_program, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     text = "import sys\nprint(hash('layer'), 'torch' in sys.modules)"

@@ -66,6 +66,7 @@ def test_a_lesson_is_in_the_index_and_its_links_lead_somewhere(path):
     text = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells)
     links = re.findall(r"\]\(([\w./-]+\.(?:ipynb|md|png))\)", text)
     assert links and [link for link in links if not (path.parent / link).exists()] == []
+    assert not [link for link in links if ".." in link], "`jupyter lab notebooks` serves nothing above that folder"
 
 
 def test_a_false_claim_fails_its_lesson(tmp_path):

@@ -1,5 +1,6 @@
 """The magics, in a real kernel."""
 
+import contextlib
 import os
 import signal
 import time
@@ -40,6 +41,22 @@ lock = threading.Lock()
 
 def test_loading_the_extension_is_light(kernel):
     assert kernel.run("import sys; [name for name in ('torch', 'numpy', 'rich') if name in sys.modules]").value == "[]"
+
+
+def test_the_first_cell_finds_a_server_that_was_started_for_the_present_environment(kernel):
+    def server():
+        while not (found := psutil.Process(kernel.manager.provisioner.pid).children()) or not has_mode(found[0]):
+            time.sleep(0.05)
+        return found
+
+    def has_mode(process):
+        with contextlib.suppress(psutil.Error):
+            return "MODE" in process.environ()
+
+    kernel.run("%env MODE=new")
+    (early,) = server()
+    ran = kernel.run("%%zeroscope -n 1\nimport psutil\nprint(psutil.Process().parent().ppid())")
+    assert f"[0] {early.pid}\n" in ran.text
 
 
 def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):

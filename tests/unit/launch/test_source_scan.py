@@ -83,3 +83,63 @@ def test_a_fixed_hash_seed_lets_ranks_be_forked(needs_of, monkeypatch):
 
 def test_a_program_that_does_not_parse_needs_nothing(needs_of):
     assert needs_of("import torch\ndef (").imports == ()
+
+
+SETS = 'os.environ["CUDA_VISIBLE_DEVICES"] = ""'
+
+
+@pytest.mark.parametrize(
+    ("helper", "call"),
+    [
+        (f"def pick(): {SETS}", "helper.pick()"),
+        (f"def pick(): {SETS}\ndef choose(): pick()", "from helper import choose as go"),
+        (f"def pick(): {SETS}", "getattr(helper, os.getcwd())()"),
+        (f"class Worker:\n    def start(self): {SETS}", "helper.Worker()"),
+        (f"def pick(): {SETS}\nif __name__ == '__main__': pick()", "if __name__ == '__main__': helper.pick()"),
+        (f"def pick(): {SETS}\nif TYPE_CHECKING: pick()", "if os.getcwd(): helper.pick()"),
+    ],
+)
+def test_a_helpers_assignment_counts_only_where_something_can_reach_it(needs_of, helper, call):
+    assert needs_of("import helper\nimport torch", helper=helper).later_settings == {}
+    assert needs_of(f"import helper\n{call}\nimport torch").later_settings == {"CUDA_VISIBLE_DEVICES": set()}
+    assert needs_of(f"import helper\nimport torch\n{call}").later_settings == {"CUDA_VISIBLE_DEVICES": {"torch"}}
+
+
+def test_a_decorator_may_call_its_function(needs_of):
+    assert "CUDA_VISIBLE_DEVICES" in needs_of(f"@run_now\ndef pick(): {SETS}").later_settings
+
+
+def test_a_lazy_package_gives_its_imports_and_none_of_its_assignments(needs_of):
+    files = {
+        "kit__slash____init__": "if TYPE_CHECKING:\n    from .serve import Server",
+        "kit__slash__serve": f"import numpy\n{SETS}\nlist(set(names))",
+        "kit__slash__tune": "def main():\n    import torch\nif __name__ == '__main__':\n    main()",
+    }
+    needs = needs_of("", Module("kit.tune"), **files)
+    assert (needs.imports, needs.later_settings, needs.settings, needs.hashes) == (("torch", "numpy"), {}, {}, False)
+
+
+def test_an_import_counts_as_made_for_the_rest_of_its_block_only(needs_of):
+    text = """
+        if wanted:
+            import deepspeed
+            os.environ["AFTER"] = "1"
+        else:
+            os.environ["BESIDE"] = "1"
+        os.environ["BEHIND"] = "1"
+    """
+    assert needs_of(text).later_settings == {"AFTER": {"deepspeed", "torch"}, "BESIDE": set(), "BEHIND": set()}
+
+
+@pytest.mark.parametrize(("package", "recorded"), [("kit", True), ("peft", False)], ids=["--target", "a checkout"])
+def test_a_library_outside_site_packages_is_not_read_as_the_users(needs_of, tmp_path, monkeypatch, package, recorded):
+    folder = tmp_path / "libraries"
+    (folder / package).mkdir(parents=True)
+    (folder / package / "__init__.py").write_text(f"{SETS}\nlist(set(names))")
+    (folder / "mine.py").write_text("import numpy")
+    if recorded:
+        (folder / "kit-1.dist-info").mkdir()
+        (folder / "kit-1.dist-info" / "RECORD").write_text("kit/__init__.py,,")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    needs = needs_of(f"import {package}, mine")
+    assert (needs.imports, needs.settings, needs.later_settings, needs.hashes) == ((package, "numpy"), {}, {}, False)

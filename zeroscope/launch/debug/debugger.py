@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _WEEK = timedelta(days=7)
 _EVENT_SECONDS = 0.3
-"""A rank that is to halt and records no event for this long halts at the next line of the user's code."""
+"""A rank that is to halt and records no event for this long halts as soon as it is in the user's code."""
 
 
 def _outlast_pauses(patches: Patches, remark: Callable[[str], None], module: ModuleType) -> None:
@@ -139,6 +139,7 @@ class Debugger:
             sys.settrace(self._on_call)
             for one, _ in traceback.walk_stack(frame):
                 one.f_trace = one.f_trace or self._on_call(one, "call", None)
+                one.f_trace_opcodes = one.f_trace is not None  # `while True: pass` starts no line
 
     def resume(self, order: Resume) -> None:
         with self._state:
@@ -194,8 +195,9 @@ class Debugger:
         }
 
         def on_line(frame: FrameType, event: str, _argument: object) -> Any:
-            if event == "line" and not self._capture.recorder.local.inspecting:
-                if frame.f_lineno in lines:
+            frame.f_trace_opcodes = False
+            if event in ("line", "opcode") and not self._capture.recorder.local.inspecting:
+                if event == "line" and frame.f_lineno in lines:
                     self._unmet.pop(lines[frame.f_lineno], None)
                     self._pause(f"line {frame.f_lineno}")
                 elif self._until == "halt":

@@ -10,9 +10,9 @@ from zeroscope.launch.forkserver.pool import SERVERS
 from zeroscope.launch.options import Options
 
 _LIKELY = (
-    *("torch._dynamo", "deepspeed", "zeroscope.capture.adapters.deepspeed.engine"),
-    *("transformers", "transformers.modeling_utils", "transformers:AutoModelForCausalLM"),
-    *("transformers.generation", "accelerate", "torch.distributed.fsdp"),
+    *("torch._dynamo", "torch.distributed.fsdp", "deepspeed"),
+    "torch._inductor.compile_fx",  # `deepspeed.initialize` imports a module that calls `torch.compile`.
+    *("transformers.modeling_utils", "transformers:AutoModelForCausalLM", "transformers.generation.utils"),
 )
 """In the order of their worth: a run that comes early waits only for the one under way."""
 
