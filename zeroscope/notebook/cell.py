@@ -7,6 +7,7 @@ import keyword
 import shlex
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -69,6 +70,14 @@ def _show_panel(held: Held, screen: Screen | None = None, conclude: Conclude | N
     held.panel = Panel(held.name, held.live, screen, conclude or (lambda show: show(held.live.trace)))
 
 
+def _deliver(shell: Any, trace: Trace, name: str | None, output: Path | None) -> None:
+    if name:
+        shell.user_ns[name] = trace
+    display(trace)
+    if output is not None:
+        write(trace, output)
+
+
 def run_cell(shell: Any, line: str, body: str) -> None:
     arguments = _parser().parse_args(_split(line))
     if arguments.name is not None and (not arguments.name.isidentifier() or keyword.iskeyword(arguments.name)):
@@ -82,7 +91,11 @@ def run_cell(shell: Any, line: str, body: str) -> None:
             )
             return _show_panel(held, notice=notice)
         # An empty line stands for the magic's own, so that line numbers are the editor's.
-        live = _RUNS.start(shell, name, f"\n{body}", options_from(arguments), arguments.session, screen)
+        text, options = f"\n{body}", options_from(arguments)
+        if options.verify and arguments.session is None:
+            _deliver(shell, _RUNS.verify(shell, name, text, options, screen), arguments.name, output)
+            return
+        live = _RUNS.start(shell, name, text, options, arguments.session, screen)
         if arguments.name:
             shell.user_ns[arguments.name] = live
 
