@@ -1,4 +1,4 @@
-"""Step time when watched, as a ratio to unwatched: `python benchmarks/overhead.py [ROUNDS]`.
+"""Step time when watched, as a ratio to unwatched: `python benchmarks/overhead.py [ROUNDS] [--only PART]`.
 
 Two runs one after the other can differ by a fifth, and so can two at once that share cores. So the runs take
 turns, step by step: each step has the machine to itself, and is set beside the unwatched one just before it.
@@ -6,6 +6,7 @@ turns, step by step: each step has the machine to itself, and is set beside the 
 
 from __future__ import annotations
 
+import argparse
 import os
 import socket
 import statistics
@@ -23,6 +24,13 @@ SIZES = {"small": ("compute-bound", 24), "tiny": ("hook-bound", 100)}
 """What each model stands for, and the steps of a round."""
 WARM_UP = 3
 PROFILED_STEPS = 10
+PARTS = ("zero3", "fsdp2", "stand-in")
+PLAIN, WATCHED = (*TORCHRUN, PEER), ("-m", "zeroscope", "run", "-n", "2", "--device", "cpu", PEER)
+FOR_A_GPU = {
+    "deepspeed.init_distributed()": 'deepspeed.init_distributed("nccl")\ntorch.cuda.set_device(dist.get_rank())',
+    ".to(engine.device)": ".pin_memory().cuda(non_blocking=True)",
+    "loss.item()": "torch.cuda.synchronize()\n    loss.detach().cpu().item()",
+}
 
 
 @contextmanager
@@ -54,27 +62,58 @@ def launched(words: Sequence[str]) -> Iterator[Callable[[], float]]:
             run.wait()
 
 
-def ratios(program: Path, size: str, steps: int, watcher: Sequence[str]) -> float:
-    """The median, over the steps, of watched against unwatched."""
-    words = (str(program), size, str(steps + 1))
+def ratio(base: Sequence[str], other: Sequence[str], size: str, steps: int) -> float:
+    """The median, over the steps, of one command's time against the other's."""
     with ExitStack() as runs:
-        plain, watched = (runs.enter_context(launched((*one, *words))) for one in ((*TORCHRUN, PEER), watcher))
-        pairs = [(plain(), watched()) for _ in range(WARM_UP + steps)]
+        first, second = (runs.enter_context(launched((*one, size, str(steps + 2)))) for one in (base, other))
+        pairs = [(first(), second()) for _ in range(WARM_UP + steps)]
     return statistics.median(ours / theirs for theirs, ours in pairs[WARM_UP:])
 
 
-def overhead(rounds: int, program: Path = PROGRAM) -> Iterator[Row]:
+def _told(each: list[float], against: str) -> str:
+    rounds = f" (rounds: {', '.join(f'{one:.3f}' for one in each)})" * (len(each) > 1)
+    return f"{statistics.median(each):.3f} times {against}{rounds}"
+
+
+def watching(system: str, program: Path, rounds: int, profiler: bool) -> Iterator[Row]:
+    plain, watched, profiled = ((*one, str(program)) for one in (PLAIN, WATCHED, (*PLAIN, "--profile")))
     for size, (name, steps) in SIZES.items():
-        each = [ratios(program, size, steps, ("-m", "zeroscope", "run", "-n", "2", PEER)) for _ in range(rounds)]
-        profiled = ratios(program, size, PROFILED_STEPS, (*TORCHRUN, PEER, "--profile"))
-        median = statistics.median(each)
-        yield Row(
-            f"Step time, {name} model",
-            f"{median:.3f} times unwatched (rounds: {', '.join(f'{one:.3f}' for one in each)})",
-            f"`torch.profiler` with shapes and stacks {profiled:.2f}",
-        )
+        each = [ratio(plain, watched, size, steps) for _ in range(rounds)]
+        peer = "`torch.profiler` with shapes and stacks {:.2f}"
+        peers = peer.format(ratio(plain, profiled, size, PROFILED_STEPS)) if profiler else ""
+        yield Row(f"Step time under {system}, {name} model", _told(each, "unwatched"), peers)
+
+
+def stand_in(rounds: int) -> Row:
+    """The hook-bound model, whose many small calls give the stand-in the most to do."""
+    text = PROGRAM.read_text()
+    for on_cpu, on_gpu in FOR_A_GPU.items():
+        assert on_cpu in text
+        text = text.replace(on_cpu, on_gpu)
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "on_gpu.py")).write_text(text)
+        # The stand-in reads the program that it is given, which here is the peer. So it is told outright.
+        emulated = (*WATCHED[:-1], "--emulate-cuda", PEER, str(script))
+        each = [ratio((*WATCHED, str(PROGRAM)), emulated, "tiny", SIZES["tiny"][1]) for _ in range(rounds)]
+    return Row("Step time of a GPU script on CPU ranks", _told(each, "its hand-ported copy, both watched"))
+
+
+def overhead(
+    rounds: int, program: Path = PROGRAM, parts: Sequence[str] = PARTS, profiler: bool = True
+) -> Iterator[Row]:
+    if "zero3" in parts:
+        yield from watching("ZeRO-3", program, rounds, profiler)
+    if "fsdp2" in parts:
+        yield from watching("FSDP2", PROGRAM.with_name("fsdp2_step_program.py"), rounds, False)
+    if "stand-in" in parts:
+        yield stand_in(rounds)
 
 
 if __name__ == "__main__":
-    for row in overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 3):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", nargs="?", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=PARTS, help="measure this part alone (repeatable)")
+    parser.add_argument("--no-peers", action="store_true", help="leave out `torch.profiler`")
+    options = parser.parse_args()
+    for row in overhead(options.rounds, PROGRAM, options.only or PARTS, not options.no_peers):
         print(row, flush=True)

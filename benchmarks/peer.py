@@ -1,8 +1,9 @@
 """Runs a script, unchanged, as one side of a comparison: `peer.py [--profile] SCRIPT [ARGS]`.
 
 It is spared DeepSpeed's shared-memory op, which zeroscope skips and it would compile. With `--profile`,
-`torch.profiler` records shapes and stacks from the first step on. Where STEPS_TURNS names a Unix socket, each step
-waits for a byte from it, and answers with its seconds.
+`torch.profiler` records shapes and stacks from the second step on. Where STEPS_TURNS names a Unix socket, each step
+waits for a byte from it, and answers with its seconds. A step is all that lies between two ends of the engine's
+step, or without an engine, of the optimizer's.
 """
 
 from __future__ import annotations
@@ -16,28 +17,31 @@ from typing import Any
 
 import deepspeed
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def take_turns(address: str, profiling: bool) -> None:
-    engine, driver = deepspeed.DeepSpeedEngine, socket.socket(socket.AF_UNIX)
-    forward, step, began = engine.forward, engine.step, 0.0
+    driver, step, began = socket.socket(socket.AF_UNIX), deepspeed.DeepSpeedEngine.step, 0.0
     profiler = torch.profiler.profile(record_shapes=True, with_stack=True)
     driver.connect(address)
 
-    def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def next_turn(*_: Any) -> None:
         nonlocal began
-        if profiling and not began:
+        if began:
+            driver.sendall(str(time.perf_counter() - began).encode())
+        elif profiling:
             profiler.start()
         if not driver.recv(1):
             os._exit(0)  # stopping the profiler takes minutes, and is no part of a step
         began = time.perf_counter()
-        return forward(self, *args, **kwargs)
 
-    def end(self: Any) -> None:
-        step(self)
-        driver.sendall(str(time.perf_counter() - began).encode())
+    def engine_step(engine: Any) -> None:
+        hook.remove()
+        step(engine)
+        next_turn()
 
-    engine.forward, engine.step = begin, end
+    hook = register_optimizer_step_post_hook(next_turn)
+    deepspeed.DeepSpeedEngine.step = engine_step
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ from pathlib import Path
 import overhead
 import scale
 import start
+import weights
 from rows import Row
 
-PARTS = ("start", "overhead", "scale")
+PARTS = ("start", "overhead", "weights", "scale")
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -27,6 +28,8 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
         yield from start.imports(options.rounds)
     if "overhead" in parts:
         yield from overhead.overhead(options.rounds, options.steps.absolute())
+    if "weights" in parts:
+        yield from weights.weights()
     for table in (scale.steps, scale.events, scale.ranks) if "scale" in parts else ():
         with tempfile.TemporaryDirectory() as folder:
             yield table(Path(folder))

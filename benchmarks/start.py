@@ -1,6 +1,6 @@
 """How long a small run and an import take, each beside its peers. Rounds are interleaved, and medians reported.
 
-    python benchmarks/start.py [runs] [imports] [--rounds 5] [--script train.py]
+    python benchmarks/start.py [runs] [imports] [--rounds 5] [--script train.py] [--no-peers]
 
 The program trains a two-layer GPT-2 for three steps on two ZeRO-3 ranks. Every launcher must print the
 same result. The peers are spared DeepSpeed's shared-memory op, which zeroscope skips and they would compile.
@@ -9,6 +9,7 @@ The ipyparallel row needs `pip install ipyparallel`.
 
 import argparse
 import importlib.util
+import math
 import os
 import re
 import socket
@@ -68,6 +69,11 @@ with ipyparallel.Cluster(n=2, log_level=40) as client:
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SETTLE_SECONDS = 1.0
 AGAIN = "`%%zeroscope`, run again"
+RUN_ALL = "`%%zeroscope`, straight after another"
+FIRST = "`%%zeroscope`, the first of a kernel"
+COMMAND, COLD = "`zeroscope run`", "`zeroscope run --cold`"
+LAUNCHER, ENGINES = "accelerate's `notebook_launcher`", "ipyparallel with fresh engines"
+TYPING_SECONDS = 10
 QUICK_SAMPLES = 7
 """A run of under a second meets one moment's noise, so a round takes several: about as long as torchrun's one."""
 
@@ -106,24 +112,38 @@ def python(folder, *words):
 
 
 def measure(rows, rounds, check=lambda name, text: None, settle=0.0):
-    """Each row's seconds in each round, after one round that fills the caches."""
+    """Each row's seconds in each round, after one round that fills the caches. A row may give its own seconds."""
     seconds = {name: [] for name in rows}
     for _ in range(rounds + 1):
         for name, action in rows.items():
             samples = []
-            for _ in range(QUICK_SAMPLES if name == AGAIN and seconds[name] else 1):
+            if name in (FIRST, COMMAND, COLD) and not seconds[name]:  # They have nothing of their own to fill.
+                seconds[name].append(math.nan)
+                continue
+            if name == RUN_ALL:
+                action()
+            for _ in range(QUICK_SAMPLES if name in (AGAIN, RUN_ALL) and seconds[name] else 1):
                 began = time.perf_counter()
                 text = action()
-                samples.append(time.perf_counter() - began)
+                text, taken = text if isinstance(text, tuple) else (text, time.perf_counter() - began)
+                samples.append(taken)
                 check(name, text)
-                time.sleep(settle)
+                time.sleep(0 if name == RUN_ALL else settle)
+            time.sleep(settle if name == RUN_ALL else 0)
             seconds[name].append(statistics.median(samples))
             if settle:
                 print(f"{name}: {', '.join(f'{one:.2f}' for one in samples)} s", file=sys.stderr, flush=True)
-    return {name: times[1:] for name, times in seconds.items()}, {name: times[0] for name, times in seconds.items()}
+    return {name: times[1:] for name, times in seconds.items()}
 
 
-def runs(rounds, script):
+def first_cell(folder, cell):
+    with kernel(folder, "first", "%load_ext zeroscope") as run:
+        time.sleep(TYPING_SECONDS)
+        began = time.perf_counter()
+        return run(cell), time.perf_counter() - began
+
+
+def runs(rounds, script, peers=True):
     program, results = script.read_text() if script else PROGRAM, {}
 
     def check(name, text):
@@ -134,37 +154,42 @@ def runs(rounds, script):
         folder = Path(name)
         (folder / "train.py").write_text(NO_BUILD + program)
         ours = kernels.enter_context(kernel(folder, "a", "%load_ext zeroscope"))
-        # As in a real notebook, the kernel that accelerate forks has made the program's imports.
-        imports = "\n".join(line for line in program.splitlines() if line.startswith(("import ", "from ")))
-        theirs = kernels.enter_context(kernel(folder, "b", f"{imports}\nfrom accelerate import notebook_launcher"))
+        cell = f"%%zeroscope -n 2\n{program}"
         rows = {
+            AGAIN: lambda: ours(cell),
             "torchrun": lambda: python(folder, *TORCHRUN, "train.py"),
-            AGAIN: lambda: ours(f"%%zeroscope -n 2\n{program}"),
-            "accelerate's `notebook_launcher`": lambda: theirs(NOTEBOOK_LAUNCHER.format(port=free_port())),
-            "`zeroscope run`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "train.py"),
-            "`zeroscope run --cold`": lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "--cold", "train.py"),
+            RUN_ALL: lambda: ours(cell),
+            FIRST: lambda: first_cell(folder, cell),
+            COMMAND: lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "train.py"),
         }
-        if importlib.util.find_spec("ipyparallel"):
+        if peers:
+            # As in a real notebook, the kernel that accelerate forks has made the program's imports.
+            imports = "\n".join(line for line in program.splitlines() if line.startswith(("import ", "from ")))
+            theirs = kernels.enter_context(kernel(folder, "b", f"{imports}\nfrom accelerate import notebook_launcher"))
+            rows[LAUNCHER] = lambda: theirs(NOTEBOOK_LAUNCHER.format(port=free_port()))
+            rows[COLD] = lambda: python(folder, "-m", "zeroscope", "run", "-n", "2", "--cold", "train.py")
+        if peers and importlib.util.find_spec("ipyparallel"):
             engines = kernels.enter_context(kernel(folder, "c", "import ipyparallel"))
-            rows["ipyparallel, fresh engines"] = lambda: engines(IPYPARALLEL.format(port=free_port()))
-        seconds, first = measure(rows, rounds, check, SETTLE_SECONDS)
-    print("| Launcher | Seconds, median (range) | First time | As fast as torchrun |\n|---|---|---|---|")
+            rows[ENGINES] = lambda: engines(IPYPARALLEL.format(port=free_port()))
+        seconds = measure(rows, rounds, check, SETTLE_SECONDS)
+    print("| Launcher | Seconds, median (range) | As fast as torchrun |\n|---|---|---|")
     for row, times in seconds.items():
         ratio = statistics.median(seconds["torchrun"]) / statistics.median(times)
         spread = f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
-        print(f"| {row} | {spread} | {first[row]:.1f} | {ratio:.2f} times |")
-    base, again, launcher, command, cold, *engines = map(statistics.median, seconds.values())
-    peers = f"torchrun {base:.1f} s; `notebook_launcher` {launcher:.1f} s; ipyparallel with fresh engines "
+        print(f"| {row} | {spread} | {ratio:.2f} times |")
+    median = {row: statistics.median(times) for row, times in seconds.items()}
+    base = median["torchrun"]
+    others = "; ".join(f"{row} {median[row]:.1f} s" for row in ("torchrun", LAUNCHER, ENGINES) if row in median)
+    cold = f"; with `--cold` {median[COLD] / base:.2f}" if peers else ""
+
+    def faster(row):
+        return f"{median[row]:.2f} s, {base / median[row]:.1f} times as fast as torchrun"
+
     return [
-        Row(
-            "Running a cell again, until the report shows",
-            f"{again:.2f} s, {base / again:.1f} times as fast as torchrun",
-            peers + (f"{engines[0]:.1f} s" if engines else "is not installed"),
-        ),
-        Row(
-            "`zeroscope run` from nothing",
-            f"{command / base:.2f} of torchrun's time; with `--cold` {cold / base:.2f}",
-        ),
+        Row("Running a cell again, until the report shows", faster(AGAIN), others),
+        Row("The same with no pause between cells, as in Run All", faster(RUN_ALL)),
+        Row(f"The first cell, {TYPING_SECONDS} s after `%load_ext`", faster(FIRST)),
+        Row("`zeroscope run` from nothing", f"{median[COMMAND] / base:.2f} of torchrun's time{cold}"),
     ]
 
 
@@ -177,7 +202,7 @@ def imports(rounds):
             "`python -c 'import zeroscope'`": lambda: python(folder, "-c", "import zeroscope"),
             "`zeroscope --help`": lambda: python(folder, "-m", "zeroscope", "--help"),
         }
-        seconds, _ = measure(rows, rounds * 3)
+        seconds = measure(rows, rounds * 3)
         seconds["`%load_ext zeroscope` adds"] = [float(python(folder, "-c", extension)) for _ in range(rounds)]
     base = statistics.median(next(iter(seconds.values())))
     print("| Command | Milliseconds, median | Of `import IPython` |\n|---|---|---|")
@@ -193,11 +218,12 @@ def main():
     parser.add_argument("tables", nargs="*", default=["runs", "imports"], metavar="runs|imports")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--script", type=Path, help="another program that prints `result: VALUE`")
+    parser.add_argument("--no-peers", action="store_true", help="compare with torchrun alone")
     options = parser.parse_args()
     if unknown := set(options.tables) - {"runs", "imports"}:
         parser.error(f"there is no table {min(unknown)}")
     if "runs" in options.tables:
-        runs(options.rounds, options.script)
+        print(*runs(options.rounds, options.script, not options.no_peers), sep="\n")
     if "imports" in options.tables:
         imports(options.rounds)
 

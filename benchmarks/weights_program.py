@@ -1,4 +1,4 @@
-"""Builds and trains a model of tiny weights, and prints its processor time: `weights_program.py SYSTEM WEIGHTS`."""
+"""Prints the processor time to build and train a model of tiny weights: `weights_program.py SYSTEM WEIGHTS STEPS`."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-system, weights = sys.argv[1], int(sys.argv[2])
+system, weights, steps = sys.argv[1], *map(int, sys.argv[2:])
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 
@@ -24,7 +24,7 @@ else:
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 built = time.process_time()
 
-for _ in range(3):
+for _ in range(steps):
     model(torch.randn(2, 4)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
