@@ -15,6 +15,11 @@ EXEMPT = {
     "Parameters._asked.<locals>.get",
     "Parameters._asked.<locals>.<lambda>",
     "Parameters._status_setter.<locals>.put",
+    "FastPath.untraced.<locals>.call",
+    "Hooks._hook.<locals>.hook",
+    "Hooks._fetching.<locals>.get",
+    "Parameters._partitioning.<locals>.partition",
+    "Fsdp2._moving.<locals>.move",
     "AutogradHooks.attach.<locals>.before_node",
     "IdentityTable.put.<locals>.<lambda>",  # the callback of a weak reference
     "IdentityTable._forget",

@@ -111,10 +111,19 @@ class GuardedPatches(Patches):
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()
         self._boundary = boundary
+        self._unguarded = Patches()
+        self._unguarded._undo = self._undo  # Patches on one function must be undone in their order.
 
     def wrapper(self, original: Function, make: Callable[[Function], Function]) -> Function:
         forward = functools.update_wrapper(self._boundary.forwarding(original), original)
         return functools.update_wrapper(self._boundary.guard(make(forward), original), original)
+
+    def wrap_unguarded(
+        self, owner: object, name: str, make: Callable[[Function], Function], optional: bool = False
+    ) -> bool:
+        """For what runs many times a step, as a guard costs four calls. The replacement touches no tensor, calls the
+        original once, and gives any exception from the rest of capture to `Boundary.hold_back`."""
+        return self._unguarded.wrap(owner, name, make, optional)
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         super().when_imported(name, self._boundary.guard(callback))

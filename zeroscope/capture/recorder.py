@@ -104,7 +104,7 @@ class Recorder:
                 self.writer.write(row)
                 self._notice_if_full()
         self.count += 1
-        if kind in self._listeners:
+        if self._listeners and kind in self._listeners:
             time = (now - self._began) // 1000
             event = Event(
                 self.rank, self.count - 1, time, kind, subject, self.catalog.details[detail], stack, self.step

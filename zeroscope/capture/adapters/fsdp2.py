@@ -25,7 +25,7 @@ from zeroscope.capture.model.registry import children, slots, walk
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_tracing
+from zeroscope.capture.torch_compat import TensorBase, without_tracing
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.uses.use_recorder import Operand
@@ -48,6 +48,7 @@ from zeroscope.trace.events import (
     WriteFate,
 )
 
+_gradient = TensorBase.grad.__get__
 _COMPARED_STEPS = 5
 _FEWEST_BLOCKS = 4
 _WORTH_UNITS = 100_000
@@ -98,9 +99,11 @@ class Fsdp2:
         wrap(FSDPState, "_lazy_init", self._starting)
         wrap(FSDPParam, "_init_sharded_param", self._sharding)
         wrap(FSDPParam, "reset_sharded_param", self._resetting)
-        wrap(FSDPParam, "to_unsharded", lambda original: self._moving(original, State.GATHERED))
+        context.patches.wrap_unguarded(
+            FSDPParam, "to_unsharded", lambda original: self._moving(original, State.GATHERED)
+        )
         for name in ("to_sharded", "to_sharded_post_forward"):
-            wrap(FSDPParam, name, lambda original: self._moving(original, State.PARTITIONED))
+            context.patches.wrap_unguarded(FSDPParam, name, lambda original: self._moving(original, State.PARTITIONED))
         wrap(FSDPParamGroup, "unshard", self._unsharding)
         context.wrap_if_there(
             FSDPParamGroup, "_prefetch_unshard", context.caused_by(Cause.PREFETCH), "which gathers are prefetches"
@@ -216,29 +219,44 @@ class Fsdp2:
         return self._context.stacks.take() if local.cause is Cause.NONE else local.anchor_stack
 
     def _moving(self, original: Function, state: State) -> Function:
-        context = self._context
+        context, local, is_compiling = self._context, self._context.local, torch.compiler.is_compiling
+        managed_weights, weights, gathers = self._weights.by_id, context.models.weights.by_id, state is State.GATHERED
+        follow, drop_write = context.boundary.guard(self._follow_gathered), context.boundary.guard(self._drop_write)
+        in_flight, none, manual = State.IN_FLIGHT, Cause.NONE, Cause.MANUAL
 
         def move(managed: Any) -> None:
-            weight = self._weights.get(managed)
-            if weight is None or torch.compiler.is_compiling():
+            weight = None if is_compiling() else managed_weights.get(id(managed))
+            if weight is None:
                 original(managed)
                 return
-            if state is State.GATHERED and context.models.weights.get(whole := managed._unsharded_param) is None:
-                context.models.weights.put(whole, weight)
-                if type(whole) is torch.nn.Parameter and not context.compiles:
-                    self._tracer.classes.trace(whole)
-            elif state is State.PARTITIONED and weight.written:
-                weight.written = weight.unread = False
-                context.recorder.fact(WriteFate(Fate.DROPPED, context.local.cause), self._stack(), weight.id)
+            if gathers and id(getattr(managed, "_unsharded_param", None)) not in weights:
+                follow(managed, weight)
+            elif not gathers and weight.written:
+                drop_write(weight)
             original(managed)
-            if weight.state is not state:
-                cause = weight.gathered_by if weight.state is State.IN_FLIGHT else context.local.cause
-                context.change(weight, state, Cause.MANUAL if cause is Cause.NONE else cause, self._stack())
+            try:
+                if weight.state is not state:
+                    running = local.cause
+                    cause = weight.gathered_by if weight.state is in_flight else running
+                    stack = context.stacks.take() if running is none else local.anchor_stack
+                    context.change(weight, state, manual if cause is none else cause, stack)
+            except Exception as error:
+                if not context.boundary.hold_back(error):
+                    raise
 
         return move
 
+    def _follow_gathered(self, managed: Any, weight: Weight) -> None:
+        self._context.models.weights.put(whole := managed._unsharded_param, weight)
+        if type(whole) is torch.nn.Parameter and not self._context.compiles:
+            self._tracer.classes.trace(whole)
+
+    def _drop_write(self, weight: Weight) -> None:
+        weight.written = weight.unread = False
+        self._context.recorder.fact(WriteFate(Fate.DROPPED, self._context.local.cause), self._stack(), weight.id)
+
     def _members(self, group: Any) -> list[Weight]:
-        return [weight for managed in group.fsdp_params if (weight := self._weights.get(managed)) is not None]
+        return list(filter(None, map(self._weights.by_id.get, map(id, group.fsdp_params))))
 
     def _check_still_gathered(self, group: Any) -> None:
         """A unit that no backward has resharded is not gathered again, whatever has become of its shards."""
@@ -261,6 +279,8 @@ class Fsdp2:
     def _unsharding(self, original: Function) -> Function:
         context, local = self._context, self._context.local
 
+        partitioned, in_flight = State.PARTITIONED, State.IN_FLIGHT
+
         def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(group, *args, **kwargs)
@@ -272,9 +292,12 @@ class Fsdp2:
             finally:
                 local.carrying.clear()
                 cause = Cause.MANUAL if local.cause is Cause.NONE else local.cause
-                for weight in weights if group._all_gather_result is not None else ():
-                    if weight.state is State.PARTITIONED:
-                        context.change(weight, State.IN_FLIGHT, cause, self._stack())
+                asked = (
+                    [one for one in weights if one.state is partitioned] if group._all_gather_result is not None else []
+                )
+                stack = self._stack() if asked else NO_STACK
+                for weight in asked:
+                    context.change(weight, in_flight, cause, stack)
 
         return unshard
 
@@ -305,10 +328,11 @@ class Fsdp2:
         """FSDP2 reduces the gradients that exist, so ranks that used different weights mix them."""
         if getattr(group, "reduce_scatter_unused_params", False):
             return self._members(group)
-        return [
-            weight
-            for managed in group.fsdp_params
-            if (weight := self._weights.get(managed)) is not None
-            and hasattr(managed, "_unsharded_param")
-            and (managed._unsharded_param.grad is not None or managed.unsharded_accumulated_grad is not None)
-        ]
+        with without_tracing():
+            return [
+                weight
+                for managed in group.fsdp_params
+                if (weight := self._weights.by_id.get(id(managed))) is not None
+                and hasattr(managed, "_unsharded_param")
+                and (_gradient(managed._unsharded_param) is not None or managed.unsharded_accumulated_grad is not None)
+            ]

@@ -124,9 +124,11 @@ class Emulation:
         """Have `edit` change the arguments, by name, that a function was given."""
 
         def make(original: Function) -> Function:
+            signature = functools.cache(lambda: inspect.signature(original))
+
             def call(*args: Any, **kwargs: Any) -> Any:
                 try:
-                    bound = inspect.signature(original).bind(*args, **kwargs)
+                    bound = signature().bind(*args, **kwargs)
                 except TypeError:
                     pass  # the call itself says what is wrong with them
                 else:

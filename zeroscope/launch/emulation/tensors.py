@@ -223,6 +223,8 @@ class Tensors:
             device = args[0] if args else kwargs.get("device")
             if device is None or type(device) is dtype:
                 return original(tensor, *args, **kwargs)
+            if type(device) is _Device and device is not HOST and device is not CPU and device == CPU:
+                return original(tensor, *args, **kwargs)  # a tensor's own device, as libraries pass it
             if is_gpu(device):
                 return self._to_gpu(tensor, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
             to_host = emulation.active and _names_host(device)

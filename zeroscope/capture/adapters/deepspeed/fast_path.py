@@ -43,15 +43,15 @@ class _ClassPairs(dict[type, type]):
 class FastPath:
     def __init__(self, context: Context, members: dict[str, Any], set_status: Callable[[Any, Any], None]) -> None:
         self._local = context.local
-        self._silence: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.silence: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.plain = _ClassPairs()
         """For each class of watched weight, the one whose `ds_` attributes tell of no reader."""
-        self._watched = _ClassPairs()
+        self.watched = _ClassPairs()
         # A descriptor without `__get__` sees writes, and leaves reads to the instance's own dictionary.
         status = type("Status", (), {"__set__": staticmethod(set_status)})()
         self._classes = TracingClasses({**members, "ds_status": status}, shortcuts=False)
         for owner, name in _INTERNALS:
-            if not context.patches.wrap(owner, name, self.untraced, optional=True):
+            if not context.patches.wrap_unguarded(owner, name, self.untraced, optional=True):
                 context.recorder.remark(f"Watching was slower, as {lacks(owner, name)}.")
 
     def register(self, tensor: Any) -> None:
@@ -59,19 +59,20 @@ class FastPath:
         watched: Any = type(tensor)
         if watched not in self.plain:
             plain = self.plain[watched] = self._classes.make_class(watched.__base__)
-            self._watched[plain] = watched
+            self.watched[plain] = watched
             # A quantised weight, say, has a `__torch_function__` of its own, which must run.
-            self._silence = nullcontext if any(map(has_own_dispatch, self.plain)) else without_tracing
+            self.silence = nullcontext if any(map(has_own_dispatch, self.plain)) else without_tracing
 
     def untraced(self, original: Function) -> Function:
-        local, watched = self._local, self._watched
+        """`Hooks` has the same in line."""
+        local, watched = self._local, self.watched
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if local.fast_path is not None:
                 return original(*args, **kwargs)
             plain = local.fast_path = []
             try:
-                with self._silence():
+                with self.silence():
                     return original(*args, **kwargs)
             finally:
                 local.fast_path = None

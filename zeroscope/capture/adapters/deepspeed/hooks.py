@@ -12,6 +12,7 @@ from zeroscope.capture.adapters.deepspeed.parameters import Parameters
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
+from zeroscope.capture.uses.subclass import set_class
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import Call, Cause, Kind, Purpose, State
 
@@ -22,7 +23,7 @@ class Hooks:
         self._fast_path = parameters.fast_path
         self._module: Any = None
         parameters.is_wanted = self._is_wanted
-        offload, wrap = parameter_offload.DeepSpeedZeRoOffload, context.patches.wrap
+        offload, wrap = parameter_offload.DeepSpeedZeRoOffload, context.patches.wrap_unguarded
         wrap(offload, "pre_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
         wrap(offload, "post_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
         wrap(offload, "pre_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.ENTER))
@@ -33,30 +34,43 @@ class Hooks:
             context.caused_by(Cause.BACKWARD),
             "what releases the weights that backward leaves",
         )
-        wrap(partitioned_param_coordinator.PartitionedParameterCoordinator, "reset_step", self._checking_order)
+        coordinator = partitioned_param_coordinator.PartitionedParameterCoordinator
+        context.patches.wrap(coordinator, "reset_step", self._checking_order)
         wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
 
-    def _hook(self, original: Function, cause: Cause, kind: Kind | None) -> Function:
+    def _hook(self, original: Function, cause: Cause, kind: Any) -> Function:
         context, local, nodes = self._context, self._context.local, self._context.models.nodes.by_id
         write, backward = context.recorder.write, context.recorder.number(Call(backward=True))
-        enter, leave, untraced = Kind.ENTER, Kind.EXIT, self._fast_path.untraced(original)
+        fast_path, watched, hold_back = self._fast_path, self._fast_path.watched, context.boundary.hold_back
+        enters, leaves = kind is Kind.ENTER, kind is Kind.EXIT
 
         def hook(offload: Any, module: Any) -> None:
             node, own = nodes.get(id(module)), local.__dict__  # quicker than the attributes of a thread-local
             number = NO_MODULE if node is None else node.id
-            outer = own["cause"], own["cause_module"]
-            own["cause"], own["cause_module"] = cause, number
-            self._module = module
-            if kind is enter and number != NO_MODULE:
-                write(enter, number, backward, context.backward_stack)
             try:
-                untraced(offload, module)
+                if enters and number != NO_MODULE:
+                    write(kind, number, backward, context.backward_stack)
+            except Exception as error:
+                if not hold_back(error):
+                    raise
+            outer = own["cause"], own["cause_module"], own["fast_path"]
+            plain: list[Any] = []
+            own["cause"], own["cause_module"], own["fast_path"], self._module = cause, number, plain, module
+            try:
+                with fast_path.silence():
+                    original(offload, module)
             finally:
-                own["cause"], own["cause_module"] = outer
+                own["cause"], own["cause_module"], own["fast_path"] = outer
                 self._module = None
                 own["carrying"].clear()
-            if kind is leave and number != NO_MODULE:
-                write(leave, number, backward, context.backward_stack)
+                for tensor in plain:
+                    set_class(tensor, watched[type(tensor)])
+            try:
+                if leaves and number != NO_MODULE:
+                    write(kind, number, backward, context.backward_stack)
+            except Exception as error:
+                if not hold_back(error):
+                    raise
 
         return hook
 
@@ -83,6 +97,8 @@ class Hooks:
         context, local, weights = self._context, self._context.local, self._context.models.weights.by_id
         look_up, gathered = OrderedDict.__getitem__, State.GATHERED
 
+        fetch = context.patches.wrapper(original, context.caused_by(Cause.EXTERNAL))
+
         def get(table: Any, name: str) -> Any:
             tensor = look_up(table, name)
             if is_compiling():
@@ -95,8 +111,7 @@ class Hooks:
             if weight.state is gathered:
                 original(table, name)
             else:
-                with context.because(Cause.EXTERNAL):
-                    original(table, name)
+                fetch(table, name)
             layout: Any = weight.layout
             layout.fetched_in = weight.engine.forward
             return tensor

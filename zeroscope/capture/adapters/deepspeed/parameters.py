@@ -67,7 +67,7 @@ class Parameters:
         wrap(zero.Init, "_convert_to_deepspeed_param", self._converting)
         wrap(zero.Init, "_post_init_method", self._partitioning_module)
         wrap(zero.Init, "_all_gather", self._gathering)
-        wrap(zero.Init, "_partition", self._partitioning)
+        context.patches.wrap_unguarded(zero.Init, "_partition", self._partitioning)
         wrap(zero.InsertPostInitMethodToModuleSubClasses, "__exit__", self._leaving_init)
         wrap(zero.GatheredParameters, "__enter__", lambda original: self._crossing_block(original, True))
         wrap(zero.GatheredParameters, "__exit__", lambda original: self._crossing_block(original, False))
