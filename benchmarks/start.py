@@ -8,6 +8,7 @@ The ipyparallel row needs `pip install ipyparallel`.
 """
 
 import argparse
+import compileall
 import importlib.util
 import math
 import os
@@ -23,6 +24,8 @@ from pathlib import Path
 
 from jupyter_client.manager import KernelManager
 from rows import TORCHRUN, Row
+
+import zeroscope
 
 PROGRAM = """\
 import deepspeed
@@ -144,6 +147,7 @@ def first_cell(folder, cell):
 
 
 def runs(rounds, script, peers=True):
+    compileall.compile_dir(Path(zeroscope.__file__).parent, quiet=1)  # as pip does for an install that is not editable
     program, results = script.read_text() if script else PROGRAM, {}
 
     def check(name, text):

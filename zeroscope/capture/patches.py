@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from zeroscope.capture.process.importers import IMPORTERS
+
 _ABSENT = object()
 Function = Callable[..., Any]
 
@@ -83,9 +85,8 @@ class Patches:
         """Replace a module's function there, and in each module that has imported it by name."""
         original = getattr(sys.modules[module], name)
         self.wrap(sys.modules[module], name, make)
-        for other in list(sys.modules.values()):
-            if isinstance(other, ModuleType) and vars(other).get(name) is original:
-                self.set(other, name, getattr(sys.modules[module], name))
+        for other in IMPORTERS.of(name, original):
+            self.set(other, name, getattr(sys.modules[module], name))
 
     def later(self, undo: Callable[[], object]) -> None:
         """Have `undo` called with the rest, as for a hook's handle."""

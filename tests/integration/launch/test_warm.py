@@ -218,7 +218,7 @@ def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_pat
     monkeypatch.setattr(preload.weakref.finalize, "_registry", [folder._finalizer])
     Path(folder.name, "generated.py").write_text("")
     monkeypatch.setitem(sys.modules, "generated", SimpleNamespace(__file__=f"{folder.name}/generated.py"))
-    preloaded.load(())
+    preloaded.load(["library"])
     folder.cleanup()
     assert preloaded.meet(Needs()) is None
 

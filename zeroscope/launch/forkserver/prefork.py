@@ -7,7 +7,6 @@ import socket
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import ModuleType
 
 from zeroscope.launch.process import agent
 from zeroscope.launch.process.channel import Channel
@@ -33,8 +32,8 @@ def _rank(agent_pid: int, channel: Channel) -> None:
     from zeroscope.launch.worker import main
 
     main.detach_from_server(agent_pid)
-    # Capture looks into every module as it starts. The pages that this writes to are copied now instead.
-    _ = [(name, vars(module)) for name, module in list(sys.modules.items()) if type(module) is ModuleType]
+    # A rank notes the names of all modules as it starts. The pages that this writes to are copied now instead.
+    _ = set(sys.modules)
     if isinstance(job := channel.receive(), Job):
         channel.close()
         main.serve(job, channel.descriptors)

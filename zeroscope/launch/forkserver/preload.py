@@ -16,9 +16,11 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
+from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from zeroscope.capture.process.importers import IMPORTERS
 from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
 from zeroscope.launch.process.messages import Needs, Refusal
@@ -96,7 +98,10 @@ class Preloaded:
         self._seen: set[str] = set()
         self._set_before = dict(os.environ)
         os.environ.update(defaults | self._set_before)
-        self.load(_ALWAYS)
+        self._load_all(_ALWAYS)
+        from zeroscope.trace.definitions import Definition, checked  # only now, as it imports NumPy
+
+        checked(Definition(remark=""))  # msgspec prepares a type at its first use.
 
     def _eligible(self, wanted: str) -> bool:
         package = wanted.partition(":")[0].partition(".")[0]
@@ -105,6 +110,11 @@ class Preloaded:
         return package in sys.modules or (package in LIBRARIES and importlib.util.find_spec(package) is not None)
 
     def load(self, imports: Iterable[str]) -> None:
+        wanted = filter(self._eligible, imports)
+        if first := next(wanted, None):
+            self._load_all(chain([first], wanted))
+
+    def _load_all(self, imports: Iterable[str]) -> None:
         try:
             os.getcwd()
         except OSError:  # an earlier run's folder has been removed, and some imports ask where they are
@@ -113,6 +123,7 @@ class Preloaded:
         for wanted in imports:
             if self._stale is None and self._eligible(wanted):
                 self._load(wanted)
+        IMPORTERS.index()
         # Collections in the ranks then pass over these objects, and do not copy the pages that hold them.
         gc.freeze()
         gc.enable()
@@ -168,8 +179,7 @@ class Preloaded:
         if (times := array("q", map(_modified, paths))) != self._times:
             edited = next(path for path, now, then in zip(paths, times, self._times, strict=True) if now != then)
             return Refusal(f"{edited} has changed", stale=True)
-        if any(map(self._eligible, needs.imports)):
-            self.load(needs.imports)
+        self.load(needs.imports)
         if self._stale is not None:
             return self._stale
         for name, earlier in needs.later_settings.items():
