@@ -7,6 +7,7 @@ import { followExecutions } from "./executions";
 import { type Application, setApplication } from "./jupyter";
 import { followReader } from "./landing";
 import { mimeExtension } from "./renderer";
+import { redrawSavedOutputs } from "./savedOutputs";
 import { borrow, setScope } from "./shared";
 import { showWholeOutput } from "./wholeOutput";
 
@@ -21,6 +22,7 @@ const plugin = {
     followExecutions();
     followReader();
     showWholeOutput();
+    redrawSavedOutputs();
     window.zeroscopeNotebooks = { reveal, mark: markFindings };
   },
 };

@@ -1,5 +1,6 @@
 """The magics, in a real kernel."""
 
+import contextlib
 import os
 import signal
 import time
@@ -40,6 +41,22 @@ lock = threading.Lock()
 
 def test_loading_the_extension_is_light(kernel):
     assert kernel.run("import sys; [name for name in ('torch', 'numpy', 'rich') if name in sys.modules]").value == "[]"
+
+
+def test_the_first_cell_finds_a_server_that_was_started_for_the_present_environment(kernel):
+    def server():
+        while not (found := psutil.Process(kernel.manager.provisioner.pid).children()) or not has_mode(found[0]):
+            time.sleep(0.05)
+        return found
+
+    def has_mode(process):
+        with contextlib.suppress(psutil.Error):
+            return "MODE" in process.environ()
+
+    kernel.run("%env MODE=new")
+    (early,) = server()
+    ran = kernel.run("%%zeroscope -n 1\nimport psutil\nprint(psutil.Process().parent().ppid())")
+    assert f"[0] {early.pid}\n" in ran.text
 
 
 def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):
@@ -118,8 +135,9 @@ def test_an_interrupt_ends_the_ranks_and_gives_the_report_so_far(kernel):
             interrupts.append(kernel.manager.interrupt_kernel())
 
     ran = kernel.run("%%zeroscope --as trace\nimport time\nengine = build()\npenalty()\ntime.sleep(600)", interrupt)
-    assert "unguarded-read" in ran.text
+    assert "unguarded-read" in ran.text and ran.status == "error"
     assert kernel.run("str(trace.run.about.ending)").value == "'interrupted'"
+    assert kernel.run("pass").status == "ok"
 
 
 def test_a_session_keeps_its_ranks_and_each_cell_has_its_own_report(kernel):
@@ -143,7 +161,9 @@ def test_a_session_keeps_its_ranks_and_each_cell_has_its_own_report(kernel):
     assert kernel.run("%zeroscope list").streams == "s: 2 ranks on cpu, 5 cells, idle\n"
 
     ran, verdict = cell("if engine.global_rank == 0: torch.distributed.barrier()")
-    assert verdict == (["rank-divergence"], True) and "gone, because they were deadlocked" in ran.streams
+    assert (
+        verdict == (["rank-divergence"], True) and "gone with their variables, because they were deadlocked" in ran.text
+    )
     assert "gone, because they were deadlocked" in cell("pass")[0].streams
     kernel.run("%zeroscope stop s")
     assert kernel.run("%zeroscope list").streams == "No sessions.\n"

@@ -26,6 +26,8 @@ from zeroscope.trace.stream import Definition
 _WRAPPERS = frozenset(
     {"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule", "FullyShardedDataParallel"}
 )
+EARLIER = "earlier "
+"""In a model's label, before a variable that has since been bound to another model."""
 under_fsdp1: IdentityTable[bool] = IdentityTable()
 """FSDP1's wrappers, and the modules in them. Paths and names go past such a wrapper, and past one that checkpoints."""
 
@@ -38,6 +40,8 @@ def own_parameters(module: Any) -> list[tuple[str, Any]]:
 
 def _inside(module: Any) -> Any:
     table = vars(module).get("_modules", {})
+    if not table:
+        return None
     checkpointed = table.get("_checkpoint_wrapped_module")
     return checkpointed if under_fsdp1.get(checkpointed) else table.get("_fsdp_wrapped_module")
 
@@ -50,6 +54,11 @@ def unwrapped(module: Any) -> Any:
 
 def children(module: Any) -> list[tuple[str, Any]]:
     return [(name, unwrapped(child)) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def child_named(module: Any, name: str) -> Any:
+    child = vars(module).get("_modules", {}).get(name)
+    return None if child is None else unwrapped(child)
 
 
 def walk(module: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -84,6 +93,8 @@ class Node:
         self.id = NO_MODULE
         self.scanned = False
         self.parent: weakref.ref[Any] | None = None
+        self.attribute = ""
+        """Its name in its parent when last seen there, which saves a search among its siblings."""
         self.root: Root | None = None
         self.attached: tuple[int, Mark] | None = None
         self.created: dict[str, tuple[int, Mark, tuple[int, ...]]] = {}
@@ -114,6 +125,7 @@ class Models:
         self.weights: IdentityTable[Weight] = IdentityTable()
         self.changed: dict[int, weakref.ref[Any]] = {}
         self.on_new_weight: list[Callable[[Weight], None]] = []
+        self.numbered: weakref.WeakValueDictionary[ModuleId, Node] = weakref.WeakValueDictionary()
         self._every: list[Weight] = []
         self._roots: list[Root] = []
         self._order = count()
@@ -153,9 +165,16 @@ class Models:
     def parent(self, module: Any) -> Any:
         link = self.node(module).parent
         parent = link() if link else None
-        if parent is None or not any(child is unwrapped(module) for _, child in children(parent)):
+        if parent is None or not self._holds(parent, module := unwrapped(module)):
             return None
-        return self.parent(parent) if unwrapped(parent) is unwrapped(module) else parent
+        return self.parent(parent) if unwrapped(parent) is module else parent
+
+    def _holds(self, parent: Any, module: Any) -> bool:
+        node = self.node(module)
+        if child_named(parent, node.attribute) is not module:
+            for name, child in children(parent):
+                self.node(child).attribute = name
+        return child_named(parent, node.attribute) is module
 
     def flattened(self, module: Any) -> Iterator[tuple[str, Weight]]:
         """Each weight in and below a module that is in a flat parameter, with its dotted name."""
@@ -257,7 +276,14 @@ class Models:
         number = ModuleId(len(known)) if node.id == NO_MODULE else node.id
         if known[number : number + 1] != [record]:
             self._recorder.define(Definition(id=number, module=record))
-        node.id = number
+        if node.id != number:
+            node.id, self.numbered[number] = number, node
+
+    def relabel(self) -> None:
+        """A variable is rebound only after its new model has been built, and so after that was labelled."""
+        if any(root.variable for root in self._roots):
+            with self._recorder.lock:
+                self._label()
 
     def _label(self) -> None:
         """Sharded models count first: a plain one that only some ranks have must not shift them."""
@@ -265,11 +291,14 @@ class Models:
         namesakes = Counter(root.class_name for root in ordered if root.sharded_as is not None)
         seen: Counter[str] = Counter()
         labels: set[str] = set()
+        rivals = [root for root in ordered if namesakes[root.class_name] > 1 and root.sharded_as is not None]
+        bound = {root: variable for root in rivals if (variable := _variable(root.module()))}
         for root in ordered:
             seen[root.class_name] += 1
             label = root.key = root.class_name + (f" #{seen[root.class_name]}" if seen[root.class_name] > 1 else "")
-            if namesakes[root.class_name] > 1 and root.sharded_as is not None:
-                root.variable = root.variable or _variable(root.module())
+            if root in rivals:
+                superseded = root.variable in bound.values()
+                root.variable = bound.get(root, f"{EARLIER}{root.variable}" if superseded else root.variable)
                 if root.variable and f"{root.class_name} ({root.variable})" not in labels:
                     label = f"{root.class_name} ({root.variable})"
             labels.add(label)
@@ -298,13 +327,15 @@ class Models:
 def _variable(model: Any) -> str:
     """The name by which the user's code knows a model, or the engine around it."""
     frame: Any = sys._getframe()
-    while frame is not None and model is not None:
+    scopes = []
+    while frame is not None:
         if is_users(frame.f_code.co_filename):
             # Before 3.13, reading a function's locals keeps them alive for longer than it would.
-            scopes = [frame.f_locals, frame.f_globals] if sys.version_info >= (3, 13) else [frame.f_globals]
-            for name, value in [item for scope in scopes for item in list(scope.items())]:
-                wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
-                if (value is model or wraps) and not name.startswith("_") and name != "self":
-                    return str(name)
+            scopes += [frame.f_locals, frame.f_globals] if sys.version_info >= (3, 13) else [frame.f_globals]
         frame = frame.f_back
+    for scope in (scopes or [vars(sys.modules["__main__"])]) if model is not None else ():
+        for name, value in list(scope.items()):
+            wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
+            if (value is model or wraps) and not name.startswith("_") and name != "self":
+                return str(name)
     return ""

@@ -14,19 +14,16 @@ import sys
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
+from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from zeroscope.capture.process.importers import IMPORTERS
 from zeroscope.launch.environment import PER_RANK
+from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
 from zeroscope.launch.process.messages import Needs, Refusal
-
-LIBRARIES = frozenset(
-    {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}
-)
-"""Importing these changes nothing for a program that does not use them. Any other library might patch
-its neighbours, so the server holds it only where one of these imports it."""
 
 _ALWAYS = (
     *(
@@ -93,12 +90,18 @@ class Preloaded:
         self._reads: dict[str, set[str]] = {}
         """The variables that each import read."""
         self._stale: Refusal | None = None
+        self.has_guessed = False
+        """It holds imports that no program asked for, so a new server may suit a program that it does not."""
         # A folder on the path changes when a package is installed into it.
-        self._files = {folder: _modified(folder) for folder in sys.path if folder.endswith("-packages")}
+        folders = [folder for folder in sys.path if folder.endswith("-packages") or installed_in(folder)]
+        self._files = {folder: _modified(folder) for folder in folders}
         self._seen: set[str] = set()
         self._set_before = dict(os.environ)
         os.environ.update(defaults | self._set_before)
-        self.load(_ALWAYS)
+        self._load_all(_ALWAYS)
+        from zeroscope.trace.definitions import Definition, checked  # only now, as it imports NumPy
+
+        checked(Definition(remark=""))  # msgspec prepares a type at its first use.
 
     def _eligible(self, wanted: str) -> bool:
         package = wanted.partition(":")[0].partition(".")[0]
@@ -107,6 +110,11 @@ class Preloaded:
         return package in sys.modules or (package in LIBRARIES and importlib.util.find_spec(package) is not None)
 
     def load(self, imports: Iterable[str]) -> None:
+        wanted = filter(self._eligible, imports)
+        if first := next(wanted, None):
+            self._load_all(chain([first], wanted))
+
+    def _load_all(self, imports: Iterable[str]) -> None:
         try:
             os.getcwd()
         except OSError:  # an earlier run's folder has been removed, and some imports ask where they are
@@ -115,6 +123,7 @@ class Preloaded:
         for wanted in imports:
             if self._stale is None and self._eligible(wanted):
                 self._load(wanted)
+        IMPORTERS.index()
         # Collections in the ranks then pass over these objects, and do not copy the pages that hold them.
         gc.freeze()
         gc.enable()
@@ -170,26 +179,28 @@ class Preloaded:
         if (times := array("q", map(_modified, paths))) != self._times:
             edited = next(path for path, now, then in zip(paths, times, self._times, strict=True) if now != then)
             return Refusal(f"{edited} has changed", stale=True)
-        if any(map(self._eligible, needs.imports)):
-            self.load(needs.imports)
+        self.load(needs.imports)
         if self._stale is not None:
             return self._stale
         for name, earlier in needs.later_settings.items():
             readers = [wanted for wanted, reads in self._reads.items() if name in reads]
             readers += ["torch"] if name.startswith(_READ_BY_C) else []
             if late := [wanted for wanted in readers if wanted not in earlier]:
-                return Refusal(f"the program sets {name}, which importing {late[0].partition(':')[0]} reads")
+                reason = f"the program sets {name}, which importing {late[0].partition(':')[0]} reads"
+                return Refusal(reason, stale=self.has_guessed and not {*late} & {"torch", *needs.imports})
         if hidden := self._shadowed(needs.search_path):
-            return Refusal(f"{hidden} takes the name of an installed module")
+            return Refusal(f"{hidden} takes the name of an installed module", stale=self.has_guessed)
         return None
 
-    def _shadowed(self, folders: Iterable[str]) -> str | None:
+    def _shadowed(self, folders: Sequence[str]) -> str | None:
+        """A file that the program would import, with `folders` as its path, in place of a module that is loaded."""
         for folder in folders:
             if folder in sys.path or not os.path.isdir(folder) or not os.access(folder, os.R_OK):
                 continue
             names = {entry.removesuffix(".py") for entry in os.listdir(folder)} - {"__main__", "zeroscope"}
             for name in sorted(names & sys.modules.keys()):
-                spec = PathFinder.find_spec(name, [folder])
-                if spec is not None and spec.origin is not None:
-                    return os.path.relpath(spec.origin, folder)
+                spec = PathFinder.find_spec(name, folders)
+                origin = spec.origin if spec is not None else None
+                if origin is not None and origin.startswith(folder + os.sep) and origin not in self._files:
+                    return os.path.relpath(origin, folder)
         return None

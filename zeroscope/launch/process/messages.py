@@ -100,6 +100,8 @@ class Preload:
     """Files whose lines the last run read, for its stacks."""
     ranks: int = 0
     """How many to fork ahead, for the next run."""
+    guessed: bool = False
+    """No program has asked for these imports, so a run that comes does not wait for the rest."""
 
 
 @dataclass(frozen=True)
@@ -165,8 +167,17 @@ class Paused:
 
 
 @dataclass(frozen=True)
+class Missed:
+    """As a program ends: the breakpoints at which this rank never paused, each with the reason."""
+
+    breaks: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Halt:
     reason: str
+    asked: bool = False
+    """The user wants it, so it holds even on the way to the finish."""
 
 
 @dataclass(frozen=True)
