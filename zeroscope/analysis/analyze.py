@@ -9,6 +9,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import event_text, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
+from zeroscope.analysis.memory.account import account
 from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
@@ -101,4 +102,5 @@ def analyze(run: Run) -> Verdict:
         event_text.sentences(run),
         checked,
         stopped,
+        memory=account(context, run),
     )

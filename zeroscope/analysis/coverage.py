@@ -9,6 +9,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
 from zeroscope.analysis.gaps import first_gaps
+from zeroscope.analysis.memory import unseen as dry
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Gap, Kind, Replica, Skipped, Update
@@ -87,8 +88,9 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)
     yield from _limits(context)
+    yield from dry.sentences(context) if about.dry else ()
     yield from _children(run)
-    if missing := [rank for rank in range(about.world_size) if rank not in present]:
+    if missing := [rank for rank in range(about.processes) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."
     if about.ending is Ending.INTERRUPTED:
         yield "The run was interrupted; this is the report so far."
@@ -135,6 +137,12 @@ def _limits(context: Context) -> Iterator[str]:
     places = {(raised.needs_gpu, context.site(event.stack)) for event, raised in context.at_limit.values()}
     for what, site in sorted(places, key=str)[:4]:
         instead = next((text for kind, text in _INSTEAD.items() if what.startswith(kind)), "leave it out")
+        if context.about.dry:
+            yield (
+                f"The rest of the program. It stopped{f' at {site.place},' if site else ''} at a limit of the dry run, "
+                f"which does not have {what}. That is no sign of a fault. For this check, {instead}."
+            )
+            continue
         yield (
             f"The rest of the program. It stopped{f' at {site.place},' if site else ''} at a limit of this machine "
             f"and not at a fault: the CPU cannot stand in for {what}. For this check, {instead}. "

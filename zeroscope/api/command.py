@@ -37,7 +37,7 @@ def run_in_terminal(
     plan = replace(make_plan(program, options_from(arguments), typed), variables=variables)
     SERVERS.learning = False
     if not plan.options.cold:
-        SERVERS.prepare(plan.environment, plan.needs, plan.placement.ranks)
+        SERVERS.prepare(plan.environment, plan.needs, plan.processes)
 
     # Only now, so that these imports and the fork server's are made at the same time.
     from zeroscope.api.display.screen import Terminal

@@ -34,6 +34,8 @@ class Context:
         self.unguarded_patches = Patches()
         """Those that let a watched tensor pass for a plain one. Leaving one out would change the program's result."""
         self.phase = Phase.SETUP
+        self.has_values = True
+        """False in a dry run, where checks that read values are left out."""
         self.compiles = False
         """The program has called `torch.compile`."""
         self.backward_stack = NO_STACK

@@ -52,12 +52,17 @@ class Capture:
         header = Header(VERSION, rank, about, time.time_ns() - time.monotonic_ns(), _clock_name())
         self.recorder.define(Definition(header=header))
         self._context = Context(self.recorder, may_refuse=supervised)
+        self._context.has_values = about.dry is None
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self.sources = self._context.stacks.sources
         self._exit: SystemExit | None = None
         self._failed = False
         self._process = os.getpid()
+
+    @property
+    def context(self) -> Context:
+        return self._context
 
     def start(self) -> None:
         self.recorder.define(Definition(version=("python", platform.python_version())))

@@ -41,7 +41,7 @@ def place(options: Options, gpus: int) -> Placement:
     ranks = options.ranks or max(gpus, 2)
     if options.emulate_cuda and options.device == "cuda":
         raise LaunchError("--emulate-cuda runs on the CPU, so it cannot go with --device cuda")
-    if options.device == "cpu" or options.emulate_cuda:
+    if options.device == "cpu" or options.emulate_cuda or options.dry:
         return Placement(ranks, "cpu", gpus)
     if gpus >= ranks:
         return Placement(ranks, "cuda", gpus)
@@ -95,6 +95,11 @@ def rank_environment(rank: int, ranks: int, port: int, run_id: str, gpus: int = 
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
+
+
+def simulated_environment(ranks: int) -> dict[str, str]:
+    """In place of some of those, in a dry run: rank 0 is on the first of several machines with eight GPUs."""
+    return {"LOCAL_WORLD_SIZE": str(min(ranks, 8)), "GROUP_WORLD_SIZE": str(-(-ranks // 8))}
 
 
 PER_RANK = frozenset(rank_environment(0, 1, 0, ""))

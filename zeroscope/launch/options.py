@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 DEVICES = ("auto", "cpu", "cuda")
+_NEED_VALUES = ("keep_going", "checksums")
+_MOST_DRY_RANKS = 65_536
 
 
 class LaunchError(ValueError):
@@ -17,6 +20,17 @@ class LaunchError(ValueError):
 
 class LiveError(RuntimeError):
     """Running ranks cannot do what they were asked to."""
+
+
+def size_in_bytes(size: str | int) -> int:
+    """`80GB` or `80GiB`. In Python, a whole number is in bytes."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?)b?|b)", str(size).strip().lower())
+    count = size if type(size) is int else 0
+    if found is not None:
+        count = round(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    if not 1000 <= int(count) < 2**60:
+        raise LaunchError(f"--gpu-memory takes a size with its unit, such as 80GB or 24GiB, not {size!r}")
+    return int(count)
 
 
 class Flag(NamedTuple):
@@ -85,6 +99,19 @@ class Options:
         at_start=True,
         in_record=True,
     )
+    dry: bool = _option(
+        False, "--dry", "simulate rank 0 at full size, with no values, and count its memory", at_start=True
+    )
+    steps: int | None = _option(
+        None, "--steps", "with --dry: end after N optimizer steps, not once they repeat", "N", int, at_start=True
+    )
+    gpu_memory: str | int | None = _option(
+        None,
+        "--gpu-memory",
+        "with --dry: check the peak against a GPU of this size, such as 80GB",
+        "SIZE",
+        at_start=True,
+    )
 
     @classmethod
     def of(cls, given: Mapping[str, Any], allowed: Collection[str]) -> Options:
@@ -104,6 +131,7 @@ class Options:
         for name, seconds in (("--timeout", self.timeout), ("--hang-after", self.hang_after)):
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
                 raise LaunchError(f"{name} takes a number of seconds above 0, not {seconds!r}")
+        self._check_dry()
         try:
             for spec in self.breaks:
                 parse(spec)
@@ -113,6 +141,22 @@ class Options:
                 check(spec)
         except ValueError as error:
             raise LaunchError(str(error)) from None
+
+    def _check_dry(self) -> None:
+        for name in () if self.dry else ("steps", "gpu_memory"):
+            if getattr(self, name) is not None:
+                raise LaunchError(f"{FLAGS[name].name} goes with --dry")
+        for name in _NEED_VALUES if self.dry else ():
+            if getattr(self, name):
+                raise LaunchError(f"{FLAGS[name].name} needs real values and ranks, so it cannot go with --dry")
+        if self.dry and self.device == "cuda":
+            raise LaunchError("--dry counts what a GPU would hold without using one, so leave --device cuda out")
+        if self.dry and (self.ranks or 0) > _MOST_DRY_RANKS:
+            raise LaunchError(f"--dry simulates at most {_MOST_DRY_RANKS:,} ranks")
+        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
+            raise LaunchError(f"--steps takes a whole number from 1, not {self.steps!r}")
+        if self.gpu_memory is not None:
+            size_in_bytes(self.gpu_memory)
 
     def words(self, ranks: int) -> str:
         """The options that bear on the verdict, as they are typed."""

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.options import LaunchError, Options, size_in_bytes
 from zeroscope.launch.process.messages import Needs, Verifying
 from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
+from zeroscope.trace.memory import Dry
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,16 @@ class Plan:
     verifying: Verifying | None = None
 
     @property
+    def processes(self) -> int:
+        return 1 if self.options.dry else self.placement.ranks
+
+    @property
+    def dry(self) -> Dry | None:
+        options = self.options
+        size = 0 if options.gpu_memory is None else size_in_bytes(options.gpu_memory)
+        return Dry(size, options.steps or 0, options.device == "cpu") if options.dry else None
+
+    @property
     def command(self) -> str:
         """What reproduces the run."""
         options = self.options.words(self.placement.ranks)
@@ -41,7 +52,7 @@ class Plan:
         if isinstance(self.program, Cell):
             return f"%%zeroscope {options}"
         if isinstance(self.program, Function):
-            return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks})"
+            return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks}{', dry=True' * self.options.dry})"
         return f"zeroscope run {' '.join([options, *map(shlex.quote, self.variables)])} {self.program.words}"
 
 

@@ -33,5 +33,7 @@ def render(run: Run, verdict: Verdict) -> str:
         "run": about | {"versions": dict(run.about.versions), "ranks": [rank.rank for rank in run.ranks]},
         "analyser": verdict.analyser,
     }
+    if verdict.memory is not None:
+        report["memory"] = in_full(verdict.memory)
     # The standard encoder writes ASCII only, so no text of a trace can steer a terminal.
     return json.dumps(report, indent=2) + "\n"

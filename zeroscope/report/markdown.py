@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Final
 
-from zeroscope.analysis.explain.formatting import counted, ranks_text
-from zeroscope.report import summary
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.report import memory, summary
 from zeroscope.report.terminal import length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Engine
 from zeroscope.trace.run import Run
-from zeroscope.trace.verdict import Finding, Severity, Verdict
+from zeroscope.trace.verdict import Finding, MemoryAccount, Severity, Verdict
 
 LIMIT: Final = 60_000
 """Bytes. GitHub takes 65,536 characters, and the reporter will want some for their own words."""
@@ -149,6 +149,14 @@ def _appendix(run: Run, verdict: Verdict) -> list[str]:
     return blocks
 
 
+def _memory(account: MemoryAccount) -> list[str]:
+    rows = [*memory.table(account), ("total", account.peak_bytes, account.host_peak_bytes)]
+    table = ["| A rank's peak | GPU | Host |", "|---|--:|--:|"]
+    table += [f"| {name} | {bytes_text(device)} | {bytes_text(host)} |" for name, device, host in rows]
+    told = [f"{f'**{label}:** ' * bool(label)}{prose(text)}" for label, text in memory.story(account)]
+    return [f"**Memory:** {prose(account.headline)}.", "\n".join(table), _fold("Peak and traffic", _list(told))]
+
+
 def _within(blocks: Iterable[str], room: int) -> str:
     """As many of the first blocks as fit. A block is never cut, so no fence is left open."""
     kept = []
@@ -162,6 +170,7 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 def render(run: Run, verdict: Verdict) -> str:
     opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
+    opening += _memory(verdict.memory) if verdict.memory else []
     opening += [f"> **Not seen:** {prose(sentence)}" for sentence in summary.unseen(verdict)[:_MOST_LINES]]
     notes = [
         f"{code(note.kind)}: {prose(note.title)}" + (f" ({prose(note.site.place)})" if note.site else "")

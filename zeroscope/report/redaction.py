@@ -37,6 +37,8 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
     events.Checksum: {"dtype"},
+    events.LargeTensors: {"dtype"},
+    events.Asked: {"operator"},
     events.Finished: {"by"},
     events.Unwritten: {"name", "by", "operator", "twin", "loader", "stray_key"},
     events.Load: {"by"},

@@ -33,6 +33,9 @@ def setting(run: Run) -> str:
     device = _DEVICES.get(about.device, about.device)
     at_limit = any(isinstance(detail, Raised) and detail.needs_gpu for detail in run.catalog.details)
     ending = "stopped for want of a GPU" if at_limit else _ENDINGS[about.ending]
+    if about.dry is not None:
+        ending = "stopped at its limit" if at_limit else ending
+        return f"a dry run of {counted(about.world_size, 'rank')}, {ending}{took}"
     return f"{counted(about.world_size, 'rank')} on {device}, {ending}{took}"
 
 

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from itertools import chain, zip_longest
 from typing import Final
 
-from zeroscope.analysis.explain.formatting import counted, ranks_text
-from zeroscope.report import summary
+from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.report import memory, summary
 from zeroscope.report.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.run import Run
-from zeroscope.trace.verdict import Finding, Severity, Side, Verdict
+from zeroscope.trace.verdict import Finding, MemoryAccount, Severity, Side, Verdict
 
 _MOST_FINDINGS: Final = 20
 _MOST_NOTES: Final = 5
 _MOST_SIDES: Final = 8
+_BAR: Final = 24
 
 
 class _Layout:
@@ -175,6 +176,27 @@ def _own_notes(notes: list[Finding], styler: Styler) -> list[str]:
     return lines
 
 
+def _headline(account: MemoryAccount, styler: Styler) -> list[str]:
+    return styler.hang("memory: ", account.headline, {True: "good", False: "error", None: "note"}[account.fits], "bold")
+
+
+def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
+    def row(name: str, device: str, host: str, bar: str = "") -> str:
+        return f"{name:<20}{device:>9}  {bar:<{_BAR}}{host:>9}"
+
+    lines = [styler.paint(row("a rank's peak", "GPU", "host"), "bold")]
+    for name, device, host in memory.table(account):
+        bar = "#" * round(_BAR * device / max(account.peak_bytes, device, 1))
+        lines.append(row(f"  {name}", *(bytes_text(size) if size else "-" for size in (device, host)), bar))
+    lines.append(
+        styler.paint(row("  total", bytes_text(account.peak_bytes), bytes_text(account.host_peak_bytes)), "bold")
+    )
+    lines.append("")
+    return lines + [
+        line for label, text in memory.story(account) for line in styler.hang(f"{label:>9}  ", text, "gutter")
+    ]
+
+
 def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler) -> list[str]:
     style = "error" if verdict.failed else "warning" if serious or verdict.unseen else "good"
     lines = styler.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
@@ -190,10 +212,14 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler)
 def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) -> str:
     styler = Styler(color, width)
     serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
-    blocks = [[line for sentence in summary.unseen(verdict) for line in styler.hang("not seen: ", sentence, "warning")]]
+    blocks = [_headline(verdict.memory, styler)] if verdict.memory else []
+    blocks += [
+        [line for sentence in summary.unseen(verdict) for line in styler.hang("not seen: ", sentence, "warning")]
+    ]
     blocks += [_Layout(finding, run.catalog.sources, styler).lines() for finding in serious[:_MOST_FINDINGS]]
     if len(serious) > _MOST_FINDINGS:
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
+    blocks.append(_memory(verdict.memory, styler) if verdict.memory else [])
     blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], styler))
     blocks.append(_closing(run, verdict, serious, styler))
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

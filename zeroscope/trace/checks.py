@@ -116,6 +116,11 @@ def check_catalog(catalog: Catalog) -> None:
     for detail in catalog.details:
         if isinstance(detail, events.Engine):
             _check_config(detail.config)
+        elif isinstance(detail, events.Footprint | events.Peak):
+            for sample in detail.samples if isinstance(detail, events.Footprint) else (detail.sample,):
+                sizes = (*msgspec.structs.astuple(sample.device), *msgspec.structs.astuple(sample.host))
+                fits = all(0 <= size <= _LARGEST for size in (sample.time, sample.in_layers, *sizes))
+                _require(fits, "a sample of memory is impossible")
 
 
 def _within(column: np.ndarray[typing.Any, typing.Any], lowest: int, end: int) -> bool:
@@ -154,6 +159,7 @@ class RowChecker:
 def check_about(about: About) -> None:
     _require(1 <= about.world_size <= limits.RANKS, f"its number of ranks is not from 1 to {limits.RANKS:,}")
     _require(0 <= about.started < 2**32 and 0 <= about.seconds < 2**32, "its start or duration is impossible")
+    _require(about.dry is None or 0 <= about.dry.gpu_memory <= _LARGEST, "its size of a GPU is impossible")
 
 
 def check_run(run: Run) -> None:

@@ -17,6 +17,7 @@ from zeroscope.trace.catalog import (
     Shape,
     StackId,
 )
+from zeroscope.trace.memory import Part, Parts
 
 
 class Kind(IntEnum):
@@ -594,7 +595,7 @@ class Raised(Detail, frozen=True):
     """It came out of a collective, so its cause may be on another rank."""
     out_of_memory: bool = False
     needs_gpu: str = ""
-    """What the program needed and CPU ranks could not give it, if that is why it ended."""
+    """What the program needed and CPU ranks, or a dry run, could not give it, if that is why it ended."""
     operator: str = ""
     """The function or operator that the innermost frame was running."""
     held: Held = Held.UNKNOWN
@@ -628,6 +629,84 @@ class Memory(Detail, frozen=True):
     optimizer: int
     buffers: int = 0
     """The buckets that gradients are reduced in."""
+
+
+class Sample(Record, frozen=True):
+    """A dry run's memory at one moment."""
+
+    time: int
+    """Microseconds since the run began."""
+    phase: Phase
+    device: Parts
+    host: Parts
+    in_layers: int = 0
+    """The device's activations that repeated layers made in forward, and did not hand on."""
+
+
+class Footprint(Detail, frozen=True):
+    """A dry run's memory through a step, or a part of one. Each sample is the highest of those around it."""
+
+    step: int
+    samples: tuple[Sample, ...]
+    layers: int = 0
+    """The number of repeated layers that ran."""
+
+
+class Peak(Detail, frozen=True):
+    """The device held more in this step than in any before. The stack is that of the allocation which made it so."""
+
+    step: int
+    sample: Sample
+    module: ModuleId = NO_MODULE
+    request: int = 0
+    """The bytes of that allocation."""
+    fails: bool = False
+    """In place of the highest, it is the first allocation that `--gpu-memory` has no room for."""
+
+
+class LargeTensors(Detail, frozen=True):
+    """Like tensors that the device held at the last `Peak`. The stack is where one was made."""
+
+    part: Part
+    count: int
+    nbytes: int
+    """Of each."""
+    shape: Shape = ()
+    dtype: str = ""
+    module: ModuleId = NO_MODULE
+
+
+class Answer(StrEnum):
+    """What a dry run made up."""
+
+    VALUE = "value"
+    CHOICE = "choice"
+    """The places of the largest or the drawn, spread evenly."""
+    SIZE = "size"
+    """The size of a result that depends on values."""
+
+
+class Asked(Detail, frozen=True):
+    """Code needed values that a dry run does not have. It is recorded once for each stack."""
+
+    operator: str
+    answer: Answer
+
+
+class Halt(StrEnum):
+    ASKED = "asked"
+    REPEATS = "steps repeat"
+    CALLS = "calls repeat"
+    """A model was called many times with no backward."""
+
+
+class Halted(Detail, frozen=True):
+    """A dry run ends the program, after `count` steps or calls."""
+
+    why: Halt
+    count: int
+    growth: int = 0
+    """Bytes that each of the last steps left on the device, beyond what the one before did."""
 
 
 ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
@@ -713,6 +792,11 @@ AnyDetail = (
     | Stall
     | Checksum
     | Memory
+    | Footprint
+    | Peak
+    | LargeTensors
+    | Asked
+    | Halted
     | Blind
     | Unrepaired
     | Skipped

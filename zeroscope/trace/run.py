@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
 from zeroscope.trace.events import AnyDetail, Event, Kind
+from zeroscope.trace.memory import Dry
 from zeroscope.trace.verification import Verification
 
 ROW = np.dtype([("time", "<i8"), ("subject", "<i4"), ("detail", "<i4"), ("stack", "<i4"), ("kind", "<i4")])
@@ -52,6 +53,12 @@ class About(Record, frozen=True):
     remarks: tuple[str, ...] = ()
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
     verification: Verification | None = None
+    dry: Dry | None = None
+
+    @property
+    def processes(self) -> int:
+        """The ranks that were started."""
+        return self.world_size if self.dry is None else 1
 
 
 class Exit(Record, frozen=True):

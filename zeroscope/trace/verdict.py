@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from zeroscope.trace.catalog import Frame, Record
+from zeroscope.trace.catalog import Frame, Record, Shape
+from zeroscope.trace.events import Phase, Sample
+from zeroscope.trace.memory import Part, Parts
 
 
 class Severity(StrEnum):
@@ -78,6 +80,54 @@ class Finding(Record, frozen=True, omit_defaults=False):
     repaired: bool = False
 
 
+class Largest(Record, frozen=True, omit_defaults=False):
+    """Like tensors that the device held at its peak."""
+
+    part: Part
+    count: int
+    nbytes: int
+    """Of all of them."""
+    shape: Shape
+    dtype: str
+    module: str
+    site: Frame | None
+    """The line that made them, which may be a library's."""
+
+
+class Traffic(Record, frozen=True, omit_defaults=False):
+    """One sort of collective in each of some steps. Step -1 is all that comes before the first forward."""
+
+    first_step: int
+    last_step: int
+    operation: str
+    calls: int
+    nbytes: int
+    """The size of the wholes: what gathers yield, what reductions take."""
+
+
+class MemoryAccount(Record, frozen=True, omit_defaults=False):
+    """What a dry run found a rank to need."""
+
+    headline: str
+    peak_bytes: int
+    parts: Parts
+    """On the device at its peak."""
+    host_peak_bytes: int
+    host_parts: Parts
+    gpu_memory: int | None
+    fits: bool | None
+    """None without `gpu_memory`, and where the run ended too early to tell."""
+    step: int
+    phase: Phase
+    time: int
+    module: str
+    site: Frame | None
+    largest: tuple[Largest, ...]
+    traffic: tuple[Traffic, ...]
+    left_out: str
+    samples: tuple[Sample, ...] = ()
+
+
 class Verdict(Record, frozen=True, omit_defaults=False):
     analyser: str
     """The version of zeroscope that analysed the run."""
@@ -97,3 +147,4 @@ class Verdict(Record, frozen=True, omit_defaults=False):
     """False for a run that sharded nothing and stepped nothing."""
     stopped: bool = False
     """Recording stopped before the program did."""
+    memory: MemoryAccount | None = None

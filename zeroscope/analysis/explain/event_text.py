@@ -181,6 +181,14 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master copies "
         "and {optimizer:bytes} of optimizer state for `{module:module}`",
     },
+    "Footprint": {"": "has its memory counted up to here"},
+    "Peak": {
+        "fails=true": "is found to have had no room for {request:bytes} in this step",
+        "": "is found to have needed more memory in this step than in any before",
+    },
+    "LargeTensors": {"": "held {count:number} tensors of {nbytes:bytes} at that moment, among its {part}"},
+    "Asked": {"": "gets a made-up {answer} from `{operator}`, as a dry run has no values"},
+    "Halted": {"": "ends the program here, as the dry run has seen enough"},
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},
     "Skipped": {

@@ -11,6 +11,7 @@ from zeroscope.analysis.rules.lucky_use import LuckyUse
 from zeroscope.analysis.rules.never_trained import NeverTrained
 from zeroscope.analysis.rules.no_engine import NoEngine
 from zeroscope.analysis.rules.not_sharded import NotSharded
+from zeroscope.analysis.rules.out_of_memory import OutOfMemory
 from zeroscope.analysis.rules.placeholder_shape import PlaceholderShape
 from zeroscope.analysis.rules.rank_divergence import RankDivergence
 from zeroscope.analysis.rules.released_before_backward import ReleasedBeforeBackward
@@ -39,6 +40,7 @@ RULES: tuple[type[Rule], ...] = (
     LayoutMismatch,
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
+    OutOfMemory,  # takes no event
     RankDivergence,
     Crash,
 )

@@ -48,7 +48,8 @@ class Adapters:
         watch_saved_state(context, self._updates, self._tracer.use_recorder)
         watchdog.on_tick.append(self._collectives.record_device_waits)
         Ddp(context, self._replacements, self._collectives)
-        Allocations(context)
+        if context.has_values:
+            Allocations(context)
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)

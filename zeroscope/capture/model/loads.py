@@ -42,7 +42,7 @@ class Loads:
 
     def _hold(self, weight: Weight, owner: Any, tensor: Any, group: Any) -> None:
         context = self._context
-        if dist.get_world_size(group) > 1:
+        if dist.get_world_size(group) > 1 and context.has_values:
             with context.inspecting():
                 values = tensor.detach()
                 if has_values(values):

@@ -62,7 +62,7 @@ class Digests:
 
     def _record(self, step: int, stack: StackId) -> None:
         recorder = self._context.recorder
-        if step == self._recorded:
+        if step == self._recorded or not self._context.has_values:
             return
         self._recorded = step
         for weight in self._weights():

@@ -27,10 +27,11 @@ _MODULES = {
         zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.capture.training.saved_state
         zeroscope.launch.emulation.tensors
         zeroscope.launch.emulation.call_sites zeroscope.launch.emulation.generators
-        zeroscope.launch.emulation.operators""",
+        zeroscope.launch.emulation.operators zeroscope.launch.dry.places zeroscope.launch.dry.questions
+        zeroscope.launch.dry.kernels zeroscope.launch.dry.files""",
     Origin.LINEAR: "deepspeed.runtime.zero.linear",
     Origin.RUNTIME: """deepspeed.runtime deepspeed.utils deepspeed.accelerator deepspeed.compile deepspeed.profiling
-        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed""",
+        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed zeroscope.launch.dry.libraries.deepspeed""",
     # DeepSpeed's helpers among these take any tensors, and know nothing of placeholders.
     Origin.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
         deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32

@@ -86,8 +86,8 @@ class Installer:
         from zeroscope.launch.emulation.distributed import Distributed
         from zeroscope.launch.emulation.tensors import Tensors
 
-        self._tensors = Tensors(self._emulation)
-        self._cuda = Cuda(self._emulation, self._tensors)
+        self.tensors = Tensors(self._emulation)
+        self._cuda = Cuda(self._emulation, self.tensors)
         self._distributed = Distributed(self._emulation)
 
     def _arm(self) -> None:
@@ -95,7 +95,7 @@ class Installer:
 
         emulation, self._armed = self._emulation, True
         self._call(_COPIES_TO_HOST)
-        for part in (self._tensors, self._cuda, self._distributed):
+        for part in (self.tensors, self._cuda, self._distributed):
             part.arm()
         precision.arm(emulation)
         operators.arm(emulation)

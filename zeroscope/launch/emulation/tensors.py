@@ -117,6 +117,8 @@ class Tensors:
         """The patches that cost nothing: they are on functions that are seldom called, or that fail on the CPU."""
         self._emulation = emulation
         self.generators = Generators(emulation, _fills_on_host)
+        self.on_made: Callable[[Any, tuple[Any, ...], Any], None] | None = None
+        """Told each factory's result, its arguments and the device that it was asked for."""
         emulation.patches.wrap(torch.Tensor, "cuda", self._cuda)
         emulation.patches.wrap(torch._C._nn, "_parse_to", self._parsing)
         torch.serialization._package_registry.insert(0, entry := (0, lambda _: None, self._restore))
@@ -197,6 +199,8 @@ class Tensors:
                 made = original(*args, **kwargs)
             if mark:
                 _marks(made)[mark] = True
+            if self.on_made is not None:
+                self.on_made(made, args, device)
             return made
 
         return factory

@@ -110,14 +110,14 @@ class ServerPool:
             return needs.obstacle
         with self._lock:
             for _ in range(_MOST_TRIES):
-                server = self._server(job.environment, needs, job.about.world_size)
+                server = self._server(job.environment, needs, job.about.processes)
                 message = Start(job, replace(needs, imports=self._allowed(needs.imports)))
                 try:
                     refusal = server.start(message, descriptors, cancelled)
                 except Cancelled:
                     self._servers.pop().close()
                     raise
-                if refusal is None and self._prespawned(needs, job.about.world_size):
+                if refusal is None and self._prespawned(needs, job.about.processes):
                     self._servers.pop().channel.close()
                     self._adopt(server.process)
                 if refusal is None or not refusal.stale:

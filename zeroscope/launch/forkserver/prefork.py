@@ -58,7 +58,7 @@ class Preforked:
 
     def take(self, job: Job, descriptors: Sequence[int]) -> bool:
         """Start the run, unless it has other ranks or imports, or one of the processes is gone."""
-        if self._fit != (job.about.world_size, len(sys.modules)):
+        if self._fit != (job.about.processes, len(sys.modules)):
             return False
         self._channel.send(job, descriptors)
         return self._channel.receive() is True

@@ -18,7 +18,7 @@ from functools import partial
 
 import psutil
 
-from zeroscope.launch.environment import LOOPBACK, rank_environment
+from zeroscope.launch.environment import LOOPBACK, rank_environment, simulated_environment
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Exited, Job, Started, Stopped
@@ -50,9 +50,10 @@ class _Ranks:
     def start(self, job: Job, descriptors: list[int], listener: socket.socket, prespawned: _Prespawned | None) -> None:
         stdin, *rest = descriptors
         about = job.about
-        for rank in range(about.world_size):
+        for rank in range(about.processes):
             own, rest = rest[:3], rest[3:]
             added = rank_environment(rank, about.world_size, listener.getsockname()[1], about.run_id, job.gpus)
+            added |= simulated_environment(about.world_size) if about.dry else {}
             own_job = replace(job, environment=job.environment | added)
             if prespawned is None:
                 pid = _fork_rank(own_job, [stdin, *own], [*rest, listener.fileno(), self.channel.fileno()])
@@ -163,5 +164,5 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     job = channel.receive()
     channel.close()
-    run_agent(job, channel.descriptors, [spawn("worker.main", os.environ, None) for _ in range(job.about.world_size)])
+    run_agent(job, channel.descriptors, [spawn("worker.main", os.environ, None) for _ in range(job.about.processes)])
     os._exit(0)

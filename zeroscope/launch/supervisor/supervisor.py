@@ -49,13 +49,14 @@ class Supervisor:
         self.about = About(
             str(uuid.uuid4()), placement.ranks, command=plan.command, device=placement.device, started=time.time(),
             strict=options.strict, ignore=options.ignore, keep_going=options.keep_going, checksums=options.checksums,
-            remarks=placement.remarks,
+            remarks=placement.remarks, dry=plan.dry,
         )  # fmt: skip
+        folder = Path(tempfile.mkdtemp(prefix="zeroscope-"))
         job = Job(
-            self.about, Path(tempfile.mkdtemp(prefix="zeroscope-")), os.getcwd(), plan.environment, os.getpid(),
+            self.about, folder, os.getcwd(), plan.environment, os.getpid(),
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
             os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
-            scratch=plan.scratch, verifying=plan.verifying,
+            scratch=folder / "files" if options.dry else plan.scratch, verifying=plan.verifying,
         )  # fmt: skip
         self.workers: Workers = Workers(job, lambda rank, message: self.pauses.receive(rank, message))
         self.pauses = Pauses(self.workers, self.changed)
@@ -211,7 +212,7 @@ class Supervisor:
             now, output = time.monotonic(), self.workers.output
             lines = output.release(now, everything=self.stage not in (Stage.STARTING, Stage.RUNNING))
             if self.stage is Stage.STARTING:
-                return lines, [], Status(f"starting {counted(self.about.world_size, 'rank')}")
+                return lines, [], Status(f"starting {counted(self.about.processes, 'rank')}")
             return lines, output.unfinished(), status(self.workers.ranks, now)
 
     def output(self) -> tuple[Line, ...]:
@@ -244,7 +245,7 @@ class Supervisor:
             self.about = structs.replace(
                 self.about, ending=Ending.UNKNOWN, command=plan.command, strict=options.strict, ignore=options.ignore
             )
-            self.workers.output = Output(self.about.world_size)
+            self.workers.output = Output(self.about.processes)
             self._begin(plan.program)
 
     def interrupt(self) -> None:

@@ -40,7 +40,7 @@ class Workers:
     def __init__(self, job: Job, other: Callable[[Progress, object], None]) -> None:
         """`other` gets the messages from ranks that are not about their lives."""
         self.job = job
-        numbers, now = range(job.about.world_size), time.monotonic()
+        numbers, now = range(job.about.processes), time.monotonic()
         self.ranks = [Progress(rank, StreamReader(stream_path(job.folder, rank)), now) for rank in numbers]
         self.output = Output(len(numbers))
         self.started = False

@@ -6,6 +6,8 @@ from typing import Any
 
 from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
+from zeroscope.launch.dry.install import DryRun
+from zeroscope.launch.dry.limits import Enough
 from zeroscope.launch.emulation import limits
 from zeroscope.launch.emulation.install import Installer
 from zeroscope.launch.launchers.accelerate_launch import apply_config_file
@@ -30,7 +32,11 @@ class StandIns:
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
         self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
-        self._emulation = Installer(patches, recorder, job.emulate_cuda) if job.about.device == "cpu" else None
+        shows_gpu = job.emulate_cuda or job.about.dry is not None
+        self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
+        self._dry = None
+        if job.about.dry is not None and emulation is not None:
+            self._dry = DryRun(patches, capture.context, job.about, lambda: emulation.tensors)
 
     def configure(self) -> None:
         if self._job.config_file:
@@ -51,10 +57,13 @@ class StandIns:
             self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
         try:
             return program.execute()
+        except Enough:
+            return None
         except (Exception, SystemExit) as error:
             self._launchers.check_refusal(error)
             raise
 
     def missing_for(self, error: BaseException) -> str:
         """What the ranks lack, if that is why the program ended."""
-        return limits.missing_for(error, self._emulation.active) if self._emulation else ""
+        missing = limits.missing_for(error, self._emulation.active) if self._emulation else ""
+        return missing or (self._dry.missing_for(error) if self._dry else "")

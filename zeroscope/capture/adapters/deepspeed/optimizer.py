@@ -130,10 +130,8 @@ def gradient_bytes(engine: Any) -> int:
     # A gradient that waits in the reduce bucket is a view of it, and the bucket may be far larger than the model.
     attached = _dense((weight.grad, getattr(weight, "grad_accum", None)) for weight in weights)
     own = sum({gradient.data_ptr(): gradient.nbytes for gradient in attached}.values())
-    kept = [getattr(engine.optimizer, name, None) for name in _GRADIENTS]
-    offloaded = [master.grad for master in _dense(masters(engine.optimizer)) if master.is_leaf]
     seen = {gradient.untyped_storage().data_ptr() for gradient in attached}
-    return max(own + bytes_in([kept, offloaded], seen), _gradient_peaks.pop(engine, 0))
+    return max(own + bytes_in(gradients(engine.optimizer), seen), _gradient_peaks.pop(engine, 0))
 
 
 def bucket_bytes(engine: Any) -> int:
@@ -142,6 +140,12 @@ def bucket_bytes(engine: Any) -> int:
     buckets = [bucket.buffer for bucket in getattr(optimizer, "ipg_buckets", {}).values()]
     buckets += [getattr(optimizer, name, None) for name in _OLD_BUCKETS]
     return max(bytes_in(buckets, set()), _bucket_peaks.pop(engine, 0))
+
+
+def gradients(optimizer: Any) -> list[Any]:
+    """Those that have left `.grad`."""
+    offloaded = [master.grad for master in _dense(masters(optimizer)) if master.is_leaf]
+    return [*(getattr(optimizer, name, None) for name in _GRADIENTS), *offloaded]
 
 
 def masters(optimizer: Any) -> list[Any]:

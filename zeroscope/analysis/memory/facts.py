@@ -1,0 +1,50 @@
+"""What a dry run recorded of its memory, gathered from its events."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zeroscope.analysis.context import Context
+from zeroscope.trace.events import Asked, Event, Footprint, Halted, Kind, LargeTensors, Peak, Sample
+
+
+class Moment(NamedTuple):
+    event: Event
+    peak: Peak
+    largest: list[tuple[Event, LargeTensors]]
+
+
+class MemoryFacts:
+    def __init__(self, context: Context) -> None:
+        self.footprints: list[Footprint] = []
+        self.highest: Moment | None = None
+        self.failing: Moment | None = None
+        self.asked: list[tuple[Event, Asked]] = []
+        self.halted: tuple[Event, Halted] | None = None
+        run, latest = context.run, None
+        if run is None or run.about.dry is None:
+            return
+        for rank in run.ranks[:1]:
+            for event in run.events(rank, rank.positions(Kind.FACT)):
+                detail = event.detail
+                if isinstance(detail, Footprint):
+                    self.footprints.append(detail)
+                elif isinstance(detail, Peak):
+                    latest = Moment(event, detail, [])
+                    self.failing, self.highest = (latest, self.highest) if detail.fails else (self.failing, latest)
+                elif isinstance(detail, LargeTensors) and latest is not None:
+                    latest.largest.append((event, detail))
+                elif isinstance(detail, Asked):
+                    self.asked.append((event, detail))
+                elif isinstance(detail, Halted):
+                    self.halted = event, detail
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for footprint in self.footprints for sample in footprint.samples]
+
+    @property
+    def growth(self) -> int:
+        """Bytes by which each step outgrew the one before, where that is more than a list of losses would."""
+        growth = self.halted[1].growth if self.halted else 0
+        return growth if self.highest and growth * 10_000 > self.highest.peak.sample.device.total else 0

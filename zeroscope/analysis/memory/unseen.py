@@ -1,0 +1,53 @@
+"""What a dry run cannot show, and where it made something up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.formatting import counted
+from zeroscope.analysis.memory.facts import MemoryFacts
+from zeroscope.trace.events import Answer, Halt
+
+_MOST_LINES = 8
+_MADE_UP = {
+    Answer.VALUE: "True values. A made-up one was given at {}.",
+    Answer.CHOICE: "Choices by value, such as routing. They were spread evenly at {}; uneven ones need more memory.",
+    Answer.SIZE: "Sizes that depend on values. They follow from made-up ones at {}.",
+}
+
+
+def _made_up(context: Context, facts: MemoryFacts, answer: Answer) -> list[str]:
+    places: dict[str, dict[str, None]] = {}
+    for event, asked in facts.asked:
+        if asked.answer is answer and (site := context.site(event.stack)) is not None:
+            inner = context.innermost(event.stack)
+            library = "" if inner.user else f" in {inner.place.partition('/')[0]}"
+            places.setdefault(site.place, {})[f"`{asked.operator}`{library}"] = None
+    return [f"{place} ({', '.join(list(operators)[:3])})" for place, operators in places.items()]
+
+
+def sentences(context: Context) -> Iterator[str]:
+    facts = context.tracker(MemoryFacts)
+    if facts.halted is not None:
+        event, halted = facts.halted
+        at = f" at {site.place}," if (site := context.site(event.stack)) else ""
+        yield (
+            f"The rest of the program. The dry run ended it{at} "
+            + {
+                Halt.ASKED: f"after {counted(halted.count, 'step')}, as `--steps` asks.",
+                Halt.REPEATS: f"after {counted(halted.count, 'step')}, as the steps repeat; `--steps N` runs N of them.",
+                Halt.CALLS: f"after {counted(halted.count, 'call')} of a model with no backward; `--steps N` goes on.",
+            }[halted.why]
+        )
+    others = (
+        "Only rank 0 was simulated, so divergence, hangs, unequal replicas and other ranks' own code are not seen. "
+    )
+    yield (
+        f"{others * (context.about.world_size > 1)}Faults that only values show, such as unwritten memory or a write "
+        "that the master copy undoes, need a real run."
+    )
+    for answer, sentence in _MADE_UP.items():
+        if places := _made_up(context, facts, answer):
+            more = [f"{len(places) - _MOST_LINES:,} more"] if len(places) > _MOST_LINES else []
+            yield sentence.format("; ".join([*places[:_MOST_LINES], *more]))

@@ -1,0 +1,64 @@
+"""Joins the parts of a dry run to a rank, once the program has imported torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING
+
+from zeroscope.capture.context import Context
+from zeroscope.capture.patches import Patches
+from zeroscope.launch.dry import limits
+from zeroscope.trace.run import About
+
+if TYPE_CHECKING:
+    from zeroscope.launch.emulation.tensors import Tensors
+
+
+class DryRun:
+    def __init__(self, patches: Patches, context: Context, about: About, tensors: Callable[[], Tensors]) -> None:
+        """`tensors` gives the emulation's, which knows what the program puts on a GPU."""
+        self._patches, self._context, self._about, self._tensors = patches, context, about, tensors
+        self._keepers: Collection[CodeType] = ()
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        patches.when_imported("torch", self._start)
+
+    def _start(self, _: ModuleType) -> None:
+        from zeroscope.launch.dry import collectives, files, kernels
+        from zeroscope.launch.dry.account import Account
+        from zeroscope.launch.dry.ledger import Ledger
+        from zeroscope.launch.dry.libraries import deepspeed, torch_distributed, transformers
+        from zeroscope.launch.dry.mode import DryMode
+        from zeroscope.launch.dry.parts import Parts
+        from zeroscope.launch.dry.places import Places
+        from zeroscope.launch.dry.questions import Questions
+        from zeroscope.launch.dry.stopping import Stopping
+        from zeroscope.launch.dry.storages import Storages
+
+        context, patches, dry = self._context, self._patches, self._about.dry
+        assert dry is not None
+        ledger, parts = Ledger(context), Parts(context)
+        storages = Storages(ledger, parts.new_block)
+        questions, account = Questions(context, storages), Account(context, self._about, ledger, parts)
+        mode = DryMode(context, storages, parts, questions)
+        self._keepers = questions.keepers
+        collectives.simulate_groups(patches)
+        storages.follow_resizes(patches)
+        parts.watch(storages, patches)
+        questions.watch_direct_reads(patches)
+        files.leave_holes(storages, patches)
+        Places(storages, patches, self._tensors())
+        Stopping(context, account, patches, lambda: mode.calls, dry.steps)
+        if not dry.cpu_kernels:
+            kernels.choose_as_on_gpus(patches)
+        deepspeed.install(patches, storages, parts)
+        transformers.install(patches, context.recorder)
+        torch_distributed.install(patches, context.recorder)
+        context.at_any_end.append(lambda: account.write(context.recorder.step))
+        context.patches.later(parts.stop)
+        os.register_at_fork(after_in_child=lambda: setattr(mode, "is_on", False))  # a data loader's worker
+        mode.__enter__()
+
+    def missing_for(self, error: BaseException) -> str:
+        return limits.missing_for(error, self._keepers)

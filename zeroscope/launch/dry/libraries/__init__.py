@@ -1,0 +1,1 @@
+"""What a dry run changes in each library."""

@@ -1,0 +1,44 @@
+"""Tells an exception that comes of the dry run from one that the program would raise on the cluster."""
+
+from __future__ import annotations
+
+import dis
+import traceback
+from collections.abc import Collection
+from types import CodeType
+
+from zeroscope.capture.stacks import is_ours, is_users
+
+_VALUE = "a value that this line depends on"
+_OTHER_RANKS = "what the other ranks would send"
+_COMPARE_VALUES = ("torch.testing", "numpy.testing", "unittest.case")
+
+
+class CannotSimulate(RuntimeError):
+    """A dry run cannot go on from here. The message is the name of what it lacks."""
+
+
+class Enough(BaseException):
+    """Ends the program once a dry run has seen what it was to see."""
+
+
+def missing_for(error: BaseException, keepers: Collection[CodeType]) -> str:
+    """What the dry run lacks, if that may be why the program ended. `keepers` are functions with invented values."""
+    if isinstance(error, CannotSimulate):
+        return str(error)
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return ""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code.co_name == "_tensor_to_object" for frame in frames):
+        return _OTHER_RANKS
+    code, module = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "")
+    if module.startswith(_COMPARE_VALUES):
+        return _VALUE if keepers else ""
+    is_deliberate = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS" and not is_ours(code.co_filename)
+    if is_deliberate or isinstance(error, ArithmeticError):
+        by_program = is_users(code.co_filename) and any(is_users(one.co_filename) for one in keepers)
+        return _VALUE if by_program or code in keepers else ""
+    return ""

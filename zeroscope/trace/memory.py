@@ -1,0 +1,53 @@
+"""A dry run's settings, and the parts that its memory is counted in."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from msgspec import structs
+
+from zeroscope.trace.catalog import Record
+
+FACTORY_WRAPPERS = ("wrapped_fn", "new_tensor")
+"""DeepSpeed's functions that stand between a caller and torch's factories, and allocate nothing for themselves."""
+
+
+class Dry(Record, frozen=True):
+    """One process played rank 0, with tensors that had shapes and no values."""
+
+    gpu_memory: int = 0
+    """The bytes that a rank's device has; 0 if that was not given."""
+    steps: int = 0
+    """The optimizer steps to end after; 0 lets the run decide."""
+    cpu_kernels: bool = False
+    """Operators were chosen as for CPU ranks, and not as for GPUs."""
+
+
+class Part(StrEnum):
+    """In the order of the fields of `Parts`."""
+
+    PARAMETERS = "parameters"
+    GATHERED = "gathered"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    ACTIVATIONS = "activations"
+    BUFFERS = "buffers"
+
+
+class Parts(Record, frozen=True):
+    """Bytes in one place at one moment."""
+
+    parameters: int = 0
+    """This rank's shards, and the weights that it keeps whole."""
+    gathered: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    """With the master copies."""
+    activations: int = 0
+    """With all other tensors of the program's."""
+    buffers: int = 0
+    """The libraries' own: buckets, and the temporary tensors of reductions and of the optimizer."""
+
+    @property
+    def total(self) -> int:
+        return sum(structs.astuple(self))
