@@ -9,7 +9,7 @@ from msgspec import structs
 from zeroscope.analysis.explain.formatting import bytes_text, counted, shape_text
 from zeroscope.report import summary
 from zeroscope.trace.events import Phase
-from zeroscope.trace.verdict import MemoryAccount
+from zeroscope.trace.verdict import Largest, MemoryAccount
 
 _MOST_STRETCHES = 5
 _NAMES = {"parameters": "weights and shards", "gathered": "gathered weights", "optimizer": "optimizer state"}
@@ -21,17 +21,28 @@ def table(account: MemoryAccount) -> list[tuple[str, int, int]]:
     return [(_NAMES.get(name, name), size, host[name]) for name, size in device.items()]
 
 
+def _tensors(one: Largest) -> str:
+    """`5.37 GB of activations: 80 x [1, 4096, 8192] bfloat16, from `LlamaDecoderLayer.forward``."""
+    shapes = ": " + f"{one.count:,} x " * (one.count > 1) + f"{shape_text(one.shape)} {one.dtype}" if one.dtype else ""
+    if one.site is None:
+        origin = f"the backward of `{one.module}`" if one.module else "backward"
+    elif one.site.user:
+        origin = one.site.place
+    else:
+        origin = (
+            f"`{one.site.name if one.site.name.startswith('_') and '__' not in one.site.name else one.site.function}`"
+        )
+    return (
+        f"{bytes_text(one.nbytes)} of {_NAMES.get(one.part, one.part)}{shapes}, from {origin.replace('.<locals>', '')}"
+    )
+
+
 def story(account: MemoryAccount) -> list[tuple[str, str]]:
     """Labelled lines: the peak's place, its largest tensors, each step's traffic and what is left out."""
     when = "setup" if account.phase is Phase.SETUP else f"step {account.step}, {account.phase}"
     where = [when, *([f"in `{account.module}`"] if account.module else [])]
     told = [("peak", ", ".join([*where, *([summary.where(account.site)] if account.site else [])]))]
-    for number, one in enumerate(account.largest):
-        tensors = f"{one.count:,} x " * (one.count > 1) + f"{shape_text(one.shape)} {one.dtype}" if one.dtype else ""
-        origin = f"`{one.site.function.replace('.<locals>', '')}`" if one.site and not one.site.user else ""
-        origin = origin or (one.site.place if one.site else "")
-        words = [one.part, *filter(None, [tensors])]
-        told.append(("" if number else "largest", f"{bytes_text(one.nbytes)} {', '.join(words)}, from {origin or '?'}"))
+    told += [("" if number else "largest", _tensors(one)) for number, one in enumerate(account.largest)]
     stretches = groupby(account.traffic, lambda one: (one.first_step, one.last_step))
     for number, ((first, last), alike) in zip(range(_MOST_STRETCHES), stretches, strict=False):
         steps = "setup" if first < 0 else f"step {first}" if first == last else f"each of steps {first}-{last}"

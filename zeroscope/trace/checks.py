@@ -82,7 +82,7 @@ def check_records(catalog: Catalog, records: Iterable[Record]) -> None:
             if abs(getattr(record, name)) > _LARGEST:
                 raise TraceError(f"{kind.__name__}.{name} does not fit 64 bits")
         for name in _fields_of_type(kind, Shape):
-            if name != "ranks":
+            if name not in ("ranks", "reaches"):  # numbers of ranks and of lines
                 _check_shape(getattr(record, name))
         for name in _fields_of_type(kind, tuple[Shape, ...]):
             for shape in getattr(record, name):

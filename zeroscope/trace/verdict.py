@@ -91,7 +91,7 @@ class Largest(Record, frozen=True, omit_defaults=False):
     dtype: str
     module: str
     site: Frame | None
-    """The line that made them, which may be a library's."""
+    """The line that made them, which may be a library's. None for what autograd made in backward."""
 
 
 class Traffic(Record, frozen=True, omit_defaults=False):

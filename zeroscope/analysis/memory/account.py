@@ -30,7 +30,8 @@ def largest(context: Context, moment: Moment) -> tuple[Largest, ...]:
     found = []
     for event, one in moment.largest:
         frames = context.frames(event.stack)
-        site = next(filter(_allocates, reversed(frames)), None)
+        by_autograd = bool(frames) and frames[-1].is_in("torch.autograd")
+        site = None if by_autograd else next(filter(_allocates, reversed(frames)), None)
         module = context.module_name(one.module)
         found.append(Largest(one.part, one.count, one.count * one.nbytes, one.shape, one.dtype, module, site))
     return tuple(found)

@@ -68,5 +68,14 @@ def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storage
         _receive(name, outputs, inputs or outputs, size if is_sum else 1)
     for _, storage in known[: len(outputs)] if name not in ("send", "barrier") else ():
         storage.content = max(storage.content, content)
-    work = torch._C._distributed_c10d.FakeWork().boxed()
+    work = _finished(outputs if name == "allreduce_" else None).boxed()
     return (None, work, (args[0], work))[len(schema.returns)]
+
+
+def _finished(result: list[Any] | None) -> Any:
+    """DDP takes its averaged gradients from the work's future."""
+    if result is None:
+        return torch._C._distributed_c10d.FakeWork()
+    future = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)

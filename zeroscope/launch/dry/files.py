@@ -1,12 +1,17 @@
-"""Saves large tensors with no values as holes in their files, so that a checkpoint takes no time and no disk."""
+"""A dry run's files. Large tensors with no values are holes in them, so a checkpoint takes no time and no disk."""
 
 from __future__ import annotations
 
+import builtins
+import io
 import json
 import os
+import re
 import struct
 import zipfile
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +19,7 @@ import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.dry.storages import Content, Storages
+from zeroscope.launch.scratch.overlay import Overlay
 
 _HOLE = 1 << 18
 _LARGE_FILE = 1 << 26
@@ -84,3 +90,36 @@ def leave_holes(storages: Storages, patches: Patches) -> None:
     patches.wrap(torch._C.PyTorchFileWriter, "write_record", partial(_writing_records, storages))
     patches.wrap(torch, "load", _loading)
     patches.when_imported("safetensors.torch", partial(_patch_safetensors, storages, patches))
+
+
+class OtherRanksFiles:
+    """Where the program reads a file that another rank would have written, it gets the one that rank 0 wrote."""
+
+    def __init__(self, patches: Patches, scratch: Path, ranks: int, remark: Callable[[str], None]) -> None:
+        self._overlay, self._ranks, self._remark = Overlay(scratch), ranks, remark
+        for owner in (builtins, io):
+            patches.wrap(owner, "open", self._opening)
+
+    def stand_in(self, path: str) -> str:
+        """A file of this run whose name has a 0 where `path` has another rank's number; else `path`."""
+        folder, name = os.path.split(os.path.abspath(path))
+        for number in re.finditer(r"\d{1,9}", name) if not os.path.exists(path) else ():
+            for zero in ("0", "0" * len(number[0])) if 0 < int(number[0]) < self._ranks else ():
+                own = os.path.join(os.path.realpath(folder), name[: number.start()] + zero + name[number.end() :])
+                if self._overlay.to_read(own) != own and os.path.isfile(own):
+                    self._remark("Rank 0's files stood in for those that the other ranks would have written.")
+                    return own
+        return path
+
+    def _opening(self, original: Function) -> Function:
+        def open_(file: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(file, *args, **kwargs)
+            except FileNotFoundError:
+                mode = args[0] if args else kwargs.get("mode", "r")
+                is_read = set(mode) <= set("rbt") and isinstance(file, str | os.PathLike)
+                if not is_read or (own := self.stand_in(os.fsdecode(file))) == os.fsdecode(file):
+                    raise
+            return original(own, *args, **kwargs)
+
+        return open_

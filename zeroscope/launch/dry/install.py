@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Patches
 from zeroscope.launch.dry import limits
-from zeroscope.trace.run import About
+from zeroscope.launch.process.messages import Job
 
 if TYPE_CHECKING:
     from zeroscope.launch.emulation.tensors import Tensors
 
 
 class DryRun:
-    def __init__(self, patches: Patches, context: Context, about: About, tensors: Callable[[], Tensors]) -> None:
+    def __init__(self, patches: Patches, context: Context, job: Job, tensors: Callable[[], Tensors]) -> None:
         """`tensors` gives the emulation's, which knows what the program puts on a GPU."""
-        self._patches, self._context, self._about, self._tensors = patches, context, about, tensors
+        self._patches, self._context, self._job, self._tensors = patches, context, job, tensors
         self._keepers: Collection[CodeType] = ()
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         patches.when_imported("torch", self._start)
@@ -36,11 +36,12 @@ class DryRun:
         from zeroscope.launch.dry.stopping import Stopping
         from zeroscope.launch.dry.storages import Storages
 
-        context, patches, dry = self._context, self._patches, self._about.dry
-        assert dry is not None
+        context, patches, about = self._context, self._patches, self._job.about
+        dry, scratch = about.dry, self._job.scratch
+        assert dry is not None and scratch is not None
         ledger, parts = Ledger(context), Parts(context)
         storages = Storages(ledger, parts.new_block)
-        questions, account = Questions(context, storages), Account(context, self._about, ledger, parts)
+        questions, account = Questions(context, storages), Account(context, about, ledger, parts)
         mode = DryMode(context, storages, parts, questions)
         self._keepers = questions.keepers
         collectives.simulate_groups(patches)
@@ -52,9 +53,10 @@ class DryRun:
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
-        deepspeed.install(patches, storages, parts)
+        others = files.OtherRanksFiles(patches, scratch, about.world_size, context.recorder.remark)
+        deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder)
-        torch_distributed.install(patches, context.recorder)
+        torch_distributed.install(patches)
         context.at_any_end.append(lambda: account.write(context.recorder.step))
         context.patches.later(parts.stop)
         os.register_at_fork(after_in_child=lambda: setattr(mode, "is_on", False))  # a data loader's worker

@@ -11,6 +11,7 @@ from zeroscope.capture.stacks import is_ours, is_users
 
 _VALUE = "a value that this line depends on"
 _OTHER_RANKS = "what the other ranks would send"
+_OTHER_FILES = "the files that the other ranks would write"
 _COMPARE_VALUES = ("torch.testing", "numpy.testing", "unittest.case")
 
 
@@ -34,6 +35,8 @@ def missing_for(error: BaseException, keepers: Collection[CodeType]) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(frame.f_code.co_name == "_tensor_to_object" for frame in frames):
         return _OTHER_RANKS
+    if any(frame.f_code.co_filename.endswith("zero_to_fp32.py") for frame in frames):
+        return _OTHER_FILES
     code, module = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "")
     if module.startswith(_COMPARE_VALUES):
         return _VALUE if keepers else ""

@@ -23,7 +23,7 @@ from zeroscope.trace.events import Answer, Phase
 _Tensor = torch.Tensor
 _REAL, _INVENTED, _UNIFORM, _NONE = Content
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_FAKE, _running_mode = torch._C._TorchDispatchModeKey.FAKE, torch._C._get_dispatch_mode
 _IN_A_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 _MOST_FOR_A_KERNEL = 1 << 24
 """Elements. Where no meta kernel serves, the real one runs on stand-ins up to this size."""
@@ -126,6 +126,8 @@ class DryMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _running_mode(_FAKE) is not None:  # DTensor is working out a shape
+            return func(*args, **kwargs)
         for kind in types:
             if kind.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
                 return NotImplemented  # A DTensor comes back here with its local tensors.
@@ -161,8 +163,6 @@ class DryMode(TorchDispatchMode):
         except (RuntimeError, NotImplementedError):  # sparse and nested tensors
             return function(*args, **kwargs)
         if None in storages or getattr(kwargs.get("device"), "type", "cpu") != "cpu":
-            return function(*args, **kwargs)
-        if not tensors and torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor is working out a shape
             return function(*args, **kwargs)
         known: list[Storage] = storages  # type: ignore[assignment]
         content = _REAL if operator.takes_shape_only else max([one.content for one in known], default=_REAL)

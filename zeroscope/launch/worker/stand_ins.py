@@ -36,7 +36,7 @@ class StandIns:
         self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
         self._dry = None
         if job.about.dry is not None and emulation is not None:
-            self._dry = DryRun(patches, capture.context, job.about, lambda: emulation.tensors)
+            self._dry = DryRun(patches, capture.context, job, lambda: emulation.tensors)
 
     def configure(self) -> None:
         if self._job.config_file:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -123,13 +123,20 @@ def _skip_kernels(patches: Patches) -> None:
     patches.set(emulated, "_is_prebuilt", lambda _: False)
 
 
-def install(patches: Patches, storages: Storages, parts: Parts) -> None:
+def install(patches: Patches, storages: Storages, parts: Parts, stand_in: Callable[[str], str]) -> None:
+    """`stand_in` gives the file to read in place of another rank's."""
+
+    def naming(original: Function) -> Function:
+        return lambda *args, **kwargs: list(map(stand_in, original(*args, **kwargs)))
+
     def patch(_: ModuleType) -> None:
         modules = sys.modules
         _patch_gathers(patches, modules["deepspeed.runtime.zero.partition_parameters"])
         _patch_reductions(patches, modules["deepspeed.runtime.comm.coalesced_collectives"])
         _label_engines(patches, parts, modules["deepspeed.runtime.engine"])
         _refuse_nvme(patches, modules["deepspeed.runtime.config"])
+        engine = modules["deepspeed.runtime.engine"].DeepSpeedEngine
+        patches.wrap(engine, "_get_mp_rank_zero_checkpoint_names", naming, optional=True)
 
     _skip_kernels(patches)
     patches.when_imported("deepspeed.accelerator.cpu_accelerator", partial(_patch_accelerator, patches, storages))

@@ -5,10 +5,9 @@ from __future__ import annotations
 from types import ModuleType
 
 from zeroscope.capture.patches import Patches
-from zeroscope.capture.recorder import Recorder
 
 
-def install(patches: Patches, recorder: Recorder) -> None:
+def install(patches: Patches) -> None:
     def accept_one_ranks_plan(module: ModuleType) -> None:
         patches.wrap(module, "_validate_global_plan", lambda _: lambda *_: [], optional=True)
 
