@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from zeroscope.launch.dry.shapes import leaves, mapped
-from zeroscope.launch.dry.storages import CPU, Content, Storage, is_float
+from zeroscope.launch.dry.storages import CPU, Content, Storage, factories
 
 SMALL = 1 << 20
 """Elements. Up to this size, an invented tensor holds its numbers."""
@@ -23,7 +23,6 @@ CHOICES = {
 }
 """Operators that choose along a dimension, with the place of that dimension among their arguments."""
 _KEEP_A_CONSTANT = frozenset({"any", "all", "max", "min", "amax", "amin", "mean", "sum", "_to_copy", "clone"})
-_functions = torch._C._VariableFunctions
 
 
 def stand_ins(args: Any, kwargs: dict[str, Any], storages: Sequence[Storage], shrunk: bool = False) -> Any:
@@ -33,7 +32,7 @@ def stand_ins(args: Any, kwargs: dict[str, Any], storages: Sequence[Storage], sh
     def replace(tensor: Any) -> Any:
         storage, single = next(remaining), (1,) * tensor.dim()
         if storage.content >= Content.UNIFORM:
-            constant = _functions.full(single, storage.fill, dtype=tensor.dtype, device=CPU)
+            constant = factories.full(single, storage.fill, dtype=tensor.dtype, device=CPU)
             return constant if shrunk else constant.expand(tensor.shape).clone()
         return tensor.as_strided(single, single) if shrunk and tensor.numel() else tensor
 
@@ -47,8 +46,8 @@ def choose_evenly(name: str, args: Any, kwargs: dict[str, Any], indices: Any) ->
     candidates = scores.numel() if dim is None or not scores.dim() else scores.shape[dim]
     rows = indices.movedim(dim, -1) if dim is not None and 0 < scores.dim() == indices.dim() else indices[..., None]
     if picks := rows.shape[-1] if rows.numel() else 0:
-        starts = _functions.arange(rows.numel() // picks, device=CPU) * (picks if picks < candidates else 1)
-        chosen = starts[:, None] + _functions.arange(picks, device=CPU) + candidates // 2
+        starts = factories.arange(rows.numel() // picks, device=CPU) * (picks if picks < candidates else 1)
+        chosen = starts[:, None] + factories.arange(picks, device=CPU) + candidates // 2
         rows.copy_((chosen % candidates).view(rows.shape))
 
 
@@ -60,7 +59,3 @@ def constant_result(operator: Any, args: Any, kwargs: dict[str, Any], storages: 
     result = next(leaves(operator(*args, **kwargs)))
     value: float = result.reshape(-1)[0].item() if result.numel() else 0
     return value
-
-
-def has_integers(result: Any) -> bool:
-    return any(isinstance(one, torch.Tensor) and not is_float(one.dtype) for one in leaves(result))

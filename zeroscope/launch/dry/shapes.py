@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroscope.launch.dry.storages import is_float, is_too_large
+from zeroscope.launch.dry.storages import factories, is_float, is_too_large
 
 _META = torch.device("meta")
-_empty_strided = torch._C._VariableFunctions.empty_strided
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"})
 """Their kernels refuse operands of different types, and some of their meta kernels do not."""
 
@@ -64,7 +63,7 @@ def infer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
     operands: list[Any] = []
 
     def on_meta(tensor: Any) -> Any:
-        operands.append(_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
+        operands.append(factories.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
         return operands[-1]
 
     args, kwargs = mapped((args, kwargs), torch.Tensor, on_meta)

@@ -21,7 +21,8 @@ _MAPPED = 1 << 18
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0x4000 if sys.platform == "linux" else 0)  # MAP_NORESERVE
 _MOST_FLOATS = 1 << 20
 _MOST_INTEGER_BYTES = 1 << 27
-_empty, _frombuffer = torch._C._VariableFunctions.empty, torch._C._VariableFunctions.frombuffer
+factories = torch._C._VariableFunctions
+"""Torch's own. DeepSpeed and the emulation replace those in `torch`, and any global that refers to one."""
 _size_of = torch._C.StorageBase.nbytes
 CPU = torch.device("cpu")
 
@@ -63,16 +64,16 @@ def is_too_large(nbytes: int, dtype: Any) -> bool:
 def untouched(shape: Any, stride: Any, dtype: Any, nbytes: int) -> Any:
     """A tensor of zeros that takes next to no memory, however large it is."""
     if nbytes < _MAPPED:
-        flat = _empty(nbytes, dtype=torch.uint8, device=CPU).zero_()
+        flat = factories.empty(nbytes, dtype=torch.uint8, device=CPU).zero_()
     else:
-        flat = _frombuffer(mmap.mmap(-1, nbytes, _FLAGS), dtype=torch.uint8)
-    return _empty(0, dtype=dtype, device=CPU).set_(flat.untyped_storage(), 0, shape, stride)
+        flat = factories.frombuffer(mmap.mmap(-1, nbytes, _FLAGS), dtype=torch.uint8)
+    return factories.empty(0, dtype=dtype, device=CPU).set_(flat.untyped_storage(), 0, shape, stride)
 
 
 def local_tensor(tensor: Any) -> Any:
     """The ordinary CPU tensor that holds this one's memory, or None."""
     while isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        tensor = vars(tensor).get("_local_tensor", vars(tensor).get("elem"))  # a DTensor, or a collective's result
+        tensor = getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))  # a DTensor, or a collective's result
     is_dense = isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided
     return tensor if is_dense and not tensor.is_nested and torch._C._has_storage(tensor) else None
 
