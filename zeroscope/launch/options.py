@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 DEVICES = ("auto", "cpu", "cuda")
-_NEED_VALUES = ("keep_going", "checksums")
+_NEED_VALUES = ("verify", "keep_going", "checksums")
 _MOST_DRY_RANKS = 65_536
 
 
@@ -80,7 +80,14 @@ class Options:
         in_record=True,
     )
     checksums: bool = _option(
-        False, "--checksums", "record sums of weights and outputs, for `compare`", at_start=True, in_record=True
+        False,
+        "--checksums",
+        "record sums of weights, outputs and gradients, for `compare`",
+        at_start=True,
+        in_record=True,
+    )
+    verify: bool = _option(
+        False, "--verify", "also run the program unsharded, and name the first value that differs", at_start=True
     )
     breaks: tuple[str, ...] = _option(
         (),
@@ -132,6 +139,8 @@ class Options:
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
                 raise LaunchError(f"{name} takes a number of seconds above 0, not {seconds!r}")
         self._check_dry()
+        if self.verify and self.breaks:
+            raise LaunchError("--verify runs the program twice without a pause, so it cannot go with --break")
         try:
             for spec in self.breaks:
                 parse(spec)

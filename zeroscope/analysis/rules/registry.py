@@ -20,6 +20,7 @@ from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 from zeroscope.analysis.rules.uninitialized import Uninitialized
+from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
@@ -42,6 +43,7 @@ RULES: tuple[type[Rule], ...] = (
     WrongGradient,
     OutOfMemory,  # takes no event
     RankDivergence,
+    UnshardedMismatch,  # takes no event: it reads the outcome of the comparison
     Crash,
 )
 
