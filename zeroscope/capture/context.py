@@ -36,6 +36,8 @@ class Context:
         self.phase = Phase.SETUP
         self.first_step = 0
         """That of a session's latest cell."""
+        self.has_values = True
+        """False in a dry run, where checks that read values are left out."""
         self.compiles = False
         """The program has called `torch.compile`."""
         self.backward_stack = NO_STACK

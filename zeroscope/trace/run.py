@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
 from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
+from zeroscope.trace.memory import Dry
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
 
@@ -56,6 +57,12 @@ class About(Record, frozen=True):
     """Sentences from the launcher: the shims that took effect, a fall-back to the CPU."""
     verification: Verification | None = None
     patch: Patch | None = None
+    dry: Dry | None = None
+
+    @property
+    def processes(self) -> int:
+        """The ranks that were started."""
+        return self.world_size if self.dry is None else 1
 
     @property
     def moments(self) -> list[Moment]:
