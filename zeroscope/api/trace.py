@@ -15,7 +15,7 @@ from zeroscope.trace import file
 from zeroscope.trace.discovery import read_folders
 from zeroscope.trace.run import Run
 from zeroscope.trace.stream import is_stream
-from zeroscope.trace.verdict import Finding, Verdict
+from zeroscope.trace.verdict import Finding, MemoryAccount, Verdict
 from zeroscope.trace.verification import Verification
 
 if TYPE_CHECKING:
@@ -58,6 +58,11 @@ class Trace:
     def verification(self) -> Verification | None:
         """What came of `verify=True`: its `outcome`, a `summary` and the `first` difference."""
         return self.run.about.verification
+
+    @property
+    def memory(self) -> MemoryAccount | None:
+        """What came of `dry=True`: a rank's `peak_bytes`, its `parts`, and whether that `fits`."""
+        return self.verdict.memory
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 DEVICES = ("auto", "cpu", "cuda")
-_NEED_VALUES = ("verify", "keep_going", "checksums")
+_NEED_VALUES = ("verify", "keep_going", "checksums", "breaks")
 _MOST_DRY_RANKS = 65_536
 
 

@@ -635,6 +635,12 @@ class Memory(Detail, frozen=True):
     """The buckets that gradients are reduced in."""
 
 
+class OrderDropped(Detail, frozen=True):
+    """ZeRO-3 threw away the order that it prefetches by, as `module` ran out of turn."""
+
+    module: ModuleId = NO_MODULE
+
+
 class Sample(Record, frozen=True):
     """A dry run's memory at one moment."""
 
@@ -796,6 +802,7 @@ AnyDetail = (
     | Stall
     | Checksum
     | Memory
+    | OrderDropped
     | Footprint
     | Peak
     | LargeTensors

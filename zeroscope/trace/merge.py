@@ -129,6 +129,7 @@ def merge(
         ranks.append(Rank(header.rank, rows, shards, (exits or {}).get(header.rank), _fault(stream)))
         versions.update(stream.versions)
         remarks.update(dict.fromkeys(stream.remarks))
-    remarks.update(dict.fromkeys(_stood_in([one for _, stream in headed for one in stream.stand_ins])))
+    if about.dry is None:  # In a dry run, everything is stood in for.
+        remarks.update(dict.fromkeys(_stood_in([one for _, stream in headed for one in stream.stand_ins])))
     about = structs.replace(about, versions=tuple(versions.items()), remarks=tuple(remarks))
     return Run(as_utf8(about, About), union.catalog, ranks, as_utf8(output, tuple[Line, ...]))

@@ -186,6 +186,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master copies "
         "and {optimizer:bytes} of optimizer state for `{module:module}`",
     },
+    "OrderDropped": {"": "throws its prefetch order away, as `{module:module}` runs out of turn"},
     "Footprint": {"": "has its memory counted up to here"},
     "Peak": {
         "fails=true": "is found to have had no room for {request:bytes} in this step",

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from zeroscope.analysis.analyze import analyze
 from zeroscope.trace import limits
-from zeroscope.trace.events import AnyDetail, Checksum, Kind, Memory, Phase, PhaseChange, Replica, Skipped, Stall, Use
+from zeroscope.trace.events import AnyDetail, Checksum, Footprint, Kind, Memory, OrderDropped, Phase, PhaseChange, Replica, Skipped, Stall, Use
 from zeroscope.trace.run import ROW, Rank, Rows, Run
 from zeroscope.trace.verdict import Finding, Moment, Verdict
 
@@ -27,6 +27,7 @@ EDGE: Final = 5
 """Steps kept at the start and at the end."""
 AROUND: Final = 2
 """Steps kept on each side of a finding, or of anything that had not happened before."""
+_MEASURES: Final = (Checksum, Memory, Replica, Stall, Footprint, OrderDropped)
 _Positions = NDArray[np.intp]
 
 
@@ -48,7 +49,7 @@ def _signature(detail: AnyDetail) -> Hashable:
     """What makes a use or a fact worth keeping once. Shapes of batches and measured values differ in every step."""
     if isinstance(detail, Use):
         return structs.replace(detail, operands=())
-    return type(detail) if isinstance(detail, Checksum | Memory | Replica | Stall) else detail
+    return type(detail) if isinstance(detail, _MEASURES) else detail
 
 
 def _firsts(rank: Rank, signatures: NDArray[np.int64]) -> _Positions:

@@ -9,6 +9,7 @@ from zeroscope.analysis.coverage import steps_of
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.formatting import bytes_text, ranks_text
+from zeroscope.analysis.memory.gathers import resident_models
 from zeroscope.analysis.ranks.isolation import first_steps, may_share_training
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine, providers_in
@@ -52,7 +53,8 @@ class NotSharded(Rule):
         "that is gathered by hand stays whole until somebody releases it. FSDP2 leaves alone the weights that no "
         "`fully_shard` call covers. The Trainer and accelerate fall back to DDP, and ranks that no process group "
         "joins each train a model of their own.\n\n"
-        "Weights that stay resident because the configuration says so, by the persistence threshold, are a note.",
+        "Weights that stay resident because the configuration says so, by the persistence threshold, the reuse "
+        "distance or the prefetch size, are a note.",
         wrong="model.head.weight.all_gather()\nnorm = model.head.weight.norm()",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
         messages=("CUDA out of memory",),
@@ -93,6 +95,15 @@ class NotSharded(Rule):
                 yield self.worded(replace(evidence, weights=dict.fromkeys(numbers)), severity, wording)
 
         yield from unmet or self._trained_alone()
+        yield from self._resident()
+
+    def _resident(self) -> Iterator[Draft]:
+        run = self.context.run
+        for event, numbers, _ in resident_models(run) if run is not None and run.ranks else ():
+            weights, evidence = [self.context.catalog.parameters[number] for number in numbers], Evidence()
+            evidence.add(event, numbers)
+            if wording := PROVIDERS[weights[0].system].kept_resident(self.context, weights):
+                yield self.worded(evidence, Severity.NOTE, wording)
 
     def _request(self, evidence: Evidence, request: Unsharded) -> Iterator[Draft]:
         """It is unmet once the program has trained, and the system has taken no model."""

@@ -77,8 +77,8 @@ class OutOfMemory(Rule):
         "Each change in the advice comes with an estimate, which is worked out from this run's own memory over "
         "time. To measure it, make the change and run `--dry` again. Leave a few GB for the CUDA context and "
         "fragmentation, which are not counted.",
-        wrong="x = torch.randn(2**27, 8)  # with --dry --gpu-memory 4GB\nengine.backward(engine(x))\nengine.step()",
-        right="x = torch.randn(2**20, 8)\nengine.backward(engine(x))\nengine.step()",
+        wrong="x = torch.randn(2**24, 16)  # with --dry --gpu-memory 4GB\ntrain_one_step()",
+        right="x = torch.randn(2**20, 16)\ntrain_one_step()",
     )
 
     def drafts(self) -> Iterator[Draft]:

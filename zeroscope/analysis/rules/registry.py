@@ -8,6 +8,7 @@ from zeroscope.analysis.rules.empty_save import EmptySave
 from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
 from zeroscope.analysis.rules.lost_write import LostWrite
 from zeroscope.analysis.rules.lucky_use import LuckyUse
+from zeroscope.analysis.rules.needless_gather import NeedlessGather
 from zeroscope.analysis.rules.never_trained import NeverTrained
 from zeroscope.analysis.rules.no_engine import NoEngine
 from zeroscope.analysis.rules.not_sharded import NotSharded
@@ -41,6 +42,7 @@ RULES: tuple[type[Rule], ...] = (
     LayoutMismatch,
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
+    NeedlessGather,  # takes only facts of its own
     OutOfMemory,  # takes no event
     RankDivergence,
     UnshardedMismatch,  # takes no event: it reads the outcome of the comparison

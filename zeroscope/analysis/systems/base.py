@@ -72,6 +72,8 @@ class Provider:
     described: ClassVar[str] = "whole"
     """Follows a number of weights in a report."""
     less_memory: ClassVar[tuple[Advice, ...]] = ()
+    gather_once: ClassVar[tuple[Advice, ...]] = ()
+    """How to keep a model whole through many forward passes."""
     shard_saved: ClassVar[str] = "a DTensor holds only this rank's part, and the other ranks saved nothing"
     release_advice: ClassVar[str] = "Release the weight when its use is over."
 
@@ -133,6 +135,10 @@ class Provider:
 
     def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
         """If this system's engine shards its model less than it seems to: how grave, the words, and the weights."""
+        return None
+
+    def kept_resident(self, context: Context, weights: Sequence[Parameter]) -> Wording | None:
+        """Most of a model was gathered at once. The words for that, if the system's settings explain it."""
         return None
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:

@@ -58,7 +58,7 @@ def show_fix(program: Program, arguments: Namespace, output: Path | None, typed:
     from zeroscope.report import patch
 
     options = options_from(arguments)
-    if options.breaks or options.keep_going or options.verify:
+    if options.breaks or options.keep_going or options.verify or options.dry:
         return
     show("\nNow `zeroscope fix`, on the same program.\n\n")
     fix = find_fix(make_plan(program, options, typed))

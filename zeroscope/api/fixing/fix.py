@@ -78,6 +78,8 @@ def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None) -> Fix:
     """`say` is told of each run before it starts."""
     if plan.options.breaks or plan.options.keep_going:
         raise LaunchError("a fix runs the program as it is, to its end: leave out --break and --keep-going")
+    if plan.options.dry:
+        raise LaunchError("a fix is proven by the values of real runs: leave out --dry, and use a small model")
     trials = Trials(plan, Screen())
     say("running the program as it is")
     original = trials.run({})

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import struct
+import sys
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -61,7 +62,11 @@ def _patch_safetensors(storages: Storages, patches: Patches, module: ModuleType)
 
         return save_file
 
-    patches.wrap_everywhere(module.__name__, "save_file", saving)
+    original = module.save_file
+    patches.wrap(module, "save_file", saving)
+    for other in [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]:
+        for alias in [name for name, value in vars(other).items() if value is original]:  # such as `safe_save_file`
+            patches.set(other, alias, module.save_file)
 
 
 def _widen(filename: Any, absent: dict[str, Any]) -> None:

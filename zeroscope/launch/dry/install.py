@@ -26,11 +26,11 @@ class DryRun:
 
     def _start(self, _: ModuleType) -> None:
         from zeroscope.launch.dry import collectives, files, kernels
-        from zeroscope.launch.dry.account import Account
-        from zeroscope.launch.dry.ledger import Ledger
         from zeroscope.launch.dry.libraries import deepspeed, torch_distributed, transformers
+        from zeroscope.launch.dry.memory.account import Account
+        from zeroscope.launch.dry.memory.ledger import Ledger
+        from zeroscope.launch.dry.memory.parts import Parts
         from zeroscope.launch.dry.mode import DryMode
-        from zeroscope.launch.dry.parts import Parts
         from zeroscope.launch.dry.places import Places
         from zeroscope.launch.dry.questions import Questions
         from zeroscope.launch.dry.stopping import Stopping

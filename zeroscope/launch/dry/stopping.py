@@ -9,8 +9,8 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.launch.dry.account import Account
 from zeroscope.launch.dry.limits import Enough
+from zeroscope.launch.dry.memory.account import Account
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import Event, Halt, Halted, Kind, Phase
 

@@ -14,7 +14,7 @@ import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import without_torch_dispatch, without_torch_function
-from zeroscope.launch.dry.ledger import Block, Ledger
+from zeroscope.launch.dry.memory.ledger import Block, Ledger
 
 _MAPPED = 1 << 18
 """From this many bytes on, new memory is a mapping whose pages the system provides only if they are written to."""

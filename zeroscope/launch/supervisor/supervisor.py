@@ -47,6 +47,9 @@ class Supervisor:
             raise LaunchError(
                 "--verify runs the program twice from its start, so it cannot go with a session or a pause"
             )
+        if plan.options.dry and session:
+            raise LaunchError("--dry ends the program by itself and keeps no values, so it cannot go with --session")
+        attended = attended and not plan.options.dry  # There is nothing to peek at.
         self.plan, self.stage = plan, Stage.STARTING
         self.changed = threading.Condition()
         """Guards everything here, and is notified when the stage changes or a rank answers."""

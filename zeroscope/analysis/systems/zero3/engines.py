@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Sequence
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.explain.formatting import counted
+from zeroscope.analysis.explain.formatting import bytes_text, counted
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.trace.catalog import Parameter, System
@@ -72,6 +73,26 @@ def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
                 )
             )
     return why, tuple(advice)
+
+
+def kept_resident(context: Context, weights: Sequence[Parameter]) -> Wording | None:
+    model, numel = weights[0].model, sum(weight.numel for weight in weights)
+    causes = {
+        words: (name, limit)
+        for words, name in (("reuse distance", "stage3_max_reuse_distance"), ("prefetch", "stage3_prefetch_bucket_size"))
+        if 2 * (limit := context.setting(model, name) or 0) >= numel
+    }
+    if not causes:
+        return None
+    size, label = bytes_text(sum(weight.nbytes for weight in weights)), context.catalog.models[model].label
+    limits = " and ".join(f"`{name}` is {limit:,}" for name, limit in causes.values())
+    settings = f'"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": {numel // 20:_}'
+    return Wording(
+        f"most of {label} ({size}) is resident at once, through {' and '.join(causes)}",
+        "",
+        f"{limits} elements, and these weights have {numel:,}",
+        (Advice("For less memory and more traffic, put this in `zero_optimization`:", settings),),
+    )
 
 
 def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:

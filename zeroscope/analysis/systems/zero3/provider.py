@@ -33,6 +33,12 @@ class Zero3(Provider):
     engine = EngineName.DEEPSPEED
     described = "partitioned by ZeRO-3"
     less_memory = (_LESS_MEMORY,)
+    gather_once = (
+        Advice(
+            "If the whole model fits on one GPU, gather it once for all the tokens, on every rank:",
+            f"with {snippets.GATHER}(list(model.parameters())):\n    model.generate(...)",
+        ),
+    )
     release_advice = f"Gather in a `with {snippets.GATHER}(...)` block, which releases at its end."
 
     def why_ungathered(self, context: Context, event: Event) -> str:
@@ -80,6 +86,9 @@ class Zero3(Provider):
 
     def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
         return engines.idle_engine(context, engine)
+
+    def kept_resident(self, context: Context, weights: Sequence[Parameter]) -> Wording | None:
+        return engines.kept_resident(context, weights)
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
         purposes = {event.detail.purpose for event in issued if isinstance(event.detail, Collective)}

@@ -14,7 +14,7 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.subclass import set_class
 from zeroscope.trace.catalog import NO_MODULE
-from zeroscope.trace.events import Call, Cause, Kind, Purpose, State
+from zeroscope.trace.events import Call, Cause, Kind, OrderDropped, Purpose, State
 
 
 class Hooks:
@@ -36,6 +36,7 @@ class Hooks:
         )
         coordinator = partitioned_param_coordinator.PartitionedParameterCoordinator
         context.patches.wrap(coordinator, "reset_step", self._checking_order)
+        context.wrap_if_there(coordinator, "_invalidate_trace", self._dropping_order, "the loss of a prefetch order")
         wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
 
     def _hook(self, original: Function, cause: Cause, kind: Any) -> Function:
@@ -91,6 +92,15 @@ class Hooks:
                 local.purpose, local.cause = Purpose.UNKNOWN, outer
 
         return reset_step
+
+    def _dropping_order(self, original: Function) -> Function:
+        context = self._context
+
+        def invalidate(coordinator: Any) -> None:
+            context.recorder.fact(OrderDropped(context.local.cause_module), context.stacks.take())
+            original(coordinator)
+
+        return invalidate
 
     def _fetching(self, original: Function) -> Function:
         """`module.weight`, which gathers the weight while the engine's forward runs."""

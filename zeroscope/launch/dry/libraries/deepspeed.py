@@ -14,7 +14,7 @@ import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.dry.limits import CannotSimulate
-from zeroscope.launch.dry.parts import Parts
+from zeroscope.launch.dry.memory.parts import Parts
 from zeroscope.launch.dry.places import DeviceName
 from zeroscope.launch.dry.storages import Storages
 from zeroscope.launch.emulation import optimizer_kernels

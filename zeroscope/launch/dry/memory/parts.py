@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import current_autograd_node, next_sequence_number, without_torch_function
-from zeroscope.launch.dry.ledger import Block
+from zeroscope.launch.dry.memory.ledger import Block
 from zeroscope.launch.dry.storages import Content, Storage, Storages, is_float
 from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId
 from zeroscope.trace.events import Event, Kind, Phase, State

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from zeroscope.capture.context import Context
-from zeroscope.launch.dry.ledger import Block, Entry, Ledger, alive_after
-from zeroscope.launch.dry.parts import Parts
+from zeroscope.launch.dry.memory.ledger import Block, Entry, Ledger, alive_after
+from zeroscope.launch.dry.memory.parts import Parts
 from zeroscope.trace import memory
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK
 from zeroscope.trace.events import Footprint, LargeTensors, Peak, Sample

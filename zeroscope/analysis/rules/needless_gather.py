@@ -1,0 +1,97 @@
+"""`needless-gather`: a run gathers more than it has to, or later than it could."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.formatting import bytes_text, counted
+from zeroscope.analysis.memory.gathers import generations
+from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.trace.events import Event, Kind, OrderDropped, Skipped
+from zeroscope.trace.run import Run
+from zeroscope.trace.verdict import Advice, Severity
+
+_ONE_IN = 3
+"""DeepSpeed spends a pass on recording each new order, so it can lose one in every other step at most."""
+_SAME_ORDER = (
+    Advice("Call the same modules in the same order in every step."),
+    Advice(
+        "Or make the module that chooses a leaf, before `deepspeed.initialize`. All its weights are then gathered at "
+        "once, and the calls inside it are no part of the order:",
+        "deepspeed.utils.set_z3_leaf_modules(model, [Block])",
+    ),
+)
+
+
+class NeedlessGather(Rule):
+    doc = KindDoc(
+        "needless-gather",
+        "A note on speed: prefetching keeps being switched off, or `generate` gathers the model for each token",
+        "ZeRO-3 records the order in which modules run, and prefetches by it. When a pass leaves that order, it throws "
+        "the order away: each module then waits for its own gather, for the rest of that pass and all of the next. "
+        'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted if it happens in a third of the steps.\n\n'
+        "`generate` calls the model once for each token, and each call gathers every sharded weight.",
+        wrong="layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))\n"
+        "layers.forward = lambda x: layers[2](layers[step % 3 // 2](x))\n"
+        "initialize(layers)\nfor step in range(9):\n    train_one_step()",
+        right="layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))\n"
+        "layers.forward = lambda x: layers[2](layers[step % 3 // 2](x))\n"
+        "deepspeed.utils.set_z3_leaf_modules(layers, [nn.Sequential])\n"
+        "initialize(layers)\nfor step in range(9):\n    train_one_step()",
+    )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._steps: dict[int, set[int]] = {}
+        """For each model, those in which its order was thrown away."""
+
+    def see(self, event: Event) -> bool:
+        if not isinstance(event.detail, OrderDropped) or event.detail.module < 0:
+            return False
+        model = self.context.model_of(event.detail.module)
+        self.by_cause[model].add(event, ())
+        self._steps.setdefault(model, set()).add(event.step)
+        return True
+
+    def drafts(self) -> Iterator[Draft]:
+        run = self.context.run
+        if run is not None and run.ranks and run.about.world_size > 1:
+            yield from self._orders(run)
+            yield from self._generations(run)
+
+    def _orders(self, run: Run) -> Iterator[Draft]:
+        rank = run.ranks[0]
+        steps = len(np.unique(rank.rows["subject"][rank.positions(Kind.PHASE)])) - 1
+        for model, dropped in self._steps.items():
+            evidence, label = self.by_cause[model], run.catalog.models[model].label
+            if len(dropped) > 1 and len(dropped) * _ONE_IN >= steps:
+                module = self.context.module_name(getattr(evidence.first.detail, "module", -1))
+                yield self.make(
+                    evidence,
+                    Severity.NOTE,
+                    f"the prefetch order of {label} was thrown away in {len(dropped):,} of {counted(steps, 'step')}, "
+                    f"first when `{module}` ran out of turn",
+                    model=label,
+                    why="without an order nothing is prefetched or kept for reuse, and each module waits for its gather",
+                    advice=_SAME_ORDER,
+                )
+
+    def _generations(self, run: Run) -> Iterator[Draft]:
+        for event, numbers, times in generations(run):
+            weights, evidence = [run.catalog.parameters[number] for number in numbers], Evidence()
+            evidence.add(event, numbers)
+            size = bytes_text(sum(weight.nbytes for weight in weights))
+            over = "over " * any(isinstance(detail, Skipped) for detail in run.catalog.details)
+            yield self.make(
+                evidence,
+                Severity.NOTE,
+                f"`generate` gathered {size} of {run.catalog.models[weights[0].model].label} {over}{times:,} times, "
+                "anew for each token",
+                why="each token is a forward of its own, and the weights are released after each",
+                advice=PROVIDERS[weights[0].system].gather_once,
+            )

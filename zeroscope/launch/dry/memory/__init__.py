@@ -1,0 +1,1 @@
+"""Counts a dry run's memory: each allocation, what it is for, and the peak."""
