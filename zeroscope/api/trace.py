@@ -76,7 +76,7 @@ class Trace:
     def charts(self) -> Charts:
         from zeroscope.report.charts import Charts
 
-        return Charts(self.run)
+        return Charts(self.run, self.memory)
 
     def state_at(
         self, rank: int = 0, position: int | None = None, *, time: int | None = None, step: int | None = None

@@ -1,4 +1,4 @@
-"""A run's three charts, as plotly figures."""
+"""A run's charts, as plotly figures."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from plotly.graph_objects import Bar, Figure, Scatter
 
 from zeroscope.analysis.state import resident_bytes
+from zeroscope.report.memory import NAMES
 from zeroscope.trace.events import Change, Collective, Event, Kind, State
 from zeroscope.trace.run import Rank, Run
+from zeroscope.trace.verdict import MemoryAccount
 
 _MOST_POINTS: Final = 2000
 _MOST_BARS: Final = 60
@@ -49,13 +51,30 @@ def _waits(run: Run, rank: Rank) -> Counter[int]:
 
 
 class Charts:
-    """`resident()`, `gathered()` and `waiting()` each give a `plotly.graph_objects.Figure`."""
+    """`resident()`, `gathered()`, `waiting()` and, of a dry run, `memory()` each give a `plotly.graph_objects.Figure`."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, account: MemoryAccount | None = None) -> None:
+        self._run, self._account = run, account
 
     def __repr__(self) -> str:
-        return "<Charts: resident(), gathered(rank=0), waiting()>"
+        return f"<Charts: resident(), gathered(rank=0), waiting(){', memory(host=False)' * bool(self._account)}>"
+
+    def memory(self, host: bool = False) -> Figure:
+        """A dry run's memory on the GPU or the host over time, stacked by part."""
+        if self._account is None:
+            raise ValueError("only a dry run counts memory: give it `dry=True` or `--dry`")
+        samples, limit = self._account.samples, self._account.gpu_memory
+        x, parts = [one.time / 1e6 for one in samples], [one.host if host else one.device for one in samples]
+        line = {"shape": "hv", "width": 0}
+        data = [
+            Scatter(x=x, y=[getattr(one, part) for one in parts], name=NAMES.get(part, part), stackgroup="1", line=line)
+            for part in ("parameters", "optimizer", "gradients", "buffers", "activations", "gathered")
+        ]
+        if limit and not host:
+            dashed = {"dash": "dash", "color": "black"}
+            data.append(Scatter(x=x[:1] + x[-1:], y=[limit] * 2, name="the GPU's size", mode="lines", line=dashed))
+        title = f"A rank's {'host' if host else 'GPU'} memory"
+        return _figure(title, data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)
 
     def resident(self) -> Figure:
         """Parameter bytes on each rank's device over time, against the size of the unsharded weights."""

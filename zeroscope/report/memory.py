@@ -12,13 +12,13 @@ from zeroscope.trace.events import Phase
 from zeroscope.trace.verdict import Largest, MemoryAccount
 
 _MOST_STRETCHES = 5
-_NAMES = {"parameters": "weights and shards", "gathered": "gathered weights", "optimizer": "optimizer state"}
+NAMES = {"parameters": "weights and shards", "gathered": "gathered weights", "optimizer": "optimizer state"}
 
 
 def table(account: MemoryAccount) -> list[tuple[str, int, int]]:
     """Each part's bytes on the device and on the host, at the peak of each."""
     device, host = structs.asdict(account.parts), structs.asdict(account.host_parts)
-    return [(_NAMES.get(name, name), size, host[name]) for name, size in device.items()]
+    return [(NAMES.get(name, name), size, host[name]) for name, size in device.items()]
 
 
 def _tensors(one: Largest) -> str:
@@ -33,7 +33,7 @@ def _tensors(one: Largest) -> str:
             f"`{one.site.name if one.site.name.startswith('_') and '__' not in one.site.name else one.site.function}`"
         )
     return (
-        f"{bytes_text(one.nbytes)} of {_NAMES.get(one.part, one.part)}{shapes}, from {origin.replace('.<locals>', '')}"
+        f"{bytes_text(one.nbytes)} of {NAMES.get(one.part, one.part)}{shapes}, from {origin.replace('.<locals>', '')}"
     )
 
 

@@ -84,7 +84,9 @@ export function Header() {
   );
   const summary = [
     ...new Set(engines),
-    `${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
+    about.dry
+      ? `a dry run of ${counted(about.world_size, "rank")}`
+      : `${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
     `${ENDINGS.get(about.ending) ?? about.ending}${about.seconds ? ` after ${durationText(about.seconds * 1e6)}` : ""}`,
   ];
   return (

@@ -2,7 +2,7 @@
 
 import { useMemo } from "preact/hooks";
 import { type DisplayState, displayStateOf, isSharded2D } from "../model/displayState";
-import { numberText, ranksText, shapeText } from "../model/formatting";
+import { counted, numberText, ranksText, shapeText } from "../model/formatting";
 import { joinedOn, joinedShape, type Slice, secondDim, slicesOf } from "../model/slices";
 import type { Parameter, Shard } from "../trace/schema";
 import { useStore } from "./context";
@@ -51,7 +51,11 @@ export function ShardBar({ weight: id, labelled }: { weight: number; labelled?: 
   const joined = joinedOn(rank, weight, slices);
   const rows = new Set(slices.map(({ down }) => down[0])).size;
   const columns = slices.length / rows;
-  const everyone = ranksText(trace.ranks.map(({ number }) => number));
+  const { dry, world_size } = trace.document.about;
+  const everyone =
+    dry && world_size > 1 ? `ranks 0-${world_size - 1}` : ranksText(trace.ranks.map(({ number }) => number));
+  // A dry run has one rank's slice, so the others are drawn as one.
+  const others = dry && slices.length === 1 && weight.shards > 1 && counted(weight.shards - 1, "more shard");
   const percent = (share: number) => `${share * 100}%`;
   return (
     <span
@@ -61,12 +65,18 @@ export function ShardBar({ weight: id, labelled }: { weight: number; labelled?: 
     >
       {displayState === "whole" && (
         <span class="own" style={{ width: "100%" }} title={`${everyone}: all of it`}>
-          {labelled && `${everyone}${trace.ranks.length > 1 ? ", a copy on each" : ""}`}
+          {labelled && `${everyone}${world_size > 1 ? ", a copy on each" : ""}`}
+        </span>
+      )}
+      {others && (
+        <span class="joined" style={{ width: "100%" }} title={others}>
+          {labelled && others}
         </span>
       )}
       {slices.map((slice) => {
         const { across, down, ranks } = slice;
-        const name = rows > 4 || columns > 16 ? "" : columns > 4 ? ranks[0] : ranksText(ranks);
+        const name =
+          rows > 4 || columns > 16 || (others && weight.shards > 4) ? "" : columns > 4 ? ranks[0] : ranksText(ranks);
         return (
           <span
             key={`${across} ${down}`}

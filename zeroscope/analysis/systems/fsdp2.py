@@ -52,6 +52,13 @@ class Fsdp2(DTensors):
     system = System.FSDP2
     engine = EngineName.FSDP2
     described = "sharded by FSDP2"
+    gather_once = (
+        Advice(
+            "If the whole model fits on one GPU, keep it gathered while it generates, on every rank. Afterwards, set "
+            "this back, and call `reshard()` on each unit:",
+            "model.set_reshard_after_forward(False)",
+        ),
+    )
 
     def seen(self, context: Context, event: Event) -> str:
         return f"found the memory of the gathered weight freed; it is {spread(context.weight(event))}"

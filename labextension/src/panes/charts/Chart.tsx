@@ -6,7 +6,8 @@ import { readPalette } from "../../timeline/palette";
 import { useStore, ViewerContext } from "../context";
 import { Prose } from "../controls/Prose";
 import { useViewport } from "../viewport";
-import { type Draw, type Figure, themed } from "./figure";
+import { type Figure, themed } from "./figure";
+import type { Choice } from "./figures";
 import { alongRun, runX } from "./runAxis";
 
 const WITHOUT_PLOTLY =
@@ -42,7 +43,11 @@ function ChartCursor({ area: { left, top, width, height, range } }: { area: Plot
   );
 }
 
-export function Chart({ draw }: { draw: Draw }) {
+function Readout({ readout }: Required<Pick<Choice, "readout">>) {
+  return <p class="caption readout">{readout(useStore())}</p>;
+}
+
+export function Chart({ draw, readout }: Choice) {
   const { store, host, dark } = useContext(ViewerContext);
   const plotly = useSignal<Plotly | null>(null);
   const message = useSignal("Loading the charts…");
@@ -103,6 +108,7 @@ export function Chart({ draw }: { draw: Draw }) {
           </p>
         )}
       </div>
+      {readout && <Readout readout={readout} />}
       {note.value && <p class="caption soft">{note.value}</p>}
     </div>
   );

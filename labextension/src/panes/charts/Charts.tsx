@@ -1,25 +1,22 @@
 // The Charts tab: a choice of figures, and the one chosen.
 import { useSignal } from "@preact/signals";
+import { useStore } from "../context";
 import { Chart } from "./Chart";
-import { CHARTS, type ChartName } from "./figures";
+import { CHARTS, MEMORY_CHARTS } from "./figures";
 
 export function Charts() {
-  const name = useSignal<ChartName>("resident");
+  const charts = { ...(useStore().trace.document.verdict.memory && MEMORY_CHARTS), ...CHARTS };
+  const name = useSignal(Object.keys(charts)[0]);
   return (
     <div class="charts">
       <div class="choices">
-        {Object.entries(CHARTS).map(([key, { title }]) => (
-          <button
-            type="button"
-            key={key}
-            aria-pressed={name.value === key}
-            onClick={() => (name.value = key as ChartName)}
-          >
+        {Object.entries(charts).map(([key, { title }]) => (
+          <button type="button" key={key} aria-pressed={name.value === key} onClick={() => (name.value = key)}>
             {title}
           </button>
         ))}
       </div>
-      <Chart key={name.value} draw={CHARTS[name.value].draw} />
+      <Chart key={name.value} {...charts[name.value]} />
     </div>
   );
 }

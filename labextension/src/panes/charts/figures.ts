@@ -5,6 +5,7 @@ import type { Rank } from "../../model/rank";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";
+import { memoryAtCursor, memoryFigure } from "./memoryFigure";
 import { runX } from "./runAxis";
 
 const MAX_RANKS = 16;
@@ -88,9 +89,20 @@ function waiting(store: Store): Figure {
   };
 }
 
-export const CHARTS = {
+export interface Choice {
+  title: string;
+  draw: Draw;
+  /** A line below the chart that follows the cursor. */
+  readout?: (store: Store) => string;
+}
+
+export const MEMORY_CHARTS: Record<string, Choice> = {
+  device: { title: "GPU memory", draw: memoryFigure("device"), readout: memoryAtCursor("device") },
+  host: { title: "Host memory", draw: memoryFigure("host"), readout: memoryAtCursor("host") },
+};
+
+export const CHARTS: Record<string, Choice> = {
   resident: { title: "Resident bytes", draw: resident },
   gathered: { title: "Gathered by module", draw: gathered },
   waiting: { title: "Waiting for gathers", draw: waiting },
-} satisfies Record<string, { title: string; draw: Draw }>;
-export type ChartName = keyof typeof CHARTS;
+};
