@@ -18,7 +18,13 @@ from zeroscope.trace.catalog import Parameter
 PROGRAM = Path(__file__).with_name("memory_program.py")
 TOLERANCE = 0.05
 _USUAL = {
-    **{"model": "llama", "stage": 3, "width": 256, "batch": 4, "length": 256, "accumulation": 1, "reuse": 0},
+    "model": "llama",
+    "stage": 3,
+    "width": 256,
+    "batch": 4,
+    "length": 256,
+    "accumulation": 1,
+    "reuse": 0,
     **dict.fromkeys(("bf16", "offload", "checkpointing", "lora"), False),
 }
 _WIDE = {"width": 512, "batch": 1, "length": 32}

@@ -13,7 +13,20 @@ from numpy.typing import NDArray
 
 from zeroscope.analysis.analyze import analyze
 from zeroscope.trace import limits
-from zeroscope.trace.events import AnyDetail, Checksum, Footprint, Kind, Memory, OrderDropped, Phase, PhaseChange, Replica, Skipped, Stall, Use
+from zeroscope.trace.events import (
+    AnyDetail,
+    Checksum,
+    Footprint,
+    Kind,
+    Memory,
+    OrderDropped,
+    Phase,
+    PhaseChange,
+    Replica,
+    Skipped,
+    Stall,
+    Use,
+)
 from zeroscope.trace.run import ROW, Rank, Rows, Run
 from zeroscope.trace.verdict import Finding, Moment, Verdict
 

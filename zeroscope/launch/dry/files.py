@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import io
 import json
 import os
@@ -34,6 +35,25 @@ def _writing_records(storages: Storages, original: Function) -> Function:
         return original(writer, name, data, size)
 
     return write_record
+
+
+class _Skipping:
+    """Torch seeks over a hole, which not every stream can do: the one of `torch.distributed.checkpoint` cannot."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.write, self.flush = stream, stream.write, getattr(stream, "flush", None)
+
+    def seek(self, count: int, whence: int) -> None:
+        for stream in (self._stream, getattr(self._stream, "raw", None)):
+            with contextlib.suppress(AttributeError, OSError):
+                stream.seek(count, whence)  # type: ignore[union-attr]
+                return
+        for start in range(0, count, _HOLE):
+            self.write(bytes(min(_HOLE, count - start)))
+
+
+def _writing_streams(original: Function) -> Function:
+    return lambda writer, stream: original(writer, _Skipping(stream) if hasattr(stream, "write") else stream)
 
 
 def _loading(original: Function) -> Function:
@@ -93,6 +113,7 @@ def _widen(filename: Any, absent: dict[str, Any]) -> None:
 
 def leave_holes(storages: Storages, patches: Patches) -> None:
     patches.wrap(torch._C.PyTorchFileWriter, "write_record", partial(_writing_records, storages))
+    patches.wrap(torch.serialization._open_zipfile_writer_buffer, "__init__", _writing_streams)
     patches.wrap(torch, "load", _loading)
     patches.when_imported("safetensors.torch", partial(_patch_safetensors, storages, patches))
 

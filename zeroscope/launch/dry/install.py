@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import CodeType, ModuleType
-from typing import TYPE_CHECKING
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Patches
 from zeroscope.launch.dry import limits
+from zeroscope.launch.emulation.install import Installer
 from zeroscope.launch.process.messages import Job
-
-if TYPE_CHECKING:
-    from zeroscope.launch.emulation.tensors import Tensors
 
 
 class DryRun:
-    def __init__(self, patches: Patches, context: Context, job: Job, tensors: Callable[[], Tensors]) -> None:
-        """`tensors` gives the emulation's, which knows what the program puts on a GPU."""
-        self._patches, self._context, self._job, self._tensors = patches, context, job, tensors
+    def __init__(self, patches: Patches, context: Context, job: Job, emulation: Installer) -> None:
+        self._patches, self._context, self._job, self._emulation = patches, context, job, emulation
         self._keepers: Collection[CodeType] = ()
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         patches.when_imported("torch", self._start)
@@ -30,6 +26,7 @@ class DryRun:
         from zeroscope.launch.dry.memory.account import Account
         from zeroscope.launch.dry.memory.ledger import Ledger
         from zeroscope.launch.dry.memory.parts import Parts
+        from zeroscope.launch.dry.memory.statistics import CountedMemory
         from zeroscope.launch.dry.mode import DryMode
         from zeroscope.launch.dry.places import Places
         from zeroscope.launch.dry.questions import Questions
@@ -49,13 +46,14 @@ class DryRun:
         parts.watch(storages, patches)
         questions.watch_direct_reads(patches)
         files.leave_holes(storages, patches)
-        Places(storages, patches, self._tensors())
+        Places(storages, patches, self._emulation.tensors)
+        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
         others = files.OtherRanksFiles(patches, scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
-        transformers.install(patches, context.recorder)
+        transformers.install(patches, context.recorder, parts)
         torch_distributed.install(patches)
         context.at_any_end.append(lambda: account.write(context.recorder.step))
         context.patches.later(parts.stop)

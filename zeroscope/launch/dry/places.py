@@ -6,7 +6,12 @@ GPU is counted like one that does.
 
 from __future__ import annotations
 
+import linecache
+import re
 import sys
+from functools import cache
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,15 +19,20 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.stacks import is_users
 from zeroscope.capture.torch_compat import TensorBase
 from zeroscope.launch.dry.storages import CPU, Storage, Storages
 from zeroscope.launch.emulation.tensors import HOST, Tensors, is_gpu
 
 _OFFLOADERS = ("deepspeed.", "torch.distributed.fsdp.")
+_TO_HOST = re.compile(r"""\.to\(\s*(device=)?(torch\.device\(["']cpu|[\w.]*(cpu|offload)_device)""")
 
 
 class DeviceName(str):
     """`cpu`, where it stands for `cuda`."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, ("cpu",)
 
 
 def _means_host(device: Any) -> bool | None:
@@ -32,6 +42,14 @@ def _means_host(device: Any) -> bool | None:
     if is_gpu(device) or (isinstance(device, str) and device.startswith("cpu")):
         return False
     return device is HOST if isinstance(device, type(CPU)) and device.type == "cpu" else None
+
+
+@cache
+def _names_host(code: CodeType, offset: int) -> bool:
+    """A library's own `torch.device("cpu")` equals its device here. Only the call's text tells that it offloads."""
+    first, last, _, _ = next(islice(code.co_positions(), offset // 2, None))
+    lines = linecache.getlines(code.co_filename)[first - 1 : last] if first else []
+    return not is_users(code.co_filename) and _TO_HOST.search("".join(lines)) is not None
 
 
 def _is_offloader(frame: Any) -> bool:
@@ -96,8 +114,8 @@ class Places:
                 return self._move(tensor, other.on_host, (TensorBase.dtype.__get__(device), *args[1:]), kwargs)
             if (to_host := _means_host(device)) is None:
                 return original(tensor, *args, **kwargs)
-            # FSDP2 offloads gradients with a `torch.device("cpu")` of its own making.
-            to_host |= sys._getframe(1).f_code.co_name == "foreach_reduce"
+            frame = sys._getframe(1)
+            to_host = to_host or (isinstance(device, type(CPU)) and _names_host(frame.f_code, frame.f_lasti))
             return self._move(tensor, to_host, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
 
         return to

@@ -74,7 +74,7 @@ class Stopping:
             self._stop(Halted(Halt.REPEATS, steps, growth))
 
     def _stop(self, halted: Halted) -> None:
-        """At the next forward of training, so that what follows a step is still checked, and so is a last step's end."""
+        """At the next forward of training, so that what follows a step is still checked."""
         context = self._context
 
         def stopping(original: Function) -> Function:

@@ -66,7 +66,7 @@ class Stream(contextlib.nullcontext):  # type: ignore[type-arg]
     wait_event = wait_stream = synchronize = _nothing
 
 
-class _Memory:
+class Memory:
     """How far the process has grown since the program first named CUDA."""
 
     def __init__(self) -> None:
@@ -167,7 +167,7 @@ class Cuda:
         self._answer_questions()
         self._stand_in_for_devices()
         self._stand_in_for_streams()
-        self._stand_in_for_memory()
+        self.stand_in_for_memory(Memory())
         self._stand_in_for_generator()
 
     def _answer_questions(self) -> None:
@@ -258,8 +258,7 @@ class Cuda:
 
         return {name: choosing(name, getattr(torch, name)) for name in ("Stream", "Event")}
 
-    def _stand_in_for_memory(self) -> None:
-        memory = _Memory()
+    def stand_in_for_memory(self, memory: Memory) -> None:
         current = dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached"), memory.now)
         peaks = {f"max_{name}": memory.peak for name in current}
         resets = dict.fromkeys(("reset_peak_memory_stats", *(f"reset_{name}" for name in peaks)), memory.reset)

@@ -87,7 +87,7 @@ class Installer:
         from zeroscope.launch.emulation.tensors import Tensors
 
         self.tensors = Tensors(self._emulation)
-        self._cuda = Cuda(self._emulation, self.tensors)
+        self.cuda = Cuda(self._emulation, self.tensors)
         self._distributed = Distributed(self._emulation)
 
     def _arm(self) -> None:
@@ -95,11 +95,11 @@ class Installer:
 
         emulation, self._armed = self._emulation, True
         self._call(_COPIES_TO_HOST)
-        for part in (self.tensors, self._cuda, self._distributed):
+        for part in (self.tensors, self.cuda, self._distributed):
             part.arm()
         precision.arm(emulation)
         operators.arm(emulation)
-        call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self._cuda.constructors())
+        call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self.cuda.constructors())
         sys.meta_path.insert(0, finder := kernel_packages.Finder(emulation))
         emulation.patches.later(partial(sys.meta_path.remove, finder))
 

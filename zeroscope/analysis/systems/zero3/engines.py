@@ -79,7 +79,10 @@ def kept_resident(context: Context, weights: Sequence[Parameter]) -> Wording | N
     model, numel = weights[0].model, sum(weight.numel for weight in weights)
     causes = {
         words: (name, limit)
-        for words, name in (("reuse distance", "stage3_max_reuse_distance"), ("prefetch", "stage3_prefetch_bucket_size"))
+        for words, name in (
+            ("reuse distance", "stage3_max_reuse_distance"),
+            ("prefetch", "stage3_prefetch_bucket_size"),
+        )
         if 2 * (limit := context.setting(model, name) or 0) >= numel
     }
     if not causes:

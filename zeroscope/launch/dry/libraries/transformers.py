@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.recorder import Recorder
+from zeroscope.launch.dry.memory.parts import Parts
+from zeroscope.trace.memory import Part
 
 _NOT_READ = "`from_pretrained` read the configuration only, so its checkpoint was not checked against the model."
 
@@ -25,7 +28,7 @@ def _checkpoint_for(model: Any) -> dict[str, Any]:
     }
 
 
-def _patch(patches: Patches, recorder: Recorder, module: ModuleType) -> None:
+def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleType) -> None:
     def resolving(original: Function) -> Function:
         def resolve(*args: Any, **kwargs: Any) -> Any:
             if sys._getframe(1).f_code.co_name != "from_pretrained" or not kwargs.get("pretrained_model_name_or_path"):
@@ -48,6 +51,7 @@ def _patch(patches: Patches, recorder: Recorder, module: ModuleType) -> None:
         def load(model: Any, state_dict: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(files, _NoFiles):
                 state_dict, files = _checkpoint_for(model), None
+                parts.label(Part.PARAMETERS, state_dict)
                 config = _unconverted(config)
             return original(model, state_dict, files, config, *args, **kwargs)
 
@@ -64,10 +68,8 @@ class _NoFiles(list[str]):
 
 def _unconverted(config: Any) -> Any:
     """The checkpoint has the model's own names and layouts."""
-    from dataclasses import replace
-
     return replace(config, weight_mapping=[])
 
 
-def install(patches: Patches, recorder: Recorder) -> None:
-    patches.when_imported("transformers.modeling_utils", partial(_patch, patches, recorder))
+def install(patches: Patches, recorder: Recorder, parts: Parts) -> None:
+    patches.when_imported("transformers.modeling_utils", partial(_patch, patches, recorder, parts))

@@ -35,6 +35,7 @@ class Ledger:
         self.entries: list[Entry] = []
         self._alive: dict[Block, None] = {}
         """As of the first of the entries."""
+        self._counted = self._held = self._peak = 0
 
     def allocate(self, block: Block) -> None:
         self.entries.append((block, block.nbytes, monotonic_ns(), self._context.phase))
@@ -42,9 +43,20 @@ class Ledger:
     def release(self, block: Block) -> None:
         self.entries.append((block, -block.nbytes, monotonic_ns(), self._context.phase))
 
+    def on_device(self, restart: bool = False) -> tuple[int, int]:
+        """The bytes that the device holds, and the most that it has held since a call with `restart`."""
+        for block, change, _, _ in self.entries[self._counted :]:
+            self._counted += 1
+            if not block.on_host:
+                self._held += change
+                self._peak = max(self._peak, self._held)
+        self._peak = self._held if restart else self._peak
+        return self._held, self._peak
+
     def take(self) -> tuple[list[Block], list[Entry]]:
         """The entries since the last call, after the blocks that were alive before them."""
-        before, entries, self.entries = list(self._alive), self.entries, []
+        self.on_device()
+        before, entries, self.entries, self._counted = list(self._alive), self.entries, [], 0
         self._alive = alive_after(before, entries)
         return before, entries
 

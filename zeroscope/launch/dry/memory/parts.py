@@ -133,7 +133,7 @@ class Parts:
         def before_step(optimizer: Any, *_: Any) -> None:
             self._optimizers.add(optimizer)
             with without_torch_function():
-                self._label(Part.GRADIENTS, [one.grad for group in optimizer.param_groups for one in group["params"]])
+                self.label(Part.GRADIENTS, [one.grad for group in optimizer.param_groups for one in group["params"]])
 
         def at_phase(event: Event) -> None:
             if self._context.phase in (Phase.OPTIMIZER, Phase.BACKWARD):
@@ -143,7 +143,7 @@ class Parts:
         patches.later(optimizers.register_optimizer_step_pre_hook(before_step).remove)
         self._context.recorder.listen(at_phase, [Kind.PHASE])
 
-    def _label(self, part: Part, tensors: Any) -> None:
+    def label(self, part: Part, tensors: Any) -> None:
         for tensor in tree_leaves(tensors):
             if (storage := self._storages.of(tensor)) is not None and storage.block is not None:
                 storage.block.part = part
@@ -151,18 +151,18 @@ class Parts:
     def take_stock(self) -> None:
         """Label what the optimizers, the engines and the weights hold now. A later label wins."""
         with self._context.inspecting(), without_torch_function():
-            self._label(Part.OPTIMIZER, [list(optimizer.state.values()) for optimizer in self._optimizers])
+            self.label(Part.OPTIMIZER, [list(optimizer.state.values()) for optimizer in self._optimizers])
             for part, tensors in (pair for holder in self.holders for pair in holder()):
-                self._label(part, tensors)
+                self.label(part, tensors)
             for weight in self._context.models.all_weights():
                 tensor, capabilities = weight.tensor, weight.layout.capabilities
                 if not weight.layout.has_engine and tensor.is_leaf:
-                    self._label(Part.GRADIENTS, tensor.grad)
+                    self.label(Part.GRADIENTS, tensor.grad)
                 if capabilities.has_placeholders:
-                    self._label(Part.GATHERED, tensor)
-                    self._label(Part.PARAMETERS, weight.local("weight"))
+                    self.label(Part.GATHERED, tensor)
+                    self.label(Part.PARAMETERS, weight.local("weight"))
                 elif not capabilities.gathers or weight.state is State.PARTITIONED:
-                    self._label(Part.PARAMETERS, tensor)
+                    self.label(Part.PARAMETERS, tensor)
 
     def stop(self) -> None:
         """The rank's stream is closed, and exit handlers may still allocate."""
