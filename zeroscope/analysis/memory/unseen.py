@@ -36,7 +36,7 @@ def sentences(context: Context) -> Iterator[str]:
             f"The rest of the program. The dry run ended it{at} "
             + {
                 Halt.ASKED: f"after {counted(halted.count, 'step')}, as `--steps` asks.",
-                Halt.REPEATS: f"after {counted(halted.count, 'step')}, as the steps repeat; `--steps N` runs N of them.",
+                Halt.REPEATS: f"after {counted(halted.count, 'step')}, as the steps repeat; `--steps N` runs N.",
                 Halt.CALLS: f"after {counted(halted.count, 'call')} of a model with no backward; `--steps N` goes on.",
             }[halted.why]
         )

@@ -34,7 +34,7 @@ class NeedlessGather(Rule):
         "A note on speed: prefetching keeps being switched off, or `generate` gathers the model for each token",
         "ZeRO-3 records the order in which modules run, and prefetches by it. When a pass leaves that order, it throws "
         "the order away: each module then waits for its own gather, for the rest of that pass and all of the next. "
-        'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted if it happens in a third of the steps.\n\n'
+        'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted from one step in three on.\n\n'
         "`generate` calls the model once for each token, and each call gathers every sharded weight.",
         wrong="layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))\n"
         "layers.forward = lambda x: layers[2](layers[step % 3 // 2](x))\n"
@@ -77,7 +77,7 @@ class NeedlessGather(Rule):
                     f"the prefetch order of {label} was thrown away in {len(dropped):,} of {counted(steps, 'step')}, "
                     f"first when `{module}` ran out of turn",
                     model=label,
-                    why="without an order nothing is prefetched or kept for reuse, and each module waits for its gather",
+                    why="without an order nothing is prefetched or reused, and each module waits for its gather",
                     advice=_SAME_ORDER,
                 )
 

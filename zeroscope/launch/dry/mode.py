@@ -142,13 +142,12 @@ class DryMode(TorchDispatchMode):
             return None if in_a_step else _HOST
         if operator.is_copy:
             return on_host[0] if storages[0].on_host else None
-        if len(on_host) == len(storages):
-            offloaded = next((one for one in on_host if one.is_offloaded), None)
-            if offloaded is not None or not in_a_step:
-                return offloaded or _HOST
-        elif not any(tensor.dim() for tensor, one in zip(tensors, storages, strict=True) if not one.on_host):
-            if (offloaded := next((one for one in on_host if one.is_offloaded), None)) is not None:
-                return offloaded
+        offloaded = next((one for one in on_host if one.is_offloaded), None)
+        on_device = [tensor for tensor, one in zip(tensors, storages, strict=True) if not one.on_host]
+        if offloaded is not None and not any(tensor.dim() for tensor in on_device):
+            return offloaded
+        if not on_device and not in_a_step:
+            return _HOST
         for tensor, one in zip(tensors, storages, strict=True):
             if one.on_host and not one.is_offloaded:
                 self._storages.bring_to_device(one, tensor)

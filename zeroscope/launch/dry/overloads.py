@@ -54,12 +54,9 @@ class Overload:
             return Way.QUESTION
         if self.name in _TOUCH_NO_VALUES or function.namespace in ("prim", "profiler") or self.name.startswith("sym_"):
             return Way.NATIVE
-        name = function.name()
-        if torch._C._dispatch_has_kernel(name) and function.has_kernel_for_dispatch_key(COMPOSITE):
-            if torch._C._dispatch_has_kernel_for_dispatch_key(name, COMPOSITE) and not (
-                torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
-            ):
-                return Way.COMPOSITE  # It arrives whole under `inference_mode`.
+        name, has_kernel = function.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+        if torch._C._dispatch_has_kernel(name) and has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU"):
+            return Way.COMPOSITE  # It arrives whole under `inference_mode`.
         if function.is_view or (torch.Tag.inplace_view in function.tags and not self.resizes):
             return Way.NATIVE
         return Way.GENERAL

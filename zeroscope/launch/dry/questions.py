@@ -77,9 +77,10 @@ class Questions:
             value = operator(*args, **kwargs)
         else:
             value = args[0].shape == args[1].shape
-        if type(value) is bool and frame is not None and is_users(frame.f_code.co_filename):
-            if isinstance(statement := _statement(frame), ast.Assert) and not isinstance(statement.test, ast.BoolOp):
-                return not (isinstance(statement.test, ast.UnaryOp) and isinstance(statement.test.op, ast.Not))
+        if type(value) is not bool or frame is None or not is_users(frame.f_code.co_filename):
+            return value
+        if isinstance(statement := _statement(frame), ast.Assert) and not isinstance(statement.test, ast.BoolOp):
+            return not (isinstance(statement.test, ast.UnaryOp) and isinstance(statement.test.op, ast.Not))
         return value
 
     def watch_direct_reads(self, patches: Patches) -> None:

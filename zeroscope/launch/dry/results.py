@@ -129,13 +129,13 @@ class Results:
 
     def _invent(self, call: Call, made: list[tuple[Any, Storage]]) -> None:
         operator, args, kwargs, tensors, storages, content, _ = call
-        if operator.name in invention.CHOICES and made and not is_float((indices := made[-1][0]).dtype):
-            if indices.dtype is torch.int64 and (len(made) > 1 or operator.name not in ("max", "min", "median")):
-                if not is_too_large(indices.nbytes, indices.dtype):
-                    self._questions.note(operator.name, Answer.CHOICE)
-                    invention.choose_evenly(operator.name, args, kwargs, indices)
-                    made[-1][1].content = _INVENTED
-                return
+        has_places = len(made) > (operator.name in ("max", "min", "median"))
+        if operator.name in invention.CHOICES and has_places and (indices := made[-1][0]).dtype is torch.int64:
+            if not is_too_large(indices.nbytes, indices.dtype):
+                self._questions.note(operator.name, Answer.CHOICE)
+                invention.choose_evenly(operator.name, args, kwargs, indices)
+                made[-1][1].content = _INVENTED
+            return
         if not made or (content is not _UNIFORM and is_float(made[0][0].dtype)):
             return
         if all(one.numel() <= invention.SMALL for one in (*tensors, *(tensor for tensor, _ in made))):

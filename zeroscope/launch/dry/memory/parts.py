@@ -105,15 +105,17 @@ class Parts:
 
     def note_gradient(self, storage_of: Callable[[Any], Storage | None], tensor: Any) -> None:
         """Autograd takes over a new gradient with `detach`, and ZeRO may free it before anyone else can see it."""
-        if self._context.phase is Phase.BACKWARD and type(current_autograd_node()).__name__ == "AccumulateGrad":
-            if (storage := storage_of(tensor)) is not None and storage.block and storage.block.part is Part.ACTIVATIONS:
-                storage.block.part = Part.GRADIENTS
+        if self._context.phase is not Phase.BACKWARD or type(current_autograd_node()).__name__ != "AccumulateGrad":
+            return
+        if (storage := storage_of(tensor)) is not None and storage.block and storage.block.part is Part.ACTIVATIONS:
+            storage.block.part = Part.GRADIENTS
 
     def note_copy(self, source: Storage, copy: Storage) -> None:
         """A model that is cast or moved stays a model."""
-        if self._context.phase in (Phase.SETUP, Phase.BETWEEN) and source.block and copy.block:
-            if copy.block.part is Part.ACTIVATIONS or source.block.part is Part.PARAMETERS:
-                copy.block.part = source.block.part
+        if self._context.phase not in (Phase.SETUP, Phase.BETWEEN) or not source.block or not copy.block:
+            return
+        if copy.block.part is Part.ACTIVATIONS or source.block.part is Part.PARAMETERS:
+            copy.block.part = source.block.part
 
     def watch(self, storages: Storages, patches: Patches) -> None:
         self._storages = storages
