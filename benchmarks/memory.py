@@ -1,7 +1,7 @@
 """Sets the dry run's peak against real ranks and DeepSpeed's estimator: `memory.py [cpu|cuda] [NAME_PART ...]`.
 
 On the CPU, torch's profiler counts the real run. It cannot tell the device from the host, so it is compared with the
-dry run's sum of both. On a GPU the counter is `max_memory_allocated`.
+dry run's sum of both. On a GPU the counter is `max_memory_allocated`, less cuBLAS's workspaces.
 """
 
 from __future__ import annotations

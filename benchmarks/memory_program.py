@@ -110,9 +110,20 @@ def profiled_peak(profile: Any) -> int:
     return peak
 
 
+def workspaces() -> int:
+    """What cuBLAS keeps for forward's thread and for backward's, which a dry run says that it leaves out."""
+    for kind in (torch.float32, torch.bfloat16):
+        torch.nn.Linear(8, 8, device=device, dtype=kind)(torch.ones(8, 8, device=device, dtype=kind)).sum().backward()
+    torch.cuda.reset_peak_memory_stats()
+    return int(torch.cuda.memory_allocated())
+
+
+if counter == "cuda":
+    torch.cuda.set_device(device)
+before = workspaces() if counter == "cuda" else 0
 deepspeed.init_distributed()
 profiling = counter == "profiler" and dist.get_rank() == 0
 with torch.profiler.profile(profile_memory=True) if profiling else contextlib.nullcontext() as recorded:
     train_with_fsdp2() if setup["stage"] == "FSDP2" else train_with_deepspeed()
 if dist.get_rank() == 0 and counter != "none":
-    print("peak", profiled_peak(recorded) if profiling else torch.cuda.max_memory_allocated())
+    print("peak", profiled_peak(recorded) if profiling else torch.cuda.max_memory_allocated() - before)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import zeroscope
+from benchmarks import memory
 from tests.support.misuses import MISUSES, OFFLOAD
 from tests.support.zero_program import alarms, assert_clean, program
 from zeroscope.launch.environment import count_gpus
@@ -87,6 +88,13 @@ def test_a_peek_gives_the_whole_weight(device, tmp_path):
         assert live.peek("head.weight").tolist() == live.eval("whole")[0]
     finally:
         live.stop()
+
+
+@pytest.mark.parametrize("setup", ["Llama, ZeRO-3, checkpointing, bf16", "Llama, FSDP2, wide"])
+def test_the_dry_peak_is_within_5_percent_of_the_allocators(device, setup):
+    """On a GPU that is `max_memory_allocated`, and on the CPU the profiler's count."""
+    real, dry, _ = memory.compare(setup, device)
+    assert dry == pytest.approx(real, rel=memory.TOLERANCE)
 
 
 def test_the_comparison_with_an_unwatched_run_holds_without_a_gpu():

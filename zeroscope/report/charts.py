@@ -51,7 +51,7 @@ def _waits(run: Run, rank: Rank) -> Counter[int]:
 
 
 class Charts:
-    """`resident()`, `gathered()`, `waiting()` and, of a dry run, `memory()` each give a `plotly.graph_objects.Figure`."""
+    """`resident()`, `gathered()`, `waiting()` and `memory()` each give a `plotly.graph_objects.Figure`."""
 
     def __init__(self, run: Run, account: MemoryAccount | None = None) -> None:
         self._run, self._account = run, account

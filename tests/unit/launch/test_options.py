@@ -4,7 +4,7 @@ import pytest
 
 from zeroscope.launch.debug.breakpoints import Break, parse
 from zeroscope.launch.environment import Placement, place, rank_environment, shared_environment
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.options import LaunchError, Options, size_in_bytes
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,24 @@ from zeroscope.launch.options import LaunchError, Options
         ({"breaks": ("step:x",)}, "step:N"),
         ({"breaks": ("module:",)}, "module:PATTERN"),
         ({"ignore": ("lost-writes",)}, "lost-writes"),
+        ({"gpu_memory": "80GB"}, "--gpu-memory goes with --dry"),
+        ({"steps": 2}, "--steps goes with --dry"),
+        ({"dry": True, "steps": 0}, "--steps takes"),
+        ({"dry": True, "gpu_memory": "80"}, "with its unit"),
+        ({"dry": True, "gpu_memory": "-1GB"}, "with its unit"),
+        ({"dry": True, "device": "cuda"}, "leave --device cuda out"),
+        ({"dry": True, "verify": True}, "--verify needs real values"),
+        ({"dry": True, "breaks": ("finding",)}, "--break needs real values"),
+        ({"dry": True, "ranks": 10**6}, "at most 65,536 ranks"),
     ],
 )
 def test_bad_options_are_named(given, message):
     with pytest.raises(LaunchError, match=message):
         Options(**given)
+
+
+def test_sizes_of_gpus():
+    assert [size_in_bytes(size) for size in ("80GB", "24 GiB", "1.5g", 4096)] == [8e10, 24 * 2**30, 1.5e9, 4096]
 
 
 def test_breaks():

@@ -16,6 +16,7 @@ from zeroscope.trace.events import (
 )
 from zeroscope.trace.verdict import Advice, Severity
 
+_KEEP_RESIDENT = {"reuse distance": "stage3_max_reuse_distance", "prefetch": "stage3_prefetch_bucket_size"}
 _KEPT_SETTINGS = ("offload_param", "stage3_param_persistence_threshold")
 
 
@@ -79,10 +80,7 @@ def kept_resident(context: Context, weights: Sequence[Parameter]) -> Wording | N
     model, numel = weights[0].model, sum(weight.numel for weight in weights)
     causes = {
         words: (name, limit)
-        for words, name in (
-            ("reuse distance", "stage3_max_reuse_distance"),
-            ("prefetch", "stage3_prefetch_bucket_size"),
-        )
+        for words, name in _KEEP_RESIDENT.items()
         if 2 * (limit := context.setting(model, name) or 0) >= numel
     }
     if not causes:

@@ -1,0 +1,23 @@
+"""The viewer on a dry run."""
+
+from playwright.sync_api import expect
+
+from tests.browser.chromium import on_store, viewer_in
+from tests.integration.dry.test_sizes import large
+from zeroscope.analysis.explain.formatting import bytes_text
+
+
+def test_the_memory_chart_follows_the_cursor_and_a_weight_shows_all_its_shards(page, run_program, tmp_path):
+    trace = run_program(large(tokens=1024), 1024, dry=True, gpu_memory="24GB").trace
+    (path := tmp_path / "page.html").write_text(trace.report("html"), "utf-8")
+    page.goto(path.as_uri())
+    app = viewer_in(page)
+    expect(app.locator(".setting")).to_contain_text("a dry run of 1,024 ranks")
+    expect(app.get_by_title("1,023 more shards").first).to_be_visible()
+    app.get_by_role("button", name="peak").click()
+    expect(app.locator(".readout")).to_contain_text(f"At the cursor: {bytes_text(trace.memory.peak_bytes)}")
+    expect(app.locator(".chart")).to_contain_text("a GPU of 24 GB")
+    at_peak = app.locator(".chart-cursor").bounding_box()["x"]
+    on_store(app, "(store) => store.jump({rank: 0, position: 20})")
+    expect(app.locator(".readout")).not_to_contain_text("optimizer state")
+    assert app.locator(".chart-cursor").bounding_box()["x"] < at_peak

@@ -1,0 +1,143 @@
+"""Dry runs of models that would not fit on this machine."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import zeroscope
+from tests.support.zero_program import alarms, assert_clean, program
+
+WIDTH, LAYERS = 16_384, 6
+NUMEL = LAYERS * (WIDTH * WIDTH + 2 * WIDTH)
+LARGE = f"""
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm({WIDTH}), nn.Linear({WIDTH}, {WIDTH}, bias=False)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).sin().cos().tanh()
+
+class Large(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Block() for _ in range({LAYERS}))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if CHECKPOINTS else layer(x)
+        return x
+
+with partitioning():
+    model = Large()
+engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+x = torch.randn(4, TOKENS, {WIDTH}, device="cuda")
+"""
+ZERO = {"stage3_param_persistence_threshold": 100_000, "stage3_max_reuse_distance": 0}
+
+
+def large(code="train(2)", tokens=8, checkpoints=False, **zero):
+    return program((3, f"TOKENS, CHECKPOINTS = {tokens}, {checkpoints}{LARGE}{code}"), zero=ZERO | zero)
+
+
+def test_a_rank_keeps_its_share_and_the_program_can_ask_for_it(run_program):
+    ran = run_program(large("train(2)\nprint(torch.cuda.max_memory_allocated())"), 1024, dry=True, gpu_memory="80GB")
+    assert_clean(ran)
+    memory = ran.trace.memory
+    assert memory.fits and memory.parts.parameters == pytest.approx(4 * NUMEL / 1024, rel=0.01)
+    assert memory.parts.optimizer == pytest.approx(12 * NUMEL / 1024, rel=0.01)
+    assert memory.parts.gathered >= 4 * WIDTH * WIDTH and int(ran.printed(0)[-1]) == memory.peak_bytes
+    reduced = [one.nbytes for one in memory.traffic if one.last_step == 1 and "reduce" in one.operation]
+    assert sum(reduced) == pytest.approx(4 * NUMEL, rel=0.01)
+
+
+def test_offload_moves_the_state_to_the_host(run_program):
+    offload = {name: {"device": "cpu"} for name in ("offload_param", "offload_optimizer")}
+    memory = run_program(large(**offload), 8, dry=True).trace.memory
+    assert memory.parts.optimizer == memory.parts.parameters == 0
+    assert memory.host_parts.optimizer == pytest.approx(12 * NUMEL / 8, rel=0.01)
+
+
+def test_out_of_memory_stands_at_its_line_and_its_advice_holds(run_program, tmp_path):
+    ran = run_program(large(tokens=8192), 64, dry=True, gpu_memory="48GB")
+    [finding] = alarms(ran)
+    assert (finding.kind, finding.site.line) == ("out-of-memory", ran.line(".sin()"))
+    assert finding.advice[0].text.startswith("Checkpoint")
+    estimate = float(re.search(r"peak of ([\d.]+) GB, which fits", finding.advice[0].text)[1]) * 1e9
+    mended = run_program(large(tokens=8192, checkpoints=True), 64, dry=True, gpu_memory="48GB").trace.memory
+    assert mended.fits and mended.peak_bytes == pytest.approx(estimate, rel=0.2)
+    for redact in (False, True):
+        again = zeroscope.load(ran.trace.save(tmp_path / "dry.zeroscope.json.gz", redact))
+        assert again.memory.parts == ran.trace.memory.parts and again.findings[0].kind == "out-of-memory"
+
+
+def test_a_read_is_an_error_on_a_large_weight_and_quiet_on_a_persistent_one(run_program):
+    code = "train(1)\nmodel.layers[0].norm.weight.sum()\nmodel.layers[0].linear.weight.sum()"
+    ran = run_program(large(code), 64, dry=True)
+    found = [(one.kind, one.severity, one.parameters) for one in alarms(ran)]
+    assert found == [("unguarded-read", "error", ("layers.0.linear.weight",))]
+
+
+@pytest.mark.parametrize(("steps", "words"), [(None, "as the steps repeat"), (2, "after 2 steps, as `--steps` asks")])
+def test_an_endless_loop_is_ended(run_program, steps, words):
+    ran = run_program(large("train(10**9)"), 8, dry=True, steps=steps)
+    assert_clean(ran)
+    assert words in ran.trace.verdict.unseen[0]
+
+
+def test_fsdp2_saves_without_memory_or_disk_and_leaves_real_files_alone(run_program):
+    code = """
+        import os, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from safetensors.torch import load_file
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        from torch.distributed.fsdp import fully_shard
+        from transformers.modeling_utils import safe_save_file
+
+        dist.init_process_group("nccl")
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(16)))
+        for unit in (*model, model):
+            fully_shard(unit)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(torch.randn(2, 4096, device="cuda")).sum().backward()
+            optimizer.step()
+        dcp.save(get_model_state_dict(model), checkpoint_id="sharded")
+        whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        safe_save_file(whole, "model.safetensors")
+        torch.save(whole, "precious.pt")
+        assert load_file("model.safetensors")["3.weight"].shape == (4096, 4096)
+        for name in ("model.safetensors", "precious.pt", "sharded/__0_0.distcp"):
+            assert os.stat(name).st_blocks * 512 < os.stat(name).st_size / 10, name
+        print(os.getcwd())
+    """
+    ran = run_program(code, 16, {"precious.pt": "a week of training"}, dry=True)
+    assert_clean(ran)
+    whole, folder = 16 * 4 * 4096**2, Path(ran.printed(0)[-1])
+    assert ran.trace.memory.peak_bytes < whole / 2 and ran.trace.memory.host_peak_bytes >= whole
+    assert sorted(path.name for path in folder.iterdir()) == ["precious.pt", "train.py"]
+    assert (folder / "precious.pt").read_text() == "a week of training"
+
+
+def test_the_trainer_needs_only_a_models_configuration(run_program):
+    code = """
+        import torch
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+        auto = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        config = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, **dict.fromkeys(auto, "auto")}
+        arguments = TrainingArguments(
+            "out", per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=2, bf16=True,
+            gradient_checkpointing=True, deepspeed=config, report_to=[],
+        )
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained("."), LoraConfig(task_type="CAUSAL_LM"))
+        tokens = torch.arange(8192)
+        Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 64).train()
+    """
+    files = {"config.json": '{"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 8192}'}
+    ran = run_program(code, 8, files, dry=True)
+    assert_clean(ran)
+    squares = 32 * 8192**2 * 2  # what attention would hold without a fused kernel
+    assert 8192 * 8192 * 4 < ran.trace.memory.parts.activations < squares
+    assert "read the configuration only" in " ".join(ran.trace.run.about.remarks)
