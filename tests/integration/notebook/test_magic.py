@@ -209,4 +209,4 @@ def test_a_dry_cell_reports_its_memory_and_refuses_a_session(kernel):
     assert report["text/plain"].startswith("memory: does not fit") and MIME in report
     assert kernel.run("trace.findings[0].kind").value == "'out-of-memory'"
     for more in (" --session one", " --fix"):
-        assert "--dry" in kernel.run(cell.format(more), fails=True).text
+        assert "--dry" in kernel.run(cell.format(more)).streams
