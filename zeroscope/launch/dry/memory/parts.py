@@ -114,7 +114,8 @@ class Parts:
         """A model that is cast or moved stays a model."""
         if self._context.phase not in (Phase.SETUP, Phase.BETWEEN) or not source.block or not copy.block:
             return
-        if copy.block.part is Part.ACTIVATIONS or source.block.part is Part.PARAMETERS:
+        is_master = copy.block.nbytes > source.block.nbytes  # or on its way to being one
+        if copy.block.part is Part.ACTIVATIONS or (source.block.part is Part.PARAMETERS and not is_master):
             copy.block.part = source.block.part
 
     def watch(self, storages: Storages, patches: Patches) -> None:
