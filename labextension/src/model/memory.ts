@@ -7,12 +7,12 @@ export type Place = "device" | "host";
 
 /** From the bottom of the stack up: first what changes least. */
 export const PARTS = {
-  parameters: "weights and shards",
-  optimizer: "optimizer state",
+  parameters: "weights",
+  optimizer: "optimizer",
   gradients: "gradients",
   buffers: "buffers",
   activations: "activations",
-  gathered: "gathered weights",
+  gathered: "gathered",
 } as const satisfies Record<keyof Parts, string>;
 export const PART_KEYS = Object.keys(PARTS) as (keyof Parts)[];
 

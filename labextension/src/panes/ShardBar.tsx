@@ -69,7 +69,7 @@ export function ShardBar({ weight: id, labelled }: { weight: number; labelled?: 
         </span>
       )}
       {others && (
-        <span class="joined" style={{ width: "100%" }} title={others}>
+        <span class="joined" style={{ left: 0, width: "100%" }} title={others}>
           {labelled && others}
         </span>
       )}

@@ -63,7 +63,7 @@ def test_out_of_memory_stands_at_its_line_and_its_advice_holds(run_program, tmp_
     ran = run_program(large(tokens=8192), 64, dry=True, gpu_memory="48GB")
     [finding] = alarms(ran)
     assert (finding.kind, finding.site.line) == ("out-of-memory", ran.line(".sin()"))
-    assert finding.advice[0].text.startswith("Checkpoint")
+    assert finding.advice[0].text.startswith("Checkpoint") and ran.trace.memory.module.startswith("layers.5")
     estimate = float(re.search(r"peak of ([\d.]+) GB, which fits", finding.advice[0].text)[1]) * 1e9
     mended = run_program(large(tokens=8192, checkpoints=True), 64, dry=True, gpu_memory="48GB").trace.memory
     assert mended.fits and mended.peak_bytes == pytest.approx(estimate, rel=0.2)

@@ -8,6 +8,7 @@ import { Prose } from "../controls/Prose";
 import { useViewport } from "../viewport";
 import { type Figure, themed } from "./figure";
 import type { Choice } from "./figures";
+import { MemoryReadout } from "./MemoryReadout";
 import { alongRun, runX } from "./runAxis";
 
 const WITHOUT_PLOTLY =
@@ -43,11 +44,7 @@ function ChartCursor({ area: { left, top, width, height, range } }: { area: Plot
   );
 }
 
-function Readout({ readout }: Required<Pick<Choice, "readout">>) {
-  return <p class="caption readout">{readout(useStore())}</p>;
-}
-
-export function Chart({ draw, readout }: Choice) {
+export function Chart({ draw, place }: Choice) {
   const { store, host, dark } = useContext(ViewerContext);
   const plotly = useSignal<Plotly | null>(null);
   const message = useSignal("Loading the charts…");
@@ -108,7 +105,7 @@ export function Chart({ draw, readout }: Choice) {
           </p>
         )}
       </div>
-      {readout && <Readout readout={readout} />}
+      {place && <MemoryReadout place={place} />}
       {note.value && <p class="caption soft">{note.value}</p>}
     </div>
   );

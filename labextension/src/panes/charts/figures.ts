@@ -1,11 +1,12 @@
 // The charts on offer, as plotly figures.
 import { downsample, gatheredByModule, waitingByStep } from "../../model/chartData";
 import { ranksText } from "../../model/formatting";
+import type { Place } from "../../model/memory";
 import type { Rank } from "../../model/rank";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";
-import { memoryAtCursor, memoryFigure } from "./memoryFigure";
+import { memoryFigure } from "./memoryFigure";
 import { runX } from "./runAxis";
 
 const MAX_RANKS = 16;
@@ -92,13 +93,13 @@ function waiting(store: Store): Figure {
 export interface Choice {
   title: string;
   draw: Draw;
-  /** A line below the chart that follows the cursor. */
-  readout?: (store: Store) => string;
+  /** Whose memory is read out below the chart. */
+  place?: Place;
 }
 
 export const MEMORY_CHARTS: Record<string, Choice> = {
-  device: { title: "GPU memory", draw: memoryFigure("device"), readout: memoryAtCursor("device") },
-  host: { title: "Host memory", draw: memoryFigure("host"), readout: memoryAtCursor("host") },
+  device: { title: "GPU memory", draw: memoryFigure("device"), place: "device" },
+  host: { title: "Host memory", draw: memoryFigure("host"), place: "host" },
 };
 
 export const CHARTS: Record<string, Choice> = {

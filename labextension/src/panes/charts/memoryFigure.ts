@@ -1,14 +1,13 @@
 // A dry run's memory as a stacked chart, with the size of the GPU across it.
 import { bytesText } from "../../model/formatting";
-import { PART_KEYS, PARTS, type Place, pointAt, pointsOf, total } from "../../model/memory";
+import { PART_KEYS, PARTS, type Place, pointsOf } from "../../model/memory";
 import type { Rank } from "../../model/rank";
-import type { Store } from "../../store";
 import type { Colour } from "../../timeline/palette";
 import type { Parts } from "../../trace/schema";
 import { BYTES, type Draw } from "./figure";
 import { runX } from "./runAxis";
 
-const COLOURS: Record<keyof Parts, Colour> = {
+export const COLOURS: Record<keyof Parts, Colour> = {
   parameters: "soft",
   optimizer: "flight",
   gradients: "prefetch",
@@ -30,6 +29,7 @@ export function memoryFigure(place: Place): Draw {
       y: points.map(({ parts }) => parts[key]),
       customdata: points.map(({ position }) => [rank.number, position]),
       hoverinfo: "none",
+      showlegend: false,
       stackgroup: "memory",
       fillcolor: palette[COLOURS[key]],
       mode: "lines",
@@ -43,17 +43,5 @@ export function memoryFigure(place: Place): Draw {
       data.push({ name, x: [x[0], x.at(-1)], y: [limit, limit], mode: "lines", hoverinfo: "skip", line });
     }
     return { data, layout: { yaxis: BYTES }, alongRun: true, empty };
-  };
-}
-
-/** The parts at the cursor, the largest first. */
-export function memoryAtCursor(place: Place): (store: Store) => string {
-  return (store) => {
-    const [rank, { memory }] = [store.rank.value, store.trace.document.verdict];
-    const parts = rank && pointAt(pointsOf(memory?.samples ?? [], rank, place), store.cursor.value.position)?.parts;
-    if (!parts) return "At the cursor: nothing yet.";
-    const keys = PART_KEYS.filter((key) => parts[key]).sort((a, b) => parts[b] - parts[a]);
-    const sizes = keys.map((key) => `${PARTS[key]} ${bytesText(parts[key])}`);
-    return [`At the cursor: ${bytesText(total(parts))}`, ...sizes].join(" · ");
   };
 }

@@ -40,6 +40,7 @@ class Parts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._is_over = False
+        self._last_module = NO_MODULE
         self._by_stack: dict[StackId, Part] = {}
         self._layers: dict[ModuleId, ModuleId] = {NO_MODULE: NO_MODULE}
         self._first_nodes: list[int] = []
@@ -69,7 +70,9 @@ class Parts:
                 block.part = Part.GRADIENTS if part is Part.ACTIVATIONS else part
             elif at := bisect_right(self._first_nodes, node._sequence_nr()):
                 module = self._callers[at - 1]
-        block.stack, block.module = stack, module
+        if module == NO_MODULE and context.phase is Phase.BACKWARD:  # a reduction of the last module's gradients
+            module = self._last_module
+        block.stack, block.module, self._last_module = stack, module, module
         if tensor is not None:
             block.shape, block.dtype = tensor.shape, tensor.dtype
         return block

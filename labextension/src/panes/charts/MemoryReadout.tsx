@@ -1,0 +1,24 @@
+// The memory chart's legend, with each part's size at the cursor.
+import { bytesText } from "../../model/formatting";
+import { PART_KEYS, PARTS, type Place, pointAt, pointsOf, total } from "../../model/memory";
+import { useStore } from "../context";
+import { COLOURS } from "./memoryFigure";
+
+export function MemoryReadout({ place }: { place: Place }) {
+  const { rank, cursor, trace } = useStore();
+  const points = rank.value ? pointsOf(trace.document.verdict.memory?.samples ?? [], rank.value, place) : [];
+  const parts = pointAt(points, cursor.value.position)?.parts;
+  return (
+    <div class="caption readout">
+      <span>
+        At the cursor <b>{bytesText(parts ? total(parts) : 0)}</b>
+      </span>
+      {PART_KEYS.toReversed().map((key) => (
+        <span key={key}>
+          <i style={{ background: `var(--${COLOURS[key]})` }} />
+          {PARTS[key]} <b>{bytesText(parts?.[key] ?? 0)}</b>
+        </span>
+      ))}
+    </div>
+  );
+}
