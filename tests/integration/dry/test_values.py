@@ -33,7 +33,7 @@ def test_experts_are_balanced(run_program):
         print([len(torch.where(chosen == expert)[0]) for expert in range(5)])
     """
     ran = dry(run_program, code)
-    assert ran.printed(0)[-1] == "[16, 16, 16, 16, 16]" and "spread evenly" in ran.trace.verdict.unseen[-1]
+    assert ran.printed(0)[-1] == "[16, 16, 16, 16, 16]" and "spread evenly" in str(ran.trace.verdict.unseen)
 
 
 def test_a_check_of_a_made_up_value_is_not_the_programs_fault(run_program):

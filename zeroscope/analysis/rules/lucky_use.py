@@ -24,7 +24,8 @@ class LuckyUse(Rule):
         "prefetched. In a small model that is nearly all of them, so an unguarded use works in the notebook and "
         "fails on the cluster.\n\n"
         "Guard the use as if the weight were partitioned. To make such lines fail at once, set the threshold and "
-        "the reuse distance to 0. `--strict` makes this warning fail the run.",
+        "the reuse distance to 0. `--strict` makes this warning fail the run. `--dry` shows what the use is at "
+        "the true size: an error on a large weight, and nothing on one that stays persistent.",
         wrong="train_one_step()  # with the default settings\nnorm = model.head.weight.norm()",
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.norm()",
@@ -37,6 +38,7 @@ class LuckyUse(Rule):
         """The step in which the program last tested whether a weight was gathered."""
         self._copies_used: dict[tuple[int, int], int] = {}
         """For a rank and a position: the stack that used a copy which is blamed where it was made."""
+        self._is_large: dict[int, bool] = {}
 
     def see(self, event: Event) -> bool:
         use = event.detail
@@ -56,6 +58,8 @@ class LuckyUse(Rule):
         # A copy may be older than this step, and so may the test that it was made under.
         if use.guard is not Guard.NONE or self._checked.get(key) == event.step or (is_copy and key in self._checked):
             return True
+        if self._stays_whole(event):
+            return True
         if is_copy:
             self._copies_used[event.rank, event.position] = event.stack
             return self.count(event._replace(stack=use.origin_stack))
@@ -65,6 +69,16 @@ class LuckyUse(Rule):
             self._shape_reads.read(event)
         return True
 
+    def _stays_whole(self, event: Event) -> bool:
+        """A dry run has the model at its true size, unless most of it is persistent, as only a toy is."""
+        weight = self.context.weight(event)
+        if self.context.about.dry is None or not weight.persistent:
+            return False
+        if weight.model not in self._is_large:
+            own = [one for one in self.context.catalog.parameters if one.model == weight.model]
+            self._is_large[weight.model] = sum(-one.numel if one.persistent else one.numel for one in own) > 0
+        return self._is_large[weight.model]
+
     def drafts(self) -> Iterator[Draft]:
         by_line = EvidenceTable()
         for evidence in self._shape_reads.unaware():
@@ -73,6 +87,7 @@ class LuckyUse(Rule):
                 evidence
             )
         writes = [lost.evidence for lost in self.context.tracker(Writes).by_line() if lost.loss is Loss.LUCKY]
+        writes = [evidence for evidence in writes if not self._stays_whole(evidence.first)]
         return map(self.draft, [*writes, *self.by_cause.values(), *by_line.values()])
 
     def draft(self, evidence: Evidence) -> Draft:

@@ -26,6 +26,12 @@ _SAME_ORDER = (
         "deepspeed.utils.set_z3_leaf_modules(model, [Block])",
     ),
 )
+_CHOOSES = """class Either(nn.Sequential):
+    def forward(self, x):
+        return self[step % 3 // 2](x)
+
+model = nn.Sequential(nn.Linear(16, 8), Either(nn.Linear(8, 8), nn.Linear(8, 8)))"""
+_TRAINS = "initialize(model)\nfor step in range(9):\n    train_one_step()"
 
 
 class NeedlessGather(Rule):
@@ -36,13 +42,8 @@ class NeedlessGather(Rule):
         "the order away: each module then waits for its own gather, for the rest of that pass and all of the next. "
         'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted from one step in three on.\n\n'
         "`generate` calls the model once for each token, and each call gathers every sharded weight.",
-        wrong="layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))\n"
-        "layers.forward = lambda x: layers[2](layers[step % 3 // 2](x))\n"
-        "initialize(layers)\nfor step in range(9):\n    train_one_step()",
-        right="layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))\n"
-        "layers.forward = lambda x: layers[2](layers[step % 3 // 2](x))\n"
-        "deepspeed.utils.set_z3_leaf_modules(layers, [nn.Sequential])\n"
-        "initialize(layers)\nfor step in range(9):\n    train_one_step()",
+        wrong=f"{_CHOOSES}\n{_TRAINS}",
+        right=f"{_CHOOSES}\ndeepspeed.utils.set_z3_leaf_modules(model, [Either])\n{_TRAINS}",
     )
 
     def __init__(self, context: Context) -> None:

@@ -17,6 +17,8 @@ from zeroscope.trace.events import Event, Halt, Halted, Kind, Phase
 _SLOW = 150_000
 """Operators, which take some ten seconds. Counting them makes a run end at the same place on every machine."""
 _VERY_SLOW = 600_000
+_A_STEP = 1_000
+"""As many operators take as long as the libraries' own work in a small step."""
 _SETTLED = 3
 """The first step makes the optimizer's state, and the second is the first to prefetch."""
 
@@ -66,7 +68,7 @@ class Stopping:
         repeats, self._known = len(self._called) == self._known, len(self._called)
         rises = [after - before for before, after in zip(self._held[-3:], self._held[-3:][1:], strict=False)]
         growth = max(min(rises), 0) if len(rises) == 2 else 0
-        spent = self._calls() - (self._start or 0)
+        spent = self._calls() - (self._start or 0) + steps * _A_STEP
         if self._steps:
             if steps >= self._steps:
                 self._stop(Halted(Halt.ASKED, steps, growth))

@@ -35,8 +35,9 @@ class Zero3(Provider):
     less_memory = (_LESS_MEMORY,)
     gather_once = (
         Advice(
-            "If the whole model fits on one GPU, gather it once for all the tokens, on every rank:",
-            f"with {snippets.GATHER}(list(model.parameters())):\n    model.generate(...)",
+            "If the whole model fits on one GPU, gather it once for all the tokens, on every rank. A plain "
+            "`GatheredParameters` block is not enough, as the hooks release the weights inside it:",
+            "with deepspeed.zero.unwrap_model_for_generation(engine):\n    model.generate(...)",
         ),
     )
     release_advice = f"Gather in a `with {snippets.GATHER}(...)` block, which releases at its end."

@@ -12,6 +12,8 @@ from zeroscope.launch.dry.places import DeviceName
 def install(patches: Patches) -> None:
     def accept_one_ranks_plan(module: ModuleType) -> None:
         patches.wrap(module, "_validate_global_plan", lambda _: lambda *_: [], optional=True)
+        # Every plan is a copy of rank 0's, and what is dealt to the other ranks is never written.
+        patches.wrap(module, "dedup_save_plans", lambda dedup: lambda plans, *_: dedup(plans, True), optional=True)
 
     def name_the_device(module: ModuleType) -> None:
         true: Any = vars(module.DeviceMesh).get("device_type")
