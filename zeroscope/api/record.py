@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroscope.launch.options import RECORD_OPTIONS, Options
+from zeroscope.launch.program.frame_stack import call_with_room
 from zeroscope.launch.program.targets import Module, Script
 from zeroscope.launch.record.recorder import recording
 from zeroscope.launch.worker.shutdown import join_threads
@@ -50,7 +51,7 @@ def record_program(directory: str, program: Script | Module, words: str, options
     try:
         with recording(Path(directory), words, options, partial(_announce, directory), program.text()):
             begun = True
-            program.execute()
+            call_with_room(program.execute)
             join_threads()
     except (Exception, KeyboardInterrupt) as error:
         if not begun:

@@ -80,7 +80,10 @@ class Calls:
         nodes, is_compiling, enter, leave = models.nodes.by_id, torch.compiler.is_compiling, Kind.ENTER, Kind.EXIT
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or local.inspecting:
+            if is_compiling():
+                return original(module, *args, **kwargs)
+            own = local.__dict__  # quicker than the attributes of a thread-local
+            if own["inspecting"]:
                 return original(module, *args, **kwargs)
             node = nodes.get(id(module))
             if node is None or not node.scanned or models.changed:
@@ -93,14 +96,14 @@ class Calls:
                 return original(module, *args, **kwargs)
 
             stack = take(sys._getframe(2))
-            outer, anchor, anchor_stack = local.module, local.anchor, local.anchor_stack
+            outer, anchor, anchor_stack = own["module"], own["anchor"], own["anchor_stack"]
             phase = context.phase if outer == NO_MODULE and context.phase is not Phase.BACKWARD else None
             if phase is not None:
                 context.enter_phase(Phase.FORWARD, stack)
             holder = node.holder
             if holder is not None:
                 holder.begin_forward(stack)
-            local.module, local.anchor, local.anchor_stack = node.id, sys._getframe(), stack
+            own["module"], own["anchor"], own["anchor_stack"] = node.id, sys._getframe(), stack
             try:
                 write(enter, node.id, number(args[0] if len(args) == 1 and not kwargs else (*args, kwargs)), stack)
                 output = original(module, *args, **kwargs)
@@ -117,7 +120,7 @@ class Calls:
                 write(leave, node.id, number(output), stack)
                 return output
             finally:
-                local.module, local.anchor, local.anchor_stack = outer, anchor, anchor_stack
+                own["module"], own["anchor"], own["anchor_stack"] = outer, anchor, anchor_stack
                 if holder is not None:
                     holder.end_forward()
                 if phase is not None:

@@ -16,6 +16,7 @@ from zeroscope.launch.launchers.in_place import InPlace
 from zeroscope.launch.launchers.local_rank import supply_local_rank
 from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
+from zeroscope.launch.program.frame_stack import call_with_room
 from zeroscope.launch.program.targets import Module, Program
 from zeroscope.launch.scratch.redirect import Redirect
 from zeroscope.launch.scratch.sources import load_sources_from
@@ -65,7 +66,7 @@ class StandIns:
         if self._emulation:
             self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
         try:
-            return program.execute()
+            return call_with_room(program.execute)
         except Enough:
             return None
         except (Exception, SystemExit) as error:
