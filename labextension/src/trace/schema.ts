@@ -70,6 +70,12 @@ export interface Patch {
   not_shown: string[];
 }
 
+export interface Dry {
+  gpu_memory: number;
+  steps: number;
+  cpu_kernels: boolean;
+}
+
 export interface About {
   run_id: string;
   world_size: number;
@@ -86,6 +92,7 @@ export interface About {
   remarks: string[];
   verification: Verification | null;
   patch: Patch | null;
+  dry: Dry | null;
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -131,6 +138,64 @@ export interface Finding {
   repaired: boolean;
 }
 
+export interface Parts {
+  parameters: number;
+  gathered: number;
+  gradients: number;
+  optimizer: number;
+  activations: number;
+  buffers: number;
+}
+
+export type Phase = "setup" | "forward" | "backward" | "optimizer" | "between";
+
+export type Part = "parameters" | "gathered" | "gradients" | "optimizer" | "activations" | "buffers";
+
+export interface Largest {
+  part: Part;
+  count: number;
+  nbytes: number;
+  shape: number[];
+  dtype: string;
+  module: string;
+  site: Frame | null;
+}
+
+export interface Traffic {
+  first_step: number;
+  last_step: number;
+  operation: string;
+  calls: number;
+  nbytes: number;
+}
+
+export interface Sample {
+  time: number;
+  phase: Phase;
+  device: Parts;
+  host: Parts;
+  in_layers: number;
+}
+
+export interface MemoryAccount {
+  headline: string;
+  peak_bytes: number;
+  parts: Parts;
+  host_peak_bytes: number;
+  host_parts: Parts;
+  gpu_memory: number | null;
+  fits: boolean | null;
+  step: number;
+  phase: Phase;
+  time: number;
+  module: string;
+  site: Frame | null;
+  largest: Largest[];
+  traffic: Traffic[];
+  left_out: string;
+  samples: Sample[];
+}
+
 export interface Verdict {
   analyser: string;
   findings: Finding[];
@@ -141,6 +206,7 @@ export interface Verdict {
   sentences: string[];
   checked: boolean;
   stopped: boolean;
+  memory: MemoryAccount | null;
 }
 
 export interface Model {
@@ -202,8 +268,6 @@ export interface Call {
   backward: boolean;
   raised: boolean;
 }
-
-export type Phase = "setup" | "forward" | "backward" | "optimizer" | "between";
 
 export interface PhaseChange {
   type: "PhaseChange";
@@ -475,6 +539,49 @@ export interface Memory {
   buffers: number;
 }
 
+export interface Footprint {
+  type: "Footprint";
+  step: number;
+  samples: Sample[];
+  layers: number;
+}
+
+export interface Peak {
+  type: "Peak";
+  step: number;
+  sample: Sample;
+  module: number;
+  request: number;
+  fails: boolean;
+}
+
+export interface LargeTensors {
+  type: "LargeTensors";
+  part: Part;
+  count: number;
+  nbytes: number;
+  shape: number[];
+  dtype: string;
+  module: number;
+}
+
+export type Answer = "value" | "choice" | "size";
+
+export interface Asked {
+  type: "Asked";
+  operator: string;
+  answer: Answer;
+}
+
+export type Halt = "asked" | "steps repeat" | "calls repeat";
+
+export interface Halted {
+  type: "Halted";
+  why: Halt;
+  count: number;
+  growth: number;
+}
+
 export type Gap = "" | "fault" | "full";
 
 export interface Blind {
@@ -532,6 +639,11 @@ export type Detail =
   | Stall
   | Checksum
   | Memory
+  | Footprint
+  | Peak
+  | LargeTensors
+  | Asked
+  | Halted
   | Blind
   | Unrepaired
   | Skipped
@@ -623,19 +735,25 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
   Moment: {"rank": ["int"], "position": ["int"]},
   Patch: {"outcome": ["str"], "titles": [{"list": "str"}, []], "hunks": [{"list": {"record": "Hunk"}}, []], "shown": [{"list": "str"}, []], "not_shown": [{"list": "str"}, []]},
   Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
-  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false]},
+  Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false]},
+  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
   Advice: {"text": ["str"], "code": ["str", ""], "hunks": [{"list": {"record": "Hunk"}}, []]},
+  MemoryAccount: {"headline": ["str"], "peak_bytes": ["int"], "parts": [{"record": "Parts"}], "host_peak_bytes": ["int"], "host_parts": [{"record": "Parts"}], "gpu_memory": [{"optional": "int"}], "fits": [{"optional": "bool"}], "step": ["int"], "phase": ["str"], "time": ["int"], "module": ["str"], "site": [{"optional": {"record": "Frame"}}], "largest": [{"list": {"record": "Largest"}}], "traffic": [{"list": {"record": "Traffic"}}], "left_out": ["str"], "samples": [{"list": {"record": "Sample"}}, []]},
+  Parts: {"parameters": ["int", 0], "gathered": ["int", 0], "gradients": ["int", 0], "optimizer": ["int", 0], "activations": ["int", 0], "buffers": ["int", 0]},
+  Largest: {"part": ["str"], "count": ["int"], "nbytes": ["int"], "shape": [{"list": "int"}], "dtype": ["str"], "module": ["str"], "site": [{"optional": {"record": "Frame"}}]},
+  Traffic: {"first_step": ["int"], "last_step": ["int"], "operation": ["str"], "calls": ["int"], "nbytes": ["int"]},
+  Sample: {"time": ["int"], "phase": ["str"], "device": [{"record": "Parts"}], "host": [{"record": "Parts"}], "in_layers": ["int", 0]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
   Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false], "unit": [{"id": "modules"}, -1]},
@@ -668,6 +786,11 @@ export const RECORDS: Record<string, Fields> = {
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
+  Footprint: {"step": ["int"], "samples": [{"list": {"record": "Sample"}}], "layers": ["int", 0]},
+  Peak: {"step": ["int"], "sample": [{"record": "Sample"}], "module": [{"id": "modules"}, -1], "request": ["int", 0], "fails": ["bool", false]},
+  LargeTensors: {"part": ["str"], "count": ["int"], "nbytes": ["int"], "shape": [{"list": "int"}, []], "dtype": ["str", ""], "module": [{"id": "modules"}, -1]},
+  Asked: {"operator": ["str"], "answer": ["str"]},
+  Halted: {"why": ["str"], "count": ["int"], "growth": ["int", 0]},
   Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},
