@@ -205,6 +205,53 @@ FIXABLE = {
         table.mul_(scale)
         print(train())
     """, ("modifier_rank=0",)),
+    "an alias that is read, and then written": Fixable("""
+        TRAINED
+        first = model.body.weight.data
+        second = model.head.weight.data
+
+        means = first[:-1].mean(dim=0), second[:-1].mean(dim=0)
+        first[-1] = means[0]
+        second[-1] = means[1]
+        print(train())
+    """, ("[model.body.weight, model.head.weight], modifier_rank=0",)),
+    "a callback that returns its argument early": Fixable("""
+        def on_step_end(model, control):
+            if rank != 0:
+                return control
+            print(model.head.weight.norm().item())
+            return control
+        TRAINED
+        assert on_step_end(model, "go on") == "go on"
+    """, ("GatheredParameters(model.head.weight)",)),
+    "a decorator for rank 0 that another function has too": Fixable("""
+        def first_only(function):
+            def wrapper(*given):
+                if rank == 0:
+                    return function(*given)
+            return wrapper
+        @first_only
+        def show(model):
+            print(model.head.weight.norm().item())
+        @first_only
+        def announce():
+            assert rank == 0
+        TRAINED
+        show(model)
+        announce()
+    """, ("return wrapper\ndef show", "@first_only\ndef announce")),
+    "an evaluation on rank 0 with an effect of an unknown kind": Fixable("""
+        def upload(value):
+            assert rank == 0
+        def evaluate():
+            with torch.no_grad():
+                loss = engine(x).square().mean().item()
+            upload(loss)
+        TRAINED
+        if rank == 0:
+            evaluate()
+        dist.barrier()
+    """, ("    if rank == 0:\n        upload(loss)",)),
     "a padded weight with a master copy": Fixable("""
         TRAINED
         with deepspeed.zero.GatheredParameters(model.head.bias, modifier_rank=0):

@@ -13,7 +13,7 @@ class Attention(nn.Module):
         super().__init__()
         self.query, self.key, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)
         self.register_buffer("mean", torch.zeros(16))
-        self.drop, self.head, self.gain = nn.Dropout(0.1), nn.Linear(16, 5), nn.Parameter(torch.ones(1))
+        self.drop, self.head, self.gain = nn.Dropout(0.1), nn.Linear(16, 5), nn.Parameter(torch.ones([]))
 
     def forward(self, x):  # The key's bias has a gradient of zero, which Adam makes much of.
         self.mean += x.mean(0)

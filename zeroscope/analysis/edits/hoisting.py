@@ -9,24 +9,15 @@ from itertools import groupby
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.edits import imports, names
 from zeroscope.analysis.edits.branches import Guard, split_test
+from zeroscope.analysis.edits.effects import is_output, may_be_output, opens_output
 from zeroscope.analysis.edits.models import ModelCalls
 from zeroscope.analysis.edits.source import Splice, Unfit
 from zeroscope.analysis.edits.spots import Spot, sees_globals_of
 from zeroscope.trace.syntax.tree import Comprehension, called
 
-_OUTPUT = (
-    "print", "pprint", "open", "write", "write_text", "save", "savefig", "save_file", "dump", "to_csv",
-    "makedirs", "mkdir", "set_description", "set_postfix", "add_text", "add_image", "writerow",
-    "log", "log_metric", "log_metrics", "debug", "info", "warning", "add_scalar", "add_histogram",
-)  # fmt: skip
+_MAY_DISAGREE = "every rank must gather, ranks may disagree on `{}`, and how they should agree is your choice"
 _Container = ast.With | ast.For | ast.While | ast.If
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, Comprehension)
-
-
-def _is_output(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.With):
-        return bool(names.calls(statement.items, "open"))
-    return isinstance(statement, ast.Expr) and called(statement.value) in _OUTPUT
 
 
 def _is_empty_start(statement: ast.stmt) -> bool:
@@ -39,10 +30,15 @@ def as_branch(spot: Spot, guard: Guard) -> Splice:
     """`if rank != 0: return` and what follows it, as `if rank == 0:` around what follows."""
     source, branch = spot.source, guard.branch
     leave, around = branch.body[0], source.tree.parents[branch]
-    returns = isinstance(leave, ast.Return) and leave.value is None and around is spot.scope
+    test, rest = branch.test, source.tree.block(branch)
+    returns = isinstance(leave, ast.Return) and around is spot.scope
     if branch.orelse or not (returns or (isinstance(leave, ast.Continue) and isinstance(around, ast.For | ast.While))):
         raise Unfit
-    test, rest = branch.test, source.tree.block(branch)
+    if returns and ast.unparse(leave) not in ("return", "return None"):
+        # As a Trainer's callback does, both ways must return the same thing.
+        if ast.unparse(leave) != ast.unparse(rest[-1]) or spot.statement is rest[-1]:
+            raise Unfit
+        rest = rest[:-1]
     body = source.nest(f"if {ast.unparse(_negated(test))}:", source.code(rest, comments=True))
     return source.rewrite([branch, *rest], body)
 
@@ -91,11 +87,11 @@ class _Hoist:
             raise Unfit
         around = [one for one in self.source.tree.above(target[0]) if isinstance(one, ast.stmt)]
         self.path = around[: around.index(branch)]
-        if any(not isinstance(one, _Container) or getattr(one, "orelse", ()) or _is_output(one) for one in self.path):
+        if any(not isinstance(one, _Container) or getattr(one, "orelse", ()) or is_output(one) for one in self.path):
             raise Unfit
         self.common, self.test = split_test(self.source, branch)
         if names.read(branch.test) & names.bound(*branch.body) or names.calls([branch.test], "time", "random", "rand"):
-            raise Unfit
+            raise Unfit(_MAY_DISAGREE.format(self.source.expression(branch.test)))
         headers = (spot._replace(statement=one).running for one in self.path)
         self.free = self._needed(context, needs.union(*(names.read(*header) for header in headers)))
 
@@ -108,7 +104,7 @@ class _Hoist:
         filled = names.read(*self.target)
 
         def is_needed(one: ast.stmt) -> bool:
-            if _is_output(one):
+            if is_output(one):
                 return False
             early = one.lineno < last or (in_loop and one not in self.branch.body)
             jumps = any(isinstance(part, ast.Break | ast.Continue | ast.Return) for part in ast.walk(one))
@@ -125,7 +121,7 @@ class _Hoist:
         while found := [one for one in others if one not in free and is_needed(one)]:
             free.update(found)
             needs |= names.read(*found)
-        if any(isinstance(one, ast.stmt) and _is_output(one) for one in names.walk(free)):
+        if any(isinstance(one, ast.stmt) and (is_output(one) or opens_output(one)) for one in names.walk(free)):
             raise Unfit
         return free
 
@@ -163,7 +159,7 @@ def branch_inside(
 def swap_with_branch(context: Context, spot: Spot, guard: Guard) -> Splice:
     """The same, for a `with` that is there already."""
     block, source = spot.statement, spot.source
-    if not isinstance(block, ast.With) or _is_output(block):
+    if not isinstance(block, ast.With) or is_output(block):
         raise Unfit
     hoist = _Hoist(context, spot, guard, [block], names.read(*block.items))
     body = source.nest(f"if {hoist.test}:", source.code(block.body, comments=True))
@@ -171,20 +167,33 @@ def swap_with_branch(context: Context, spot: Spot, guard: Guard) -> Splice:
 
 
 def _guard_output(
-    spot: Spot, statements: Sequence[ast.stmt], test: str, shared: Mapping[ast.stmt, Spot]
+    runs: ModelCalls, spot: Spot, statements: Sequence[ast.stmt], test: str, shared: Mapping[ast.stmt, Spot]
 ) -> Iterator[Splice]:
     source = spot.source
-    for guarded, group in groupby(statements, lambda one: _is_output(one) and one not in shared):
+
+    def stays(one: ast.stmt) -> bool:
+        return one not in shared and (is_output(one) or (may_be_output(one) and not runs.among(source, [one])))
+
+    for guarded, group in groupby(statements, stays):
         run = list(group)
         if guarded:
             if any(one in shared for one in names.walk(run)):
                 raise Unfit
             yield source.rewrite(run, source.nest(f"if {test}:", source.code(run)))
         for one in () if guarded else run:
-            if one in shared and _is_output(one):
+            if opens_output(one):
+                raise Unfit
+            if one in shared and is_output(one):
                 yield source.rewrite([one], _split_output(shared[one], test))
-            for field in ("body", "orelse", "finalbody"):
-                yield from _guard_output(spot, getattr(one, field, ()), test, shared)
+            for part in (one, *getattr(one, "handlers", ())):
+                for field in ("body", "orelse", "finalbody"):
+                    yield from _guard_output(runs, spot, getattr(part, field, ()), test, shared)
+
+
+def _calls_any_function(caller: Spot, callee: Spot) -> bool:
+    """It calls a plain function under another name, as a wrapper does. Its branch may stand before others too."""
+    is_by_variable = isinstance(getattr(caller.node, "func", None), ast.Name) and called(caller.node) != callee.home[-1]
+    return is_by_variable and callee.home[-1] not in ("forward", "__call__", "__init__")
 
 
 def on_every_rank(
@@ -195,16 +204,18 @@ def on_every_rank(
     `held`: the statement at level `start` itself is no collective, so it may stay with the ranks that ran it.
     """
     top = stack[guard.level]
+    if guard.level > start and _calls_any_function(top, stack[guard.level - 1]):
+        raise Unfit
     hoist = _Hoist(
         context,
         top,
         guard,
         [top.statement],
-        names.read(top.node if _is_output(top.statement) and top.node else top.statement),
+        names.read(top.node if is_output(top.statement) and top.node else top.statement),
     )
-    if _is_output(top.statement) and top.node is not getattr(top.statement, "value", None):
+    if is_output(top.statement) and top.node is not getattr(top.statement, "value", None):
         splices = [hoist.splice(_split_output(top, hoist.test))]
-    elif any(isinstance(one, ast.stmt) and _is_output(one) for one in names.walk(getattr(top.statement, "body", ()))):
+    elif any(isinstance(one, ast.stmt) and is_output(one) for one in names.walk(getattr(top.statement, "body", ()))):
         raise Unfit
     else:
         splices = [hoist.splice(top.source.code([top.statement]))]
@@ -215,7 +226,8 @@ def on_every_rank(
             get_rank, needed = imports.spell(spot.source, spot.statement, "torch.distributed.get_rank")
             test = f"{get_rank}() == 0" if list(ranks) == [0] else ""
         shared = {} if held and level == start else {spot.statement: spot}
-        if guarded := list(_guard_output(spot, getattr(spot.scope, "body", ()), test or "0", shared)):
+        body = getattr(spot.scope, "body", ())
+        if guarded := list(_guard_output(context.tracker(ModelCalls), spot, body, test or "0", shared)):
             if not test:
                 raise Unfit
             splices += [*guarded, *needed]

@@ -91,7 +91,7 @@ def _is_used(tree: Tree, node: ast.expr) -> bool:
     return not (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot))
 
 
-def _derived(tree: Tree, node: ast.AST) -> Iterator[ast.AST]:
+def derived(tree: Tree, node: ast.AST) -> Iterator[ast.AST]:
     """The node, then what indexing it and taking its `.data` or a view give."""
     yield node
     for above in tree.above(node):
@@ -109,7 +109,7 @@ def _is_initialiser(call: ast.Call) -> bool:
 
 def is_written(tree: Tree, node: ast.expr) -> bool:
     """The statement assigns into it, calls an in-place method on it, or hands it to an initialiser."""
-    for one in _derived(tree, node):
+    for one in derived(tree, node):
         parent = tree.parents[one]
         if isinstance(parent, ast.Assign | ast.AugAssign) and one in targets(parent):
             return True

@@ -36,7 +36,7 @@ def summon_unit(fault: Fault) -> Edit:
     require(fault.weight.system is System.FSDP1 and fault.use.access in (Access.READ, Access.WRITE))
     require(fault.use.guard is Guard.NONE and fault.use.route in (Route.DIRECT, Route.ALIAS, Route.EMPTY_ALIAS))
     _require_outside_forward(fault)
-    program, guard = guarded(Program(fault.stack), fault.on_some_ranks)
+    program, guard = guarded(fault, Program(fault.stack), fault.on_some_ranks)
     spot, made = program.stack[0], spots(context, given(context.engine_of(fault.weight.model))[0].stack)[0]
     require(guard is None or (guard.level == 0 and not fault.writes))
     source, wrapper = spot.source, engine_variable(made)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from zeroscope.analysis.edits import hoisting, names
+from zeroscope.analysis.edits.aliases import aliased
 from zeroscope.analysis.edits.loops import comprehension_of, unrolled
 from zeroscope.analysis.edits.models import ModelCalls, model_variable, path_from
 from zeroscope.analysis.edits.program import Edit, Program
@@ -101,6 +102,8 @@ def _gather_named(fault: Fault, program: Program) -> Edit:
     require(not any(comprehension_of(spot, one) for one in found))
     before, after = (_neighbours(fault, program, weights, found, step) for step in (-1, 1))
     writes = fault.writes or any(is_written(spot.source.tree, one) for one in found)
+    if (alias := aliased(spot, weights)) is not None and alias.writes:
+        found, before, after, writes = alias.weights, 0, alias.after, True
     spelled = list({ast.unparse(one): spot.source.expression(one) for one in found}.values())
     in_loop = any(
         names.bound(loop.target) & names.read(*found) for loop in names.loops_around(spot.source.tree, found[0])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from zeroscope.analysis.edits import hoisting, imports, names
 from zeroscope.analysis.edits.branches import Guard, chosen_rank, has_guarded_caller, outermost_guard, varies
+from zeroscope.analysis.edits.decorators import undecorated
 from zeroscope.analysis.edits.models import ModelCalls
 from zeroscope.analysis.edits.program import Edit, Program
 from zeroscope.analysis.edits.source import Splice, Unfit
@@ -35,8 +36,9 @@ class Gather(NamedTuple):
         return self.weights[0] if len(self.weights) == 1 else f"[{', '.join(self.weights)}]"
 
 
-def guarded(program: Program, on_some_ranks: bool) -> tuple[Program, Guard | None]:
-    """The outermost branch that only some ranks take, with an early return written as an `if` around the rest."""
+def guarded(fault: Fault, program: Program, on_some_ranks: bool) -> tuple[Program, Guard | None]:
+    """The outermost branch that only some ranks take. An early return or a decorator is first written as an `if`."""
+    program = undecorated(program, list(fault.evidence.firsts) == [0])
     for _ in range(_MOST_GUARDS):
         guard = outermost_guard(program.stack, on_some_ranks)
         if guard is None or len(guard.region) == 1:
@@ -48,7 +50,7 @@ def guarded(program: Program, on_some_ranks: bool) -> tuple[Program, Guard | Non
 def on_every_rank(fault: Fault, program: Program, on_some_ranks: bool) -> Program:
     """For a spot that is about to become a collective."""
     for _ in range(_MOST_GUARDS):
-        program, guard = guarded(program, on_some_ranks)
+        program, guard = guarded(fault, program, on_some_ranks)
         if guard is None:
             require(not has_guarded_caller(program.stack[0]))
             return program
@@ -88,7 +90,7 @@ def _at_guard(
 ) -> tuple[Program, Gather, Guard | None]:
     """The gather moves out to the function that has the branch, or else every rank is made to call in."""
     for _ in range(_MOST_GUARDS):
-        program, guard = guarded(program, on_some_ranks)
+        program, guard = guarded(fault, program, on_some_ranks)
         if guard is not None and guard.level == 0:
             return program, gather, guard
         if guard is None and not has_guarded_caller(program.stack[0]):
@@ -111,7 +113,7 @@ def _at_guard(
 
 def place(fault: Fault, program: Program, gather: Gather, title: str, caveat: str = "") -> Edit:
     on_some_ranks = fault.on_some_ranks and fault.origin[0].statement is fault.stack[0].statement
-    is_branched = outermost_guard(program.stack, on_some_ranks) is not None
+    is_branched = guarded(fault, program, on_some_ranks)[1] is not None
     program, gather, guard = _at_guard(fault, program, gather, on_some_ranks)
     spot, context = program.stack[0], fault.context
     source, run = spot.source, _run(spot, gather, guard)

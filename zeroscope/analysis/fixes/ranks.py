@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.edits import hoisting, names
 from zeroscope.analysis.edits.branches import branches_of, is_by_rank, outermost_guard
+from zeroscope.analysis.edits.decorators import undecorated
 from zeroscope.analysis.edits.program import Edit, Program, edit
 from zeroscope.analysis.edits.source import Unfit
 from zeroscope.analysis.edits.spots import Spot, spots
@@ -28,19 +29,20 @@ def _sides(fault: Fault) -> Iterator[tuple[Side, list[Spot]]]:
 
 def _by_rank(fault: Fault) -> tuple[Side, Program]:
     for side, stack in _sides(fault):
-        guard = outermost_guard(stack, False)
-        if guard is not None and is_by_rank(stack[guard.level].source.tree, guard.branch.test):
+        program = undecorated(Program(stack), list(side.ranks) == [0])
+        guard = outermost_guard(program.stack, False)
+        if guard is not None and is_by_rank(program.stack[guard.level].source.tree, guard.branch.test):
             require(
                 not names.calls(guard.region, "backward"),
                 "only some ranks train here, and what the others should do is your choice",
             )
-            return side, Program(stack)
+            return side, program
     raise Unfit(_YOUR_CHOICE)
 
 
 def call_on_every_rank(fault: Fault) -> Edit:
     side, program = _by_rank(fault)
-    program, guard = guarded(program, False)
+    program, guard = guarded(fault, program, False)
     spot = program.stack[0]
     if isinstance(spot.statement, ast.With) and given(guard).level == 0:
         swap = hoisting.swap_with_branch(fault.context, spot, given(guard))

@@ -64,6 +64,5 @@ def prove(trials: Trials, original: Trace, patched: Trace, texts: Texts, edits: 
             raise Refuted(f"the edited program differs from itself run unsharded: {_sentence(own.summary)}")
         if own.outcome is Outcome.EQUAL:
             shown.append("it equals itself run unsharded, so sharding no longer changes what it computes")
-    return Proof(
-        tuple(shown), (*not_shown, *(f"that it fits a larger model. {edit.caveat}" for edit in edits if edit.caveat))
-    )
+    not_shown += dict.fromkeys(f"that it fits a larger model. {edit.caveat}" for edit in edits if edit.caveat)
+    return Proof(tuple(shown), tuple(not_shown))

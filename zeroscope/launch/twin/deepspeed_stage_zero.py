@@ -32,6 +32,7 @@ class StageZero:
         wrap(DeepSpeedEngine, "backward", self._scaling)
         wrap(DeepSpeedEngine, "_take_model_step", self._stepping)
         wrap(DeepSpeedEngine, "_backward_prologue", self._entering_backward, optional=True)
+        wrap(DeepSpeedEngine, "clip_fp32_gradients", self._clipping, optional=True)
         wrap(torch.autograd, "backward", self._finishing_backward)
         for kind in (FP16_Optimizer, FP16_UnfusedOptimizer):
             wrap(kind, "initialize_optimizer_states", self._without_first_step, optional=True)
@@ -74,6 +75,23 @@ class StageZero:
             return original(engine, *args, **kwargs)
 
         return step
+
+    def _clipping(self, original: Function) -> Function:
+        """Stage 0 scales each gradient in place by a factor of shape [1], which that of a scalar weight refuses."""
+
+        def clip(engine: Any) -> Any:
+            with without_torch_function():
+                gradients = [one.grad for one in engine.module.parameters()] if configured_stage(engine) else []
+                scalars = [one for one in gradients if one is not None and one.dim() == 0]
+                for gradient in scalars:
+                    gradient.data = gradient.data.view(1)
+            try:
+                return original(engine)
+            finally:
+                for gradient in scalars:
+                    gradient.data = gradient.data.view(())
+
+        return clip
 
     def _entering_backward(self, original: Function) -> Function:
         def prologue(engine: Any) -> Any:
