@@ -1,10 +1,12 @@
 // The charts on offer, as plotly figures.
 import { downsample, gatheredByModule, waitingByStep } from "../../model/chartData";
 import { ranksText } from "../../model/formatting";
+import type { Place } from "../../model/memory";
 import type { Rank } from "../../model/rank";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";
+import { memoryFigure } from "./memoryFigure";
 import { runX } from "./runAxis";
 
 const MAX_RANKS = 16;
@@ -88,9 +90,20 @@ function waiting(store: Store): Figure {
   };
 }
 
-export const CHARTS = {
+export interface Choice {
+  title: string;
+  draw: Draw;
+  /** Whose memory is read out below the chart. */
+  place?: Place;
+}
+
+export const MEMORY_CHARTS: Record<string, Choice> = {
+  device: { title: "GPU memory", draw: memoryFigure("device"), place: "device" },
+  host: { title: "Host memory", draw: memoryFigure("host"), place: "host" },
+};
+
+export const CHARTS: Record<string, Choice> = {
   resident: { title: "Resident bytes", draw: resident },
   gathered: { title: "Gathered by module", draw: gathered },
   waiting: { title: "Waiting for gathers", draw: waiting },
-} satisfies Record<string, { title: string; draw: Draw }>;
-export type ChartName = keyof typeof CHARTS;
+};
