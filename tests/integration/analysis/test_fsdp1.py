@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.advice import follow_advice
 from tests.support.fsdp1_programs import FAULTS, program
 from tests.support.zero_program import alarms, assert_clean
 from zeroscope.trace.events import Change, Collective, Kind
@@ -18,7 +19,7 @@ def test_a_fault_is_found_at_its_line(run_program, name, originals):
     finding, text = alarms(ran)[0], ran.trace.report("text")
     assert (finding.kind, finding.severity, finding.site.line) == (fault.kind, fault.severity, ran.line("#!")), text
     assert fault.weight in finding.parameters and len(alarms(ran)) == 1, text
-    assert any(fault.advice in f"{advice.text} {advice.code}" for advice in finding.advice), text
+    follow_advice(run_program, ran, fault.advice)
     words = f"{finding.title} {finding.label} {finding.why}"
     assert not any(word in words for word in ("placeholder", "DTensor", "_fsdp_wrapped_module", "_flat_param")), text
 

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.support.advice import follow_advice
 from tests.support.misuses import Misuse
 from tests.support.zero_program import alarms, assert_clean
 
@@ -181,7 +182,7 @@ def test_the_fault_is_found_and_its_advice_mends_it(run_program, name):
     finding = alarms(ran)[0]
     assert (finding.kind, finding.severity, finding.site.line) == (case.kind, case.severity, ran.line("#!")), report
     assert case.weight in finding.parameters, report
-    assert any(case.advice in advice.text + advice.code for advice in finding.advice), report
+    follow_advice(run_program, ran, case.advice, ranks=case.ranks)
     assert "crash" not in [other.kind for other in alarms(ran)], report
     assert_clean(run_program(PRELUDE + case.right, ranks=case.ranks))
 
