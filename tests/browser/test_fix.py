@@ -25,6 +25,7 @@ engine.backward(engine(torch.ones(2, 8)).sum())
 engine.step()
 print(model.size())
 print(model[0].bias.sum().item())"""
+MARK = ".zeroscope-mark-error"
 SEARCH_MS = 180_000
 
 
@@ -46,6 +47,9 @@ def test_the_button_proves_a_patch_and_applies_it_to_both_cells_as_undoable_edit
     expect(apply).to_be_visible(timeout=SEARCH_MS)
     expect(app.locator(".proof")).to_contain_text("equals the original program run unsharded")
     expect(app.locator(".diff .added").filter(has_text="GatheredParameters")).to_have_count(2)
+    expect(app.locator(".diff .moved")).to_have_count(2)
+    expect(app.locator(".diff .removed")).to_have_count(0)
+    expect(page.locator(MARK)).to_have_count(2)
     assert sources(page) == [MODEL, TRAIN]
 
     edit(page, 1, f"updateSource({len(TRAIN)}, {len(TRAIN)}, '\\nprint(1)')")
@@ -56,6 +60,8 @@ def test_the_button_proves_a_patch_and_applies_it_to_both_cells_as_undoable_edit
 
     apply.click()
     expect(app.locator(".fix")).to_contain_text("Run cell 1, then this cell.")
+    page.wait_for_function("getSelection().toString().startsWith('with deepspeed.zero.GatheredParameters(self')")
+    expect(page.locator(MARK)).to_have_count(0)
     patched = sources(page)
     assert patched[0].startswith("%load_ext zeroscope\n") and patched[0].endswith("  # for the log")
     assert "GatheredParameters(self[0].weight)" in patched[0] and "GatheredParameters(model[0].bias)" in patched[1]

@@ -227,7 +227,7 @@ def test_the_share_menu_hands_over_each_format(page, show, tmp_path):
         return path
 
     app.get_by_role("button", name="Copy as Markdown").click()
-    expect(app.get_by_role("status")).to_contain_text("Copied")
+    expect(app.locator(".popup").get_by_role("status")).to_contain_text("Copied")
     assert "was used while partitioned" in page.evaluate("navigator.clipboard.readText()")
     assert ElementTree.parse(saved("Save a picture")).getroot().tag.endswith("svg")
     assert json.loads(saved("Save for Perfetto").read_text())["traceEvents"]

@@ -44,7 +44,7 @@ def test_a_numbered_download_opens_in_a_tab_that_shares_every_format(page, lab, 
     assert json.loads(saved(app, PERFETTO, tmp_path).read_text())["traceEvents"]
     assert f"<title>{verdict.findings[0].title.replace('`', '')} ·" in saved(app, PAGE, tmp_path).read_text()
     app.get_by_role("button", name="Copy as Markdown").click()
-    expect(app.get_by_role("status")).to_contain_text("Copied")
+    expect(app.locator(".popup").get_by_role("status")).to_contain_text("Copied")
     assert "was used while partitioned" in page.evaluate("navigator.clipboard.readText()")
     assert {path.name.partition(".")[0] for path in tmp_path.iterdir()} == {"train-made"}
     assert len(page.request.get(kernels).json()) <= before
@@ -66,4 +66,4 @@ def test_a_cell_that_holds_a_part_of_a_run_shares_all_of_it_while_its_kernel_run
         part = zeroscope.load(path := saved(app, choice, tmp_path))
         assert re.search(r"-part\.zeroscope\.", path.name) and count_events(part.run) < count_events(run)
         assert [one.title for one in part.findings] == [one.title for one in verdict.findings]
-        expect(app.get_by_role("status")).to_contain_text("the part of the run that this output has")
+        expect(app.locator(".popup").get_by_role("status")).to_contain_text("the part of the run that this output has")

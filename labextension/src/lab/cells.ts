@@ -82,7 +82,7 @@ export function cellOf({ element, document }: Report, { file, line }: Frame): Ce
   return undefined;
 }
 
-async function select({ panel, cell, line }: CellLine): Promise<void> {
+export async function select({ panel, cell, line }: CellLine): Promise<void> {
   const notebook = panel.content;
   const index = notebook.widgets.indexOf(cell);
   jupyter().shell.activateById(panel.id);

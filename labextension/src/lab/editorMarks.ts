@@ -72,10 +72,11 @@ function spansOf(marks: Mark[], text: Text): Span[] {
     const { column, end_column, text: ran } = mark.site;
     const expression = [...ran].slice(column, end_column).join("").trim();
     const indent = now.text.length - now.text.trimStart().length;
-    const shift = indent - (ran.length - ran.trimStart().length);
-    const at = expression ? now.text.indexOf(expression, column + shift) : -1;
+    // Most often it has gone into the block that mends it.
+    const isMoved = indent !== ran.length - ran.trimStart().length;
+    const at = expression ? now.text.indexOf(expression, column) : -1;
     const [from, to] = at < 0 ? [indent, now.text.trimEnd().length] : [at, at + expression.length];
-    return edited || from >= to ? [] : [{ ...mark, from: now.from + from, to: now.from + to }];
+    return edited || isMoved || from >= to ? [] : [{ ...mark, from: now.from + from, to: now.from + to }];
   });
 }
 

@@ -5,7 +5,7 @@ import { isCell } from "../model/formatting";
 import { unpack } from "../trace/bytes";
 import type { Frame } from "../trace/schema";
 import { replacementIn } from "./cellEdit";
-import { cellOf, originOf, reveal, textOf } from "./cells";
+import { cellOf, originOf, select, textOf } from "./cells";
 import { call, notebookKernel } from "./python";
 
 function ask(element: HTMLElement, name: string, runId: string): Promise<string> {
@@ -20,18 +20,19 @@ function editOf(report: Report, { file, before, after }: FoundFix["sources"][num
   const found = cellOf({ ...report, document: { ...report.document, sources } }, { file, line: 1 } as Frame);
   const replacement = found && replacementIn(textOf(found.cell), before, after);
   if (!found || !replacement) throw new Error(`${file.slice(1, -1)} has changed since it was run. Run it again first`);
-  return { file, cell: found.cell, ...replacement };
+  return { file, panel: found.panel, cell: found.cell, ...replacement };
 }
 
-async function apply(report: Report, runId: string, { patch, sources }: FoundFix): Promise<string> {
+async function apply(report: Report, runId: string, { sources }: FoundFix): Promise<string> {
   const cells = sources.filter(({ file }) => isCell(file));
   const edits = () => cells.map((source) => editOf(report, source));
   edits(); // No file is written if a cell has changed.
   const files = sources.length > cells.length ? await ask(report.element, "write_files", runId) : "";
   const made = edits();
-  const first = patch.hunks.find(({ file }) => isCell(file));
-  if (first) reveal(report, { file: first.file, line: first.line } as Frame);
   for (const { cell, from, to, text } of made) cell.model.sharedModel.updateSource(from, to, text);
+  for (const { panel, cell, from } of made.slice(0, 1)) {
+    select({ panel, cell, line: textOf(cell).slice(0, from).split("\n").length - 1, edited: true });
+  }
   const others = made.filter(({ cell }) => cell.model.id !== originOf(report.element).own);
   const run = others.length ? `Run ${others.map(({ file }) => file.slice(1, -1)).join(" and ")}, then this cell.` : "";
   const undo = made.length ? "Undo in the cell takes it back." : "";

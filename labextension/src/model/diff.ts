@@ -2,7 +2,8 @@
 import type { Hunk } from "../trace/schema";
 
 export interface DiffLine {
-  sign: " " | "-" | "+";
+  /** A line that only moves to another depth is shown once, where it goes. */
+  sign: " " | "-" | "+" | "→" | "←";
   /** In the text as it is. An added line has none. */
   number?: number;
   text: string;
@@ -16,18 +17,20 @@ function linesOf(text: string): string[] {
 
 export function diffLines({ line, old, new: next }: Pick<Hunk, "line" | "old" | "new">): DiffLine[] {
   const [before, after] = [linesOf(old), linesOf(next)];
+  const alike = (a: number, b: number) => before[a]?.trimStart() === after[b]?.trimStart();
   const common = Array.from({ length: before.length + 1 }, () => new Uint16Array(after.length + 1));
   for (let a = before.length - 1; a >= 0; a--) {
     for (let b = after.length - 1; b >= 0; b--) {
-      common[a][b] = before[a] === after[b] ? common[a + 1][b + 1] + 1 : Math.max(common[a + 1][b], common[a][b + 1]);
+      common[a][b] = alike(a, b) ? common[a + 1][b + 1] + 1 : Math.max(common[a + 1][b], common[a][b + 1]);
     }
   }
   const lines: DiffLine[] = [];
   for (let a = 0, b = 0; a < before.length || b < after.length; ) {
-    const same = a < before.length && before[a] === after[b];
-    if (same || b === after.length || (a < before.length && common[a + 1][b] >= common[a][b + 1])) {
-      lines.push({ sign: same ? " " : "-", number: line + a, text: before[a++] });
-      b += Number(same);
+    if (alike(a, b)) {
+      const shift = after[b].trim() ? after[b].length - before[a].length : 0;
+      lines.push({ sign: shift > 0 ? "→" : shift < 0 ? "←" : " ", number: line + a++, text: after[b++] });
+    } else if (b === after.length || (a < before.length && common[a + 1][b] >= common[a][b + 1])) {
+      lines.push({ sign: "-", number: line + a, text: before[a++] });
     } else lines.push({ sign: "+", text: after[b++] });
   }
   return lines;

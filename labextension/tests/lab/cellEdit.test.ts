@@ -24,6 +24,15 @@ test("a cell that has changed since it ran is left alone", () => {
   equal(applied("%%zeroscope\na()\nc()\ne()", "\na()\nc()", "\na()\nd()"), undefined);
 });
 
+test("a diff shows a line that only changes its depth once", () => {
+  deepEqual(diffLines({ line: 1, old: "a\nif b:\n  c\n", new: "with x:\n  a\nc\n" }), [
+    { sign: "+", text: "with x:" },
+    { sign: "→", number: 1, text: "  a" },
+    { sign: "-", number: 2, text: "if b:" },
+    { sign: "←", number: 3, text: "c" },
+  ]);
+});
+
 test("a diff numbers the lines of the text as it is", () => {
   deepEqual(diffLines({ line: 7, old: "a\nb\n", new: "x\nb\ny\n" }), [
     { sign: "-", number: 7, text: "a" },

@@ -6,7 +6,7 @@ import { CopyButton } from "../controls/CopyButton";
 import { Code } from "./Code";
 
 const MAX_HUNKS = 30;
-const LOOKS = { " ": "same", "-": "removed", "+": "added" };
+const LOOKS = { " ": "same", "-": "removed", "+": "added", "→": "moved", "←": "moved" };
 
 export function sourceName(file: string): string {
   return isCell(file) ? file.slice(1, -1) : file;

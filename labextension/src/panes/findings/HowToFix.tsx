@@ -75,12 +75,12 @@ function Claim({ icon, label, text }: { icon: IconName; label: string; text: str
   );
 }
 
-function PatchItem({ patch }: { patch: Patch }) {
+function PatchItem({ patch, home }: { patch: Patch; home?: string }) {
   const label = { proven: "Not proven:", declined: "No patch:", "nothing to fix": "Not seen:" }[patch.outcome];
   return (
     <div class="advice patch">
       <Prose text={patch.titles.map((title) => `${title}.`).join(" ")} />
-      {patch.hunks.length > 0 && <Diff hunks={patch.hunks} />}
+      {patch.hunks.length > 0 && <Diff hunks={patch.hunks} home={home} />}
       <ul class="proof">
         {patch.outcome === "nothing to fix" && <Claim icon="note" label="No patch:" text="another run was clean" />}
         {patch.shown.map((text) => (
@@ -103,7 +103,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
   return (
     <section class="fix">
       <header>
-        <h3>{proven ? "The fix" : "How to fix it"}</h3>
+        <h3>{proven ? "A proven fix" : "How to fix it"}</h3>
         {ask && (proven ? !applied : !patch) && (
           <button type="button" class="action" disabled={busy} onClick={() => ask(proven)}>
             {proven ? `Apply to ${targets}` : busy ? "Running edits…" : "Find a proven fix"}
@@ -113,7 +113,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
       <p role="status" class={error ? "failed" : "applied"}>
         <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (applied ?? "")} />
       </p>
-      {patch && <PatchItem patch={patch} />}
+      {patch && <PatchItem patch={patch} home={finding.site?.file} />}
       {!proven && finding.advice.map((advice, at) => <AdviceItem key={at} advice={advice} home={finding.site?.file} />)}
     </section>
   );
