@@ -69,7 +69,8 @@ def compare(name: str, device: str) -> tuple[int, int, int | None]:
     setup = _USUAL | SETUPS[name]
     counter = "cuda" if device == "cuda" else "profiler"
     real = zeroscope.run(PROGRAM, 2, args=[json.dumps(setup), counter], device=device, quiet=True)
-    dry = zeroscope.run(PROGRAM, 2, args=[json.dumps(setup), "none"], dry=True, quiet=True)
+    kernels = "auto" if device == "cuda" else "cpu"
+    dry = zeroscope.run(PROGRAM, 2, args=[json.dumps(setup), "none"], dry=True, device=kernels, quiet=True)
     found, account = re.search(r"^peak (\d+)", "\n".join(x.text for x in real.run.output), re.M), dry.verdict.memory
     if found is None or account is None or dry.verdict.failed:
         raise SystemExit(f"{name}:\n{real if found is None else dry}")

@@ -20,7 +20,7 @@ class Dry(Record, frozen=True):
     steps: int = 0
     """The optimizer steps to end after; 0 lets the run decide."""
     cpu_kernels: bool = False
-    """Operators were chosen as for CPU ranks, and not as for GPUs."""
+    """Operators and collectives were counted as on CPU ranks, and not as on GPUs."""
 
 
 class Part(StrEnum):

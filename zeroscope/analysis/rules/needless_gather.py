@@ -30,6 +30,7 @@ _CHOOSES = """class Either(nn.Sequential):
     def forward(self, x):
         return self[step % 3 // 2](x)
 
+
 model = nn.Sequential(nn.Linear(16, 8), Either(nn.Linear(8, 8), nn.Linear(8, 8)))"""
 _TRAINS = "initialize(model)\nfor step in range(9):\n    train_one_step()"
 

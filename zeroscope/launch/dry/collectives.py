@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from zeroscope.capture.patches import Function, Patches, UnsupportedVersion, missing
 from zeroscope.launch.dry.shapes import leaves
-from zeroscope.launch.dry.storages import Content, Storages
+from zeroscope.launch.dry.storages import Content, Storage, Storages
 
 _SUM = 0
 """As `ReduceOp.op` gives it."""
@@ -47,7 +47,15 @@ def _receive(name: str, outputs: list[Any], inputs: list[Any], factor: int) -> N
             output.copy_(given.repeat(-(-output.numel() // given.numel()))[: output.numel()].view_as(output))
 
 
-def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storages) -> Any:
+def _stage_as_gloo(name: str, outputs: list[Any], inputs: list[Any], storages: Storages) -> None:
+    """Gloo gathers into a copy of the whole, and reduces in one. NCCL needs neither."""
+    staged = outputs if "allgather" in name else inputs if "reduce_scatter" in name else []
+    copy = Storage(Content.NONE, False)
+    storages.resize(copy, sum(one.nbytes for one in staged))
+    storages.resize(copy, 0)
+
+
+def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storages, as_gloo: bool) -> Any:
     """One of c10d's operators. The first argument takes the result, and the second, if it is tensors, gives it."""
     name, schema = operator.overloadpacket.__name__, operator._schema
     given = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
@@ -57,6 +65,8 @@ def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storage
     for tensor, storage in known:
         if storage.on_host and not storage.is_offloaded and storage.content is Content.NONE:
             storages.bring_to_device(storage, tensor)
+    if as_gloo:
+        _stage_as_gloo(name, outputs, inputs, storages)
     content = max((storage.content for _, storage in known), default=Content.REAL)
     if name.startswith("recv") or (given.get("root_rank") and name in ("broadcast_", "scatter_")):
         content = max(content, Content.INVENTED)

@@ -39,7 +39,7 @@ class DryRun:
         ledger, parts = Ledger(context), Parts(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
-        mode = DryMode(context, storages, parts, questions)
+        mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
         self._keepers = questions.keepers
         collectives.simulate_groups(patches)
         storages.follow_resizes(patches)

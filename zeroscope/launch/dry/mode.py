@@ -50,8 +50,9 @@ def _scan(values: Any, key: list[Any], tensors: list[Any], ignores_floats: bool)
 class DryMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, context: Context, storages: Storages, parts: Parts, questions: Questions) -> None:
+    def __init__(self, context: Context, storages: Storages, parts: Parts, questions: Questions, as_gloo: bool) -> None:
         super().__init__()
+        self._as_gloo = as_gloo
         self._context, self._storages, self._parts, self._questions = context, storages, parts, questions
         self._results = Results(storages, parts, questions)
         self._real_kernels = RealKernels(self, storages, self._results, questions)
@@ -91,7 +92,7 @@ class DryMode(TorchDispatchMode):
                 self._storages.of(args[0])
                 return func(*args, **kwargs)
             if way is Way.COLLECTIVE:
-                return exchange(func, args, kwargs, self._storages)
+                return exchange(func, args, kwargs, self._storages, self._as_gloo)
             return self._operate(operator, args, kwargs)
 
     def _operate(self, operator: Overload, args: Any, kwargs: dict[str, Any]) -> Any:
