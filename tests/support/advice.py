@@ -7,8 +7,8 @@ from tests.support.zero_program import alarms, assert_clean
 def follow_advice(run_program, ran, words, **options):
     """An edit is applied as it is printed, and the clean run is returned. A sketch must hold `words`."""
     advice, report = alarms(ran)[0].advice, ran.trace.report("text")
-    if not advice[0].hunks:
-        assert any(words in f"{one.text} {one.code}" for one in advice), report
+    if not any(one.hunks for one in advice):
+        assert words in " ".join(f"{one.text} {one.code}" for one in advice), report
         return None
     mended = run_program(apply_printed(report, ran.source), **options)
     assert not alarms(mended), f"{report}\n{mended.trace}"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.advice import follow_advice
 from tests.support.zero_program import alarms, assert_clean, program
 from zeroscope.trace.run import Ending
 
@@ -96,7 +97,7 @@ def test_a_divergence_is_the_only_finding(run_program, name):
     finding = alarms(ran)[0]
     assert ran.trace.run.about.ending is not Ending.TIMEOUT
     assert finding.site.line == ran.line("#!"), report
-    assert any(advice in one.text + one.code for one in finding.advice), report
+    follow_advice(run_program, ran, advice)
     assert sorted(rank for side in finding.sides for rank in side.ranks) == [0, 1]
 
 

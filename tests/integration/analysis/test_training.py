@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.advice import follow_advice
 from tests.support.zero_program import alarms, assert_clean, program, results
 
 LOOP = """
@@ -266,7 +267,7 @@ def test_a_fault_is_found(run_program, name, stage):
     assert [one.kind for one in alarms(ran)] == [case.kind], report
     (found,) = alarms(ran)
     assert "# here" not in case.code or found.site.line == ran.line("# here"), report
-    assert case.advice in " ".join(f"{one.text} {one.code}" for one in found.advice)
+    follow_advice(run_program, ran, case.advice)
     assert "itself failed" not in report
 
 

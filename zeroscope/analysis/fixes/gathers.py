@@ -17,7 +17,7 @@ from zeroscope.analysis.edits.weights import Weights, is_written
 from zeroscope.analysis.explain.formatting import bytes_text
 from zeroscope.analysis.fixes.fault import Fault, given, require
 from zeroscope.analysis.fixes.placing import Gather, place
-from zeroscope.trace.events import Access, Guard, Route
+from zeroscope.trace.events import Access, Cause, Guard, Route, State
 from zeroscope.trace.syntax.tree import called
 
 _LONGEST_GAP = 3
@@ -42,7 +42,11 @@ def require_gatherable(fault: Fault) -> None:
     require(fault.weight.capabilities.has_placeholders)
     require(not reaches_backward(fault), _IN_THE_LOSS)
     require(not fault.use.engine_forward, "a gather inside the engine's forward would release what its hooks hold")
-    require(fault.use.guard is Guard.NONE or fault.use.route not in (Route.DIRECT, Route.ALIAS))
+    use = fault.use
+    require(use.guard is Guard.NONE or use.route not in (Route.DIRECT, Route.ALIAS))
+    require(use.route not in (Route.RELEASED_ALIAS, Route.STALE_ALIAS), "no gather reaches the alias of an earlier one")
+    in_block = use.interrupted or (use.state is State.GATHERED and use.gathered_by is Cause.CONTEXT)
+    require(not in_block, "it is inside a gather of the weight already, and DeepSpeed refuses a second one there")
 
 
 def _owner(node: ast.expr) -> str:
@@ -133,13 +137,26 @@ def gather_state_dict_items(fault: Fault) -> Edit:
     return _gather_named(fault, Program(fault.stack).after([taken.source.set_keyword(taken.call, "keep_vars", "True")]))
 
 
+def _may_call_module(fault: Fault, spot: Spot) -> bool:
+    """The spot's call is neither the operator itself, nor a method of one of the user's other classes."""
+    frames = fault.finding.stack
+    below = frames[frames.index(spot.frame) + 1 :] if spot.frame in frames else ()
+    if below and below[0].user:
+        owner = below[0].function.rpartition(".")[0].rpartition(".")[2]
+        return any(module.class_name == owner for module in fault.context.catalog.modules)
+    return called(spot.node) != fault.use.operator
+
+
 def _holders(fault: Fault, spot: Spot) -> Iterator[str]:
     """Expressions of the statement that may be the module which has the weights, likeliest first."""
     running: Sequence[ast.AST] = [spot.node] if spot.node else spot.running
     calls = [*names.calls(running, *_OF_A_MODULE), *names.calls(spot.running, *_OF_A_MODULE)]
     nodes = [getattr(call.func, "value", None) for call in calls]
     if isinstance(call := spot.node, ast.Call):
-        nodes += call.args[:1] if called(call) in ("deepcopy", "save") else [getattr(call.func, "value", call.func)]
+        if called(call) in ("deepcopy", "save"):
+            nodes += call.args[:1]
+        elif _may_call_module(fault, spot):
+            nodes.append(getattr(call.func, "value", call.func))
     model = model_variable(fault.context, fault.weight.model, spot)
     imported = names.bound(*(one for one in spot.source.tree.parents if isinstance(one, ast.Import | ast.ImportFrom)))
     for node in nodes:
