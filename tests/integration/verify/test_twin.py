@@ -82,6 +82,13 @@ for weight in model.parameters():
     nn.init.normal_(weight, std=0.1)
 train(model, own)
 """
+ON_A_GPU = f"""
+start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+start.record()
+{ADAM}
+end.record()
+print(f"{{start.elapsed_time(end):.0f}} ms, {{torch.cuda.max_memory_allocated()}} bytes")
+"""
 CLIPPED = {"gradient_clipping": 0.5}
 RIGHT = {
     "ZeRO-3": (3, program((3, ADAM), extra=CLIPPED)),
@@ -92,6 +99,7 @@ RIGHT = {
         program((1, ADAM), extra={"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}),
     ),
     "loss.backward()": (2, program((3, ADAM.replace("engine.backward(loss)", "loss.backward()")))),
+    "CUDA's events and memory figures": (2, program((3, ON_A_GPU))),
     "FSDP2, mixed and seeded by rank": (
         3,
         TORCH

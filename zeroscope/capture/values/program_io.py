@@ -27,7 +27,7 @@ from zeroscope.trace.verification import Quantity
 
 _PRINTERS = ("logging", "accelerate.accelerator", "accelerate.state", "accelerate.logging", "lightning_utilities")
 """They print on the program's behalf."""
-_TIMERS = ("transformers.trainer", "transformers.trainer_utils")
+_TIMERS = ("transformers.trainer", "transformers.trainer_utils", "zeroscope.launch.emulation.cuda")
 """They hand times to the program."""
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "time_ns", "perf_counter_ns", "monotonic_ns")
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -111,10 +111,8 @@ class ProgramIo:
         patches.when_imported(
             "safetensors.torch", lambda _: patches.wrap_everywhere("safetensors.torch", "save_file", saving)
         )
-        for owner, names in ((time, _CLOCKS), (torch.cuda, _COUNTERS)):
-            for name in names:
-                read = context.unguarded_patches.wrapper(getattr(owner, name), partial(self._reading, name))
-                context.unguarded_patches.set(owner, name, _Builtin(read))
+        self._share_readings(time, _CLOCKS)
+        context.unguarded_patches.wrap(torch.cuda.Event, "elapsed_time", partial(self._reading, "elapsed_time"))
         for module, methods in _DRAWS.items():
             patches.when_imported(module, partial(self._watch_draws, methods))
         self._align("start")
@@ -122,7 +120,14 @@ class ProgramIo:
     def _is_active(self) -> bool:
         return not (torch.compiler.is_compiling() or self._context.local.inspecting) and os.getpid() == self._process
 
+    def _share_readings(self, owner: Any, names: tuple[str, ...]) -> None:
+        patches = self._context.unguarded_patches
+        for name in names:
+            if not isinstance(function := getattr(owner, name), _Builtin):
+                patches.set(owner, name, _Builtin(patches.wrapper(function, partial(self._reading, name))))
+
     def _align(self, key: str) -> None:
+        self._share_readings(torch.cuda, _COUNTERS)  # each time, as the stand-in for CUDA may have replaced them
         where = self._probe.where()
         with self._probe.reading():
             self._observer.align(key, where)
