@@ -303,6 +303,15 @@ FIXABLE = {
         engine.step()
         print(train())
     """, ("safe_set_full_grad(p",)),
+    "clipping of a model whose weights were tied": Fixable("""
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
+        model[1].weight = model[0].weight
+        START
+        engine.backward(engine(x).square().sum())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        engine.step()
+    """, ('config["gradient_clipping"] = 0.05',)),
     "clipping whose norm is printed": Fixable("""
         model = Net()
         START

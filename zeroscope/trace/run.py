@@ -119,6 +119,10 @@ class Catalog:
             stack = self.stacks[stack].parent
         return tuple(self.frames[frame] for piece in reversed(pieces) for frame in piece)
 
+    def weights_of(self, model: int) -> list[Parameter]:
+        """Without those that the model no longer has."""
+        return [weight for weight in self.parameters if weight.model == model and not weight.replaced]
+
     def module_name(self, module: int) -> str:
         """A module's dotted path, or the label of the model that it is."""
         found = self.modules[module]

@@ -46,7 +46,7 @@ def summon_unit(fault: Fault) -> Edit:
     if len(units) == 1 and fault.weight.unit >= 0 and not fault.ended_early:
         arguments = f"{path_from(wrapper, context.catalog.modules[fault.weight.unit].path)}, recurse=False"
     else:
-        size = sum(one.nbytes for one in context.catalog.parameters if one.model == fault.weight.model)
+        size = sum(one.nbytes for one in context.catalog.weights_of(fault.weight.model))
         arguments, caveat = wrapper, f"It gathers all of `{wrapper}` at once: {bytes_text(size)} on each rank here."
     fsdp, needed = imports.spell(
         source, spot.statement, "torch.distributed.fsdp.FullyShardedDataParallel", by_name=True

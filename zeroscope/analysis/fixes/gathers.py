@@ -202,6 +202,6 @@ def gather_module(fault: Fault) -> Edit:
     spot = fault.origin[0]
     require(not Weights(fault.weights, fault.origin).among(spot.running))
     for holder in _holders(fault, spot):
-        size = sum(one.nbytes for one in fault.context.catalog.parameters if one.model == fault.weight.model)
+        size = sum(one.nbytes for one in fault.context.catalog.weights_of(fault.weight.model))
         return _gather_many(fault, spot, f"{holder}.parameters()", size)
     raise Unfit

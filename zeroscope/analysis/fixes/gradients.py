@@ -112,7 +112,7 @@ def _norm_after(spot: Spot, step: ast.stmt) -> list[Splice]:
 def clip_in_engine(fault: Fault) -> Edit:
     (spot, limit), use = _clip_call(fault), fault.detail(GradientUse)
     made = initialize_call(fault.context, fault.weight.model)[0]
-    trained = [one for one in fault.context.catalog.parameters if one.model == fault.weight.model and one.trainable]
+    trained = [one for one in fault.context.catalog.weights_of(fault.weight.model) if one.trainable]
     require(len(fault.weights) >= len(trained), "the engine clips all weights together, and this call clips some")
     require(len(spot.call.args) + len(spot.call.keywords) == 2 and use.limit > 0)
     steps = [one for one in spot.source.tree.block(spot.statement) if names.calls([one], "step")]
