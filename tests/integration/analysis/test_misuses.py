@@ -5,10 +5,14 @@ from tests.support.misuses import MISUSES
 from tests.support.zero_program import alarms, assert_clean, program, results
 
 
-@pytest.mark.parametrize("name", MISUSES)
-def test_the_misuse_is_found_and_its_advice_gives_the_numbers_of_an_unsharded_run(run_program, name):
-    case = MISUSES[name]
-    ran = run_program(program((3, case.wrong), zero=case.zero, extra=case.extra), ranks=case.ranks)
+@pytest.fixture(scope="module", params=MISUSES)
+def faulty(request, run_program):
+    case = MISUSES[request.param]
+    return case, run_program(program((3, case.wrong), zero=case.zero, extra=case.extra), ranks=case.ranks)
+
+
+def test_the_misuse_is_the_first_finding(faulty):
+    case, ran = faulty
     report = ran.trace.report("text") + ran.output[-1500:]
     assert len(alarms(ran)) == 1, report
     finding = alarms(ran)[0]
@@ -16,10 +20,13 @@ def test_the_misuse_is_found_and_its_advice_gives_the_numbers_of_an_unsharded_ru
     assert any(f".{name}".endswith(f".{case.weight}") for name in finding.parameters), report
     assert ran.trace.verdict.failed == (case.severity == "error")
 
+
+def test_the_advice_gives_the_numbers_of_an_unsharded_run(run_program, faulty):
+    case, ran = faulty
     both = run_program(program((0, case.wrong), (3, case.right), zero=case.zero, extra=case.extra), ranks=case.ranks)
     assert_clean(both)
     unsharded, mended = results(both)
     expected = pytest.approx(unsharded, rel=2e-2 if case.extra else 1e-4)
     assert mended == expected
     if edited := follow_advice(run_program, ran, case.advice, ranks=case.ranks):
-        assert results(edited) == [expected], report
+        assert results(edited) == [expected], ran.trace.report("text")
