@@ -160,3 +160,13 @@ def test_wrong_use_is_found_at_the_users_line(run_program, name):
     report = ran.trace.report("text") + ran.output[-1500:]
     assert [(finding.kind, finding.site.line) for finding in alarms(ran)[:1]] == [(kind, ran.line("#!"))], report
     assert "crash" not in [finding.kind for finding in alarms(ran)], report
+
+
+def test_lightning_has_a_twin(run_program):
+    told = run_program(text(RIGHT["lightning"]), verify=True).trace.verification
+    assert told.outcome == "equal" and "updates" in told.summary, told.summary
+
+
+def test_the_twin_compares_what_save_pretrained_wrote(run_program):
+    told = run_program(text(WRONG["save_pretrained of placeholders"][1]), verify=True).trace.verification
+    assert told.outcome == "different" and "in model.safetensors is of shape [0]" in told.summary, told.summary

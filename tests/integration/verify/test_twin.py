@@ -193,6 +193,7 @@ def test_a_failure_is_set_beside_the_twin(run_program):
     assert (told.outcome, told.summary) == ("different", "The program raises RuntimeError; unsharded it finishes.")
     told = verified(run_program, "initialize(Net())\n1 / 0").trace.verification
     assert told.outcome == "inconclusive" and "Unsharded too, the program raises ZeroDivisionError" in told.summary
+    assert "(train.py, line " in told.summary
 
 
 def test_the_twin_meets_the_files_of_before_and_leaves_those_of_the_run(run_program, tmp_path):

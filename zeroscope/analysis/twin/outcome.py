@@ -10,7 +10,8 @@ from typing import Final
 
 from zeroscope.analysis.twin import wording
 from zeroscope.analysis.twin.printed import differing_lines
-from zeroscope.trace.events import Blind, Engine, Gap, Raised
+from zeroscope.trace.catalog import innermost_user_frame
+from zeroscope.trace.events import Blind, Engine, Gap, Kind, Raised
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.twin_notes import REPEATED, ROUNDED, Found, Notes, Printed
 from zeroscope.trace.verdict import Finding, Severity, Verdict
@@ -62,6 +63,13 @@ def _failure(run: Run) -> str:
         return f"raises {raised.type_name}: {raised.message.strip().partition(chr(10))[0][:200]}".removesuffix(": ")
     hangs = run.about.ending in (Ending.DEADLOCK, Ending.HANG)
     return "hangs" if hangs else "runs out of time" if run.about.ending is Ending.TIMEOUT else "fails"
+
+
+def _place_of_failure(run: Run) -> str:
+    facts = (event for rank in run.ranks for event in run.events(rank, rank.positions(Kind.FACT)))
+    raised = next((one for one in facts if isinstance(one.detail, Raised) and not one.detail.in_collective), None)
+    frame = innermost_user_frame(run.catalog.stack(raised.stack)) if raised else None
+    return f" ({frame.place})" if frame else ""
 
 
 def _inconclusive(why: str, **more: Difference | None) -> Verification:
@@ -151,7 +159,7 @@ class Judge:
             return self._different(first, more)
         if self.twin.run.about.ending is not Ending.FINISHED:
             both = self.sharded.run.about.ending is not Ending.FINISHED
-            ending = _failure(self.twin.run)
+            ending = _failure(self.twin.run).rstrip(".") + _place_of_failure(self.twin.run)
             return _inconclusive(
                 f"unsharded too, the program {ending}"
                 if both

@@ -106,11 +106,8 @@ class ProgramIo:
         patches = context.patches
         patches.set(builtins, "print", _Builtin(patches.wrapper(print, self._printing)))
         patches.wrap(logging.Logger, "handle", self._logging)
-        patches.wrap(torch, "save", partial(self._saving, "obj", "f"))
-        saving = partial(self._saving, "tensors", "filename")
-        patches.when_imported(
-            "safetensors.torch", lambda _: patches.wrap_everywhere("safetensors.torch", "save_file", saving)
-        )
+        patches.wrap(torch, "save", self._saving)
+        patches.when_imported("safetensors.torch", lambda it: patches.wrap(it, "serialize_file", self._serializing))
         self._share_readings(time, _CLOCKS)
         context.unguarded_patches.wrap(torch.cuda.Event, "elapsed_time", partial(self._reading, "elapsed_time"))
         for module, methods in _DRAWS.items():
@@ -189,23 +186,37 @@ class ProgramIo:
         known += [folder] * (folder not in known)
         return f"{name.encode(errors='replace').decode()}|{known.index(folder)}"
 
-    def _saving(self, first: str, second: str, original: Function) -> Function:
+    def _saved(self, value: Any, target: Any) -> None:
+        if self._is_active() and not _in_sharded_checkpoint() and (file := self._file(target)):
+            where, name = self._probe.where(), file.rpartition("|")[0]
+            with self._probe.reading():
+                found = [(key, piece_of(tensor)) for key, tensor in _tensors(value) if tensor.is_floating_point()]
+                tensors = [
+                    (Subject(Quantity.SAVED, f"{file}|{key}", name=key, file=name), piece)
+                    for key, piece in found
+                    if piece is not None
+                ]
+                self._observer.saved(file, tensors, where)
+
+    def _saving(self, original: Function) -> Function:
         def save(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            value, target = (*args, *(kwargs[name] for name in (first, second) if name in kwargs))[:2]
-            if self._is_active() and not _in_sharded_checkpoint() and (file := self._file(target)):
-                where, name = self._probe.where(), file.rpartition("|")[0]
-                with self._probe.reading():
-                    found = [(key, piece_of(tensor)) for key, tensor in _tensors(value) if tensor.is_floating_point()]
-                    tensors = [
-                        (Subject(Quantity.SAVED, f"{file}|{key}", name=key, file=name), piece)
-                        for key, piece in found
-                        if piece is not None
-                    ]
-                    self._observer.saved(file, tensors, where)
+            self._saved(*(*args, *(kwargs[name] for name in ("obj", "f") if name in kwargs))[:2])
             return result
 
         return save
+
+    def _serializing(self, original: Function) -> Function:
+        """Libraries import `save_file` under names of their own, so the patch is on what it calls."""
+
+        def serialize_file(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            caller = sys._getframe(2)  # past the guard
+            if caller.f_code.co_name == "save_file":
+                self._saved(caller.f_locals["tensors"], caller.f_locals["filename"])
+            return result
+
+        return serialize_file
 
     def _reading(self, name: str, original: Function) -> Function:
         def read(*args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _SWITCHES = {
     "deepspeed": "deepspeed.switch_off",
     "accelerate.utils.deepspeed": "accelerate.switch_off",
+    "lightning.pytorch.callbacks.model_summary": "lightning.switch_off",
+    "pytorch_lightning.callbacks.model_summary": "lightning.switch_off",
     "torch.distributed.fsdp": "fsdp.switch_off",
     "torch.distributed.tensor.parallel": "tensor_parallel.switch_off",
 }
