@@ -204,6 +204,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Finished": {"by!=": "exits through `{by}`", "": "reaches the end of the program"},
 }
 _FALLBACK: Final = "|rank {rank} records an event of type {type}"
+_CAUSE: Final = re.compile(r"&cause=([^&]*)")
 _FIELD: Final = re.compile(r"\{(\w+)(?::(\w+))?\}")
 
 
@@ -216,9 +217,11 @@ def _templates(type_name: str) -> tuple[str, ...]:
 
 
 def sentences(run: Run) -> tuple[str, ...]:
-    """The templates for the types of event that this run has, and for a gap that a report may cut into it."""
-    present = {type(detail).__name__ for detail in run.catalog.details} | {"Skipped", "Change"}
-    return (*(template for name in _TEXTS if name in present for template in _templates(name)), _FALLBACK)
+    """The templates for the types and causes of event that this run has, and for a gap that a report may cut in it."""
+    present = {type(detail).__name__ for detail in run.catalog.details} | {"Skipped"}
+    causes = {getattr(detail, "cause", None) for detail in run.catalog.details}
+    templates = (template for name in _TEXTS if name in present for template in _templates(name))
+    return (*(one for one in templates if causes.issuperset(_CAUSE.findall(one.partition("|")[0]))), _FALLBACK)
 
 
 def tell(run: Run, event: Event) -> str:
