@@ -1,7 +1,7 @@
 """Sets the dry run's peak against real ranks and DeepSpeed's estimator: `memory.py [cpu|cuda] [NAME_PART ...]`.
 
 On the CPU, torch's profiler counts the real run. It cannot tell the device from the host, so it is compared with the
-dry run's sum of both. On a GPU the counter is `max_memory_allocated`.
+dry run's sum of both. On a GPU the counter is `max_memory_allocated`, less cuBLAS's workspaces.
 """
 
 from __future__ import annotations
@@ -18,7 +18,13 @@ from zeroscope.trace.catalog import Parameter
 PROGRAM = Path(__file__).with_name("memory_program.py")
 TOLERANCE = 0.05
 _USUAL = {
-    **{"model": "llama", "stage": 3, "width": 256, "batch": 4, "length": 256, "accumulation": 1, "reuse": 0},
+    "model": "llama",
+    "stage": 3,
+    "width": 256,
+    "batch": 4,
+    "length": 256,
+    "accumulation": 1,
+    "reuse": 0,
     **dict.fromkeys(("bf16", "offload", "checkpointing", "lora"), False),
 }
 _WIDE = {"width": 512, "batch": 1, "length": 32}

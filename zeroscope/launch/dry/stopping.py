@@ -9,8 +9,8 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.launch.dry.account import Account
 from zeroscope.launch.dry.limits import Enough
+from zeroscope.launch.dry.memory.account import Account
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import Event, Halt, Halted, Kind, Phase
 
@@ -74,7 +74,7 @@ class Stopping:
             self._stop(Halted(Halt.REPEATS, steps, growth))
 
     def _stop(self, halted: Halted) -> None:
-        """At the next forward of training, so that what follows a step is still checked, and so is a last step's end."""
+        """At the next forward of training, so that what follows a step is still checked."""
         context = self._context
 
         def stopping(original: Function) -> Function:

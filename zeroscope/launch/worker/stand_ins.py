@@ -16,6 +16,7 @@ from zeroscope.launch.launchers.in_place import InPlace
 from zeroscope.launch.launchers.local_rank import supply_local_rank
 from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
+from zeroscope.launch.program.frame_stack import call_with_room
 from zeroscope.launch.program.targets import Module, Program
 from zeroscope.launch.scratch.redirect import Redirect
 from zeroscope.launch.scratch.sources import load_sources_from
@@ -40,7 +41,7 @@ class StandIns:
         self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
         self._dry = None
         if job.about.dry is not None and emulation is not None:
-            self._dry = DryRun(patches, capture.context, job, lambda: emulation.tensors)
+            self._dry = DryRun(patches, capture.context, job, emulation)
         self._twin: Callable[[], None] = lambda: None
         if job.verifying is not None:
             self._twin = join_comparison(job.verifying, job.about.world_size, capture)
@@ -65,7 +66,7 @@ class StandIns:
         if self._emulation:
             self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
         try:
-            return program.execute()
+            return call_with_room(program.execute)
         except Enough:
             return None
         except (Exception, SystemExit) as error:

@@ -6,7 +6,9 @@ import { readPalette } from "../../timeline/palette";
 import { useStore, ViewerContext } from "../context";
 import { Prose } from "../controls/Prose";
 import { useViewport } from "../viewport";
-import { type Draw, type Figure, themed } from "./figure";
+import { type Figure, themed } from "./figure";
+import type { Choice } from "./figures";
+import { MemoryReadout } from "./MemoryReadout";
 import { alongRun, runX } from "./runAxis";
 
 const WITHOUT_PLOTLY =
@@ -42,7 +44,7 @@ function ChartCursor({ area: { left, top, width, height, range } }: { area: Plot
   );
 }
 
-export function Chart({ draw }: { draw: Draw }) {
+export function Chart({ draw, place }: Choice) {
   const { store, host, dark } = useContext(ViewerContext);
   const plotly = useSignal<Plotly | null>(null);
   const message = useSignal("Loading the charts…");
@@ -103,6 +105,7 @@ export function Chart({ draw }: { draw: Draw }) {
           </p>
         )}
       </div>
+      {place && <MemoryReadout place={place} />}
       {note.value && <p class="caption soft">{note.value}</p>}
     </div>
   );

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.context import Context
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import current_autograd_node, next_sequence_number, without_torch_function
-from zeroscope.launch.dry.ledger import Block
+from zeroscope.launch.dry.memory.ledger import Block
 from zeroscope.launch.dry.storages import Content, Storage, Storages, is_float
 from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId
 from zeroscope.trace.events import Event, Kind, Phase, State
@@ -40,6 +40,7 @@ class Parts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._is_over = False
+        self._last_module = NO_MODULE
         self._by_stack: dict[StackId, Part] = {}
         self._layers: dict[ModuleId, ModuleId] = {NO_MODULE: NO_MODULE}
         self._first_nodes: list[int] = []
@@ -69,7 +70,9 @@ class Parts:
                 block.part = Part.GRADIENTS if part is Part.ACTIVATIONS else part
             elif at := bisect_right(self._first_nodes, node._sequence_nr()):
                 module = self._callers[at - 1]
-        block.stack, block.module = stack, module
+        if module == NO_MODULE and context.phase is Phase.BACKWARD:  # a reduction of the last module's gradients
+            module = self._last_module
+        block.stack, block.module, self._last_module = stack, module, module
         if tensor is not None:
             block.shape, block.dtype = tensor.shape, tensor.dtype
         return block
@@ -105,15 +108,18 @@ class Parts:
 
     def note_gradient(self, storage_of: Callable[[Any], Storage | None], tensor: Any) -> None:
         """Autograd takes over a new gradient with `detach`, and ZeRO may free it before anyone else can see it."""
-        if self._context.phase is Phase.BACKWARD and type(current_autograd_node()).__name__ == "AccumulateGrad":
-            if (storage := storage_of(tensor)) is not None and storage.block and storage.block.part is Part.ACTIVATIONS:
-                storage.block.part = Part.GRADIENTS
+        if self._context.phase is not Phase.BACKWARD or type(current_autograd_node()).__name__ != "AccumulateGrad":
+            return
+        if (storage := storage_of(tensor)) is not None and storage.block and storage.block.part is Part.ACTIVATIONS:
+            storage.block.part = Part.GRADIENTS
 
     def note_copy(self, source: Storage, copy: Storage) -> None:
         """A model that is cast or moved stays a model."""
-        if self._context.phase in (Phase.SETUP, Phase.BETWEEN) and source.block and copy.block:
-            if copy.block.part is Part.ACTIVATIONS or source.block.part is Part.PARAMETERS:
-                copy.block.part = source.block.part
+        if self._context.phase not in (Phase.SETUP, Phase.BETWEEN) or not source.block or not copy.block:
+            return
+        is_master = copy.block.nbytes > source.block.nbytes  # or on its way to being one
+        if copy.block.part is Part.ACTIVATIONS or (source.block.part is Part.PARAMETERS and not is_master):
+            copy.block.part = source.block.part
 
     def watch(self, storages: Storages, patches: Patches) -> None:
         self._storages = storages
@@ -133,7 +139,7 @@ class Parts:
         def before_step(optimizer: Any, *_: Any) -> None:
             self._optimizers.add(optimizer)
             with without_torch_function():
-                self._label(Part.GRADIENTS, [one.grad for group in optimizer.param_groups for one in group["params"]])
+                self.label(Part.GRADIENTS, [one.grad for group in optimizer.param_groups for one in group["params"]])
 
         def at_phase(event: Event) -> None:
             if self._context.phase in (Phase.OPTIMIZER, Phase.BACKWARD):
@@ -143,7 +149,7 @@ class Parts:
         patches.later(optimizers.register_optimizer_step_pre_hook(before_step).remove)
         self._context.recorder.listen(at_phase, [Kind.PHASE])
 
-    def _label(self, part: Part, tensors: Any) -> None:
+    def label(self, part: Part, tensors: Any) -> None:
         for tensor in tree_leaves(tensors):
             if (storage := self._storages.of(tensor)) is not None and storage.block is not None:
                 storage.block.part = part
@@ -151,18 +157,18 @@ class Parts:
     def take_stock(self) -> None:
         """Label what the optimizers, the engines and the weights hold now. A later label wins."""
         with self._context.inspecting(), without_torch_function():
-            self._label(Part.OPTIMIZER, [list(optimizer.state.values()) for optimizer in self._optimizers])
+            self.label(Part.OPTIMIZER, [list(optimizer.state.values()) for optimizer in self._optimizers])
             for part, tensors in (pair for holder in self.holders for pair in holder()):
-                self._label(part, tensors)
+                self.label(part, tensors)
             for weight in self._context.models.all_weights():
                 tensor, capabilities = weight.tensor, weight.layout.capabilities
                 if not weight.layout.has_engine and tensor.is_leaf:
-                    self._label(Part.GRADIENTS, tensor.grad)
+                    self.label(Part.GRADIENTS, tensor.grad)
                 if capabilities.has_placeholders:
-                    self._label(Part.GATHERED, tensor)
-                    self._label(Part.PARAMETERS, weight.local("weight"))
+                    self.label(Part.GATHERED, tensor)
+                    self.label(Part.PARAMETERS, weight.local("weight"))
                 elif not capabilities.gathers or weight.state is State.PARTITIONED:
-                    self._label(Part.PARAMETERS, tensor)
+                    self.label(Part.PARAMETERS, tensor)
 
     def stop(self) -> None:
         """The rank's stream is closed, and exit handlers may still allocate."""
