@@ -1,4 +1,5 @@
 // The one replacement that takes a cell from the text that was run to the patched text.
+import { diffLines } from "../model/diff";
 
 export interface Replacement {
   from: number;
@@ -29,4 +30,11 @@ export function replacementIn(cell: string, before: string, after: string): Repl
   while (end < Math.min(cell.length, text.length) - from && cell.at(-1 - end) === text.at(-1 - end)) end++;
   while (end && cell[cell.length - end] !== "\n") end--;
   return { from, to: cell.length - end, text: text.slice(from, text.length - end) };
+}
+
+/** The first new line that is no import, counted from 0. */
+export function firstMended(before: string, after: string): number {
+  const kept = diffLines({ line: 1, old: before, new: after }).filter(({ sign }) => sign !== "-");
+  const at = kept.findIndex(({ sign, text }) => sign !== " " && !/^\s*(?:import |from |$)/.test(text));
+  return Math.max(at, 0);
 }

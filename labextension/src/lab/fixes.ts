@@ -4,7 +4,7 @@ import type { Report } from "../hosts/notebook";
 import { isCell } from "../model/formatting";
 import { unpack } from "../trace/bytes";
 import type { Frame } from "../trace/schema";
-import { replacementIn } from "./cellEdit";
+import { firstMended, replacementIn } from "./cellEdit";
 import { cellOf, originOf, select, textOf } from "./cells";
 import { call, notebookKernel } from "./python";
 
@@ -29,9 +29,10 @@ async function apply(report: Report, runId: string, { sources }: FoundFix): Prom
   edits(); // No file is written if a cell has changed.
   const files = sources.length > cells.length ? await ask(report.element, "write_files", runId) : "";
   const made = edits();
-  for (const { cell, from, to, text } of made) cell.model.sharedModel.updateSource(from, to, text);
-  for (const { panel, cell, from } of made.slice(0, 1)) {
-    select({ panel, cell, line: textOf(cell).slice(0, from).split("\n").length - 1, edited: true });
+  for (const [at, { panel, cell, from, to, text }] of made.entries()) {
+    const before = textOf(cell);
+    cell.model.sharedModel.updateSource(from, to, text);
+    if (at === 0) select({ panel, cell, line: firstMended(before, textOf(cell)), edited: true });
   }
   const others = made.filter(({ cell }) => cell.model.id !== originOf(report.element).own);
   const run = others.length ? `Run ${others.map(({ file }) => file.slice(1, -1)).join(" and ")}, then this cell.` : "";

@@ -25,6 +25,8 @@ def split_lines(text: str) -> list[str]:
 
 
 def _matcher(old: list[str], new: list[str]) -> SequenceMatcher[str]:
+    if old[:1] == new[:1] == ["\n"]:  # In a cell it stands for the magic, so it must not match a later empty line.
+        old, new = ["", *old[1:]], ["", *new[1:]]
     return SequenceMatcher(None, old, new, autojunk=len(old) > 2000)
 
 

@@ -20,3 +20,8 @@ def test_git_applies_the_diff(tmp_path, before, after):
     diff = unified(hunks_between("train.py", before, after, around=3))
     subprocess.run(["git", "apply"], input=diff, text=True, check=True, cwd=tmp_path)
     assert (tmp_path / "train.py").read_text() == after
+
+
+def test_nothing_goes_above_the_empty_line_that_stands_for_a_cells_magic():
+    (hunk,) = hunks_between("<cell 2>", "\na\nb\n", "\nimport x\n\na\nb\n")
+    assert (hunk.line, hunk.old, hunk.new) == (2, "", "import x\n\n")
