@@ -1,5 +1,7 @@
 """A paused run is never lost in JupyterLab, and its panel tells the truth."""
 
+import fcntl
+
 import nbformat
 from playwright.sync_api import expect
 
@@ -72,12 +74,16 @@ def test_a_sessions_paused_cell_keeps_its_panel_when_run_again_and_stop_asks_fir
 
 
 def test_the_panel_says_paused_only_of_ranks_that_are(page, lab):
-    body = "import time\nbreakpoint()\ntime.sleep(4)\nwhile True: time.sleep(0.01)"
-    _, output = start(page, lab, f"%%zeroscope -n 2\n{body}")
-    panel, status, button = parts(output)
-    button("Finish").click()
-    button("Pause").click()
-    expect(status).to_contain_text("Not paused yet")
+    long_call = "print('waiting'); fcntl.flock(open('held'), fcntl.LOCK_SH)"
+    body = f"import fcntl, time\nbreakpoint()\n{long_call}\nwhile True: time.sleep(0.01)"
+    with (lab.root / "held").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        _, output = start(page, lab, f"%%zeroscope -n 2\n{body}")
+        panel, status, button = parts(output)
+        button("Finish").click()
+        expect(output).to_contain_text("[0-1] waiting")
+        button("Pause").click()
+        expect(status).to_contain_text("Not paused yet")
     expect(status).to_have_text("Paused in step 0: on request")
     button("Continue").click()
     expect(status).to_contain_text("Running")
