@@ -209,7 +209,8 @@ def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
     lines = [styler.paint(row("a rank's peak", "GPU", "host"), "bold")]
     for name, device, host in memory.table(account):
         bar = "#" * round(_BAR * device / max(account.peak_bytes, device, 1))
-        lines.append(row(f"  {name}", *(bytes_text(size) if size else "-" for size in (device, host)), bar))
+        on_device, on_host = (bytes_text(size) if size else "-" for size in (device, host))
+        lines.append(row(f"  {name}", on_device, on_host, bar))
     lines.append(
         styler.paint(row("  total", bytes_text(account.peak_bytes), bytes_text(account.host_peak_bytes)), "bold")
     )

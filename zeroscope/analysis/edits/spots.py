@@ -67,7 +67,7 @@ class Sources:
         if frame.file not in self._parsed:
             text = self._texts.get(frame.file, "")
             tree = parse(text) if text[:1] not in " \t" and "\r" not in text else None
-            self._parsed[frame.file] = tree and Source(frame.file, text, tree)
+            self._parsed[frame.file] = Source(frame.file, text, tree) if tree else None
         source = self._parsed[frame.file]
         if source is None or "".join(source.lines[frame.line - 1 : frame.line]).rstrip() != frame.text:
             return None

@@ -93,7 +93,7 @@ def _gather_named(fault: Fault, program: Program) -> Edit:
     looped = [(one, comprehension_of(spot, one)) for one in found]
     for node, comprehension in looped:
         if comprehension is not None:
-            inside = spot.node if spot.node in ast.walk(comprehension) and spot.node is not comprehension else None
+            inside = spot.node if spot.node in list(ast.walk(comprehension))[1:] else None
             is_item = inside is not None and node in ast.walk(inside)
             program = unrolled(program, comprehension, given(inside) if is_item else node)
             break
@@ -133,7 +133,8 @@ def gather_state_dict_items(fault: Fault) -> Edit:
     require_gatherable(fault)
     taken, spot = fault.origin[0], fault.stack[0]
     require(called(taken.node) == "state_dict" and spot.node is not None and taken.source is spot.source)
-    require(any(taken.node in ast.walk(loop.iter) for loop in names.loops_around(spot.source.tree, given(spot.node))))
+    loops = names.loops_around(spot.source.tree, given(spot.node))
+    require(taken.call in names.walk(loop.iter for loop in loops))
     return _gather_named(fault, Program(fault.stack).after([taken.source.set_keyword(taken.call, "keep_vars", "True")]))
 
 

@@ -123,7 +123,7 @@ def move_into_forward(fault: Fault) -> Edit:
     require(
         isinstance(total.op, ast.Add)
         and total.left is calls[0]
-        and any(one.node in ast.walk(total.right) for one in fault.stack)
+        and any(one.node in list(ast.walk(total.right)) for one in fault.stack)
     )
     root = next(one for one in fault.context.catalog.modules if one.model == fault.weight.model and not one.path)
     forward = _method(_class(source, root.class_name), "forward")

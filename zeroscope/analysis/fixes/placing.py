@@ -73,7 +73,7 @@ def _run(spot: Spot, gather: Gather, guard: Guard | None) -> list[ast.stmt]:
     """Under a second branch that only some ranks take, the block goes around that one."""
     inside = spot.enclosing[1 : spot.enclosing.index(guard.region[0])] if guard else []
     if nested := [one for one in inside if isinstance(one, ast.If) and varies(spot.source.tree, one.test)]:
-        return nested[-1:]
+        return [nested[-1]]
     block = spot.source.siblings(spot.statement)
     at = block.index(spot.statement)
     return block[at - gather.before : at + gather.after + 1]
