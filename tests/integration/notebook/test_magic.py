@@ -185,6 +185,16 @@ def test_a_sessions_cell_can_pause_and_the_session_goes_on(kernel):
     kernel.run("%zeroscope stop p")
 
 
+def test_a_dry_cell_reports_its_memory_and_refuses_a_session(kernel):
+    kernel.run(MODEL)
+    cell = "%%zeroscope -n 64 --dry --gpu-memory 1GB --as trace{}\nengine = build()"
+    report = list(kernel.run(cell.format("")).displays.values())[-1]
+    assert report["text/plain"].startswith("memory: does not fit") and MIME in report
+    assert kernel.run("trace.findings[0].kind").value == "'out-of-memory'"
+    for more in (" --session one", " --fix"):
+        assert "--dry" in kernel.run(cell.format(more)).streams
+
+
 def test_a_lost_rank_ends_its_session_and_no_rank_outlives_a_killed_kernel(kernel):
     kernel.run("%%zeroscope --session lost\nimport os\npid = os.getpid()")
     os.kill(eval(kernel.run("%zeroscope pull lost pid").value)[1], signal.SIGKILL)
@@ -200,13 +210,3 @@ def test_a_lost_rank_ends_its_session_and_no_rank_outlives_a_killed_kernel(kerne
     process.kill()
     _, alive = psutil.wait_procs(family, 10)
     assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def test_a_dry_cell_reports_its_memory_and_refuses_a_session(kernel):
-    kernel.run(MODEL)
-    cell = "%%zeroscope -n 64 --dry --gpu-memory 1GB --as trace{}\nengine = build()"
-    report = list(kernel.run(cell.format("")).displays.values())[-1]
-    assert report["text/plain"].startswith("memory: does not fit") and MIME in report
-    assert kernel.run("trace.findings[0].kind").value == "'out-of-memory'"
-    for more in (" --session one", " --fix"):
-        assert "--dry" in kernel.run(cell.format(more)).streams
