@@ -55,8 +55,8 @@ def test_the_first_cell_finds_a_server_that_was_started_for_the_present_environm
 
     kernel.run("%env MODE=new")
     (early,) = server()
-    ran = kernel.run("%%zeroscope -n 1\nimport psutil\nprint(psutil.Process().parent().ppid())")
-    assert f"[0] {early.pid}\n" in ran.text
+    ran = kernel.run("%%zeroscope -n 2\nimport psutil\nprint(psutil.Process().parent().ppid())")
+    assert f"[0-1] {early.pid}\n" in ran.text
 
 
 def test_a_cell_sees_earlier_cells_and_its_report_shows_their_lines(kernel):
