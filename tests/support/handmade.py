@@ -21,7 +21,7 @@ from zeroscope.trace.events import (
     Use,
 )
 from zeroscope.trace.run import ROW, About, Catalog, Ending, Line, Rank, Run
-from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, pack_row, stream_path
+from zeroscope.trace.streams.stream import VERSION, Definition, Header, StreamWriter, pack_row, stream_path
 from zeroscope.trace.verdict import Advice, Finding, Moment, Place, Severity, Verdict
 
 SOURCE = """\

@@ -5,7 +5,8 @@ from __future__ import annotations
 from msgspec import structs
 
 from zeroscope.analysis.compare import Differences, compare
-from zeroscope.report import comparison, summary
+from zeroscope.report import comparison
+from zeroscope.report.pieces import summary
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Verdict
 

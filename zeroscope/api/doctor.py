@@ -16,7 +16,7 @@ from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.run import run
 from zeroscope.launch.environment import count_gpus
 from zeroscope.launch.options import LaunchError
-from zeroscope.report.terminal import Styler
+from zeroscope.report.pieces.terminal import Styler
 from zeroscope.trace.events import Change, State
 from zeroscope.version import __version__
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zeroscope.launch.options import LaunchError as LaunchError
 from zeroscope.launch.options import LiveError as LiveError
-from zeroscope.report.terminal import visible
+from zeroscope.report.pieces.terminal import visible
 from zeroscope.trace.limits import TraceError as TraceError
 
 

@@ -9,7 +9,7 @@ from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
 from zeroscope.launch.options import LaunchError
-from zeroscope.report.terminal import Styler
+from zeroscope.report.pieces.terminal import Styler
 
 _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."
 _NO_GPU = (

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 from zeroscope.analysis.state import Snapshot, state_at
-from zeroscope.report import privacy, summary, text
+from zeroscope.report import privacy, text
 from zeroscope.report.dataframes import Events, Parameters
+from zeroscope.report.pieces import summary
 from zeroscope.trace import file
-from zeroscope.trace.discovery import read_folders
 from zeroscope.trace.run import Run
-from zeroscope.trace.stream import is_stream
+from zeroscope.trace.streams.discovery import read_folders
+from zeroscope.trace.streams.stream import is_stream
 from zeroscope.trace.verdict import Finding, MemoryAccount, Verdict
 from zeroscope.trace.verification import Verification
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from zeroscope.trace.events import Checksum, Kind, Replica
-from zeroscope.trace.stream import StreamWriter
+from zeroscope.trace.streams.stream import StreamWriter
 
 NEVER_REPEATED = (Checksum, Replica)
 """Facts that are new in every step, and that mean something only beside other ranks'."""

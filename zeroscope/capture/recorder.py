@@ -12,10 +12,10 @@ from typing import Any
 
 from zeroscope.capture.overflow import NEVER_REPEATED, Overflow
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Group, GroupId, ModuleId, StackId
-from zeroscope.trace.definitions import checked, encode
 from zeroscope.trace.events import AnyDetail, Blind, Cause, Event, Gap, Kind, Purpose
 from zeroscope.trace.run import Catalog
-from zeroscope.trace.stream import Definition, StreamWriter, enter, pack_row
+from zeroscope.trace.streams.definitions import checked, encode
+from zeroscope.trace.streams.stream import Definition, StreamWriter, enter, pack_row
 
 
 class Local(threading.local):

@@ -24,7 +24,7 @@ from zeroscope.capture.watchdog import Watchdog
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Raised
 from zeroscope.trace.run import About
-from zeroscope.trace.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
+from zeroscope.trace.streams.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
 from zeroscope.version import __version__
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
 from zeroscope.capture.uses.packages import module_at
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
-from zeroscope.trace.stream import Definition
+from zeroscope.trace.streams.stream import Definition
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMOS = f"{_PACKAGE}demos{os.sep}"

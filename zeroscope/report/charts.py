@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from plotly.graph_objects import Bar, Figure, Scatter
 
 from zeroscope.analysis.state import resident_bytes
-from zeroscope.report.memory import NAMES
+from zeroscope.report.pieces.memory import NAMES
 from zeroscope.trace.events import Change, Collective, Event, Kind, State
 from zeroscope.trace.run import Rank, Run
 from zeroscope.trace.verdict import MemoryAccount

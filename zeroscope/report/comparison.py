@@ -8,7 +8,7 @@ from typing import Final
 from zeroscope.analysis.compare import Differences, Divergence, Setting
 from zeroscope.analysis.explain.formatting import counted
 from zeroscope.report.json import in_full
-from zeroscope.report.terminal import Styler, shorten
+from zeroscope.report.pieces.terminal import Styler, shorten
 
 _MOST_ROWS: Final = 40
 

@@ -7,7 +7,8 @@ from functools import cache
 from html import escape
 from typing import Final
 
-from zeroscope.report import markdown, perfetto, summary, svg, text
+from zeroscope.report import markdown, perfetto, svg, text
+from zeroscope.report.pieces import summary
 from zeroscope.report.viewer_payload import Report, ViewerPayload, as_script, asset, count_events, pack
 from zeroscope.trace.file import encode
 from zeroscope.trace.run import Run

@@ -10,9 +10,9 @@ from typing import Final
 
 from zeroscope.analysis.edits.hunks import unified
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
-from zeroscope.report import memory, summary
-from zeroscope.report.patch import HEADINGS
-from zeroscope.report.terminal import length, shorten, visible
+from zeroscope.report.pieces import memory, summary
+from zeroscope.report.pieces.patch import HEADINGS
+from zeroscope.report.pieces.terminal import length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.edits import FixOutcome, Hunk, Patch
 from zeroscope.trace.events import Engine

@@ -12,8 +12,8 @@ import numpy as np
 
 from zeroscope.analysis.explain.formatting import counted, ranks_text, shape_text
 from zeroscope.analysis.state import state_at
-from zeroscope.report import summary
-from zeroscope.report.terminal import visible
+from zeroscope.report.pieces import summary
+from zeroscope.report.pieces.terminal import visible
 from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.events import Call, Cause, Change, Collective, Kind, Phase, PhaseChange, State
 from zeroscope.trace.run import Catalog, Rank, Run

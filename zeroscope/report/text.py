@@ -8,8 +8,8 @@ from typing import Final
 
 from zeroscope.analysis.edits.hunks import diff_lines
 from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
-from zeroscope.report import memory, patch, summary
-from zeroscope.report.terminal import Styler, length, shorten, visible
+from zeroscope.report.pieces import memory, patch, summary
+from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.edits import Hunk
 from zeroscope.trace.run import Run
@@ -209,7 +209,8 @@ def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
     lines = [styler.paint(row("a rank's peak", "GPU", "host"), "bold")]
     for name, device, host in memory.table(account):
         bar = "#" * round(_BAR * device / max(account.peak_bytes, device, 1))
-        lines.append(row(f"  {name}", bytes_text(device) if device else "-", bytes_text(host) if host else "-", bar))
+        on_device, on_host = (bytes_text(size) if size else "-" for size in (device, host))
+        lines.append(row(f"  {name}", on_device, on_host, bar))
     lines.append(
         styler.paint(row("  total", bytes_text(account.peak_bytes), bytes_text(account.host_peak_bytes)), "bold")
     )

@@ -10,7 +10,8 @@ import traitlets
 from anywidget import AnyWidget
 
 from zeroscope.analysis.state import Snapshot, state_at
-from zeroscope.report import html, markdown, perfetto, summary, svg
+from zeroscope.report import html, markdown, perfetto, svg
+from zeroscope.report.pieces import summary
 from zeroscope.report.viewer_payload import asset
 from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.file import encode

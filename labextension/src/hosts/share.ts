@@ -1,6 +1,6 @@
 // What the Share menu offers. Python writes every report; the viewer hands them on, and can save itself.
 
-import { fileStem, pageTitle } from "../model/naming";
+import { fileStem, pageTitle } from "../model/text/naming";
 import type { ViewerContextValue } from "../panes/context";
 import { type Bytes, gzip, isGzip, toBase64, unpack } from "../trace/bytes";
 import { copy } from "./clipboard";

@@ -1,6 +1,6 @@
 // Finds the notebook cell that a frame ran in, and selects its line there.
 import type { Report } from "../hosts/notebook";
-import { isCell } from "../model/formatting";
+import { isCell } from "../model/text/formatting";
 import type { Frame } from "../trace/schema";
 import { cellIdOf } from "./executions";
 import { type Cell, jupyter, type NotebookPanel, openNotebooks } from "./jupyter";

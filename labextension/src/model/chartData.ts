@@ -1,8 +1,8 @@
 // The numbers behind the three charts. zeroscope/report/charts.py computes the same for Python.
 import { type Change, type Collective, Kind } from "../trace/schema";
-import { moduleName, weightName } from "./formatting";
 import type { Rank } from "./rank";
 import { gatheredSizeOf } from "./sizes";
+import { moduleName, weightName } from "./text/formatting";
 import type { Trace } from "./trace";
 
 const MAX_POINTS = 2000;

@@ -3,10 +3,10 @@ import type { Bytes } from "../trace/bytes";
 import { type Events, read } from "../trace/read";
 import type { Document, Finding, Frame, Moment } from "../trace/schema";
 import { type Axis, type AxisMode, orderAxis, timeAxis } from "./axis";
-import { tell } from "./eventText";
 import { foldRanks, type Lane } from "./lanes";
 import { Rank } from "./rank";
 import { sizeOf } from "./sizes";
+import { tell } from "./text/eventText";
 import { Tree, type TreeNode } from "./tree";
 
 export class Trace {

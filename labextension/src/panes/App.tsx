@@ -1,6 +1,6 @@
 // Puts the panes together, in a box that fits the window: the findings beside the run, or above it.
 import { useContext, useRef } from "preact/hooks";
-import { contentsText } from "../model/formatting";
+import { contentsText } from "../model/text/formatting";
 import { Timeline } from "../timeline/Timeline";
 import { ViewerContext } from "./context";
 import { Splitter, sized } from "./controls/Splitter";

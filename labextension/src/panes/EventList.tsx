@@ -1,5 +1,5 @@
 // The Events tab: the events around the cursor, each as a sentence.
-import { numberText } from "../model/formatting";
+import { numberText } from "../model/text/formatting";
 import { useStore } from "./context";
 import { Prose } from "./controls/Prose";
 import { VirtualList } from "./controls/VirtualList";

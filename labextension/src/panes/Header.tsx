@@ -3,7 +3,7 @@ import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useContext } from "preact/hooks";
 import { isOffered, SHARE_ACTIONS } from "../hosts/share";
-import { contentsText, counted, durationText } from "../model/formatting";
+import { contentsText, counted, durationText } from "../model/text/formatting";
 import type { Ending } from "../trace/schema";
 import { ViewerContext } from "./context";
 import { Icon, type IconName } from "./controls/Icon";

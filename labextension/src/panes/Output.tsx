@@ -1,7 +1,7 @@
 // The Output tab: what the program printed.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { counted, ranksText } from "../model/formatting";
+import { counted, ranksText } from "../model/text/formatting";
 import { useStore } from "./context";
 import { VirtualList } from "./controls/VirtualList";
 

@@ -1,6 +1,6 @@
 // The Run tab: how the run was made, what was checked, and what this trace holds.
 import type { ComponentChildren } from "preact";
-import { bytesText, contentsText, counted } from "../model/formatting";
+import { bytesText, contentsText, counted } from "../model/text/formatting";
 import { useStore } from "./context";
 import { Prose } from "./controls/Prose";
 

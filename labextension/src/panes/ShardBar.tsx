@@ -1,9 +1,9 @@
 // Which rank holds which slice of a weight: as a small bar for the tree, and as a labelled picture.
 
 import { useMemo } from "preact/hooks";
-import { type DisplayState, displayStateOf, isSharded2D } from "../model/displayState";
-import { counted, numberText, ranksText, shapeText } from "../model/formatting";
 import { joinedOn, joinedShape, type Slice, secondDim, slicesOf } from "../model/slices";
+import { type DisplayState, displayStateOf, isSharded2D } from "../model/text/displayState";
+import { counted, numberText, ranksText, shapeText } from "../model/text/formatting";
 import type { Parameter, Shard } from "../trace/schema";
 import { useStore } from "./context";
 

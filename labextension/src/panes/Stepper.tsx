@@ -1,7 +1,7 @@
 // The buttons that step through the run, and the sentence that describes the event at the cursor.
 import { useSignalEffect } from "@preact/signals";
-import { durationText, numberText, phaseText } from "../model/formatting";
 import type { StepUnit } from "../model/stepping";
+import { durationText, numberText, phaseText } from "../model/text/formatting";
 import { ViewControls } from "../timeline/ViewControls";
 import { useStore } from "./context";
 import { IconButton } from "./controls/Icon";

@@ -1,10 +1,10 @@
 // The module tree, with every weight's state at the cursor.
 import { useComputed } from "@preact/signals";
 import { useContext, useMemo } from "preact/hooks";
-import { bytesText, counted, shapeText } from "../model/formatting";
 import { lastAtMost } from "../model/numeric";
 import { sizeOf } from "../model/sizes";
 import { capabilitiesOf } from "../model/systems";
+import { bytesText, counted, shapeText } from "../model/text/formatting";
 import type { Trace } from "../model/trace";
 import { ancestors, type TreeNode, type TreeRow } from "../model/tree";
 import { search } from "../model/treeSearch";

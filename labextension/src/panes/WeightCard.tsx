@@ -1,7 +1,8 @@
 // One weight at the cursor: its shape, its tags, its shards and what its state means.
-import { explainState } from "../model/displayState";
-import { bytesText, shapeText } from "../model/formatting";
+
 import { sizeOf } from "../model/sizes";
+import { explainState } from "../model/text/displayState";
+import { bytesText, shapeText } from "../model/text/formatting";
 import type { TrainingState } from "../model/training";
 import { useStore } from "./context";
 import { Icon } from "./controls/Icon";

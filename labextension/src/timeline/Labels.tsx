@@ -1,7 +1,7 @@
 // The names down the left of the timeline, which open and select their rows.
 
-import { bytesText, ranksText } from "../model/formatting";
 import { lastAtMost } from "../model/numeric";
+import { bytesText, ranksText } from "../model/text/formatting";
 import { useStore } from "../panes/context";
 import { Icon } from "../panes/controls/Icon";
 import type { Row } from "./rows";

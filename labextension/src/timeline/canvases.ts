@@ -1,6 +1,6 @@
 // Paints the timeline's three canvases: the overview, the ruler and the rows.
 
-import { durationText, numberText } from "../model/formatting";
+import { durationText, numberText } from "../model/text/formatting";
 import type { Store } from "../store";
 import { drawMarks, type PlacedMark, rangesCoveredBy } from "./marks";
 import type { Painter } from "./painter";

@@ -1,7 +1,7 @@
 // What lies under the pointer: the event to jump to, and the text of a tooltip.
 
-import { bytesText, counted, durationText } from "../model/formatting";
 import { OPEN_END, type Spans } from "../model/spans";
+import { bytesText, counted, durationText } from "../model/text/formatting";
 import type { Trace } from "../model/trace";
 import type { Moment } from "../trace/schema";
 import type { PlacedMark } from "./marks";

@@ -1,9 +1,9 @@
 // Draws what each kind of row holds: phases, calls, collectives, resident bytes and the states of weights.
 
-import { type DisplayState, displayStateOf } from "../model/displayState";
-import { moduleName, phaseText } from "../model/formatting";
 import type { Rank } from "../model/rank";
 import { OPEN_END, type Spans } from "../model/spans";
+import { type DisplayState, displayStateOf } from "../model/text/displayState";
+import { moduleName, phaseText } from "../model/text/formatting";
 import type { Trace } from "../model/trace";
 import type { TreeNode } from "../model/tree";
 import type { Call, Change, Collective, Phase } from "../trace/schema";

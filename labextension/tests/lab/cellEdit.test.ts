@@ -2,7 +2,7 @@
 import { deepEqual, equal } from "node:assert/strict";
 import { test } from "node:test";
 import { replacementIn } from "../../src/lab/cellEdit";
-import { diffLines } from "../../src/model/diff";
+import { diffLines } from "../../src/model/text/diff";
 
 function applied(cell: string, before: string, after: string) {
   const made = replacementIn(cell, before, after);

@@ -1,7 +1,7 @@
 // What a weight's state is called under each sharding system.
 import { deepEqual, equal } from "node:assert/strict";
 import { test } from "node:test";
-import { displayStateOf, explainState } from "../../src/model/displayState";
+import { displayStateOf, explainState } from "../../src/model/text/displayState";
 import type { Cause, Change, Parameter, State } from "../../src/trace/schema";
 
 const SYSTEMS = ["zero3", "fsdp2", "dtensor", "plain", "replicated"];

@@ -9,7 +9,7 @@ import {
   locationText,
   namesText,
   ranksText,
-} from "../../src/model/formatting";
+} from "../../src/model/text/formatting";
 import type { Frame } from "../../src/trace/schema";
 import { traceOf } from "../traces";
 

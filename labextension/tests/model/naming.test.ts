@@ -1,7 +1,7 @@
 // The names of a run's files.
 import { equal } from "node:assert/strict";
 import { test } from "node:test";
-import { fileStem } from "../../src/model/naming";
+import { fileStem } from "../../src/model/text/naming";
 import { traceOf } from "../traces";
 
 const stem = async (about: object, sources = {}) => fileStem((await traceOf([], { about, sources })).document);

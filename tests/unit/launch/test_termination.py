@@ -7,7 +7,7 @@ from zeroscope.launch.process.messages import Ended, Exited, Job
 from zeroscope.launch.supervisor.progress import Progress, status
 from zeroscope.launch.supervisor.termination import Termination
 from zeroscope.trace.run import About, Ending
-from zeroscope.trace.stream import StreamReader
+from zeroscope.trace.streams.stream import StreamReader
 
 START = 100.0
 

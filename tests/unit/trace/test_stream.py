@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from zeroscope.trace.run import ROW
-from zeroscope.trace.stream import Definition, StreamWriter
+from zeroscope.trace.streams.stream import Definition, StreamWriter
 
 
 def test_a_long_definition_is_written_a_row_at_a_time(tmp_path):

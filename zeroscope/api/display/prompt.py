@@ -12,7 +12,7 @@ from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.api.live import Live, Position
 from zeroscope.api.peek import parse_index
 from zeroscope.launch.options import LiveError
-from zeroscope.report.terminal import visible
+from zeroscope.report.pieces.terminal import visible
 
 _SHORT = {
     "c": "resume",

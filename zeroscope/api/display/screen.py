@@ -13,7 +13,7 @@ from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.api.display.console import is_terminal, takes_color, write
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.report.terminal import visible
+from zeroscope.report.pieces.terminal import visible
 from zeroscope.trace.run import Line
 
 _NOTICE_SECONDS = 10.0

@@ -14,7 +14,7 @@ from zeroscope.api.options import options_from, output_from, program_from
 from zeroscope.launch.forkserver.pool import SERVERS
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.targets import Program
-from zeroscope.report.terminal import Styler
+from zeroscope.report.pieces.terminal import Styler
 
 
 def _say(text: str) -> None:
@@ -55,7 +55,7 @@ def show_fix(program: Program, arguments: Namespace, output: Path | None, typed:
     """After a program's report: its patch, which `output` then has too."""
     from zeroscope.api.fixing.fix import find_fix
     from zeroscope.api.run import write as write_trace
-    from zeroscope.report import patch
+    from zeroscope.report.pieces import patch
 
     options = options_from(arguments)
     if options.breaks or options.keep_going or options.verify or options.dry:

@@ -18,7 +18,7 @@ from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
-from zeroscope.report.patch import render
+from zeroscope.report.pieces.patch import render
 from zeroscope.trace.edits import FixOutcome, Patch
 
 _AROUND = 3

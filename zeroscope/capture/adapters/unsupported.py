@@ -48,7 +48,7 @@ def watch_for_unsupported_systems(context: Context) -> None:
 def keep_out_of_compiler() -> None:
     """Between a compiled function's graphs, Dynamo would try to compile every frame of capture's."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("zeroscope.capture", "zeroscope.trace.stream")):
+        if name.startswith(("zeroscope.capture", "zeroscope.trace.streams.stream")):
             classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
             for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
                 function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)

@@ -21,7 +21,7 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import Mark, is_users
 from zeroscope.trace.catalog import NO_MODULE, Model, ModelId, Module, ModuleId, ParameterId, Shard
 from zeroscope.trace.events import Cause, Change, Kind, State
-from zeroscope.trace.stream import Definition
+from zeroscope.trace.streams.stream import Definition
 
 _WRAPPERS = frozenset(
     {"DeepSpeedEngine", "InferenceEngine", "DistributedDataParallel", "OptimizedModule", "FullyShardedDataParallel"}

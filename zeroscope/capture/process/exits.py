@@ -13,7 +13,7 @@ from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import is_ours
 from zeroscope.trace.events import OS_EXIT, Finished
 from zeroscope.trace.run import Exit
-from zeroscope.trace.stream import Definition
+from zeroscope.trace.streams.stream import Definition
 
 
 def watch_for_exit(context: Context) -> None:

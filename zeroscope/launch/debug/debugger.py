@@ -23,7 +23,7 @@ from zeroscope.launch.process.messages import Halt, Job, Missed, Paused, Resume
 from zeroscope.launch.program.targets import Cell, Function, Program
 from zeroscope.trace.events import Call, Change, Event, Finished, Kind, Phase, PhaseChange, Stall, State
 from zeroscope.trace.run import Rank, Run
-from zeroscope.trace.stream import StreamReader, stream_path
+from zeroscope.trace.streams.stream import StreamReader, stream_path
 
 if TYPE_CHECKING:
     from zeroscope.analysis.online import OnlineAnalysis

@@ -15,7 +15,7 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.launch.emulation.source import requires_gpu
 from zeroscope.launch.emulation.statements import falls_back, running_stack
-from zeroscope.trace.definitions import Definition, StandIn
+from zeroscope.trace.streams.definitions import Definition, StandIn
 
 _TOOK_CPU_PATH = (
     "The program asked for a GPU, was told that there is none, and took its own path for the CPU. "

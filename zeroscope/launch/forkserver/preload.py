@@ -99,7 +99,7 @@ class Preloaded:
         self._set_before = dict(os.environ)
         os.environ.update(defaults | self._set_before)
         self._load_all(_ALWAYS)
-        from zeroscope.trace.definitions import Definition, checked  # only now, as it imports NumPy
+        from zeroscope.trace.streams.definitions import Definition, checked  # only now, as it imports NumPy
 
         checked(Definition(remark=""))  # msgspec prepares a type at its first use.
 

@@ -16,7 +16,7 @@ from typing import Final
 import psutil
 
 from zeroscope.launch.options import LaunchError
-from zeroscope.trace.stream import stream_path
+from zeroscope.trace.streams.stream import stream_path
 
 _RANKS: Final = (
     ("RANK", "WORLD_SIZE"),  # torchrun, deepspeed, accelerate

@@ -25,7 +25,7 @@ from zeroscope.launch.options import Options
 from zeroscope.launch.record import launcher_env, meeting
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import About, Exit
-from zeroscope.trace.stream import Definition, StreamReader, stream_path
+from zeroscope.trace.streams.stream import Definition, StreamReader, stream_path
 from zeroscope.trace.verdict import Finding
 
 Announce = Callable[[int, Finding, dict[str, str]], None]

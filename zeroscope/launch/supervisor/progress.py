@@ -11,7 +11,7 @@ from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.launch.process.messages import Ended, Exited, Paused
 from zeroscope.trace.catalog import NO_STACK
 from zeroscope.trace.events import Collective, Gap, Kind, Phase, PhaseChange, Stall
-from zeroscope.trace.stream import StreamReader
+from zeroscope.trace.streams.stream import StreamReader
 
 SLOW_SECONDS = 2.0
 

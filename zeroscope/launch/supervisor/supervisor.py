@@ -25,8 +25,8 @@ from zeroscope.launch.supervisor.session_view import since
 from zeroscope.launch.supervisor.termination import Termination
 from zeroscope.launch.supervisor.workers import Workers
 from zeroscope.trace.events import Kind, Raised
-from zeroscope.trace.merge import merge
 from zeroscope.trace.run import About, Ending, Line, Run
+from zeroscope.trace.streams.merge import merge
 
 _TICK = 0.1
 

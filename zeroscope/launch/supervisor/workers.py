@@ -23,7 +23,7 @@ from zeroscope.launch.supervisor.output import Output
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.trace.host_identity import remember
 from zeroscope.trace.run import Exit
-from zeroscope.trace.stream import StreamReader, stream_path
+from zeroscope.trace.streams.stream import StreamReader, stream_path
 
 _EXIT_HANDLER_SECONDS = 5.0
 _LEAVING_SECONDS = 2.0

@@ -1,6 +1,7 @@
 // The memory chart's legend, with each part's size at the cursor.
-import { bytesText } from "../../model/formatting";
+
 import { PART_KEYS, PARTS, type Place, pointAt, pointsOf, total } from "../../model/memory";
+import { bytesText } from "../../model/text/formatting";
 import { useStore } from "../context";
 import { COLOURS } from "./memoryFigure";
 

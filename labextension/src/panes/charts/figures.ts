@@ -1,8 +1,8 @@
 // The charts on offer, as plotly figures.
 import { downsample, gatheredByModule, waitingByStep } from "../../model/chartData";
-import { ranksText } from "../../model/formatting";
 import type { Place } from "../../model/memory";
 import type { Rank } from "../../model/rank";
+import { ranksText } from "../../model/text/formatting";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";

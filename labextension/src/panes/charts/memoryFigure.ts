@@ -1,7 +1,8 @@
 // A dry run's memory as a stacked chart, with the size of the GPU across it.
-import { bytesText } from "../../model/formatting";
+
 import { PART_KEYS, PARTS, type Place, pointsOf } from "../../model/memory";
 import type { Rank } from "../../model/rank";
+import { bytesText } from "../../model/text/formatting";
 import type { Colour } from "../../timeline/palette";
 import type { Parts } from "../../trace/schema";
 import { BYTES, type Draw } from "./figure";

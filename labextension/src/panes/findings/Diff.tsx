@@ -1,6 +1,6 @@
 // An edit of the user's source, line by line.
-import { diffLines, trimmed } from "../../model/diff";
-import { isCell } from "../../model/formatting";
+import { diffLines, trimmed } from "../../model/text/diff";
+import { isCell } from "../../model/text/formatting";
 import type { Hunk } from "../../trace/schema";
 import { CopyButton } from "../controls/CopyButton";
 import { Code } from "./Code";

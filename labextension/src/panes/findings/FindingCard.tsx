@@ -1,6 +1,6 @@
 // One finding in full: the line, what to do, why it went wrong, and where the weight was gathered and released.
 
-import { counted, ranksText } from "../../model/formatting";
+import { counted, ranksText } from "../../model/text/formatting";
 import { innermostUserFrame } from "../../model/trace";
 import { numberedPlaces } from "../../timeline/marks";
 import type { Finding, Frame, Moment, Place, Side } from "../../trace/schema";

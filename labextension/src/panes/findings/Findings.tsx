@@ -2,7 +2,7 @@
 import { useSignal } from "@preact/signals";
 import type { CSSProperties } from "preact";
 import { useContext, useEffect, useRef } from "preact/hooks";
-import { counted, numberText, ranksText } from "../../model/formatting";
+import { counted, numberText, ranksText } from "../../model/text/formatting";
 import type { Finding } from "../../trace/schema";
 import { useStore, ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";

@@ -1,6 +1,7 @@
 // What came of `--dry`: whether the job fits, and a way to its peak.
-import { locationText, phaseText } from "../../model/formatting";
+
 import { positionAt } from "../../model/memory";
+import { locationText, phaseText } from "../../model/text/formatting";
 import type { MemoryAccount } from "../../trace/schema";
 import { useStore } from "../context";
 import { Icon } from "../controls/Icon";

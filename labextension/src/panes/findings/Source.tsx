@@ -1,7 +1,7 @@
 // The Source tab: the source at the cursor, beside the stack and the shapes of the tensors that the event saw.
 import { useSignal } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { counted, fileText, shapeText } from "../../model/formatting";
+import { counted, fileText, shapeText } from "../../model/text/formatting";
 import type { Store } from "../../store";
 import { type Frame, Kind } from "../../trace/schema";
 import { useStore } from "../context";

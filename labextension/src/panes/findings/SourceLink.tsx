@@ -1,6 +1,6 @@
 // A place in the source, as a link to its notebook cell where an open notebook has it, and otherwise to the Source tab.
 import { useContext } from "preact/hooks";
-import { fileText, isCell } from "../../model/formatting";
+import { fileText, isCell } from "../../model/text/formatting";
 import type { Frame } from "../../trace/schema";
 import { ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";

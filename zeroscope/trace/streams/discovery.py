@@ -13,13 +13,14 @@ from typing import Final
 
 from msgspec import structs
 
-from zeroscope.trace import checks, clocks
+from zeroscope.trace import checks
 from zeroscope.trace.events import Finished, Kind, Raised
 from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.limits import TraceError
-from zeroscope.trace.merge import merge
 from zeroscope.trace.run import Ending, Exit, Run
-from zeroscope.trace.stream import SUFFIX, Header, StreamError, StreamReader, fault_text, is_stream
+from zeroscope.trace.streams import clocks
+from zeroscope.trace.streams.merge import merge
+from zeroscope.trace.streams.stream import SUFFIX, Header, StreamError, StreamReader, fault_text, is_stream
 
 _DEPTH: Final = 3
 _STARTS_APART: Final = 600

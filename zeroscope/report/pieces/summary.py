@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Final
 
 from zeroscope.analysis.explain.formatting import counted, ranks_text
-from zeroscope.report.terminal import shorten
+from zeroscope.report.pieces.terminal import shorten
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Raised
 from zeroscope.trace.run import Ending, Run

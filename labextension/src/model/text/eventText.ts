@@ -1,8 +1,8 @@
 // Fills in the sentence templates that a trace carries. zeroscope/analysis/explain/event_text.py has their syntax.
-import { type Document, Kind } from "../trace/schema";
+import { type Document, Kind } from "../../trace/schema";
+import type { Rank } from "../rank";
+import { gatheredSizeOf, sizeOf } from "../sizes";
 import { bytesText, counted, moduleName, namesText, numberText, ranksText, shapeText, weightName } from "./formatting";
-import type { Rank } from "./rank";
-import { gatheredSizeOf, sizeOf } from "./sizes";
 
 const KIND_NAMES = new Map<number, string>(Object.entries(Kind).map(([name, value]) => [value, name]));
 

@@ -20,12 +20,12 @@ import numpy as np
 
 from zeroscope.trace import limits
 from zeroscope.trace.catalog import Shard
-from zeroscope.trace.definitions import Definition as Definition
-from zeroscope.trace.definitions import Header as Header
-from zeroscope.trace.definitions import StandIn, encode, version_of
-from zeroscope.trace.definitions import enter as enter
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import ROW, Catalog, Exit, Rows
+from zeroscope.trace.streams.definitions import Definition as Definition
+from zeroscope.trace.streams.definitions import Header as Header
+from zeroscope.trace.streams.definitions import StandIn, encode, version_of
+from zeroscope.trace.streams.definitions import enter as enter
 
 VERSION: Final = 2
 SUFFIX: Final = ".zeroscope-stream"

@@ -1,5 +1,5 @@
 // What a run is called: in the names of its files, and in the title of its page.
-import type { Document } from "../trace/schema";
+import type { Document } from "../../trace/schema";
 
 /** Such as `train-20270314-091502-3fa2`: the script or cell, when it started by this machine's clock, and its id's start. */
 export function fileStem({

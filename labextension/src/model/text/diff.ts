@@ -1,5 +1,5 @@
 // The lines of a hunk as a diff shows them.
-import type { Hunk } from "../trace/schema";
+import type { Hunk } from "../../trace/schema";
 
 export interface DiffLine {
   /** A line that only moves to another depth is shown once, where it goes. */

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from zeroscope.analysis.edits.hunks import split_lines, unified
-from zeroscope.report.terminal import Styler
+from zeroscope.report.pieces.terminal import Styler
 from zeroscope.trace.edits import FixOutcome, Patch
 
 STYLES: Final = {"+": "good", "-": "error", " ": "dim", "@": "gutter", "\\": "dim"}

@@ -1,6 +1,6 @@
 // What a weight's state is called, and what that means, for a reader who is new to sharding.
-import type { Change, Parameter } from "../trace/schema";
-import { capabilitiesOf } from "./systems";
+import type { Change, Parameter } from "../../trace/schema";
+import { capabilitiesOf } from "../systems";
 
 export type DisplayState = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
 

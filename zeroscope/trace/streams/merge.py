@@ -11,10 +11,10 @@ from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, FrameId, GroupId, ModelId, ModuleId, ParameterId, Record, StackId
 from zeroscope.trace.checks import ID_TYPES, id_fields
-from zeroscope.trace.definitions import StandIn, as_utf8
 from zeroscope.trace.events import MODULE_KINDS, PARAMETER_KINDS
 from zeroscope.trace.run import About, Catalog, Exit, Line, Rank, Rows, Run
-from zeroscope.trace.stream import StreamReader, fault_text
+from zeroscope.trace.streams.definitions import StandIn, as_utf8
+from zeroscope.trace.streams.stream import StreamReader, fault_text
 
 R = TypeVar("R", bound=Record)
 _OWN_FILE = re.compile(r"^<frozen runpy>$|/zeroscope/(?:(?:capture|launch|api|cli)/|__main__\.py$)")
