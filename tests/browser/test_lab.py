@@ -3,6 +3,7 @@
 import hashlib
 
 import nbformat
+import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
@@ -67,6 +68,7 @@ def test_one_click_opens_a_report_as_a_tab_at_the_readers_place(page, lab):
     assert tab.bounding_box()["height"] > page.viewport_size["height"] - 120
 
 
+@pytest.mark.slow
 def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, lab):
     lab.notebook(page, [saved_output(RUN, VERDICT) for _ in range(10)])
     apps = [viewer_in(page, index) for index in range(10)]
@@ -92,6 +94,7 @@ def test_a_double_click_opens_a_trace_file(page, lab):
     expect(page.locator(".refusal")).to_have_text("Cannot open this trace: it is empty.")
 
 
+@pytest.mark.slow
 def test_python_reads_sets_and_observes_the_widget(page, lab):
     cells = [
         f"{MAKE}\nviewer, seen = trace.widget(), []\n"
@@ -125,6 +128,7 @@ def test_python_reads_sets_and_observes_the_widget(page, lab):
     expect(app.locator(".position")).to_contain_text(f"event {verdict.findings[1].moments[0].position}")
 
 
+@pytest.mark.slow
 def test_without_the_extension_the_html_output_is_the_viewer(page, tmp_path):
     with serve(tmp_path, extension=False) as lab:
         lab.notebook(page, [f"{MAKE}\ndisplay(trace, trace)"])
@@ -182,6 +186,7 @@ raise KeyError("10.9.8." + str(7))"""
     expect(page.locator(".zeroscope-output")).to_contain_text("with <secret> [...]")
 
 
+@pytest.mark.slow
 def test_jupyterlab_fetches_each_script_under_a_name_that_holds_its_hash(page, lab):
     fetched = []
     page.on("response", lambda response: "/extensions/zeroscope/" in response.url and fetched.append(response))

@@ -1,6 +1,7 @@
 """The parts of the lessons that need a browser: the panel of lesson 3 and the sliders of lesson 4."""
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from notebooks.execute import LESSONS
@@ -15,6 +16,7 @@ def cells(number, *parts):
     return [next(source for source in sources if part in source) for part in parts]
 
 
+@pytest.mark.slow
 def test_the_panel_follows_a_weight_as_lesson_3_says(page, lab):
     lab.notebook(page, cells(3, "%load_ext", "def train", "%%zeroscope"))
     for index in range(3):
@@ -34,6 +36,7 @@ def test_the_panel_follows_a_weight_as_lesson_3_says(page, lab):
     expect(viewer_in(output)).to_contain_text("no errors or warnings", ignore_case=True)
 
 
+@pytest.mark.slow
 def test_a_slider_of_lesson_4_makes_a_new_run(page, lab):
     lab.notebook(page, cells(4, "def measure", "def slider"))
     for index in range(2):

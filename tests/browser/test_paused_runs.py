@@ -3,6 +3,7 @@
 import fcntl
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.chromium import viewer_in
@@ -73,6 +74,7 @@ def test_a_sessions_paused_cell_keeps_its_panel_when_run_again_and_stop_asks_fir
     expect(output).to_contain_text("session lab are gone with their variables, because they were stopped")
 
 
+@pytest.mark.slow
 def test_the_panel_says_paused_only_of_ranks_that_are(page, lab):
     long_call = "print('waiting'); fcntl.flock(open('held'), fcntl.LOCK_SH)"
     body = f"import fcntl, time\nbreakpoint()\n{long_call}\nwhile True: time.sleep(0.01)"
@@ -105,6 +107,7 @@ def test_an_interrupt_cancels_the_cells_that_wait(page, lab):
     expect(page.locator(".jp-InputPrompt").nth(2)).to_have_text("[ ]:")
 
 
+@pytest.mark.slow
 def test_the_controls_land_in_view_and_stay_where_they_are(page, lab):
     page.set_viewport_size({"width": 1366, "height": 700})
     body = "import time\ndef deeper():\n    a = b = c = d = 1\n    breakpoint()\nbreakpoint()\nprint('a\\nb')\ndeeper()"

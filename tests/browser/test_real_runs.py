@@ -127,6 +127,7 @@ model.size()"""
     follow(app.locator(".story .link"), 2, cell.splitlines()[-2])
 
 
+@pytest.mark.slow
 def test_a_finding_leads_to_its_line_though_that_is_filtered_edited_or_copied(page, lab):
     line = f'raise KeyError(dict(password="fake-planted-value", path="{Path.home()}/weights.pt"))'
     page.set_default_timeout(150_000)

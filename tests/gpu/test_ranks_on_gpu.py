@@ -97,6 +97,7 @@ def test_the_dry_peak_is_within_5_percent_of_the_allocators(device):
         assert dry == pytest.approx(real, rel=memory.TOLERANCE), setup
 
 
+@pytest.mark.slow
 def test_the_comparison_with_an_unwatched_run_holds_without_a_gpu():
     script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
     done = subprocess.run([sys.executable, script, "cpu", "4"], capture_output=True, text=True)

@@ -1,5 +1,7 @@
 """A cold start and a warm one agree on the whole table of misuses."""
 
+import pytest
+
 from tests.support.misuses import MISUSES
 from tests.support.zero_program import PRELUDE, results
 
@@ -13,6 +15,7 @@ except Exception as error:
 """
 
 
+@pytest.mark.slow
 def test_both_starts_give_the_same_findings_and_numbers(run_program):
     cases = [case for case in MISUSES.values() if case.ranks == 2]
     parts = [ONE_OF_MANY.format(case=case, code=case.wrong.replace("\n", "\n    ")) for case in cases]

@@ -72,6 +72,7 @@ train(2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_the_verdict_is_what_was_planted(run_program, seed):
     text, ranks, planted = random_program(seed)
     ran = run_program(text, ranks=ranks)

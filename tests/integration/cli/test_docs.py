@@ -69,6 +69,7 @@ def test_the_viewer_and_the_trace_format(folder, shared, monkeypatch):
     assert list(map(Kind, names["kinds"])) == kinds
 
 
+@pytest.mark.slow
 def test_comparing(folder):
     compared = shell(folder, *examples("compare.md", "sh"))
     assert compared.returncode == 0, compared.stderr

@@ -202,6 +202,7 @@ def test_a_file_that_is_no_script_is_refused(folder, name, what):
         assert done.returncode == 2 and f"{name} is not a Python script but {what}" in done.stderr
 
 
+@pytest.mark.slow
 def test_record_emulates_cuda_when_it_is_told_to(folder):
     (folder / "gpu.py").write_text(DDP.replace("gloo", "nccl").replace("(2, 2)", "(2, 2).cuda()") + "train()")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]

@@ -33,6 +33,7 @@ def seconds_waited(folder):
     return 0
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_is_named_while_the_job_runs_and_after_it_is_killed(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM.replace("FAULT", "time.sleep(600)"))
     with started(STANDALONE, tmp_path) as job:
@@ -98,6 +99,7 @@ print("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"])
 """
 
 
+@pytest.mark.slow
 def test_one_restart_of_two_nodes_makes_two_runs_though_their_agents_count_differently(tmp_path):
     (tmp_path / "train.py").write_text(RESTARTING)
     words = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]

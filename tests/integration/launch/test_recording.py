@@ -39,13 +39,13 @@ torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 PLAIN = """\
-import sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
 for step in range(20):
     time.sleep(0.02 * dist.get_rank())
     dist.all_reduce(torch.ones(4))
-print("arguments", sys.argv[1:], flush=True)
+os.write(1, b"arguments %a" % sys.argv[1:])  # in one piece, as the ranks share a pipe
 dist.destroy_process_group()
 """
 HANGING = """\
@@ -116,6 +116,7 @@ def test_under_torchrun_each_rank_prints_its_first_finding_and_the_job_goes_on(t
 
 
 @pytest.mark.parametrize("launcher", ["deepspeed", "accelerate"])
+@pytest.mark.slow
 def test_under_other_launchers_the_script_gets_its_arguments(tmp_path, launcher):
     (tmp_path / "train.py").write_text(PLAIN)
     words = {
@@ -184,6 +185,7 @@ time.time = lambda: time.time_ns() / 1e9
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_with_skewed_clocks_and_no_shared_folder(tmp_path, two_nodes):
     folders = [tmp_path / "a", tmp_path / "b"]
     for folder in folders:

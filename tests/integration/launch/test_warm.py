@@ -181,6 +181,7 @@ def test_a_guessed_import_never_costs_a_program_its_warm_start(tmp_path, monkeyp
     assert not preloaded.meet(Needs(("library",), later_settings={"MODE": frozenset()})).stale
 
 
+@pytest.mark.slow
 def test_spare_processes_hash_strings_as_new_interpreters_do(run_program, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     text = "import sys\nprint(hash('layer'), 'torch' in sys.modules)"

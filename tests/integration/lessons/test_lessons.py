@@ -16,6 +16,7 @@ from nbclient.exceptions import CellExecutionError
 from notebooks.execute import LESSONS, execute
 
 REPOSITORY = Path(__file__).parents[3]
+QUICK = LESSONS[0], LESSONS[2]
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
@@ -45,7 +46,9 @@ def assert_fit_to_publish(notebook):
     assert not re.findall(rf"\b{re.escape(getpass.getuser())}@|\b{re.escape(socket.gethostname())}:\d", text)
 
 
-@each_lesson
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem, marks=[] if path in QUICK else pytest.mark.slow) for path in LESSONS]
+)
 def test_a_lesson_executes_and_its_claims_hold(path):
     notebook = execute(path)
     assert any("assert " in cell.source for cell in code_cells(notebook))

@@ -21,6 +21,7 @@ def test_a_pages_examples_run_as_a_notebook(kernel, page):
 
 
 @pytest.mark.parametrize("index", range(3), ids=["Trainer", "accelerate", "Lightning"])
+@pytest.mark.slow
 def test_a_recipe_trains_a_partitioned_model_with_no_finding(run_program, index):
     ran = run_program(examples("recipes.md")[index])
     assert not ran.trace.verdict.failed, ran.output
