@@ -52,7 +52,5 @@ if ! pip show --quiet torch 2>/dev/null; then
     install_torch
 fi
 echo "Installing zeroscope and its dependencies into .venv; this takes a few minutes" >&2
-pip install --quiet --no-compile --constraint scripts/tested.txt --editable ".${extras:+[$extras]}"
-# On every core, where pip takes one. Some packages ship files that do not compile.
-.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+pip install --quiet --constraint scripts/tested.txt --editable ".${extras:+[$extras]}"
 echo "$wanted" | tee "${stamps[@]}" >/dev/null
