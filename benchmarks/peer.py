@@ -1,9 +1,9 @@
 """Runs a script, unchanged, as one side of a comparison: `peer.py [--profile] SCRIPT [ARGS]`.
 
-It is spared DeepSpeed's shared-memory op, which zeroscope skips and it would compile. With `--profile`,
-`torch.profiler` records shapes and stacks from the second step on. Where STEPS_TURNS names a Unix socket, each step
-waits for a byte from it, and answers with its seconds. A step is all that lies between two ends of the engine's
-step, or without an engine, of the optimizer's.
+It is spared DeepSpeed's shared-memory op, which zeroscope skips and it would compile, and is scheduled as zeroscope's
+CPU ranks are. With `--profile`, `torch.profiler` records shapes and stacks from the second step on. Where STEPS_TURNS
+names a Unix socket, each step waits for a byte from it, and answers with its seconds. A step is all that lies between
+two ends of the engine's step, or without an engine, of the optimizer's.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from typing import Any
 import deepspeed
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from zeroscope.launch.worker.scheduling import schedule_as_batch
 
 
 def take_turns(address: str, profiling: bool) -> None:
@@ -48,6 +50,8 @@ if __name__ == "__main__":
     profiling = sys.argv[1] == "--profile"
     del sys.argv[: 1 + profiling]
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not torch.cuda.is_available():
+        schedule_as_batch()
     if address := os.environ.get("STEPS_TURNS"):
         take_turns(address, profiling)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -92,6 +92,18 @@ def test_no_state_is_left_and_seeds_differ(run_program):
     assert len({number for lines in printed for number in lines[1:]}) == 12
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="a scheduling policy of Linux")
+def test_gloos_threads_are_scheduled_as_batch_and_the_callers_are_not(run_program):
+    text = """
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        threads = [int(one) for one in os.listdir("/proc/self/task") if "gloo" in open(f"/proc/{one}/comm").read()]
+        print({os.sched_getscheduler(thread) for thread in threads})
+    """
+    assert run_program(text, device="cpu").printed(0) == [str({os.SCHED_BATCH})]
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
 WHO = "import os, torch\nprint(os.getpid(), os.environ['WORLD_SIZE'], torch.rand(1).item())"
 
 

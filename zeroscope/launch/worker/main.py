@@ -25,6 +25,7 @@ from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
+from zeroscope.launch.worker.scheduling import schedule_as_batch
 from zeroscope.launch.worker.stand_ins import StandIns
 
 _PR_SET_PDEATHSIG = 1
@@ -102,6 +103,8 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
     os.environ.update(job.environment)
+    if job.about.device == "cpu":
+        schedule_as_batch()
     watch_secret_variables(Patches(), lambda values: channel.send(Secrets(values)))
 
     pid, known, status = os.getpid(), set(sys.modules), 0
