@@ -2,7 +2,7 @@
 import { deepEqual, equal } from "node:assert/strict";
 import { test } from "node:test";
 import { replacementIn } from "../../src/lab/cellEdit";
-import { diffLines } from "../../src/model/text/diff";
+import { diffLines, placeOfAdded } from "../../src/model/text/diff";
 
 function applied(cell: string, before: string, after: string) {
   const made = replacementIn(cell, before, after);
@@ -40,4 +40,10 @@ test("a diff numbers the lines of the text as it is", () => {
     { sign: " ", number: 8, text: "b" },
     { sign: "+", text: "y" },
   ]);
+});
+
+test("lines that are only added say where they go", () => {
+  equal(placeOfAdded({ line: 20, old: "" }), "after line 19");
+  equal(placeOfAdded({ line: 1, old: "" }), "at the top");
+  equal(placeOfAdded({ line: 20, old: "a\n" }), "");
 });

@@ -41,3 +41,8 @@ export function trimmed(lines: DiffLine[], around: number): DiffLine[] {
   const changed = ({ sign }: DiffLine) => sign !== " ";
   return lines.slice(Math.max(lines.findIndex(changed) - around, 0), lines.findLastIndex(changed) + around + 1);
 }
+
+/** Where a hunk's lines go, if none of them has a number to show it. */
+export function placeOfAdded({ line, old }: Pick<Hunk, "line" | "old">): string {
+  return old ? "" : line > 1 ? `after line ${line - 1}` : "at the top";
+}

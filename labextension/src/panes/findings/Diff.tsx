@@ -1,5 +1,5 @@
 // An edit of the user's source, line by line.
-import { diffLines, trimmed } from "../../model/text/diff";
+import { diffLines, placeOfAdded, trimmed } from "../../model/text/diff";
 import { isCell } from "../../model/text/formatting";
 import type { Hunk } from "../../trace/schema";
 import { CopyButton } from "../controls/CopyButton";
@@ -14,15 +14,18 @@ export function sourceName(file: string): string {
 
 /** `home` is the file that needs no naming. */
 export function Diff({ hunks, home, copy }: { hunks: Hunk[]; home?: string; copy?: string }) {
-  const shown = hunks.slice(0, MAX_HUNKS).map((hunk) => ({ file: hunk.file, lines: trimmed(diffLines(hunk), 1) }));
+  const shown = hunks.slice(0, MAX_HUNKS).map((hunk, at) => {
+    const file = hunk.file === (hunks[at - 1]?.file ?? home) ? "" : sourceName(hunk.file);
+    return { heading: [file, placeOfAdded(hunk)].filter(Boolean).join(", "), lines: trimmed(diffLines(hunk), 1) };
+  });
   const texts = shown.flatMap(({ lines }) => lines.map(({ text }) => text).filter((text) => text.trim()));
   const skip = Math.min(...texts.map((text) => text.length - text.trimStart().length), 80);
   return (
     <div class="snippet diff">
       <div class="code">
-        {shown.map(({ file, lines }, at) => (
+        {shown.map(({ heading, lines }, at) => (
           <div key={at} class="hunk">
-            {file !== (shown[at - 1]?.file ?? home) && <div class="file">{sourceName(file)}</div>}
+            {heading && <div class="file">{heading}</div>}
             {lines.map(({ sign, number, text }, row) => (
               <div key={row} class={LOOKS[sign]} data-number={number} data-sign={sign}>
                 <Code text={text.trim() ? text : " ".repeat(skip + 1)} skip={skip} wraps />
