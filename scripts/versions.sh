@@ -3,6 +3,10 @@
 # Each set is installed beside .venv, not into it. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+if ! command -v numactl >/dev/null; then
+    echo "DeepSpeed 0.14 runs numactl on the CPU. Install that program first." >&2
+    exit 2
+fi
 bash scripts/install.sh test
 
 sets=(

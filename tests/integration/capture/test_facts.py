@@ -160,6 +160,16 @@ def test_a_deepspeed_that_lacks_a_private_name_fails_the_run_and_is_named(run_pr
         run_program("import deepspeed", ranks=1, cold=True)
 
 
+def test_a_deepspeed_whose_bf16_optimizer_has_no_zero_grad_is_watched(run_program, monkeypatch, tmp_path):
+    removal = "from deepspeed.runtime.bf16_optimizer import BF16_Optimizer\ndel BF16_Optimizer.zero_grad\n"
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    ran = run_program(f"{removal.splitlines()[0]}\nprint(hasattr(BF16_Optimizer, 'zero_grad'))", ranks=1, cold=True)
+    assert "False" in ran.output and not ran.trace.verdict.failed
+
+
 def test_a_name_that_capture_can_do_without_is_not_seen_when_it_is_missing(run_program, monkeypatch, tmp_path):
     removal = "import torch\ndel torch.distributed.ProcessGroup.gather\n"
     in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
