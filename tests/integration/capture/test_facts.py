@@ -170,6 +170,21 @@ def test_a_deepspeed_whose_bf16_optimizer_has_no_zero_grad_is_watched(run_progra
     assert "False" in ran.output and not ran.trace.verdict.failed
 
 
+@pytest.mark.parametrize(("minor", "missed"), [(16, False), (99, True)])
+def test_a_function_is_missed_only_in_a_release_that_should_have_it(run_program, monkeypatch, tmp_path, minor, missed):
+    removal = f"""
+import deepspeed
+from deepspeed.runtime.zero import parameter_offload, stage3
+deepspeed.__version_minor__ = {minor}
+del parameter_offload.DeepSpeedZeRoOffload.release_backward_leftovers, stage3.count_used_parameters_in_backward
+"""
+    in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
+    (tmp_path / "sitecustomize.py").write_text(in_ranks)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    report = str(run_program("import deepspeed", ranks=1, cold=True).trace)
+    assert ("release_backward_leftovers" in report, "count_used_parameters_in_backward" in report) == (missed, missed)
+
+
 def test_a_name_that_capture_can_do_without_is_not_seen_when_it_is_missing(run_program, monkeypatch, tmp_path):
     removal = "import torch\ndel torch.distributed.ProcessGroup.gather\n"
     in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"

@@ -9,6 +9,7 @@ from zeroscope.analysis.edits.program import Edit
 from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.fixing.trials import Texts, Trials
 from zeroscope.api.trace import Trace
+from zeroscope.report.pieces.summary import unseen
 from zeroscope.trace.run import Ending
 from zeroscope.trace.verdict import Finding, Severity
 from zeroscope.trace.verification import Outcome, Verification
@@ -49,7 +50,7 @@ def prove(trials: Trials, original: Trace, patched: Trace, texts: Texts, edits: 
     if not verdict.checked:
         raise Refuted("nothing was left to check in the edited program")
     shown = [f"the patched program ran to its end on {counted(about.world_size, 'rank')}, with no error and no warning"]
-    not_shown = [f"not seen: {_sentence(text)}" for text in verdict.unseen]
+    not_shown = [f"not seen: {_sentence(text)}" for text in unseen(verdict)]
     compared = _compare(trials, texts, {})
     departs = next((edit.departs for edit in edits if edit.departs), "")
     if compared.outcome is Outcome.EQUAL:

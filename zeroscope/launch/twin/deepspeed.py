@@ -35,6 +35,7 @@ class _Twin:
     def __init__(self, patches: Patches, checking: Checking) -> None:
         from deepspeed.runtime import config
         from deepspeed.runtime.engine import DeepSpeedEngine
+        from deepspeed.runtime.zero import partition_parameters
         from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
 
         self._patches, self._checking = patches, checking
@@ -46,6 +47,8 @@ class _Twin:
         wrap(config, "get_zero_config", self._at_stage_0)
         wrap(config, "get_tensor_parallel_config", self._unsliced, optional=True)
         wrap(Init, "_zero_init_param", by(self._zero_init_param))
+        # Older releases word a log line of `zero.Init` from the attributes that partitioning gives.
+        wrap(partition_parameters, "debug_param2name_id_shape", by(lambda _: ""), optional=True)
         wrap(GatheredParameters, "__init__", self._gathering)
         wrap(GatheredParameters, "__exit__", self._scattering)
         wrap(DeepSpeedEngine, "__init__", self._initializing)
