@@ -14,7 +14,7 @@ from typing import Any
 
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
-from zeroscope.capture.uses.packages import module_at
+from zeroscope.capture.uses.packages import is_in_known_library, module_at
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
 from zeroscope.trace.streams.stream import Definition
 
@@ -43,7 +43,8 @@ def is_users(path: str) -> bool:
         return path.startswith(("<cell ", "<ipython-input"))
     if path.startswith(_DEMOS) or path == getattr(sys.modules.get("__main__"), "__file__", None):
         return not is_ours(path)
-    return not (path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path or is_ours(path))
+    installed = path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path
+    return not (installed or is_ours(path) or is_in_known_library(path))
 
 
 def _shown(path: str) -> str:

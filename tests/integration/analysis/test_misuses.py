@@ -1,3 +1,6 @@
+import os
+from importlib.util import find_spec
+
 import pytest
 
 from tests.support.advice import follow_advice
@@ -30,3 +33,12 @@ def test_the_advice_gives_the_numbers_of_an_unsharded_run(run_program, faulty):
     assert mended == expected
     if edited := follow_advice(run_program, ran, case.advice, ranks=case.ranks):
         assert results(edited) == [expected], ran.trace.report("text")
+
+
+def test_deepspeed_in_a_checkout_is_not_the_users_code(run_program, monkeypatch, tmp_path):
+    (tmp_path / "deepspeed").symlink_to(os.path.dirname(find_spec("deepspeed").origin))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    ran = run_program(program((3, MISUSES["never released"].wrong)), cold=True)
+    (finding,) = alarms(ran)
+    assert finding.site.line == ran.line("#!"), ran.trace.report("text")
+    assert finding.stack[-1].is_in("deepspeed") and "site-packages" not in finding.stack[-1].file

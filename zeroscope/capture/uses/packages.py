@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import cache
 from types import ModuleType
 
 _PACKAGES = ("zeroscope", "torch", "deepspeed", "transformers", "safetensors")
+_LIBRARIES = ("torch", "deepspeed", "transformers", "safetensors", "accelerate", "peft", "trl")
 
 
 def _attribute(name: str, attribute: str) -> object:
@@ -24,3 +26,11 @@ def module_at(path: str) -> str:
         if isinstance(file, str) and path.startswith(root := os.path.dirname(file) + os.sep):
             return ".".join((name, *path[len(root) :].removesuffix(".py").split(os.sep))).removesuffix(".__init__")
     return ""
+
+
+@cache
+def is_in_known_library(path: str) -> bool:
+    """Also where the library runs from a checkout, as after `pip install -e`."""
+    files = (_attribute(name, "__file__") for name in _LIBRARIES)
+    roots = (os.path.split(file) for file in files if isinstance(file, str))
+    return any(name == "__init__.py" and path.startswith(root + os.sep) for root, name in roots)
