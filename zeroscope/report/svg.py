@@ -229,8 +229,8 @@ def _draw_lane(sheet: _Sheet, run: Run, lane: _Lane, weights: list[int], finding
 
 
 def _heading(sheet: _Sheet, run: Run, verdict: Verdict, finding: Finding | None) -> None:
-    for sentence in verdict.unseen[:3]:
-        sheet.paragraph(f"Not seen: {sentence.removeprefix('Not seen: ')}", _SEVERITIES[Severity.WARNING][0], 12, 2)
+    for sentence in summary.unseen(verdict)[:3]:
+        sheet.paragraph(f"Not seen: {sentence}", _SEVERITIES[Severity.WARNING][0], 12, 2)
     if finding is None:
         sheet.paragraph(summary.tally(verdict).capitalize(), _TEXT, 15, 1, _BOLD)
     else:

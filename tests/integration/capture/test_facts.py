@@ -150,45 +150,47 @@ def test_a_missing_private_name_is_an_error_that_names_the_version(tmp_path):
         Patches().wrap(types.ModuleType("zeroscope.old"), "hook", lambda original: original)
 
 
-def test_a_deepspeed_that_lacks_a_private_name_fails_the_run_and_is_named(run_program, monkeypatch, tmp_path):
+@pytest.fixture
+def before_capture(monkeypatch, tmp_path):
+    """Takes code that each rank of a cold run is to run as Python starts."""
+
+    def arrange(code):
+        in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({code!r})\n"
+        (tmp_path / "sitecustomize.py").write_text(in_ranks)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    return arrange
+
+
+def test_a_deepspeed_that_lacks_a_private_name_fails_the_run_and_is_named(run_program, before_capture):
     removal = "import deepspeed\ndel deepspeed.DeepSpeedEngine._take_model_step\n"
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before_capture(removal)
     with pytest.raises(zeroscope.LaunchError, match=rf"deepspeed {version('deepspeed')}: .*\._take_model_step"):
         run_program("import deepspeed", ranks=1, cold=True)
 
 
-def test_a_deepspeed_whose_bf16_optimizer_has_no_zero_grad_is_watched(run_program, monkeypatch, tmp_path):
+def test_a_deepspeed_whose_bf16_optimizer_has_no_zero_grad_is_watched(run_program, before_capture):
     removal = "from deepspeed.runtime.bf16_optimizer import BF16_Optimizer\ndel BF16_Optimizer.zero_grad\n"
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before_capture(removal)
     ran = run_program(f"{removal.splitlines()[0]}\nprint(hasattr(BF16_Optimizer, 'zero_grad'))", ranks=1, cold=True)
     assert "False" in ran.output and not ran.trace.verdict.failed
 
 
 @pytest.mark.parametrize(("minor", "missed"), [(16, False), (99, True)])
-def test_a_function_is_missed_only_in_a_release_that_should_have_it(run_program, monkeypatch, tmp_path, minor, missed):
+def test_a_function_is_missed_only_in_a_release_that_should_have_it(run_program, before_capture, minor, missed):
     removal = f"""
 import deepspeed
 from deepspeed.runtime.zero import parameter_offload, stage3
 deepspeed.__version_minor__ = {minor}
 del parameter_offload.DeepSpeedZeRoOffload.release_backward_leftovers, stage3.count_used_parameters_in_backward
 """
-    in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
-    (tmp_path / "sitecustomize.py").write_text(in_ranks)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before_capture(removal)
     report = str(run_program("import deepspeed", ranks=1, cold=True).trace)
     assert ("release_backward_leftovers" in report, "count_used_parameters_in_backward" in report) == (missed, missed)
 
 
-def test_a_name_that_capture_can_do_without_is_not_seen_when_it_is_missing(run_program, monkeypatch, tmp_path):
+def test_a_name_that_capture_can_do_without_is_not_seen_when_it_is_missing(run_program, before_capture):
     removal = "import torch\ndel torch.distributed.ProcessGroup.gather\n"
-    in_ranks = f"import sys\nif sys.argv[1:2] == ['worker.main']:\n    exec({removal!r})\n"
-    (tmp_path / "sitecustomize.py").write_text(in_ranks)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before_capture(removal)
     unseen = run_program("import torch", ranks=1, cold=True).trace.verdict.unseen
     assert f"Not seen: some calls of `gather`, as torch {version('torch')} has no" in unseen[-1]
