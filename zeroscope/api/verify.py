@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from zeroscope.analysis.twin.outcome import Judge, Side, suspects, without_twin
+from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, Side, suspects, without_twin
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
@@ -18,7 +18,7 @@ from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Verifying
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.trace.run import Line
+from zeroscope.trace.run import Ending, Line, Run
 from zeroscope.trace.twin_notes import SHARDED, TWIN, read_notes, read_printed
 from zeroscope.trace.verification import Verification
 
@@ -37,12 +37,34 @@ class _StatusOnly(Screen):
 
 
 def _run(plan: Plan, screen: Screen) -> Side:
-    supervisor = Supervisor(plan)
-    follow(supervisor, screen)
+    """An interrupt makes the run's ending `INTERRUPTED`, even one that comes as the ranks finish."""
+    supervisor, interrupted = Supervisor(plan), False
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        supervisor.interrupt()
+
+    try:
+        follow(supervisor, screen, interrupt)
+    except KeyboardInterrupt:
+        interrupt()
+        supervisor.stop()
     assert plan.verifying is not None
     folder, number, ranks = plan.verifying.folder, plan.verifying.twin, range(plan.placement.ranks)
     printed = [read_printed(folder, number, rank) for rank in ranks]
-    return Side(supervisor.snapshot(), printed, [read_notes(folder, number, rank) for rank in ranks])
+    run = _with(supervisor.snapshot(), ending=Ending.INTERRUPTED) if interrupted else supervisor.snapshot()
+    return Side(run, printed, [read_notes(folder, number, rank) for rank in ranks])
+
+
+def _with(run: Run, **about: object) -> Run:
+    return replace(run, about=structs.replace(run.about, **about))
+
+
+def _uninterrupted(side: Side) -> Side:
+    if side.run.about.ending is Ending.INTERRUPTED:
+        raise KeyboardInterrupt
+    return side
 
 
 def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Screen) -> Verification:
@@ -53,7 +75,8 @@ def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Scre
         for files in (verifying.files_before, plan.scratch):
             if files is not None and files.exists():
                 shutil.copytree(files, scratch, symlinks=True, dirs_exist_ok=True)
-        return _run(replace(plan, scratch=scratch, verifying=verifying), _StatusOnly(screen, sharded.run.output))
+        twin = replace(plan, scratch=scratch, verifying=verifying)
+        return _uninterrupted(_run(twin, _StatusOnly(screen, sharded.run.output)))
 
     judge = Judge(sharded, trace.verdict, run_twin(TWIN))
     if (number := judge.next_twin()) is not None:
@@ -62,11 +85,17 @@ def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Scre
 
 
 def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
-    """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder."""
+    """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder.
+
+    After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
+    """
     twin = twin or replace(plan, scratch=None)
     with tempfile.TemporaryDirectory(prefix="zeroscope-verify-") as name:
         folder = Path(name)
         sharded = _run(replace(plan, verifying=Verifying(folder, SHARDED)), screen)
-        trace = Trace(sharded.run)
-        outcome = without_twin(trace.run, trace.verdict) or _compare(folder, sharded, trace, twin, screen)
-    return Trace(replace(trace.run, about=structs.replace(trace.run.about, verification=outcome)))
+        try:
+            trace = Trace(_uninterrupted(sharded).run)
+            outcome = without_twin(trace.run) or _compare(folder, sharded, trace, twin, screen)
+        except KeyboardInterrupt:
+            return Trace(_with(sharded.run, ending=Ending.INTERRUPTED, verification=INTERRUPTED))
+    return Trace(_with(sharded.run, verification=outcome))

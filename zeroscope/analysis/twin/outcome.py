@@ -76,9 +76,12 @@ def _inconclusive(why: str, **more: Difference | None) -> Verification:
     return Verification(Outcome.INCONCLUSIVE, f"{why[:1].upper()}{why[1:].rstrip('.')}.", **more)
 
 
-def without_twin(run: Run, verdict: Verdict) -> Verification | None:
+INTERRUPTED: Final = _inconclusive("the comparison with the unsharded run was interrupted, so it shows nothing")
+
+
+def without_twin(run: Run) -> Verification | None:
     """The outcome of a run for which no twin need be started."""
-    if run.about.ending in (Ending.INTERRUPTED, Ending.TIMEOUT):
+    if run.about.ending is Ending.TIMEOUT:
         return _inconclusive("the run was ended early, so its twin was not started")
     if any(isinstance(detail, Raised) and detail.needs_gpu for detail in run.catalog.details):
         return _inconclusive("the program needs a GPU, so its twin was not started")
@@ -153,8 +156,6 @@ class Judge:
         notes, first = self.twin.notes, self._first()
         odd = min((one.not_finite for one in notes if one.not_finite), key=lambda one: one.time, default=None)
         more = {"not_finite": odd.difference if odd else None}
-        if self.twin.run.about.ending is Ending.INTERRUPTED:
-            return _inconclusive("the unsharded twin was interrupted")
         if first is not None and self._is_explained(first):
             return self._different(first, more)
         if self.twin.run.about.ending is not Ending.FINISHED:
