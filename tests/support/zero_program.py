@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+from zeroscope.trace.events import Blind
+
 PRELUDE = """
 import collections, copy, dataclasses, io, json, os, pickle, threading
 import deepspeed, torch, zeroscope
@@ -76,4 +78,8 @@ def alarms(ran):
 
 
 def assert_clean(ran):
+    """No finding, in a run that capture followed to its end: after a failure of its own it would find little."""
+    gaps = [detail.what for detail in ran.trace.run.catalog.details if isinstance(detail, Blind) and detail.gap]
+    assert not gaps, gaps
+    assert len(ran.trace.run.ranks) == ran.trace.run.about.processes
     assert not alarms(ran) and not ran.trace.verdict.failed, ran.trace.report("text") + ran.output[-2000:]

@@ -33,7 +33,8 @@ def _is_sharded(run: Run) -> bool:
 
 def checked(run: Run) -> bool:
     """Whether anything happened that a clean report would vouch for."""
-    return _is_sharded(run) or any(map(steps_of, run.ranks))
+    was_cut_short = run.about.ending in (Ending.INTERRUPTED, Ending.TIMEOUT)
+    return any(map(steps_of, run.ranks)) or (_is_sharded(run) and not was_cut_short)
 
 
 def watched(context: Context, run: Run) -> Iterator[str]:
@@ -95,9 +96,13 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     if missing := [rank for rank in range(about.processes) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."
     if about.ending is Ending.INTERRUPTED:
-        yield "The run was interrupted; this is the report so far."
+        when = "" if checked(run) else " before its first optimizer step"
+        yield f"The run was interrupted{when}; this is the report so far."
+    elif about.ending is Ending.TIMEOUT:
+        places = "".join(f" {text[0].upper()}{text[1:]}." for text in _last_places(context, "stood"))
+        yield f"The rest of the program: `--timeout` ended the run before it had finished.{places}"
     elif about.ending is Ending.UNKNOWN:
-        yield from _cut_short(context)
+        yield from (f"The record of {text}: still running, or killed." for text in _last_places(context, "ends"))
     if not _is_sharded(run):
         yield "No weight was partitioned, so no use of a weight could be unguarded."
     blind = [detail for detail in details if isinstance(detail, Blind) and not detail.child and not detail.gap]
@@ -136,7 +141,16 @@ def _gaps(context: Context, run: Run) -> Iterator[str]:
 
 
 def _limits(context: Context) -> Iterator[str]:
-    places = {(raised.needs_gpu, context.site(event.stack)) for event, raised in context.at_limit.values()}
+    stops = [(raised, context.site(event.stack)) for event, raised in context.at_limit.values()]
+    for raised, site in stops[:1]:
+        if raised.stopped_by_trial:
+            place = f" at {site.place}," if site else ""
+            yield (
+                f"The rest of the program. It raised {raised.type_name}{place} after this trial had held back "
+                f"{raised.stopped_by_trial}. That is a limit of the trial, and no sign of a fault. "
+                "For this check, leave that step out."
+            )
+    places = {(raised.needs_gpu, site) for raised, site in stops if raised.needs_gpu}
     for what, site in sorted(places, key=str)[:4]:
         instead = next((text for kind, text in _INSTEAD.items() if what.startswith(kind)), "leave it out")
         if context.about.dry:
@@ -161,7 +175,8 @@ def _children(run: Run) -> Iterator[str]:
         yield f"The program started a child process, and any training in it ran unwatched. To watch it, {cure}."
 
 
-def _cut_short(context: Context) -> Iterator[str]:
+def _last_places(context: Context, verb: str) -> Iterator[str]:
+    """`ranks 0-1 VERB at train.py, line 9`, for the ranks that had not ended by themselves."""
     alike: dict[str, list[int]] = {}
     for rank, final_state in context.final_states.items():
         if not final_state.gone:
@@ -175,4 +190,4 @@ def _cut_short(context: Context) -> Iterator[str]:
             )
             alike.setdefault(f"{f' at {site.place}' if site else ''}{action}", []).append(rank)
     for text, ranks in list(alike.items())[:4]:
-        yield f"The record of {ranks_text(ranks)} ends{text or ' early'}: still running, or killed."
+        yield f"{ranks_text(ranks)} {verb}{text or ' early on'}"

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from zeroscope.api.trace import Trace
 
 
+def interrupt_on_signals() -> None:
+    """A scheduler's signal, or a terminal that closes, ends the run as Ctrl-C does. Under `nohup` it goes on."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def take_variables(arguments: Namespace) -> tuple[str, ...]:
     """The launch line's variables are set in this process, as they may decide where the ranks run."""
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
@@ -68,8 +75,7 @@ def run_in_terminal(
     from zeroscope.api.verify import verify
     from zeroscope.report import text
 
-    # A scheduler's or `timeout`'s signal ends the run as Ctrl-C does, with its report.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     screen = Terminal(arguments.chatter)
     trace = verify(plan, screen) if plan.options.verify else _run_with_prompts(plan, screen)
     try:

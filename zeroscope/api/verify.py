@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Verifying
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.run import Line
@@ -64,8 +64,7 @@ def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Scre
 def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
     """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder."""
     twin = twin or replace(plan, scratch=None)
-    with tempfile.TemporaryDirectory(prefix="zeroscope-verify-") as name:
-        folder = Path(name)
+    with PrivateFolder("zeroscope-verify-") as folder:
         sharded = _run(replace(plan, verifying=Verifying(folder, SHARDED)), screen)
         trace = Trace(sharded.run)
         outcome = without_twin(trace.run, trace.verdict) or _compare(folder, sharded, trace, twin, screen)

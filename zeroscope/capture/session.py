@@ -22,9 +22,17 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.trace.catalog import NO_MODULE
-from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Raised
+from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Kind, Raised
 from zeroscope.trace.run import About
-from zeroscope.trace.streams.stream import VERSION, Definition, Header, StreamWriter, fault_path, stream_path
+from zeroscope.trace.streams.stream import (
+    VERSION,
+    Definition,
+    Header,
+    StreamReader,
+    StreamWriter,
+    fault_path,
+    stream_path,
+)
 from zeroscope.version import __version__
 
 if TYPE_CHECKING:
@@ -140,14 +148,14 @@ class Capture:
         """Record that the launcher's configuration asks for `DeepSpeed` or `FSDP`."""
         self._context.boundary.guard(record_request)(self._context, system, by)
 
-    def raised(self, exception: BaseException, needs_gpu: str = "") -> None:
-        """Record the exception that ends the program. `needs_gpu` names what CPU ranks could not give it."""
+    def raised(self, exception: BaseException, needs_gpu: str = "", stopped_by_trial: str = "") -> None:
+        """Record the exception that ends the program. The other arguments are the fields of `Raised`."""
         self._failed = True
         guard = self._context.boundary.guard
         for callback in self._context.at_failure:
             guard(callback)(exception)
         guard(self._explain)(exception)
-        guard(self._record_exception)(exception, needs_gpu)
+        guard(self._record_exception)(exception, needs_gpu, stopped_by_trial)
 
     def _explain(self, exception: BaseException) -> None:
         for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
@@ -155,7 +163,7 @@ class Capture:
                 explain(exception)
         self._context.models.refresh()
 
-    def _record_exception(self, exception: BaseException, needs_gpu: str) -> None:
+    def _record_exception(self, exception: BaseException, needs_gpu: str, stopped_by_trial: str) -> None:
         chain = [exception]
         while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and id(cause) not in map(id, chain):
             chain.append(cause)
@@ -174,7 +182,13 @@ class Capture:
                 "",
                 Held.UNKNOWN,
             )
-        self.recorder.fact(Raised(name, message, module, in_collective, memory, needs_gpu, operator, held), stack)
+        raised = Raised(name, message, module, in_collective, memory, needs_gpu, operator, held, stopped_by_trial)
+        self.recorder.fact(raised, stack)
+
+    def last_progress(self) -> int:
+        """The time, on the monotonic clock, of the last module call, collective, step or use of a weight."""
+        rows = StreamReader(self._path).poll()
+        return int(rows["time"][rows["kind"] != Kind.FACT].max(initial=0))
 
     def exited(self, exception: SystemExit) -> None:
         """Have the program's end name the line at which it exited with status 0."""

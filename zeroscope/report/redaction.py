@@ -63,6 +63,7 @@ _REMARKS: Final = (
     "The ranks ran on the CPU",
     "The clocks of",
     "Some machines shared no",
+    "Not guarded on this system",
 )
 _SECTIONS: Final = re.compile(
     r"zero_\w+|train_(?:micro_)?batch_size\w*|gradient_\w+|fp16|bf16|bfloat16|amp|torch_autocast|optimizer|scheduler"

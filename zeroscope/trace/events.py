@@ -599,6 +599,13 @@ class Raised(Detail, frozen=True):
     operator: str = ""
     """The function or operator that the innermost frame was running."""
     held: Held = Held.UNKNOWN
+    stopped_by_trial: str = ""
+    """What a trial held back or could not do, if that may be why the program ended."""
+
+    @property
+    def is_limit(self) -> bool:
+        """The cause may lie in how zeroscope ran the program, so it is not the program's crash."""
+        return bool(self.needs_gpu or self.stopped_by_trial)
 
 
 class Stall(Detail, frozen=True):

@@ -15,6 +15,7 @@ from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Reco
 from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.trial import HeldBack
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
 
@@ -58,6 +59,8 @@ class About(Record, frozen=True):
     verification: Verification | None = None
     patch: Patch | None = None
     dry: Dry | None = None
+    held_back: tuple[HeldBack, ...] = ()
+    """What a trial tried to change outside itself."""
 
     @property
     def processes(self) -> int:

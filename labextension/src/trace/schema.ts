@@ -76,6 +76,13 @@ export interface Dry {
   cpu_kernels: boolean;
 }
 
+export type Effect = "write" | "removal" | "request" | "connection" | "upload" | "tracker" | "signal" | "child";
+
+export interface HeldBack {
+  effect: Effect;
+  target: string;
+}
+
 export interface About {
   run_id: string;
   world_size: number;
@@ -93,6 +100,7 @@ export interface About {
   verification: Verification | null;
   patch: Patch | null;
   dry: Dry | null;
+  held_back: HeldBack[];
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -512,6 +520,7 @@ export interface Raised {
   needs_gpu: string;
   operator: string;
   held: Held;
+  stopped_by_trial: string;
 }
 
 export interface Stall {
@@ -742,7 +751,7 @@ export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
   Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
@@ -750,6 +759,7 @@ export const RECORDS: Record<string, Fields> = {
   Patch: {"outcome": ["str"], "titles": [{"list": "str"}, []], "hunks": [{"list": {"record": "Hunk"}}, []], "shown": [{"list": "str"}, []], "not_shown": [{"list": "str"}, []]},
   Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
   Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false]},
+  HeldBack: {"effect": ["str"], "target": ["str"]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -788,7 +798,7 @@ export const RECORDS: Record<string, Fields> = {
   Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},
   Load: {"module": [{"id": "modules"}], "by": ["str"]},
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
-  Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""]},
+  Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""], "stopped_by_trial": ["str", ""]},
   Stall: {},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},

@@ -70,6 +70,15 @@ def test_a_bad_file_is_named(run_program, text, message):
         run_program(ACCELERATE, 2, {"cluster.yaml": text} if text else {}, config_file="cluster.yaml")
 
 
+def test_a_deepspeed_section_that_the_file_does_not_switch_on_is_told(run_program):
+    text = "distributed_type:\ndeepspeed_config: {zero_stage: 3}\n"
+    ran = run_program(ACCELERATE, 2, {"cluster.yaml": text}, config_file="cluster.yaml")
+    assert (
+        "The program ran without DeepSpeed: cluster.yaml has a `deepspeed_config`, but its `distributed_type` is "
+        "empty. Set that to `DEEPSPEED`."
+    ) in ran.trace.run.about.remarks
+
+
 def test_a_file_that_the_script_never_uses_is_an_error(run_program):
     ran = run_program(f"{DDP}train()", 2, {"cluster.yaml": FSDP2}, config_file="cluster.yaml")
     assert [(one.kind, one.severity, one.site.line) for one in alarms(ran)] == [

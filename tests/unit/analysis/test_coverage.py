@@ -89,3 +89,11 @@ def test_one_dropped_step_is_told_in_the_singular():
     job = Job()
     job.fact(Skipped(5, 5, 90))
     assert job.verdict().unseen == ("1 steady step was checked and then left out of this trace.",)
+
+
+def test_a_run_that_is_interrupted_before_its_first_step_vouches_for_nothing():
+    job = Job()
+    verdict = job.verdict(Ending.INTERRUPTED)
+    assert not verdict.checked and "interrupted before its first optimizer step" in verdict.unseen[0]
+    job.step()
+    assert job.verdict(Ending.INTERRUPTED).checked

@@ -1,9 +1,11 @@
 """A stream that is read while it is written."""
 
+import errno
+import mmap
 from types import SimpleNamespace
 
 from zeroscope.trace.run import ROW
-from zeroscope.trace.streams.stream import Definition, StreamWriter
+from zeroscope.trace.streams.stream import Definition, StreamWriter, pack_row
 
 
 def test_a_long_definition_is_written_a_row_at_a_time(tmp_path):
@@ -14,3 +16,21 @@ def test_a_long_definition_is_written_a_row_at_a_time(tmp_path):
     writer.window = window
     writer.close()
     assert len(written) > 500 and set(map(len, written)) == {ROW.itemsize}
+
+
+def test_a_file_system_that_refuses_mappings_gets_the_same_bytes(tmp_path, monkeypatch):
+    def write(name):
+        writer = StreamWriter(tmp_path / name)
+        for number in range(40_000):  # more than two windows
+            writer.write(pack_row(number, 1, 2, 3, 4))
+        writer.define(Definition(remark="the end"))
+        writer.flush()
+        writer.close()
+        return (tmp_path / name).read_bytes()
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENODEV, "No such device")
+
+    mapped = write("mapped")
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    assert write("written") == mapped and len(mapped) > 40_000 * ROW.itemsize

@@ -72,7 +72,8 @@ class Crash(Rule):
         for ranks in alike.values():
             yield self._failure(run, where, ranks, peers)
         stopped = any(rank.exit is not None and rank.exit.signal == "SIGSTOP" for rank in run.ranks)
-        hung = run.about.ending in (Ending.TIMEOUT, Ending.HANG, Ending.DEADLOCK)
+        # `--timeout` is the user's own limit, and says nothing of the program.
+        hung = run.about.ending in (Ending.HANG, Ending.DEADLOCK)
         if stopped or (hung and not roots and not explained):
             yield self._hang(run, where)
 
@@ -215,8 +216,7 @@ class Crash(Rule):
             or list(range(run.about.world_size))
         )
         sides = self._sides(where, alive, stopped)
-        option = "`--timeout`" if run.about.ending is Ending.TIMEOUT else "`--hang-after`"
-        ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else f"by {option}"
+        ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else "by `--hang-after`"
         title = (
             f"the run was ended {ended}, with {ranks_text(ranks)} {'still at work' if busy or not alive else 'waiting'}"
         )

@@ -80,7 +80,7 @@ def without_twin(run: Run, verdict: Verdict) -> Verification | None:
     """The outcome of a run for which no twin need be started."""
     if run.about.ending in (Ending.INTERRUPTED, Ending.TIMEOUT):
         return _inconclusive("the run was ended early, so its twin was not started")
-    if any(isinstance(detail, Raised) and detail.needs_gpu for detail in run.catalog.details):
+    if any(isinstance(detail, Raised) and detail.is_limit for detail in run.catalog.details):
         return _inconclusive("the program needs a GPU, so its twin was not started")
     return None
 

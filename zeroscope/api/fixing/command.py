@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from zeroscope.api.command import take_variables
+from zeroscope.api.command import interrupt_on_signals, take_variables
 from zeroscope.api.display.console import show, takes_color, terminal_style, write
 from zeroscope.api.options import options_from, output_from, program_from
 from zeroscope.launch.forkserver.pool import SERVERS
@@ -34,7 +33,7 @@ def fix_in_terminal(arguments: Namespace) -> bool:
     from zeroscope.report import text
     from zeroscope.trace.edits import FixOutcome
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     fix = find_fix(plan, _say)
     write(sys.stderr, "\n")
     try:

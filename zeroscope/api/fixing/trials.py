@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.sources import SourceFile, is_cell
@@ -14,10 +12,11 @@ from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
 from zeroscope.launch.plan import Plan
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.program.edited_cells import edited_cell
 from zeroscope.launch.program.targets import Cell
-from zeroscope.launch.scratch.sources import put_sources
 from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.simulate.sandbox.sources import put_sources
 from zeroscope.trace.run import Ending
 
 Texts = Mapping[str, str]
@@ -51,10 +50,10 @@ class Trials:
             plan = replace(plan, program=edited_cell(plan.program, cells))
         if texts and plan.options.hang_after is None:
             plan = replace(plan, options=replace(plan.options, hang_after=self._wait))
-        with tempfile.TemporaryDirectory(prefix="zeroscope-fix-") as folder:
+        with PrivateFolder("zeroscope-fix-") as folder:
             files = (file for name, file in self.files.items() if name in texts)
-            put_sources(Path(folder), {file.path: file.encode(texts[file.name]) for file in files})
-            yield replace(plan, scratch=Path(folder))
+            put_sources(folder, {file.path: file.encode(texts[file.name]) for file in files})
+            yield replace(plan, scratch=folder)
 
     def run(self, texts: Texts) -> Trace:
         self.count += 1

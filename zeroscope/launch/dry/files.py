@@ -13,7 +13,6 @@ import sys
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +20,7 @@ import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.dry.storages import Content, Storages
-from zeroscope.launch.scratch.overlay import Overlay
+from zeroscope.simulate.sandbox.overlay import Overlay
 
 _HOLE = 1 << 18
 _LARGE_FILE = 1 << 26
@@ -121,7 +120,7 @@ def leave_holes(storages: Storages, patches: Patches) -> None:
 class OtherRanksFiles:
     """Where the program reads a file that another rank would have written, it gets the one that rank 0 wrote."""
 
-    def __init__(self, patches: Patches, scratch: Path, ranks: int, remark: Callable[[str], None]) -> None:
+    def __init__(self, patches: Patches, scratch: str, ranks: int, remark: Callable[[str], None]) -> None:
         self._overlay, self._ranks, self._remark = Overlay(scratch), ranks, remark
         for owner in (builtins, io):
             patches.wrap(owner, "open", self._opening)

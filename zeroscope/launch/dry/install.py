@@ -34,8 +34,8 @@ class DryRun:
         from zeroscope.launch.dry.storages import Storages
 
         context, patches, about = self._context, self._patches, self._job.about
-        dry, scratch = about.dry, self._job.scratch
-        assert dry is not None and scratch is not None
+        dry, sandbox = about.dry, self._job.sandbox
+        assert dry is not None and sandbox is not None
         ledger, parts = Ledger(context), Parts(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
@@ -51,7 +51,7 @@ class DryRun:
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
-        others = files.OtherRanksFiles(patches, scratch, about.world_size, context.recorder.remark)
+        others = files.OtherRanksFiles(patches, sandbox.scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)
         torch_distributed.install(patches)

@@ -122,7 +122,9 @@ class ServerPool:
             self.used = True
             for _ in range(_MOST_TRIES):
                 server = self._server(job.environment, needs, job.about.processes)
-                message = Start(job, replace(needs, imports=self._allowed(needs.imports)))
+                # A forked rank always has one thread.
+                one_thread = bool(job.sandbox and job.sandbox.mount_holder and self._prespawned(needs, 1))
+                message = Start(job, replace(needs, imports=self._allowed(needs.imports), one_thread=one_thread))
                 try:
                     refusal = server.start(message, descriptors, cancelled)
                 except Cancelled:

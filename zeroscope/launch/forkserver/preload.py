@@ -20,6 +20,8 @@ from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from zeroscope.capture.process.importers import IMPORTERS
 from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
@@ -182,6 +184,8 @@ class Preloaded:
         self.load(needs.imports)
         if self._stale is not None:
             return self._stale
+        if needs.one_thread and psutil.Process().num_threads() > 1:
+            return Refusal("an import started a thread, and such a process cannot join the trial's sandbox")
         for name, earlier in needs.later_settings.items():
             readers = [wanted for wanted, reads in self._reads.items() if name in reads]
             readers += ["torch"] if name.startswith(_READ_BY_C) else []

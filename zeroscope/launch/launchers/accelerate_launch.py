@@ -7,11 +7,29 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import yaml
+
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.launch.options import LaunchError
 
 _OURS = ("MASTER_", "OMP_", "KMP_", "CCL_", "PYTHONPATH")
 """The run has its own rendezvous, threads and path."""
+
+
+def _unused_section(options: Any) -> str:
+    """A sentence for the report, if the file configures a system that its `distributed_type` does not switch on."""
+    if not options.config_file:
+        return ""
+    with open(options.config_file, "rb") as file:
+        settings = yaml.safe_load(file)
+    for system, is_on in (("DeepSpeed", options.use_deepspeed), ("FSDP", options.use_fsdp)):
+        section, kind = f"{system.lower()}_config", settings.get("distributed_type")
+        if settings.get(section) and not is_on:
+            return (
+                f"The program ran without {system}: {options.config_file} has a `{section}`, but its "
+                f"`distributed_type` is {f'`{kind}`' if kind else 'empty'}. Set that to `{system.upper()}`."
+            )
+    return ""
 
 
 def intercept(patches: Patches, module: ModuleType, launch: Callable[[Any], None]) -> None:
@@ -24,6 +42,7 @@ def intercept(patches: Patches, module: ModuleType, launch: Callable[[Any], None
             options.num_machines, options.machine_rank, options.gpu_ids = 1, 0, "all"
             options.multi_gpu = options.multi_gpu and options.num_processes > 1
             validated = original(options)
+            options.unused_section = _unused_section(options)
             options.enable_cpu_affinity, options.mpirun_hostfile = False, None
             return validated
 

@@ -1,6 +1,6 @@
 """One run's counterpart of torchrun's agent: it starts the ranks, hosts their store and tells how they end.
 
-It ends them, and removes the run's folder, as soon as the launcher says so or is gone.
+It ends them as soon as the launcher says so or is gone.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import select
-import shutil
 import signal
 import socket
 import threading
@@ -23,6 +22,7 @@ from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Exited, Job, Started, Stopped
 from zeroscope.launch.process.spawn import Forked, Interpreter, fork, spawn
+from zeroscope.simulate.sandbox.kernel import adopt_orphans, join_mounts
 
 _Prespawned = Sequence[Interpreter | tuple[Forked, Channel]]
 
@@ -127,12 +127,21 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def _end_orphans() -> None:
+    """A trial leaves no process behind, not even one that has detached itself."""
+    for orphan in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            orphan.kill()
+
+
 def run_agent(job: Job, descriptors: list[int], prespawned: _Prespawned | None) -> None:
     """Each rank is one of the `prespawned`; without any, it is forked from this process."""
     channel = Channel(socket.socket(fileno=descriptors[0]))
     ranks = _Ranks(channel)
     try:
         launcher = psutil.Process(job.launcher)
+        if job.sandbox is not None:
+            adopt_orphans()
         # The port is ours from here on, so two runs cannot race for it; ranks that come early queue on it.
         listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
         ranks.start(job, descriptors[1:], listener, prespawned)
@@ -156,7 +165,8 @@ def run_agent(job: Job, descriptors: list[int], prespawned: _Prespawned | None) 
         channel.send(_failure(error))
     finally:
         ranks.end()
-        shutil.rmtree(job.folder, ignore_errors=True)
+        if job.sandbox is not None:
+            _end_orphans()
 
 
 def main(descriptor: int) -> None:
@@ -164,5 +174,8 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     job = channel.receive()
     channel.close()
-    run_agent(job, channel.descriptors, [spawn("worker.main", os.environ, None) for _ in range(job.about.processes)])
+    # An interpreter that has imported NumPy may have threads, and could then no longer join a trial's mounts.
+    join = partial(join_mounts, job.sandbox.mount_holder) if job.sandbox and job.sandbox.mount_holder else None
+    ranks = [spawn("worker.main", os.environ, None, join) for _ in range(job.about.processes)]
+    run_agent(job, channel.descriptors, ranks)
     os._exit(0)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroscope.launch.program.targets import Program
+    from zeroscope.simulate.sandbox.settings import Sandbox
     from zeroscope.trace.run import About
 
 
@@ -46,7 +47,8 @@ class Job:
     emulate_cuda: bool = False
     gpus: int = 0
     """How many the ranks have between them; 0 on the CPU."""
-    scratch: Path | None = None
+    sandbox: Sandbox | None = None
+    """Set for a trial."""
     verifying: Verifying | None = None
 
     @property
@@ -73,6 +75,8 @@ class Needs:
     would hide ranks that walk a set of names in different orders: a real cause of hangs."""
     pauses: bool = False
     """It calls `breakpoint()`."""
+    one_thread: bool = False
+    """Each rank is to join a trial's overlay mount, which a process with several threads cannot do."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,13 @@ class Preload:
 @dataclass(frozen=True)
 class Started:
     pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Confined:
+    """A rank is in its trial's sandbox. The descriptor for the gate comes with it, if the kernel gave one."""
+
+    agent: int
 
 
 @dataclass(frozen=True)

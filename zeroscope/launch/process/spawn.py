@@ -17,8 +17,13 @@ Interpreter = tuple[subprocess.Popen[bytes], Channel]
 _BOOT = str(Path(__file__).with_name("boot.py"))
 
 
-def spawn(role: str, environment: Mapping[str, str], log: IO[bytes] | int | None) -> Interpreter:
-    """In a session of its own, so that Ctrl-C and a kernel's interrupt reach the launcher alone."""
+def spawn(
+    role: str, environment: Mapping[str, str], log: IO[bytes] | int | None, first: Callable[[], None] | None = None
+) -> Interpreter:
+    """In a session of its own, so that Ctrl-C and a kernel's interrupt reach the launcher alone.
+
+    `first` runs in the new process before the interpreter starts.
+    """
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -29,6 +34,7 @@ def spawn(role: str, environment: Mapping[str, str], log: IO[bytes] | int | None
             stderr=log,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
+            preexec_fn=first,
         )
     return process, Channel(ours)
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
 import time
 import uuid
 from enum import Enum, auto
-from pathlib import Path
 
 from msgspec import structs
 
@@ -17,7 +15,9 @@ from zeroscope.launch.forkserver.pool import SERVERS, Cancelled
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Ended, Execute, Job
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.program.targets import Program
+from zeroscope.launch.sandbox.trial import Trial
 from zeroscope.launch.supervisor.output import Output
 from zeroscope.launch.supervisor.pause import Pauses
 from zeroscope.launch.supervisor.progress import Status, status
@@ -59,12 +59,12 @@ class Supervisor:
             strict=options.strict, ignore=options.ignore, keep_going=options.keep_going, checksums=options.checksums,
             remarks=placement.remarks, dry=plan.dry,
         )  # fmt: skip
-        folder = Path(tempfile.mkdtemp(prefix="zeroscope-"))
+        self._folder = PrivateFolder("zeroscope-")
         job = Job(
-            self.about, folder, os.getcwd(), plan.environment, os.getpid(),
+            self.about, self._folder.path, os.getcwd(), plan.environment, os.getpid(),
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
             os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
-            scratch=folder / "files" if options.dry else plan.scratch, verifying=plan.verifying,
+            verifying=plan.verifying,
         )  # fmt: skip
         self.workers: Workers = Workers(job, lambda rank, message: self.pauses.receive(rank, message))
         self.pauses = Pauses(self.workers, self.changed)
@@ -101,10 +101,14 @@ class Supervisor:
                     self._final = self._final or (None if self._error else self.snapshot())
                 finally:
                     self.workers.close()
+                    self._folder.remove()
                     self._enter(Stage.OVER)
 
     def _start(self) -> None:
-        plan, workers = self.plan, self.workers
+        plan, workers, folder = self.plan, self.workers, self._folder.path
+        if scratch := (folder / "scratch" if plan.options.dry else plan.scratch):
+            own = [folder, *([plan.verifying.folder] if plan.verifying else [])]
+            workers.sandbox(Trial(scratch, own, plan.environment, getattr(plan.program, "arguments", ())))
         reason = workers.start(plan.needs, plan.options.cold, self._keyboard, lambda: self._interrupted)
         workers.read_until(lambda: workers.started, 600)
         self._warm = not reason and not plan.options.cold
@@ -165,6 +169,9 @@ class Supervisor:
         if ending is Ending.FINISHED and any(rank.failed for rank in workers.ranks):
             ending = Ending.FAILED
         self.about = structs.replace(self.about, ending=ending)
+        if workers.trial is not None:
+            held_back, remarks = workers.trial.finish()
+            self.about = structs.replace(self.about, held_back=held_back, remarks=(*self.about.remarks, *remarks))
         if not was_idle:
             self._print_tracebacks()
             if self._warm and SERVERS.learning and not self._cell_starts:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import selectors
-import shutil
 import signal
 import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -18,7 +18,19 @@ import psutil
 from zeroscope.launch.forkserver.pool import SERVERS
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Ended, Exited, Job, Kill, Leave, Needs, Secrets, Started, Stopped
+from zeroscope.launch.process.messages import (
+    Confined,
+    Ended,
+    Exited,
+    Job,
+    Kill,
+    Leave,
+    Needs,
+    Secrets,
+    Started,
+    Stopped,
+)
+from zeroscope.launch.sandbox.trial import Trial
 from zeroscope.launch.supervisor.output import Output
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.trace.host_identity import remember
@@ -44,6 +56,7 @@ class Workers:
         self.ranks = [Progress(rank, StreamReader(stream_path(job.folder, rank)), now) for rank in numbers]
         self.output = Output(len(numbers))
         self.started = False
+        self.trial: Trial | None = None
         self._other = other
         self._selector = selectors.DefaultSelector()
         self._channels: list[Channel] = []
@@ -56,6 +69,10 @@ class Workers:
         self._theirs.append(theirs.detach())
         self._selector.register(channel, selectors.EVENT_READ, partial(self._receive, channel, handle))
         return channel
+
+    def sandbox(self, trial: Trial) -> None:
+        """Before the start: have the ranks run as this trial."""
+        self.trial, self.job = trial, replace(self.job, sandbox=trial.sandbox)
 
     def start(self, needs: Needs, cold: bool, keyboard: bool, cancelled: Callable[[], bool]) -> str:
         """Returns why the start could not be warm, if it was to be and could not."""
@@ -127,6 +144,9 @@ class Workers:
     def _from_rank(self, rank: Progress, message: object) -> None:
         if isinstance(message, Ended):
             rank.ended = message
+        elif isinstance(message, Confined) and self.trial is not None:
+            listeners = self._channels[rank.rank].descriptors
+            self.trial.confined(message.agent, listeners.pop() if listeners else None)
         elif isinstance(message, Secrets):
             remember(message.values)
         elif isinstance(message, Leave):
@@ -197,4 +217,5 @@ class Workers:
                 os.close(key.fd)
         self._selector.close()
         self._log.close()
-        shutil.rmtree(self.job.folder, ignore_errors=True)
+        if self.trial is not None:
+            self.trial.close()

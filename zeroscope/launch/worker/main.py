@@ -22,11 +22,13 @@ from zeroscope.launch.forkserver.preload import Preloaded
 from zeroscope.launch.launchers.in_place import WrongLaunch
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
-from zeroscope.launch.process.messages import Ended, Job, Leave, Preload, Secrets
+from zeroscope.launch.process.messages import Confined, Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.scheduling import schedule_as_batch
 from zeroscope.launch.worker.stand_ins import StandIns
+from zeroscope.simulate.sandbox.install import confine
+from zeroscope.simulate.sandbox.settings import Sandbox
 
 _PR_SET_PDEATHSIG = 1
 
@@ -93,12 +95,25 @@ def _loaded_since(known: set[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _confine(sandbox: Sandbox, channel: Channel) -> None:
+    try:
+        listeners = [listener for listener in [confine(sandbox)] if listener is not None]
+    except OSError as error:
+        channel.send(LaunchError(f"a rank could not enter the trial's sandbox ({sandbox.guard}): {error}"))
+        os._exit(2)
+    channel.send(Confined(os.getppid()), listeners)
+    for listener in listeners:
+        os.close(listener)
+
+
 def serve(job: Job, descriptors: list[int]) -> NoReturn:
     *standard, last = descriptors
     for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
         os.close(descriptor)
     channel = Channel(socket.socket(fileno=last))
+    if job.sandbox is not None:
+        _confine(job.sandbox, channel)
     os.chdir(job.working_directory)
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
@@ -134,7 +149,8 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
             sys.stderr.write(words)
             shutdown.exit_rank(status, lambda: None)
         if error is not None and status:
-            capture.raised(error, stand_ins.missing_for(error))
+            held_back = stand_ins.held_back_for(error)
+            capture.raised(error, "" if held_back else stand_ins.missing_for(error), held_back)
         elif isinstance(error, SystemExit):
             capture.exited(error)
         if not status and not job.session:

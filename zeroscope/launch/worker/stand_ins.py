@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,11 @@ from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.frame_stack import call_with_room
 from zeroscope.launch.program.targets import Module, Program
-from zeroscope.launch.scratch.redirect import Redirect
-from zeroscope.launch.scratch.sources import load_sources_from
 from zeroscope.launch.twin.install import join_comparison
+from zeroscope.simulate.sandbox.caches import compiler_caches, hub_cache
+from zeroscope.simulate.sandbox.install import enter_as_rank
+from zeroscope.simulate.sandbox.limits import held_back_for
+from zeroscope.simulate.sandbox.redirect import Redirect
 
 
 class StandIns:
@@ -28,12 +31,12 @@ class StandIns:
         """It is made before capture starts, so that capture's patches lie over these and see the program's calls."""
         self._job, self._capture = job, capture
         patches, recorder = Patches(), capture.recorder
-        own = (job.folder, *([job.verifying.folder] if job.verifying else []))
-        if job.scratch is not None:
-            Redirect(patches, job.scratch, False, own)
-            load_sources_from(patches, job.scratch)
+        if job.sandbox is not None:
+            enter_as_rank(patches, job.sandbox)
         elif job.verifying is not None:
-            Redirect(patches, job.verifying.files_before, True, own)
+            # The twin finds the run's downloads and compiled code in place, and everything else as it was before.
+            kept = [str(job.folder), str(job.verifying.folder), hub_cache(os.environ), *compiler_caches(os.environ)]
+            Redirect(patches, job.verifying.files_before, True, kept)
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
         self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
@@ -59,6 +62,8 @@ class StandIns:
         for system, asked in (("DeepSpeed", options.use_deepspeed), ("FSDP", options.use_fsdp)):
             if asked:
                 self._capture.request(system, "accelerate's configuration")
+        if options.unused_section:
+            self._capture.recorder.remark(options.unused_section)
         if self._emulation and (options.use_deepspeed or options.use_fsdp or options.multi_gpu):
             self._emulation.use("accelerate's GPUs")
 
@@ -72,6 +77,11 @@ class StandIns:
         except (Exception, SystemExit) as error:
             self._launchers.check_refusal(error)
             raise
+
+    def held_back_for(self, error: BaseException) -> str:
+        """What the trial held back, if that may be why the program ended."""
+        sandbox = self._job.sandbox
+        return held_back_for(error, sandbox, self._capture.last_progress()) if sandbox else ""
 
     def missing_for(self, error: BaseException) -> str:
         """What the ranks lack, if that is why the program ended."""

@@ -31,10 +31,13 @@ def setting(run: Run) -> str:
     about = run.about
     took = f" after {about.seconds:,.1f} s" if about.seconds else ""
     device = _DEVICES.get(about.device, about.device)
-    at_limit = any(isinstance(detail, Raised) and detail.needs_gpu for detail in run.catalog.details)
-    ending = "stopped for want of a GPU" if at_limit else _ENDINGS[about.ending]
+    limits = [detail for detail in run.catalog.details if isinstance(detail, Raised) and detail.is_limit]
+    ending = _ENDINGS[about.ending]
+    if limits and limits[0].stopped_by_trial:
+        ending = "stopped at a limit of the trial"
+    elif limits:
+        ending = "stopped at its limit" if about.dry else "stopped for want of a GPU"
     if about.dry is not None:
-        ending = "stopped at its limit" if at_limit else ending
         return f"a dry run of {counted(about.world_size, 'rank')}, {ending}{took}"
     return f"{counted(about.world_size, 'rank')} on {device}, {ending}{took}"
 

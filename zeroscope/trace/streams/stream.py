@@ -73,6 +73,39 @@ def is_stream(path: Path) -> bool:
         return False
 
 
+class _WrittenWindow:
+    """Takes the place of a memory map, at the cost of a system call for each row."""
+
+    def __init__(self, file: int, offset: int) -> None:
+        self._file, self._offset, self._position = file, offset, 0
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def write(self, row: bytes) -> None:
+        if self._is_closed:  # Asked before the lock, which a thread of a forked child's parent may have held.
+            raise ValueError("the window is closed")
+        with self._lock:
+            if self._position == _WINDOW:
+                raise ValueError("the window is full")
+            self._position += os.pwrite(self._file, row, self._offset + self._position)
+
+    def tell(self) -> int:
+        return self._position
+
+    def flush(self) -> None:
+        os.fsync(self._file)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+
+def _open_window(file: int, offset: int) -> mmap.mmap | _WrittenWindow:
+    try:
+        return mmap.mmap(file, _WINDOW, offset=offset)
+    except OSError:  # Some file systems refuse shared mappings, as FUSE does with `direct_io`.
+        return _WrittenWindow(file, offset)
+
+
 class StreamWriter:
     """Appends rows from any thread.
 
@@ -89,7 +122,7 @@ class StreamWriter:
         self.error: OSError | None = None
         try:
             self._allocate(_WINDOW + _WINDOW)
-            self.window = mmap.mmap(self._file, _WINDOW)
+            self.window = _open_window(self._file, 0)
         except OSError:
             os.close(self._file)
             path.unlink()
@@ -132,7 +165,7 @@ class StreamWriter:
                 if self.size == self._allocated:
                     self._spent = True
                     return
-                self.window = mmap.mmap(self._file, _WINDOW, offset=self._offset + _WINDOW)
+                self.window = _open_window(self._file, self._offset + _WINDOW)
                 self._offset += _WINDOW
             self.write(row)
 

@@ -66,9 +66,20 @@ def test_running_out_of_memory_lists_what_was_gathered_before_the_exception_rele
     assert job.finding().title == "ranks 0-1 ran out of memory"
 
 
-@pytest.mark.parametrize(("ending", "option"), [(Ending.TIMEOUT, "`--timeout`"), (Ending.HANG, "`--hang-after`")])
-def test_a_run_that_was_ended_names_the_rank_that_kept_the_others_waiting(ending, option):
+def test_the_users_own_timeout_is_no_crash_and_the_report_says_where_each_rank_stood():
     job = Job()
+    job.on(0).block_in("barrier", at=10)
+    job.on(1).stall(at=8)
+    verdict = job.verdict(Ending.TIMEOUT)
+    assert verdict.failed and not verdict.findings
+    assert verdict.unseen == (
+        "The rest of the program: `--timeout` ended the run before it had finished. "
+        "Rank 0 stood at train.py, line 10, waiting in the barrier. Rank 1 stood at train.py, line 8.",
+    )
+
+
+def test_a_run_that_was_ended_names_the_rank_that_kept_the_others_waiting():
+    job, ending, option = Job(), Ending.HANG, "`--hang-after`"
     job.on(0).block_in("barrier", at=10)
     job.on(1).stall(at=8)
     assert job.found(ending) == [("crash", "error", (), (1,), 8)]

@@ -1,44 +1,73 @@
-"""A folder that takes the place of whatever is written, over the real files, which stay readable."""
+"""A folder that takes the place of whatever is written, over the real files, which stay readable.
+
+`files/PATH` holds what was written at PATH, and is also the upper layer of the kernel's overlay mount.
+An empty file `hidden/PATH` says that the real PATH, and all below it, counts as absent.
+"""
 
 from __future__ import annotations
 
 import errno
 import fcntl
-import hashlib
 import os
 import shutil
+import stat
+from collections.abc import Iterator
 from pathlib import Path
+
+_MOST_LINKS = 40
 
 
 def _absent(path: str) -> OSError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
+def is_under(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
 class Overlay:
     """All its state is on disk, as the ranks share it. Paths are absolute, with no link among their folders."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str | Path) -> None:
         self.folder = os.path.realpath(folder)
-        self._files, self._hidden = f"{self.folder}/files", f"{self.folder}/hidden"
-        os.makedirs(self._files, exist_ok=True)
-
-    def _marker(self, path: str) -> str:
-        return f"{self._hidden}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+        self.files, self._hidden = f"{self.folder}/files", f"{self.folder}/hidden"
+        os.makedirs(self.files, exist_ok=True)
 
     def _is_hidden(self, path: str) -> bool:
-        above = (path, *map(str, Path(path).parents))
-        return os.path.isdir(self._hidden) and any(os.path.exists(self._marker(one)) for one in above)
+        try:
+            return stat.S_ISREG(os.lstat(self._hidden + path).st_mode)
+        except OSError as error:
+            return error.errno == errno.ENOTDIR  # A folder above it has a marker.
 
     def _hide(self, path: str) -> None:
-        os.makedirs(self._hidden, exist_ok=True)
-        Path(self._marker(path)).touch()
+        if not self._is_hidden(path):
+            marker = Path(self._hidden + path)
+            shutil.rmtree(marker, ignore_errors=True)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+
+    def hidden_paths(self) -> Iterator[str]:
+        for folder, _, names in os.walk(self._hidden):
+            yield from (os.path.join(folder, name).removeprefix(self._hidden) for name in names)
 
     def own(self, path: str) -> str:
         """Where the overlay keeps a path, whether or not it has it."""
-        return self._files + path
+        return self.files + path
+
+    def resolve(self, path: str, follow: bool = True) -> str:
+        """`os.path.realpath` as the program sees the files. Without `follow`, the last name may be a link."""
+        pending, resolved, links = path.split(os.sep)[::-1], os.sep, 0
+        while pending:
+            below = os.path.normpath(os.path.join(resolved, pending.pop()))
+            if (pending or follow) and links < _MOST_LINKS and os.path.islink(link := self.to_read(below)):
+                target, links = os.readlink(link), links + 1
+                pending += target.split(os.sep)[::-1]
+                below = os.sep if os.path.isabs(target) else resolved
+            resolved = below
+        return resolved
 
     def to_read(self, path: str) -> str:
-        own = self._files + path
+        own = self.own(path)
         if self._is_hidden(path) or (os.path.lexists(own) and not (os.path.isdir(own) and os.path.isdir(path))):
             return own
         return path
@@ -48,10 +77,10 @@ class Overlay:
 
     def to_write(self, path: str, keep: bool = True) -> str:
         """`keep`: the present contents matter."""
-        own, parent = self._files + path, os.path.dirname(path)
+        own, parent = self.own(path), os.path.dirname(path)
         if not self.exists(parent):
             raise _absent(path)
-        os.makedirs(self._files + parent, exist_ok=True)
+        os.makedirs(self.own(parent), exist_ok=True)
         if self.to_read(path) == path and os.path.lexists(path):
             if os.path.isdir(path) and not os.path.islink(path):
                 os.makedirs(own, exist_ok=True)
@@ -67,13 +96,13 @@ class Overlay:
     def entries(self, path: str) -> dict[str, os.DirEntry[str]]:
         with os.scandir(self.to_read(path)) as listing:
             found = {entry.name: entry for entry in listing if self.exists(os.path.join(path, entry.name))}
-        if os.path.isdir(self._files + path):
-            with os.scandir(self._files + path) as listing:
+        if os.path.isdir(self.own(path)):
+            with os.scandir(self.own(path)) as listing:
                 found |= {entry.name: entry for entry in listing}
         return found
 
     def remove(self, path: str, folder: bool) -> None:
-        own = self._files + path
+        own = self.own(path)
         if not self.exists(path):
             raise _absent(path)
         if folder and self.entries(path):

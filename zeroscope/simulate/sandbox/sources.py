@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.launch.scratch.overlay import Overlay
+from zeroscope.simulate.sandbox.overlay import Overlay
 
 
 def put_sources(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -19,7 +19,7 @@ def put_sources(folder: Path, files: Mapping[str, bytes]) -> None:
         Path(overlay.to_write(path, keep=False)).write_bytes(data)
 
 
-def load_sources_from(patches: Patches, folder: Path) -> None:
+def load_sources_from(patches: Patches, folder: str) -> None:
     """Python's loader opens files by itself, where no redirection of `open` reaches."""
     overlay = Overlay(folder)
 

@@ -7,30 +7,33 @@ import contextlib
 import io
 import os
 import shutil
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.launch.scratch.overlay import Overlay
-
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
+from zeroscope.simulate.sandbox.overlay import Overlay, is_under
 
 
 class Access(Enum):
     READ = auto()
+    READ_LINK = auto()
     CHANGE = auto()
+    OVERWRITE = auto()
     REPLACE = auto()
+    """By a rename, which replaces a link and not the file that it points to."""
     CREATE = auto()
     MOVE = auto()
 
 
+_FOLLOWS_LINKS = (Access.READ, Access.CHANGE, Access.OVERWRITE)
+
+
 def _of_mode(file: Any = None, mode: str = "r", *_: Any, **__: Any) -> Access:
-    letters = {"x": Access.CREATE, "w": Access.REPLACE, "a": Access.CHANGE, "+": Access.CHANGE}
+    letters = {"x": Access.CREATE, "w": Access.OVERWRITE, "a": Access.CHANGE, "+": Access.CHANGE}
     return next((access for letter, access in letters.items() if letter in mode), Access.READ)
 
 
@@ -40,10 +43,20 @@ def _of_flags(path: Any, flags: int, *_: Any, **__: Any) -> Access:
     return Access.CHANGE if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else Access.READ
 
 
+def _of_stat(path: Any, follow_symlinks: bool = True, **_: Any) -> Access:
+    return Access.READ if follow_symlinks else Access.READ_LINK
+
+
+def _of_method_mode(owner: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> Access:
+    return Access.CREATE if mode == "w-" else _of_mode(name, mode)  # h5py's spelling of "x"
+
+
 _Argument = tuple[int, str, Access | Callable[..., Access]]
 """A path's place among the arguments, its keyword, and what is done to it."""
 _OS: dict[str, tuple[_Argument, ...]] = {
-    **dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), ((0, "path", Access.READ),)),
+    **dict.fromkeys(("access", "chdir", "statvfs", "pathconf", "listxattr", "getxattr"), ((0, "path", Access.READ),)),
+    **dict.fromkeys(("lstat", "readlink"), ((0, "path", Access.READ_LINK),)),
+    "stat": ((0, "path", _of_stat),),
     **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), ((0, "path", Access.CHANGE),)),
     **dict.fromkeys(("rename", "replace"), ((1, "dst", Access.REPLACE), (0, "src", Access.MOVE))),
     "mkdir": ((0, "path", Access.CREATE),),
@@ -52,17 +65,23 @@ _OS: dict[str, tuple[_Argument, ...]] = {
     "open": ((0, "path", _of_flags),),
 }
 _NATIVE: tuple[tuple[str, str, _Argument], ...] = (
-    ("torch.serialization", "_open_zipfile_writer", (0, "name_or_buffer", Access.REPLACE)),
+    ("torch.serialization", "_open_zipfile_writer", (0, "name_or_buffer", Access.OVERWRITE)),
     ("torch", "UntypedStorage.from_file", (0, "filename", Access.READ)),
-    ("torch.jit", "ScriptModule.save", (1, "f", Access.REPLACE)),
+    ("torch.jit", "ScriptModule.save", (1, "f", Access.OVERWRITE)),
     ("torch.jit", "load", (0, "f", Access.READ)),
-    ("safetensors.torch", "serialize_file", (1, "filename", Access.REPLACE)),
-    ("safetensors.numpy", "serialize_file", (1, "filename", Access.REPLACE)),
-    ("tokenizers", "Tokenizer.save", (1, "path", Access.REPLACE)),
+    ("safetensors.torch", "serialize_file", (1, "filename", Access.OVERWRITE)),
+    ("safetensors.numpy", "serialize_file", (1, "filename", Access.OVERWRITE)),
+    ("tokenizers", "Tokenizer.save", (1, "path", Access.OVERWRITE)),
     ("tokenizers", "Tokenizer.from_file", (0, "path", Access.READ)),
+    ("pyarrow", "memory_map", (0, "path", _of_mode)),
+    ("pyarrow", "OSFile", (1, "path", _of_method_mode)),
+    ("pyarrow.parquet", "ParquetWriter.__init__", (1, "where", Access.OVERWRITE)),
+    ("pyarrow.parquet", "ParquetFile.__init__", (1, "source", Access.READ)),
+    ("pyarrow.parquet", "read_table", (0, "source", Access.READ)),
+    ("h5py", "File.__init__", (1, "name", _of_method_mode)),
     ("sqlite3", "connect", (0, "database", Access.CHANGE)),
 )
-"""Functions that open files outside Python."""
+"""Functions that open files outside Python. Under Landlock, the kernel refuses the writes of those not listed."""
 
 
 class _Entry:
@@ -95,23 +114,13 @@ class _Listing(contextlib.AbstractContextManager[Any]):
 
 
 class Redirect:
-    def __init__(self, patches: Patches, folder: Path, preserving: bool, own: tuple[Path, ...]) -> None:
-        """`preserving`: writes reach the real files, and the overlay keeps those as they were. `own` is left alone."""
+    def __init__(self, patches: Patches, folder: str | Path, preserving: bool, exempt: Iterable[str | Path]) -> None:
+        """With `preserving`, writes reach the real files, and the overlay keeps those files as they were before.
+
+        Nothing in the `exempt` folders is redirected or preserved.
+        """
         self._overlay, self._preserving, self._local = Overlay(folder), preserving, threading.local()
-        self._real = cache(os.path.realpath)
-        self._temporary = os.path.realpath(tempfile.gettempdir()) + os.sep
-        self._made = Path(self._overlay.folder, "temporary")
-        self._made.mkdir(exist_ok=True)
-        caches = [os.environ[name] for name in _CACHES if os.environ.get(name)]
-        apart: tuple[str | Path, ...] = (
-            "/proc",
-            "/sys",
-            folder,
-            *own,
-            *caches,
-            *map(os.path.expanduser, ("~/.cache", "~/.triton")),
-        )
-        self._apart = (*(os.path.realpath(one) + os.sep for one in apart), f"{self._temporary}torchinductor_")
+        self._exempt = [os.path.realpath(path) for path in ("/proc", "/sys", "/dev/fd", folder, *exempt)]
         for owner in (builtins, io):
             patches.wrap(owner, "open", partial(self._mapping, ((0, "file", _of_mode),)))
         for name, arguments in _OS.items():
@@ -124,7 +133,6 @@ class Redirect:
         # These walk a tree by descriptors, and descriptors have no path to redirect.
         patches.set(shutil, "_use_fd_functions", False)
         patches.set(shutil, "_rmtree_impl", vars(shutil)["_rmtree_unsafe"])
-        patches.wrap(tempfile, "_get_candidate_names", self._naming)
         for module, dotted, argument in _NATIVE:
             patches.when_imported(module, partial(self._wrap_native, patches, dotted, argument))
         reading = partial(self._mapping, ((0, "filename", Access.READ),))
@@ -139,21 +147,13 @@ class Redirect:
     def _wrap_native(self, patches: Patches, dotted: str, argument: _Argument, owner: Any) -> None:
         *inner, name = dotted.split(".")
         owner = getattr(owner, inner[0]) if inner else owner
-        if name == "from_file":
+        if isinstance(native_class := getattr(owner, name, None), type):
+            creating = self._mapping((argument,), native_class.__new__)
+            patches.set(owner, name, type(name, (native_class,), {"__new__": creating}))
+        elif name == "from_file":
             patches.set(owner, name, staticmethod(self._mapping((argument,), getattr(owner, name))))
         else:
             patches.wrap(owner, name, partial(self._mapping, (argument,)), optional=True)
-
-    def _naming(self, original: Function) -> Function:
-        """A new temporary file harms nobody, and native code and other processes must be able to find it."""
-
-        def names() -> Iterator[str]:
-            for name in original():
-                with self._unpatched():
-                    (self._made / name).touch()
-                yield name
-
-        return names
 
     @contextlib.contextmanager
     def _unpatched(self) -> Iterator[None]:
@@ -167,31 +167,33 @@ class Redirect:
         """The absolute path, or nothing if it is left alone."""
         if not isinstance(given, str | bytes | os.PathLike) or given in ("", ":memory:"):
             return ""
-        folder, name = os.path.split(os.path.abspath(os.fsdecode(given)))
-        path = os.path.join(self._real(folder), name)
-        path = os.path.realpath(path) if follow and os.path.islink(self._overlay.to_read(path)) else path
-        if f"{path}/".startswith(self._apart) or "/__pycache__" in path:
+        path = os.fsdecode(given)
+        path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        if self._preserving:
+            folder, name = os.path.split(path.rstrip(os.sep) or os.sep)
+            path = os.path.realpath(path) if follow else os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        else:
+            path = self._overlay.resolve(path, follow)
+        if any(is_under(path, folder) for folder in self._exempt):
             return ""
-        if path.startswith(self._temporary):
-            top = path.removeprefix(self._temporary).partition(os.sep)[0]
-            if any(name in top for name in os.listdir(self._made)):
-                return ""
         is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
         return "" if is_special or path.startswith("/dev/shm/torch") else path
 
     def _place(self, given: Any, access: Access) -> Any:
-        if access is Access.READ and self._preserving:
+        reads = access in (Access.READ, Access.READ_LINK)
+        if reads and self._preserving:
             return given
-        overlay, path = self._overlay, self._governed(given, access is Access.CHANGE)
+        overlay, path = self._overlay, self._governed(given, access in _FOLLOWS_LINKS)
         if not path:
             return given
         if self._preserving:
             if access is Access.MOVE or not os.path.isdir(path):
-                overlay.preserve(os.path.realpath(path) if access is Access.REPLACE else path)
+                overlay.preserve(path)
             return given
-        if access is Access.READ:
-            return given if (found := overlay.to_read(path)) == path else found
-        if access in (Access.CHANGE, Access.REPLACE):
+        if reads:
+            found = overlay.to_read(path)
+            return given if found == os.path.abspath(os.fsdecode(given)) else found
+        if access in (Access.CHANGE, Access.OVERWRITE, Access.REPLACE):
             return overlay.to_write(path, keep=access is Access.CHANGE)
         return overlay.to_create(path) if access is Access.CREATE else overlay.to_move(path)
 

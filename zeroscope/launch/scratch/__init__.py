@@ -1,1 +1,0 @@
-"""Keeps what a second or a trial run writes away from the user's files."""

@@ -1,0 +1,1 @@
+"""Runs inside a rank, and stands in for what the program would have on its cluster."""
