@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Verifying
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.run import Ending, Line, Run
@@ -90,8 +90,7 @@ def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
     After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
     """
     twin = twin or replace(plan, scratch=None)
-    with tempfile.TemporaryDirectory(prefix="zeroscope-verify-") as name:
-        folder = Path(name)
+    with PrivateFolder("zeroscope-verify-") as folder:
         sharded = _run(replace(plan, verifying=Verifying(folder, SHARDED)), screen)
         try:
             trace = Trace(_uninterrupted(sharded).run)
