@@ -12,6 +12,7 @@ from zeroscope.analysis.rules.base import Draft
 from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Access, Event, Held, Raised, Reading, Replacement, Use
+from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.verdict import Label, Moment, Place, Severity
 
 _TENSOR_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "CheckpointError")
@@ -40,7 +41,7 @@ class Link(IntEnum):
 def headline(raised: Raised) -> str:
     lines = [line.strip() for line in raised.message.strip().splitlines()]
     text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
-    text = text if len(text) <= 240 else f"{text[:239]}…"
+    text = shorten(text, 240)
     return f"{raised.type_name}: {text}" if text else raised.type_name
 
 

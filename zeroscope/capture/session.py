@@ -24,6 +24,7 @@ from zeroscope.capture.watchdog import Watchdog
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Kind, Raised
 from zeroscope.trace.run import About
+from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.streams.stream import (
     VERSION,
     Definition,
@@ -170,7 +171,7 @@ class Capture:
         module, in_collective = self._adapters.trace_back(chain) if self._adapters else (NO_MODULE, False)
         try:
             with self.inspecting():
-                message = str(exception)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+                message = shorten(str(exception), _LONGEST_MESSAGE).encode(errors="replace").decode()
         except Exception:
             message = "(its message could not be made)"
         name = type(exception).__name__

@@ -16,6 +16,7 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
 from zeroscope.capture.uses.packages import is_in_known_library, module_at
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
+from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.streams.stream import Definition
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -139,7 +140,7 @@ class Stacks:
         lines = self._user_lines(code, name) if user else linecache.getlines(code.co_filename)
         line, end_line, start, stop = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
         line = line or code.co_firstlineno
-        text = "".join(lines[line - 1 : line]).rstrip()[:_LONGEST_LINE]
+        text = shorten("".join(lines[line - 1 : line]).rstrip(), _LONGEST_LINE)
         text = text.encode(errors="replace").decode()
         column = end_column = 0
         if start is not None and stop is not None:

@@ -13,8 +13,6 @@ from msgspec import Struct, structs
 
 from zeroscope.analysis.edits.hunks import split_lines
 from zeroscope.report.masking import mask as masks
-from zeroscope.report.masking.array_values import OutputValues, without_values
-from zeroscope.report.masking.edits import Edited
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.redaction import REDACTED as REDACTED
 from zeroscope.report.redaction import redacted
@@ -23,6 +21,8 @@ from zeroscope.trace.catalog import Frame
 from zeroscope.trace.edits import Hunk
 from zeroscope.trace.host_identity import Identity, environment_secrets, identity
 from zeroscope.trace.run import About, Catalog, Run
+from zeroscope.trace.secrets.array_values import OutputValues, without_values
+from zeroscope.trace.secrets.edits import Edited
 from zeroscope.trace.secrets.search import SHORTEST
 from zeroscope.trace.verdict import Advice, Finding, Verdict
 

@@ -60,7 +60,7 @@ def secrets_among(variables: dict[Any, Any], nested: bool = True) -> Iterator[st
 
 def remember(secrets: Iterable[str]) -> None:
     """Have these hidden from now on, as the environment's own are."""
-    _remembered.update(secrets)
+    _remembered.update(secret for secret in secrets if len(secret) >= SHORTEST)
 
 
 def environment_secrets() -> set[str]:
@@ -72,10 +72,14 @@ def _search(secrets: frozenset[str]) -> SecretSearch:
     return SecretSearch(secrets)
 
 
+def known_secret_spans(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
+    return _search(frozenset(secrets)).spans(text)
+
+
 def hide(text: str, secrets: Iterable[str]) -> str:
     """Line numbers must keep their meaning, so a secret of many lines leaves as many."""
     pieces, at = [], 0
-    for start, end in _search(frozenset(secrets)).spans(text):
+    for start, end in known_secret_spans(text, secrets):
         pieces += [text[at:start], HIDDEN, "\n" * text.count("\n", start, end)]
         at = end
     return "".join(pieces) + text[at:]

@@ -80,5 +80,5 @@ def test_a_fatal_signal_follows_from_a_misuse_only_at_its_very_line(fault, expec
 
 def test_a_headline_is_the_first_line_that_says_something():
     messages = ["", "first\nsecond", "in loading:\n  second\nthird", "x" * 241]
-    expected = ["Error", "Error: first", "Error: in loading: second", f"Error: {'x' * 239}…"]
+    expected = ["Error", "Error: first", "Error: in loading: second", f"Error: {'x' * 240}..."]
     assert [headline(Raised("Error", message)) for message in messages] == expected

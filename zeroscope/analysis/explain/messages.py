@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from zeroscope.analysis.rules.registry import KINDS
+from zeroscope.trace.secrets.shortening import shorten
 
 _NUMBER = re.compile(r"(?<![-\w])[1-9]\d*\b|(?<=rank)\d+")
 _MORE_FORMS = {
@@ -51,11 +52,8 @@ def _quote(text: str, form: str) -> str:
     lines, plain = text.splitlines(), _plain(form)
     spans = (" ".join(lines[start : start + count]) for count in (1, 2, 3, 4) for start in range(len(lines)))
     quote = " ".join(next((span for span in spans if plain in _plain(span)), text).split())
-    if len(quote) <= _LONGEST_QUOTE:
-        return quote
-    start = max(quote.lower().find(re.split(r"\d", form.lower())[0]) - _LONGEST_QUOTE // 4, 0)
-    end = start + _LONGEST_QUOTE
-    return f"{'...' if start else ''}{quote[start:end]}{'...' if end < len(quote) else ''}"
+    start = quote.lower().find(re.split(r"\d", form.lower())[0]) - _LONGEST_QUOTE // 4
+    return shorten(quote, _LONGEST_QUOTE, start)
 
 
 def lack_of_gpu_in(text: str) -> str:

@@ -14,8 +14,8 @@ from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import Screen, label, status_lines
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.report.masking.array_values import OutputValues
 from zeroscope.trace.run import Line
+from zeroscope.trace.secrets.array_values import OutputValues
 
 _REDRAW_SECONDS = 0.25
 _LIVE_LINES = 200
@@ -99,6 +99,8 @@ class CellScreen(Screen):
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
         self._recent += lines
+        if self._filter is not None:  # Some of the lines may scroll away before the next redraw.
+            self._filter.learn_from(lines)
         self._without_values += self._values.hide(lines)
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
             without_values = [*self._without_values, *self._values.hide(unfinished, final=False)]

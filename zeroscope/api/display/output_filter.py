@@ -41,6 +41,9 @@ class OutputFilter:
         self._found.update(more)
         return privacy.make_mask(self._found, self._sources, self._words)
 
+    def learn_from(self, lines: Sequence[Line]) -> None:
+        self._found.update(secrets_in_output(lines))
+
     def output(self, lines: Sequence[Line], status: Sequence[str]) -> tuple[list[Line], list[str]]:
         mask = self._mask(secrets_in_output(lines))
         return mask.output(lines), list(map(mask, status))

@@ -20,6 +20,7 @@ from zeroscope.capture.stacks import is_users
 from zeroscope.launch.program.pickled import unpack
 from zeroscope.launch.program.targets import received
 from zeroscope.trace.catalog import Frame, Parameter
+from zeroscope.trace.secrets.shortening import CONTEXT, shorten
 
 Frames = list[tuple[types.FrameType, int]]
 """Outermost first, each with its line."""
@@ -33,7 +34,7 @@ def _is_module(value: object) -> bool:
 class _Summary(reprlib.Repr):
     def __init__(self, capture: Capture, length: int) -> None:
         super().__init__()
-        self.maxstring = self.maxother = length
+        self._length, self.maxother = length, sys.maxsize
         self.maxlist = self.maxtuple = self.maxdict = self.maxset = length // 20
         self.maxlevel = 3
         self._weights = {id(weight.tensor): weight for weight in capture.weights()}
@@ -47,6 +48,12 @@ class _Summary(reprlib.Repr):
         if isinstance(x, dict):
             return self.repr_dict(x, level)
         return super().repr1(x, level)
+
+    def repr_str(self, x: str, level: int) -> str:
+        return shorten(repr(x[: self._length + CONTEXT]), self._length)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        return shorten(super().repr_instance(x, level), self._length)
 
     def text(self, value: object) -> str:
         try:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import re
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from zeroscope.trace.run import Line
+from zeroscope.trace.secrets.array_values import OutputValues
+from zeroscope.trace.secrets.shortening import CONTEXT, remember_secrets_in, shorten, split_point
 
 HOLD_SECONDS = 0.75
 """How long a line waits for the other ranks to print it too."""
 _FIRST_KEPT, _LAST_KEPT, _CHATTER_KEPT, _LONGEST = 2_000, 8_000, 500, 100_000
+_LAST_WORDS, _LINES_BEFORE_LAST_WORDS = 12, 200
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|.?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:,]+\] ")
 _BAR = re.compile(r"(.*\d+%\|.*\| *\S+/\S+|.*\dit) \[\d.*\]")
@@ -62,25 +66,36 @@ class _Pipe:
     alone: deque[_Entry] = field(default_factory=lambda: deque(maxlen=100))
     """Its lines since then."""
     in_warning: bool = False
-    tail: deque[str] = field(default_factory=lambda: deque(maxlen=12))
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_BEFORE_LAST_WORDS))
 
 
-class _Ends:
+class _FirstAndLast:
     """The first and the last of many lines."""
 
     def __init__(self, first: int, last: int) -> None:
         self._room, self._count = first, 0
         self._first: list[_Entry] = []
         self._last: deque[_Entry] = deque(maxlen=last)
+        self._dropped_values = OutputValues()
+        """It knows whether the lines that were dropped end inside an array."""
 
     def add(self, entry: _Entry) -> None:
         self._count += 1
+        if len(self._last) == self._last.maxlen:  # The filter has to see a line before it is dropped.
+            oldest = self._last[0]
+            remember_secrets_in(oldest.text)
+            list(self._dropped_values.hide([oldest.line(oldest.ranks)]))
         (self._first if len(self._first) < self._room else self._last).append(entry)
 
     def entries(self, ranks: int) -> list[_Entry]:
-        kept = [*self._first, *self._last]
+        kept, values = [*self._first], copy.deepcopy(self._dropped_values)
+        for entry in self._last:
+            is_rest_of_array = values.is_inside_array
+            kept.append(
+                replace(entry, text=next(values.hide([entry.line(entry.ranks)])).text) if is_rest_of_array else entry
+            )
         if dropped := self._count - len(kept):
-            before = max(self._first, key=lambda one: one.order)
+            before = max(self._first, key=lambda entry: entry.order)
             text = f"... {dropped:,} lines {'of chatter ' * before.chatter}are left out ..."
             kept.append(_Entry((*before.order, 0), set(range(ranks)), text, False, before.chatter, 0.0))
         return kept
@@ -91,7 +106,7 @@ class Output:
         self._ranks = ranks
         self._pipes = {(rank, error): _Pipe() for rank in range(ranks) for error in (False, True)}
         self._count = 0
-        self._own, self._chatter = _Ends(_FIRST_KEPT, _LAST_KEPT), _Ends(_CHATTER_KEPT, _CHATTER_KEPT)
+        self._own, self._chatter = _FirstAndLast(_FIRST_KEPT, _LAST_KEPT), _FirstAndLast(_CHATTER_KEPT, _CHATTER_KEPT)
         """Apart, as a library that warns in every step would push the program's lines out."""
         self._held: dict[_Entry, None] = {}
         self._open: dict[tuple[bool, str], deque[_Entry]] = {}
@@ -102,8 +117,9 @@ class Output:
         *lines, rest = (pipe.partial + pipe.decoder.decode(data)).split("\n")
         if "\r" in rest:
             rest = _visible(rest) + ("\r" if rest.endswith("\r") else "")
-        if len(rest) > _LONGEST:
-            lines, rest = [*lines, rest], ""
+        while len(rest) > _LONGEST + CONTEXT:
+            at = split_point(rest, _LONGEST)
+            lines, rest = [*lines, rest[:at]], rest[at:]
         pipe.partial = rest
         for text in lines:
             # What is printed while a bar is drawn lands behind it, and the bar is drawn again below.
@@ -127,7 +143,7 @@ class Output:
         bar = _BAR.fullmatch(text) if text.endswith("]") and len(text) < 1000 else None
         key = (error, bar[1] if bar else _STAMP.sub("", text) if chatter else text)
         candidates = self._open.setdefault(key, deque(maxlen=64))
-        entry = next((one for one in candidates if rank not in one.ranks and one.order > pipe.joined), None)
+        entry = next((other for other in candidates if rank not in other.ranks and other.order > pipe.joined), None)
         if entry is None:
             entry = self._new({rank}, text, error, chatter, now)
             candidates.append(entry)
@@ -162,7 +178,7 @@ class Output:
     def release(self, now: float, everything: bool = False) -> list[Line]:
         """The lines that are ready to be shown. One comes again only if a rank printed it after it was shown."""
         lines = []
-        for entry in sorted(self._held, key=lambda one: one.order):
+        for entry in sorted(self._held, key=lambda entry: entry.order):
             if not (everything or len(entry.ranks) == self._ranks or now - entry.time >= HOLD_SECONDS):
                 break
             lines.append(entry.line(entry.ranks - entry.shown))
@@ -180,7 +196,11 @@ class Output:
 
     def lines(self) -> tuple[Line, ...]:
         entries = [*self._own.entries(self._ranks), *self._chatter.entries(self._ranks)]
-        return tuple(one.line(one.ranks) for one in sorted(entries, key=lambda one: one.order))
+        return tuple(entry.line(entry.ranks) for entry in sorted(entries, key=lambda entry: entry.order))
 
     def last_words(self, rank: int) -> str:
-        return "\n".join(self._pipes[rank, True].tail)[-2000:]
+        """The end of a rank's standard error. The lines before it tell whether it starts inside an array."""
+        tail = (Line((rank,), text, True) for text in self._pipes[rank, True].tail)
+        lines = [line.text for line in OutputValues().hide(tail)]
+        text = "\n".join(lines[-_LAST_WORDS:])
+        return shorten(text, 2000, start=len(text))

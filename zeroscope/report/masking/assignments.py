@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Final
 
-from zeroscope.report.masking.edits import Edit
 from zeroscope.report.masking.syntax import Tree
 from zeroscope.trace.host_identity import HIDDEN
+from zeroscope.trace.secrets.edits import Edit
 from zeroscope.trace.secrets.names import Hint, hint, hint_within, is_secret, looks_random
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})

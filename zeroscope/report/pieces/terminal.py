@@ -28,6 +28,7 @@ def visible(text: str) -> str:
 
 
 def shorten(text: str, length: int) -> str:
+    """For a report, whose trace has been filtered. Other text is cut by `trace.secrets.shortening`."""
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 

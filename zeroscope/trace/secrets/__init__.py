@@ -1,1 +1,1 @@
-"""Which names and values are secrets."""
+"""Which names and values are private, and how to cut text without exposing them."""

@@ -79,7 +79,7 @@ class SecretSearch:
                 return length
             if len(sized[length]) > 1 and text[at : at + length] in sized[length]:
                 return length
-        # A long message is shortened before it is filtered, and the cut can fall inside a secret.
+        # A library may have shortened its message, with the cut inside a secret.
         spellings = (
             one for length in lengths[:_MOST_LENGTHS] if len(sized[length]) <= _MOST_LENGTHS for one in sized[length]
         )

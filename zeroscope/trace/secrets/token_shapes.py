@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Final
 
-from zeroscope.report.masking.edits import Edit
+from zeroscope.trace.secrets.edits import Edit
 from zeroscope.trace.secrets.names import Hint, is_secret, looks_random
 
 _DETECTORS: Final = (

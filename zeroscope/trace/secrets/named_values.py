@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from zeroscope.report.masking.edits import Edit
+from zeroscope.trace.secrets.edits import Edit
 from zeroscope.trace.secrets.names import Hint, hint, is_secret
 
 _TELLING: Final = re.compile(r"key|token|secret|pass|pw|pat(?![ch])|auth|cred|cookie|dsn|webhook|jwt|bearer")

@@ -53,6 +53,16 @@ def hide_values(line: str, depth: int = 0, raised: bool = False) -> tuple[str, i
     return "".join(kept) + line[at:], depth
 
 
+def past_array_at(text: str, position: int) -> int:
+    """The end of the array or list of floats that `position` lies in. If there is none, `position` itself."""
+    at = 0
+    while (start := _RAISED.search(text, at)) and start.start() < position:
+        at = max(_skip(text, start.end(), 0)[0], start.start() + 1)
+        if at > position:
+            return at
+    return position
+
+
 def without_values(message: str) -> str:
     lines, depth = [], 0
     for line in message.split("\n"):
@@ -66,6 +76,10 @@ class OutputValues:
 
     def __init__(self) -> None:
         self._depths: dict[tuple[int, bool], int] = {}
+
+    @property
+    def is_inside_array(self) -> bool:
+        return bool(self._depths)
 
     def hide(self, lines: Iterable[Line], final: bool = True) -> Iterator[Line]:
         """A line that is not `final` will come again."""
