@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Final
 
 from msgspec import structs
 
-from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, Side, suspects, without_twin
+from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, suspects, without_twin
+from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
@@ -18,27 +21,46 @@ from zeroscope.launch.process.messages import Verifying
 from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.launch.twin.files import differing_files
 from zeroscope.trace.run import Ending, Line, Run
-from zeroscope.trace.twin_notes import SHARDED, TWIN, read_notes, read_printed
+from zeroscope.trace.twin_notes import (
+    Role,
+    ended_marker,
+    notes_path,
+    read_extracted,
+    read_notes,
+    read_printed,
+    replay_marker,
+)
 from zeroscope.trace.verification import Verification
+
+STORED_BYTES: Final = 256 * 2**20
+"""How much of its values the user's own run stores, beside the initial weights. Of the rest it keeps digests."""
+_SLOWDOWN_IN_TURNS: Final = 3
+"""Two runs that take turns wait for each other, so their time limits are this much longer."""
 
 
 class _StatusOnly(Screen):
     """The twin prints what the run has printed, so only its progress is shown."""
 
-    def __init__(self, screen: Screen, shown: Sequence[Line]) -> None:
-        self._screen, self._shown = screen, shown
+    def __init__(self, screen: Screen, shown: Sequence[Line], on_update: Callable[[], object]) -> None:
+        self._screen, self._shown, self._on_update = screen, shown, on_update
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
+        self._on_update()
         self._screen.update((), (), replace(status, headline=f"unsharded twin: {status.headline}"))
 
     def rest(self, whole: Sequence[Line]) -> None:
         self._screen.rest(self._shown)
 
 
-def _run(plan: Plan, screen: Screen) -> Side:
-    """An interrupt makes the run's ending `INTERRUPTED`, even one that comes as the ranks finish."""
-    supervisor, interrupted = Supervisor(plan), False
+def _with(run: Run, **about: object) -> Run:
+    return replace(run, about=structs.replace(run.about, **about))
+
+
+def _see_through(supervisor: Supervisor, screen: Screen) -> None:
+    """Follow a run to its end. After an interrupt, even one that comes as the ranks finish, raise it again."""
+    interrupted = False
 
     def interrupt() -> None:
         nonlocal interrupted
@@ -47,40 +69,98 @@ def _run(plan: Plan, screen: Screen) -> Side:
 
     try:
         follow(supervisor, screen, interrupt)
-    except KeyboardInterrupt:
-        interrupt()
+    finally:
         supervisor.stop()
-    assert plan.verifying is not None
-    folder, number, ranks = plan.verifying.folder, plan.verifying.twin, range(plan.placement.ranks)
-    printed = [read_printed(folder, number, rank) for rank in ranks]
-    run = _with(supervisor.snapshot(), ending=Ending.INTERRUPTED) if interrupted else supervisor.snapshot()
-    return Side(run, printed, [read_notes(folder, number, rank) for rank in ranks])
-
-
-def _with(run: Run, **about: object) -> Run:
-    return replace(run, about=structs.replace(run.about, **about))
-
-
-def _uninterrupted(side: Side) -> Side:
-    if side.run.about.ending is Ending.INTERRUPTED:
+    if interrupted:
         raise KeyboardInterrupt
-    return side
 
 
-def _compare(folder: Path, sharded: Side, trace: Trace, plan: Plan, screen: Screen) -> Verification:
-    plan = replace(plan, options=replace(plan.options, keep_going=False, checksums=False))
+def _result(supervisor: Supervisor) -> RunResult:
+    verifying, ranks = supervisor.plan.verifying, range(supervisor.plan.placement.ranks)
+    assert verifying is not None
+    printed = [read_printed(verifying.tape_folder, verifying.role, rank) for rank in ranks]
+    extracted = [read_extracted(verifying.tape_folder, verifying.role, rank) for rank in ranks]
+    return RunResult(supervisor.snapshot(), printed, extracted)
 
-    def run_twin(number: int) -> Side:
-        verifying, scratch = Verifying(folder, number, suspects(trace.findings)), folder / f"twin-{number}"
-        for files in (verifying.files_before, plan.scratch):
+
+def _with_more_time(plan: Plan) -> Plan:
+    timeout, hang_after = (
+        limit and limit * _SLOWDOWN_IN_TURNS for limit in (plan.options.timeout, plan.options.hang_after)
+    )
+    return replace(plan, options=replace(plan.options, timeout=timeout, hang_after=hang_after))
+
+
+class _Twins:
+    """The runs that follow the user's own. All are trials."""
+
+    def __init__(self, folder: Path, plan: Plan, twin: Plan, screen: Screen) -> None:
+        """It is made before the user's run, which may write to the plan's scratch folder."""
+        self._folder, self._plan, self._screen = folder, plan, screen
+        self._twin = replace(twin, options=replace(twin.options, keep_going=False, checksums=False))
+        self._sharded_files = plan.scratch and shutil.copytree(plan.scratch, folder / "given", symlinks=True)
+        self._replays = 0
+
+    def _start(self, plan: Plan, verifying: Verifying, own_files: Path | None) -> Supervisor:
+        scratch = verifying.tape_folder / f"scratch-{verifying.role}"
+        for files in (verifying.files_before, own_files):
             if files is not None and files.exists():
                 shutil.copytree(files, scratch, symlinks=True, dirs_exist_ok=True)
-        twin = replace(plan, scratch=scratch, verifying=verifying)
-        return _uninterrupted(_run(twin, _StatusOnly(screen, sharded.run.output)))
+        return Supervisor(replace(plan, scratch=scratch, verifying=verifying))
 
-    judge = Judge(sharded, trace.verdict, run_twin(TWIN))
-    if (number := judge.next_twin()) is not None:
-        judge = judge.with_again(run_twin(number))
+    def run(self, role: Role, sharded: RunResult, suspected: frozenset[str]) -> TwinResult:
+        """Against the tape of the user's run, or against a replay once that tape has proved to lack values."""
+        verifying = Verifying(self._folder, role, suspected)
+        if not self._replays:
+            result = self._run_twin(self._twin, verifying, sharded, lambda: None)
+            if not replay_marker(self._folder).exists():
+                return result
+        self._replays += 1
+        verifying = replace(verifying, replay=self._replays)
+        (tapes := verifying.tape_folder).mkdir()
+        replay = self._start(_with_more_time(self._plan), replace(verifying, role=Role.SHARDED), self._sharded_files)
+
+        def watch_replay() -> None:
+            if replay.wait(0):
+                ended_marker(tapes, is_twin=False).touch()
+
+        try:
+            result = self._run_twin(_with_more_time(self._twin), verifying, sharded, watch_replay)
+            ended_marker(tapes, is_twin=True).touch()
+            if result.run.about.ending is Ending.FINISHED:
+                _see_through(replay, _StatusOnly(self._screen, sharded.run.output, lambda: None))
+        finally:
+            replay.stop()
+        result = replace(result, replay=_result(replay))
+        shutil.rmtree(tapes, ignore_errors=True)
+        return result
+
+    def _run_twin(self, plan: Plan, verifying: Verifying, sharded: RunResult, poll: Callable[[], None]) -> TwinResult:
+        ranks, began = range(plan.placement.ranks), time.time()
+        for rank in ranks:
+            notes_path(self._folder, verifying.role, rank).unlink(missing_ok=True)
+        twin = self._start(plan, verifying, plan.scratch)
+
+        def on_update() -> None:
+            poll()
+            if not verifying.replay and replay_marker(self._folder).exists():
+                twin.interrupt()
+
+        _see_through(twin, _StatusOnly(self._screen, sharded.run.output, on_update))
+        notes = [read_notes(self._folder, verifying.role, rank) for rank in ranks]
+        assert twin.plan.scratch is not None
+        compared = {path for own in notes for path in own.saved_paths}
+        files = differing_files(self._plan.scratch, twin.plan.scratch, began, compared)
+        shutil.rmtree(twin.plan.scratch, ignore_errors=True)
+        result = _result(twin)
+        return TwinResult(result.run, result.printed, result.extracted, notes, files)
+
+
+def _compare(twins: _Twins, sharded: RunResult, is_same_program: bool) -> Verification:
+    verdict = Trace(sharded.run).verdict
+    suspected = suspects(verdict.findings)
+    judge = Judge(sharded, verdict, twins.run(Role.TWIN, sharded, suspected), is_same_program)
+    if (role := judge.second_twin_needed()) is not None:
+        judge = replace(judge, second_twin=twins.run(role, sharded, suspected))
     return judge.conclude()
 
 
@@ -89,12 +169,14 @@ def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
 
     After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
     """
-    twin = twin or replace(plan, scratch=None)
     with PrivateFolder("zeroscope-verify-") as folder:
-        sharded = _run(replace(plan, verifying=Verifying(folder, SHARDED)), screen)
+        twins = _Twins(folder, plan, twin or replace(plan, scratch=None), screen)
+        supervisor = Supervisor(replace(plan, verifying=Verifying(folder, budget=STORED_BYTES)))
         try:
-            trace = Trace(_uninterrupted(sharded).run)
-            outcome = without_twin(trace.run) or _compare(folder, sharded, trace, twin, screen)
+            _see_through(supervisor, screen)
+            sharded = _result(supervisor)
+            outcome = without_twin(sharded.run) or _compare(twins, sharded, is_same_program=twin is None)
         except KeyboardInterrupt:
-            return Trace(_with(sharded.run, ending=Ending.INTERRUPTED, verification=INTERRUPTED))
+            supervisor.stop()
+            return Trace(_with(supervisor.snapshot(), ending=Ending.INTERRUPTED, verification=INTERRUPTED))
     return Trace(_with(sharded.run, verification=outcome))

@@ -46,12 +46,12 @@ def take_checksums(context: Context) -> None:
     def at_step(optimizer: Any, scale: float | None) -> None:
         with context.inspecting(), torch.no_grad(), without_torch_function():
             tensors = [tensor for tensor in tensors_of(optimizer) if tensor.grad is not None]
-            for weight, cut, _, gradient in (part for tensor in tensors for part in stepped_in(context, tensor)):
+            for weight, region, _, gradient in (part for tensor in tensors for part in stepped_in(context, tensor)):
                 if weight.owners and gradient.numel():
-                    places = cut.places(gradient.device)
+                    places = region.places(gradient.device)
                     found = _checksum(weight.owners[0], gradient * scale if scale else gradient, places)
                     dtype = context.recorder.catalog.parameters[weight.id].dtype  # It was computed in that one.
-                    part = -1 if cut.is_whole else int(places[0])
+                    part = -1 if region.is_whole else int(places[0])
                     fact = structs.replace(found, dtype=dtype, gradient=True, part=part)
                     context.recorder.fact(fact, context.stacks.take(), weight.id)
 

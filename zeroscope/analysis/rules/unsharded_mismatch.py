@@ -1,4 +1,4 @@
-"""With `--verify`: the run differs from its unsharded twin. A finding that explains it is told what it cost."""
+"""With `--verify`: the run differs from its unsharded twin. A finding that explains it is verification what it cost."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ _WHERE_TO_LOOK = {
     Quantity.UPDATE: "Look at the optimizer: which weights it holds, each group's settings, and whether it needs whole "
     "tensors, as one that takes a norm of each does.",
     Quantity.PRINTED: "Training was equal up to here. Look at how the printed value is computed.",
-    Quantity.SAVED: "Training was equal up to here. Look at how the saved tensor is collected.",
+    Quantity.SAVED: "Training was equal up to here. Look at how the saved tensor is collected. A local shard, as "
+    "from `to_local()`, is only this rank's part: save `full_tensor()`, called on every rank, or give "
+    "`torch.distributed.checkpoint.save` the DTensors themselves.",
 }
 
 
 def _places(label: str, difference: Difference | None) -> tuple[Place, ...]:
-    return (
-        ()
-        if difference is None
-        else (Place(label, wording.both_values(difference), difference.site, difference.moment),)
-    )
+    if difference is None:
+        return ()
+    return (Place(label, wording.both_values(difference), difference.site, difference.moment),)
 
 
 class UnshardedMismatch(Rule):
@@ -62,15 +62,21 @@ engine.step()""",
 
     def beside(self, findings: tuple[Finding, ...], ignored: tuple[Finding, ...]) -> tuple[Finding, ...]:
         """The findings, with the comparison's cost in one of them or as a finding of its own."""
-        told = self.context.about.verification
-        if told is None or told.outcome is not Outcome.DIFFERENT or (first := told.first) is None:
+        verification = self.context.about.verification
+        if (
+            verification is None
+            or verification.outcome is not Outcome.DIFFERENT
+            or (first := verification.first) is None
+        ):
             return findings
         cause = explaining((*findings, *ignored), first)
         if cause is None and first.quantity is not Quantity.ENDING:
-            return (self._finding(first, told.printed), *findings)
+            return (self._finding(first, verification.printed), *findings)
         cause = cause or next(iter(findings), None)
-        cost = _places("cost", first) + _places("and so", told.printed)
-        return tuple(structs.replace(one, places=one.places + cost) if one is cause else one for one in findings)
+        cost = _places("cost", first) + _places("and so", verification.printed)
+        return tuple(
+            structs.replace(found, places=found.places + cost) if found is cause else found for found in findings
+        )
 
     def _finding(self, first: Difference, printed: Difference | None) -> Finding:
         catalog = self.context.catalog

@@ -1,79 +1,60 @@
-"""Decides the outcome: `different` only of what neither rounding, chance nor the twin itself can have caused."""
+"""Decides the outcome. It is `different` only for what rounding, chance and the twin's own limits cannot cause."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Final
 
-from zeroscope.analysis.twin import wording
-from zeroscope.analysis.twin.printed import differing_lines
-from zeroscope.trace.catalog import innermost_user_frame
-from zeroscope.trace.events import Blind, Engine, Gap, Kind, Raised
+from msgspec import structs
+
+from zeroscope.analysis.twin import coverage, printed, wording
+from zeroscope.analysis.twin.endings import failure_of, why_twin_says_nothing
+from zeroscope.analysis.twin.results import RunResult, TwinResult
+from zeroscope.trace.events import Raised
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.twin_notes import REPEATED, ROUNDED, Found, Notes, Printed
-from zeroscope.trace.verdict import Finding, Severity, Verdict
+from zeroscope.trace.twin_notes import HANDLES_SHARDS, Mismatch, Role, Strength
+from zeroscope.trace.verdict import Finding, Moment, Severity, Verdict
 from zeroscope.trace.verification import Difference, Outcome, Quantity, Verification
 
 _CHANGE_NO_VALUE: Final = ("lucky-use", "not-sharded", "crash", "unsharded-mismatch")
 _REACH_INITIAL_VALUES: Final = ("lost-write", "uninitialized", "replica-mismatch", "placeholder-shape")
 _SHARE_OF_CHANCE: Final = 0.25
 """A value that moves by this share of its difference between two unsharded runs proves nothing."""
-
-
-@dataclass(frozen=True)
-class Side:
-    """One run of a comparison, with each rank's notes and printed lines."""
-
-    run: Run
-    printed: Sequence[Sequence[Printed]]
-    notes: Sequence[Notes] = ()
+_BY_CHANCE: Final = (
+    "it changes as much between two unsharded runs, so the program is not deterministic or magnifies rounding"
+)
 
 
 def causes(findings: Sequence[Finding]) -> list[Finding]:
-    """Those that can change a value."""
-    return [one for one in findings if one.severity is not Severity.NOTE and one.kind not in _CHANGE_NO_VALUE]
+    """The findings that can change a value."""
+    return [found for found in findings if found.severity is not Severity.NOTE and found.kind not in _CHANGE_NO_VALUE]
 
 
 def suspects(findings: Sequence[Finding]) -> frozenset[str]:
-    """The weights whose initial values a finding casts doubt on."""
-    return frozenset(name for one in causes(findings) if one.kind in _REACH_INITIAL_VALUES for name in one.parameters)
+    """The weights whose initial values may be wrong, by the findings."""
+    reaching = (finding for finding in causes(findings) if finding.kind in _REACH_INITIAL_VALUES)
+    return frozenset(name for finding in reaching for name in finding.parameters)
 
 
 def explaining(findings: Sequence[Finding], difference: Difference) -> Finding | None:
     """The finding on the difference's own weight or line, or else the first that had happened by its step."""
-    found = causes(findings)
-    earlier = [one for one in found if one.step <= difference.step or difference.quantity is Quantity.ENDING]
+    possible = causes(findings)
+    earlier = [found for found in possible if found.step <= difference.step or difference.quantity is Quantity.ENDING]
     line = difference.site and (difference.site.file, difference.site.line)
     ranked = (
-        (one for one in earlier if difference.name in one.parameters),
-        (one for one in earlier if one.site and (one.site.file, one.site.line) == line),
-        (one for one in found if difference.name in one.parameters),
+        (finding for finding in earlier if difference.name in finding.parameters),
+        (finding for finding in earlier if finding.site and (finding.site.file, finding.site.line) == line),
+        (finding for finding in possible if difference.name in finding.parameters),
         earlier,
     )
-    return next((one for group in ranked for one in group), None)
+    return next((finding for group in ranked for finding in group), None)
 
 
-def _failure(run: Run) -> str:
-    """How a run ended, after `it`."""
-    raised = next((one for one in run.catalog.details if isinstance(one, Raised) and not one.in_collective), None)
-    if raised is not None:
-        return f"raises {raised.type_name}: {raised.message.strip().partition(chr(10))[0][:200]}".removesuffix(": ")
-    hangs = run.about.ending in (Ending.DEADLOCK, Ending.HANG)
-    return "hangs" if hangs else "runs out of time" if run.about.ending is Ending.TIMEOUT else "fails"
-
-
-def _place_of_failure(run: Run) -> str:
-    facts = (event for rank in run.ranks for event in run.events(rank, rank.positions(Kind.FACT)))
-    raised = next((one for one in facts if isinstance(one.detail, Raised) and not one.detail.in_collective), None)
-    frame = innermost_user_frame(run.catalog.stack(raised.stack)) if raised else None
-    return f" ({frame.place})" if frame else ""
-
-
-def _inconclusive(why: str, **more: Difference | None) -> Verification:
-    return Verification(Outcome.INCONCLUSIVE, f"{why[:1].upper()}{why[1:].rstrip('.')}.", **more)
+def _inconclusive(why: str) -> Verification:
+    return Verification(Outcome.INCONCLUSIVE, wording.sentence(why))
 
 
 INTERRUPTED: Final = _inconclusive("the comparison with the unsharded run was interrupted, so it shows nothing")
@@ -81,173 +62,192 @@ INTERRUPTED: Final = _inconclusive("the comparison with the unsharded run was in
 
 def without_twin(run: Run) -> Verification | None:
     """The outcome of a run for which no twin need be started."""
+    if run.about.ending is Ending.INTERRUPTED:
+        return INTERRUPTED
     if run.about.ending is Ending.TIMEOUT:
-        return _inconclusive("the run was ended early, so its twin was not started")
-    if any(isinstance(detail, Raised) and detail.is_limit for detail in run.catalog.details):
-        return _inconclusive("the program needs a GPU, so its twin was not started")
+        return _inconclusive("`--timeout` ended the run, so it was not compared with an unsharded run")
+    for detail in run.catalog.details:
+        if isinstance(detail, Raised) and detail.is_limit:
+            why = "the program needs a GPU" if detail.needs_gpu else f"zeroscope held back {detail.stopped_by_trial}"
+            return _inconclusive(f"{why}, so the run was not compared with an unsharded run")
     return None
+
+
+def _is_same_value(first: Mismatch, second: Mismatch) -> bool:
+    """On two ranks."""
+    if first.key or second.key:
+        return (first.key, first.strength) == (second.key, second.strength)
+    return structs.replace(first.difference, rank=0, moment=None) == structs.replace(
+        second.difference, rank=0, moment=None
+    )
+
+
+def _step_and_rank(mismatch: Mismatch) -> tuple[int, int]:
+    return mismatch.difference.step, mismatch.difference.rank
 
 
 @dataclass(frozen=True)
 class Judge:
-    sharded: Side
+    original: RunResult
+    """The user's own run, of which `verdict` is."""
     verdict: Verdict
-    twin: Side
-    again: Side | None = None
+    twin: TwinResult
+    is_same_program: bool = True
+    """If the twin is another program, as for a fix, a printed line that differs cannot be set aside."""
+    second_twin: TwinResult | None = None
 
     @property
-    def _ended(self) -> bool:
-        return all(side.run.about.ending is Ending.FINISHED for side in (self.sharded, self.twin))
+    def _sharded(self) -> RunResult:
+        return self.twin.replay or self.original
 
-    def _lines(self) -> list[Found]:
-        share = max((notes.allowance for notes in self.twin.notes), default=0.0)
-        found: list[Found] = []
-        for rank, (ours, theirs) in enumerate(zip(self.sharded.printed, self.twin.printed, strict=True)):
-            found += differing_lines(rank, ours, theirs, share, self.again.printed[rank] if self.again else None)
-        return sorted(found, key=lambda one: one.time)
+    def _counts(self, mismatch: Mismatch) -> bool:
+        return not mismatch.needs_both_finished or (self._sharded.finished and self.twin.finished)
 
-    def _is_explained(self, found: Found) -> bool:
-        return explaining((*self.verdict.findings, *self.verdict.ignored), found.difference) is not None
+    @cached_property
+    def _lines(self) -> list[Mismatch]:
+        """The printed lines that differ, in order of time."""
+        twin, found = self.twin, list[Mismatch]()
+        has_limits = bool(twin.limits) or any(notes.printing_limits for notes in twin.notes)
+        for rank, (sharded, unsharded) in enumerate(zip(self._sharded.printed, twin.printed, strict=True)):
+            repeated = self.second_twin.printed[rank] if self.second_twin else None
+            lines = list(printed.differing_lines(rank, sharded, unsharded, twin.allowance, repeated))
+            # A number can show a fault only if it comes out of a tensor, and not from a size or a file.
+            wrong_from = math.inf if has_limits else -math.inf
+            if lines and self.is_same_program and not has_limits:
+                wrong_from = printed.first_wrong_extraction(rank, self._sharded, twin, twin.allowance)
+            for line in filter(self._counts, lines):
+                found.append(
+                    line if line.time >= wrong_from else structs.replace(line, strength=Strength.NEEDS_FINDING)
+                )
+        return sorted(found, key=lambda line: line.time)
 
-    def _candidates(self) -> list[Found]:
-        """In order of time. The ranks of one step count as one moment, of which the lowest is told."""
-        tensors = [found for notes in self.twin.notes for found in notes.found]
-        found = [one for one in (*tensors, *self._lines()) if self._ended or not one.if_ended]
-        found.sort(key=lambda one: (one.difference.step, one.time))
-        return [min((x for x in found if _alike(x, one)), key=lambda x: x.difference.rank) for one in found[:50]]
+    def _is_explained(self, mismatch: Mismatch) -> bool:
+        return explaining((*self.verdict.findings, *self.verdict.ignored), mismatch.difference) is not None
 
-    def _first(self) -> Found | None:
-        candidates = self._candidates()
-        strong = (one for one in candidates if not one.needs_finding or self._is_explained(one))
-        return next(strong, candidates[0] if candidates else None)
+    @cached_property
+    def _first(self) -> Mismatch | None:
+        """The earliest mismatch that shows a fault, or else the earliest that leaves the outcome open."""
+        tensors = [mismatch for notes in self.twin.notes for mismatch in notes.mismatches if self._counts(mismatch)]
+        found = sorted((*tensors, *self._lines), key=lambda mismatch: (mismatch.difference.step, mismatch.time))
+        faults = (found for found in found if found.strength is not Strength.NEEDS_FINDING or self._is_explained(found))
+        first = next(faults, None) or next(
+            (weak for weak in found if weak in tensors or not self.is_same_program), None
+        )
+        on_all_ranks = (mismatch for mismatch in found if first and _is_same_value(mismatch, first))
+        return min(on_all_ranks, key=lambda mismatch: mismatch.difference.rank, default=None)
 
-    def _doubt(self, found: Found) -> str:
-        doubts = [doubt for notes in self.twin.notes for doubt in notes.doubts]
-        if found.difference.quantity is Quantity.PRINTED:
-            doubts += [doubt for notes in self.twin.notes for doubt in notes.printed_doubts]
-        return doubts[0] if doubts else ""
+    def _why_no_fault(self, mismatch: Mismatch) -> str:
+        """What else may have caused a mismatch that no finding explains. Chance is left to the second twin."""
+        if self.twin.limits and mismatch.strength is not Strength.LOST_VALUES:
+            return self.twin.limits[0]
+        if mismatch.strength is Strength.NEEDS_FINDING:
+            return "it may only describe the sharding, and every value before it was equal"
+        return ""
 
-    def next_twin(self) -> int | None:
-        """The further run that must tell whether an unexplained difference is chance."""
-        first = self._first()
-        if first is None or self._is_explained(first) or self.twin.run.about.ending is not Ending.FINISHED:
+    def second_twin_needed(self) -> Role | None:
+        """The further run that has to tell whether a difference that no finding explains is chance."""
+        first = self._first
+        if first is None or self._is_explained(first) or not self.twin.finished or self._why_no_fault(first):
             return None
-        if first.difference.quantity is Quantity.PRINTED:
-            return REPEATED
-        return None if first.needs_finding or self._doubt(first) else ROUNDED
+        return Role.REPEATED if first.difference.quantity is Quantity.PRINTED or first.is_scaled else Role.PERTURBED
 
-    def with_again(self, again: Side) -> Judge:
-        return replace(self, again=again)
-
-    def _is_chance(self, found: Found) -> bool:
-        if self.again is None or self.again.run.about.ending is not Ending.FINISHED:
+    def _is_chance(self, mismatch: Mismatch) -> bool:
+        if self.second_twin is None or not self.second_twin.finished:
             return True
-        notes, difference = self.again.notes[found.difference.rank], found.difference
+        if mismatch.difference.quantity is Quantity.PRINTED:
+            return False  # The numbers that change between the two twins have been left out.
+        notes = self.second_twin.notes[mismatch.difference.rank]
+        if not mismatch.indices:
+            return not any(repeated.key == mismatch.key for repeated in notes.mismatches)
+        if notes.repeated_values is None:
+            return True
+        moved, apart = (math.dist(mismatch.unsharded, other) for other in (notes.repeated_values, mismatch.sharded))
+        return math.isfinite(apart) and not moved <= _SHARE_OF_CHANCE * apart
+
+    def _shown(self, mismatch: Mismatch) -> Difference:
+        """As the trace stores it: a printed line is quoted, and the moment is one of the user's own run."""
+        difference = mismatch.difference
         if difference.quantity is Quantity.PRINTED:
-            return False  # The numbers that change have been left out.
-        if not found.indices:
-            return not any(one.key == found.key for one in notes.found)
-        if notes.again is None:
-            return True
-        moved, apart = (math.dist(found.unsharded, other) for other in (notes.again, found.sharded))
-        return not moved <= _SHARE_OF_CHANCE * apart if math.isfinite(apart) else False
+            sharded, unsharded = printed.quoted(difference)
+            difference = structs.replace(difference, sharded=sharded, unsharded=unsharded)
+        if difference.moment and self.twin.replay:
+            last = len(self.original.run.rank(difference.rank).rows) - 1
+            difference = structs.replace(
+                difference, moment=Moment(difference.rank, min(difference.moment.position, last))
+            )
+        return difference
 
     def conclude(self) -> Verification:
-        notes, first = self.twin.notes, self._first()
-        odd = min((one.not_finite for one in notes if one.not_finite), key=lambda one: one.time, default=None)
-        more = {"not_finite": odd.difference if odd else None}
+        not_finite = [notes.not_finite for notes in self.twin.notes if notes.not_finite]
+        first = self._shown(min(not_finite, key=lambda mismatch: mismatch.time)) if not_finite else None
+        return structs.replace(self._outcome(first), not_finite=first)
+
+    def _outcome(self, not_finite: Difference | None) -> Verification:
+        first, original = self._first, self.original
         if first is not None and self._is_explained(first):
-            return self._different(first, more)
-        if self.twin.run.about.ending is not Ending.FINISHED:
-            both = self.sharded.run.about.ending is not Ending.FINISHED
-            ending = _failure(self.twin.run).rstrip(".") + _place_of_failure(self.twin.run)
-            return _inconclusive(
-                f"unsharded too, the program {ending}"
-                if both
-                else f"there is no twin: unsharded, the program {ending}",
-                **more,
-            )
-        if first is not None and (why := self._why_unproven(first)) == "":
-            return self._different(first, more)
-        if self.sharded.run.about.ending is not Ending.FINISHED:
-            return self._ends_differently(more)
+            return self._different(first)
+        if not self.twin.finished:
+            return _inconclusive(why_twin_says_nothing(original.run, self.twin.run))
+        if original.finished and not self._sharded.finished:
+            return _inconclusive(f"the sharded program had to run again, and then it {failure_of(self._sharded.run)}")
+        why = first and (self._why_no_fault(first) or (_BY_CHANCE if self._is_chance(first) else ""))
+        if first is not None and not why:
+            return self._different(first)
+        if not original.finished:
+            return self._only_sharded_run_fails()
         if first is not None:
-            told = f"{wording.both_values(first.difference)} ({wording.when(first.difference)})"
-            return _inconclusive(f"{told}. That need not be a fault: {why}", **more)
-        return self._equal(more)
+            return _inconclusive(f"{wording.both_values_and_when(self._shown(first))}. That need not be a fault: {why}")
+        return self._no_tensor_differs(not_finite)
 
-    def _why_unproven(self, first: Found) -> str:
-        if doubt := self._doubt(first):
-            return doubt
-        if first.needs_finding:
-            return "it may only describe the sharding, and every value before it was equal"
-        chance = (
-            "it changes as much between two unsharded runs, as the program is not deterministic or magnifies rounding"
-        )
-        return chance if self._is_chance(first) else ""
+    def _different(self, first: Mismatch) -> Verification:
+        difference = self._shown(first)
+        later = [line for line in self._lines if not line.needs_both_finished and line.time >= first.time]
+        later.sort(key=lambda line: line.strength is Strength.NEEDS_FINDING)
+        cost = self._shown(later[0]) if later and difference.quantity is not Quantity.PRINTED else None
+        summary = f"The first difference is at {wording.when(difference)}: {wording.both_values(difference)}."
+        return Verification(Outcome.DIFFERENT, summary, difference, cost)
 
-    def _different(self, first: Found, more: dict[str, Difference | None]) -> Verification:
-        difference = first.difference
-        later = [one for one in self._lines() if not one.if_ended and one.time >= first.time]
-        printed = next((one for one in later if not one.needs_finding), later[0] if later else None)
-        told = f"The first difference is at {wording.when(difference)}: {wording.both_values(difference)}."
-        cost = None if printed is None or difference.quantity is Quantity.PRINTED else printed.difference
-        return Verification(Outcome.DIFFERENT, told, difference, cost, **more)
-
-    def _ends_differently(self, more: dict[str, Difference | None]) -> Verification:
-        errors = [one for one in self.verdict.findings if one.severity is Severity.ERROR]
-        doubts = [doubt for notes in self.twin.notes for doubt in notes.doubts]
-        if not errors or (doubts and not causes(errors)):
-            return _inconclusive(f"the program {_failure(self.sharded.run)}, and unsharded it finishes", **more)
+    def _only_sharded_run_fails(self) -> Verification:
+        errors = [finding for finding in self.verdict.findings if finding.severity is Severity.ERROR]
+        failure = failure_of(self.original.run)
+        if not errors or (self.twin.limits and not causes(errors)):
+            return _inconclusive(f"the program {failure}, and unsharded it finishes")
         first = errors[0]
-        moment = first.moments[0] if first.moments else None
-        rank, ending = min(first.ranks, default=0), _failure(self.sharded.run).partition(":")[0]
-        difference = Difference(Quantity.ENDING, rank, first.step, ending, "finishes", site=first.site, moment=moment)
-        told = wording.both_values(difference)
-        return Verification(Outcome.DIFFERENT, f"{told[:1].upper()}{told[1:]}.", difference, **more)
+        rank, moment = min(first.ranks, default=0), first.moments[0] if first.moments else None
+        difference = Difference(
+            Quantity.ENDING, rank, first.step, failure.what, "finishes", site=first.site, moment=moment
+        )
+        return Verification(Outcome.DIFFERENT, wording.sentence(wording.both_values(difference)), difference)
 
-    def _shards(self) -> bool:
-        catalog = self.sharded.run.catalog
-        staged = any(isinstance(detail, Engine) and detail.stage > 0 for detail in catalog.details)
-        return staged or any(weight.capabilities.shards for weight in catalog.parameters)
+    def _handles_shards(self) -> bool:
+        """The program had local shards in its own hands, so it may have written them in any format."""
+        limits = [*self.twin.limits, *(limit for notes in self.twin.notes for limit in notes.printing_limits)]
+        ranks = zip(self._sharded.extracted, self.twin.extracted, strict=True)
+        return HANDLES_SHARDS in limits or any(
+            printed.differing_extractions(*rank, self.twin.allowance) for rank in ranks
+        )
 
-    def _equal(self, more: dict[str, Difference | None]) -> Verification:
-        notes = self.twin.notes
-        compared = sum((Counter(one.compared) for one in notes), Counter[Quantity]())
-        details = (*self.sharded.run.catalog.details, *self.twin.run.catalog.details)
-        gaps = [gap for one in notes for gap in one.gaps]
-        gaps += [
-            f"some values, after a {one.what}" for one in details if isinstance(one, Blind) and one.gap is Gap.FAULT
-        ]
-        compared[Quantity.PRINTED] = sum(map(len, self.sharded.printed))
-        if not compared.total():
+    def _no_tensor_differs(self, not_finite: Difference | None) -> Verification:
+        sharded, twin = self._sharded, self.twin
+        compared = coverage.counts(sharded, twin, len(self._lines))
+        line = self._shown(min(self._lines, key=_step_and_rank)) if self._lines else None
+        if line and compared.keys() <= {Quantity.PRINTED}:
+            return _inconclusive(f"the program has no tensor to compare, and {wording.both_values_and_when(line)}")
+        if not compared:
             return _inconclusive("the program called no module, and printed and saved nothing that could be compared")
-        told = f"Up to rounding, the unsharded run has the same {wording.tally(compared)}, counted over all ranks"
-        if odd := more["not_finite"]:
-            first = f"{wording.subject(odd)} holds the first {odd.sharded} ({wording.when(odd)}), as it does unsharded"
-            if odd.sharded == "NaN" or any(one.has_nan for one in notes):
-                return _inconclusive(f"{first}, and what follows from a NaN cannot be compared", **more)
-            told += f"; {first}"
-        if gaps:
-            return _inconclusive(f"{told}, but this was not compared: {gaps[0]}", **more)
-        if redrawn := max(one.redrawn for one in notes):
-            told += f"; {redrawn:,} of the initial weights are only another draw of the same distribution"
-        if not self._shards():
-            told += "; but nothing is sharded, so the twin is the same program"
-        elif causes(self.verdict.findings):
-            told += "; so what was found happens unsharded too, or changed no value in this run"
-        if self.again is not None:
-            told += "; printed numbers that change from run to run were left out"
-        return Verification(Outcome.EQUAL, f"{told}.", **more)
-
-
-def _alike(one: Found, other: Found) -> bool:
-    if one.key or other.key:
-        return one.key == other.key and one.needs_finding == other.needs_finding
-    ours, theirs = one.difference, other.difference
-    return (ours.step, ours.site, ours.sharded, ours.unsharded) == (
-        theirs.step,
-        theirs.site,
-        theirs.sharded,
-        theirs.unsharded,
-    )
+        sentences = [coverage.what_was_equal(compared, twin)]
+        if not_finite:
+            subject, when = wording.subject(not_finite), wording.when(not_finite)
+            sentences.append(f"{subject} holds the first {not_finite.sharded} ({when}), as it does unsharded")
+            if not_finite.sharded == "NaN" or any(notes.has_nan for notes in twin.notes):
+                return _inconclusive(f"{sentences[-1]}, and what follows from a NaN cannot be compared")
+        if gaps := coverage.gaps(sharded, twin):
+            return _inconclusive(f"{sentences[0]}. But this was not compared: {gaps[0]}")
+        if (smaller := coverage.smaller_file(twin)) and self._handles_shards():
+            return _inconclusive(f"{sentences[0]}. But {smaller}")
+        sentences += coverage.qualifications(sharded, twin, has_findings=bool(causes(self.verdict.findings)))
+        if self.second_twin is not None:
+            sentences.append("printed numbers that change from run to run were left out")
+        if line:
+            sentences.append(f"printed text differs, which need not be a fault: {wording.both_values_and_when(line)}")
+        return Verification(Outcome.EQUAL, " ".join(map(wording.sentence, sentences)), printed=line)

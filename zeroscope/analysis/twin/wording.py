@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.trace.verification import Difference, Quantity
 
-_COUNTED = {
-    Quantity.WEIGHT: "weight",
-    Quantity.BUFFER: "buffer",
-    Quantity.OUTPUT: "module output",
-    Quantity.GRADIENT: "gradient",
-    Quantity.UPDATE: "update",
-    Quantity.SAVED: "saved tensor",
-    Quantity.PRINTED: "printed line",
-}
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
 
 
 def subject(difference: Difference) -> str:
-    """`the gradient of `head.weight``."""
+    """What differs, such as "the gradient of `head.weight`"."""
     module, name = f"`{difference.module or difference.model}`", f"`{difference.name}`"
     initial = "the initial value of " if difference.step == 0 and difference.site else ""
     return {
@@ -48,6 +39,5 @@ def when(difference: Difference) -> str:
     return f"step {difference.step}, rank {difference.rank}{line}"
 
 
-def tally(compared: Mapping[Quantity, int]) -> str:
-    parts = [counted(compared[quantity], noun) for quantity, noun in _COUNTED.items() if compared.get(quantity)]
-    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
+def both_values_and_when(difference: Difference) -> str:
+    return f"{both_values(difference)} ({when(difference)})"

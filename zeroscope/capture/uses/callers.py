@@ -25,7 +25,7 @@ class Origin(Enum):
 _MODULES = {
     Origin.DISPATCH: """torch.overrides torch._tensor torch.utils._device zeroscope.capture.boundary
         zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.capture.training.saved_state
-        zeroscope.launch.emulation.tensors
+        zeroscope.capture.values.printing zeroscope.capture.values.saving zeroscope.launch.emulation.tensors
         zeroscope.launch.emulation.call_sites zeroscope.launch.emulation.generators
         zeroscope.launch.emulation.operators zeroscope.launch.dry.places zeroscope.launch.dry.questions
         zeroscope.launch.dry.kernels zeroscope.launch.dry.files""",

@@ -1,263 +1,196 @@
-"""The twin's part: it compares each value with the sharded run's, and takes that over while the two are equal.
+"""The twin's part: it compares each value with the sharded run's, and takes that value over while the two are equal.
 
-Adam turns the rounding in a gradient of zero into a full step, so two right runs drift apart. Taking the sharded
-run's gradients and weights over keeps each comparison to one step. After a difference, the twin goes its own way.
+Adam turns the rounding error of a zero gradient into a full step, so two right runs drift apart. Taking over the
+sharded run's gradients and weights keeps each comparison to one step. After a difference, nothing is taken over.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from zeroscope.capture.torch_compat import without_torch_function
-from zeroscope.capture.values import random_state
-from zeroscope.capture.values.allowance import Allowance, drawn_alike, rms, roundoff
-from zeroscope.capture.values.differences import Differences, describe, reversed_signs
-from zeroscope.capture.values.observer import Step, sample, update_of
-from zeroscope.capture.values.pieces import Piece
-from zeroscope.capture.values.tape import FULL, Entry, Subject, Tapes
-from zeroscope.trace.twin_notes import ROUNDED, Where
-from zeroscope.trace.verification import Quantity
+from zeroscope.capture.values import measuring, random_state
+from zeroscope.capture.values.checking_saves import SaveChecks
+from zeroscope.capture.values.checking_steps import StepChecks
+from zeroscope.capture.values.comparison import Comparison, count_text, error_text
+from zeroscope.capture.values.observer import WeightInStep
+from zeroscope.capture.values.pieces import TensorPiece
+from zeroscope.capture.values.tape import Destination, Entry, RecordedPiece, Subject
+from zeroscope.capture.values.turns import Turns
+from zeroscope.trace.twin_notes import Role, Strength, Where
 
-_ULPS = 4
-"""A program may add something to a weight and subtract it again, as LoRA's merge does."""
-_OPTIMIZER_ROUNDINGS = 16
-"""Fused and vectorised kernels round an update's few operations in other ways."""
+_OTHER_DRAWS_IN_CALL = "the two runs drew different random numbers, as dropout does on a slice of a tensor"
+_OTHER_DRAWS_BETWEEN = "the two runs drew different random numbers between two module calls"
 
 
 class Checking:
-    def __init__(self, folder: Path, run: int, rank: int, ranks: int, suspects: frozenset[str]) -> None:
-        self._tapes, self._suspects, self._jitters = Tapes(folder, rank, ranks), suspects, run == ROUNDED
-        self._entries = self._tapes.own.entries
-        self._allowance = Allowance(ranks)
-        self.differences = Differences(folder, run, rank)
-        self._notes = self.differences.notes
-        self._draws = 0
-        self._first_draws = False
-        self._draws_at: dict[str, int] = {}
-        self._before: dict[str, Any] = {}
-        self._saves: dict[str, Callable[[], None] | None] = {}
-        self._unstepped = {key for key, one in self._entries.items() if one.subject.quantity is Quantity.GRADIENT}
-        self._step = 0
-        self._unsure_call = False
-        self._has_fp16 = False
-        self.slices = False
-        """The sharded run has tensor parallelism, so a module's output may be a slice."""
-        self._notes.gaps += [key.removeprefix("gap|") for key in self._entries if key.startswith("gap|")]
-        self._cut_at = math.inf
-        if full := self._entries.get(FULL):
-            self._cut_at = full.where.step
-            self._notes.gaps.append(f"step {full.where.step} and later ones, for want of room in the temporary folder")
+    def __init__(self, comparison: Comparison, suspects: frozenset[str], turns: Turns | None) -> None:
+        """`suspects` are the weights that a finding names. `turns` is given if the sharded run is being replayed."""
+        self._comparison, self._suspects, self._turns = comparison, suspects, turns
+        self._tapes, self._notes, self._allowance = comparison.tapes, comparison.notes, comparison.allowance
+        self._steps, self._saves = StepChecks(comparison), SaveChecks(comparison)
+        self._random_mismatches = 0
+        """How often the twin's random state has differed from the sharded run's."""
+        self._random_mismatches_at: dict[str, int] = {}
+        """That count when each weight was last compared."""
+        self._first_values_may_differ = False
+        self._call_has_differed = False
+        self.has_tensor_parallelism = False
+        """If so, an output of the sharded run may be a slice."""
+        self._wait_for(0)
 
-    def redrawn_at_first_use(self) -> None:
-        """Weights that are yet to be met may have been drawn in another way."""
-        self._first_draws = True
+    def _wait_for(self, step: int) -> None:
+        if self._turns is not None:
+            self._turns.wait_for_sharded_run(step)
+            self._tapes.catch_up()
 
-    def redrawn_if_seeds_differ(self) -> None:
-        """Sharding has kept a part of each rank's own initial values."""
-        self._first_draws = self._first_draws or self._tapes.seeds_differ
+    def expect_other_initial_values(self) -> None:
+        """Weights that have not been compared yet may have been drawn in another order."""
+        self._first_values_may_differ = True
 
-    def doubt(self, why: str) -> None:
-        if why not in self._notes.doubts and not self.differences.is_over:
-            self._notes.doubts.append(why)
+    def expect_other_initial_values_if_seeds_differ(self) -> None:
+        """Sharding keeps a part of each rank's own initial values, where the twin takes all from rank 0."""
+        if not self._first_values_may_differ:
+            self._first_values_may_differ = self._seeds_differ()
 
-    def doubt_printed(self, why: str) -> None:
-        self._notes.printed_doubts.append(why)
+    def _seeds_differ(self) -> bool:
+        """Whether the ranks' generators had different seeds when the first model was built."""
+        keys = (key for key in self._tapes.own.entries if key.startswith(random_state.KEY))
+        key = next((key for key in keys if key != f"{random_state.KEY}start"), "")
+        states = [tape.values(tape.entries[key]) for tape in self._tapes.all if key in tape.entries]
+        return len(set(map(random_state.torch_seed, states))) > 1
+
+    def cannot_reproduce(self, why: str) -> None:
+        """From here on, the twin may compute something else than the sharded program, even if that is right."""
+        self._comparison.cannot_reproduce(why)
+
+    def cannot_reproduce_printing(self, why: str) -> None:
+        if why not in self._notes.printing_limits:
+            self._notes.printing_limits.append(why)
 
     def gap(self, what: str, where: Where) -> None:
         if what not in self._notes.gaps:
             self._notes.gaps.append(what)
 
-    def _entry(self, subject: Subject, where: Where) -> Entry | None:
-        if where.step != self._step:
-            self._step = where.step
-            self._notes.allowance = max(self._notes.allowance, self._allowance.computed())
-            self._allowance.end_step()
-        return None if self.differences.is_over or where.step >= self._cut_at else self._entries.get(subject.key)
-
-    def _pair(self, entry: Entry, piece: Piece, needs_finding: bool = False) -> tuple[Any, Any] | None:
-        """The sharded run's values and the twin's. None if their shapes differ, which is then reported."""
-        ours = piece.values.reshape(-1).cpu()
-        if entry.cut is not None and entry.cut.whole != piece.cut.whole:
-            self.differences.add(
-                entry, f"of shape {list(entry.cut.whole)}", f"of shape {list(piece.cut.whole)}", needs_finding
-            )
-            return None
-        return self._tapes.assemble(entry, piece.cut, ours), ours
-
-    def _elementwise(self, entry: Entry, theirs: Any, ours: Any) -> Any:
-        """The allowance for each element of a tensor that the program keeps."""
-        size = ours.double().abs().nan_to_num(0, 0, 0)
-        share = _ULPS * max(roundoff(getattr(torch, entry.dtype)), roundoff(ours.dtype))
-        if entry.subject.quantity is not Quantity.WEIGHT and share:
-            share = max(share, self._notes.allowance, self._allowance.computed())  # It may hold statistics.
-        return share * (size + rms(size))
-
-    def state(self, subject: Subject, piece: Piece | None, shared: str, where: Where, last: bool) -> None:
-        entry = self._entry(subject, where)
-        if entry is None or piece is None or (pair := self._pair(entry, piece, last)) is None:
+    def state(self, subject: Subject, piece: TensorPiece | None, shared: str, where: Where, at_end: bool) -> None:
+        comparison, strength = self._comparison, Strength.NEEDS_FINDING if at_end else Strength.ORDINARY
+        entry = comparison.entry(subject)
+        if entry is None or piece is None or not comparison.has_same_shape(entry, piece.region, strength):
             return
-        theirs, ours = pair
         name = subject.key.partition("|")[2]
-        may_be_redrawn = self._draws > self._draws_at.get(name, -self._first_draws)
-        self._draws_at[name] = self._draws
-        self._has_fp16 |= ours.dtype is torch.float16
-        if self.differences.is_identical(entry, theirs, ours):
-            return
-        allowed = self._elementwise(entry, theirs, ours)
-        if may_be_redrawn and not last and subject.name not in self._suspects:
-            far = (theirs - ours).abs() > allowed
-            if drawn_alike(theirs[far], ours[far]) and not self._tapes.replicas_differ(entry):
-                self._notes.redrawn += 1
-                allowed = torch.full_like(allowed, math.inf)
-        if self.differences.check_elements(entry, theirs, ours, allowed, piece.cut, needs_finding=last) and not last:
-            piece.values.copy_(theirs.view(piece.values.shape))
+        if name in self._random_mismatches_at:
+            may_be_redrawn = self._random_mismatches > self._random_mismatches_at[name]
+        else:
+            may_be_redrawn = self._random_mismatches > 0 or self._first_values_may_differ
+        self._random_mismatches_at[name] = self._random_mismatches
+        with comparison.reading_values():
+            if (pair := comparison.pair(entry, piece)) is None:
+                return
+            differing = comparison.beyond_rounding(pair)
+            is_equal = not differing.any()
+            if not is_equal and may_be_redrawn and not at_end and subject.name not in self._suspects:
+                is_equal = measuring.are_independent_draws(pair.sharded[differing], pair.unsharded[differing])
+                is_equal = is_equal and not self._tapes.replicas_differ(entry)
+                self._notes.redrawn += is_equal
+            if not is_equal:
+                comparison.report_values(pair, count_text(differing), differing, strength=strength)
+            if not (comparison.is_over or at_end):
+                piece.values.copy_(pair.sharded.view(piece.values.shape))
 
     def call(self, subject: Subject, numbered: str, where: Where) -> None:
-        self._allowance.begin_pass()
-        if self._entry(subject, where) or self.differences.is_over or where.step >= self._cut_at:
+        if self._comparison.is_over or self._comparison.entry(subject):
             return
         if (other := self._tapes.own.by_shared.get(numbered)) is not None:
-            if not self._notes.exact:
-                self.doubt("rounding may have tipped a choice, such as that of the next token")
-            if self.slices:
-                self.doubt("under tensor parallelism, the program may cut its inputs by hand")
-            self.differences.add(other, other.subject.name, subject.name)
+            if not self._notes.outputs_identical:
+                self.cannot_reproduce("rounding may have changed a choice, such as that of the next token")
+            if self.has_tensor_parallelism:
+                self.cannot_reproduce("under tensor parallelism, the program may slice its inputs by hand")
+            self._comparison.report(other, other.subject.name, subject.name)
 
-    def output(self, subject: Subject, piece: Piece, terms: int, where: Where) -> None:
-        if (entry := self._entry(subject, where)) is None or entry.cut is None:
+    def output(self, subject: Subject, piece: TensorPiece, sum_length: int, where: Where) -> None:
+        comparison = self._comparison
+        if (entry := comparison.entry(subject)) is None or entry.region is None:
             return
-        self._allowance.meet(piece.values.dtype, terms or max(piece.cut.whole, default=1))
-        self._has_fp16 |= piece.values.dtype is torch.float16
-        if entry.cut.whole != piece.cut.whole:
-            if not self.slices:
-                self._pair(entry, piece)
+        sum_length = sum_length or max(piece.region.whole, default=1)
+        self._allowance.computes_with(measuring.matmul_roundoff(piece.values), sum_length)
+        self._steps.uses_float16 |= piece.values.dtype is torch.float16
+        is_slice = self.has_tensor_parallelism and entry.region.whole != piece.region.whole
+        if not is_slice and comparison.has_same_shape(entry, piece.region):
+            with comparison.reading_values():
+                self._compare_samples(entry, TensorPiece(piece.region, measuring.sample(piece.values)))
+
+    def _compare_samples(self, entry: Entry, samples: TensorPiece) -> None:
+        comparison = self._comparison
+        if (pair := comparison.pair(entry, samples, [RecordedPiece(self._tapes.own, entry, samples.region)])) is None:
             return
-        theirs, ours = self._tapes.own.values(entry), sample(piece.values)
-        if not self.differences.is_identical(entry, theirs, ours):
-            share = self._allowance.computed()
-            size = float(ours[-1]) if math.isfinite(ours[-1]) else rms(ours.nan_to_num(0, 0, 0))
-            error = self.differences.check_norm(entry, theirs, ours, share * size * math.sqrt(len(ours)), piece.cut)
-            self._allowance.carried = max(self._allowance.carried, error)
-            self._unsure_call = self.differences.is_over
+        distance, whole_rms = measuring.distance(pair.sharded, pair.unsharded), float(pair.unsharded[-1])
+        size = whole_rms * math.sqrt(len(pair.unsharded)) if math.isfinite(whole_rms) else distance.size
+        if distance.error > (allowed := self._allowance.relative() * size):
+            comparison.report_values(pair, error_text(distance.error, allowed, distance.size))
+            self._call_has_differed = comparison.is_over
+        elif distance.error:
+            self._notes.outputs_identical = False
+            self._allowance.saw_output_error(distance.error / distance.size if distance.size else 0.0)
 
-    def rounded(self, output: Any) -> Any:
-        if self._jitters and type(output) is torch.Tensor and output.is_floating_point() and not output.is_nested:
-            return output + (reversed_signs(output) * output.detach() * 2 * roundoff(output.dtype)).nan_to_num(0, 0, 0)
-        return output
+    def perturbed(self, output: Any) -> Any:
+        is_plain = type(output) is torch.Tensor and output.is_floating_point() and not output.is_nested
+        if self._comparison.role is not Role.PERTURBED or not is_plain:
+            return output
+        change = measuring.alternating_signs(output) * output.detach() * 2 * measuring.roundoff(output.dtype)
+        return output + change.nan_to_num(0, 0, 0)
 
-    def gradients(self, steps: list[Step], where: Where) -> None:
-        squares = sum(rms(part.gradient) ** 2 * part.gradient.numel() for _, part, _ in steps)
-        typical = math.sqrt(squares / max(sum(part.gradient.numel() for _, part, _ in steps), 1))
-        for subject, part, _ in steps:
-            entry = self._entry(subject, where) or self._elsewhere(subject, where)
-            self._unstepped.discard(subject.key)
-            if entry is None:
-                self._unmatched(subject, part.gradient, where)
-                continue
-            if (pair := self._pair(entry, Piece(part.cut, part.gradient))) is None:
-                continue
-            theirs, ours = pair
-            if not self.differences.is_identical(entry, theirs, ours):
-                self._allowance.meet(ours.dtype)
-                allowed = self._allowance.gradient(rms(ours), len(ours), typical if math.isfinite(typical) else 0)
-                self.differences.check_norm(entry, theirs, ours, allowed, part.cut)
-                if not self.differences.is_over:
-                    part.gradient.copy_(theirs.view(part.gradient.shape))
-            if self._jitters:
-                part.gradient.mul_(1 + reversed_signs(part.gradient) * 2 * roundoff(part.gradient.dtype))
-            self._before[subject.key] = part.values.reshape(-1).to("cpu", copy=True)
+    def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:
+        self._steps.follow_overflow(key, gradients, passes, where)
 
-    def _elsewhere(self, subject: Subject, where: Where) -> Entry | None:
-        """Under ZeRO 1 and 2 and FSDP1, a rank steps no part of some weights."""
-        return None if self.differences.is_over or where.step >= self._cut_at else self._tapes.on_other(subject, where)
+    def gradients(self, weights: list[WeightInStep], held: list[Any], passes: int, where: Where) -> None:
+        with self._comparison.reading_values():
+            self._steps.check_gradients(weights, held, passes, where)
 
-    def _unmatched(self, subject: Subject, gradient: Any, where: Where) -> None:
-        near = self._tapes.last_in(where.step)
-        if near is not None and where.step < self._cut_at and not self._notes.gaps and bool(gradient.any()):
-            self._doubt_overflow()
-            entry = Entry(update_of(subject), near.where)
-            self.differences.add(entry, "left out", f"made, from a gradient of {describe(gradient)}", if_ended=True)
+    def updates(self, weights: list[WeightInStep], where: Where) -> None:
+        with self._comparison.reading_values():
+            self._steps.check_updates(weights, where)
 
-    def _doubt_overflow(self) -> None:
-        if self._has_fp16:
-            self.doubt("in fp16, rounding can make one run overflow and skip a step that the other takes")
+    def next_step(self, step: int) -> None:
+        if step > self._notes.steps:
+            self._end_step(at_end=False)
+            self._notes.steps = step
+            self._wait_for(step)
 
-    def updates(self, steps: list[Step], where: Where) -> None:
-        for subject, part, _ in steps:
-            before, update = self._before.pop(subject.key, None), update_of(subject)
-            entry = self._entry(update, where) or self._elsewhere(update, where)
-            if entry is None or before is None or (pair := self._pair(entry, Piece(part.cut, part.values))) is None:
-                continue
-            theirs, ours = pair
-            if not self.differences.is_identical(entry, theirs, ours):
-                unit = max(roundoff(getattr(torch, entry.dtype)), roundoff(ours.dtype))
-                change = (ours.double() - before).abs().nan_to_num(0, 0, 0)
-                allowed = unit * (_ULPS * (before.abs() + change) + _OPTIMIZER_ROUNDINGS * (change + rms(change)))
-                if self.differences.check_elements(entry, theirs, ours, allowed, part.cut, origin=before):
-                    part.values.copy_(theirs.view(part.values.shape))
+    def _end_step(self, at_end: bool) -> None:
+        with self._comparison.reading_values():
+            self._steps.check_all_were_stepped(self._notes.steps, at_end)
+        self._notes.allowance = max(self._notes.allowance, self._allowance.relative())
+        self._allowance.end_step()
 
-    def saved(self, file: str, tensors: list[tuple[Subject, Piece]], where: Where) -> None:
-        """Only what a file holds in the end counts, so the difference waits for the end."""
-        self._saves[file] = None
-        for subject, piece in tensors:
-            if (entry := self._entry(subject, where)) is not None and (report := self._unlike(entry, piece)):
-                self._saves[file] = report
-                return
+    def saved(self, destination: Destination, tensors: dict[str, TensorPiece], where: Where) -> None:
+        self._saves.check(destination, tensors, where)
 
-    def _unlike(self, entry: Entry, piece: Piece) -> Callable[[], Any] | None:
-        add, cut = self.differences.add, entry.cut or piece.cut
-        shapes = f"of shape {list(cut.whole)}", f"of shape {list(piece.cut.whole)}"
-        if cut.whole != piece.cut.whole:
-            return lambda: add(entry, *shapes, needs_finding=math.prod(cut.whole) > 0, late=True)
-        if not self._tapes.is_complete(entry):
-            return lambda: add(
-                entry, f"only {list(cut.size)} of {list(cut.whole)}", shapes[1], needs_finding=True, late=True
-            )
-        ours = piece.values.reshape(-1).to("cpu", copy=True)
-        theirs = self._tapes.assemble(entry, piece.cut, ours)
-        if self.differences.is_identical(entry, theirs, ours):
-            return None
-        allowed = self._elementwise(entry, theirs, ours)
-        if bool(((theirs - ours).abs() <= allowed).all()):
-            return None
-        return lambda: self.differences.check_elements(entry, theirs, ours, allowed, piece.cut, late=True)
-
-    def align(self, key: str, where: Where) -> None:
-        entry = self._entries.get(f"random|{key}")
-        if entry is None:
+    def share_random_state(self, key: str, where: Where) -> None:
+        if (entry := self._tapes.own.entries.get(random_state.KEY + key)) is None:
             return
-        theirs = self._tapes.own.values(entry)
-        if not torch.equal(theirs, random_state.current()):
-            random_state.restore(theirs)
-            self._draws += key != "start"
-            why = "the two runs drew different random numbers, as dropout does on a slice of a tensor"
-            if key.startswith("after ") and (self._unsure_call or not self.differences.is_over):
-                self._notes.doubts += [why] * (why not in self._notes.doubts)
-            elif key.startswith("before ") or (key.startswith("weights|") and not key.startswith("weights|0|")):
-                self.doubt("the two runs drew different random numbers between two module calls")
-        self._unsure_call &= not key.startswith("after ")
+        is_after_call = key.startswith("after ")
+        if not torch.equal(state := self._tapes.own.values(entry), random_state.current()):
+            random_state.restore(state)
+            self._random_mismatches += key != "start"
+            if is_after_call and self._call_has_differed:  # The draws explain a difference that is reported already.
+                self._notes.limits.append(_OTHER_DRAWS_IN_CALL)
+            elif is_after_call:
+                self.cannot_reproduce(_OTHER_DRAWS_IN_CALL)
+            elif key.startswith(("before ", "weights|")) and not key.startswith("weights|0|"):
+                self.cannot_reproduce(_OTHER_DRAWS_BETWEEN)
+        if is_after_call:
+            self._call_has_differed = False
 
     def reading(self, key: str, value: Any, where: Where) -> Any:
-        entry = self._entries.get(key)
+        entry = self._tapes.own.entries.get(key)
         return value if entry is None else type(value)(self._tapes.own.values(entry).item())
 
     def end(self) -> None:
         with torch.no_grad(), without_torch_function():
-            for report in filter(None, self._saves.values()):
-                report()
-            entries = (self._entries[key] for key in self._unstepped if not self.differences.is_over)
-            for entry in sorted(entries, key=lambda one: one.where.time):
-                if entry.where.step < self._cut_at and bool((gradient := self._tapes.own.values(entry)).any()):
-                    self._doubt_overflow()
-                    update = Entry(update_of(entry.subject), entry.where)
-                    self.differences.add(
-                        update, f"made, from a gradient of {describe(gradient)}", "left out", if_ended=True
-                    )
-                    break
-        self._notes.allowance = max(self._notes.allowance, self._allowance.computed())
-        self.differences.write()
+            self._saves.report()
+            self._end_step(at_end=True)
+        self._notes.gaps += [*self._tapes.own.gaps, *self._steps.gaps()]
+        self._comparison.write_notes()

@@ -2,62 +2,65 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, Final, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from msgspec import structs
 
-from zeroscope.capture.values.pieces import Piece, Stepped
-from zeroscope.capture.values.tape import Subject
+from zeroscope.capture.values.pieces import Region, TensorPiece
+from zeroscope.capture.values.tape import Destination, Subject
 from zeroscope.trace.twin_notes import Where
 from zeroscope.trace.verification import Quantity
 
-_SAMPLES: Final = 1024
 
-Step = tuple[Subject, Stepped, str]
-"""A weight in an optimizer's step, with the name that its pieces share across ranks."""
+class WeightInStep(NamedTuple):
+    """This rank's piece of a weight that an optimizer steps."""
+
+    subject: Subject
+    """That of its gradient."""
+    shared: str
+    """The same on all ranks that hold pieces of the weight."""
+    region: Region
+    values: Any
+    gradient: Any
 
 
 class Observer(Protocol):
-    def state(self, subject: Subject, piece: Piece | None, shared: str, where: Where, last: bool) -> None:
-        """A weight or a buffer. `last`: the program has ended."""
+    def state(self, subject: Subject, piece: TensorPiece | None, shared: str, where: Where, at_end: bool) -> None:
+        """A weight or a buffer. `piece` is None if it cannot be read."""
 
     def call(self, subject: Subject, numbered: str, where: Where) -> None:
-        """An outermost module call. `numbered` is its key by order alone."""
+        """An outermost module call. `numbered` names it by its order alone, without its inputs."""
 
-    def output(self, subject: Subject, piece: Piece, terms: int, where: Where) -> None:
-        """`terms` is the length of the longest sum in the module itself."""
+    def output(self, subject: Subject, piece: TensorPiece, sum_length: int, where: Where) -> None:
+        """`sum_length` is that of the longest sum in the module itself."""
 
-    def rounded(self, output: Any) -> Any:
+    def perturbed(self, output: Any) -> Any:
         """What the program gets in place of a module's output."""
 
-    def gradients(self, steps: list[Step], where: Where) -> None: ...
+    def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:
+        """A loss scaler is about to look for infinities. Its decision follows as the reading of this key."""
 
-    def updates(self, steps: list[Step], where: Where) -> None: ...
+    def gradients(self, weights: list[WeightInStep], held: list[Any], passes: int, where: Where) -> None:
+        """`held` are the same gradients as the optimizer holds them, and `passes` the backward passes in them."""
 
-    def saved(self, file: str, tensors: list[tuple[Subject, Piece]], where: Where) -> None: ...
+    def updates(self, weights: list[WeightInStep], where: Where) -> None: ...
 
-    def align(self, key: str, where: Where) -> None:
+    def next_step(self, step: int) -> None:
+        """An optimizer's step is over, and `step` begins."""
+
+    def saved(self, destination: Destination, tensors: dict[str, TensorPiece], where: Where) -> None: ...
+
+    def share_random_state(self, key: str, where: Where) -> None:
         """A point at which the twin takes over the random state of the sharded run."""
 
     def reading(self, key: str, value: Any, where: Where) -> Any:
-        """A clock's or a memory counter's. The twin gets that of the sharded run."""
+        """Of a clock or a memory counter. The twin gets that of the sharded run."""
 
     def gap(self, what: str, where: Where) -> None:
-        """Something that is not compared."""
+        """Something that cannot be compared."""
 
     def end(self) -> None: ...
 
 
-def sample(values: Any) -> Any:
-    """Evenly spaced elements, then the root mean square of all, which any element that is not finite spoils."""
-    flat = values.reshape(-1)
-    stride = -(-len(flat) // _SAMPLES) | 1  # An even one would keep to some columns.
-    exact = torch.float64 if flat.device.type == "cpu" else torch.float32
-    size = torch.linalg.vector_norm(flat.to(exact)) / math.sqrt(max(len(flat), 1))
-    return torch.cat([flat[::stride].to(exact), size.view(1)]).cpu().double()
-
-
-def update_of(subject: Subject) -> Subject:
-    return structs.replace(subject, quantity=Quantity.UPDATE, key=f"update of {subject.key}")
+def update_of(gradient: Subject) -> Subject:
+    return structs.replace(gradient, quantity=Quantity.UPDATE, key=f"update of {gradient.key}")

@@ -14,20 +14,24 @@ from zeroscope.capture.torch_compat import is_under_functorch
 from zeroscope.trace.catalog import Record, Shape
 
 
-class Cut(Record, frozen=True):
-    """A box in a tensor of the shape `whole`. With one number for each, a stretch of the flattened tensor."""
+class Region(Record, frozen=True):
+    """A box in a tensor of shape `whole`. If `start` has one number, it is a range of the flattened tensor."""
 
     whole: Shape
     start: Shape
     size: Shape
 
     @classmethod
-    def flat(cls, whole: Shape, start: int = 0, length: int | None = None) -> Cut:
+    def flat(cls, whole: Shape, start: int = 0, length: int | None = None) -> Region:
         return cls(whole, (start,), (math.prod(whole) if length is None else length,))
 
     @property
+    def count(self) -> int:
+        return math.prod(self.size)
+
+    @property
     def is_whole(self) -> bool:
-        return math.prod(self.size) == math.prod(self.whole)
+        return self.count == math.prod(self.whole)
 
     def places(self, device: Any) -> Any:
         """Each element's index in the flattened whole."""
@@ -42,17 +46,17 @@ class Cut(Record, frozen=True):
         return whole.view(-1 if len(box) == 1 else self.whole)[box]
 
 
-class Piece(NamedTuple):
-    cut: Cut
+class TensorPiece(NamedTuple):
+    region: Region
     values: Any
     """The program's own memory, in any shape."""
 
 
-class Stepped(NamedTuple):
+class SteppedWeight(NamedTuple):
     """A weight's part in a tensor that an optimizer steps."""
 
     weight: Weight
-    cut: Cut
+    region: Region
     values: Any
     gradient: Any
 
@@ -73,10 +77,12 @@ def is_readable(tensor: Any) -> bool:
     return not tensor.numel() or bool(tensor.untyped_storage().nbytes())
 
 
-def piece_of(tensor: Any) -> Piece | None:
+def piece_of(tensor: Any) -> TensorPiece | None:
     """None for a tensor whose values cannot be read here, such as a partial sum."""
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.trigger_wait()
+    if type(tensor).__name__ == "ShardedTensor":
+        return _piece_of_sharded_tensor(tensor)
     if is_distributed(tensor):
         from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -87,51 +93,61 @@ def piece_of(tensor: Any) -> Piece | None:
             return local
         _, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
         start = tuple(map(int, start)) or (0,) * tensor.dim()
-        return Piece(Cut(tuple(tensor.shape), start, tuple(local.values.shape)), local.values)
-    return Piece(Cut.flat(tuple(tensor.shape)), tensor.data) if is_readable(tensor) else None
+        return TensorPiece(Region(tuple(tensor.shape), start, tuple(local.values.shape)), local.values)
+    return TensorPiece(Region.flat(tuple(tensor.shape)), tensor.data) if is_readable(tensor) else None
 
 
-def piece_of_weight(weight: Weight) -> Piece | None:
+def _piece_of_sharded_tensor(tensor: Any) -> TensorPiece | None:
+    """FSDP1's sharded state dict holds these. A rank has one shard of each, or none."""
+    whole, shards = tuple(tensor.metadata().size), tensor.local_shards()
+    if not shards:
+        return TensorPiece(Region.flat(whole, 0, 0), torch.empty(0, dtype=tensor.metadata().tensor_properties.dtype))
+    region = Region(whole, tuple(shards[0].metadata.shard_offsets), tuple(shards[0].metadata.shard_sizes))
+    return TensorPiece(region, shards[0].tensor.data) if len(shards) == 1 else None
+
+
+def piece_of_weight(weight: Weight, part: str = "weight") -> TensorPiece | None:
+    """`part` can also be `master`, for ZeRO-3's copy in float32."""
     tensor = weight.tensor
     if tensor is None or is_distributed(tensor):
         return None if tensor is None else piece_of(tensor)
-    local = weight.local("weight")
+    local = weight.local(part)
     if local is None or not is_readable(local):
         return None
-    cut = _cut(weight)
-    if local.numel() < math.prod(cut.size):
+    region = _region_of(weight)
+    if local.numel() < region.count:
         return None  # It is on NVMe.
-    return Piece(cut, local.data if local.numel() == math.prod(cut.size) else local.data.view(-1)[: cut.size[0]])
+    return TensorPiece(region, local.data if local.numel() == region.count else local.data.view(-1)[: region.size[0]])
 
 
-def _cut(weight: Weight) -> Cut:
+def _region_of(weight: Weight) -> Region:
     whole, shard = weight.layout.shape(weight.tensor), weight.shard()
     if shard.dim < 0:
-        return Cut.flat(whole, shard.start, shard.stop - shard.start)
-    return Cut(whole, tuple(shard.start * (dim == shard.dim) for dim in range(len(whole))), shard.shape)
+        return Region.flat(whole, shard.start, shard.stop - shard.start)
+    return Region(whole, tuple(shard.start * (dim == shard.dim) for dim in range(len(whole))), shard.shape)
 
 
-def stepped_in(context: Context, tensor: Any) -> Iterator[Stepped]:
+def stepped_in(context: Context, tensor: Any) -> Iterator[SteppedWeight]:
     """The weights in a tensor that has a gradient: itself, those of a flat parameter, or those of a master copy."""
     gradient = tensor.grad.to_dense() if tensor.grad.is_sparse else tensor.grad
     if (weight := context.models.weights.get(tensor)) is not None:
         members = weight.layout.changed_by(weight, tensor)
         if is_distributed(tensor) or (members == [weight] and weight.layout.shape(tensor) == tensor.shape):
-            if (own := piece_of(tensor)) and (grad := piece_of(gradient)) and own.cut == grad.cut:
-                yield Stepped(weight, own.cut, own.values, grad.values)
+            if (own := piece_of(tensor)) and (grad := piece_of(gradient)) and own.region == grad.region:
+                yield SteppedWeight(weight, own.region, own.values, grad.values)
             return
         for member in members:
             if (own := piece_of_weight(member)) and (part := member.local("grad")) is not None:
-                yield Stepped(member, own.cut, own.values, part.data)
+                yield SteppedWeight(member, own.region, own.values, part.data)
         return
     for find in context.master_parts:
         for parameter, start, offset, length in find(tensor):
             if (weight := context.models.weights.get(parameter)) is None or weight.tensor is None:
                 continue
-            cut = _cut(weight)
-            if len(cut.size) == 1:
-                length = min(length, math.prod(cut.whole) - start)
-                cut = Cut.flat(cut.whole, start, length)
-            if 0 < length == math.prod(cut.size):
-                values, part = (one.data.reshape(-1)[offset : offset + length] for one in (tensor, gradient))
-                yield Stepped(weight, cut, values, part)
+            region = _region_of(weight)
+            if len(region.size) == 1:
+                length = min(length, math.prod(region.whole) - start)
+                region = Region.flat(region.whole, start, length)
+            if 0 < length == region.count:
+                values, part = (flat.data.reshape(-1)[offset : offset + length] for flat in (tensor, gradient))
+                yield SteppedWeight(weight, region, values, part)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import random
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 import numpy as np
 import torch
+
+KEY: Final = "random|"
+"""The start of the key of a random state on the tape."""
 
 
 def _gpu_in_use() -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from zeroscope.trace.twin_notes import Role
+
 if TYPE_CHECKING:
     from zeroscope.launch.program.targets import Program
     from zeroscope.simulate.sandbox.settings import Sandbox
@@ -18,10 +20,17 @@ class Verifying:
 
     folder: Path
     """Where the sharded run leaves its values, and each twin its notes."""
-    twin: int = 0
-    """Which run this is: `SHARDED`, or one of the twins of `zeroscope.trace.twin_notes`."""
+    role: Role = Role.SHARDED
     suspects: frozenset[str] = frozenset()
     """Weights that a finding names. Other initial values in them are not put down to chance."""
+    replay: int = 0
+    """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
+    budget: int = 0
+    """The bytes of values that the user's own run may store, beside its initial weights."""
+
+    @property
+    def tape_folder(self) -> Path:
+        return self.folder / f"replay-{self.replay}" if self.replay else self.folder
 
     @property
     def files_before(self) -> Path:

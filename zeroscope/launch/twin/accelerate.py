@@ -24,7 +24,7 @@ def switch_off(patches: Patches, checking: Checking) -> None:
     def deny(_: Function) -> Function:
         def is_zero3(_: Any) -> bool:
             if transformers_would_shard():
-                checking.redrawn_at_first_use()
+                checking.expect_other_initial_values()
             return False
 
         return is_zero3

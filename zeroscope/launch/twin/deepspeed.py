@@ -11,12 +11,14 @@ import torch.distributed as dist
 
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.values.checking import Checking
 from zeroscope.launch.twin.accelerate import transformers_would_shard
+from zeroscope.launch.twin.broadcasting import broadcast
 from zeroscope.launch.twin.deepspeed_accessors import Accessors
+from zeroscope.launch.twin.deepspeed_checkpoints import Checkpoints
 from zeroscope.launch.twin.deepspeed_stage_zero import StageZero, configured_stage
-from zeroscope.launch.twin.shard_access import HANDLES_SHARDS, by, doubting, offer
+from zeroscope.launch.twin.shard_access import add_attributes, reads_shard, replaced_by
+from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
 _KEPT_SETTINGS = ("stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save")
 _LOSSY_SETTINGS = (
@@ -46,26 +48,27 @@ class _Twin:
         wrap = patches.wrap
         wrap(config, "get_zero_config", self._at_stage_0)
         wrap(config, "get_tensor_parallel_config", self._unsliced, optional=True)
-        wrap(Init, "_zero_init_param", by(self._zero_init_param))
+        wrap(Init, "_zero_init_param", replaced_by(self._zero_init_param))
         # Older releases word a log line of `zero.Init` from the attributes that partitioning gives.
-        wrap(partition_parameters, "debug_param2name_id_shape", by(lambda _: ""), optional=True)
+        wrap(partition_parameters, "debug_param2name_id_shape", replaced_by(lambda _: ""), optional=True)
         wrap(GatheredParameters, "__init__", self._gathering)
         wrap(GatheredParameters, "__exit__", self._scattering)
         wrap(DeepSpeedEngine, "__init__", self._initializing)
         StageZero(patches)
+        Checkpoints(patches)
         for name in ("_consolidated_16bit_state_dict", "_zero3_consolidated_16bit_state_dict"):
-            wrap(DeepSpeedEngine, name, by(_whole_state), optional=True)
+            wrap(DeepSpeedEngine, name, replaced_by(_whole_state), optional=True)
         for name in ("offload_states", "reload_states"):
-            wrap(DeepSpeedEngine, name, by(lambda *_, **__: None), optional=True)
+            wrap(DeepSpeedEngine, name, replaced_by(lambda *_, **__: None), optional=True)
         Accessors(patches, checking, self._engines)
-        self._offer_attributes()
+        self._add_attributes()
 
     def _at_stage_0(self, original: Function) -> Function:
         def get_zero_config(settings: dict[str, Any]) -> Any:
             zero = settings.get("zero_optimization")
             zero = zero if isinstance(zero, dict) else {}
             for name in filter(zero.get, _LOSSY_SETTINGS):
-                self._checking.doubt(f"`{name}` changes values by more than rounding")
+                self._checking.cannot_reproduce(f"`{name}` changes values by more than rounding")
             return original({"zero_optimization": {name: zero[name] for name in _KEPT_SETTINGS if name in zero}})
 
         return get_zero_config
@@ -73,8 +76,8 @@ class _Twin:
     def _unsliced(self, original: Function) -> Function:
         def get_tensor_parallel_config(settings: dict[str, Any]) -> Any:
             if getattr(original(settings), "autotp_size", 0) > 1:
-                self._checking.slices = True
-                self._checking.doubt("AutoTP cuts fused weights in ways that are not followed")
+                self._checking.has_tensor_parallelism = True
+                self._checking.cannot_reproduce("AutoTP splits fused weights in ways that zeroscope does not follow")
             return original({})
 
         return get_tensor_parallel_config
@@ -93,16 +96,10 @@ class _Twin:
         return self._partitioned.get(tensor)
 
     def _broadcast_from(self, tensor: Any, rank: int) -> None:
-        group = self._partitioned.by_id[id(tensor)][1]
-        with without_torch_function():
-            values = tensor.data.contiguous()
-            dist.broadcast(
-                values.view(-1).view(torch.uint8), dist.get_global_rank(group or dist.group.WORLD, rank), group
-            )
-            tensor.data.copy_(values)
+        broadcast(tensor, self._partitioned.by_id[id(tensor)][1], rank)
 
     def _zero_init_param(self, init: Any, tensor: Any) -> None:
-        """All that is left of `zero.Init`: its dtype, its device, and that every rank gets the first one's values."""
+        """All that is left of `zero.Init`: its dtype, its device, and that every rank gets rank 0's values."""
         if self._partitioned.get(tensor) is None and not tensor.is_meta:
             self._adopt(tensor, init.ds_process_group)
             self._broadcast_from(tensor, 0)
@@ -114,14 +111,18 @@ class _Twin:
             listed = list(params) if isinstance(params, Iterable) and not torch.is_tensor(params) else [params]
             original(block, listed, modifier_rank, fwd_module, False)
             members = {entry[0]: tensor for tensor in listed if (entry := self._entry(tensor))}
-            block.modified = [members[one] for one in sorted(members) if enabled and modifier_rank is not None]
+            block.modified = (
+                [members[number] for number in sorted(members)] if enabled and modifier_rank is not None else []
+            )
             block.modifier = modifier_rank
 
         return initialize
 
     def _scattering(self, original: Function) -> Function:
         def leave(block: Any, *failure: Any) -> None:
-            for tensor in block.modified if failure[0] is None else ():
+            if failure[0] is not None:
+                return
+            for tensor in block.modified:
                 self._broadcast_from(tensor, block.modifier)
 
         return leave
@@ -135,13 +136,13 @@ class _Twin:
                     if self._partitioned.get(tensor) is None:
                         self._adopt(tensor, engine.data_parallel_group)
             if "Muon" in type(engine.basic_optimizer).__name__ and engine.client_optimizer is None:
-                self._checking.doubt("ZeRO applies DeepSpeed's Muon to gradients before the step")
+                self._checking.cannot_reproduce("ZeRO applies DeepSpeed's Muon to gradients before the step")
             if engine.pipeline_parallelism:
-                self._checking.doubt("pipeline parallelism is not switched off")
+                self._checking.cannot_reproduce("the unsharded run still uses pipeline parallelism")
 
         return initialize
 
-    def _offer_attributes(self) -> None:
+    def _add_attributes(self) -> None:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
         checking = self._checking
@@ -156,7 +157,7 @@ class _Twin:
 
         def status(_: Any) -> Any:
             """So that a program gathers what it would have gathered, and a modifier's values reach every rank."""
-            checking.doubt_printed(HANDLES_SHARDS)
+            checking.cannot_reproduce_printing(HANDLES_SHARDS)
             return ZeroParamStatus.NOT_AVAILABLE
 
         answers: dict[str, Function] = {
@@ -165,19 +166,21 @@ class _Twin:
             "ds_numel": lambda tensor: tensor.numel(),
             "ds_status": status,
             "ds_active_sub_modules": lambda _: set(),
-            "ds_persist": doubting(checking, lambda _: False),
-            "ds_tensor": doubting(checking, lambda tensor: tensor.data.view(-1)),
-            "ds_summary": doubting(checking, lambda _: dict),
+            "ds_persist": reads_shard(checking, lambda _: False),
+            "ds_tensor": reads_shard(checking, lambda tensor: tensor.data.view(-1)),
+            "ds_summary": reads_shard(checking, lambda _: dict),
             "all_gather": lambda _: lambda *_, **__: None,
             "partition": lambda _: lambda *_, **__: None,
         }
-        offer(self._patches, torch.nn.Parameter, {name: if_partitioned(name, one) for name, one in answers.items()})
+        answers = {name: if_partitioned(name, answer) for name, answer in answers.items()}
+        add_attributes(self._patches, torch.nn.Parameter, answers)
 
 
 def _whole_state(engine: Any, exclude_frozen_parameters: bool = False) -> Any:
     if dist.get_rank() != 0:
         return None
-    frozen = {name for name, one in engine.module.named_parameters(remove_duplicate=False) if not one.requires_grad}
+    weights = engine.module.named_parameters(remove_duplicate=False)
+    frozen = {name for name, weight in weights if not weight.requires_grad}
     copies: dict[int, Any] = {}  # Tied weights stay tied.
     return {
         name: copies.setdefault(id(tensor), tensor.detach().to("cpu", copy=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch.distributed as dist
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.values.checking import Checking
-from zeroscope.launch.twin.deepspeed_stage_zero import configured_stage
-from zeroscope.launch.twin.shard_access import HANDLES_SHARDS
+from zeroscope.launch.twin.deepspeed_stage_zero import configured_stage, stepped_places
+from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
 _MODULE = "deepspeed.utils.tensor_fragment"
 
@@ -20,6 +21,7 @@ _MODULE = "deepspeed.utils.tensor_fragment"
 class Accessors:
     def __init__(self, patches: Patches, checking: Checking, engines: Iterable[Any]) -> None:
         self._checking, self._engines = checking, engines
+        self._places: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, int]]] = weakref.WeakKeyDictionary()
         for kind, replacement in (
             ("get_{}_fp32_param", self._get),
             ("set_{}_fp32_param", self._set),
@@ -38,7 +40,7 @@ class Accessors:
                 if self._engine_of(param) is None:
                     return original(param, *args, **kwargs)
                 if is_local:
-                    self._checking.doubt(HANDLES_SHARDS)
+                    self._checking.cannot_reproduce(HANDLES_SHARDS)
                 result = replacement(param, *args, **kwargs)
                 return result.reshape(-1) if is_local and torch.is_tensor(result) else result
 
@@ -47,18 +49,16 @@ class Accessors:
         return make
 
     def _engine_of(self, tensor: Any) -> Any:
-        lowered = filter(configured_stage, self._engines)
-        return next((one for one in lowered if any(tensor is own for own in one.module.parameters())), None)
+        return next(
+            (engine for engine in filter(configured_stage, self._engines) if tensor in engine.param_names), None
+        )
 
     def _kept(self, tensor: Any, state: str | None) -> Any:
         """A view of a weight's master copy, or of a state of its optimizer."""
-        from zeroscope.capture.adapters.deepspeed.optimizer import master_parts
-
-        engine, stepped, offset = self._engine_of(tensor), tensor, 0
-        for group in getattr(engine.basic_optimizer, "param_groups", ()):
-            for master in group["params"]:
-                for member, _, start, _ in master_parts(engine.optimizer, master):
-                    stepped, offset = (master, start) if member is tensor else (stepped, offset)
+        engine = self._engine_of(tensor)
+        if engine not in self._places:
+            self._places[engine] = stepped_places(engine)
+        stepped, offset = self._places[engine].get(tensor, (tensor, 0))
         kept = stepped if state is None else engine.basic_optimizer.state[stepped][state]
         return kept.data.view(-1)[offset : offset + tensor.numel()].view(tensor.shape)
 
@@ -71,7 +71,7 @@ class Accessors:
             param.data.copy_(value.view(param.shape))
 
     def _get_gradient(self, param: Any) -> Any:
-        """Between two steps' boundaries, stage 0 has not yet averaged it."""
+        """While gradients accumulate, stage 0 has not yet averaged them over the ranks."""
         if param.grad is None:
             return None
         gradient, group = param.grad.to(torch.float32, copy=True), self._engine_of(param).data_parallel_group

@@ -1,18 +1,61 @@
-"""Where DeepSpeed's stage 0 computes something else than its higher stages, the twin's computes what they do."""
+"""Makes the twin's stage 0 compute what ZeRO's stages compute, where DeepSpeed's own stage 0 does not."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import current_backward, without_torch_function
+from zeroscope.capture.training.updates import tensors_of
+from zeroscope.capture.values.measuring import norm
 
 
 def configured_stage(engine: Any) -> int:
     zero = engine._config._param_dict.get("zero_optimization")
     return int(zero.get("stage", 0)) if isinstance(zero, dict) else int(bool(zero))
+
+
+def stepped_places(engine: Any) -> dict[Any, tuple[Any, int]]:
+    """For each trained weight: the tensor that the optimizer steps for it, and the weight's offset in that tensor."""
+    from zeroscope.capture.adapters.deepspeed.optimizer import master_parts
+
+    if engine.basic_optimizer is None:
+        return {}
+    places = {}
+    for stepped in tensors_of(engine.basic_optimizer):
+        members = [(weight, offset) for weight, _, offset, _ in master_parts(engine.optimizer, stepped)]
+        places.update({weight: (stepped, offset) for weight, offset in members or [(stepped, 0)]})
+    return places
+
+
+def _unscale_and_clip(engine: Any, loss_scale: float) -> Any:
+    """As ZeRO does, to the bit: over the optimizer's weights alone, with the norm in float64. Returns the norm."""
+    with without_torch_function(), torch.no_grad():
+        gradients = [tensor.grad for tensor in tensors_of(engine.basic_optimizer) if tensor.grad is not None]
+        total = math.hypot(*(norm(gradient.to_dense()) for gradient in gradients)) / loss_scale
+        limit = engine.gradient_clipping()
+        divisor = loss_scale * (max((total + 1e-6) / limit, 1) if limit > 0 else 1)
+        if divisor != 1:
+            for gradient in gradients:
+                gradient.mul_(1 / divisor)
+        return torch.tensor(total, dtype=torch.float64, device=engine.device)
+
+
+def _copy_writes_to_masters(engine: Any) -> None:
+    """As in plain PyTorch, what the program has written to a weight stays there after the step."""
+    with without_torch_function(), torch.no_grad():
+        for weight, (stepped, offset) in stepped_places(engine).items():
+            if stepped is not weight:
+                values, master = weight.data.reshape(-1), stepped.data.view(-1)[offset : offset + weight.numel()]
+                if not torch.equal(rounded := master.to(values.dtype), values):
+                    master.copy_(torch.where(rounded == values, master, values.to(master.dtype)))
+
+
+def _loss_scale(optimizer: Any) -> float:
+    return float(getattr(getattr(optimizer, "loss_scale_config", optimizer), "cur_scale", 1))
 
 
 class StageZero:
@@ -27,6 +70,8 @@ class StageZero:
         """The engines that a backward of the program's own has reached."""
         self._is_lowered = False
         """The engine that is being made was configured for a higher stage."""
+        self._clipped_as_zero: Any = None
+        """The engine that is stepping, if its gradients are to be clipped as ZeRO clips them."""
         wrap = patches.wrap
         wrap(DeepSpeedEngine, "get_data_types", self._in_one_dtype)
         wrap(DeepSpeedEngine, "backward", self._scaling)
@@ -36,6 +81,7 @@ class StageZero:
         wrap(torch.autograd, "backward", self._finishing_backward)
         for kind in (FP16_Optimizer, FP16_UnfusedOptimizer):
             wrap(kind, "initialize_optimizer_states", self._without_first_step, optional=True)
+            wrap(kind, "unscale_and_clip_grads", self._unscaling)
 
     def _in_one_dtype(self, original: Function) -> Function:
         """Stage 0 refuses to add gradients up in another dtype than the weights'."""
@@ -63,35 +109,46 @@ class StageZero:
         return backward
 
     def _stepping(self, original: Function) -> Function:
-        """As in plain PyTorch, what was written to a weight stays: its master copy follows it."""
-        from zeroscope.capture.adapters.deepspeed.optimizer import master_of
-
         def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
-            with without_torch_function(), torch.no_grad():
-                for tensor in engine.module.parameters() if configured_stage(engine) else ():
-                    if (master := master_of(engine.optimizer, tensor)) is not None:
-                        values = tensor.data.reshape(-1)
-                        master.copy_(torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)))
-            return original(engine, *args, **kwargs)
+            if not configured_stage(engine):
+                return original(engine, *args, **kwargs)
+            _copy_writes_to_masters(engine)
+            last_norm = getattr(engine, "_global_grad_norm", None)
+            # The norm of experts and of model-parallel slices spans ranks, so DeepSpeed's own code takes it.
+            if not engine.has_moe_layers and engine.mpu is None:
+                self._clipped_as_zero = engine
+                if engine.optimizer is engine.basic_optimizer and not engine.gradient_clipping():
+                    engine._global_grad_norm = _unscale_and_clip(engine, 1)
+            try:
+                return original(engine, *args, **kwargs)
+            finally:
+                self._clipped_as_zero = None
+                if getattr(engine.optimizer, "overflow", False):  # ZeRO keeps the norm of its last good step.
+                    engine._global_grad_norm = last_norm or 0.0
 
         return step
 
     def _clipping(self, original: Function) -> Function:
-        """Stage 0 scales each gradient in place by a factor of shape [1], which that of a scalar weight refuses."""
+        """In float32."""
 
         def clip(engine: Any) -> Any:
-            with without_torch_function():
-                gradients = [one.grad for one in engine.module.parameters()] if configured_stage(engine) else []
-                scalars = [one for one in gradients if one is not None and one.dim() == 0]
-                for gradient in scalars:
-                    gradient.data = gradient.data.view(1)
-            try:
+            if engine is not self._clipped_as_zero:
                 return original(engine)
-            finally:
-                for gradient in scalars:
-                    gradient.data = gradient.data.view(())
+            engine._global_grad_norm = _unscale_and_clip(engine, 1)
+            return engine._global_grad_norm
 
         return clip
+
+    def _unscaling(self, original: Function) -> Function:
+        """In 16 bits. With `apply_scale=False`, a fused kernel does the scaling."""
+
+        def unscale_and_clip_grads(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._clipped_as_zero is None or not kwargs.get("apply_scale", True):
+                return original(optimizer, *args, **kwargs)
+            optimizer._global_grad_norm = _unscale_and_clip(self._clipped_as_zero, _loss_scale(optimizer))
+            return None
+
+        return unscale_and_clip_grads
 
     def _entering_backward(self, original: Function) -> Function:
         def prologue(engine: Any) -> Any:

@@ -16,7 +16,8 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.torch_compat import current_backward, without_torch_function
 from zeroscope.capture.values.checking import Checking
-from zeroscope.launch.twin.shard_access import by, offer_dtensor_methods
+from zeroscope.launch.twin.broadcasting import broadcast
+from zeroscope.launch.twin.shard_access import add_dtensor_methods, replaced_by
 
 _IMPLEMENTATION = "torch.distributed.fsdp._fully_shard._fully_shard"
 
@@ -34,7 +35,7 @@ def switch_off(patches: Patches, checking: Checking) -> None:
             group = given["device_mesh"].get_group() if given.get("device_mesh") else given.get("process_group")
             for tensor in given["module"].parameters():
                 if not hasattr(tensor, "_fsdp_flattened"):
-                    broadcast(checking, tensor, [group])
+                    replicate(checking, tensor, [group])
             original(given.pop("self"), **given)
 
         return initialize
@@ -44,21 +45,18 @@ def switch_off(patches: Patches, checking: Checking) -> None:
         _Fsdp2(patches, checking, library)
 
 
-def broadcast(checking: Checking, tensor: Any, groups: list[Any]) -> None:
+def replicate(checking: Checking, tensor: Any, groups: list[Any]) -> None:
     """As DDP does. Sharding keeps a part of each rank's own values, which is another draw if their seeds differ."""
-    if tensor.is_meta:
-        return
-    with without_torch_function():
+    if not tensor.is_meta:
         for group in groups:
-            device = "cuda" if dist.get_backend(group) == "nccl" and torch.version.cuda else tensor.device
-            values = tensor.data.to(device).contiguous()
-            dist.broadcast(values, dist.get_global_rank(group or dist.group.WORLD, 0), group)
-            tensor.data.copy_(values)
-    checking.redrawn_if_seeds_differ()
+            broadcast(tensor, group)
+        checking.expect_other_initial_values_if_seeds_differ()
 
 
 def _cast(value: Any, dtype: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda one: one.to(dtype) if dtype and one.is_floating_point() else one, value)
+    return tree_map_only(
+        torch.Tensor, lambda leaf: leaf.to(dtype) if dtype and leaf.is_floating_point() else leaf, value
+    )
 
 
 class _Unit:
@@ -103,8 +101,9 @@ class _Unit:
     def reduce(self, weights: list[Any]) -> None:
         """Average `.grad` over the mesh. A weight that no rank has a gradient for gets none."""
         groups = [self.mesh.get_group(dim) for dim in range(self.mesh.ndim)]
-        parts = [(torch.zeros_like(one) if one.grad is None else one.grad).reshape(-1).float() for one in weights]
-        used = parts[0].new_tensor([one.grad is not None for one in weights])
+        parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        parts = [part.reshape(-1).float() for part in parts]
+        used = parts[0].new_tensor([weight.grad is not None for weight in weights])
         flat = torch.cat([*parts, used.to(torch.result_type(parts[0], weights[0]))])
         for group in groups:
             dist.all_reduce(flat, group=group)
@@ -121,16 +120,16 @@ class _Fsdp2:
         self._unit_of: IdentityTable[_Unit] = IdentityTable()
         self._taken: IdentityTable[set[str]] = IdentityTable()
         self._classes: dict[type, type] = {}
-        self._base = self._idle_base(library.FSDPModule)
+        self._base = self._base_without_sharding(library.FSDPModule)
         self._policy = library.MixedPrecisionPolicy()
-        patches.wrap_everywhere(_IMPLEMENTATION, "fully_shard", by(self._fully_shard))
-        patches.wrap_everywhere(_IMPLEMENTATION, "register_fsdp_forward_method", by(self._register))
+        patches.wrap_everywhere(_IMPLEMENTATION, "fully_shard", replaced_by(self._fully_shard))
+        patches.wrap_everywhere(_IMPLEMENTATION, "register_fsdp_forward_method", replaced_by(self._register))
         patches.wrap(torch.autograd, "backward", self._reducing)
 
     def _below(self, module: Any, recurse: bool = True) -> list[_Unit]:
-        return [unit for one in (module.modules() if recurse else [module]) if (unit := self._unit_of.get(one))]
+        return list(filter(None, map(self._unit_of.get, module.modules() if recurse else [module])))
 
-    def _idle_base(self, base: type) -> type:
+    def _base_without_sharding(self, base: type) -> type:
         def set_requires_gradient_sync(module: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
             for unit in self._below(module, recurse):
                 unit.syncs = requires_gradient_sync
@@ -142,7 +141,9 @@ class _Fsdp2:
             return type("UnshardHandle", (), {"wait": lambda _: None})() if async_op else None
 
         members: dict[str, Any] = {name: lambda *_, **__: None for name in vars(base) if not name.startswith("_")}
-        members |= {one.__name__: one for one in (set_requires_gradient_sync, set_gradient_divide_factor, unshard)}
+        members |= {
+            method.__name__: method for method in (set_requires_gradient_sync, set_gradient_divide_factor, unshard)
+        }
         members["set_reduce_scatter_divide_factor"] = set_gradient_divide_factor
         members["_apply"] = lambda module, *args, **kwargs: super(base, module)._apply(*args, **kwargs)  # type: ignore[arg-type]
         members["__new__"] = lambda kind, *_, **__: object.__new__(kind)
@@ -150,13 +151,15 @@ class _Fsdp2:
 
     def _fully_shard(self, module: Any, *, mesh: Any = None, mp_policy: Any = None, **more: Any) -> Any:
         mesh = mesh or sys.modules[_IMPLEMENTATION]._init_default_mesh()
-        offer_dtensor_methods(self._patches, self._checking, mesh)
+        add_dtensor_methods(self._patches, self._checking, mesh)
         ignored = set(map(id, more.get("ignored_params") or ()))
         modules = module if isinstance(module, list) else [module]
         slots = []
-        for owner in (one for top in modules for one in top.modules()):
+        for owner in (below for top in modules for below in top.modules()):
             self._taken.put(owner, taken := self._taken.get(owner) or set())
-            names = [name for name, one in owner._parameters.items() if one is not None and id(one) not in ignored]
+            names = [
+                name for name, weight in owner._parameters.items() if weight is not None and id(weight) not in ignored
+            ]
             slots += [(owner, name) for name in names if name not in taken]
             taken.update(names)
         unit = _Unit(slots, mesh, mp_policy or self._policy)
@@ -166,7 +169,7 @@ class _Fsdp2:
             if not tensor.is_meta:
                 tensor.data = tensor.data.to(device)
         for tensor in unit.weights():
-            broadcast(self._checking, tensor, [mesh.get_group(dim) for dim in range(mesh.ndim)])
+            replicate(self._checking, tensor, [mesh.get_group(dim) for dim in range(mesh.ndim)])
         for top in modules:
             self._unit_of.put(top, unit)
             top.register_forward_pre_hook(unit.before_forward, prepend=True, with_kwargs=True)
@@ -192,13 +195,15 @@ class _Fsdp2:
         def backward(*args: Any, **kwargs: Any) -> Any:
             if not self._units or current_backward() != -1:
                 return original(*args, **kwargs)
-            trained = [(unit, [one for one in unit.weights() if one.requires_grad]) for unit in self._units]
+            trained = [(unit, [weight for weight in unit.weights() if weight.requires_grad]) for unit in self._units]
             reduced = [(weight, weight.grad) for _, weights in trained for weight in weights]
             for _, weights in trained:
                 for weight in weights:
                     weight.grad = None
                     if weight._post_accumulate_grad_hooks:
-                        self._checking.doubt("the twin averages gradients after the hooks that the program put on them")
+                        self._checking.cannot_reproduce(
+                            "the program's gradient hooks run before the unsharded run averages the gradients"
+                        )
             with ExitStack() as stack:
                 for unit in self._units:  # Checkpointing calls modules again, also from inside a unit.
                     with torch.enable_grad():

@@ -3,54 +3,69 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
 from zeroscope.launch.process.messages import Verifying
-from zeroscope.trace.twin_notes import SHARDED, printed_path
+from zeroscope.trace.twin_notes import Role, extracted_path, printed_path
 
 if TYPE_CHECKING:
-    from zeroscope.capture.values.checking import Checking
+    from zeroscope.capture.values.observer import Observer
 
-_SWITCHES = {
-    "deepspeed": "deepspeed.switch_off",
-    "accelerate.utils.deepspeed": "accelerate.switch_off",
-    "lightning.pytorch.callbacks.model_summary": "lightning.switch_off",
-    "pytorch_lightning.callbacks.model_summary": "lightning.switch_off",
-    "torch.distributed.fsdp": "fsdp.switch_off",
-    "torch.distributed.tensor.parallel": "tensor_parallel.switch_off",
+_SHARDING_LIBRARIES: Final = {
+    "deepspeed": "deepspeed",
+    "accelerate.utils.deepspeed": "accelerate",
+    "lightning.pytorch.callbacks.model_summary": "lightning",
+    "pytorch_lightning.callbacks.model_summary": "lightning",
+    "torch.distributed.fsdp": "fsdp",
+    "torch.distributed.tensor.parallel": "tensor_parallel",
 }
+"""For each, the module of this package whose `switch_off` takes its sharding away."""
+
+
+def _observer(verifying: Verifying, rank: int, ranks: int) -> Observer:
+    from zeroscope.capture.values.checking import Checking
+    from zeroscope.capture.values.comparison import Comparison
+    from zeroscope.capture.values.recording import Recording, Replay
+    from zeroscope.capture.values.tape import Tape, TapeWriter
+    from zeroscope.capture.values.turns import Turns
+
+    tapes, is_twin = verifying.tape_folder, verifying.role is not Role.SHARDED
+    turns = Turns(tapes, rank, ranks, is_twin) if verifying.replay else None
+    if is_twin:
+        return Checking(Comparison(verifying.folder, tapes, verifying.role, rank, ranks), verifying.suspects, turns)
+    if turns is not None:
+        return Replay(TapeWriter(tapes, rank, ranks, math.inf), Tape(verifying.folder, rank), turns)
+    return Recording(TapeWriter(tapes, rank, ranks, verifying.budget))
 
 
 def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Callable[[], None]:
     """Call it before capture starts, and what it returns after, so that the twin's patches lie over capture's."""
-    folder, run, rank = verifying.folder, verifying.twin, capture.recorder.rank
-    checks: list[Checking] = []
+    rank, observers = capture.recorder.rank, list["Observer"]()
 
     def observe(context: Context) -> None:
-        from zeroscope.capture.values.checking import Checking
+        from zeroscope.capture.values.printing import Printing
         from zeroscope.capture.values.probe import Probe
-        from zeroscope.capture.values.program_io import ProgramIo
-        from zeroscope.capture.values.recording import Recording
-        from zeroscope.capture.values.tape import Writer
+        from zeroscope.capture.values.readings import Readings
+        from zeroscope.capture.values.saving import Saving
 
-        if run != SHARDED:
-            checks.append(Checking(folder, run, rank, ranks, verifying.suspects))
-        probe = Probe(context, checks[0] if checks else Recording(Writer(folder, rank, ranks)))
-        ProgramIo(context, probe, printed_path(folder, run, rank))
+        observers.append(_observer(verifying, rank, ranks))
+        probe, logs = Probe(context, observers[0]), (verifying.tape_folder, verifying.role, rank)
+        Printing(context, probe, printed_path(*logs), extracted_path(*logs))
+        Saving(context, probe)
+        Readings(context, probe)
 
-    def switch(patches: Patches, name: str, _: object) -> None:
-        module, _, function = name.partition(".")
-        getattr(importlib.import_module(f"{__package__}.{module}"), function)(patches, checks[0])
+    def switch_off(module: str, _: object) -> None:
+        importlib.import_module(f"{__package__}.{module}").switch_off(capture.unguarded_patches, observers[0])
 
-    def switch_all() -> None:
-        patches = capture.unguarded_patches
-        for library, name in _SWITCHES.items() if run != SHARDED else ():
-            capture.when_imported(library, partial(switch, patches, name))
+    def switch_all_off() -> None:
+        if verifying.role is not Role.SHARDED:
+            for library, module in _SHARDING_LIBRARIES.items():
+                capture.when_imported(library, partial(switch_off, module))
 
     capture.beneath = observe
-    return switch_all
+    return switch_all_off

@@ -1,4 +1,4 @@
-"""Lets the program's own code that asks about shards run in the twin, where each weight is its one shard."""
+"""Lets the program's own code that asks about shards run in the twin, where a weight's only shard is the whole."""
 
 from __future__ import annotations
 
@@ -9,23 +9,16 @@ from typing import Any
 import torch
 
 from zeroscope.capture.patches import Function, Patches
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.capture.stacks import is_users
 from zeroscope.capture.values.checking import Checking
+from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
-HANDLES_SHARDS = "the program looks at shards itself, and the twin has none"
 _meshes: list[Any] = []
 
 
-def by(replacement: Function) -> Callable[[Function], Function]:
+def replaced_by(replacement: Function) -> Callable[[Function], Function]:
     """For `Patches.wrap`: the original is never called."""
     return lambda _: lambda *args, **kwargs: replacement(*args, **kwargs)
-
-
-def called_by_program(depth: int = 2) -> bool:
-    frame: Any = sys._getframe(depth)
-    while frame is not None and is_ours(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None and is_users(frame.f_code.co_filename)
 
 
 def _for_program(name: str, answer: Callable[[Any], Any]) -> property:
@@ -41,21 +34,21 @@ def _for_program(name: str, answer: Callable[[Any], Any]) -> property:
     return property(get, lambda tensor, value: vars(tensor).__setitem__(name, value))
 
 
-def offer(patches: Patches, owner: type, answers: dict[str, Callable[[Any], Any]]) -> None:
+def add_attributes(patches: Patches, owner: type, answers: dict[str, Callable[[Any], Any]]) -> None:
     for name, answer in answers.items():
         if not isinstance(vars(owner).get(name), property):
             patches.set(owner, name, _for_program(name, answer))
 
 
-def doubting(checking: Checking, answer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def reads_shard(checking: Checking, answer: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def get(tensor: Any) -> Any:
-        checking.doubt(HANDLES_SHARDS)
+        checking.cannot_reproduce(HANDLES_SHARDS)
         return answer(tensor)
 
     return get
 
 
-def offer_dtensor_methods(patches: Patches, checking: Checking, mesh: Any) -> None:
+def add_dtensor_methods(patches: Patches, checking: Checking, mesh: Any) -> None:
     """Called when a mesh would have made weights into DTensors."""
     from torch.distributed.tensor import DTensor, Replicate
 
@@ -78,15 +71,16 @@ def offer_dtensor_methods(patches: Patches, checking: Checking, mesh: Any) -> No
         "full_tensor": lambda tensor: lambda **_: tensor.clone(),
         "redistribute": itself,
         "device_mesh": lambda _: _meshes[0],
-        "placements": doubting(checking, lambda _: whole),
-        "to_local": doubting(checking, itself),
+        "placements": reads_shard(checking, lambda _: whole),
+        "to_local": reads_shard(checking, itself),
+        "_local_tensor": reads_shard(checking, lambda tensor: tensor),
     }
-    offer(patches, torch.Tensor, answers)
+    add_attributes(patches, torch.Tensor, answers)
     patches.wrap(DTensor, "from_local", unless_whole)
     patches.wrap_everywhere("torch.distributed.tensor._api", "distribute_tensor", unless_whole)
     programs = (module for module in list(sys.modules.values()) if _is_programs(module))
     if any(value is DTensor for module in programs for value in list(vars(module).values())):
-        checking.doubt_printed(HANDLES_SHARDS)
+        checking.cannot_reproduce_printing(HANDLES_SHARDS)
 
 
 def _is_programs(module: Any) -> bool:

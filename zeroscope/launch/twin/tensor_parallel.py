@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from zeroscope.capture.patches import Function, Patches
+from zeroscope.capture.values.calling import calling_user
 from zeroscope.capture.values.checking import Checking
-from zeroscope.launch.twin.fsdp import broadcast
-from zeroscope.launch.twin.shard_access import called_by_program, offer_dtensor_methods
+from zeroscope.launch.twin.fsdp import replicate
+from zeroscope.launch.twin.shard_access import add_dtensor_methods
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
 _LAYOUTS = ("input_layouts", "output_layouts")
@@ -22,30 +23,37 @@ def switch_off(patches: Patches, checking: Checking) -> None:
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     usual = {ColwiseParallel: ((Replicate(),), (Shard(-1),)), RowwiseParallel: ((Shard(-1),), (Replicate(),))}
-    shrunk: list[str] = []
+    divided: list[str] = []
 
-    def doubt_shrunk() -> None:
-        if checking.slices and shrunk:
-            checking.doubt(f"the program divides `{shrunk[0]}` among the ranks, and the twin's weights are whole")
+    def note_divided_count() -> None:
+        if checking.has_tensor_parallelism and divided:
+            checking.cannot_reproduce(
+                f"the program divides `{divided[0]}` among the ranks, and the unsharded run's weights are whole"
+            )
 
     def parallelize_module(module: Any, device_mesh: Any = None, parallelize_plan: Any = None, **more: Any) -> Any:
         mesh = device_mesh or _mesh_resources.get_current_mesh()
-        checking.slices = True
-        doubt_shrunk()
-        offer_dtensor_methods(patches, checking, mesh)
+        checking.has_tensor_parallelism = True
+        note_divided_count()
+        add_dtensor_methods(patches, checking, mesh)
         plan = parallelize_plan if isinstance(parallelize_plan, dict) else {"": parallelize_plan}
         for style in plan.values():
             layouts = tuple(getattr(style, name, None) for name in _LAYOUTS)
             if layouts != usual.get(type(style)) and layouts != ((Replicate(),),) * 2:
-                checking.doubt("the plan gives each rank a slice of some activations, which the program may rely on")
-        for tensor in module.parameters() if more.get("src_data_rank", 0) is not None else ():
-            broadcast(checking, tensor, [mesh.get_group()])
+                checking.cannot_reproduce(
+                    "the plan gives each rank a slice of some activations, which the program may rely on"
+                )
+        if more.get("src_data_rank", 0) is not None:
+            for tensor in module.parameters():
+                replicate(checking, tensor, [mesh.get_group()])
         return module
 
     def by_hand(original: Function) -> Function:
         def communicate(*args: Any, **kwargs: Any) -> Any:
-            if checking.slices and called_by_program(1):
-                checking.doubt("the program adds up slices itself, and the twin's tensors are whole")
+            if checking.has_tensor_parallelism and calling_user():
+                checking.cannot_reproduce(
+                    "the program adds up slices itself, and the unsharded run's tensors are whole"
+                )
             return original(*args, **kwargs)
 
         return communicate
@@ -54,8 +62,8 @@ def switch_off(patches: Patches, checking: Checking) -> None:
         def set_attribute(module: Any, name: str, value: Any) -> None:
             before = vars(module).get(name)
             if type(value) is int and type(before) is int and 0 < value < before and before % value == 0:
-                shrunk.append(name)
-                doubt_shrunk()
+                divided.append(name)
+                note_divided_count()
             original(module, name, value)
 
         return set_attribute

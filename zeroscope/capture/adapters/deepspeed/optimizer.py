@@ -53,6 +53,8 @@ MEASURED_STEPS = 3
 _Peaks = weakref.WeakKeyDictionary[Any, int]
 """For each engine, the most bytes that a backward pass has ended with since its last step."""
 _gradient_peaks, _bucket_peaks = _Peaks(), _Peaks()
+_copied_weights: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+"""For an optimizer of stage 0 that has a master copy of each weight: the weights, by the `id` of their copies."""
 
 
 def name_reductions(context: Context) -> None:
@@ -208,8 +210,12 @@ def master_parts(optimizer: Any, master: Any) -> Iterator[tuple[Any, int, int, i
     copies = next((getattr(optimizer, name) for name in _MASTERS if hasattr(optimizer, name)), ())
     for own, members in zip(copies, groups, strict=False):
         if isinstance(own, list):  # Stage 0 with a copy of each weight
-            yield from ((one, 0, 0, one.numel()) for one, copy in zip(members, own, strict=True) if copy is master)
-            continue
+            if optimizer not in _copied_weights:
+                pairs = (pair for group in zip(copies, groups, strict=True) for pair in zip(*group, strict=True))
+                _copied_weights[optimizer] = {id(copy): weight for copy, weight in pairs}
+            if (weight := _copied_weights[optimizer].get(id(master))) is not None:
+                yield weight, 0, 0, weight.numel()
+            return
         offset = 0
         for member in members if own is master else ():
             if "_hp_mapping" not in vars(member):  # Stage 0 with a fused optimizer
@@ -218,11 +224,6 @@ def master_parts(optimizer: Any, master: Any) -> Iterator[tuple[Any, int, int, i
             elif (mapping := member._hp_mapping) is not None:
                 place = mapping.lp_fragment_address
                 yield member, place.start, mapping.hp_fragment_address.start, place.numel
-
-
-def master_of(optimizer: Any, tensor: Any) -> Any:
-    """At stage 0, a weight's flattened master copy, or None."""
-    return _beside_master(optimizer, tensor)[1]
 
 
 def has_own_gradient(tensor: Any) -> bool:
