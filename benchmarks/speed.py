@@ -19,19 +19,22 @@ import verify
 import weights
 from rows import Row
 
-PARTS = ("start", "overhead", "weights", "scale")
+PARTS = ("start", "overhead", "weights", "verify", "scale")
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
     parts = options.only or PARTS
     if "start" in parts:
         yield from start.runs(options.rounds, options.cell)
-        yield verify.verify()
+        yield from verify.small()
         yield from start.imports(options.rounds)
     if "overhead" in parts:
         yield from overhead.overhead(options.rounds, options.steps.absolute())
     if "weights" in parts:
         yield from weights.weights()
+    if "verify" in parts:
+        yield from verify.weights()
+        yield from verify.model()
     for table in (scale.steps, scale.events, scale.ranks) if "scale" in parts else ():
         with tempfile.TemporaryDirectory() as folder:
             yield table(Path(folder))

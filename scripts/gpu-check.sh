@@ -12,7 +12,7 @@ if [ "${1:-}" = --prepare ]; then
     DS_BUILD_OPS=0 DS_ACCELERATOR=cpu "$python" -m pip wheel --quiet --no-deps -w .wheels -c scripts/tested.txt deepspeed
     "$python" -m pip download --quiet --only-binary :all: --python-version 3.12 -d .wheels -c scripts/tested.txt \
         --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        cloudpickle einops executing hjson landlock msgpack msgspec psutil py-cpuinfo pydantic pytest-timeout pyyaml
+        cloudpickle einops executing hjson landlock msgpack msgspec psutil py-cpuinfo pydantic pytest-timeout pyyaml xxhash
     du -sh .wheels
     exit
 fi

@@ -53,6 +53,13 @@ def test_a_correct_run_is_clean(run_program, device, zero):
     assert [ran.printed(rank)[-1] for rank in (0, 1)] == [f"{device} {backend} {rank % gpus}" for rank in (0, 1)]
 
 
+def test_the_twin_of_offloaded_weights_with_tf32(run_program, device):
+    code = "torch.backends.cuda.matmul.allow_tf32 = True\nwith partitioning():\n    net = Net()\n"
+    code += "initialize(net)\ntrain(2)"
+    told = run_program(on_gpu(code, OFFLOAD), device=device, verify=True).trace.verification
+    assert told.outcome == "equal", told.summary
+
+
 @pytest.mark.parametrize(
     "name", ["library code", "gather with no modifier", "side loss stored on a module", "custom function"]
 )

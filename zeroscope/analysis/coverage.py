@@ -79,9 +79,8 @@ def _training(run: Run) -> Iterator[str]:
     parts = [f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"]
     if all(update.skipped for update in updates):
         parts[0] += ", as every step overflowed and was skipped"
-    parts.append(
-        f"what the program does with gradients was checked{', but not their values' * (not run.about.verification)}"
-    )
+    has_values = run.about.verification is not None and run.about.verification.outcome != "inconclusive"
+    parts.append(f"what the program does with gradients was checked{'' if has_values else ', but not their values'}")
     parts += [f"replicas were compared {counted(len(compared), 'time')}"] if compared else []
     yield f"{'; '.join(parts)}."
 

@@ -117,8 +117,9 @@ class Checking:
         sum_length = sum_length or max(piece.region.whole, default=1)
         self._allowance.computes_with(measuring.matmul_roundoff(piece.values), sum_length)
         self._steps.uses_float16 |= piece.values.dtype is torch.float16
-        is_slice = self.has_tensor_parallelism and entry.region.whole != piece.region.whole
-        if not is_slice and comparison.has_same_shape(entry, piece.region):
+        if self.has_tensor_parallelism and entry.region.whole != piece.region.whole:
+            comparison.leave_out("module outputs of which tensor parallelism gives a rank only a slice")
+        elif comparison.has_same_shape(entry, piece.region):
             with comparison.reading_values():
                 self._compare_samples(entry, TensorPiece(piece.region, measuring.sample(piece.values)))
 
