@@ -143,6 +143,15 @@ def test_a_crash_happens_unsharded_too_only_if_it_is_the_same_crash():
     assert summary(Job().run()) == "The program raises KeyError; unsharded it finishes."
 
 
+def test_a_collective_that_the_cpu_backend_refuses_is_no_difference():
+    job = Job()
+    job.raises("RuntimeError", at=40, message="Cannot use ReduceOp.PREMUL_SUM with Gloo", in_collective=True)
+    run = job.run()
+    run.about = structs.replace(run.about, ending=Ending.FAILED)
+    told = Judge(RunResult(run, NOTHING, NOTHING), analyze(run), twin()).conclude()
+    assert told.outcome == "inconclusive" and "PREMUL_SUM" in told.summary and "CPU ranks use gloo" in told.summary
+
+
 def test_a_mismatch_can_be_ignored():
     run = Job().run()
     run.about = structs.replace(run.about, verification=confirmed(judge(mismatches=[GRADIENT]), repeated_values=(1.0,)))

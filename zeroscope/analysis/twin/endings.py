@@ -27,18 +27,27 @@ class Failure(NamedTuple):
     line: str = ""
     """The text of the user's line, which is the same in a program that was edited elsewhere."""
 
+    @property
+    def is_in_collective(self) -> bool:
+        return self.raised is not None and self.raised.in_collective
+
     def __str__(self) -> str:
         return f"raises {headline(self.raised).rstrip('.')} ({self.place})" if self.raised else self.what
 
 
 def failure_of(run: Run) -> Failure:
+    """An exception out of a collective is often only a consequence of another rank's, so those come last."""
+    failures = []
     for rank in run.ranks:
         for event in run.events(rank, rank.positions(Kind.FACT)):
-            if isinstance(raised := event.detail, Raised) and not raised.in_collective:
+            if isinstance(raised := event.detail, Raised):
                 frame = innermost_user_frame(run.catalog.stack(event.stack))
                 place, line = (frame.place, frame.text.strip()) if frame else ("at an unknown line", "")
-                return Failure(f"raises {raised.type_name}", raised, place, line)
-    return Failure(_WITHOUT_EXCEPTION.get(run.about.ending, "fails"))
+                failures.append(Failure(f"raises {raised.type_name}", raised, place, line))
+    first = next((failure for failure in failures if not failure.is_in_collective), None)
+    if first is None and len(failures) == run.about.processes and run.about.ending is Ending.FAILED:
+        first = failures[0]
+    return first or Failure(_WITHOUT_EXCEPTION.get(run.about.ending, "fails"))
 
 
 def why_twin_says_nothing(sharded_run: Run, twin_run: Run) -> str:

@@ -212,6 +212,9 @@ class Judge:
         failure = failure_of(self.original.run)
         if not errors or (self.twin.limits and not causes(errors)):
             return _inconclusive(f"the program {failure}, and unsharded it finishes")
+        if failure.is_in_collective and self.original.run.about.device == "cpu" and not causes(errors):
+            why = "CPU ranks use gloo, which refuses some collectives that NCCL has"
+            return _inconclusive(f"the program {failure}, and unsharded it finishes. That need not be a fault: {why}")
         first = errors[0]
         rank, moment = min(first.ranks, default=0), first.moments[0] if first.moments else None
         difference = Difference(
