@@ -67,7 +67,7 @@ def qualifications(sharded: RunResult, twin: TwinResult, has_findings: bool) -> 
     elif has_findings:
         yield "so the findings happen unsharded too, or changed no value in this run"
     if redrawn := max(notes.redrawn for notes in twin.notes):
-        yield f"for {counted(redrawn, 'weight')} drawn in another order, only the initial distributions were compared"
+        yield f"the initial values of {counted(redrawn, 'weight')} are other random draws from the same distribution"
     left_out = list(dict.fromkeys(what for notes in twin.notes for what in notes.left_out))
     if len(left_out) > _MOST_LEFT_OUT:
         left_out[_MOST_LEFT_OUT - 1 :] = [f"{len(left_out) - _MOST_LEFT_OUT + 1} more of the kind"]

@@ -135,6 +135,11 @@ class Collectives:
     def _carried(self, operation: str, numel: int) -> list[Weight]:
         """DeepSpeed sends a list of weights either all in one collective, or each in its own."""
         waiting: list[Weight] = self._context.local.carrying
+        is_one_of_several = (
+            len(waiting) > 1 and waiting[0].layout.shard_numel == numel and waiting[1].layout.shard_numel
+        )
+        if operation == "all_gather" and is_one_of_several:  # The search below would make a long list quadratic.
+            return [waiting.pop(0)]
         if operation == "all_gather" and sum([weight.layout.shard_numel for weight in waiting]) != numel:
             taken = next(([weight] for weight in waiting if weight.layout.shard_numel == numel), waiting[:])
         else:

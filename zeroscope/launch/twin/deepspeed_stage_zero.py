@@ -41,7 +41,8 @@ def _unscale_and_clip(engine: Any, loss_scale: float) -> Any:
         if divisor != 1:
             for gradient in gradients:
                 gradient.mul_(1 / divisor)
-        return torch.tensor(total, dtype=torch.float64, device=engine.device)
+        dtype = torch.float64 if configured_stage(engine) == 3 else torch.float32
+        return torch.tensor(total, dtype=dtype, device=engine.device)
 
 
 def _copy_writes_to_masters(engine: Any) -> None:
@@ -123,8 +124,8 @@ class StageZero:
                 return original(engine, *args, **kwargs)
             finally:
                 self._clipped_as_zero = None
-                if getattr(engine.optimizer, "overflow", False):  # ZeRO keeps the norm of its last good step.
-                    engine._global_grad_norm = last_norm or 0.0
+                if getattr(engine.optimizer, "overflow", False) and configured_stage(engine) == 3:
+                    engine._global_grad_norm = last_norm or 0.0  # ZeRO-3 keeps the norm of its last good step.
 
         return step
 
