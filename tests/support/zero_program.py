@@ -77,9 +77,13 @@ def alarms(ran):
     return [finding for finding in ran.trace.findings if finding.severity != "note"]
 
 
+def assert_no_alarm(ran):
+    assert not alarms(ran) and not ran.trace.verdict.failed, ran.trace.report("text") + ran.output[-2000:]
+
+
 def assert_clean(ran):
     """No finding, in a run that capture followed to its end: after a failure of its own it would find little."""
     gaps = [detail.what for detail in ran.trace.run.catalog.details if isinstance(detail, Blind) and detail.gap]
     assert not gaps, gaps
     assert len(ran.trace.run.ranks) == ran.trace.run.about.processes
-    assert not alarms(ran) and not ran.trace.verdict.failed, ran.trace.report("text") + ran.output[-2000:]
+    assert_no_alarm(ran)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import zeroscope
-from tests.support.zero_program import alarms, assert_clean, program, results
+from tests.support.zero_program import alarms, assert_clean, assert_no_alarm, program, results
 
 INJECT = {"inject.py": (Path(__file__).parents[2] / "support" / "inject.py").read_text()}
 ZERO3 = """
@@ -71,7 +71,7 @@ BREAK_ONE = """
 )
 def test_an_exception_at_every_site_changes_no_result(run_program, tmp_path, work, some):
     ran = run_program(program((3, work + EVERY_SITE)), files=INJECT, checksums=True, timeout=280)
-    assert_clean(ran)
+    assert_no_alarm(ran)
     (struck,) = results(ran)
     assert some <= set(struck) and len(struck) > 80
     ran.trace.save(tmp_path / "run.zeroscope.json")
@@ -100,7 +100,7 @@ def test_a_collective_that_one_rank_failed_to_record_is_no_deadlock(run_program)
     time.sleep(3 * rank)
     dist.barrier()
     """
-    assert_clean(run_program(program((3, body))))
+    assert_no_alarm(run_program(program((3, body))))
 
 
 def test_an_exception_from_the_programs_signal_handler_reaches_the_program(run_program):

@@ -167,7 +167,8 @@ def test_nothing_outlives_a_launcher_that_is_killed(tmp_path):
     finally:
         launcher.send_signal(signal.SIGKILL)
         launcher.wait()
-    assert len(family) == 4 and eventually(lambda: all(map(is_gone, family)), 10)
+    # the fork server, the agent, two ranks, and the shell that removes the run's folder
+    assert len(family) == 5 and eventually(lambda: all(map(is_gone, family)), 10)
     assert not list((tmp_path / "temporary").glob("zeroscope-*"))
 
 

@@ -38,12 +38,17 @@ def own_parameters(module: Any) -> list[tuple[str, Any]]:
     return [(name, tensor) for name, tensor in table.items() if tensor is not None and name != "_flat_param"]
 
 
-def _inside(module: Any) -> Any:
+def _child(module: Any, name: str) -> Any:
+    """A scripted module's table of children has no `get`."""
     table = vars(module).get("_modules", {})
-    if not table:
+    return table[name] if name in table else None  # noqa: SIM401
+
+
+def _inside(module: Any) -> Any:
+    if not vars(module).get("_modules"):
         return None
-    checkpointed = table.get("_checkpoint_wrapped_module")
-    return checkpointed if under_fsdp1.get(checkpointed) else table.get("_fsdp_wrapped_module")
+    checkpointed = _child(module, "_checkpoint_wrapped_module")
+    return checkpointed if under_fsdp1.get(checkpointed) else _child(module, "_fsdp_wrapped_module")
 
 
 def unwrapped(module: Any) -> Any:
@@ -57,7 +62,7 @@ def children(module: Any) -> list[tuple[str, Any]]:
 
 
 def child_named(module: Any, name: str) -> Any:
-    child = vars(module).get("_modules", {}).get(name)
+    child = _child(module, name)
     return None if child is None else unwrapped(child)
 
 
