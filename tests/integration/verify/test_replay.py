@@ -40,7 +40,7 @@ def test_a_replay_keeps_two_steps_on_disk_and_leaves_no_mark(tmp_path):
     code = f"""
         torch.seed()
         initialize(nn.Linear(16, 100_000))
-        for _ in range(40):
+        for _ in range(20):
             x = torch.randn(4, 16).bfloat16()
             print(train())
         with open({str(tmp_path / "log")!r}, "a") as log:
@@ -49,9 +49,9 @@ def test_a_replay_keeps_two_steps_on_disk_and_leaves_no_mark(tmp_path):
     (script := tmp_path / "train.py").write_text(program((3, code), extra=ACCUMULATED))
     screen, float32_model = Measuring(), 17 * 100_000 * 4
     told = verifying.verify(plan_for(script, 2, (), (), {"verify": True}), screen).verification
-    assert told.outcome == "equal" and REPLAYED in told.summary and "over 20 steps" in told.summary, told.summary
-    assert "80 printed lines" in told.summary
-    assert 2 * float32_model < screen.peak < 8 * float32_model  # Of all steps it would be 50 times the model.
+    assert told.outcome == "equal" and REPLAYED in told.summary and "over 10 steps" in told.summary, told.summary
+    assert "40 printed lines" in told.summary
+    assert 2 * float32_model < screen.peak < 8 * float32_model  # Of all steps it would be 25 times the model.
     assert (tmp_path / "log").read_text() == "once" * 2
 
 

@@ -23,10 +23,15 @@ _MASTER = "master copy"
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
+def _files(folder: str, pattern: str) -> list[str]:
+    """In order of rank."""
+    by_rank = {int(found[1]): name for name in os.listdir(folder) if (found := re.fullmatch(pattern, name))}
+    return [os.path.join(folder, by_rank[rank]) for rank in sorted(by_rank)]
+
+
 def _load_each_rank(folder: str, pattern: str) -> list[Any]:
     """These are the user's own files, which DeepSpeed would unpickle in the same way."""
-    files = {int(found[1]): name for name in os.listdir(folder) if (found := re.fullmatch(pattern, name))}
-    return [torch.load(os.path.join(folder, files[rank]), "cpu", weights_only=False) for rank in sorted(files)]
+    return [torch.load(file, "cpu", weights_only=False) for file in _files(folder, pattern)]
 
 
 class _Fragment(NamedTuple):
@@ -146,7 +151,7 @@ class Checkpoints:
         def load(engine: Any, load_dir: Any, tag: Any, **options: Any) -> Any:
             files = engine._get_all_ckpt_names(load_dir, tag) if configured_stage(engine) else []
             model_state = torch.load(files[0], "cpu", weights_only=False) if len(files) == 1 else {}
-            if not model_state.get("param_shapes"):
+            if not model_state.get("param_shapes") or not _files(os.path.dirname(files[0]), _OPTIMIZER_FILE):
                 return original(engine, load_dir, tag, **options)
             checkpoint = _ZeroCheckpoint(os.path.dirname(files[0]), model_state, model_state["dp_world_size"])
             self._checkpoint = checkpoint

@@ -152,11 +152,13 @@ class StageZero:
         return unscale_and_clip_grads
 
     def _entering_backward(self, original: Function) -> Function:
-        def prologue(engine: Any) -> Any:
-            if configured_stage(engine) and not engine._running_engine_backward and engine not in self._entered:
+        def prologue(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            # In DeepSpeed 0.18.0, only `engine.backward` calls it.
+            is_programs = not getattr(engine, "_running_engine_backward", True)
+            if configured_stage(engine) and is_programs and engine not in self._entered:
                 engine._support_torch_style_backward = True
                 self._entered.append(engine)
-            return original(engine)
+            return original(engine, *args, **kwargs)
 
         return prologue
 
