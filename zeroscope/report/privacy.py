@@ -154,8 +154,8 @@ class _Scrubber:
         if isinstance(value, Finding):
             source = self._texts.get(value.site.file, "") if value.site else ""
             advice = (
-                Advice(self.clean(one.text), self.mask.snippet(one.code, source), self.clean(one.hunks))
-                for one in value.advice
+                Advice(self.clean(given.text), self.mask.snippet(given.code, source), self.clean(given.hunks))
+                for given in value.advice
             )
             return {"advice": tuple(advice)}
         return {}
@@ -171,9 +171,9 @@ class _Scrubber:
             result = self.frame(value)
         elif isinstance(value, Struct):
             fields = self._special(value)
-            for name, one in structs.asdict(value).items():
+            for name, field in structs.asdict(value).items():
                 if name not in _KEPT and name not in fields:
-                    fields[name] = self.clean(one)
+                    fields[name] = self.clean(field)
             result = structs.replace(value, **fields)
         return result  # type: ignore[no-any-return]
 

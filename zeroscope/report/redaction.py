@@ -80,7 +80,7 @@ _SETTING_WORDS: Final = re.compile(
 
 def _setting(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _setting(one) for key, one in value.items() if re.fullmatch(r"[a-z][a-z0-9_]{0,63}", key)}
+        return {key: _setting(item) for key, item in value.items() if re.fullmatch(r"[a-z][a-z0-9_]{0,63}", key)}
     if isinstance(value, list):
         return list(map(_setting, value))
     return REMOVED if isinstance(value, str) and not _SETTING_WORDS.fullmatch(value) else value
@@ -173,7 +173,7 @@ def _finding(run: Run, finding: Finding, told: Finding | None) -> Finding:
         why=told.why,
         places=tuple(places),
         sides=told.sides,
-        advice=tuple(Advice(one.text) for one in told.advice),
+        advice=tuple(Advice(advice.text) for advice in told.advice),
     )
 
 
@@ -188,7 +188,7 @@ def redacted(run: Run, verdict: Verdict) -> tuple[Run, Verdict]:
         told.setdefault(_identity(finding), []).append(finding)
     retold = {key: iter(alike) for key, alike in told.items()}
     findings, ignored = (
-        tuple(_finding(bare, one, next(retold.get(_identity(one), iter(())), None)) for one in group)
+        tuple(_finding(bare, finding, next(retold.get(_identity(finding), iter(())), None)) for finding in group)
         for group in (verdict.findings, verdict.ignored)
     )
     unseen = again.unseen

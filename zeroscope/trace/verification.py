@@ -64,10 +64,14 @@ class Verification(Record, frozen=True):
     @property
     def differences(self) -> dict[str, Difference]:
         fields = structs.asdict(self)
-        return {name: one for name, one in fields.items() if isinstance(one, Difference)}
+        return {name: field for name, field in fields.items() if isinstance(field, Difference)}
 
     def moved(self, move: Callable[[Moment], Moment | None]) -> Verification:
         known = self.differences
         return structs.replace(
-            self, **{name: structs.replace(one, moment=one.moment and move(one.moment)) for name, one in known.items()}
+            self,
+            **{
+                name: structs.replace(found, moment=found.moment and move(found.moment))
+                for name, found in known.items()
+            },
         )

@@ -137,11 +137,6 @@ class _Twin:
                         self._adopt(tensor, engine.data_parallel_group)
             if "Muon" in type(engine.basic_optimizer).__name__ and engine.client_optimizer is None:
                 self._checking.cannot_reproduce("ZeRO applies DeepSpeed's Muon to gradients before the step")
-            has_no_masters = engine.optimizer is not None and engine.optimizer is engine.basic_optimizer
-            if configured_stage(engine) and engine.bfloat16_enabled() and has_no_masters:  # as in DeepSpeed 0.18.0
-                self._checking.cannot_reproduce(
-                    "in this DeepSpeed release, stage 0 has no master copies of bf16 weights"
-                )
             if engine.pipeline_parallelism:
                 self._checking.cannot_reproduce("the unsharded run still uses pipeline parallelism")
 

@@ -124,6 +124,9 @@ class StageZero:
                 return original(engine, *args, **kwargs)
             finally:
                 self._clipped_as_zero = None
+                # In DeepSpeed 0.18.0, stage 0 keeps bf16 gradients for the next step.
+                if engine.bfloat16_enabled() and hasattr(engine.optimizer, "zero_grad"):
+                    engine.optimizer.zero_grad()
                 if getattr(engine.optimizer, "overflow", False) and configured_stage(engine) == 3:
                     engine._global_grad_norm = last_norm or 0.0  # ZeRO-3 keeps the norm of its last good step.
 

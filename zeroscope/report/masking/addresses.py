@@ -43,7 +43,9 @@ _MASTER: Final = re.compile(
 
 
 def mail_addresses(text: str) -> Iterator[Edit]:
-    for found in _MAIL.finditer(text) if "@" in text else ():
+    if "@" not in text:
+        return
+    for found in _MAIL.finditer(text):
         user, domain, ending = found.groups()
         before = text[max(found.start() - 12, 0) : found.start()]
         announced = before.endswith("<") or "mail" in before.lower()
@@ -80,7 +82,9 @@ def network_addresses(text: str) -> Iterator[Edit]:
     if "ip-" in text or "ec2-" in text:
         yield from (Edit(*found.span(), ADDRESS) for found in _DASHED.finditer(text))
     lower = text.lower()
-    for found in _MASTER.finditer(text) if any(word in lower for word in ("master", "process", "rdzv")) else ():
+    if not any(word in lower for word in ("master", "process", "rdzv")):
+        return
+    for found in _MASTER.finditer(text):
         # A bare name can be a variable, and one with a digit, a hyphen or a domain is a machine.
         if re.search(r"[\d-]|\..*\.", found[1]) or (text[found.start(1) - 1] in "\"'" and found[1] != "localhost"):
             yield Edit(*found.span(1), ADDRESS)

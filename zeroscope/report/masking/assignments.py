@@ -47,8 +47,8 @@ def _key_hint(node: ast.AST | None) -> Hint:
 
 def _assigned(target: ast.expr, value: ast.expr) -> Iterator[_Given]:
     if isinstance(target, ast.Tuple | ast.List) and isinstance(value, ast.Tuple | ast.List):
-        for one, its_value in zip(target.elts, value.elts, strict=False):
-            yield from _assigned(one, its_value)
+        for element, its_value in zip(target.elts, value.elts, strict=False):
+            yield from _assigned(element, its_value)
     else:
         yield hint_within(_name(getattr(target, "value", None)), _name(target)), value
 
@@ -85,7 +85,7 @@ def _given(node: ast.AST) -> Iterator[_Given]:
                 yield _key_hint(key), value
                 if isinstance(value, ast.Dict):
                     inner = zip(value.keys, value.values, strict=True)
-                    yield from ((hint_within(_text(key), _text(name)), one) for name, one in inner if _key_hint(name))
+                    yield from ((hint_within(_text(key), _text(name)), item) for name, item in inner if _key_hint(name))
         case ast.arguments():
             positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
             for argument, default in (*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)):
@@ -122,8 +122,10 @@ def _parts(node: ast.expr, strength: Hint) -> Iterator[_Given]:
                 arguments = arguments[2 if name == "getattr" else 1 :]
             # An unknown function's argument is as likely a prompt, a file or a name.
             passed = name in _LOOKUPS or (name in _WRAPPERS and name not in ("encode", "decode", "join"))
-            yield from ((strength if passed else Hint.FAINT, one) for one in arguments)
-            yield from ((strength if one.arg == "default" else Hint.FAINT, one.value) for one in keywords)
+            yield from ((strength if passed else Hint.FAINT, argument) for argument in arguments)
+            yield from (
+                (strength if argument.arg == "default" else Hint.FAINT, argument.value) for argument in keywords
+            )
             if isinstance(function, ast.Attribute) and not isinstance(function.value, ast.Name):
                 yield strength, function.value
 
@@ -169,6 +171,6 @@ def assigned_secrets(tree: Tree, code: str) -> Iterator[Edit]:
             # A name that is bound many times holds many things.
             bound = variables.get(value.id, [])
             if strength > Hint.FAINT:
-                pending += ((strength if len(bound) == 1 else Hint.FAINT, one) for one in bound)
+                pending += ((strength if len(bound) == 1 else Hint.FAINT, assigned) for assigned in bound)
         else:
             pending += _parts(value, strength)

@@ -34,8 +34,9 @@ def _any_of(template: str, names: Iterable[str]) -> list[re.Pattern[str]]:
 
 def library_folders(text: str) -> Iterator[Edit]:
     """The part of a path that leads to the installed packages."""
-    for found in _INSTALLED.finditer(text) if "-packages/" in text else ():
-        yield Edit(*found.span(), "")
+    if "-packages/" in text:
+        for found in _INSTALLED.finditer(text):
+            yield Edit(*found.span(), "")
 
 
 class Names:
@@ -43,9 +44,9 @@ class Names:
         """`words` are those of the model's own names."""
         self._markers: dict[str, str] = {}
         homes = set()
-        for one in identities:
-            homes.add(one.home.rstrip("/"))
-            self._markers |= {one.host: _HOST, one.host.partition(".")[0]: _HOST, one.user: USER}
+        for machine in identities:
+            homes.add(machine.home.rstrip("/"))
+            self._markers |= {machine.host: _HOST, machine.host.partition(".")[0]: _HOST, machine.user: USER}
         names = [name for name in self._markers if name and not name.isdigit()]
         plain = [name for name in names if len(name) < 3 or name in _COMMON or name in words]
         homes -= {"", HOME}
@@ -58,7 +59,8 @@ class Names:
         ]
 
     def find(self, text: str) -> Iterator[Edit]:
-        for pattern in self._patterns if any(name and name in text for name in self._markers) else ():
-            yield from (Edit(*found.span(), self._markers[found[0]]) for found in pattern.finditer(text))
+        if any(name and name in text for name in self._markers):
+            for pattern in self._patterns:
+                yield from (Edit(*found.span(), self._markers[found[0]]) for found in pattern.finditer(text))
         if "/home/" in text or "Users" in text:
             yield from (Edit(*found.span(1), SOME_NAME) for found in _ANY_HOME.finditer(text))

@@ -55,11 +55,11 @@ def _read_text(text: str) -> tuple[Edit, ...]:
 
 def _settings(value: Any, strength: Hint = Hint.NONE, key: str = "") -> Iterator[tuple[Hint, str]]:
     if isinstance(value, dict):
-        for name, one in value.items():
-            yield from _settings(one, _inherited(name, key, strength), name)
+        for name, item in value.items():
+            yield from _settings(item, _inherited(name, key, strength), name)
     elif isinstance(value, list):
-        for one in value:
-            yield from _settings(one, strength, key)
+        for item in value:
+            yield from _settings(item, strength, key)
     elif isinstance(value, str):
         yield strength, value
 
@@ -172,9 +172,10 @@ class Mask:
         edits += (edit._replace(text=f"{SOME_NAME}/") for edit in library_folders(code))
         homes = {edit.start for edit in edits if edit.text == HOME}
         expand = _expand_user(source or code) if homes else ""
-        for start, end in read.strings if homes else ():
-            if (opening := _STRING_START.match(code, start)) and opening.end() in homes:
-                edits += [Edit(start, start, expand), Edit(end, end, ")")]
+        if homes:
+            for start, end in read.strings:
+                if (opening := _STRING_START.match(code, start)) and opening.end() in homes:
+                    edits += [Edit(start, start, expand), Edit(end, end, ")")]
         return Edited(code, edits)
 
     def snippet(self, code: str, source: str = "") -> str:
@@ -217,10 +218,10 @@ class Mask:
         """Parsed JSON."""
         if isinstance(value, dict):
             return {
-                self(name): self.settings(one, _inherited(name, key, strength), name) for name, one in value.items()
+                self(name): self.settings(item, _inherited(name, key, strength), name) for name, item in value.items()
             }
         if isinstance(value, list):
-            return [self.settings(one, strength, key) for one in value]
+            return [self.settings(item, strength, key) for item in value]
         if isinstance(value, str):
             if is_secret(strength, value):
                 return HIDDEN

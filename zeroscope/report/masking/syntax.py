@@ -75,10 +75,11 @@ def parse(text: str) -> tuple[list[Tree], bool]:
     for line in _LINE.finditer(text):
         code = line[0].strip()
         start = line.start() + len(line[0]) - len(line[0].lstrip())
-        for before, after in (("", ""), ("", " pass"), ("f(", ")"), ("{", "}")) if re.search("[\"']", code) else ():
-            if root := _parse(whole := before + code + after):
-                trees.append(Tree(root, whole, start - len(before)))
-                break
+        if re.search("[\"']", code):
+            for before, after in (("", ""), ("", " pass"), ("f(", ")"), ("{", "}")):
+                if root := _parse(whole := before + code + after):
+                    trees.append(Tree(root, whole, start - len(before)))
+                    break
     return trees, False
 
 

@@ -22,7 +22,7 @@ class Edited:
 
     def __init__(self, original: str, edits: Iterable[Edit]) -> None:
         made: list[Edit] = []
-        for edit in sorted(edits, key=lambda one: (one.start, one.end > one.start, -one.end)):
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end > edit.start, -edit.end)):
             if not made or edit.start >= made[-1].end:
                 made.append(edit)
             elif edit.end > made[-1].end:

@@ -22,9 +22,14 @@ def _spellings(secret: str) -> set[str]:
     data = secret.encode(errors="replace")
     found = {secret, secret.strip(), repr(data)[2:-1]}
     for _ in range(2):
-        for one in list(found):
-            found |= {repr(one)[1:-1], ascii(one)[1:-1], repr(f'"{one}')[2:-1], json.dumps(one)[1:-1]}
-            found.add(json.dumps(one, ensure_ascii=False)[1:-1])
+        for spelling in list(found):
+            found |= {
+                repr(spelling)[1:-1],
+                ascii(spelling)[1:-1],
+                repr(f'"{spelling}')[2:-1],
+                json.dumps(spelling)[1:-1],
+            }
+            found.add(json.dumps(spelling, ensure_ascii=False)[1:-1])
     found |= {quote(data), quote(data, safe=""), quote_plus(data), shlex.quote(secret).strip("'")}
     lines = (line.strip() for line in secret.splitlines())
     return found | {line for line in lines if not line.startswith("-----")}
@@ -53,9 +58,9 @@ class SecretSearch:
         self._by_start: dict[str, dict[int, set[str]]] = {}
         """The spellings by their first characters, then by their length."""
         for secret in secrets:
-            for one in _spellings(secret):
-                if len(one) >= SHORTEST:
-                    self._by_start.setdefault(one[:SHORTEST], {}).setdefault(len(one), set()).add(one)
+            for spelling in _spellings(secret):
+                if len(spelling) >= SHORTEST:
+                    self._by_start.setdefault(spelling[:SHORTEST], {}).setdefault(len(spelling), set()).add(spelling)
         self._lengths = {start: sorted(sized, reverse=True) for start, sized in self._by_start.items()}
 
     def _starts(self, text: str) -> Iterable[int]:
@@ -81,9 +86,12 @@ class SecretSearch:
                 return length
         # A library may have shortened its message, with the cut inside a secret.
         spellings = (
-            one for length in lengths[:_MOST_LENGTHS] if len(sized[length]) <= _MOST_LENGTHS for one in sized[length]
+            spelling
+            for length in lengths[:_MOST_LENGTHS]
+            if len(sized[length]) <= _MOST_LENGTHS
+            for spelling in sized[length]
         )
-        shared = max((_shared_length(text, at, one[:512]) for one in spellings), default=0)
+        shared = max((_shared_length(text, at, spelling[:512]) for spelling in spellings), default=0)
         if shared >= _KEPT_BY_A_CUT and _CUT.match(text, at + shared):
             return shared
         return shared if shared >= 512 else 0

@@ -109,14 +109,16 @@ def _tokens(text: str) -> Iterator[Edit]:
 
 
 def _in_urls(text: str) -> Iterator[Edit]:
-    for url in _URL.finditer(text) if "://" in text else ():
+    if "://" not in text:
+        return
+    for url in _URL.finditer(text):
         rest, start = url[1], url.start(1)
         authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
         # Without an `@` of its own, `host:8080/repo@main` is an address, and `user:a/b@host` a password with a slash.
         if "@" not in rest or ("@" not in authority and not re.match(r"[^:\[]*:(?!\d{1,5}$)", authority)):
             continue
         hosts = list(_AT_HOST.finditer(rest, max(authority.rfind("@"), 0)))
-        end = next((one.start() for one in hosts if "." in one[1]), hosts[-1].start() if hosts else rest.rfind("@"))
+        end = next((host.start() for host in hosts if "." in host[1]), hosts[-1].start() if hosts else rest.rfind("@"))
         user, colon, password = rest[:end].partition(":")
         if colon and is_secret(Hint.CERTAIN, password):
             yield _secret(text, start + len(user) + 1, start + end)
@@ -139,7 +141,9 @@ def _private_keys(text: str) -> Iterator[Edit]:
 
 
 def _carried(text: str) -> Iterator[Edit]:
-    for found in _CARRIED.finditer(text) if any(sign in text for sign in _CARRIERS) else ():
+    if not any(sign in text for sign in _CARRIERS):
+        return
+    for found in _CARRIED.finditer(text):
         # "Basic tokenizer-related ..." and "Token type_ids" are prose.
         if not found["scheme"] or looks_random(found["value"]) or found["scheme"].lower() == "bearer":
             yield _secret(text, *found.span("value"))
