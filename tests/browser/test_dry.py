@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from tests.browser.chromium import on_store, viewer_in
 from tests.integration.dry.test_sizes import large
-from zeroscope.analysis.explain.formatting import bytes_text
+from zeroscope.formatting import bytes_text
 
 
 def test_the_memory_chart_follows_the_cursor_and_a_weight_shows_all_its_shards(page, run_program, tmp_path):

@@ -8,8 +8,6 @@ from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import event_text, transformers
-from zeroscope.analysis.fixes.advice import with_edit
-from zeroscope.analysis.fixes.fault import Fault
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
@@ -18,6 +16,8 @@ from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
+from zeroscope.fixing.fixes.advice import with_edit
+from zeroscope.fixing.fixes.fault import Fault
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from msgspec import structs
 
-from zeroscope.analysis.explain.formatting import shape_text
+from zeroscope.formatting import shape_text
 from zeroscope.trace.catalog import Record
 from zeroscope.trace.events import Checksum, Engine, Kind
 from zeroscope.trace.run import Rank, Run

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
 from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Blind, Collective, Gap, Kind, Replica, Skipped, Update
 from zeroscope.trace.run import Ending, Rank, Run

@@ -10,9 +10,9 @@ from msgspec import structs
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.rules.base import Draft
 from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Access, Event, Held, Raised, Reading, Replacement, Use
-from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.verdict import Label, Moment, Place, Severity
 
 _TENSOR_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "CheckpointError")

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from zeroscope.api.display.console import show, terminal_style
 from zeroscope.api.options import options_from, output_from, program_from
 from zeroscope.launch.forkserver.pool import SERVERS
-from zeroscope.launch.launchers.prefixes import split_prefixes
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.targets import Program
+from zeroscope.simulate.launchers.prefixes import split_prefixes
 
 if TYPE_CHECKING:
     from zeroscope.api.display.screen import Screen

@@ -12,8 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.run import run
+from zeroscope.formatting import counted
 from zeroscope.launch.environment import count_gpus
 from zeroscope.launch.options import LaunchError
 from zeroscope.report.pieces.terminal import Styler

@@ -16,7 +16,6 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.kernel.held import HELD
@@ -24,6 +23,7 @@ from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, sele
 from zeroscope.api.run import Target, follow, plan_for, screen_here
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
+from zeroscope.formatting import ranks_text, shape_text
 from zeroscope.launch.options import LaunchError, LiveError
 from zeroscope.launch.process.messages import Answer
 from zeroscope.launch.program.cell_names import definitions_in, make_cell

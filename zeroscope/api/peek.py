@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.capture.model.registry import EARLIER
 from zeroscope.capture.peek import Piece, Statistics
+from zeroscope.formatting import ranks_text, shape_text
 from zeroscope.launch.options import LiveError
 from zeroscope.trace.catalog import Parameter
 

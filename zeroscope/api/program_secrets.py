@@ -7,8 +7,8 @@ from pathlib import Path
 
 from zeroscope.api.shell import current_shell
 from zeroscope.launch.program.targets import Cell, Function, Program, Script
+from zeroscope.privacy.host_identity import remember, secrets_among
 from zeroscope.report.privacy import secrets_to_seek
-from zeroscope.trace.host_identity import remember, secrets_among
 
 
 def remember_secrets_of(program: Program) -> None:

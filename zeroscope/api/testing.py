@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.api.trace import Trace
+from zeroscope.formatting import ranks_text
 from zeroscope.trace.events import Raised
 from zeroscope.trace.run import Ending
 

@@ -21,7 +21,7 @@ from zeroscope.launch.process.messages import Verifying
 from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.launch.twin.files import differing_files
+from zeroscope.simulate.twin.unsharded.files import differing_files
 from zeroscope.trace.run import Ending, Line, Run
 from zeroscope.trace.twin_notes import (
     Role,

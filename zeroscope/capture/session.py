@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING
 from zeroscope.capture.adapters.requests import record_request
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Patches, UnsupportedVersion
 from zeroscope.capture.process.children import watch_for_children
 from zeroscope.capture.process.exits import watch_for_exit
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
+from zeroscope.patching.patches import Patches, UnsupportedVersion
+from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Kind, Raised
 from zeroscope.trace.run import About
-from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.streams.stream import (
     VERSION,
     Definition,

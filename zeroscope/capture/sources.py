@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 
 _START_ERROR = 2.0
 """Seconds by which the system may misstate when a process started."""

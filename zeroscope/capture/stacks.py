@@ -15,8 +15,8 @@ from typing import Any
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
 from zeroscope.capture.uses.packages import is_in_known_library, module_at
+from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
-from zeroscope.trace.secrets.shortening import shorten
 from zeroscope.trace.streams.stream import Definition
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep

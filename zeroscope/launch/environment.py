@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 
-from zeroscope.analysis.explain.formatting import counted
+from zeroscope.formatting import counted
 from zeroscope.launch.options import LaunchError, Options
 
 LOOPBACK = "127.0.0.1"

@@ -6,7 +6,7 @@ import json
 from typing import Final
 
 from zeroscope.analysis.compare import Differences, Divergence, Setting
-from zeroscope.analysis.explain.formatting import counted
+from zeroscope.formatting import counted
 from zeroscope.report.json import in_full
 from zeroscope.report.pieces.terminal import Styler, shorten
 

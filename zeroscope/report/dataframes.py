@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from zeroscope.analysis.explain.event_text import tell
-from zeroscope.analysis.explain.formatting import counted, shape_text
+from zeroscope.formatting import counted, shape_text
 from zeroscope.trace.catalog import Parameter, innermost_user_frame
 from zeroscope.trace.events import MODULE_KINDS, PARAMETER_KINDS, Event, Kind
 from zeroscope.trace.run import ROW, Run

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Final
 
-from zeroscope.analysis.edits.hunks import unified
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.fixing.edits.hunks import unified
+from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, summary
 from zeroscope.report.pieces.patch import HEADINGS
 from zeroscope.report.pieces.terminal import length, shorten, visible

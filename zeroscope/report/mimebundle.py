@@ -9,8 +9,8 @@ from typing import Any, Final
 
 import msgspec
 
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.analysis.reduce.excerpt import excerpt
+from zeroscope.formatting import counted
 from zeroscope.report import markdown, svg, text
 from zeroscope.report.viewer_payload import Report, ViewerPayload, as_script, asset, count_events, pack
 from zeroscope.trace.file import encode

@@ -11,7 +11,11 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Struct, structs
 
-from zeroscope.analysis.edits.hunks import split_lines
+from zeroscope.fixing.edits.hunks import split_lines
+from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.edits import Edited
+from zeroscope.privacy.host_identity import Identity, environment_secrets, identity
+from zeroscope.privacy.search import SHORTEST
 from zeroscope.report.masking import mask as masks
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.redaction import REDACTED as REDACTED
@@ -19,11 +23,7 @@ from zeroscope.report.redaction import redacted
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.edits import Hunk
-from zeroscope.trace.host_identity import Identity, environment_secrets, identity
 from zeroscope.trace.run import About, Catalog, Run
-from zeroscope.trace.secrets.array_values import OutputValues, without_values
-from zeroscope.trace.secrets.edits import Edited
-from zeroscope.trace.secrets.search import SHORTEST
 from zeroscope.trace.verdict import Advice, Finding, Verdict
 
 T = TypeVar("T")

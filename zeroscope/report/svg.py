@@ -10,8 +10,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from zeroscope.analysis.explain.formatting import counted, ranks_text, shape_text
 from zeroscope.analysis.state import state_at
+from zeroscope.formatting import counted, ranks_text, shape_text
 from zeroscope.report.pieces import summary
 from zeroscope.report.pieces.terminal import visible
 from zeroscope.trace.catalog import Parameter

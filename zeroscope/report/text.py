@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Final
 
-from zeroscope.analysis.edits.hunks import diff_lines
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text
+from zeroscope.fixing.edits.hunks import diff_lines
+from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, patch, summary
 from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame

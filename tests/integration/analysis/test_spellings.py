@@ -10,8 +10,8 @@ from tests.support.misuses import DEFAULTS
 from tests.support.spellings import SIZES, STATUSES, rows
 from tests.support.zero_program import alarms, program
 from zeroscope.analysis.analyze import analyze
+from zeroscope.syntax.tree import parse
 from zeroscope.trace.events import Access, Kind, Reading, Use
-from zeroscope.trace.syntax.tree import parse
 
 MAIN = """
     import logging, runpy

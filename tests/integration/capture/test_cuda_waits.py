@@ -78,7 +78,7 @@ def test_a_mark_is_on_the_tensors_device_and_is_not_asked_while_a_graph_is_captu
         """
         import types, torch
         from zeroscope.capture.collectives import cuda_waits
-        from zeroscope.capture import patches
+        from zeroscope.patching import patches
 
         class Event:
             def record(self, stream):

@@ -142,7 +142,7 @@ def test_a_forked_data_loader_writes_nothing_to_the_stream(run_program):
 def test_a_missing_private_name_is_an_error_that_names_the_version(tmp_path):
     import types
 
-    from zeroscope.capture.patches import Patches, UnsupportedVersion
+    from zeroscope.patching.patches import Patches, UnsupportedVersion
 
     with pytest.raises(
         UnsupportedVersion, match=rf"cannot watch zeroscope {zeroscope.__version__}: it has no zeroscope\.old\.hook"

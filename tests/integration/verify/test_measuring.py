@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from zeroscope.capture.values import measuring
-from zeroscope.capture.values.saving import float_tensors
-from zeroscope.launch.twin import broadcasting
+from zeroscope.simulate.twin.unsharded import broadcasting
+from zeroscope.simulate.twin.values import measuring
+from zeroscope.simulate.twin.values.saving import float_tensors
 
 
 def normal(seed, count=200_000):

@@ -1,6 +1,6 @@
 """Numbers, ranks and shapes as reports word them."""
 
-from zeroscope.analysis.explain.formatting import bytes_text, counted, names_text, ranks_text, shape_text
+from zeroscope.formatting import bytes_text, counted, names_text, ranks_text, shape_text
 
 
 def test_ranks_are_sorted_and_joined_into_spans():

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from zeroscope.capture.values.allowance import FLOAT32_ROUNDOFF, Allowance, Distance
+from zeroscope.simulate.twin.values.allowance import FLOAT32_ROUNDOFF, Allowance, Distance
 
 BF16, FP16 = 2.0**-8, 2.0**-11
 ROUNDOFFS = [BF16, FP16, FLOAT32_ROUNDOFF]

@@ -8,7 +8,7 @@ from argparse import Namespace
 
 import pytest
 
-from zeroscope.launch.emulation.source import requires_gpu
+from zeroscope.simulate.cuda.source import requires_gpu
 
 REQUIRING = [
     "assert torch.cuda.is_available()",

@@ -7,12 +7,12 @@ from msgspec import structs
 
 from tests.support.handmade import FINDING, SOURCE, VERDICT, make_run
 from zeroscope.analysis.analyze import analyze
+from zeroscope.privacy.host_identity import Identity
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.privacy import REDACTED, scrub
 from zeroscope.trace import file
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Blind, Kind, Raised
-from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.run import Exit, Line
 
 MACHINE = Identity("mkowalski", "gpu-node-17.lab.example", "/nfs/people/mkowalski")

@@ -7,8 +7,8 @@ import re
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.syntax.tree import stored
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.syntax.tree import stored
 
 
 def running_call(context: Context, frame: Frame) -> ast.Call | None:

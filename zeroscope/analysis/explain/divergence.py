@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.explain.formatting import bytes_text, names_text
 from zeroscope.analysis.ranks.paths import backwards_before, parting_calls, was_made_by
 from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.formatting import bytes_text, names_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Run

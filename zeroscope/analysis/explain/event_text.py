@@ -15,7 +15,7 @@ from typing import Any, Final
 
 from msgspec import structs
 
-from zeroscope.analysis.explain.formatting import bytes_text, counted, names_text, ranks_text, shape_text
+from zeroscope.formatting import bytes_text, counted, names_text, ranks_text, shape_text
 from zeroscope.trace.events import PARAMETER_KINDS, Event
 from zeroscope.trace.run import Catalog, Run
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.analysis.systems.base import Wording
+from zeroscope.formatting import counted
 from zeroscope.trace.events import FlatStep
 from zeroscope.trace.verdict import Advice, Place, Severity
 

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from zeroscope.analysis.rules.registry import KINDS
-from zeroscope.trace.secrets.shortening import shorten
+from zeroscope.privacy.shortening import shorten
 
 _NUMBER = re.compile(r"(?<![-\w])[1-9]\d*\b|(?<=rank)\d+")
 _MORE_FORMS = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import names_text
 from zeroscope.analysis.systems.base import Wording, owner_name
+from zeroscope.formatting import names_text
 from zeroscope.trace.events import Mixed
 from zeroscope.trace.verdict import Advice
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.formatting import names_text
+from zeroscope.formatting import names_text
 from zeroscope.trace.events import Cause, Event, Kind, Route, State, Use
 from zeroscope.trace.verdict import Moment, Place
 

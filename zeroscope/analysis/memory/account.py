@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.explain.formatting import bytes_text, counted
 from zeroscope.analysis.memory.facts import MemoryFacts, Moment
 from zeroscope.analysis.memory.traffic import traffic
+from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Halt, Kind, Sample
 from zeroscope.trace.memory import FACTORY_WRAPPERS

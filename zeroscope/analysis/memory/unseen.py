@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.analysis.memory.facts import MemoryFacts
+from zeroscope.formatting import counted
 from zeroscope.trace.events import Answer, Halt
 
 _MOST_LINES = 8

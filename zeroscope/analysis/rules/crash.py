@@ -12,12 +12,12 @@ from msgspec import structs
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence, uses
 from zeroscope.analysis.explain.event_text import tell
-from zeroscope.analysis.explain.formatting import bytes_text, counted, ranks_text, seconds_text
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed, find_holdup
 from zeroscope.analysis.root_cause import headline
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import providers_in
+from zeroscope.formatting import bytes_text, counted, ranks_text, seconds_text
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Held, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.events import OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 

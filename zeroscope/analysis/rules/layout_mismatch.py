@@ -8,11 +8,11 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import flat_steps, mixing
 from zeroscope.analysis.explain.advice import running_call
-from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
+from zeroscope.formatting import names_text, shape_text
+from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Access, Event, FlatStep, Plan, Raised, Use
-from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 _RESHAPING = ("view", "reshape", "unflatten", "view_as", "reshape_as", "split", "split_with_sizes", "expand")

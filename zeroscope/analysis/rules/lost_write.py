@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import names_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.writes import Loss, Lost, Writes
+from zeroscope.formatting import names_text
 from zeroscope.trace.events import Access, Cause, Event, Route, Use
 from zeroscope.trace.verdict import Moment, Place, Severity
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.formatting import bytes_text, counted
 from zeroscope.analysis.memory.gathers import generations
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.events import Event, Kind, OrderDropped, Skipped
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Severity

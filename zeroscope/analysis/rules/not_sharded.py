@@ -8,11 +8,11 @@ from dataclasses import replace
 from zeroscope.analysis.coverage import steps_of
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import bytes_text, ranks_text
 from zeroscope.analysis.memory.gathers import resident_models
 from zeroscope.analysis.ranks.isolation import first_steps, may_share_training
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine, providers_in
+from zeroscope.formatting import bytes_text, ranks_text
 from zeroscope.trace.events import FSDP1, Blind, Engine, Event, Reason, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
 

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.formatting import bytes_text
 from zeroscope.analysis.memory.facts import MemoryFacts
 from zeroscope.analysis.memory.savings import Change, Savings, peak_with
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.formatting import bytes_text
 from zeroscope.trace.events import Phase
 from zeroscope.trace.memory import Parts
 from zeroscope.trace.verdict import Advice, Place, Severity

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.root_cause import SIZE_ERRORS, Link, of_use
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
+from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.events import Access, Event, Held, Reading, Use
 from zeroscope.trace.verdict import Severity
 

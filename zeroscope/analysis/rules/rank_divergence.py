@@ -11,7 +11,6 @@ from msgspec import structs
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.explain.divergence import Action
-from zeroscope.analysis.explain.formatting import ranks_text, seconds_text
 from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed
@@ -20,6 +19,7 @@ from zeroscope.analysis.ranks.paths import first_different_call
 from zeroscope.analysis.ranks.waits import failed_waits, has_short_timeout
 from zeroscope.analysis.root_cause import ENGINES
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.formatting import ranks_text, seconds_text
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Ending, Run

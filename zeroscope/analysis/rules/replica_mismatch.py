@@ -9,8 +9,8 @@ import numpy as np
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
-from zeroscope.analysis.explain.formatting import ranks_text, shape_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.formatting import ranks_text, shape_text
 from zeroscope.trace.events import (
     BeforeSharding,
     Bypass,

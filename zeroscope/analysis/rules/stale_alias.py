@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.explain.formatting import names_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.formatting import names_text
 from zeroscope.trace.events import STALE_GATHER, Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 

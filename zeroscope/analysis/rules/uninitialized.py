@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
-from zeroscope.analysis.explain.formatting import names_text, ranks_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.formatting import names_text, ranks_text
 from zeroscope.trace.events import COMPILED, FROM_PRETRAINED, Event, Load, Lost, Missed, Unrestored, Unwritten
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain.formatting import names_text
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine
+from zeroscope.formatting import names_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Collective, Event, Gradient, GradientUse, Intent, Kind, Phase, PhaseChange
 from zeroscope.trace.verdict import Place, Severity

@@ -10,8 +10,9 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import receiver, running_call
-from zeroscope.analysis.explain.formatting import shape_text
 from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.formatting import shape_text
+from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
 from zeroscope.trace.events import (
     Engine,
@@ -20,7 +21,6 @@ from zeroscope.trace.events import (
     GradientUse,
     Replacement,
 )
-from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice, Severity
 
 

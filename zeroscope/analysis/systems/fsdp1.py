@@ -9,9 +9,9 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import statement
-from zeroscope.analysis.explain.formatting import names_text, shape_text
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.catalog import Parameter, Shape, System
 from zeroscope.trace.events import (
     SET_ON_WRAPPER,

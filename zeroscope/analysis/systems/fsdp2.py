@@ -18,12 +18,12 @@ from zeroscope.analysis.systems.base import (
 )
 from zeroscope.analysis.systems.dtensor import DTensors
 from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
 from zeroscope.trace.events import (
     EngineName,
     Event,
 )
-from zeroscope.trace.syntax.tree import called
 from zeroscope.trace.verdict import Advice
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import uses
+from zeroscope.syntax.reach import reach
+from zeroscope.syntax.readings import follow, reading_of, through_callers, value_read
+from zeroscope.syntax.tree import COMPREHENSIONS, called, stored
 from zeroscope.trace.events import KEPT_COPIES, Event, Reading
-from zeroscope.trace.syntax.reach import reach
-from zeroscope.trace.syntax.readings import follow, reading_of, through_callers, value_read
-from zeroscope.trace.syntax.tree import COMPREHENSIONS, called, stored
 
 
 class Readers:

@@ -8,8 +8,8 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.tracking.readers import Readers
+from zeroscope.syntax.emptiness import TRUE_SIZES
 from zeroscope.trace.events import Event, Reading
-from zeroscope.trace.syntax.emptiness import TRUE_SIZES
 
 
 class ShapeReads:

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Final
 
-from zeroscope.analysis.explain.formatting import bytes_text, counted, names_text
 from zeroscope.analysis.twin.results import RunResult, TwinResult
+from zeroscope.formatting import bytes_text, counted, names_text
 from zeroscope.trace.events import Blind, Engine, Gap
 from zeroscope.trace.run import Run
 from zeroscope.trace.verification import Quantity

@@ -12,9 +12,9 @@ from itertools import takewhile
 from typing import Final, NamedTuple
 
 from zeroscope.analysis.twin.results import RunResult
+from zeroscope.privacy.shortening import shorten, without_secrets
 from zeroscope.trace.events import Collective, Kind
 from zeroscope.trace.run import Run
-from zeroscope.trace.secrets.shortening import shorten, without_secrets
 from zeroscope.trace.twin_notes import Extracted, Mismatch, Printed, Strength
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Difference, Quantity

@@ -8,14 +8,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.display.cell_output import CellOutput
 from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import Screen, label, status_lines
+from zeroscope.formatting import counted
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.privacy.array_values import OutputValues
 from zeroscope.trace.run import Line
-from zeroscope.trace.secrets.array_values import OutputValues
 
 _REDRAW_SECONDS = 0.25
 _LIVE_LINES = 200

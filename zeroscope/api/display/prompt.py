@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.api.live import Live, Position
 from zeroscope.api.peek import parse_index
+from zeroscope.formatting import ranks_text
 from zeroscope.launch.options import LiveError
 from zeroscope.report.pieces.terminal import visible
 

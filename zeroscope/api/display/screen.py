@@ -9,8 +9,8 @@ from typing import TextIO
 
 from rich.cells import set_cell_size
 
-from zeroscope.analysis.explain.formatting import counted, ranks_text
 from zeroscope.api.display.console import is_terminal, takes_color, write
+from zeroscope.formatting import counted, ranks_text
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.report.pieces.terminal import visible

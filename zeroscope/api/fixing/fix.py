@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec import structs
 
-from zeroscope.analysis.edits.hunks import hunks_between, unified
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.search import Search, serious
 from zeroscope.api.fixing.sources import SourceFile, is_cell, write_all
 from zeroscope.api.fixing.trials import Trials
 from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
+from zeroscope.fixing.edits.hunks import hunks_between, unified
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.report.pieces.patch import render

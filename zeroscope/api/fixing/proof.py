@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zeroscope.analysis.edits.program import Edit
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api.fixing.trials import Texts, Trials
 from zeroscope.api.trace import Trace
+from zeroscope.fixing.edits.program import Edit
+from zeroscope.formatting import counted
 from zeroscope.report.pieces.summary import unseen
 from zeroscope.trace.run import Ending
 from zeroscope.trace.verdict import Finding, Severity

@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 from importlib.util import decode_source
 from pathlib import Path
 
-from zeroscope.analysis.edits.hunks import split_lines
+from zeroscope.fixing.edits.hunks import split_lines
 from zeroscope.launch.options import LaunchError
 from zeroscope.trace.file import write_atomically
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec import structs
 
-from zeroscope.analysis.explain.formatting import counted
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.live import Live
 from zeroscope.api.trace import Trace
+from zeroscope.formatting import counted
 from zeroscope.launch.options import FLAGS, LaunchError, Options
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.cell_names import make_cell

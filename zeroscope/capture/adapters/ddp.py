@@ -19,11 +19,11 @@ from zeroscope.capture.model.parameter import REPLICATED, WHOLE, Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
+from zeroscope.capture.training.updates import is_trainable
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     current_backward,
 )
-from zeroscope.capture.training.updates import is_trainable
 from zeroscope.trace.catalog import GroupId, ParameterId, StackId
 from zeroscope.trace.events import Bypass, Engine, EngineName, Gradient, GradientUse, Intent, Kind, Purpose, Replica
 

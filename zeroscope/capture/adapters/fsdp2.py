@@ -24,11 +24,11 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import children, slots, walk
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import TensorBase, without_tracing
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.uses.use_recorder import Operand
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import TensorBase, without_tracing
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, GroupId, StackId, System
 from zeroscope.trace.events import (
     STALE_GATHER,

@@ -19,8 +19,6 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
-from zeroscope.capture.patches import Function, UnsupportedVersion
-from zeroscope.capture.torch_compat import jit_state, set_jit_state
 from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
@@ -29,6 +27,8 @@ from zeroscope.capture.unwritten.resumes import Resumes
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
+from zeroscope.patching.patches import Function, UnsupportedVersion
+from zeroscope.patching.torch_compat import jit_state, set_jit_state
 from zeroscope.trace.catalog import NO_MODULE, ModuleId
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
+from zeroscope.patching.patches import Function
 from zeroscope.trace.events import Reason, Unsharded
 
 

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     skip_in_dynamo,
 )
 

@@ -23,8 +23,8 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import shapes_of, tensors_in
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     current_backward,
     without_torch_function,
 )

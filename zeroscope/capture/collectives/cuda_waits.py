@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.recorder import Recorder
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import Kind
 

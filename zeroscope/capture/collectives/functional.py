@@ -11,7 +11,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from zeroscope.capture.collectives.c10d import Collectives, Ticket
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
+from zeroscope.patching.patches import Function
 
 _OPERATIONS = {
     "all_reduce": "all_reduce",

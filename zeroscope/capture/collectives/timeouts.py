@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.trace.catalog import GroupId
 
 

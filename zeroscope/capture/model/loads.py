@@ -13,8 +13,8 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import walk
 from zeroscope.capture.model.replicas import digest, has_values
-from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
+from zeroscope.patching.patches import Function
 from zeroscope.trace.events import BeforeSharding
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     TensorBase,
     without_torch_function,
 )

@@ -17,13 +17,13 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import child_named, own_parameters, slots, walk
-from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.torch_compat import (
+from zeroscope.capture.training.updates import tensors_of
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     TensorBase,
     without_torch_function,
 )
-from zeroscope.capture.training.updates import tensors_of
 from zeroscope.trace.catalog import NO_MODULE, ModuleId, StackId
 from zeroscope.trace.events import Cause, Reason, Replacement, Unsharded
 

@@ -10,7 +10,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.torch_compat import without_tracing
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import Replica
 

@@ -11,8 +11,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.patching.patches import Function
 from zeroscope.trace.events import Blind
 
 _LAUNCHER = re.compile(r"torchrun|deepspeed|accelerate|trl|torch\.distributed\.(run|launch)|deepspeed\.launcher\.\w+")

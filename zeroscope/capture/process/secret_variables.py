@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from zeroscope.capture.patches import Function, Patches
 from zeroscope.capture.stacks import is_users
-from zeroscope.trace.host_identity import environment_secrets, is_secret_variable, remember, secrets_among
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.privacy.host_identity import environment_secrets, is_secret_variable, remember, secrets_among
 
 
 def watch_secret_variables(patches: Patches, tell: Callable[[tuple[str, ...]], object] = lambda values: None) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
+from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import NO_STACK
 from zeroscope.trace.events import OPTIMIZER_STATE, Access, Guard, Route, State
 

@@ -14,11 +14,11 @@ from torch.optim import optimizer as optimizers
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.training.flat_steps import FlatSteps
 from zeroscope.capture.uses.callers import for_runtime
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Cause, Gradients, Obstacle, Untrained, Update
 

@@ -15,8 +15,6 @@ from zeroscope.capture.allow import allowed
 from zeroscope.capture.boundary import GuardedPatches
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.unwritten.loads import Loads
 from zeroscope.capture.unwritten.marks import Marked, local_memory, mark, marked
 from zeroscope.capture.unwritten.outside_calls import OutsideCalls
@@ -24,6 +22,8 @@ from zeroscope.capture.unwritten.pretrained import watch_from_pretrained
 from zeroscope.capture.unwritten.reads import LETS_COMPILE, Reads
 from zeroscope.capture.unwritten.slot import Origin, Slot, lineage, modules_of, tensors_of
 from zeroscope.capture.unwritten.ties import check_at_first_step
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import COMPILED, TO_EMPTY, Phase, Unwritten
 

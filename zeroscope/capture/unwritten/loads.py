@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function, Patches
-from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.unwritten.marks import local_memory
 from zeroscope.capture.unwritten.slot import Slot, modules_of
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.trace.events import Load, Missed
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from zeroscope.capture.torch_compat import without_torch_dispatch
+from zeroscope.patching.torch_compat import without_torch_dispatch
 
 _FLOAT = -107 * 2.0**-24
 """Exact in float16, bfloat16 and wider types, and near the zero that fresh memory often holds."""

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import tensors_in
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_torch_function, without_tracing
 from zeroscope.capture.unwritten.marks import Marked, local_memory, marked
 from zeroscope.capture.unwritten.reads import Reads
 from zeroscope.capture.unwritten.slot import Slot
 from zeroscope.capture.uses.subclass import TracingClasses, dispatch_unwatched, restore_class, untraced
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_torch_function, without_tracing
 
 _MOST_OPERATORS = 32
 """For each buffer. One that is only asked for its device, in every step, must not cost for ever."""

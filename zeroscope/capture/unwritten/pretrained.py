@@ -10,10 +10,10 @@ import torch
 
 from zeroscope.capture.boundary import GuardedPatches
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_torch_function
 from zeroscope.capture.unwritten.marks import local_memory
 from zeroscope.capture.unwritten.slot import Origin, modules_of, tensors_of
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.trace.events import FROM_PRETRAINED
 
 

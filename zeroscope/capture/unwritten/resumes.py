@@ -12,8 +12,8 @@ from torch.optim import optimizer as optimizers
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
-from zeroscope.capture.patches import Function
 from zeroscope.capture.unwritten.marks import local_memory
+from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import Lost, Unrestored
 

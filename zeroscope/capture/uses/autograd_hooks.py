@@ -12,13 +12,13 @@ from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.torch_compat import (
+from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
+from zeroscope.patching.torch_compat import (
     CAN_INSPECT_SAVED,
     current_autograd_node,
     without_tracing,
 )
-from zeroscope.capture.uses.aliases import storage_of
-from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.trace.catalog import ModuleId
 from zeroscope.trace.events import Access, Guard, State
 

@@ -25,18 +25,18 @@ class Origin(Enum):
 _MODULES = {
     Origin.DISPATCH: """torch.overrides torch._tensor torch.utils._device zeroscope.capture.boundary
         zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.capture.training.saved_state
-        zeroscope.capture.values.printing zeroscope.capture.values.saving zeroscope.launch.emulation.tensors
-        zeroscope.launch.emulation.call_sites zeroscope.launch.emulation.generators
-        zeroscope.launch.emulation.operators zeroscope.launch.dry.places zeroscope.launch.dry.questions
-        zeroscope.launch.dry.kernels zeroscope.launch.dry.files""",
+        zeroscope.simulate.twin.values.printing zeroscope.simulate.twin.values.saving zeroscope.simulate.cuda.tensors
+        zeroscope.simulate.cuda.call_sites zeroscope.simulate.cuda.generators
+        zeroscope.simulate.cuda.operators zeroscope.simulate.dry.places zeroscope.simulate.dry.questions
+        zeroscope.simulate.dry.kernels zeroscope.simulate.dry.files""",
     Origin.LINEAR: "deepspeed.runtime.zero.linear",
     Origin.RUNTIME: """deepspeed.runtime deepspeed.utils deepspeed.accelerator deepspeed.compile deepspeed.profiling
-        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed zeroscope.launch.dry.libraries.deepspeed""",
+        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed zeroscope.simulate.dry.libraries.deepspeed""",
     # DeepSpeed's helpers among these take any tensors, and know nothing of placeholders.
     Origin.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
         deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32
-        zeroscope.capture.collectives.c10d zeroscope.launch.emulation.optimizer_kernels
-        zeroscope.launch.emulation.distributed""",
+        zeroscope.capture.collectives.c10d zeroscope.simulate.cuda.optimizer_kernels
+        zeroscope.simulate.cuda.distributed""",
     Origin.SAFETENSORS: "safetensors.torch",
 }
 _ORIGINS = {module: origin for origin, modules in _MODULES.items() for module in modules.split()}

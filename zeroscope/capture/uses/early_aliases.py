@@ -10,10 +10,10 @@ import torch
 
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.torch_compat import (
+from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.patching.torch_compat import (
     storage_references,
 )
-from zeroscope.capture.uses.aliases import storage_of
 
 _OWN_REFERENCES = 2  # the weight's, and that of the storage object which asks
 

@@ -13,8 +13,8 @@ from executing import Source
 from zeroscope.capture.context import Context
 from zeroscope.capture.operands import operands_of
 from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.syntax.tree import operator_of
 from zeroscope.trace.events import Held, State
-from zeroscope.trace.syntax.tree import operator_of
 
 _MOST_MEMBERS = 1000
 
@@ -45,7 +45,7 @@ def describe_failure(context: Context, exception: BaseException) -> tuple[str, H
     entries, torch = list(_entries(exception.__traceback__)), sys.modules.get("torch")
     if not entries or torch is None:
         return "", Held.NOTHING_EMPTY
-    from zeroscope.capture.torch_compat import TensorBase, without_torch_function
+    from zeroscope.patching.torch_compat import TensorBase, without_torch_function
 
     users = [entry for entry in entries if is_users(entry.tb_frame.f_code.co_filename)]
     named = [value for entry in {entries[-1], *users[-1:]} for value in operands_of(entry, constants=False)]

@@ -14,11 +14,11 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.operands import value_of
 from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.syntax.reach import reach
+from zeroscope.syntax.readings import Flow, follow, reading_of, through_callers, value_read
+from zeroscope.syntax.tree import COMPREHENSIONS, Tree, called, parse
 from zeroscope.trace.catalog import NO_MODULE, ModuleId
 from zeroscope.trace.events import Reading
-from zeroscope.trace.syntax.reach import reach
-from zeroscope.trace.syntax.readings import Flow, follow, reading_of, through_callers, value_read
-from zeroscope.trace.syntax.tree import COMPREHENSIONS, Tree, called, parse
 
 _MOST_CALLERS = 4
 

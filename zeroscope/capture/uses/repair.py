@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.operators import Role
 from zeroscope.capture.uses.subclass import untraced
 from zeroscope.capture.uses.use_recorder import Operand
+from zeroscope.patching.patches import Function
 from zeroscope.trace.events import (
     REPAIR_GROUP,
     Access,

@@ -13,8 +13,8 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.packages import module_at
+from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import Frame, StackId
 from zeroscope.trace.events import Resaved
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from zeroscope.capture.patches import Function, Patches
-from zeroscope.capture.torch_compat import (
+from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.patching.torch_compat import (
     NO_TORCH_FUNCTION,
     TensorBase,
     without_tracing,
 )
-from zeroscope.capture.uses.callers import Origin, origins
 
 set_class = vars(object)["__class__"].__set__
 _CHEAP = ("dtype", "device", "requires_grad")

@@ -12,12 +12,7 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function
 from zeroscope.capture.stacks import is_users
-from zeroscope.capture.torch_compat import (
-    next_sequence_number,
-    without_tracing,
-)
 from zeroscope.capture.training.gradient_uses import touch_gradient
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.autograd_hooks import AutogradHooks
@@ -35,6 +30,11 @@ from zeroscope.capture.uses.subclass import (
     run_unwatched,
 )
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
+    next_sequence_number,
+    without_tracing,
+)
 from zeroscope.trace.events import PARTITIONING, Access, Cause, Guard, Reading, Replacement, Route, State
 
 _ACCESS = {Role.SHAPE: Access.SHAPE, Role.READ: Access.READ, Role.WRITE: Access.WRITE, Role.OVERWRITE: Access.WRITE}

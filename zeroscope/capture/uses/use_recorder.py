@@ -12,13 +12,13 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.torch_compat import (
-    without_tracing,
-)
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.readers import Readers
 from zeroscope.capture.uses.saved_files import SavedFiles
 from zeroscope.capture.uses.subclass import TracingType
+from zeroscope.patching.torch_compat import (
+    without_tracing,
+)
 from zeroscope.trace.catalog import NO_STACK, Shape, StackId
 from zeroscope.trace.events import KEPT_COPIES, Access, Fate, Guard, Kind, Route, State, Use, WriteFate
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from zeroscope.analysis.explain.formatting import counted
+from zeroscope.formatting import counted
 
 if TYPE_CHECKING:
     from zeroscope.trace.run import Catalog

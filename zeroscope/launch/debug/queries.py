@@ -19,8 +19,8 @@ from zeroscope.capture.session import Capture
 from zeroscope.capture.stacks import is_users
 from zeroscope.launch.program.pickled import unpack
 from zeroscope.launch.program.targets import received
+from zeroscope.privacy.shortening import CONTEXT, shorten
 from zeroscope.trace.catalog import Frame, Parameter
-from zeroscope.trace.secrets.shortening import CONTEXT, shorten
 
 Frames = list[tuple[types.FrameType, int]]
 """Outermost first, each with its line."""

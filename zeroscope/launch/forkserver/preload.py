@@ -35,7 +35,7 @@ _ALWAYS = (
         "zeroscope.launch.worker.main",
         "zeroscope.capture.adapters.registry",
     ),
-    *("zeroscope.launch.emulation.cuda", "zeroscope.launch.emulation.distributed"),
+    *("zeroscope.simulate.cuda.torch_cuda", "zeroscope.simulate.cuda.distributed"),
 )
 _ACTS_ON_IMPORT = re.compile(r"__main__|testing|^zeroscope[.:]demos")
 _READ_BY_C = (

@@ -17,12 +17,12 @@ import psutil
 from msgspec import structs
 
 from zeroscope.analysis.online import OnlineAnalysis
-from zeroscope.capture.patches import Patches
 from zeroscope.capture.process.secret_variables import watch_secret_variables
 from zeroscope.capture.session import Capture
-from zeroscope.launch.emulation.limits import missing_for
 from zeroscope.launch.options import Options
 from zeroscope.launch.record import launcher_env, meeting
+from zeroscope.patching.patches import Patches
+from zeroscope.simulate.cuda.limits import missing_for
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import About, Exit
 from zeroscope.trace.streams.stream import Definition, StreamReader, stream_path
@@ -65,7 +65,7 @@ class _RecordedRank:
 
     def start(self, text: bytes) -> None:
         if self._emulates:
-            from zeroscope.launch.emulation.install import Installer
+            from zeroscope.simulate.cuda.install import Installer
 
             Installer(self.patches, self.capture.recorder, always=True).read(text)
         self.capture.recorder.listen(self._see, (Kind.USE, Kind.FACT))

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from zeroscope.privacy.array_values import OutputValues
+from zeroscope.privacy.shortening import CONTEXT, remember_secrets_in, shorten, split_point
 from zeroscope.trace.run import Line
-from zeroscope.trace.secrets.array_values import OutputValues
-from zeroscope.trace.secrets.shortening import CONTEXT, remember_secrets_in, shorten, split_point
 
 HOLD_SECONDS = 0.75
 """How long a line waits for the other ranks to print it too."""

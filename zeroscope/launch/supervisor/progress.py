@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zeroscope.analysis.explain.formatting import ranks_text
+from zeroscope.formatting import ranks_text
 from zeroscope.launch.process.messages import Ended, Exited, Paused
 from zeroscope.trace.catalog import NO_STACK
 from zeroscope.trace.events import Collective, Gap, Kind, Phase, PhaseChange, Stall

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from zeroscope.analysis.explain.formatting import counted
+from zeroscope.formatting import counted
 from zeroscope.launch.forkserver.pool import SERVERS, Cancelled
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan

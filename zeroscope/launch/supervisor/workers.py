@@ -33,7 +33,7 @@ from zeroscope.launch.process.messages import (
 from zeroscope.launch.sandbox.trial import Trial
 from zeroscope.launch.supervisor.output import Output
 from zeroscope.launch.supervisor.progress import Progress
-from zeroscope.trace.host_identity import remember
+from zeroscope.privacy.host_identity import remember
 from zeroscope.trace.run import Exit
 from zeroscope.trace.streams.stream import StreamReader, stream_path
 

@@ -12,14 +12,12 @@ import sys
 import traceback
 from typing import NoReturn
 
-from zeroscope.capture.patches import Patches
 from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
 from zeroscope.launch.debug.server import DebugServer
 from zeroscope.launch.forkserver.preload import Preloaded
-from zeroscope.launch.launchers.in_place import WrongLaunch
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Confined, Ended, Job, Leave, Preload, Secrets
@@ -27,6 +25,8 @@ from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.scheduling import schedule_as_batch
 from zeroscope.launch.worker.stand_ins import StandIns
+from zeroscope.patching.patches import Patches
+from zeroscope.simulate.launchers.in_place import WrongLaunch
 from zeroscope.simulate.sandbox.install import confine
 from zeroscope.simulate.sandbox.settings import Sandbox
 

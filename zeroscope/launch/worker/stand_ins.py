@@ -6,24 +6,24 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from zeroscope.capture.patches import Patches
 from zeroscope.capture.session import Capture
-from zeroscope.launch.dry.install import DryRun
-from zeroscope.launch.dry.limits import Enough
-from zeroscope.launch.emulation import limits
-from zeroscope.launch.emulation.install import Installer
-from zeroscope.launch.launchers.accelerate_launch import apply_config_file
-from zeroscope.launch.launchers.in_place import InPlace
-from zeroscope.launch.launchers.local_rank import supply_local_rank
-from zeroscope.launch.launchers.rendezvous import meet_at_our_store
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.frame_stack import call_with_room
 from zeroscope.launch.program.targets import Module, Program
-from zeroscope.launch.twin.install import join_comparison
+from zeroscope.patching.patches import Patches
+from zeroscope.simulate.cuda import limits
+from zeroscope.simulate.cuda.install import Installer
+from zeroscope.simulate.dry.install import DryRun
+from zeroscope.simulate.dry.limits import Enough
+from zeroscope.simulate.launchers.accelerate_launch import apply_config_file
+from zeroscope.simulate.launchers.in_place import InPlace
+from zeroscope.simulate.launchers.local_rank import supply_local_rank
+from zeroscope.simulate.launchers.rendezvous import meet_at_our_store
 from zeroscope.simulate.sandbox.caches import compiler_caches, hub_cache
 from zeroscope.simulate.sandbox.install import enter_as_rank
 from zeroscope.simulate.sandbox.limits import held_back_for
 from zeroscope.simulate.sandbox.redirect import Redirect
+from zeroscope.simulate.twin.unsharded.install import join_comparison
 
 
 class StandIns:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from zeroscope.trace.secrets.edits import Edit
+from zeroscope.privacy.edits import Edit
 
 ADDRESS: Final = "<address>"
 _MAIL: Final = re.compile(r"(?<![\w.+%-])([\w.+%-]{1,64}+)@((?:[\w-]{1,63}+\.){1,6})([A-Za-z]{2,24}+)(?![\w(\[]|\.\w)")

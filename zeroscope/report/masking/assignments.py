@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Final
 
+from zeroscope.privacy.edits import Edit
+from zeroscope.privacy.host_identity import HIDDEN
+from zeroscope.privacy.names import Hint, hint, hint_within, is_secret, looks_random
 from zeroscope.report.masking.syntax import Tree
-from zeroscope.trace.host_identity import HIDDEN
-from zeroscope.trace.secrets.edits import Edit
-from zeroscope.trace.secrets.names import Hint, hint, hint_within, is_secret, looks_random
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})
 """Their first argument is a name, and the rest may be the value."""

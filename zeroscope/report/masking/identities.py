@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final
 
-from zeroscope.trace.host_identity import Identity
-from zeroscope.trace.secrets.edits import Edit
+from zeroscope.privacy.edits import Edit
+from zeroscope.privacy.host_identity import Identity
 
 HOME: Final = "~"
 USER: Final = "<user>"

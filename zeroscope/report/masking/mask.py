@@ -10,17 +10,17 @@ from typing import Any, Final, NamedTuple
 
 from msgspec import structs
 
+from zeroscope.privacy.edits import Edit, Edited
+from zeroscope.privacy.host_identity import HIDDEN, Identity
+from zeroscope.privacy.named_values import named_secrets
+from zeroscope.privacy.names import Hint, hint, hint_within, is_secret
+from zeroscope.privacy.search import SecretSearch
+from zeroscope.privacy.token_shapes import shaped_secrets
 from zeroscope.report.masking import syntax
 from zeroscope.report.masking.addresses import mail_addresses, network_addresses
 from zeroscope.report.masking.assignments import assigned_secrets
 from zeroscope.report.masking.identities import HOME, SOME_NAME, USER, Names, library_folders
-from zeroscope.trace.host_identity import HIDDEN, Identity
 from zeroscope.trace.run import Line
-from zeroscope.trace.secrets.edits import Edit, Edited
-from zeroscope.trace.secrets.named_values import named_secrets
-from zeroscope.trace.secrets.names import Hint, hint, hint_within, is_secret
-from zeroscope.trace.secrets.search import SecretSearch
-from zeroscope.trace.secrets.token_shapes import shaped_secrets
 
 _MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
 _STRING_START: Final = re.compile(r"""[A-Za-z]{0,2}(?:"{3}|'{3}|"|')""")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from zeroscope.analysis.edits.hunks import split_lines, unified
+from zeroscope.fixing.edits.hunks import split_lines, unified
 from zeroscope.report.pieces.terminal import Styler
 from zeroscope.trace.edits import FixOutcome, Patch
 

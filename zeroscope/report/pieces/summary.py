@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Final
 
-from zeroscope.analysis.explain.formatting import counted, ranks_text
+from zeroscope.formatting import counted, ranks_text
 from zeroscope.report.pieces.terminal import shorten
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import Raised

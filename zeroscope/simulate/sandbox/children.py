@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.sandbox.settings import FileGuard, HeldBackError, Sandbox
 
 _READS_ONLY = re.compile(

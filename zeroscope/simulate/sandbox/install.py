@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.sandbox import kernel
 from zeroscope.simulate.sandbox.children import guard_children
 from zeroscope.simulate.sandbox.redirect import Redirect

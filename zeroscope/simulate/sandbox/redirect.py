@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.sandbox.overlay import Overlay, is_under
 
 

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from zeroscope.capture.patches import Function, Patches
+from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.sandbox.overlay import Overlay
 
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import structs
 
+from zeroscope.privacy.host_identity import Identity, environment_secrets, hide, hide_within, identity
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
 from zeroscope.trace.events import AnyDetail, Blind, Engine, Raised
-from zeroscope.trace.host_identity import Identity, environment_secrets, hide, hide_within, identity
 from zeroscope.trace.run import About, Catalog, Exit
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from typing import Final
 
 from msgspec import structs
 
+from zeroscope.privacy.host_identity import Identity
 from zeroscope.trace import checks
 from zeroscope.trace.events import Finished, Kind, Raised
-from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import Ending, Exit, Run
 from zeroscope.trace.streams import clocks

@@ -1,4 +1,4 @@
-// Numbers, ranks, shapes and names as text. What zeroscope/analysis/explain/formatting.py formats too must match it.
+// Numbers, ranks, shapes and names as text. What zeroscope/formatting.py formats too must match it.
 import type { Document, Frame, Phase } from "../../trace/schema";
 
 const GROUPED = new Intl.NumberFormat("en");

@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.host_identity import Identity
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.privacy import make_mask
-from zeroscope.trace.host_identity import Identity
 from zeroscope.trace.run import Line
-from zeroscope.trace.secrets.array_values import OutputValues, without_values
 
 FAKE = "fake-planted-value"
 RANDOM = "Fak3Fak3Fak3Fak3x9"

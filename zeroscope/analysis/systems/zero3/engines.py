@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Sequence
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.explain.formatting import bytes_text, counted
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.analysis.systems.zero3 import snippets
+from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Parameter, System
 from zeroscope.trace.events import (
     Engine,

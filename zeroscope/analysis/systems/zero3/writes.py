@@ -5,11 +5,11 @@ from __future__ import annotations
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import expression
-from zeroscope.analysis.explain.formatting import ranks_text
 from zeroscope.analysis.systems.base import Wording, placeholder_seen
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.analysis.systems.zero3.reads import why_no_hook
 from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.formatting import ranks_text
 from zeroscope.trace.events import (
     FOREIGN_STEP,
     Cause,

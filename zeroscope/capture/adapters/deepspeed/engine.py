@@ -24,12 +24,12 @@ from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.parameter import WHOLE, Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
-    without_tracing,
-)
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
+    without_tracing,
+)
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import Cause, Engine, EngineName, Fate, Memory, Phase, WriteFate
 

@@ -15,9 +15,9 @@ from deepspeed.runtime.zero import partition_parameters, stage3
 
 from zeroscope.capture.adapters.deepspeed.releases import is_expected
 from zeroscope.capture.context import Context
-from zeroscope.capture.patches import Function, lacks
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.subclass import TracingClasses, has_own_dispatch, set_class
+from zeroscope.patching.patches import Function, lacks
+from zeroscope.patching.torch_compat import without_tracing
 
 _OPTIMIZER = stage3.DeepSpeedZeroOptimizer_Stage3
 _INTERNALS = (

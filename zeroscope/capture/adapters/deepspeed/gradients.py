@@ -14,9 +14,9 @@ from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.adapters.deepspeed.ledger import Ledger
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.callers import for_runtime
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import Cause, Intent, Obstacle
 

@@ -12,8 +12,8 @@ from zeroscope.capture.adapters.deepspeed.parameters import Parameters
 from zeroscope.capture.adapters.deepspeed.releases import is_expected
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.subclass import set_class
+from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import Call, Cause, Kind, OrderDropped, Purpose, State
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zeroscope.capture.model.parameter import Layout, Weight
-from zeroscope.capture.torch_compat import without_tracing
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import ParameterId, Shard, System
 from zeroscope.trace.events import Guard, State
 

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import slots
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import (
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import (
     without_tracing,
 )
 from zeroscope.trace.events import Purpose

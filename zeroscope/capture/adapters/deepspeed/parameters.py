@@ -16,10 +16,10 @@ from zeroscope.capture.adapters.deepspeed.fast_path import FastPath
 from zeroscope.capture.adapters.deepspeed.layout import Zero3, layout_of
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.patches import Function, UnsupportedVersion, missing
 from zeroscope.capture.uses.callers import Origin, for_runtime, origins
 from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class
 from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.patching.patches import Function, UnsupportedVersion, missing
 from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import (
     FOREIGN_STEP,

@@ -16,10 +16,10 @@ from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import WHOLE, Layout, Weight
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.subclass import TracingClasses, untraced
 from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import ParameterId, Shard, StackId, System
 from zeroscope.trace.events import Cause, Fate, Guard, State, WriteFate
 

@@ -17,8 +17,8 @@ from zeroscope.capture.adapters.fsdp1.new_memory import check_assignment
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.replacements import Replacements
-from zeroscope.capture.patches import Function
 from zeroscope.capture.uses.subclass import TracingClasses
+from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import NO_MODULE, StackId
 from zeroscope.trace.events import Call, Cause, Fate, GatherContext, Kind, Purpose, State, WriteFate
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from zeroscope.capture.model.parameter import Layout, Weight
 from zeroscope.capture.model.registry import Node
-from zeroscope.capture.torch_compat import without_tracing
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import ParameterId, Shard, System
 from zeroscope.trace.events import Cause, Guard, State
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from zeroscope.capture.adapters.fsdp1.layout import Unit
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.uses.aliases import storage_of
+from zeroscope.patching.torch_compat import without_tracing
 
 
 def _is_on_shard(unit: Unit, tensor: Any) -> bool:

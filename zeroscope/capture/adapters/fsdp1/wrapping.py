@@ -23,11 +23,11 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import children, slots, under_fsdp1, unwrapped
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.patches import Function
-from zeroscope.capture.torch_compat import without_tracing
 from zeroscope.capture.training.gradient_uses import Parts
 from zeroscope.capture.uses.subclass import restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
+from zeroscope.patching.patches import Function
+from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import SET_ON_WRAPPER, Cause, Engine, EngineName, Phase, Replacement, State
 

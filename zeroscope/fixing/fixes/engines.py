@@ -1,0 +1,53 @@
+"""Gives an engine to a partitioned model that has none."""
+
+from __future__ import annotations
+
+import ast
+import json
+
+from zeroscope.analysis.explain.advice import receiver
+from zeroscope.analysis.systems.zero3.engines import frozen_config
+from zeroscope.fixing.edits import imports, names
+from zeroscope.fixing.edits.program import Edit, edit
+from zeroscope.fixing.edits.source import Unfit
+from zeroscope.fixing.edits.spots import Spot, at_level
+from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.syntax.tree import called
+
+_RUNS_A_MODEL = ("generate", "forward")
+
+
+def _caller(fault: Fault) -> tuple[Spot, ast.Name]:
+    """The outermost frame that has the model in a variable of its own."""
+    stack = fault.stack
+    start = given(next((at for at, spot in enumerate(stack) if getattr(spot.scope, "name", "") != "forward"), None))
+    call = stack[start].call
+    model = given(receiver(call)) if called(call) in _RUNS_A_MODEL else call.func
+    for level in range(start, len(stack)):
+        found, spot = at_level(model, stack, start, level), stack[level]
+        own = [one for one in getattr(spot.scope, "body", ()) if not isinstance(one, ast.FunctionDef | ast.ClassDef)]
+        if isinstance(found, ast.Name) and found.id in names.bound(*own):
+            return spot, found
+    raise Unfit
+
+
+def initialize_model(fault: Fault) -> Edit:
+    context = fault.context
+    require(context.engine_of(fault.weight.model) is None)
+    require(not any(frame.function == "DeepSpeedEngine.forward" for frame in fault.finding.stack))
+    require(not fault.use.needs_grad, "the model has no engine and needs gradients: its optimizer is your choice")
+    spot, model = _caller(fault)
+    source, loops = (
+        spot.source,
+        [one for one in spot.enclosing if isinstance(one, ast.For | ast.While | ast.If | ast.With)],
+    )
+    outside = [one for one in loops if model.id not in names.bound(one)]
+    first = outside[-1] if outside else spot.statement
+    initialize, needed = imports.spell(source, first, "deepspeed.initialize")
+    name = source.unused_name(f"{model.id}_config")
+    entries = "".join(
+        f"{source.unit}{json.dumps(key)}: {value},\n" for key, value in frozen_config(context, fault.weight).items()
+    )
+    code = f"{name} = {{\n{entries}}}\n{model.id}, *_ = {initialize}(model={model.id}, config={name})\n"
+    title = "Give this model an engine of its own, with no optimizer, whose hooks gather one layer at a time"
+    return edit(title, [source.before(first, code), *needed])

@@ -1,0 +1,92 @@
+"""A finding with the events behind it: what each fix is made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain import uses
+from zeroscope.fixing.edits.source import Unfit
+from zeroscope.fixing.edits.spots import Spot, spots
+from zeroscope.trace.catalog import Parameter
+from zeroscope.trace.events import Access, Event, Kind, Route, Use
+from zeroscope.trace.verdict import Finding
+
+T = TypeVar("T")
+
+
+def require(condition: object, reason: str = "") -> None:
+    if not condition:
+        raise Unfit(reason)
+
+
+def given(value: T | None) -> T:
+    if value is None:
+        raise Unfit
+    return value
+
+
+@dataclass
+class Fault:
+    context: Context
+    finding: Finding
+    evidence: Evidence
+
+    @property
+    def event(self) -> Event:
+        require(self.evidence.firsts)
+        return self.evidence.first
+
+    def detail(self, kind: type[T]) -> T:
+        if not isinstance(self.event.detail, kind):
+            raise Unfit
+        return self.event.detail
+
+    @property
+    def use(self) -> Use:
+        return self.detail(Use)
+
+    @property
+    def weights(self) -> list[Parameter]:
+        require(self.finding.parameter_ids)
+        return [self.context.catalog.parameters[number] for number in self.finding.parameter_ids]
+
+    @property
+    def weight(self) -> Parameter:
+        return self.weights[0]
+
+    @cached_property
+    def stack(self) -> list[Spot]:
+        """Of the finding's site."""
+        return spots(self.context, self.finding.stack)
+
+    @cached_property
+    def origin(self) -> list[Spot]:
+        """Where the tensor that was misused was taken from the weight."""
+        taken = self.use.route in (Route.EMPTY_ALIAS, Route.EMPTY_COPY) and self.use.origin_stack >= 0
+        return spots(self.context, self.use.origin_stack) if taken else self.stack
+
+    @property
+    def on_some_ranks(self) -> bool:
+        return uses.on_some_ranks(self.context, self.evidence)
+
+    @property
+    def ended_early(self) -> bool:
+        """Lines after the site may misuse weights too, and have not run."""
+        return bool(self.context.raised)
+
+    @cached_property
+    def writes(self) -> bool:
+        """The site's line wrote to a weight, whatever it did first."""
+        context, rank = self.context, given(self.context.run).rank(self.event.rank)
+        rows = rank.rows[rank.positions(Kind.USE)]
+        writing = [at for at, one in enumerate(context.catalog.details) if getattr(one, "access", "") is Access.WRITE]
+        lines = {context.line(stack) for stack in np.unique(rows["stack"][np.isin(rows["detail"], writing)]).tolist()}
+        return self.finding.kind == "lost-write" or (
+            self.use.route is not Route.EMPTY_COPY and context.line(self.event.stack) in lines
+        )

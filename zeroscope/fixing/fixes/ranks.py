@@ -1,0 +1,86 @@
+"""Has every rank make a call that only some made."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from zeroscope.fixing.edits import hoisting, names
+from zeroscope.fixing.edits.branches import branches_of, is_by_rank, outermost_guard
+from zeroscope.fixing.edits.decorators import undecorated
+from zeroscope.fixing.edits.program import Edit, Program, edit
+from zeroscope.fixing.edits.source import Unfit
+from zeroscope.fixing.edits.spots import Spot, spots
+from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fixes.placing import guarded
+from zeroscope.syntax.tree import called
+from zeroscope.trace.verdict import Side
+
+_YOUR_CHOICE = "the ranks part on their data and not on their number, and how they should agree is your choice"
+
+
+def _sides(fault: Fault) -> Iterator[tuple[Side, list[Spot]]]:
+    for side in fault.finding.sides:
+        if any(frame.user for frame in side.stack):
+            stack = spots(fault.context, side.stack)
+            inner = [level for level, spot in enumerate(stack) if getattr(spot.scope, "name", "") == "forward"]
+            yield side, stack[inner[-1] + 1 :] if inner and inner[-1] + 1 < len(stack) else stack
+
+
+def _by_rank(fault: Fault) -> tuple[Side, Program]:
+    for side, stack in _sides(fault):
+        program = undecorated(Program(stack), list(side.ranks) == [0])
+        guard = outermost_guard(program.stack, False)
+        if guard is not None and is_by_rank(program.stack[guard.level].source.tree, guard.branch.test):
+            require(
+                not names.calls(guard.region, "backward"),
+                "only some ranks train here, and what the others should do is your choice",
+            )
+            return side, program
+    raise Unfit(_YOUR_CHOICE)
+
+
+def call_on_every_rank(fault: Fault) -> Edit:
+    side, program = _by_rank(fault)
+    program, guard = guarded(fault, program, False)
+    spot = program.stack[0]
+    if isinstance(spot.statement, ast.With) and given(guard).level == 0:
+        swap = hoisting.swap_with_branch(fault.context, spot, given(guard))
+        return program.edit("Enter the gather on every rank, and put the branch inside it", [swap])
+    splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), side.ranks)
+    title = "Make this call on every rank, as it is a collective, and branch only on what to do with the result"
+    return program.edit(title, splices)
+
+
+def generate_in_step(fault: Fault) -> Edit:
+    for side, stack in _sides(fault):
+        inside = any(frame.name == "generate" and frame.is_in("transformers") for frame in side.stack)
+        if inside and called(stack[0].node) == "generate" and outermost_guard(stack, False) is None:
+            splice = stack[0].source.set_keyword(stack[0].call, "synced_gpus", "True")
+            return edit("Keep ranks that have finished in step with the rest", [splice])
+    raise Unfit
+
+
+def call_every_child(fault: Fault) -> Edit:
+    """A loop calls only those modules of a list that this rank's batch has rows for."""
+    spot = fault.stack[0]
+    child, source = spot.call.func, spot.source
+    if not (isinstance(child, ast.Subscript) and isinstance(child.slice, ast.Name)):
+        raise Unfit
+    loop = next(names.loops_around(source.tree, child), None)
+    require(loop is not None and ast.unparse(loop.target) == child.slice.id and names.calls([loop.iter], "unique"))
+    every = source.replace(given(loop).iter, f"range(len({source.expression(child.value)}))")
+    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [every])
+
+
+def keep_empty_batches(fault: Fault) -> Edit:
+    """The same loop goes over all the modules, and skips those with no rows."""
+    spot = fault.stack[0]
+    guard = given(next(branches_of(spot, 0), None))
+    source, branch = spot.source, guard.branch
+    require(getattr(spot.scope, "name", "") == "forward" and isinstance(source.tree.parents[branch], ast.For))
+    require(not branch.orelse and names.calls([branch.test], "any", "numel", "len", "sum"))
+    skips = len(guard.region) > 1
+    require(not skips or len(branch.body) == 1)
+    splice = source.rewrite([branch], "" if skips else source.code(branch.body, comments=True))
+    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [splice])

@@ -1,0 +1,82 @@
+"""The fixes for each kind of finding, likeliest and smallest first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from zeroscope.analysis.explain.transformers import is_in_loader
+from zeroscope.fixing.edits.program import Edit
+from zeroscope.fixing.edits.source import Unfit
+from zeroscope.fixing.fixes import (
+    calls,
+    engines,
+    fsdp,
+    gathers,
+    gradients,
+    modules,
+    order,
+    ranks,
+    sizes,
+    state_dicts,
+    writes,
+)
+from zeroscope.fixing.fixes.fault import Fault
+
+Fix = Callable[[Fault], Edit]
+"""It raises `Unfit` where it does not apply."""
+
+_SIZES: tuple[Fix, ...] = (sizes.read_true_size, sizes.read_true_size_of_any_weight)
+_GATHERS: tuple[Fix, ...] = (
+    state_dicts.load_one_at_a_time,
+    gathers.gather_state_dict_items,
+    state_dicts.fill_state_dict,
+    gathers.gather_named_weights,
+    gathers.gather_touched_module,
+    gathers.gather_module,
+)
+_READS: tuple[Fix, ...] = (calls.call_module, modules.register_external, modules.move_into_forward, *_GATHERS)
+FIXES: dict[str, tuple[Fix, ...]] = {
+    "unguarded-read": (calls.register_method, *_READS, fsdp.take_full_tensor, fsdp.summon_unit),
+    "lucky-use": (*_SIZES, *_READS),
+    "placeholder-shape": (*_SIZES, *_GATHERS),
+    "lost-write": (
+        writes.name_modifier,
+        writes.write_before_initialize,
+        writes.set_master_copy,
+        modules.keep_in_buffer,
+        *_GATHERS,
+        fsdp.summon_unit,
+    ),
+    "empty-save": (state_dicts.save_full_tensors, *_GATHERS),
+    "no-engine": (engines.initialize_model,),
+    "stale-alias": (modules.take_alias_each_time,),
+    "released-before-backward": (modules.return_named_tuple,),
+    "replaced-parameter": (order.build_optimizer_last, order.swap_before_initialize),
+    "never-trained": (calls.step_engine, order.reshard_before_optimizer),
+    "rank-divergence": (
+        ranks.generate_in_step,
+        ranks.call_on_every_rank,
+        ranks.call_every_child,
+        ranks.keep_empty_batches,
+    ),
+    "replica-mismatch": (calls.call_wrapper,),
+    "wrong-gradient": (gradients.ask_for_gradient, gradients.clip_in_wrapper, gradients.clip_in_engine),
+}
+_IN_LIBRARY = "the fault is inside Transformers, while it builds the model, so no gather can go around your line"
+
+
+def edits_for(fault: Fault) -> Iterator[Edit | str]:
+    """Each edit that may mend it, and the reason of each fix that has one for not applying."""
+    if is_in_loader(fault.finding):
+        yield _IN_LIBRARY
+        return
+    made = []
+    for fix in FIXES.get(fault.finding.kind, ()):
+        try:
+            edit = fix(fault)
+        except Unfit as unfit:
+            yield from filter(None, [str(unfit)])
+            continue
+        if edit.texts and edit.texts not in made:
+            made.append(edit.texts)
+            yield edit

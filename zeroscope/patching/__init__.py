@@ -1,0 +1,1 @@
+"""Patches libraries inside a rank."""

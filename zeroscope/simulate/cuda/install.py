@@ -1,0 +1,120 @@
+"""Puts the emulation into a rank, and switches its parts on as the program's source calls for them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from zeroscope.capture.recorder import Recorder
+from zeroscope.capture.stacks import is_users
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.simulate.cuda.libraries import accelerate, deepspeed, lightning, transformers
+from zeroscope.simulate.cuda.state import Emulation, is_program
+
+_NAMES_GPU = re.compile(
+    rb"cuda|nccl|pin_memory|torch\.accelerator|GradScaler|flash_attn|apex\b|current_device|capturable|"
+    rb"cudnn|sync_?batch_?norm|flex_attention|"
+    rb"(\.to\(|device\(|device\w* ?= ?)(\d+\b|[^\n,)]{0,40}(rank|gpu))",
+    re.IGNORECASE,
+)
+_COPIES_TO_HOST = re.compile(rb"\.cpu\(")
+_CHECKS_DEVICE = re.compile(rb"\b(assert|if) [^\n]{0,200}(is_cuda|\.device\b)")
+"""A match only makes patches, which by themselves change no result."""
+
+
+class Installer:
+    def __init__(self, patches: Patches, recorder: Recorder, always: bool = False) -> None:
+        """`always`: the program is told that there is a GPU, even if it could do without."""
+        self._emulation = emulation = Emulation(patches, recorder)
+        self._waiting: dict[re.Pattern[bytes], Callable[[], None]] = {
+            _NAMES_GPU: emulation.arm,
+            _COPIES_TO_HOST: partial(self._with_torch, self._copy_to_host),
+            _CHECKS_DEVICE: self._check_devices_once_armed,
+        }
+        self._armed = False
+        self._module = ""
+        self._with_torch(self._patch_torch)
+        emulation.on_arm.append(partial(self._with_torch, self._arm))
+        for library in (deepspeed, accelerate, transformers, lightning):
+            library.install(emulation)
+        patches.wrap(SourceFileLoader, "get_code", self._reading_imports)
+        if always:
+            emulation.use("devices")
+
+    @property
+    def active(self) -> bool:
+        return self._emulation.active
+
+    def use(self, what: str) -> None:
+        self._emulation.use(what)
+
+    def read(self, text: bytes, module: str = "") -> None:
+        """Take in some of the program before it runs: source, arguments or pickled values. `module` runs as it."""
+        self._module = module or self._module
+        is_program.cache_clear()
+        for pattern in list(self._waiting):
+            if pattern.search(text):
+                self._call(pattern)
+
+    def _call(self, pattern: re.Pattern[bytes]) -> None:
+        if (action := self._waiting.pop(pattern, None)) is not None:
+            action()
+
+    def _reading_imports(self, original: Function) -> Function:
+        def get_code(loader: Any, name: str) -> Any:
+            if self._waiting and (is_users(loader.path) or name in (self._module, f"{self._module}.__main__")):
+                self.read(loader.get_data(loader.path))
+            return original(loader, name)
+
+        return get_code
+
+    def _with_torch(self, action: Callable[[], None]) -> None:
+        """Torch is imported when the program chooses to, which may first set variables for it."""
+
+        def call(_: ModuleType) -> None:
+            action()
+
+        self._emulation.patches.when_imported("torch", call)
+
+    def _patch_torch(self) -> None:
+        from zeroscope.simulate.cuda.distributed import Distributed
+        from zeroscope.simulate.cuda.tensors import Tensors
+        from zeroscope.simulate.cuda.torch_cuda import Cuda
+
+        self.tensors = Tensors(self._emulation)
+        self.cuda = Cuda(self._emulation, self.tensors)
+        self._distributed = Distributed(self._emulation)
+
+    def _arm(self) -> None:
+        from zeroscope.simulate.cuda import call_sites, kernel_packages, operators, precision
+
+        emulation, self._armed = self._emulation, True
+        self._call(_COPIES_TO_HOST)
+        for part in (self.tensors, self.cuda, self._distributed):
+            part.arm()
+        precision.arm(emulation)
+        operators.arm(emulation)
+        call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self.cuda.constructors())
+        sys.meta_path.insert(0, finder := kernel_packages.Finder(emulation))
+        emulation.patches.later(partial(sys.meta_path.remove, finder))
+
+    def _copy_to_host(self) -> None:
+        from zeroscope.simulate.cuda.tensors import copy_to_host
+
+        copy_to_host(self._emulation)
+
+    def _check_devices_once_armed(self) -> None:
+        def patch() -> None:
+            from zeroscope.simulate.cuda.call_sites import pass_device_checks
+
+            pass_device_checks(self._emulation)
+
+        if self._armed:
+            patch()
+        else:
+            self._emulation.on_arm.append(partial(self._with_torch, patch))

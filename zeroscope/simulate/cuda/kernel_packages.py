@@ -1,0 +1,121 @@
+"""The common functions of `flash_attn`, and apex's `FusedAdam`, for a program that imports them with no fallback."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import torch
+from executing import Source
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from zeroscope.capture.stacks import is_ours
+from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, is_program
+from zeroscope.simulate.cuda.statements import is_caught
+
+
+def flash_attn_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    deterministic: bool = False,
+    **more: Any,
+) -> Any:
+    """Each is (batch, length, heads, size). Where the lengths differ, the last query lines up with the last key."""
+    if given := [name for name, value in more.items() if torch.is_tensor(value) or value]:
+        raise NeedsGpu(f"flash attention's `{given[0]}`")
+    behind = torch.arange(q.shape[1])[:, None] + (k.shape[1] - q.shape[1]) - torch.arange(k.shape[1])
+    left, right = window_size[0], 0 if causal else window_size[1]
+    mask = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+    q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
+
+
+def flash_attn_varlen_func(
+    q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: int, max_seqlen_k: int,
+    *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
+    spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+    pieces = [(q[None, slice(*ours)], k[None, slice(*theirs)], v[None, slice(*theirs)]) for ours, theirs in spans]
+    return torch.cat([flash_attn_func(*piece, *args, **kwargs)[0] for piece in pieces])
+
+
+def flash_attn_qkvpacked_func(qkv: Any, *args: Any, **kwargs: Any) -> Any:
+    return flash_attn_func(*qkv.unbind(2), *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Any, kv: Any, *args: Any, **kwargs: Any) -> Any:
+    return flash_attn_func(q, *kv.unbind(2), *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(qkv: Any, cu_seqlens: Any, max_seqlen: int, *args: Any, **kwargs: Any) -> Any:
+    q, k, v = qkv.unbind(1)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Any, kv: Any, *args: Any, **kwargs: Any) -> Any:
+    return flash_attn_varlen_func(q, *kv.unbind(1), *args, **kwargs)
+
+
+def index_first_axis(tensor: Any, indices: Any) -> Any:
+    return tensor[indices]
+
+
+def unpad_input(hidden_states: Any, attention_mask: Any) -> tuple[Any, ...]:
+    lengths, kept = attention_mask.sum(-1, dtype=torch.int32), attention_mask.flatten().nonzero().flatten()
+    starts = pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    return hidden_states.flatten(0, 1)[kept], kept, starts, int(lengths.max()), lengths
+
+
+def pad_input(hidden_states: Any, indices: Any, batch: int, seqlen: int) -> Any:
+    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
+    return padded.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))
+
+
+class FusedAdam(torch.optim.Adam):
+    def __init__(self, params: Any, adam_w_mode: bool = True, **settings: Any) -> None:
+        known = {name: settings[name] for name in ("lr", "betas", "eps", "weight_decay") if name in settings}
+        super().__init__(params, **known, decoupled_weight_decay=adam_w_mode)
+
+
+_ATTENTION = [value for name, value in globals().items() if name.startswith("flash_attn_")]
+_MODULES: dict[str, tuple[str, Sequence[Any]]] = {
+    "flash_attn": ("flash attention (as SDPA)", _ATTENTION),
+    "flash_attn.flash_attn_interface": ("flash attention (as SDPA)", _ATTENTION),
+    "flash_attn.bert_padding": ("flash attention (as SDPA)", (index_first_axis, unpad_input, pad_input)),
+    "apex": ("apex's FusedAdam", ()),
+    "apex.optimizers": ("apex's FusedAdam", (FusedAdam,)),
+}
+
+
+class Finder:
+    """Comes before an installed package too, whose kernels would need a GPU."""
+
+    def __init__(self, emulation: Emulation) -> None:
+        self._emulation = emulation
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _MODULES:
+            return None
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_filename.startswith("<frozen") or is_ours(frame.f_code.co_filename):
+            frame = frame.f_back
+        if not is_program(frame.f_code.co_filename) or any(map(is_caught, Source.executing(frame).statements or ())):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        what, members = _MODULES[module.__name__]
+        self._emulation.use(what)
+        vars(module).update({member.__name__: member for member in members})

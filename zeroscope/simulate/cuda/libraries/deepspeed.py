@@ -1,0 +1,97 @@
+"""DeepSpeed on CPU ranks: fp16, and no compiler."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.state import Emulation, is_program
+
+_SHARED_MEMORY = "CPU shim: DeepSpeed's shared-memory all-reduce was not compiled; gloo carried every collective."
+_KERNEL = (
+    "CPU shim: DeepSpeed's {} kernel was not compiled; torch operators made the same update, equal up to rounding."
+)
+_BUILDERS = (
+    ("adam.cpu_adam", "CPUAdamBuilder", "Adam"),
+    ("adam.fused_adam", "FusedAdamBuilder", "Adam"),
+    ("lion.fused_lion", "FusedLionBuilder", "Lion"),
+    ("lamb.fused_lamb", "FusedLambBuilder", "LAMB"),
+)
+
+
+def _skip_shared_memory(emulation: Emulation, module: ModuleType) -> None:
+    """`init_distributed` would compile an op for half a minute. Only `inference_all_reduce` uses it."""
+
+    def build_nothing() -> None:
+        emulation.tell("DeepSpeed's all-reduce (by gloo)", _SHARED_MEMORY)
+
+    emulation.patches.wrap(module, "build_shm_op", lambda _: build_nothing, optional=True)
+
+
+def _is_prebuilt(name: str) -> bool:
+    """An op that was built for CUDA is of no use here, and DeepSpeed would compile one in its place."""
+    from deepspeed import git_version_info as built
+
+    return bool(built.installed_ops.get(name)) and getattr(built, "accelerator_name", "cpu") == "cpu"
+
+
+def _without_compiler(emulation: Emulation, builder: str, optimizer: str, module: ModuleType) -> None:
+    original: Any = getattr(module, builder, None)
+
+    def load(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        from zeroscope.simulate.cuda.optimizer_kernels import Kernels
+
+        build: Callable[[], Any] = partial(original.load, self, *arguments, **keywords)
+        if _is_prebuilt(self.name):
+            return build()
+        emulation.tell(f"DeepSpeed's {optimizer} kernel", _KERNEL.format(optimizer))
+        return Kernels(build)
+
+    if isinstance(original, type):
+        emulation.patches.set(module, builder, type(builder, (original,), {"load": load}))
+
+
+def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
+    def supporting(original: Function) -> Function:
+        return lambda accelerator: emulation.active or original(accelerator)
+
+    def for_program(name: str, original: Any) -> property:
+        """They are None on the CPU, which DeepSpeed itself tests for."""
+
+        def get(accelerator: Any) -> Any:
+            if not is_program(sys._getframe(1).f_code.co_filename):
+                return original.__get__(accelerator)
+            emulation.arm()
+            return getattr(sys.modules["torch"].cuda, name)
+
+        return property(get)
+
+    accelerator = module.CPU_Accelerator
+    emulation.patches.wrap(accelerator, "is_fp16_supported", supporting)
+    for name in ("Event", "Stream"):
+        emulation.patches.set(accelerator, name, for_program(name, vars(accelerator)[name]))
+
+
+def _patch_engine(emulation: Emulation, module: ModuleType) -> None:
+    def checking(original: Function) -> Function:
+        def check(engine: Any) -> Any:
+            if engine.fp16_enabled() and (emulation.active or not module.get_accelerator().is_fp16_supported()):
+                emulation.use("fp16")
+            return original(engine)
+
+        return check
+
+    emulation.patches.wrap(module.DeepSpeedEngine, "_do_sanity_check", checking, optional=True)
+
+
+def install(emulation: Emulation) -> None:
+    when_imported = emulation.patches.when_imported
+    when_imported("deepspeed.comm.torch", partial(_skip_shared_memory, emulation))
+    when_imported("deepspeed.accelerator.cpu_accelerator", partial(_patch_accelerator, emulation))
+    when_imported("deepspeed.runtime.engine", partial(_patch_engine, emulation))
+    for name, builder, optimizer in _BUILDERS:
+        when_imported(f"deepspeed.ops.{name}", partial(_without_compiler, emulation, builder, optimizer))

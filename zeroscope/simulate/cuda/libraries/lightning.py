@@ -1,0 +1,70 @@
+"""Lightning's Trainer and Fabric on CPU ranks."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.state import Emulation, local_ranks
+
+_STRATEGY = "CPU shim: Lightning's DeepSpeedStrategy ran with one CPU device for each rank, and no check for CUDA."
+_CONNECTORS = {
+    **dict.fromkeys(("lightning.pytorch", "pytorch_lightning"), "trainer.connectors.accelerator_connector"),
+    **dict.fromkeys(("lightning.fabric", "lightning_fabric"), "connector"),
+}
+
+
+def _devices(*_: Any) -> list[Any]:
+    import torch
+
+    return [torch.device("cpu", index) for index in range(local_ranks())]
+
+
+def _patch_connector(emulation: Emulation, module: ModuleType) -> None:
+    """A request for GPUs gets CUDA's accelerator, with one CPU device for each rank."""
+    cuda, patches = module.CUDAAccelerator, emulation.patches
+
+    def choose(arguments: dict[str, Any]) -> None:
+        accelerator, strategy = arguments.get("accelerator", "auto"), arguments.get("strategy")
+        is_fsdp = "fsdp" in (strategy if isinstance(strategy, str) else type(strategy).__name__).lower()
+        implied = accelerator == "auto" and (emulation.active or is_fsdp)
+        if not (implied or accelerator in ("gpu", "cuda") or isinstance(accelerator, cuda)):
+            return
+        emulation.use("Lightning's GPUs")
+        nodes = int(os.environ.get("WORLD_SIZE", 1)) // local_ranks()
+        arguments.update(accelerator="cuda", devices=local_ranks(), num_nodes=nodes)
+        patches.set(cuda, "setup_device", lambda *_: None)
+        patches.set(cuda, "is_available", staticmethod(lambda: True))
+        patches.set(cuda, "parse_devices", staticmethod(lambda _: list(range(local_ranks()))))
+        patches.set(cuda, "get_parallel_devices", staticmethod(_devices))
+
+    emulation.edit_arguments(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", choose)
+
+
+def _patch_deepspeed_strategy(emulation: Emulation, module: ModuleType) -> None:
+    """The strategy refuses every accelerator but CUDA, and wants devices that are numbered from 0."""
+    strategy = module.DeepSpeedStrategy
+
+    def with_a_device_for_each_rank(original: Function) -> Function:
+        def configure_launcher(self: Any) -> None:
+            self.parallel_devices = _devices()  # `devices="auto"` means every GPU, but only one CPU
+            original(self)
+
+        return configure_launcher
+
+    def setup_environment(self: Any) -> None:
+        emulation.tell("Lightning's GPUs", _STRATEGY)
+        super(strategy, self).setup_environment()
+
+    emulation.patches.wrap(strategy, "_configure_launcher", with_a_device_for_each_rank, optional=True)
+    emulation.patches.set(strategy, "setup_environment", setup_environment)
+
+
+def install(emulation: Emulation) -> None:
+    when_imported = emulation.patches.when_imported
+    for package, connector in _CONNECTORS.items():
+        when_imported(f"{package}.{connector}", partial(_patch_connector, emulation))
+        when_imported(f"{package}.strategies.deepspeed", partial(_patch_deepspeed_strategy, emulation))

@@ -1,0 +1,141 @@
+"""Whether this rank's program is on the emulated GPU, and the record of what was stood in for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from zeroscope.capture.recorder import Recorder
+from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.simulate.cuda.source import requires_gpu
+from zeroscope.simulate.cuda.statements import falls_back, running_stack
+from zeroscope.trace.streams.definitions import Definition, StandIn
+
+_TOOK_CPU_PATH = (
+    "The program asked for a GPU, was told that there is none, and took its own path for the CPU. "
+    "`--emulate-cuda` answers yes."
+)
+_TOLD_NO_AT_FIRST = (
+    "The program asked for a GPU at {} and was told that there is none, but used one later. "
+    "`--emulate-cuda` answers yes from the start."
+)
+
+
+class NeedsGpu(RuntimeError):
+    """Nothing on the CPU can stand in for this. The message is the thing's name."""
+
+
+@functools.cache
+def is_program(path: str) -> bool:
+    """The user's code, and the whole of an installed package that was run with `-m`."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    package = spec.name.partition(".")[0] if spec is not None else ""
+    is_main = package not in ("", "torch", "deepspeed", "accelerate", "trl") and f"-packages/{package}/" in path
+    return is_users(path) or (is_main and not is_ours(path))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
+class Emulation:
+    """It starts off. Patches on busy functions are made only once the program names CUDA, and change nothing until
+    the program uses it."""
+
+    def __init__(self, patches: Patches, recorder: Recorder) -> None:
+        self.patches = patches
+        self.active = False
+        """The program has used a GPU, or cannot run without one."""
+        self.declined = ""
+        """Where the program, which seemed to have a path for the CPU, was first sent down it."""
+        self.on_arm: list[Callable[[], None]] = []
+        self._recorder = recorder
+        self._told: set[str] = set()
+
+    def arm(self) -> None:
+        while self.on_arm:
+            self.on_arm.pop(0)()
+
+    def use(self, what: str, attempt: Callable[[], object] | None = None) -> None:
+        """The program needs a GPU for this. `attempt` is its call, unchanged, which fails without one."""
+        if what in self._told:
+            return
+        if not self.active:
+            if attempt is not None:
+                self._fail_if_handled(attempt)
+            if self.declined:
+                self._recorder.remark(_TOLD_NO_AT_FIRST.format(self.declined))
+        self.active = True
+        self.arm()
+        self.tell(what)
+
+    def _fail_if_handled(self, attempt: Callable[[], object]) -> None:
+        """A program that tries the GPU, and takes the CPU if that fails, gets torch's own exception."""
+        stack = running_stack(sys._getframe(1), is_program)
+        nodes = [node for _, node in stack]
+        if not falls_back(nodes):
+            return
+        try:
+            attempt()
+        except Exception as error:
+            if falls_back(nodes, [kind.__name__ for kind in type(error).__mro__]):
+                self._decline(stack[0][0])
+                raise
+
+    def _decline(self, asker: FrameType) -> None:
+        if not self.declined:
+            self.declined = f"{os.path.basename(asker.f_code.co_filename)}, line {asker.f_lineno},"
+            self.tell("", _TOOK_CPU_PATH)
+
+    def tell(self, what: str, alone: str = "") -> None:
+        """Add to the report's list. `alone` is the sentence for a run in which CUDA itself was not emulated."""
+        if what not in self._told:
+            self._told.add(what)
+            self._recorder.define(Definition(stand_in=StandIn(what, alone)))
+
+    @property
+    def wanted(self) -> bool:
+        """Whether to honour a request that torch would ignore on the CPU, such as CUDA's autocast."""
+        return self.active or not self.declined
+
+    def has_gpu(self, asker: FrameType) -> bool:
+        """The answer to a question such as `torch.cuda.is_available()`."""
+        if asker.f_code.co_filename == "<string>" and asker.f_back is not None:
+            asker = asker.f_back  # a dataclass's `__init__`, which calls a field's `default_factory`
+        if not is_program(asker.f_code.co_filename):
+            return False
+        if self.active or requires_gpu(asker, is_program):
+            self.use("the check for a GPU")
+        else:
+            self._decline(asker)
+        return self.active
+
+    def edit_arguments(self, owner: object, name: str, edit: Callable[[dict[str, Any]], None]) -> None:
+        """Have `edit` change the arguments, by name, that a function was given."""
+
+        def make(original: Function) -> Function:
+            signature = functools.cache(lambda: inspect.signature(original))
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    bound = signature().bind(*args, **kwargs)
+                except TypeError:
+                    pass  # the call itself says what is wrong with them
+                else:
+                    edit(bound.arguments)
+                    args, kwargs = bound.args, bound.kwargs
+                return original(*args, **kwargs)
+
+            return call
+
+        self.patches.wrap(owner, name, make, optional=True)

@@ -1,0 +1,64 @@
+"""Joins the parts of a dry run to a rank, once the program has imported torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from types import CodeType, ModuleType
+
+from zeroscope.capture.context import Context
+from zeroscope.launch.process.messages import Job
+from zeroscope.patching.patches import Patches
+from zeroscope.simulate.cuda.install import Installer
+from zeroscope.simulate.dry import limits
+
+
+class DryRun:
+    def __init__(self, patches: Patches, context: Context, job: Job, emulation: Installer) -> None:
+        self._patches, self._context, self._job, self._emulation = patches, context, job, emulation
+        self._keepers: Collection[CodeType] = ()
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        patches.when_imported("torch", self._start)
+
+    def _start(self, _: ModuleType) -> None:
+        from zeroscope.simulate.dry import collectives, files, kernels
+        from zeroscope.simulate.dry.libraries import deepspeed, torch_distributed, transformers
+        from zeroscope.simulate.dry.memory.account import Account
+        from zeroscope.simulate.dry.memory.ledger import Ledger
+        from zeroscope.simulate.dry.memory.parts import Parts
+        from zeroscope.simulate.dry.memory.statistics import CountedMemory
+        from zeroscope.simulate.dry.mode import DryMode
+        from zeroscope.simulate.dry.places import Places
+        from zeroscope.simulate.dry.questions import Questions
+        from zeroscope.simulate.dry.stopping import Stopping
+        from zeroscope.simulate.dry.storages import Storages
+
+        context, patches, about = self._context, self._patches, self._job.about
+        dry, sandbox = about.dry, self._job.sandbox
+        assert dry is not None and sandbox is not None
+        ledger, parts = Ledger(context), Parts(context)
+        storages = Storages(ledger, parts.new_block)
+        questions, account = Questions(context, storages), Account(context, about, ledger, parts)
+        mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
+        self._keepers = questions.keepers
+        collectives.simulate_groups(patches)
+        storages.follow_resizes(patches)
+        parts.watch(storages, patches)
+        questions.watch_direct_reads(patches)
+        files.leave_holes(storages, patches)
+        Places(storages, patches, self._emulation.tensors)
+        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
+        Stopping(context, account, patches, lambda: mode.calls, dry.steps)
+        if not dry.cpu_kernels:
+            kernels.choose_as_on_gpus(patches)
+        others = files.OtherRanksFiles(patches, sandbox.scratch, about.world_size, context.recorder.remark)
+        deepspeed.install(patches, storages, parts, others.stand_in)
+        transformers.install(patches, context.recorder, parts)
+        torch_distributed.install(patches)
+        context.at_any_end.append(lambda: account.write(context.recorder.step))
+        context.patches.later(parts.stop)
+        os.register_at_fork(after_in_child=lambda: setattr(mode, "is_on", False))  # a data loader's worker
+        mode.__enter__()
+
+    def missing_for(self, error: BaseException) -> str:
+        return limits.missing_for(error, self._keepers)

@@ -1,0 +1,66 @@
+"""Sorts torch's operators by how a dry run has to treat them."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from zeroscope.simulate.dry.shapes import leaves
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_TOUCH_NO_VALUES = frozenset(
+    {"_unsafe_view", "set_", "is_same_size", "is_pinned", "is_set_to", "wait_tensor", "_wrap_tensor_autograd"}
+    | {"_has_compatible_shallow_copy_type", "_fused_sdp_choice"}
+)
+_COPIES = frozenset({"copy_", "_to_copy", "_foreach_copy_", "clone", "empty_like", "zeros_like", "new_empty"})
+"""Their operands may stay on the host."""
+
+
+class Way(Enum):
+    NATIVE = auto()
+    LITERAL = auto()
+    COMPOSITE = auto()
+    COLLECTIVE = auto()
+    QUESTION = auto()
+    GENERAL = auto()
+
+
+class Overload:
+    """What the mode needs to know of one overload."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.name = function, function.overloadpacket.__name__
+        schema, tags = function._schema, function.tags
+        self.written = [
+            (index, one.name)
+            for index, one in enumerate(schema.arguments)
+            if one.alias_info and one.alias_info.is_write
+        ]
+        self.resizes = self.name in ("resize_", "resize_as_") or any(one.is_out for one in schema.arguments)
+        self.ignores_floats = torch.Tag.pointwise in tags or self.name.startswith(("_foreach_", "_fused_"))
+        """Its scalars do not bear on shapes. A learning rate would make every step's calls new ones."""
+        self.is_copy = self.name in _COPIES
+        self.takes_shape_only = self.name.startswith("new_") or self.name.endswith("_like")
+        self.way = self._way(function)
+
+    def _way(self, function: Any) -> Way:
+        if function.namespace == "c10d":
+            return Way.COLLECTIVE
+        if self.name == "lift_fresh":
+            return Way.LITERAL
+        if self.name in ("_local_scalar_dense", "equal", "allclose"):
+            return Way.QUESTION
+        if self.name in _TOUCH_NO_VALUES or function.namespace in ("prim", "profiler") or self.name.startswith("sym_"):
+            return Way.NATIVE
+        name, has_kernel = function.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+        if torch._C._dispatch_has_kernel(name) and has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU"):
+            return Way.COMPOSITE  # It arrives whole under `inference_mode`.
+        if function.is_view or (torch.Tag.inplace_view in function.tags and not self.resizes):
+            return Way.NATIVE
+        return Way.GENERAL
+
+    def targets(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        given = [args[index] if index < len(args) else kwargs.get(name) for index, name in self.written]
+        return [one for one in leaves(given) if one is not None]

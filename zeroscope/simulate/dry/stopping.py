@@ -1,0 +1,101 @@
+"""Ends a dry run after the steps that were asked for, or once they repeat and going on would be slow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroscope.capture.context import Context
+from zeroscope.patching.patches import Function, Patches
+from zeroscope.simulate.dry.limits import Enough
+from zeroscope.simulate.dry.memory.account import Account
+from zeroscope.trace.catalog import NO_MODULE
+from zeroscope.trace.events import Event, Halt, Halted, Kind, Phase
+
+_SLOW = 150_000
+"""Operators, which take some ten seconds. Counting them makes a run end at the same place on every machine."""
+_VERY_SLOW = 600_000
+_A_STEP = 1_000
+"""As many operators take as long as the libraries' own work in a small step."""
+_SETTLED = 3
+"""The first step makes the optimizer's state, and the second is the first to prefetch."""
+
+
+class Stopping:
+    def __init__(
+        self, context: Context, account: Account, patches: Patches, calls: Callable[[], int], steps: int
+    ) -> None:
+        self._context, self._account, self._patches, self._calls, self._steps = context, account, patches, calls, steps
+        self._called: set[int] = set()
+        self._known = 0
+        """The number of modules that had been called before this step."""
+        self._held: list[int] = []
+        self._start: int | None = None
+        self._last_backward = self._last_written = 0
+        self._forwards = 0
+        """Calls of a model since the last backward."""
+        self._due: Halted | None = None
+        self._is_over = False
+        context.after_step.append(self._after_step)
+        context.recorder.listen(lambda event: self._called.add(event.subject), [Kind.ENTER])
+        context.recorder.listen(self._at_phase, [Kind.PHASE])
+
+    def _at_phase(self, _: Event) -> None:
+        phase, calls = self._context.phase, self._calls()
+        if phase is Phase.BACKWARD:
+            self._last_backward, self._forwards = calls, 0
+        elif phase is Phase.FORWARD:
+            if self._start is None:
+                self._start = self._last_backward = calls
+            self._forwards += 1
+            if calls - self._last_written > _SLOW:  # The ledger of a long evaluation would fill the memory.
+                self._write(self._context.recorder.step)
+            if not self._steps and self._forwards > _SETTLED and calls - self._last_backward > _VERY_SLOW:
+                self._stop(Halted(Halt.CALLS, self._forwards))
+
+    def _write(self, step: int) -> None:
+        self._last_written = self._calls()
+        self._account.write(step)
+
+    def _after_step(self) -> None:
+        steps = self._context.recorder.step
+        self._write(steps - 1)
+        if len(self._held) >= steps:  # a second optimizer in the same step
+            return
+        self._held.append(self._account.held)
+        repeats, self._known = len(self._called) == self._known, len(self._called)
+        rises = [after - before for before, after in zip(self._held[-3:], self._held[-3:][1:], strict=False)]
+        growth = max(min(rises), 0) if len(rises) == 2 else 0
+        spent = self._calls() - (self._start or 0) + steps * _A_STEP
+        if self._steps:
+            if steps >= self._steps:
+                self._stop(Halted(Halt.ASKED, steps, growth))
+        elif repeats and spent > (_SLOW if steps >= _SETTLED else _VERY_SLOW):
+            self._stop(Halted(Halt.REPEATS, steps, growth))
+
+    def _stop(self, halted: Halted) -> None:
+        """At the next forward of training, so that what follows a step is still checked."""
+        context = self._context
+
+        def stopping(original: Function) -> Function:
+            def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                assert self._due is not None
+                is_outermost = context.local.module == NO_MODULE and context.phase is Phase.BETWEEN
+                if is_outermost and (self._due.why is Halt.CALLS or _trains(module)) and not context.local.inspecting:
+                    if not self._is_over:
+                        context.recorder.fact(self._due, context.stacks.take())
+                    self._is_over = True
+                    raise Enough
+                return original(module, *args, **kwargs)
+
+            return call
+
+        if self._due is None:
+            self._patches.wrap(torch.nn.Module, "__call__", stopping)
+        self._due = halted
+
+
+def _trains(module: Any) -> bool:
+    return bool(torch.is_grad_enabled()) and next(module.parameters(), None) is not None

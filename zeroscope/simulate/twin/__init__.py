@@ -1,0 +1,1 @@
+"""The reference run of `--verify`, and the comparison with it."""
