@@ -20,6 +20,7 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.analyze import analyze
+from zeroscope.fixing.advice import with_edit
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Frame, Group, Model, Module, Parameter, Shard, Stack, System
 from zeroscope.trace.checks import check_run, check_verdict
 from zeroscope.trace.events import (
@@ -370,7 +371,7 @@ class Job(Ranks):
 
     def verdict(self, ending=None):
         run = self.run(ending)
-        verdict = analyze(run)
+        verdict = analyze(run, with_edit)
         check_verdict(run, verdict)
         return verdict
 

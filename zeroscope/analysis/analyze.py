@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from msgspec import structs
 
 from zeroscope.analysis import coverage
@@ -16,15 +18,15 @@ from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
-from zeroscope.fixing.fixes.advice import with_edit
-from zeroscope.fixing.fixes.fault import Fault
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
 from zeroscope.version import __version__
 
 _WEIGHT = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
-_MOST_EDITS = 20
+Advisor = Callable[[Context, Draft], Finding]
+"""Gives a draft's finding with better advice, such as an edit of the user's source."""
+_MOST_ADVISED = 20
 """As many findings as a report prints."""
 _OF_ONE_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
 """One statement often shows several of these at once, as a merge that reads and then writes does."""
@@ -95,24 +97,24 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
     return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
 
 
-def faults_of(run: Run) -> list[Fault]:
-    """The errors and warnings, as fixes take them."""
+def serious_drafts(run: Run) -> tuple[Context, list[Draft]]:
+    """The errors and warnings, with their evidence."""
     context = Context(run.catalog, run.about, run)
-    serious = (draft for draft in _drafts(RuleSet(context), run)[0] if draft.finding.severity is not Severity.NOTE)
-    return [Fault(context, draft.finding, draft.evidence) for draft in serious]
+    drafts, _ = _drafts(RuleSet(context), run)
+    return context, [draft for draft in drafts if draft.finding.severity is not Severity.NOTE]
 
 
-def _advised(context: Context, draft: Draft, place: int) -> Finding:
-    if place >= _MOST_EDITS or draft.finding.severity is Severity.NOTE:
+def _advised(context: Context, draft: Draft, place: int, advisor: Advisor | None) -> Finding:
+    if advisor is None or place >= _MOST_ADVISED or draft.finding.severity is Severity.NOTE:
         return draft.finding
-    return with_edit(Fault(context, draft.finding, draft.evidence))
+    return advisor(context, draft)
 
 
-def analyze(run: Run) -> Verdict:
+def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
     context = Context(run.catalog, run.about, run)
     rule_set = RuleSet(context)
     drafts, ignored = _drafts(rule_set, run)
-    findings = tuple(_advised(context, draft, place) for place, draft in enumerate(drafts))
+    findings = tuple(_advised(context, draft, place, advisor) for place, draft in enumerate(drafts))
     faults = first_gaps(run, Gap.FAULT)
     aside = tuple(draft.finding for draft in ignored)
     findings = UnshardedMismatch(context).beside(findings, aside)

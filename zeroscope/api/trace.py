@@ -39,8 +39,9 @@ _WIDGET_EVENTS: Final = 5_000_000
 
 def _analyze(run: Run) -> Verdict:
     from zeroscope.analysis.analyze import analyze
+    from zeroscope.fixing.advice import with_edit
 
-    return analyze(run)
+    return analyze(run, with_edit)
 
 
 class Trace:
@@ -161,10 +162,11 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
     if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
         from zeroscope.analysis.reduce.excerpt import EXCERPT
         from zeroscope.analysis.reduce.steps import analyze_stored
+        from zeroscope.fixing.advice import with_edit
 
         stored, verdict = file.load(paths[0])
         # Without the source lines the rules would do worse than they did, and an excerpt's gaps could look like faults.
         lacking = {privacy.REDACTED, EXCERPT} & set(stored.about.remarks)
-        return Trace(stored, verdict if lacking else analyze_stored(stored, verdict))
+        return Trace(stored, verdict if lacking else analyze_stored(stored, verdict, with_edit))
     merged, machines = read_folders(paths, run)
     return Trace(*privacy.scrub(merged, _analyze(merged), others=machines))

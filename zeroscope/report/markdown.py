@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Final
 
-from zeroscope.fixing.edits.hunks import unified
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, summary
 from zeroscope.report.pieces.patch import HEADINGS
@@ -16,6 +15,7 @@ from zeroscope.report.pieces.terminal import length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.edits import FixOutcome, Hunk, Patch
 from zeroscope.trace.events import Engine
+from zeroscope.trace.hunks import unified
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, MemoryAccount, Severity, Verdict
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Final
 
-from zeroscope.fixing.edits.hunks import diff_lines
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, patch, summary
 from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.edits import Hunk
+from zeroscope.trace.hunks import diff_lines
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding, MemoryAccount, Severity, Side, Verdict
 from zeroscope.trace.verification import Outcome

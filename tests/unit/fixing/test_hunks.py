@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from zeroscope.fixing.edits.hunks import hunks_between, unified
+from zeroscope.trace.hunks import hunks_between, unified
 
 LINES = "".join(f"line {number}\n" for number in range(30))
 

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from zeroscope.analysis.analyze import analyze
+from zeroscope.analysis.analyze import Advisor, analyze
 from zeroscope.trace import limits
 from zeroscope.trace.events import (
     AnyDetail,
@@ -210,9 +210,9 @@ def compact(run: Run, verdict: Verdict, long: int = LONG) -> tuple[Run, Verdict]
     return short, structs.replace(verdict, findings=findings, ignored=ignored, unseen=again.unseen)
 
 
-def analyze_stored(run: Run, stored: Verdict) -> Verdict:
+def analyze_stored(run: Run, stored: Verdict, advisor: Advisor | None = None) -> Verdict:
     """Analyse a saved run anew. Where steps were dropped, counts are from the verdict on the whole run."""
-    fresh = analyze(run)
+    fresh = analyze(run, advisor)
     if not any(isinstance(detail, Skipped) for detail in run.catalog.details):
         return fresh
     counts = {_identity(finding): finding.count for finding in (*stored.findings, *stored.ignored)}

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from zeroscope.analysis.analyze import faults_of
 from zeroscope.api.fixing.proof import Proof, Refuted, prove, told
 from zeroscope.api.fixing.trials import Texts, Trials
 from zeroscope.api.trace import Trace
 from zeroscope.fixing.edits.program import Edit
+from zeroscope.fixing.fault import faults_of
 from zeroscope.fixing.fixes.registry import edits_for
 from zeroscope.formatting import counted
 from zeroscope.launch.options import LaunchError

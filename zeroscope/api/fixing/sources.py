@@ -11,9 +11,9 @@ from difflib import SequenceMatcher
 from importlib.util import decode_source
 from pathlib import Path
 
-from zeroscope.fixing.edits.hunks import split_lines
 from zeroscope.launch.options import LaunchError
 from zeroscope.trace.file import write_atomically
+from zeroscope.trace.hunks import split_lines
 
 
 def is_cell(name: str) -> bool:

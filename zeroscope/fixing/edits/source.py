@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import accumulate, count
 from typing import NamedTuple
 
-from zeroscope.fixing.edits.hunks import split_lines
 from zeroscope.fixing.edits.layout import dedented, indented
 from zeroscope.syntax.tree import Tree, parse
+from zeroscope.trace.hunks import split_lines
 
 
 class Unfit(Exception):

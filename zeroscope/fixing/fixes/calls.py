@@ -12,7 +12,7 @@ from zeroscope.fixing.edits.models import engine_variable, initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level, sees_globals_of, spots
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Bypass, Kind, Obstacle, Untrained
 

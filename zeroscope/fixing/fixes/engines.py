@@ -11,7 +11,7 @@ from zeroscope.fixing.edits import imports, names
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
 
 _RUNS_A_MODEL = ("generate", "forward")

@@ -7,7 +7,7 @@ from zeroscope.fixing.edits.models import ModelCalls, engine_variable, path_from
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.spots import sees_globals_of, spots
 from zeroscope.fixing.edits.weights import Weights, is_written
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.gathers import reaches_backward
 from zeroscope.fixing.fixes.placing import guarded, on_every_rank
 from zeroscope.formatting import bytes_text

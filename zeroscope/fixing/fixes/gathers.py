@@ -14,7 +14,7 @@ from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, is_path
 from zeroscope.fixing.edits.weights import Weights, is_written
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.placing import Gather, place
 from zeroscope.formatting import bytes_text
 from zeroscope.syntax.tree import called

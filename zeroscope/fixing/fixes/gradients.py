@@ -12,7 +12,7 @@ from zeroscope.fixing.edits.program import Edit, Program, edit
 from zeroscope.fixing.edits.source import Splice
 from zeroscope.fixing.edits.spots import Spot, is_path
 from zeroscope.fixing.edits.weights import is_written
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.placing import on_every_rank
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import System

@@ -10,7 +10,7 @@ from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Source, Splice, Unfit
 from zeroscope.fixing.edits.spots import Spot, spots, substituted, without
 from zeroscope.fixing.edits.weights import Weights
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.gathers import reaches_backward
 from zeroscope.syntax.tree import Function, called
 from zeroscope.trace.events import Access, Guard

@@ -11,7 +11,7 @@ from zeroscope.fixing.edits.models import ModelCalls, engine_variable, initializ
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Splice
 from zeroscope.fixing.edits.spots import Spot, side_by_side, spots
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Obstacle, Replacement, Untrained
 

@@ -15,7 +15,7 @@ from zeroscope.fixing.edits.models import ModelCalls
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.source import Splice, Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 
 MASTER_DEPARTS = "with no sharding too, the optimizer's master copy undoes the original's write"
 _MOST_GUARDS = 4

@@ -11,7 +11,7 @@ from zeroscope.fixing.edits.decorators import undecorated
 from zeroscope.fixing.edits.program import Edit, Program, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.placing import guarded
 from zeroscope.syntax.tree import called
 from zeroscope.trace.verdict import Side

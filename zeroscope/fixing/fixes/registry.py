@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from zeroscope.analysis.explain.transformers import is_in_loader
 from zeroscope.fixing.edits.program import Edit
 from zeroscope.fixing.edits.source import Unfit
+from zeroscope.fixing.fault import Fault
 from zeroscope.fixing.fixes import (
     calls,
     engines,
@@ -20,7 +21,6 @@ from zeroscope.fixing.fixes import (
     state_dicts,
     writes,
 )
-from zeroscope.fixing.fixes.fault import Fault
 
 Fix = Callable[[Fault], Edit]
 """It raises `Unfit` where it does not apply."""

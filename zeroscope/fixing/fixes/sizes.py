@@ -9,7 +9,7 @@ from zeroscope.fixing.edits import names
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Source, Splice
 from zeroscope.fixing.edits.weights import Weights
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Access
 

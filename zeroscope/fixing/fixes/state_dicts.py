@@ -11,7 +11,7 @@ from zeroscope.fixing.edits.loops import comprehension_of
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.source import Splice
 from zeroscope.fixing.edits.spots import Spot, is_path
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.gathers import require_gatherable
 from zeroscope.fixing.fixes.placing import Gather, on_every_rank, place
 from zeroscope.syntax.tree import called

@@ -13,7 +13,7 @@ from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Splice, Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
 from zeroscope.fixing.edits.weights import Weights
-from zeroscope.fixing.fixes.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.order import move_above_optimizer
 from zeroscope.fixing.fixes.placing import MASTER_DEPARTS, Gather, set_master
 from zeroscope.trace.events import Guard

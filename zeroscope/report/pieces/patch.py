@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Final
 
-from zeroscope.fixing.edits.hunks import split_lines, unified
 from zeroscope.report.pieces.terminal import Styler
 from zeroscope.trace.edits import FixOutcome, Patch
+from zeroscope.trace.hunks import split_lines, unified
 
 STYLES: Final = {"+": "good", "-": "error", " ": "dim", "@": "gutter", "\\": "dim"}
 """By the first character of a diff's line."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from zeroscope.analysis.analyze import serious_drafts
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
@@ -15,6 +16,7 @@ from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
 from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.events import Access, Event, Kind, Route, Use
+from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Finding
 
 T = TypeVar("T")
@@ -90,3 +92,9 @@ class Fault:
         return self.finding.kind == "lost-write" or (
             self.use.route is not Route.EMPTY_COPY and context.line(self.event.stack) in lines
         )
+
+
+def faults_of(run: Run) -> list[Fault]:
+    """The run's errors and warnings, the root cause first."""
+    context, drafts = serious_drafts(run)
+    return [Fault(context, draft.finding, draft.evidence) for draft in drafts]

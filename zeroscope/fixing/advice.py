@@ -7,11 +7,13 @@ import textwrap
 
 from msgspec import structs
 
+from zeroscope.analysis.context import Context
+from zeroscope.analysis.rules.base import Draft
 from zeroscope.analysis.systems.zero3.snippets import GATHER, SET_MASTER
-from zeroscope.fixing.edits.hunks import hunks_between
 from zeroscope.fixing.edits.program import Edit
-from zeroscope.fixing.fixes.fault import Fault
+from zeroscope.fixing.fault import Fault
 from zeroscope.fixing.fixes.registry import edits_for
+from zeroscope.trace.hunks import hunks_between
 from zeroscope.trace.verdict import Advice, Finding
 
 
@@ -27,8 +29,9 @@ def _advice(fault: Fault, edit: Edit) -> Advice:
     return Advice(text, "".join(textwrap.dedent(hunk.new) for hunk in hunks).strip("\n"), tuple(hunks))
 
 
-def with_edit(fault: Fault) -> Finding:
+def with_edit(context: Context, draft: Draft) -> Finding:
     """The edit takes the place of the rule's first advice, and of any other that only sketches the same."""
+    fault = Fault(context, draft.finding, draft.evidence)
     # The source and the events may be anything at all, and no edit is worth the report that it stands in.
     with contextlib.suppress(Exception):
         for edit in edits_for(fault):
