@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -12,6 +13,8 @@ from zeroscope.analysis.analyze import serious_drafts
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.fixing.edits.branches import branches_of
+from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
 from zeroscope.trace.catalog import Parameter
@@ -94,7 +97,22 @@ class Fault:
         )
 
 
-def faults_of(run: Run) -> list[Fault]:
-    """The run's errors and warnings, the root cause first."""
+def faults_of(run: Run, other_sources: Mapping[str, str]) -> list[Fault]:
+    """The run's errors and warnings, the root cause first. `other_sources` are files that may call the run's."""
     context, drafts = serious_drafts(run)
+    texts = context.tracker(Project.of).texts
+    texts.update({**other_sources, **texts})
     return [Fault(context, draft.finding, draft.evidence) for draft in drafts]
+
+
+def require_always_sharded(fault: Fault) -> None:
+    """For an edit whose code works only on a model that is sharded or wrapped as this one was."""
+    event, _ = given(fault.context.engine_of(fault.weight.model))
+    for level, spot in enumerate(spots(fault.context, event.stack)):
+        users = {id(statement) for user in fault.stack for statement in user.enclosing}
+        for guard in branches_of(spot, level):
+            require(
+                len(guard.region) > 1 or id(guard.branch) in users,
+                f"the model is sharded only under the branch at line {guard.branch.lineno}, and the edit would break "
+                "the program where it is not",
+            )

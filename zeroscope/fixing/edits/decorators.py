@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 
 from zeroscope.fixing.edits import imports, names
-from zeroscope.fixing.edits.branches import is_rank, outermost_guard
+from zeroscope.fixing.edits.branches import outermost_guard
 from zeroscope.fixing.edits.program import Program
 from zeroscope.fixing.edits.source import Splice, Unfit
 from zeroscope.fixing.edits.spots import Spot, sees_globals_of
+from zeroscope.fixing.edits.variation import is_rank_only
 from zeroscope.syntax.tree import Function
 
 _FIRST_RANK_ONLY = ("rank_zero_only", "on_main_process")
@@ -50,7 +51,7 @@ def undecorated(program: Program, is_first_rank_only: bool) -> Program:
             is_own = bool(caller) and name in caller[0].home[1:-1]
             if is_own and (guard := outermost_guard(caller, False)) is not None:
                 test = _wrappers_test(spot, caller[0])
-                if not test and not (is_first_rank_only and is_rank(guard.branch.test)):
+                if not is_rank_only(caller[0].source, guard.branch.test) or not (test or is_first_rank_only):
                     raise Unfit
             elif not is_own and name in _FIRST_RANK_ONLY:
                 test = ""

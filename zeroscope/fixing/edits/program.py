@@ -60,7 +60,7 @@ def _sources(splices: Sequence[Splice]) -> dict[str, Source]:
         text = spliced(source.text, keeping_comments(source, [one for one in splices if one.source is source]))
         if (tree := parse(text)) is None or source.name in edited:
             raise Unfit
-        edited[source.name] = Source(source.name, text, tree)
+        edited[source.name] = Source(source.name, text, tree, source.project)
     return edited
 
 

@@ -38,10 +38,15 @@ def spliced(text: str, splices: Iterable[Splice], offset: int = 0) -> str:
 class Source:
     """Code that goes in or comes out is whole lines with no indentation, unless it is an expression."""
 
-    def __init__(self, name: str, text: str, tree: Tree) -> None:
+    def __init__(self, name: str, text: str, tree: Tree, project: Iterable[Source] = ()) -> None:
         self.name, self.text, self.tree = name, text.removesuffix("\n") + "\n", tree
         self.lines = split_lines(self.text)
         self._starts = list(accumulate(map(len, self.lines), initial=0))
+        self.project = project
+
+    def with_others(self) -> list[Source]:
+        """This one first, and then the user's other files and cells."""
+        return [self, *(other for other in self.project if other.name != self.name)]
 
     @property
     def is_cell(self) -> bool:

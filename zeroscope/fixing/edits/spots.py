@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from zeroscope.analysis.context import Context
 from zeroscope.fixing.edits import names
+from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Source, Unfit
-from zeroscope.syntax.tree import Function, called, lines_of, parse
+from zeroscope.syntax.tree import Function, called, lines_of
 from zeroscope.trace.catalog import Frame
 
 _DEEPEST = 8
@@ -58,25 +59,22 @@ class Spot(NamedTuple):
         return [one for one in parts if not isinstance(one, ast.stmt | ast.ExceptHandler | ast.match_case)]
 
 
-class Sources:
-    def __init__(self, context: Context) -> None:
-        self._texts = context.catalog.sources
-        self._parsed: dict[str, Source | None] = {}
+def spot_at(source: Source, node: ast.expr | ast.stmt) -> Spot:
+    """A place that need not have run."""
+    expression = node if isinstance(node, ast.expr) else None
+    return Spot(source, Frame(source.name, node.lineno), source.tree.statement(node), expression)
 
-    def spot(self, frame: Frame) -> Spot | None:
-        if frame.file not in self._parsed:
-            text = self._texts.get(frame.file, "")
-            tree = parse(text) if text[:1] not in " \t" and "\r" not in text else None
-            self._parsed[frame.file] = Source(frame.file, text, tree) if tree else None
-        source = self._parsed[frame.file]
-        if source is None or "".join(source.lines[frame.line - 1 : frame.line]).rstrip() != frame.text:
-            return None
-        if (node := source.tree.running(frame)) is not None:
-            return Spot(source, frame, source.tree.statement(node), node)
-        over = [one for one in source.tree.parents if isinstance(one, ast.stmt) and frame.line in lines_of(one)]
-        column = len(frame.text[: frame.column].encode())
-        begun = [one for one in over if (one.lineno, one.col_offset) <= (frame.line, column)] or over
-        return Spot(source, frame, max(begun, key=lambda one: (one.lineno, one.col_offset)), None) if begun else None
+
+def _spot_of(project: Project, frame: Frame) -> Spot | None:
+    source = project.source(frame.file)
+    if source is None or "".join(source.lines[frame.line - 1 : frame.line]).rstrip() != frame.text:
+        return None
+    if (node := source.tree.running(frame)) is not None:
+        return Spot(source, frame, source.tree.statement(node), node)
+    over = [one for one in source.tree.parents if isinstance(one, ast.stmt) and frame.line in lines_of(one)]
+    column = len(frame.text[: frame.column].encode())
+    begun = [one for one in over if (one.lineno, one.col_offset) <= (frame.line, column)] or over
+    return Spot(source, frame, max(begun, key=lambda one: (one.lineno, one.col_offset)), None) if begun else None
 
 
 def spots(context: Context, stack: int | Sequence[Frame]) -> list[Spot]:
@@ -84,7 +82,7 @@ def spots(context: Context, stack: int | Sequence[Frame]) -> list[Spot]:
     found: list[Spot] = []
     for frame in reversed(stack if isinstance(stack, Sequence) else context.frames(stack)):
         if frame.user:
-            if (spot := context.tracker(Sources).spot(frame)) is None:
+            if (spot := _spot_of(context.tracker(Project.of), frame)) is None:
                 raise Unfit(f"the source of {frame.place} is not known")
             if not found or found[-1].statement is not spot.statement:
                 found.append(spot)

@@ -12,7 +12,7 @@ from zeroscope.fixing.edits.models import engine_variable, initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level, sees_globals_of, spots
-from zeroscope.fixing.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Bypass, Kind, Obstacle, Untrained
 
@@ -36,6 +36,7 @@ def call_wrapper(fault: Fault) -> Edit:
     if isinstance(callee, ast.Attribute) and callee.attr == "module":
         wrapper = source.text_of(callee.value)
     else:
+        require_always_sharded(fault)
         made = spots(fault.context, engine.stack)[0]
         wrapper = engine_variable(made)
         require(made.home == spot.home or sees_globals_of(spot, made.source, names.read(ast.parse(wrapper))))
@@ -71,6 +72,7 @@ def register_method(fault: Fault) -> Edit:
 
 def step_engine(fault: Fault) -> Edit:
     require(fault.detail(Untrained).obstacle is Obstacle.CLIENT_STEPPED)
+    require_always_sharded(fault)
     spot, made = fault.stack[0], initialize_call(fault.context, fault.weight.model)[0]
     source, optimizer = spot.source, ast.unparse(given(receiver(spot.call)))
     require(called(spot.node) == "step")

@@ -7,7 +7,7 @@ from zeroscope.fixing.edits.models import ModelCalls, engine_variable, path_from
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.spots import sees_globals_of, spots
 from zeroscope.fixing.edits.weights import Weights, is_written
-from zeroscope.fixing.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.fixing.fixes.gathers import reaches_backward
 from zeroscope.fixing.fixes.placing import guarded, on_every_rank
 from zeroscope.formatting import bytes_text
@@ -22,6 +22,7 @@ def _require_outside_forward(fault: Fault) -> None:
 
 def take_full_tensor(fault: Fault) -> Edit:
     require(fault.weight.system is System.FSDP2 and fault.use.access is Access.MIX)
+    require_always_sharded(fault)
     _require_outside_forward(fault)
     program = on_every_rank(fault, Program(fault.stack), fault.on_some_ranks)
     spot = program.stack[0]

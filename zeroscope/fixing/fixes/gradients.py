@@ -10,23 +10,26 @@ from zeroscope.fixing.edits.branches import outermost_guard
 from zeroscope.fixing.edits.models import initialize_call
 from zeroscope.fixing.edits.program import Edit, Program, edit
 from zeroscope.fixing.edits.source import Splice
-from zeroscope.fixing.edits.spots import Spot, is_path
+from zeroscope.fixing.edits.spots import Spot, is_path, sees_globals_of
 from zeroscope.fixing.edits.weights import is_written
-from zeroscope.fixing.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.fixing.fixes.placing import on_every_rank
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Gradient, GradientUse, Intent
 
 
-def _store(fault: Fault, spot: Spot, after: ast.stmt, weight: str, gradient: str) -> list[Splice]:
+def _store(spot: Spot, after: ast.stmt, weight: str, gradient: str) -> list[Splice]:
     """At stage 3 the setter takes equal pieces, and raises for a weight whose size the ranks do not divide."""
     setter, needed = imports.spell(spot.source, after, "deepspeed.utils.safe_set_full_grad")
-    if fault.weight.capabilities.has_placeholders:
-        pad, more = imports.spell(spot.source, after, "torch.nn.functional.pad")
-        ranks, most = imports.spell(spot.source, after, "torch.distributed.get_world_size")
-        gradient, needed = f"{pad}({gradient}.flatten(), (0, {ranks}()))", [*needed, *more, *most]
-    return [spot.source.after(after, f"{setter}({weight}, {gradient})\n"), *needed]
+    pad, for_pad = imports.spell(spot.source, after, "torch.nn.functional.pad")
+    ranks, for_ranks = imports.spell(spot.source, after, "torch.distributed.get_world_size")
+    padded = f"{pad}({gradient}.flatten(), (0, {ranks}()))"
+    code = spot.source.nest(
+        f'if hasattr({weight}, "ds_id"):  # ZeRO-3 takes equal pieces', f"{setter}({weight}, {padded})\n"
+    )
+    code += spot.source.nest("else:", f"{setter}({weight}, {gradient})\n")
+    return [spot.source.after(after, code), *needed, *for_pad, *for_ranks]
 
 
 def ask_for_gradient(fault: Fault) -> Edit:
@@ -65,7 +68,7 @@ def ask_for_gradient(fault: Fault) -> Edit:
     ]
     if written := [one for one in same if is_written(tree, one)]:
         require(outermost_guard([spot._replace(statement=tree.statement(written[-1]))], False) is None)
-        splices += _store(fault, spot, tree.statement(written[-1]), weight, name)
+        splices += _store(spot, tree.statement(written[-1]), weight, name)
         title += ", and give it back changed"
     return program.edit(title, [*splices, *needed])
 
@@ -74,6 +77,26 @@ def _clip_call(fault: Fault) -> tuple[Spot, ast.expr]:
     use, spot = fault.detail(GradientUse), fault.stack[0]
     require(use.intent is Intent.CLIP and called(spot.node) == "clip_grad_norm_")
     return spot, given(names.argument(spot.call, "max_norm", 1))
+
+
+def _limit_at(spot: Spot, limit: ast.expr, made: Spot) -> str:
+    """The limit stays an expression, so it must mean the same where the engine is made."""
+    text, variables = spot.source.expression(limit), names.read(limit)
+    is_global = not variables & names.local(spot.scope) and sees_globals_of(made, spot.source, variables)
+    stores = [
+        node
+        for node in spot.source.tree.parents
+        if isinstance(getattr(node, "ctx", None), ast.Store) and names.root(node) in variables
+    ]
+    is_fixed = all(spot.source.tree.scope(node) in (made.scope, spot.source.tree.root) for node in stores) and all(
+        node.lineno < made.statement.lineno for node in stores if isinstance(node, ast.expr)
+    )
+    require(
+        is_path(limit) and (made.home == spot.home or is_global) and is_fixed,
+        f'`{text}` is not known where the engine is made. Pass it there, set `"gradient_clipping"` to it in the '
+        "configuration, and remove this call",
+    )
+    return text
 
 
 def _set_clipping(made: Spot, limit: str) -> Splice:
@@ -93,9 +116,16 @@ def _set_clipping(made: Spot, limit: str) -> Splice:
         value for name, value in entries if getattr(name, "value", "") == key
     ]
     if present:
+        require(
+            isinstance(present[-1], ast.Constant),
+            f"the configuration has a `{key}` of its own, and which limit counts is your choice",
+        )
+    if present and limit.replace(".", "").isdigit():
         return source.replace(present[-1], limit)
     if isinstance(config, ast.Name):
         return source.before(made.statement, f'{config.id}["{key}"] = {limit}\n')
+    if present:
+        return source.replace(present[-1], limit)
     start = source.span(config)[0] + 1
     return Splice(source, start, start, f'"{key}": {limit}, ')
 
@@ -111,17 +141,20 @@ def _norm_after(spot: Spot, step: ast.stmt) -> list[Splice]:
 
 def clip_in_engine(fault: Fault) -> Edit:
     (spot, limit), use = _clip_call(fault), fault.detail(GradientUse)
+    require_always_sharded(fault)
     made = initialize_call(fault.context, fault.weight.model)[0]
     trained = [one for one in fault.context.catalog.weights_of(fault.weight.model) if one.trainable]
     require(len(fault.weights) >= len(trained), "the engine clips all weights together, and this call clips some")
     require(len(spot.call.args) + len(spot.call.keywords) == 2 and use.limit > 0)
     steps = [one for one in spot.source.tree.block(spot.statement) if names.calls([one], "step")]
     require(steps, "the engine would clip at every step, and this call may not")
+    require(
+        len(names.calls((source.tree.root for source in spot.source.with_others()), "clip_grad_norm_")) == 1,
+        "the engine has one limit for all of its steps, and the program clips in several places",
+    )
     norm = _norm_after(spot, steps[0]) if use.result_used else []
     require(norm or isinstance(spot.statement, ast.Expr))
-    same_scope = made.home == spot.home and not names.read(limit) & names.bound(*made.source.tree.block(made.statement))
-    require(same_scope or not names.read(limit) & names.bound(*spot.enclosing[-1:]))
-    setting = _set_clipping(made, spot.source.expression(limit) if same_scope else repr(use.limit))
+    setting = _set_clipping(made, _limit_at(spot, limit, made))
     return edit(
         "Remove this call, and have the engine clip", [spot.source.rewrite([spot.statement], ""), setting, *norm]
     )
@@ -131,6 +164,7 @@ def clip_in_wrapper(fault: Fault) -> Edit:
     spot, _ = _clip_call(fault)
     weights = given(names.argument(spot.call, "parameters", 0))
     require(fault.weight.system is System.FSDP1 and isinstance(weights, ast.Call) and called(weights) == "parameters")
+    require_always_sharded(fault)
     model = spot.source.expression(given(receiver(weights if isinstance(weights, ast.Call) else None)))
     rest = [
         *map(spot.source.expression, spot.call.args[1:]),

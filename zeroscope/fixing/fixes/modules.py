@@ -5,13 +5,11 @@ from __future__ import annotations
 import ast
 
 from zeroscope.fixing.edits import imports, names
-from zeroscope.fixing.edits.models import engine_variable, initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Source, Splice, Unfit
-from zeroscope.fixing.edits.spots import Spot, spots, substituted, without
+from zeroscope.fixing.edits.spots import Spot, without
 from zeroscope.fixing.edits.weights import Weights
 from zeroscope.fixing.fault import Fault, given, require
-from zeroscope.fixing.fixes.gathers import reaches_backward
 from zeroscope.syntax.tree import Function, called
 from zeroscope.trace.events import Access, Guard
 
@@ -79,12 +77,13 @@ def return_named_tuple(fault: Fault) -> Edit:
         not output.bases and [ast.unparse(one).rpartition(".")[2] for one in output.decorator_list] == ["dataclass"]
     )
     fields = {ast.unparse(one.target) for one in output.body if isinstance(one, ast.AnnAssign)}
+    roots = [other.tree.root for other in source.with_others()]
     stored = {
         one.attr
-        for one in source.tree.parents
+        for one in names.walk(roots)
         if isinstance(one, ast.Attribute) and isinstance(one.ctx, ast.Store) and names.root(one) != "self"
     }
-    require(not fields & stored and not names.calls([source.tree.root], "asdict", "replace", "field"))
+    require(not fields & stored and not names.calls(roots, "asdict", "astuple", "replace", "field", "fields", "vars"))
     base, needed = imports.spell(source, output, "typing.NamedTuple", by_name=True)
     start = source.text.rindex("@", 0, source.span(output.decorator_list[0])[0])
     header = Splice(
@@ -92,51 +91,3 @@ def return_named_tuple(fault: Fault) -> Edit:
     )
     title = f"Make `{output.name}` a `NamedTuple`, in which DeepSpeed finds the tensors to put its hooks on"
     return edit(title, [header, *needed, *imports.drop(source, "dataclass")])
-
-
-def take_alias_each_time(fault: Fault) -> Edit:
-    """A view of the weight is cached on first use."""
-    require(fault.use.origin_stack >= 0)
-    spot = spots(fault.context, fault.use.origin_stack)[0]
-    source, cache = spot.source, spot.source.tree.parents[spot.statement]
-    if not (isinstance(cache, ast.If) and isinstance(spot.statement, ast.Assign) and cache.body == [spot.statement]):
-        raise Unfit("a view of the weight outlives its gather, and where to take it anew is your choice")
-    require(not cache.orelse and ast.unparse(cache.test) == f"{ast.unparse(spot.statement.targets[0])} is None")
-    splice = source.rewrite([cache], source.code(cache.body, comments=True))
-    return edit("Take the view from the weight at each use, while it is gathered", [splice])
-
-
-def move_into_forward(fault: Fault) -> Edit:
-    """`loss = engine(...) + TERM`, where the engine has no other caller and the term needs only the model."""
-    require(fault.weight.capabilities.has_placeholders and reaches_backward(fault))
-    made = initialize_call(fault.context, fault.weight.model)[0]
-    source, engine, model = (
-        made.source,
-        engine_variable(made),
-        ast.unparse(given(names.argument(made.call, "model", 1))),
-    )
-    calls = [
-        one for one in source.tree.parents if isinstance(one, ast.Call) and ast.unparse(one.func) in (engine, model)
-    ]
-    require(len(calls) == 1 and isinstance(total := source.tree.parents[calls[0]], ast.BinOp))
-    assert isinstance(total, ast.BinOp)
-    require(
-        isinstance(total.op, ast.Add)
-        and total.left is calls[0]
-        and any(one.node in list(ast.walk(total.right)) for one in fault.stack)
-    )
-    root = next(one for one in fault.context.catalog.modules if one.model == fault.weight.model and not one.path)
-    forward = _method(_class(source, root.class_name), "forward")
-    returns = [one for one in ast.walk(forward) if isinstance(one, ast.Return)]
-    require(
-        len(returns) == 1
-        and names.read(total.right) - {"torch"} == {model}
-        and not names.calls([total.right], "parameters")
-    )
-    term = ast.BinOp(given(returns[0].value), ast.Add(), substituted(total.right, {model: ast.Name("self")}))
-    splices = [
-        source.replace(total, source.text_of(calls[0])),
-        source.replace(given(returns[0].value), ast.unparse(term)),
-    ]
-    departs = "the model's forward now returns a term that the original added outside it"
-    return edit("This term is part of the loss, so move it into the model's `forward`", splices, departs)

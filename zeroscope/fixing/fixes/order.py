@@ -11,7 +11,7 @@ from zeroscope.fixing.edits.models import ModelCalls, engine_variable, initializ
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Splice
 from zeroscope.fixing.edits.spots import Spot, side_by_side, spots
-from zeroscope.fixing.fault import Fault, given, require
+from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Obstacle, Replacement, Untrained
 
@@ -72,6 +72,7 @@ def build_optimizer_last(fault: Fault) -> Edit:
 def reshard_before_optimizer(fault: Fault) -> Edit:
     fact = fault.detail(Untrained)
     require(fact.obstacle is Obstacle.TEMPORARY)
+    require_always_sharded(fault)
     built = spots(fault.context, fact.built_stack)[0]
     lists = names.calls([built.statement], "parameters", "named_parameters")
     require(lists and called(lists[0]))

@@ -7,18 +7,25 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from zeroscope.analysis.context import Context
 from zeroscope.analysis.systems.zero3.snippets import GATHER, SET_MASTER, has_master
 from zeroscope.fixing.edits import hoisting, imports, names
-from zeroscope.fixing.edits.branches import Guard, chosen_rank, has_guarded_caller, outermost_guard, varies
+from zeroscope.fixing.edits.branches import Guard, chosen_rank, outermost_guard
 from zeroscope.fixing.edits.decorators import undecorated
+from zeroscope.fixing.edits.evenness import callers_of, uneven_loops, why_uneven
 from zeroscope.fixing.edits.models import ModelCalls
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.source import Splice, Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level
+from zeroscope.fixing.edits.variation import varies
 from zeroscope.fixing.fault import Fault, given, require
 
 MASTER_DEPARTS = "with no sharding too, the optimizer's master copy undoes the original's write"
 _MOST_GUARDS = 4
+_EACH_IN_UNEVEN_CODE = (
+    "every rank must enter a gather equally often, and the weight is chosen in a loop or branch that may differ "
+    "from rank to rank"
+)
 
 
 class Gather(NamedTuple):
@@ -52,7 +59,6 @@ def on_every_rank(fault: Fault, program: Program, on_some_ranks: bool) -> Progra
     for _ in range(_MOST_GUARDS):
         program, guard = guarded(fault, program, on_some_ranks)
         if guard is None:
-            require(not has_guarded_caller(program.stack[0]))
             return program
         splices = hoisting.on_every_rank(fault.context, program.stack, guard, sorted(fault.evidence.firsts))
         program, on_some_ranks = program.after(splices), False
@@ -62,18 +68,25 @@ def on_every_rank(fault: Fault, program: Program, on_some_ranks: bool) -> Progra
 def set_master(spot: Spot, gather: Gather) -> tuple[str, list[Splice]]:
     """Copies each shard into the optimizer. That needs no gather, and holds for a padded weight too."""
     setter, needed = imports.spell(spot.source, spot.statement, SET_MASTER)
-    if len(gather.weights) == 1 and not gather.many:
-        return f"{setter}({gather.argument}, {gather.argument}.ds_tensor)\n", needed
-    name = spot.source.unused_name("weight")
-    call = spot.source.nest(f"if {name}.requires_grad:", f"{setter}({name}, {name}.ds_tensor)\n")
-    return spot.source.nest(f"for {name} in {gather.argument}:", call), needed
+    is_single = len(gather.weights) == 1 and not gather.many
+    name = gather.argument if is_single else spot.source.unused_name("weight")
+    # At stages 0 to 2, at which the same script may run, a weight has no `ds_tensor`.
+    test = f'if {name}.requires_grad and hasattr({name}, "ds_tensor"):'
+    call = spot.source.nest(test, f"{setter}({name}, {name}.ds_tensor)\n")
+    return call if is_single else spot.source.nest(f"for {name} in {gather.argument}:", call), needed
 
 
-def _run(spot: Spot, gather: Gather, guard: Guard | None) -> list[ast.stmt]:
-    """Under a second branch that only some ranks take, the block goes around that one."""
-    inside = spot.enclosing[1 : spot.enclosing.index(guard.region[0])] if guard else []
-    if nested := [one for one in inside if isinstance(one, ast.If) and varies(spot.source.tree, one.test)]:
-        return [nested[-1]]
+def _run(context: Context, spot: Spot, gather: Gather, guard: Guard | None) -> list[ast.stmt]:
+    """The block goes around a loop whose length may differ between ranks, and around a second branch."""
+    loops = uneven_loops(context, spot)
+    around = [
+        statement
+        for statement in spot.enclosing[1 : spot.enclosing.index(guard.region[0]) if guard else None]
+        if statement in loops or (guard and isinstance(statement, ast.If) and varies(spot.source, statement.test))
+    ]
+    if around:
+        require(not names.read(ast.parse(gather.argument)) & names.bound(around[-1]), _EACH_IN_UNEVEN_CODE)
+        return [around[-1]]
     block = spot.source.siblings(spot.statement)
     at = block.index(spot.statement)
     return block[at - gather.before : at + gather.after + 1]
@@ -93,15 +106,17 @@ def _at_guard(
         program, guard = guarded(fault, program, on_some_ranks)
         if guard is not None and guard.level == 0:
             return program, gather, guard
-        if guard is None and not has_guarded_caller(program.stack[0]):
+        why = "" if guard else why_uneven(fault.context, callers_of(program.stack[0]))
+        if guard is None and not why:
             return program, gather, None
-        level = guard.level if guard else 1
-        require(level < len(program.stack))
+        level, why = guard.level if guard else 1, why and f"every rank must enter a gather equally often, and {why}"
+        require(level < len(program.stack), why)
         caller = program.stack[level]
         with contextlib.suppress(Unfit):
             require(not fault.context.tracker(ModelCalls).among(caller.source, [caller.statement]))
             program, gather = _at_caller(program, gather, level)
             continue
+        require(guard, why)
         ranks = sorted(fault.evidence.firsts)
         splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), ranks, held=True)
         moved, on_some_ranks = program.after(splices), False
@@ -116,7 +131,7 @@ def place(fault: Fault, program: Program, gather: Gather, title: str, caveat: st
     is_branched = guarded(fault, program, on_some_ranks)[1] is not None
     program, gather, guard = _at_guard(fault, program, gather, on_some_ranks)
     spot, context = program.stack[0], fault.context
-    source, run = spot.source, _run(spot, gather, guard)
+    source, run = spot.source, _run(context, spot, gather, guard)
     require(not context.tracker(ModelCalls).among(source, run) or fault.finding.kind == "no-engine")
     require(not names.read(ast.parse(gather.argument)) & names.bound(*run[:-1]))
     gatherer, needed = imports.spell(source, run[0], GATHER)

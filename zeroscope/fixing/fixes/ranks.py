@@ -6,17 +6,20 @@ import ast
 from collections.abc import Iterator
 
 from zeroscope.fixing.edits import hoisting, names
-from zeroscope.fixing.edits.branches import branches_of, is_by_rank, outermost_guard
+from zeroscope.fixing.edits.branches import outermost_guard
 from zeroscope.fixing.edits.decorators import undecorated
 from zeroscope.fixing.edits.program import Edit, Program, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
+from zeroscope.fixing.edits.variation import picks_ranks
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.placing import guarded
 from zeroscope.syntax.tree import called
 from zeroscope.trace.verdict import Side
 
-_YOUR_CHOICE = "the ranks part on their data and not on their number, and how they should agree is your choice"
+_YOUR_CHOICE = (
+    "the branch depends on each rank's data, so ranks can take different paths. How they should agree is your choice"
+)
 
 
 def _sides(fault: Fault) -> Iterator[tuple[Side, list[Spot]]]:
@@ -31,7 +34,7 @@ def _by_rank(fault: Fault) -> tuple[Side, Program]:
     for side, stack in _sides(fault):
         program = undecorated(Program(stack), list(side.ranks) == [0])
         guard = outermost_guard(program.stack, False)
-        if guard is not None and is_by_rank(program.stack[guard.level].source.tree, guard.branch.test):
+        if guard is not None and picks_ranks(program.stack[guard.level].source, guard.branch.test):
             require(
                 not names.calls(guard.region, "backward"),
                 "only some ranks train here, and what the others should do is your choice",
@@ -59,28 +62,3 @@ def generate_in_step(fault: Fault) -> Edit:
             splice = stack[0].source.set_keyword(stack[0].call, "synced_gpus", "True")
             return edit("Keep ranks that have finished in step with the rest", [splice])
     raise Unfit
-
-
-def call_every_child(fault: Fault) -> Edit:
-    """A loop calls only those modules of a list that this rank's batch has rows for."""
-    spot = fault.stack[0]
-    child, source = spot.call.func, spot.source
-    if not (isinstance(child, ast.Subscript) and isinstance(child.slice, ast.Name)):
-        raise Unfit
-    loop = next(names.loops_around(source.tree, child), None)
-    require(loop is not None and ast.unparse(loop.target) == child.slice.id and names.calls([loop.iter], "unique"))
-    every = source.replace(given(loop).iter, f"range(len({source.expression(child.value)}))")
-    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [every])
-
-
-def keep_empty_batches(fault: Fault) -> Edit:
-    """The same loop goes over all the modules, and skips those with no rows."""
-    spot = fault.stack[0]
-    guard = given(next(branches_of(spot, 0), None))
-    source, branch = spot.source, guard.branch
-    require(getattr(spot.scope, "name", "") == "forward" and isinstance(source.tree.parents[branch], ast.For))
-    require(not branch.orelse and names.calls([branch.test], "any", "numel", "len", "sum"))
-    skips = len(guard.region) > 1
-    require(not skips or len(branch.body) == 1)
-    splice = source.rewrite([branch], "" if skips else source.code(branch.body, comments=True))
-    return edit("Call all the children in the same order on every rank, with an empty batch if need be", [splice])

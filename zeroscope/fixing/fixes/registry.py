@@ -21,11 +21,12 @@ from zeroscope.fixing.fixes import (
     state_dicts,
     writes,
 )
+from zeroscope.fixing.review import review
 
 Fix = Callable[[Fault], Edit]
 """It raises `Unfit` where it does not apply."""
 
-_SIZES: tuple[Fix, ...] = (sizes.read_true_size, sizes.read_true_size_of_any_weight)
+_SIZES: tuple[Fix, ...] = (sizes.read_true_size,)
 _GATHERS: tuple[Fix, ...] = (
     state_dicts.load_one_at_a_time,
     gathers.gather_state_dict_items,
@@ -34,7 +35,7 @@ _GATHERS: tuple[Fix, ...] = (
     gathers.gather_touched_module,
     gathers.gather_module,
 )
-_READS: tuple[Fix, ...] = (calls.call_module, modules.register_external, modules.move_into_forward, *_GATHERS)
+_READS: tuple[Fix, ...] = (calls.call_module, modules.register_external, *_GATHERS)
 FIXES: dict[str, tuple[Fix, ...]] = {
     "unguarded-read": (calls.register_method, *_READS, fsdp.take_full_tensor, fsdp.summon_unit),
     "lucky-use": (*_SIZES, *_READS),
@@ -49,16 +50,10 @@ FIXES: dict[str, tuple[Fix, ...]] = {
     ),
     "empty-save": (state_dicts.save_full_tensors, *_GATHERS),
     "no-engine": (engines.initialize_model,),
-    "stale-alias": (modules.take_alias_each_time,),
     "released-before-backward": (modules.return_named_tuple,),
     "replaced-parameter": (order.build_optimizer_last, order.swap_before_initialize),
     "never-trained": (calls.step_engine, order.reshard_before_optimizer),
-    "rank-divergence": (
-        ranks.generate_in_step,
-        ranks.call_on_every_rank,
-        ranks.call_every_child,
-        ranks.keep_empty_batches,
-    ),
+    "rank-divergence": (ranks.generate_in_step, ranks.call_on_every_rank),
     "replica-mismatch": (calls.call_wrapper,),
     "wrong-gradient": (gradients.ask_for_gradient, gradients.clip_in_wrapper, gradients.clip_in_engine),
 }
@@ -74,6 +69,7 @@ def edits_for(fault: Fault) -> Iterator[Edit | str]:
     for fix in FIXES.get(fault.finding.kind, ()):
         try:
             edit = fix(fault)
+            review(fault.context, edit)
         except Unfit as unfit:
             yield from filter(None, [str(unfit)])
             continue

@@ -30,12 +30,13 @@ def _subject(node: ast.AST) -> ast.expr | None:
     return found
 
 
-def _true_size(source: Source, node: ast.expr, any_weight: bool) -> Splice:
+def _true_size(source: Source, node: ast.expr) -> Splice:
+    """The same line may meet a weight that is not partitioned: at another stage, or in another model."""
     weight, name = source.expression(given(_subject(node))), called(node) or getattr(node, "attr", "")
-    shape = f'getattr({weight}, "ds_shape", {weight}.shape)' if any_weight else f"{weight}.ds_shape"
+    shape = f'getattr({weight}, "ds_shape", {weight}.shape)'
     given_values = [*getattr(node, "args", ()), *(one.value for one in getattr(node, "keywords", ()))]
     if name in ("numel", "nelement"):
-        text = f'getattr({weight}, "ds_numel", {weight}.numel())' if any_weight else f"{weight}.ds_numel"
+        text = f'getattr({weight}, "ds_numel", {weight}.numel())'
     elif name in ("ndim", "dim", "ndimension"):
         text = f"len({shape})"
     elif name in _LIKE:
@@ -49,20 +50,11 @@ def _true_size(source: Source, node: ast.expr, any_weight: bool) -> Splice:
     return source.replace(node, text.replace('"', "'") if '"' in quoted else text)
 
 
-def _read_true_size(fault: Fault, any_weight: bool) -> Edit:
+def read_true_size(fault: Fault) -> Edit:
     require(fault.weight.capabilities.has_placeholders and fault.use.access is Access.SHAPE)
     spot = fault.stack[0]
     weights, own = Weights(fault.weights, fault.stack), ast.unparse(given(spot.node and _subject(spot.node)))
     reads = [one for one in names.walk(spot.running) if isinstance(one, ast.expr) and _subject(one) is not None]
     reads = [one for one in reads if weights.is_one(subject := given(_subject(one))) or ast.unparse(subject) == own]
-    splices = [_true_size(spot.source, one, any_weight) for one in reads]
+    splices = [_true_size(spot.source, one) for one in reads]
     return edit("Read the size that DeepSpeed keeps on the weight, which needs no gather", splices)
-
-
-def read_true_size(fault: Fault) -> Edit:
-    return _read_true_size(fault, any_weight=False)
-
-
-def read_true_size_of_any_weight(fault: Fault) -> Edit:
-    """For code that also meets weights which are not partitioned."""
-    return _read_true_size(fault, any_weight=True)

@@ -6,11 +6,12 @@ import ast
 
 from zeroscope.analysis.explain.advice import receiver
 from zeroscope.fixing.edits import imports, names
-from zeroscope.fixing.edits.branches import is_by_rank, outermost_guard, split_test
+from zeroscope.fixing.edits.branches import outermost_guard, split_test
 from zeroscope.fixing.edits.loops import comprehension_of
 from zeroscope.fixing.edits.program import Edit, Program
 from zeroscope.fixing.edits.source import Splice
 from zeroscope.fixing.edits.spots import Spot, is_path
+from zeroscope.fixing.edits.variation import picks_ranks
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.gathers import require_gatherable
 from zeroscope.fixing.fixes.placing import Gather, on_every_rank, place
@@ -43,7 +44,7 @@ def _savers_test(fault: Fault, variable: str) -> str:
         return ""
     inside = set(names.walk(guard.branch.body))
     only_there = all(one in inside for one in tree.reads.get(variable, ()))
-    steady = is_by_rank(tree, guard.branch.test) and guard.branch in tree.block(made.statement)[:1]
+    steady = picks_ranks(made.source, guard.branch.test) and guard.branch in tree.block(made.statement)[:1]
     return split_test(made.source, guard.branch)[1] if only_there and steady else ""
 
 
