@@ -6,13 +6,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from zeroscope.api.debug import debug
     from zeroscope.api.fixing.fix import Fix, fix
-    from zeroscope.api.live import Live, debug
+    from zeroscope.api.live import Live
     from zeroscope.api.record import record
     from zeroscope.api.run import run
     from zeroscope.api.trace import Trace, load
     from zeroscope.capture.allow import allow
-    from zeroscope.launch.options import LaunchError, LiveError
+    from zeroscope.errors import LaunchError, LiveError
     from zeroscope.trace.limits import TraceError
 
 __all__ = [
@@ -33,13 +34,13 @@ __all__ = [
 
 _HOMES = {
     "Fix": "api.fixing.fix",
-    "LaunchError": "launch.options",
+    "LaunchError": "errors",
     "Live": "api.live",
-    "LiveError": "launch.options",
+    "LiveError": "errors",
     "Trace": "api.trace",
     "TraceError": "trace.limits",
     "allow": "capture.allow",
-    "debug": "api.live",
+    "debug": "api.debug",
     "fix": "api.fixing.fix",
     "load": "api.trace",
     "record": "api.record",

@@ -43,7 +43,7 @@ def run_launch_line(arguments: Namespace) -> Trace:
 
 
 def _run_with_prompts(plan: Plan, screen: Screen) -> Trace:
-    from zeroscope.api.run import follow
+    from zeroscope.api.follow import follow
     from zeroscope.api.trace import Trace
     from zeroscope.launch.supervisor.supervisor import Stage, Supervisor
 
@@ -52,8 +52,8 @@ def _run_with_prompts(plan: Plan, screen: Screen) -> Trace:
     supervisor = Supervisor(plan, attended, keyboard=not prompts)
     follow(supervisor, screen)
     if supervisor.stage is Stage.PAUSED:
-        from zeroscope.api.display.prompt import Prompt
         from zeroscope.api.live import Live
+        from zeroscope.api.prompt import Prompt
 
         Prompt(Live(supervisor, screen)).converse()
     return Trace(supervisor.snapshot())

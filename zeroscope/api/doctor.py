@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
 from zeroscope.api.run import run
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
 from zeroscope.launch.environment import count_gpus
-from zeroscope.launch.options import LaunchError
 from zeroscope.report.pieces.terminal import Styler
 from zeroscope.trace.events import Change, State
 from zeroscope.version import __version__

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from zeroscope.launch.options import LaunchError as LaunchError
-from zeroscope.launch.options import LiveError as LiveError
+from zeroscope.errors import LaunchError as LaunchError
+from zeroscope.errors import LiveError as LiveError
 from zeroscope.report.pieces.terminal import visible
 from zeroscope.trace.limits import TraceError as TraceError
 

@@ -8,7 +8,7 @@ import re
 from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.report.pieces.terminal import Styler
 
 _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."

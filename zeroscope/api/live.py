@@ -1,4 +1,4 @@
-"""`zeroscope.debug`: ranks that are paused, and the verbs that look into them and move them on."""
+"""`Live`: inspects the paused ranks of a run, and steps or resumes them."""
 
 from __future__ import annotations
 
@@ -10,56 +10,32 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.kernel.held import HELD
+from zeroscope.api.follow import follow
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
-from zeroscope.api.run import Target, follow, plan_for, screen_here
+from zeroscope.api.position import Position
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
+from zeroscope.errors import LaunchError, LiveError
 from zeroscope.formatting import ranks_text, shape_text
-from zeroscope.launch.options import LaunchError, LiveError
 from zeroscope.launch.process.messages import Answer
 from zeroscope.launch.program.cell_names import definitions_in, make_cell
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.launch.supervisor.supervisor import Stage as Stage
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
+from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.run import Run
 
 STEPS = ("event", "module", "out", "step")
 _SILENT_SECONDS = 20
 """A rank that takes longer to tell its own stack is stopped, or in code that holds the interpreter's lock."""
 Ranks = int | Iterable[int] | None
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where one rank stands."""
-
-    rank: int
-    state: str
-    """`paused`, `waiting` (in a collective), `running`, `finished`, `failed` or `gone`."""
-    reason: str
-    step: int
-    phase: str
-    stack: tuple[Frame, ...]
-    """Outermost first."""
-
-    @property
-    def site(self) -> Frame | None:
-        """The innermost frame in the user's code."""
-        return innermost_user_frame(self.stack)
-
-    def __repr__(self) -> str:
-        place = f" at {self.site.place}" if self.site else ""
-        return f"rank {self.rank} {self.state}{place}, step {self.step}" + (f": {self.reason}" if self.reason else "")
 
 
 class Live:
@@ -313,23 +289,3 @@ class Live:
 
     def __repr__(self) -> str:
         return f"<Live: {ranks_text(range(self.supervisor.about.world_size))}, {self.supervisor.stage.name.lower()}>"
-
-
-def debug(
-    target: Target,
-    ranks: int | None = None,
-    breaks: str | Iterable[str] = ("finding", "exception"),
-    *,
-    args: Sequence[str] = (),
-    quiet: bool = False,
-    **options: Any,
-) -> Live:
-    """Start a function or a script as `run` does, and return at its first pause, or at its end if it has none."""
-    HELD.release_earlier_runs()
-    supervisor, screen = Supervisor(plan_for(target, ranks, args, breaks, options), attended=True), screen_here(quiet)
-    follow(supervisor, screen)
-    supervisor.raise_error()
-    live = Live(supervisor, screen)
-    if live.paused and shell.in_notebook():
-        HELD.add(live)
-    return live

@@ -5,7 +5,8 @@ from __future__ import annotations
 from argparse import REMAINDER, ArgumentParser, Namespace
 from functools import partial
 
-from zeroscope.launch.options import DEFAULTS, FLAGS, RECORD_OPTIONS, LaunchError, Options
+from zeroscope.errors import LaunchError
+from zeroscope.launch.options import DEFAULTS, FLAGS, RECORD_OPTIONS, Options
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

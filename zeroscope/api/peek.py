@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from zeroscope.capture.model.registry import EARLIER
 from zeroscope.capture.peek import Piece, Statistics
+from zeroscope.errors import LiveError
 from zeroscope.formatting import ranks_text, shape_text
-from zeroscope.launch.options import LiveError
 from zeroscope.trace.catalog import Parameter
 
 Index = int | slice | tuple[int | slice, ...]

@@ -12,9 +12,10 @@ from typing import Any
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen, Terminal
-from zeroscope.api.program_secrets import remember_secrets_of
+from zeroscope.api.follow import follow
 from zeroscope.api.trace import Trace, write_report
-from zeroscope.launch.options import FLAGS, LaunchError, Options
+from zeroscope.errors import LaunchError
+from zeroscope.launch.options import FLAGS, Options
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.targets import Function, Program, program_for
 from zeroscope.launch.supervisor.supervisor import Supervisor
@@ -54,26 +55,6 @@ def screen_here(quiet: bool = False, chatter: bool = False, unfiltered: bool = F
 
         return CellScreen(chatter, unfiltered)
     return Screen() if quiet else Terminal(chatter)
-
-
-def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], None] | None = None) -> None:
-    """Show a run until its ranks are at rest. An interrupt ends them, and what they recorded is kept."""
-    remember_secrets_of(supervisor.plan.program)
-    screen.watch(supervisor)
-    while True:
-        try:
-            at_rest = supervisor.wait(0.1)
-            screen.update(*supervisor.news())
-            if at_rest:
-                screen.rest(supervisor.output())
-                return
-        except KeyboardInterrupt:
-            (on_interrupt or supervisor.interrupt)()
-            on_interrupt = None
-            shell.cancel_queued_cells()
-        except BaseException:
-            supervisor.interrupt()
-            raise
 
 
 def write(trace: Trace, path: Path) -> None:

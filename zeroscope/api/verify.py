@@ -14,7 +14,7 @@ from msgspec import structs
 from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, suspects, without_twin
 from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.run import follow
+from zeroscope.api.follow import follow
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Verifying

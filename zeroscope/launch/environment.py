@@ -9,8 +9,9 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.launch.options import Options
 
 LOOPBACK = "127.0.0.1"
 

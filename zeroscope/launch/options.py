@@ -9,17 +9,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from zeroscope.errors import LaunchError
+
 DEVICES = ("auto", "cpu", "cuda")
 _NEED_VALUES = ("verify", "keep_going", "checksums", "breaks")
 _MOST_DRY_RANKS = 65_536
-
-
-class LaunchError(ValueError):
-    """A run cannot start as it was asked for. The message is one line."""
-
-
-class LiveError(RuntimeError):
-    """Running ranks cannot do what they were asked to."""
 
 
 def size_in_bytes(size: str | int) -> int:
@@ -129,7 +123,7 @@ class Options:
         return cls(**{**given, **{name: (one,) if isinstance(one, str) else tuple(one) for name, one in lists.items()}})
 
     def __post_init__(self) -> None:
-        from zeroscope.launch.debug.breakpoints import parse
+        from zeroscope.launch.breakpoints import parse
 
         if self.ranks is not None and (type(self.ranks) is not int or self.ranks < 1):
             raise LaunchError(f"the number of ranks must be a whole number from 1, not {self.ranks!r}")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from dataclasses import dataclass, replace
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
+from zeroscope.errors import LaunchError
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
-from zeroscope.launch.options import LaunchError, Options, size_in_bytes
+from zeroscope.launch.options import Options, size_in_bytes
 from zeroscope.launch.process.messages import Needs, Verifying
-from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
+from zeroscope.launch.program.targets import Cell, Function, Program, check_exists
 from zeroscope.trace.memory import Dry
 
 
@@ -54,20 +52,6 @@ class Plan:
         if isinstance(self.program, Function):
             return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks}{', dry=True' * self.options.dry})"
         return f"zeroscope run {' '.join([options, *map(shlex.quote, self.variables)])} {self.program.words}"
-
-
-def check_exists(program: Program) -> None:
-    if isinstance(program, Script):
-        try:
-            open(program.path, "rb").close()
-        except (OSError, ValueError) as error:
-            raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
-    elif isinstance(program, Module):
-        package = program.name.partition(".")[0]
-        if not package or not (
-            PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
-        ):
-            raise LaunchError(f"there is no module {package or program.name}")
 
 
 def make_plan(program: Program, options: Options, typed: str = "") -> Plan:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from zeroscope.api.live import Position
+from zeroscope.api.position import Position
 
 MOST = 16
 STYLE = """<style>

@@ -120,7 +120,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         elif shells.in_notebook():
             _show_panel(HELD.add(live, arguments.session), screen, conclude)
         else:
-            from zeroscope.api.display.prompt import Prompt
+            from zeroscope.api.prompt import Prompt
 
             Prompt(Live(live.supervisor, screen)).converse()
             conclude(display)

@@ -11,8 +11,9 @@ import ipywidgets as widgets
 
 from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.errors import LiveError
-from zeroscope.api.live import Live, Position
+from zeroscope.api.live import Live
 from zeroscope.api.peek import parse_index
+from zeroscope.api.position import Position
 from zeroscope.notebook import cards
 from zeroscope.notebook.controls import button, row
 

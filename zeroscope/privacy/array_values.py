@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
 from typing import Final
-
-from msgspec import structs
-
-from zeroscope.trace.run import Line
 
 _FLOAT: Final = r"[-+]?+(?:\d++\.\d*+|\.\d++|\d++(?=e))(?:e[-+]?\d++)?+"
 _NUMBER: Final = rf"(?:(?:{_FLOAT}|[-+]?+(?:\d++|nan|inf))j?+|True|False|--)"
@@ -69,23 +64,3 @@ def without_values(message: str) -> str:
         line, depth = hide_values(line, depth, raised=True)
         lines.append(line)
     return "\n".join(lines)
-
-
-class OutputValues:
-    """Follows each rank's arrays through output in which the ranks' lines alternate."""
-
-    def __init__(self) -> None:
-        self._depths: dict[tuple[int, bool], int] = {}
-
-    @property
-    def is_inside_array(self) -> bool:
-        return bool(self._depths)
-
-    def hide(self, lines: Iterable[Line], final: bool = True) -> Iterator[Line]:
-        """A line that is not `final` will come again."""
-        depths = self._depths if final else dict(self._depths)
-        for line in lines:
-            before = max((depths.pop((rank, line.error), 0) for rank in line.ranks), default=0) if depths else 0
-            text, depth = hide_values(line.text, before, line.error)
-            depths.update({(rank, line.error): depth for rank in line.ranks} if depth else {})
-            yield line if text == line.text else structs.replace(line, text=text)

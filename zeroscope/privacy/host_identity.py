@@ -12,9 +12,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Final
 
+from msgspec import Struct
+
 from zeroscope.privacy.names import Hint, hint, is_secret
 from zeroscope.privacy.search import SHORTEST, SecretSearch
-from zeroscope.trace.catalog import Record
 
 HIDDEN: Final = "<secret>"
 _SECRET_PART: Final = re.compile(r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)_")
@@ -24,7 +25,7 @@ _remembered: set[str] = set()
 """Secrets that are not in this process's environment now. They are held in memory only."""
 
 
-class Identity(Record, frozen=True):
+class Identity(Struct, frozen=True, omit_defaults=True):
     user: str = ""
     host: str = ""
     home: str = ""

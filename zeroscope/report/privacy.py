@@ -12,7 +12,7 @@ from typing import Any, Final, TypeVar
 from msgspec import Struct, structs
 
 from zeroscope.fixing.edits.hunks import split_lines
-from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.array_values import without_values
 from zeroscope.privacy.edits import Edited
 from zeroscope.privacy.host_identity import Identity, environment_secrets, identity
 from zeroscope.privacy.search import SHORTEST
@@ -23,6 +23,7 @@ from zeroscope.report.redaction import redacted
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.edits import Hunk
+from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import About, Catalog, Run
 from zeroscope.trace.verdict import Advice, Finding, Verdict
 

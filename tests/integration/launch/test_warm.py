@@ -224,7 +224,7 @@ def test_an_edited_library_spoils_the_parent(tmp_path, monkeypatch):
 
 
 def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_path, monkeypatch):
-    from zeroscope.launch.forkserver import preload
+    from zeroscope.launch import preload
 
     preloaded = library_preloaded(tmp_path, monkeypatch, "")
     folder = tempfile.TemporaryDirectory()
@@ -237,7 +237,7 @@ def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_pat
 
 
 def library_preloaded(folder, monkeypatch, text):
-    from zeroscope.launch.forkserver import preload
+    from zeroscope.launch import preload
 
     for name in ("library", "unlisted"):
         (folder / f"{name}.py").write_text(text)

@@ -6,7 +6,8 @@ import pytest
 
 from tests.conftest import Ran
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.run import follow, plan_for
+from zeroscope.api.follow import follow
+from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.simulate.sandbox.kernel import has_landlock

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.cell_names import Names, make_cell
 from zeroscope.launch.program.pickled import unpack
 

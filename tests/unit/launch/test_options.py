@@ -2,9 +2,10 @@ import math
 
 import pytest
 
-from zeroscope.launch.debug.breakpoints import Break, parse
+from zeroscope.errors import LaunchError
+from zeroscope.launch.breakpoints import Break, parse
 from zeroscope.launch.environment import Placement, place, rank_environment, shared_environment
-from zeroscope.launch.options import LaunchError, Options, size_in_bytes
+from zeroscope.launch.options import Options, size_in_bytes
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from zeroscope.analysis.root_cause import headline
 from zeroscope.launch.supervisor import output
 from zeroscope.launch.supervisor.output import Output
 from zeroscope.privacy import host_identity
-from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.array_values import without_values
 from zeroscope.privacy.shortening import shorten
 from zeroscope.report import privacy
 from zeroscope.report.masking.mask import secrets_in_output, secrets_in_text
 from zeroscope.trace.events import Raised
+from zeroscope.trace.output_values import OutputValues
 
 KEY, PHRASE = "0f1e2d3c4b5a6978" * 2, "Zq8x horse Wv7k staple Jp3m"
 PRIVATE = {

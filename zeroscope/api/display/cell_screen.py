@@ -14,7 +14,7 @@ from zeroscope.api.display.screen import Screen, label, status_lines
 from zeroscope.formatting import counted
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.privacy.array_values import OutputValues
+from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import Line
 
 _REDRAW_SECONDS = 0.25

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from zeroscope.api.live import Position
+from zeroscope.api.position import Position
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.report import privacy
 from zeroscope.report.masking.mask import Mask, secrets_in_command, secrets_in_output, secrets_in_text

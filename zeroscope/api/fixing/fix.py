@@ -15,8 +15,8 @@ from zeroscope.api.fixing.sources import SourceFile, is_cell, write_all
 from zeroscope.api.fixing.trials import Trials
 from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
+from zeroscope.errors import LaunchError
 from zeroscope.fixing.edits.hunks import hunks_between, unified
-from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.report.pieces.patch import render
 from zeroscope.trace.edits import FixOutcome, Patch

@@ -10,10 +10,10 @@ from zeroscope.analysis.analyze import faults_of
 from zeroscope.api.fixing.proof import Proof, Refuted, prove, told
 from zeroscope.api.fixing.trials import Texts, Trials
 from zeroscope.api.trace import Trace
+from zeroscope.errors import LaunchError
 from zeroscope.fixing.edits.program import Edit
 from zeroscope.fixing.fixes.registry import edits_for
 from zeroscope.formatting import counted
-from zeroscope.launch.options import LaunchError
 from zeroscope.trace.run import Ending
 from zeroscope.trace.verdict import Finding, Severity
 

@@ -11,8 +11,8 @@ from difflib import SequenceMatcher
 from importlib.util import decode_source
 from pathlib import Path
 
+from zeroscope.errors import LaunchError
 from zeroscope.fixing.edits.hunks import split_lines
-from zeroscope.launch.options import LaunchError
 from zeroscope.trace.file import write_atomically
 
 

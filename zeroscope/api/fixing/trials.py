@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.sources import SourceFile, is_cell
-from zeroscope.api.run import follow
+from zeroscope.api.follow import follow
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
 from zeroscope.launch.plan import Plan

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from zeroscope.api import shell as shells
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.cells import fix_cell, remember
+from zeroscope.api.follow import follow
 from zeroscope.api.kernel.held import HELD, Held
 from zeroscope.api.kernel.session import Session, describe
 from zeroscope.api.live import Live
-from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
-from zeroscope.launch.options import LaunchError, Options
+from zeroscope.errors import LaunchError
+from zeroscope.launch.options import Options
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Supervisor

@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from zeroscope.api import shell
+from zeroscope.api.live import Live
 from zeroscope.api.trace import Trace
-
-if TYPE_CHECKING:
-    from zeroscope.api.live import Live
 
 _MOST_ENDED = 8
 Conclude = Callable[[Callable[[Trace], object]], object]

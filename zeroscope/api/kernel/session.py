@@ -12,8 +12,9 @@ from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.live import Live
 from zeroscope.api.trace import Trace
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
-from zeroscope.launch.options import FLAGS, LaunchError, Options
+from zeroscope.launch.options import FLAGS, Options
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Stage, Supervisor

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.capture.session import Capture
 from zeroscope.capture.stacks import is_ours, is_users
-from zeroscope.launch.debug.breakpoints import Break, parse
+from zeroscope.launch.breakpoints import Break, parse
 from zeroscope.launch.debug.main_thread import MainThread
 from zeroscope.launch.debug.queries import Frames
 from zeroscope.launch.process.channel import Channel

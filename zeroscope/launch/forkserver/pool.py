@@ -141,7 +141,7 @@ class ServerPool:
         return refusal.reason if refusal else ""
 
     def start_cold(self, job: Job, settings: dict[str, str], descriptors: Sequence[int], log: IO[bytes]) -> None:
-        process, channel = spawn("process.agent", job.environment | settings, log)
+        process, channel = spawn("agent", job.environment | settings, log)
         channel.send(job, descriptors)
         channel.close()
         self._adopt(process)

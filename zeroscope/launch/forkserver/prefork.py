@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from zeroscope.launch.process import agent
+from zeroscope.launch import agent
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.process.spawn import Forked, fork

@@ -9,7 +9,7 @@ import os
 import select
 import socket
 
-from zeroscope.launch.process import agent
+from zeroscope.launch import agent
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Preload, Refusal
 from zeroscope.launch.process.spawn import spawn

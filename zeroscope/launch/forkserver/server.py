@@ -10,9 +10,9 @@ import sys
 from functools import partial
 from itertools import takewhile
 
+from zeroscope.launch import agent
 from zeroscope.launch.forkserver.prefork import Preforked
-from zeroscope.launch.forkserver.preload import Preloaded
-from zeroscope.launch.process import agent
+from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Preload, Refusal, Start
 from zeroscope.launch.process.spawn import fork

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Mapping
 from dataclasses import replace
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.targets import Cell
 
 

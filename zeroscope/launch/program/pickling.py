@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.pickled import Pickled
 
 CellName = Callable[[str], str | None]

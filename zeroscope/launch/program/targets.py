@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import re
 import runpy
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.pickled import Pickled
 
 _replaced: list[types.ModuleType] = []
@@ -169,3 +170,19 @@ def program_for(words: Sequence[str], module: bool = False) -> Script | Module:
             if b"python" not in (start := file.read(400)) or not start.startswith(b"#!"):
                 raise LaunchError(f"{command} is not a Python program")
     return Script(command or name, tuple(arguments), typed=name)
+
+
+def check_exists(program: Program) -> None:
+    if isinstance(program, Script):
+        try:
+            open(program.path, "rb").close()
+        except (OSError, ValueError) as error:
+            raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
+    elif isinstance(program, Module):
+        package = program.name.partition(".")[0]
+        if not package or not (
+            importlib.machinery.PathFinder.find_spec(package, program.search_path())
+            or package in sys.modules
+            or importlib.util.find_spec(package)
+        ):
+            raise LaunchError(f"there is no module {package or program.name}")

@@ -15,7 +15,7 @@ from typing import Final
 
 import psutil
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.trace.streams.stream import stream_path
 
 _RANKS: Final = (

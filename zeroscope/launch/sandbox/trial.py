@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.sandbox import mounts, remarks
 from zeroscope.launch.sandbox.changes import as_held_back, file_changes
 from zeroscope.launch.sandbox.downloads import keep_downloads

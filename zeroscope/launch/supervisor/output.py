@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from zeroscope.privacy.array_values import OutputValues
 from zeroscope.privacy.shortening import CONTEXT, remember_secrets_in, shorten, split_point
+from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import Line
 
 HOLD_SECONDS = 0.75

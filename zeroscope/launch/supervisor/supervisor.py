@@ -10,9 +10,9 @@ from enum import Enum, auto
 
 from msgspec import structs
 
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
 from zeroscope.launch.forkserver.pool import SERVERS, Cancelled
-from zeroscope.launch.options import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Ended, Execute, Job
 from zeroscope.launch.process.private_folder import PrivateFolder

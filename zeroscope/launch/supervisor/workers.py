@@ -15,8 +15,8 @@ from functools import partial
 
 import psutil
 
+from zeroscope.errors import LaunchError
 from zeroscope.launch.forkserver.pool import SERVERS
-from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import (
     Confined,

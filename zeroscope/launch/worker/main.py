@@ -15,10 +15,10 @@ from typing import NoReturn
 from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
 from zeroscope.capture.stacks import is_ours
+from zeroscope.errors import LaunchError
 from zeroscope.launch.debug.debugger import Debugger
 from zeroscope.launch.debug.server import DebugServer
-from zeroscope.launch.forkserver.preload import Preloaded
-from zeroscope.launch.options import LaunchError
+from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Confined, Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program

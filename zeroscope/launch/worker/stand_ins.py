@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zeroscope.capture.session import Capture
+from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.process.messages import Job
 from zeroscope.launch.program.frame_stack import call_with_room
-from zeroscope.launch.program.targets import Module, Program
+from zeroscope.launch.program.targets import Module, Program, check_exists, program_for
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda import limits
 from zeroscope.simulate.cuda.install import Installer
@@ -39,7 +40,7 @@ class StandIns:
             Redirect(patches, job.verifying.files_before, True, kept)
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
-        self._launchers = InPlace(patches, recorder.remark, self.execute, self._configured)
+        self._launchers = InPlace(patches, recorder.remark, self._find_worker, self._configured, PER_RANK)
         shows_gpu = job.emulate_cuda or job.about.dry is not None
         self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
         self._dry = None
@@ -66,6 +67,10 @@ class StandIns:
             self._capture.recorder.remark(options.unused_section)
         if self._emulation and (options.use_deepspeed or options.use_fsdp or options.multi_gpu):
             self._emulation.use("accelerate's GPUs")
+
+    def _find_worker(self, words: Sequence[str], is_module: bool) -> Callable[[], object]:
+        check_exists(program := program_for(words, is_module))
+        return lambda: self.execute(program)
 
     def execute(self, program: Program) -> object:
         if self._emulation:

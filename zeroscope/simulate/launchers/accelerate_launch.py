@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.patching.patches import Function, Patches
 
 _OURS = ("MASTER_", "OMP_", "KMP_", "CCL_", "PYTHONPATH")

@@ -6,16 +6,13 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
-from zeroscope.launch.environment import PER_RANK
-from zeroscope.launch.options import LaunchError
-from zeroscope.launch.plan import check_exists
-from zeroscope.launch.program.targets import Module, Script, program_for
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.launchers import accelerate_launch
 
@@ -63,12 +60,16 @@ class InPlace:
         self,
         patches: Patches,
         remark: Callable[[str], None],
-        execute: Callable[[Script | Module], object],
+        find_worker: Callable[[Sequence[str], bool], Callable[[], object]],
         configured: Callable[[Any], None],
+        rank_variables: Iterable[str],
     ) -> None:
-        """`configured` gets the options of `accelerate launch`."""
-        self._patches, self._remark, self._execute, self._configured = patches, remark, execute, configured
-        self._variables = {name: os.environ[name] for name in PER_RANK}
+        """`find_worker` takes a command line and whether it names a module, and returns a function that runs it.
+
+        `configured` gets the options of `accelerate launch`. `rank_variables` are restored before a worker runs.
+        """
+        self._patches, self._remark, self._find_worker, self._configured = patches, remark, find_worker, configured
+        self._variables = {name: os.environ[name] for name in rank_variables}
         self._ranks, self._rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
         self._begun = False
         patches.when_imported("torch.distributed.run", self._patch_count)
@@ -101,11 +102,11 @@ class InPlace:
 
     def _run(self, launcher: str, words: Sequence[str], module: bool = False) -> None:
         try:
-            check_exists(program := program_for(words, module))
+            run_worker = self._find_worker(words, module)
         except LaunchError as refusal:
             raise WrongLaunch(str(refusal)) from None
         self._begin(launcher)
-        self._execute(program)
+        run_worker()
 
     def _patch_count(self, module: ModuleType) -> None:
         """`--nproc-per-node gpu` is refused where there is none."""

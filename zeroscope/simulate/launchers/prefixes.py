@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=")
 _PLAIN = ("env", "nohup", "time")

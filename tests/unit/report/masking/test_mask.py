@@ -14,10 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.array_values import without_values
 from zeroscope.privacy.host_identity import Identity
 from zeroscope.report.masking.mask import Mask
 from zeroscope.report.privacy import make_mask
+from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import Line
 
 FAKE = "fake-planted-value"

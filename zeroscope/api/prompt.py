@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-from zeroscope.api.live import Live, Position
+from zeroscope.api.live import Live
 from zeroscope.api.peek import parse_index
+from zeroscope.api.position import Position
+from zeroscope.errors import LiveError
 from zeroscope.formatting import ranks_text
-from zeroscope.launch.options import LiveError
 from zeroscope.report.pieces.terminal import visible
 
 _SHORT = {

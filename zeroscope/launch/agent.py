@@ -17,8 +17,8 @@ from functools import partial
 
 import psutil
 
+from zeroscope.errors import LaunchError
 from zeroscope.launch.environment import LOOPBACK, rank_environment, simulated_environment
-from zeroscope.launch.options import LaunchError
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Exited, Job, Started, Stopped
 from zeroscope.launch.process.spawn import Forked, Interpreter, fork, spawn
