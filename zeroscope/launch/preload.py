@@ -28,14 +28,13 @@ from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
 from zeroscope.launch.process.messages import Needs, Refusal
 
 _ALWAYS = (
-    *(
-        "torch",
-        "numpy.random",
-        "torch.distributed",
-        "zeroscope.launch.worker.main",
-        "zeroscope.capture.adapters.registry",
-    ),
-    *("zeroscope.simulate.cuda.torch_cuda", "zeroscope.simulate.cuda.distributed"),
+    "torch",
+    "numpy.random",
+    "torch.distributed",
+    "zeroscope.launch.worker.main",
+    "zeroscope.capture.adapters.registry",
+    "zeroscope.simulate.cuda.torch_cuda",
+    "zeroscope.simulate.cuda.distributed",
 )
 _ACTS_ON_IMPORT = re.compile(r"__main__|testing|^zeroscope[.:]demos")
 _READ_BY_C = (

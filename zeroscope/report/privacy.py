@@ -153,9 +153,8 @@ class _Scrubber:
         if isinstance(value, Hunk):
             return {"file": self.path(value.file), **self._sides_of(value)}
         if isinstance(value, Finding):
-            source = self._texts.get(value.site.file, "") if value.site else ""
             advice = (
-                Advice(self.clean(given.text), self.mask.snippet(given.code, source), self.clean(given.hunks))
+                Advice(self.clean(given.text), self.mask.snippet(given.code), self.clean(given.hunks))
                 for given in value.advice
             )
             return {"advice": tuple(advice)}

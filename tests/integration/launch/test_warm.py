@@ -180,9 +180,9 @@ def test_a_folder_late_on_the_callers_path_hides_nothing(tmp_path, monkeypatch):
     assert "cold" not in " ".join(zeroscope.run(lambda: None, 1, quiet=True).run.about.remarks)
 
 
-def test_an_assignment_that_never_runs_keeps_the_start_warm(run_program):
+def test_an_assignment_that_can_only_follow_the_imports_keeps_the_start_warm(run_program):
     helper = "import os\ndef pick(gpu):\n    os.environ['CUDA_VISIBLE_DEVICES'] = gpu"
-    assert was_cold(run_program("import helper, torch", files={"helper.py": helper})) == []
+    assert was_cold(run_program("import torch, helper", files={"helper.py": helper})) == []
 
 
 def test_a_guessed_import_never_costs_a_program_its_warm_start(tmp_path, monkeypatch):

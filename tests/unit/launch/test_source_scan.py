@@ -88,35 +88,23 @@ def test_a_program_that_does_not_parse_needs_nothing(needs_of):
 SETS = 'os.environ["CUDA_VISIBLE_DEVICES"] = ""'
 
 
-@pytest.mark.parametrize(
-    ("helper", "call"),
-    [
-        (f"def pick(): {SETS}", "helper.pick()"),
-        (f"def pick(): {SETS}\ndef choose(): pick()", "from helper import choose as go"),
-        (f"def pick(): {SETS}", "getattr(helper, os.getcwd())()"),
-        (f"class Worker:\n    def start(self): {SETS}", "helper.Worker()"),
-        (f"def pick(): {SETS}\nif __name__ == '__main__': pick()", "if __name__ == '__main__': helper.pick()"),
-        (f"def pick(): {SETS}\nif TYPE_CHECKING: pick()", "if os.getcwd(): helper.pick()"),
-    ],
-)
-def test_a_helpers_assignment_counts_only_where_something_can_reach_it(needs_of, helper, call):
-    assert needs_of("import helper\nimport torch", helper=helper).later_settings == {}
-    assert needs_of(f"import helper\n{call}\nimport torch").later_settings == {"CUDA_VISIBLE_DEVICES": set()}
-    assert needs_of(f"import helper\nimport torch\n{call}").later_settings == {"CUDA_VISIBLE_DEVICES": {"torch"}}
+@pytest.mark.parametrize("helper", [f"def pick(): {SETS}", f"class Worker:\n    def start(self): {SETS}"])
+def test_a_helpers_assignment_may_run_as_soon_as_the_helper_is_imported(needs_of, helper):
+    assert needs_of("import helper\nimport torch", helper=helper).later_settings == {"CUDA_VISIBLE_DEVICES": set()}
+    assert needs_of("import torch\nimport helper").later_settings == {"CUDA_VISIBLE_DEVICES": {"torch"}}
+
+
+def test_a_lazy_package_gives_its_imports(needs_of):
+    files = {
+        "kit__slash____init__": "if TYPE_CHECKING:\n    from .serve import Server",
+        "kit__slash__serve": "import numpy",
+        "kit__slash__tune": "def main():\n    import torch\nif __name__ == '__main__':\n    main()",
+    }
+    assert needs_of("", Module("kit.tune"), **files).imports == ("numpy", "torch")
 
 
 def test_a_decorator_may_call_its_function(needs_of):
     assert "CUDA_VISIBLE_DEVICES" in needs_of(f"@run_now\ndef pick(): {SETS}").later_settings
-
-
-def test_a_lazy_package_gives_its_imports_and_none_of_its_assignments(needs_of):
-    files = {
-        "kit__slash____init__": "if TYPE_CHECKING:\n    from .serve import Server",
-        "kit__slash__serve": f"import numpy\n{SETS}\nlist(set(names))",
-        "kit__slash__tune": "def main():\n    import torch\nif __name__ == '__main__':\n    main()",
-    }
-    needs = needs_of("", Module("kit.tune"), **files)
-    assert (needs.imports, needs.later_settings, needs.settings, needs.hashes) == (("torch", "numpy"), {}, {}, False)
 
 
 def test_an_import_counts_as_made_for_the_rest_of_its_block_only(needs_of):

@@ -13,7 +13,6 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from zeroscope.launch.forkserver.installed import is_library, is_library_folder
-from zeroscope.launch.forkserver.unreached import Code, Unnamed, constant_test, reaches_by_computed_name
 from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Module, Program, Script
 
@@ -45,8 +44,11 @@ def _locate(name: str, folders: list[str]) -> list[Path]:
 
 
 class _Scan(ast.NodeVisitor):
-    """Visits in the order of the source. It enters the user's modules where they are imported, and a module's
-    functions where they are first named. Of code that cannot run, it takes only the imports."""
+    """Visits the source in order, and enters the user's modules where they are imported.
+
+    It assumes that any code may run, and that a function may run as soon as it is defined. A wrong guess therefore
+    costs a cold start, and never changes a result.
+    """
 
     def __init__(self, path: list[str]) -> None:
         self.path = path
@@ -56,46 +58,24 @@ class _Scan(ast.NodeVisitor):
         self.obstacle = ""
         self.pauses = self.hashes = False
         self._done: set[str] = set()
+        """The imports that have certainly been made by this point."""
         self._files: set[Path] = set()
         self._file: Path | None = None
         self._sets: set[str] = set()
         self._certain = True
+        """The node being visited runs unconditionally."""
         self._unknown_setting = False
         self._done_in_block: frozenset[str] = frozenset()
-        self._main: Path | None = None
-        self._unnamed = Unnamed()
-        self._modules: set[str] = set()
-        self._unreached: list[Code] = []
-        self._runs = True
 
-    def read(self, text: str | bytes, all_used: bool = False) -> None:
+    def read(self, text: str | bytes) -> None:
         # A program that does not parse is the rank's to report.
         with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
-            if not all_used:
-                self._unnamed.add_module(tree)
-            self.visit(tree)
+            self.visit(ast.parse(text))
 
-    def finish(self) -> None:
-        """A lazy module's imports under `TYPE_CHECKING` tell what it will load."""
-        self._runs = False
-        self._unreached += self._unnamed.name_all()
-        while self._unreached:
-            with contextlib.suppress(RecursionError):
-                self._visit_elsewhere([self._unreached.pop(0)])
-
-    def _visit_elsewhere(self, nodes: Iterable[Code]) -> None:
-        outer = self._file, self._certain, self._done_in_block
-        for self._file, node in nodes:
-            self._certain, self._done_in_block = False, frozenset()
-            self.visit(node)
-        self._file, self._certain, self._done_in_block = outer
-
-    def enter(self, file: Path, main: bool = False) -> None:
+    def enter(self, file: Path) -> None:
         if file in self._files or len(self._files) >= _MOST_FILES:
             return
         self._files.add(file)
-        self._main = file if main else self._main
         outer = self._file, self._sets
         self._file, self._sets = file, set()
         with contextlib.suppress(OSError):
@@ -103,24 +83,18 @@ class _Scan(ast.NodeVisitor):
         self._file, self._sets = outer
 
     def visit(self, node: ast.AST) -> None:
-        if self._unnamed.hold(self._file, node):
-            return
         certain, done = self._certain, self._done_in_block
         is_compound = isinstance(node, ast.stmt) and hasattr(node, "cases" if isinstance(node, ast.Match) else "body")
         self._certain &= not is_compound
         if isinstance(node, ast.For | ast.comprehension):
             self._iterates(node.iter)
-        if name := _last_name(node) or _text(node) or (isinstance(node, ast.alias) and node.asname and node.name):
-            self._visit_elsewhere(self._unnamed.name(name))
-        elif reaches_by_computed_name(node, self._modules):
-            self._visit_elsewhere(self._unnamed.name_all())
         super().visit(node)
         self._certain = certain
         if is_compound or isinstance(node, ast.ExceptHandler | ast.match_case):
             self._done_in_block = done
 
     def _visit_blocks(self, *blocks: Iterable[ast.AST]) -> None:
-        """Each may run without those before it."""
+        """Each block may run without the blocks before it."""
         done = self._done_in_block
         for block in blocks:
             for node in block:
@@ -128,12 +102,7 @@ class _Scan(ast.NodeVisitor):
             self._done_in_block = done
 
     def visit_If(self, node: ast.If) -> None:
-        value = constant_test(node.test, self._file in (None, self._main))
-        if value is None:
-            self._visit_blocks([node.test], node.body, node.orelse)
-        else:
-            self._unreached += [(self._file, one) for one in (node.orelse if value else node.body)]
-            self._visit_blocks(node.body if value else node.orelse)
+        self._visit_blocks([node.test], node.body, node.orelse)
 
     def visit_Try(self, node: ast.Try) -> None:
         self._visit_blocks([*node.body, *node.orelse], node.handlers, node.finalbody)
@@ -169,8 +138,6 @@ class _Scan(ast.NodeVisitor):
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             self._import(alias.name, [])
-            if alias.name not in self.imports:
-                self._modules.add(alias.asname or alias.name)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         names = [alias.name for alias in node.names]
@@ -179,14 +146,9 @@ class _Scan(ast.NodeVisitor):
         elif self._file is not None and node.level < len(self._file.parents):
             package = self._file.parents[node.level - 1]
             self._import(".".join(filter(None, [package.name, node.module])), names, package.parent)
-        if node.module not in self.imports:
-            self._modules.update(alias.asname or alias.name for alias in node.names)
-        self.generic_visit(node)
 
     def _set(self, key: ast.AST | None, value: ast.AST | None, replaces: bool = True) -> None:
         name, text = _text(key), _text(value)
-        if not self._runs:
-            return
         if name is None:
             self._unknown_setting = True
         elif text is not None and self._certain and not self.imports:
@@ -240,8 +202,6 @@ class _Scan(ast.NodeVisitor):
                 self._iterates(argument)
 
     def _extend_path(self, how: str, folder: ast.AST | None) -> None:
-        if not self._runs:
-            return
         if (text := _text(folder)) is not None:
             self.path.insert(0 if how == "insert" else len(self.path), os.path.abspath(text))
         elif how == "insert" and not self.imports:
@@ -259,8 +219,8 @@ class _Scan(ast.NodeVisitor):
             self._depends_on_hashes()
 
     def _depends_on_hashes(self) -> None:
-        # A session's later cells may call what its first only defines.
-        self.hashes |= (self._runs or self._file is None) and os.environ.get("PYTHONHASHSEED", "random") == "random"
+        # Forked ranks share one hash seed. New interpreters do not, so they may iterate over a set in different orders.
+        self.hashes |= os.environ.get("PYTHONHASHSEED", "random") == "random"
 
 
 def scan_source(program: Program) -> Needs:
@@ -268,16 +228,14 @@ def scan_source(program: Program) -> Needs:
     path += [os.path.dirname(os.__file__), *site.getsitepackages()]
     visitor = _Scan(list(dict.fromkeys(map(os.path.abspath, path))))
     if isinstance(program, Script):
-        visitor.enter(Path(program.path).absolute(), main=True)
+        visitor.enter(Path(program.path).absolute())
     elif isinstance(program, Module):
-        files = _locate(f"{program.name}.__main__", [*visitor.path, *sys.path])
-        for file in files:
-            visitor.enter(file, main=file == files[-1])
+        for file in _locate(f"{program.name}.__main__", [*visitor.path, *sys.path]):
+            visitor.enter(file)
     else:
-        visitor.read(program.pickled.outline, all_used=True)
+        visitor.read(program.pickled.outline)
         if isinstance(program, Cell):
             visitor.read(program.pickled.sources[program.name])
-    visitor.finish()
     # Building any optimizer imports this, which takes longer than torch itself.
     trains = any(name.startswith(_TRAINERS) for name in visitor.imports)
     return Needs(

@@ -11,7 +11,7 @@ from typing import Final
 from zeroscope.privacy.edits import Edit
 from zeroscope.privacy.host_identity import HIDDEN
 from zeroscope.privacy.names import Hint, hint, hint_within, is_secret, looks_random
-from zeroscope.report.masking.syntax import Tree
+from zeroscope.report.masking.fragments import Fragment
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})
 """Their first argument is a name, and the rest may be the value."""
@@ -130,8 +130,8 @@ def _parts(node: ast.expr, strength: Hint) -> Iterator[_Given]:
                 yield strength, function.value
 
 
-def _hide_literal(node: ast.expr, strength: Hint, tree: Tree, code: str) -> Iterator[Edit]:
-    start, end = tree.span(node)
+def _hide_literal(node: ast.expr, strength: Hint, fragment: Fragment, code: str) -> Iterator[Edit]:
+    start, end = fragment.span(node)
     if isinstance(node, ast.JoinedStr) and not all(map(_text, node.values)):
         # What is computed stays, so the fixed parts are hidden where they are found.
         for part in map(_text, node.values):
@@ -149,11 +149,11 @@ def _hide_literal(node: ast.expr, strength: Hint, tree: Tree, code: str) -> Iter
         yield Edit(start, end, f"{opening[1]}{quote}{HIDDEN}{breaks}{quote}", value)
 
 
-def assigned_secrets(tree: Tree, code: str) -> Iterator[Edit]:
+def assigned_secrets(fragment: Fragment, code: str) -> Iterator[Edit]:
     """Each literal becomes another literal on as many lines, so the code still compiles."""
     pending: list[_Given] = []
     variables: dict[str, list[ast.expr]] = {}
-    for node in tree.nodes():
+    for node in fragment.nodes():
         pending += (given for given in _given(node) if given[0])
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
@@ -166,7 +166,7 @@ def assigned_secrets(tree: Tree, code: str) -> Iterator[Edit]:
             continue
         seen.add(key)
         if isinstance(value, ast.Constant | ast.JoinedStr):
-            yield from _hide_literal(value, strength, tree, code)
+            yield from _hide_literal(value, strength, fragment, code)
         elif isinstance(value, ast.Name):
             # A name that is bound many times holds many things.
             bound = variables.get(value.id, [])

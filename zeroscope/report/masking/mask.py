@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from msgspec import structs
 
@@ -16,36 +16,27 @@ from zeroscope.privacy.named_values import named_secrets
 from zeroscope.privacy.names import Hint, hint, hint_within, is_secret
 from zeroscope.privacy.search import SecretSearch
 from zeroscope.privacy.token_shapes import shaped_secrets
-from zeroscope.report.masking import syntax
 from zeroscope.report.masking.addresses import mail_addresses, network_addresses
 from zeroscope.report.masking.assignments import assigned_secrets
-from zeroscope.report.masking.identities import HOME, SOME_NAME, USER, Names, library_folders
+from zeroscope.report.masking.fragments import free_text, parse_fragments
+from zeroscope.report.masking.identities import HOME, SOME_NAME, Names, library_folders
 from zeroscope.trace.run import Line
 
 _MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
-_STRING_START: Final = re.compile(r"""[A-Za-z]{0,2}(?:"{3}|'{3}|"|')""")
-_IMPORTS_OS: Final = re.compile(r"^import (?:\w+, )*os(?:\.path)?(?:, \w+)* *$", re.MULTILINE)
-_OWN_NAME: Final = '__import__("getpass").getuser()'
 _PUT_BACK: Final = "# Put back what was hidden here: "
 
 
-class _Code(NamedTuple):
-    """What a piece of source holds, whoever's secrets and names are hidden in it."""
-
-    edits: tuple[Edit, ...]
-    strings: tuple[tuple[int, int], ...]
-
-
 @lru_cache(256)
-def _read_code(code: str) -> _Code:
-    trees, whole = syntax.parse(code)
-    edits = [edit for tree in trees for edit in assigned_secrets(tree, code)]
+def _read_code(code: str) -> tuple[Edit, ...]:
+    """What is private in this source by its shape or by the name that it is assigned to."""
+    fragments, whole = parse_fragments(code)
+    edits = [edit for fragment in fragments for edit in assigned_secrets(fragment, code)]
     edits += [*shaped_secrets(code), *network_addresses(code)]
     # Outside strings and comments, `name = value` assigns a variable and `a@b.c` multiplies.
-    for offset, text in syntax.free_text(code) if whole else [(0, code)]:
+    for offset, text in free_text(code) if whole else [(0, code)]:
         for edit in (*named_secrets(text), *mail_addresses(text)):
             edits.append(edit._replace(start=offset + edit.start, end=offset + edit.end))
-    return _Code(tuple(edits), tuple(span for tree in trees for span in tree.strings()))
+    return tuple(edits)
 
 
 @lru_cache(16)
@@ -89,7 +80,7 @@ def _flag_values(words: Sequence[str]) -> dict[int, str]:
 
 
 def secrets_in_code(code: str) -> Iterator[str]:
-    return (edit.secret for edit in _read_code(code).edits)
+    return (edit.secret for edit in _read_code(code))
 
 
 def secrets_in_text(text: str) -> Iterator[str]:
@@ -117,10 +108,6 @@ def _joined(lines: Sequence[Line]) -> str:
 
 def secrets_in_output(lines: Sequence[Line]) -> Iterator[str]:
     return secrets_in_text(_joined(lines))
-
-
-def _expand_user(source: str) -> str:
-    return ("os" if _IMPORTS_OS.search(source) else '__import__("os")') + ".path.expanduser("
 
 
 def _quoted(word: str) -> str:
@@ -165,36 +152,21 @@ class Mask:
             masked[at] = structs.replace(lines[at], text=text)
         return masked
 
-    def code(self, code: str, source: str = "") -> Edited:
-        """Python that still compiles, and still finds the user's home folder. `source` is the file that it is from."""
-        read = _read_code(code)
-        edits = [*read.edits, *self._known_secrets(code), *self._names.find(code)]
+    def code(self, code: str) -> Edited:
+        """Python source, which keeps its line numbers."""
+        edits = [*_read_code(code), *self._known_secrets(code), *self._names.find(code)]
         edits += (edit._replace(text=f"{SOME_NAME}/") for edit in library_folders(code))
-        homes = {edit.start for edit in edits if edit.text == HOME}
-        expand = _expand_user(source or code) if homes else ""
-        if homes:
-            for start, end in read.strings:
-                if (opening := _STRING_START.match(code, start)) and opening.end() in homes:
-                    edits += [Edit(start, start, expand), Edit(end, end, ")")]
         return Edited(code, edits)
 
-    def snippet(self, code: str, source: str = "") -> str:
-        """Suggested code, which is made to be copied: it works out the user's name and home where it runs."""
-        code = self.code(code, source).text
-        edits, home = [], f'{_expand_user(source)}"{HOME}")'
-        for start, end in _read_code(code).strings:
-            literal = code[start:end]
-            if "b" in literal[:2].lower().partition(literal[-1])[0]:
-                continue
-            if code.startswith(".replace(", end) or code.endswith(".replace(", 0, start):
-                continue
-            if USER in literal:
-                edits.append(Edit(end, end, f'.replace("{USER}", {_OWN_NAME})'))
-            if re.search(r"[=:/ ]~/", literal):
-                edits.append(Edit(end, end, f'.replace("{HOME}", {home})'))
-        code = Edited(code, edits).text
-        lost = [marker for marker in dict.fromkeys(_MARKER.findall(code)) if marker != USER]
-        return f"{_PUT_BACK}{', '.join(lost)}\n{code}" if lost and not code.startswith(_PUT_BACK) else code
+    def snippet(self, code: str) -> str:
+        """Suggested code is made to be copied, so a comment above it lists what was hidden."""
+        masked = self.code(code).text
+        if masked == code:
+            return code
+        hidden = [*dict.fromkeys(_MARKER.findall(masked))]
+        if masked.count(HOME) > code.count(HOME):
+            hidden.append(f"{HOME} (your home folder)")
+        return f"{_PUT_BACK}{', '.join(hidden)}\n{masked}"
 
     def command(self, command: str) -> str:
         """A command line that a shell still reads as the same words."""

@@ -1,7 +1,6 @@
 """Private text goes, whichever way it is spelled; ordinary code and output stay; hostile text takes linear time."""
 
 import ast
-import getpass
 import json
 import os
 import shlex
@@ -230,16 +229,17 @@ def test_arrays_and_keys_are_followed_through_the_lines_of_other_ranks():
 
 
 @pytest.mark.parametrize(
-    "value", ['"HOME/runs"', 'f"HOME/runs/{1 + 1}"', '("HOME/a" "/b")', '"file://HOME/runs"', '"/scratch/USER/runs"']
+    ("path", "shown", "hidden"),
+    [
+        (f"{MACHINE.home}/runs", "~/runs", "~ (your home folder)"),
+        (f"file://{MACHINE.home}/runs", "file://~/runs", "~ (your home folder)"),
+        (f"/scratch/{MACHINE.user}/runs", "/scratch/<user>/runs", "<user>"),
+    ],
 )
-def test_a_snippet_gives_the_same_path_without_naming_it(monkeypatch, value):
-    monkeypatch.setenv("HOME", MACHINE.home)
-    monkeypatch.setattr(getpass, "getuser", lambda: MACHINE.user)
-    code = "path = " + value.replace("HOME", MACHINE.home).replace("USER", MACHINE.user)
-    snippet, before, after = MASK.snippet(code), {}, {}
-    exec(code, before)
-    exec(snippet, after)
-    assert after["path"] == before["path"] and MACHINE.user not in snippet and MASK.snippet(snippet) == snippet
+def test_a_snippet_says_which_part_of_a_path_was_hidden(path, shown, hidden):
+    snippet = MASK.snippet(f'path = "{path}"')
+    assert snippet == f'# Put back what was hidden here: {hidden}\npath = "{shown}"'
+    assert MASK.snippet(snippet) == snippet
 
 
 def test_a_snippet_says_what_must_be_put_back():

@@ -1,13 +1,14 @@
-"""Python source as a syntax tree, with each node's place in the text."""
+"""Parses source that may be only a part of a file, and gives each node's offsets in that text."""
 
 from __future__ import annotations
 
 import ast
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Final
+
+from zeroscope.syntax.tree import parse
 
 _STRING_OR_COMMENT: Final = re.compile(
     r"""\#(.*) | "{3}((?:\\[\s\S]|"(?!"")|[^"\\])*+)(?:"{3})? | '{3}((?:\\[\s\S]|'(?!'')|[^'\\])*+)(?:'{3})?
@@ -17,16 +18,7 @@ _STRING_OR_COMMENT: Final = re.compile(
 _LINE: Final = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
 
 
-def _parse(text: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
-class Tree:
+class Fragment:
     def __init__(self, root: ast.Module, text: str, offset: int = 0) -> None:
         """`text` is what was parsed, and `offset` where it starts in the whole."""
         self.root = root
@@ -47,40 +39,28 @@ class Tree:
         return self._position(node.lineno, node.col_offset), end
 
     def nodes(self) -> Iterator[ast.AST]:
-        """None from inside an f-string, whose places Python 3.11 does not know, or from a `case` pattern."""
+        """Skips `case` patterns, and the parts of f-strings, whose positions Python 3.11 does not know."""
         pending: list[ast.AST] = [self.root]
         while pending:
             yield (node := pending.pop())
             if not isinstance(node, ast.JoinedStr | ast.pattern):
                 pending += ast.iter_child_nodes(node)
 
-    def strings(self) -> Iterator[tuple[int, int]]:
-        """The string literals that are values, each with those that are joined to it."""
-        docstrings = set()
-        for node in self.nodes():
-            if isinstance(node, ast.Expr):
-                docstrings.add(node.value)
-            elif node not in docstrings and (
-                isinstance(node, ast.JoinedStr)
-                or (isinstance(node, ast.Constant) and isinstance(node.value, str | bytes))
-            ):
-                yield self.span(node)
 
-
-def parse(text: str) -> tuple[list[Tree], bool]:
-    """One tree for the whole and True; or else, as for a piece of a file, trees of the lines that make sense alone."""
-    if root := _parse(text):
-        return [Tree(root, text)], True
-    trees = []
+def parse_fragments(text: str) -> tuple[list[Fragment], bool]:
+    """The whole text and True, if it parses. Otherwise each line with a string that parses alone, and False."""
+    if not text.startswith((" ", "\t")) and (tree := parse(text)):
+        return [Fragment(tree.root, text)], True
+    fragments = []
     for line in _LINE.finditer(text):
         code = line[0].strip()
         start = line.start() + len(line[0]) - len(line[0].lstrip())
         if re.search("[\"']", code):
             for before, after in (("", ""), ("", " pass"), ("f(", ")"), ("{", "}")):
-                if root := _parse(whole := before + code + after):
-                    trees.append(Tree(root, whole, start - len(before)))
+                if tree := parse(whole := before + code + after):
+                    fragments.append(Fragment(tree.root, whole, start - len(before)))
                     break
-    return trees, False
+    return fragments, False
 
 
 def free_text(code: str) -> Iterator[tuple[int, str]]:
