@@ -44,7 +44,8 @@ def test_deepspeeds_adam_makes_torchs_updates(run_program, offload, optimizer, d
 
 def test_a_shim_is_named_only_when_it_took_effect(run_program):
     assert shims(run_program("import deepspeed, accelerate")) == []
-    assert shims(run_program("import deepspeed\ndeepspeed.init_distributed()")) == ["DeepSpeed"]
+    assert shims(run_program("import deepspeed\ndeepspeed.init_distributed()")) == []
+    assert shims(run_program("import accelerate\naccelerate.Accelerator()")) == ["accelerate"]
 
 
 def test_a_program_that_picks_its_own_port_meets_all_the_same(run_program):

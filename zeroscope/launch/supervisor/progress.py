@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from zeroscope.trace.events import Collective, Gap, Kind, Phase, PhaseChange, St
 from zeroscope.trace.streams.stream import StreamReader
 
 SLOW_SECONDS = 2.0
+SLOW_IMPORT_SECONDS = 60.0
+"""Importing torch and its neighbours often takes tens of seconds, which is no news."""
 
 
 @dataclass(eq=False)
@@ -74,6 +77,21 @@ class Progress:
             stalled_at = row["stack"] if stalled_at == NO_STACK else stalled_at
         self.stalled_at = int(stalled_at)
 
+    def is_importing_library(self) -> bool:
+        """It stalled in an import, with none of the user's code running inside that import."""
+        innermost_first = reversed(self.stream.catalog.stack(self.stalled_at))
+        library_frames = takewhile(lambda frame: not frame.user, innermost_first)
+        return any(frame.file.startswith("<frozen importlib") for frame in library_frames)
+
+    def is_slow(self, now: float) -> bool:
+        is_routine = not self.collective and not self.stopped_since and self.is_importing_library()
+        return self.paused is None and now - self.moved >= (SLOW_IMPORT_SECONDS if is_routine else SLOW_SECONDS)
+
+    def activity(self) -> str:
+        if self.stopped_since:
+            return "stopped by a signal"
+        return f"waiting in {self.collective}" if self.collective else "busy"
+
     def whereabouts(self) -> str:
         """Its stack in brief, such as `train.py, line 40 > load (data.py, line 12)`."""
         frames = self.stream.catalog.stack(self.stalled_at)
@@ -101,17 +119,10 @@ def status(ranks: Sequence[Progress], now: float) -> Status:
         place = moving.replace(", between", "") if rank.running else "failed" if rank.failed else "finished"
         places.setdefault(place, []).append(rank.rank)
     headline = " | ".join(f"{ranks_text(numbers)}: {place}" for place, numbers in list(places.items())[:4])
-    slow = [rank for rank in running if now - rank.moved >= SLOW_SECONDS and rank.paused is None]
+    slow = [rank for rank in running if rank.is_slow(now)]
     delays: dict[str, list[int]] = {}
     for rank in sorted(slow, key=lambda one: bool(one.collective)):
-        doing = (
-            "stopped by a signal"
-            if rank.stopped_since
-            else f"waiting in {rank.collective}"
-            if rank.collective
-            else "busy"
-        )
-        where = rank.whereabouts()
+        doing, where = rank.activity(), rank.whereabouts()
         delays.setdefault(f"{doing} at {where}" if where else doing, []).append(rank.rank)
     lines = tuple(f"{ranks_text(numbers)}: {text}" for text, numbers in list(delays.items())[:4])
     return Status(headline, lines, min((now - rank.moved for rank in slow), default=0.0))

@@ -11,7 +11,6 @@ from typing import Any
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.state import Emulation, is_program
 
-_SHARED_MEMORY = "CPU shim: DeepSpeed's shared-memory all-reduce was not compiled; gloo carried every collective."
 _KERNEL = (
     "CPU shim: DeepSpeed's {} kernel was not compiled; torch operators made the same update, equal up to rounding."
 )
@@ -27,7 +26,7 @@ def _skip_shared_memory(emulation: Emulation, module: ModuleType) -> None:
     """`init_distributed` would compile an op for half a minute. Only `inference_all_reduce` uses it."""
 
     def build_nothing() -> None:
-        emulation.tell("DeepSpeed's all-reduce (by gloo)", _SHARED_MEMORY)
+        """The report does not mention this: gloo gives the same sums."""
 
     emulation.patches.wrap(module, "build_shm_op", lambda _: build_nothing, optional=True)
 
