@@ -1,1 +1,1 @@
-"""What users call and hold."""
+"""The Python API: the functions that users call, and the objects that they get back."""

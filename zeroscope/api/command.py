@@ -1,4 +1,4 @@
-"""A run as the command line makes it: the only one of its process, with a prompt at each pause."""
+"""Makes one run for the command line, with a prompt at each pause."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def interrupt_on_signals() -> None:
-    """A scheduler's signal, or a terminal that closes, ends the run as Ctrl-C does. Under `nohup` it goes on."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C, unless they are ignored, as under `nohup`."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)

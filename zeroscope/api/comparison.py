@@ -15,7 +15,7 @@ class Comparison(Differences, frozen=True):
     """How run B differs from run A: `settings`, findings `gone`, `new` and `kept`, and the first `divergence`."""
 
     sides: tuple[str, str]
-    """A line on each run."""
+    """One line of description for each run."""
 
     @classmethod
     def of(cls, first: tuple[Run, Verdict], second: tuple[Run, Verdict]) -> Comparison:

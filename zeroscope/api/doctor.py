@@ -23,7 +23,7 @@ from zeroscope.version import __version__
 _TESTED: Final = {"torch": "2.13", "deepspeed": "0.20"}
 """The releases that the test suite runs on. zeroscope reads private names of both."""
 _RANGES: Final = {"torch": ("2.8", "2.16"), "deepspeed": ("0.14", "0.20")}
-"""The oldest and the newest that it has passed with."""
+"""The oldest and the newest release that the tests have passed on."""
 _REINSTALL: Final = "install zeroscope again, from the same place, with `pip install --force-reinstall --no-deps`"
 _GATHER: Final = """\
 import deepspeed
@@ -129,12 +129,14 @@ def check_gather() -> Check:
         return Check("gather", "error", f"the ranks could not start: {error}", "check that TMPDIR has room")
     if trace.verdict.failed:
         last_words = [rank.exit.last_words.strip().rpartition("\n")[2] for rank in trace.run.ranks if rank.exit]
-        cause = next(filter(None, [*last_words, *(one.title for one in trace.findings)]), "the run did not finish")
+        cause = next(
+            filter(None, [*last_words, *(finding.title for finding in trace.findings)]), "the run did not finish"
+        )
         cure = next((cure for pattern, cure in _CURES if re.search(pattern, cause)), "")
         return Check("gather", "error", cause, cure or "`zeroscope demo --cold --chatter` shows all that a run prints")
     states = {detail.state for detail in trace.run.catalog.details if isinstance(detail, Change)}
     if len(trace.run.ranks) < 2 or not states >= {State.PARTITIONED, State.GATHERED}:
-        return Check("gather", "error", "it ran, but zeroscope did not see it", _CURES[0][1])
+        return Check("gather", "error", "the gather ran, but zeroscope did not record it", _CURES[0][1])
     about = trace.run.about
     return Check("gather", "ok", f"2 ranks on {about.device} gathered a ZeRO-3 weight, in {about.seconds:.1f} s")
 

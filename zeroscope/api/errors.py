@@ -1,4 +1,4 @@
-"""The errors that are the user's to mend."""
+"""The errors that users can fix themselves, and how they are printed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from zeroscope.trace.limits import TraceError as TraceError
 
 
 def one_line(error: Exception) -> str | None:
-    """What to tell the user; None for a fault of ours."""
+    """The message for the user, or None if the error is a bug in zeroscope."""
     if isinstance(error, OSError) and error.filename:
         return visible(f"{error.filename}: {error.strerror}")
     return visible(str(error)) if isinstance(error, LaunchError | TraceError | OSError) else None

@@ -62,7 +62,7 @@ def explain(text: str, color: bool, width: int) -> str:
     """`text` is a kind, a message or a traceback. With none, it lists the kinds."""
     styler, column = Styler(color, width), max(map(len, KINDS)) + 2
     if not text:
-        lines = [line for name, one in KINDS.items() for line in styler.hang(f"{name:<{column}}", one.summary, "bold")]
+        lines = [line for name, doc in KINDS.items() for line in styler.hang(f"{name:<{column}}", doc.summary, "bold")]
     else:
         lines = _kind(KINDS[text], styler) if text in KINDS else _causes(text, styler)
     return "\n".join(lines) + "\n"

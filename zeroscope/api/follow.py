@@ -11,7 +11,7 @@ from zeroscope.launch.supervisor.supervisor import Supervisor
 
 
 def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], None] | None = None) -> None:
-    """Show a run until its ranks are at rest. An interrupt ends them, and what they recorded is kept."""
+    """Show a run until its ranks pause or end. Ctrl-C ends the ranks, and keeps what they recorded."""
     remember_secrets_of(supervisor.plan.program)
     screen.watch(supervisor)
     while True:

@@ -34,7 +34,7 @@ from zeroscope.trace.run import Run
 
 STEPS = ("event", "module", "out", "step")
 _SILENT_SECONDS = 20
-"""A rank that takes longer to tell its own stack is stopped, or in code that holds the interpreter's lock."""
+"""A rank that takes longer than this to send its stack is stopped, or is in code that holds the GIL."""
 Ranks = int | Iterable[int] | None
 
 
@@ -153,7 +153,7 @@ class Live:
 
     @contextlib.contextmanager
     def _expression(self, text: str, ranks: list[Progress], frame: int | None) -> Iterator[tuple[Any, ...]]:
-        """Holds the ranks where they are, and gives what they need to evaluate it."""
+        """Yields what the ranks need to evaluate the expression. They cannot be resumed meanwhile."""
         namespace, definitions = getattr(shell.current_shell(), "user_ns", {}), b""
         self._evaluating += 1
         try:
@@ -171,24 +171,28 @@ class Live:
     def eval(
         self, expression: str, ranks: Ranks = None, *, frame: int | None = None, timeout: float | None = None
     ) -> list[Any]:
-        """An expression's value on each rank. Tensors come as NumPy arrays, and what cannot travel as a description."""
+        """An expression's value on each rank. Tensors become NumPy arrays, and unpicklable values a description."""
         chosen = self._chosen(ranks)
         with self._expression(expression, chosen, frame) as arguments:
             values = self._values(chosen, "value", *arguments, timeout=timeout)
         return [pickle.loads(value) for value in values]
 
     def pull(self, name: str) -> list[Any]:
-        """Like `eval`, but a partitioned weight comes whole, and a value that cannot travel is an error."""
-        whole = functools.cache(lambda key: self._fetch(next(one for _, one in self.weights() if one.key == key)))
+        """Like `eval`, but a partitioned weight is returned in full, and an unpicklable value is an error."""
+        whole = functools.cache(
+            lambda key: self._fetch(next(weight for _, weight in self.weights() if weight.key == key))
+        )
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, key: str) -> Any:
                 return whole(key)
 
-        return [Unpickler(io.BytesIO(one)).load() for one in self._values(self._chosen(None), "whole_value", name)]
+        return [
+            Unpickler(io.BytesIO(pickled)).load() for pickled in self._values(self._chosen(None), "whole_value", name)
+        ]
 
     def session_names(self) -> tuple[set[str], set[str]]:
-        """The variables that cells have bound on any rank, and those that all still have as the notebook sent them."""
+        """The variables that cells have bound on any rank, and the notebook's variables that no rank has rebound."""
         own, received = zip(*self._values(self._chosen(None), "session_names"), strict=True)
         return set.union(*own), set.intersection(*received)
 
@@ -240,7 +244,9 @@ class Live:
         weight = find(name, self.weights())
         selection = thin_out(select(weight.shape, index)[0])
         pieces = self._pieces(weight, part, selection, True)
-        shards = {rank: (one.extent, one.statistics) for rank, one in pieces.items() if one.statistics is not None}
+        shards = {
+            rank: (piece.extent, piece.statistics) for rank, piece in pieces.items() if piece.statistics is not None
+        }
         return Summary(weight.name, part, weight, shards, selection, *assemble(pieces, selection))
 
     def release(self, how: str) -> None:

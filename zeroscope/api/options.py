@@ -33,7 +33,7 @@ def add_record_options(parser: ArgumentParser) -> None:
 
 
 def add_run_options(parser: ArgumentParser) -> None:
-    """With the two that say what to do with the run, and not how to make it."""
+    """Also adds `-o` and `--chatter`, which affect only the output."""
     add = parser.add_argument
     _add(parser, FLAGS)
     add("-o", "--output", metavar="FILE", help="save the trace (NAME.zeroscope.json[.gz]) or its page (NAME.html)")
@@ -62,7 +62,7 @@ def output_from(arguments: Namespace) -> Path | None:
 
 
 def add_program(parser: ArgumentParser) -> None:
-    """`(SCRIPT | -m MODULE) [ARGS]`: everything after the script or module is its own."""
+    """`(SCRIPT | -m MODULE) [ARGS]`. Every word after the script or module is passed to it."""
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("words", nargs=REMAINDER, metavar="SCRIPT|MODULE [ARGS]", help="the program and its arguments")
 

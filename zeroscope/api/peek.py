@@ -24,18 +24,22 @@ _MAP_SIDE = 128
 
 
 def find(name: str, weights: Sequence[tuple[str, Parameter]]) -> Parameter:
-    """By dotted name or its end, with `Model:` in front where two models share it, unless one replaced the other."""
+    """Find a weight by its dotted name or a suffix. Write `Model:name` if two current models share the name."""
     label, _, dotted = name.rpartition(":")
-    named = [(model, one, own) for model, one in weights for own in one.names if label in ("", model)]
-    exact = [entry for entry in named if entry[2] == dotted]
-    found = {one.key: (model, one) for model, one, _ in exact or [x for x in named if x[2].endswith(f".{dotted}")]}
-    current = [one for model, one in found.values() if f"({EARLIER}" not in model or len(found) == 1]
+    candidates = [(model, weight) for model, weight in weights if label in ("", model)]
+    exact = {weight.key: (model, weight) for model, weight in candidates if dotted in weight.names}
+    found = exact or {
+        weight.key: (model, weight)
+        for model, weight in candidates
+        if any(full.endswith(f".{dotted}") for full in weight.names)
+    }
+    current = [weight for model, weight in found.values() if f"({EARLIER}" not in model or len(found) == 1]
     if len(current) == 1:
         return current[0]
     if found:
-        choices = [f"{model}:{one.name}" for model, one in found.values()]
+        choices = [f"{model}:{weight.name}" for model, weight in found.values()]
         raise LiveError(f"{name} fits {len(choices)} weights, such as {', '.join(choices[:4])}")
-    near = difflib.get_close_matches(dotted, [own for _, one in weights for own in one.names], 3)
+    near = difflib.get_close_matches(dotted, [own for _, weight in weights for own in weight.names], 3)
     raise LiveError(f"no weight is called {name}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
 
 
@@ -109,7 +113,7 @@ class Summary:
         return f"{what} {shape_text(self.weight.shape)}"
 
     def rows(self) -> list[tuple[str, str, str]]:
-        """Who, which part, and its statistics: the whole first, then each set of ranks that keep the same."""
+        """Rows of (ranks, part, statistics): the full weight first, then each set of ranks that hold the same part."""
         holders: dict[tuple[str, Statistics], list[int]] = {}
         for rank, shard in sorted(self.shards.items()):
             holders.setdefault(shard, []).append(rank)

@@ -1,4 +1,4 @@
-"""The secrets that a program is started with. It can print them, though no trace holds the code that names them."""
+"""Collects the secrets that a program starts with, so that they are hidden if it prints them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from zeroscope.report.privacy import secrets_to_seek
 
 
 def remember_secrets_of(program: Program) -> None:
-    """A rank records a file only once it is on a stack, and a notebook's variables reach the ranks by value."""
+    """The trace cannot supply these: it holds only files that were on a stack, and no notebook variables."""
     sources = list(program.pickled.sources.values()) if isinstance(program, Cell | Function) else []
     if isinstance(program, Script):
         with contextlib.suppress(OSError):

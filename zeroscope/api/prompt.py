@@ -40,7 +40,8 @@ def _grouped(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
 
 def _position_text(position: Position, whole: bool) -> str:
     lines = [f"{position.state} in step {position.step}" + (f": {position.reason}" if position.reason else "")]
-    for frame in position.stack if whole else filter(None, [position.site]):
+    frames = position.stack if whole else filter(None, [position.site])
+    for frame in frames:
         lines.append(f"  {'-->' if frame is position.site else '   '} {frame.place}, in {frame.function}")
         lines += [f"        {frame.text.strip()}"] if frame.user and frame.text else []
     return "\n".join(lines)
@@ -65,7 +66,9 @@ class Prompt(cmd.Cmd):
 
     def _tell(self, positions: list[Position], whole: bool = False) -> None:
         if self._live.paused:
-            for text, ranks in _grouped((one.rank, _position_text(one, whole)) for one in positions).items():
+            for text, ranks in _grouped(
+                (position.rank, _position_text(position, whole)) for position in positions
+            ).items():
                 _say(f"{ranks_text(ranks)} {text}")
 
     def precmd(self, line: str) -> str:
@@ -90,7 +93,10 @@ class Prompt(cmd.Cmd):
         """where [all]: each rank's stack; with `all`, the libraries' frames too."""
         positions = self._live.where()
         if rest != "all":
-            positions = [replace(one, stack=tuple(x for x in one.stack if x.user)) for one in positions]
+            positions = [
+                replace(position, stack=tuple(frame for frame in position.stack if frame.user))
+                for position in positions
+            ]
         self._tell(positions, whole=True)
 
     def do_locals(self, rest: str) -> None:

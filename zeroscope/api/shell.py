@@ -20,7 +20,7 @@ def in_notebook() -> bool:
 
 
 def editor_cell() -> tuple[str, str]:
-    """What stays the same when the running cell is run again, and what does not: its id, and its request's."""
+    """The running cell's id, which stays the same when it is run again, and the id of this execution request."""
     request = current_shell().get_parent() if in_notebook() else {}
     identity = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
     return str(identity), str(request.get("header", {}).get("msg_id", ""))
@@ -39,7 +39,7 @@ def cancel_queued_cells() -> None:
 
 
 def when_interrupted_idle(callback: Callable[[], None]) -> None:
-    """A kernel ignores an interrupt between cells. This is the handler that it puts back after each."""
+    """Handle interrupts between cells, which a kernel ignores, by replacing the handler that it restores."""
     current_shell().kernel.saved_sigint_handler = lambda *_: callback()
 
 
@@ -51,7 +51,7 @@ def _number(file: str) -> str | None:
 
 
 def _name(number: str, identity: str) -> str:
-    """Cells that run outside the history share one number, and must not share their source lines."""
+    """Cells that run outside the history share one number, but each needs its own name for its source lines."""
     known = _CELLS.setdefault(number, {})
     order = known.setdefault(identity, len(known) + 1)
     return f"<cell {number}>" if order == 1 else f"<cell {number}.{order}>"

@@ -20,5 +20,5 @@ def only_exception(trace: Trace) -> tuple[str, str]:
     """The class and the message of the exception that ended the ranks, if nothing else went wrong; else empty."""
     raised = [detail for detail in trace.run.catalog.details if isinstance(detail, Raised)]
     misuse = any(finding.severity == "error" and finding.kind != "crash" for finding in trace.findings)
-    alike = len({one.type_name for one in raised}) == 1
+    alike = len({error.type_name for error in raised}) == 1
     return (raised[0].type_name, raised[0].message) if alike and not misuse else ("", "")

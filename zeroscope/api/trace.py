@@ -57,12 +57,12 @@ class Trace:
 
     @property
     def verification(self) -> Verification | None:
-        """What came of `verify=True`: its `outcome`, a `summary` and the `first` difference."""
+        """The result of `verify=True`: its `outcome`, a `summary` and the `first` difference."""
         return self.run.about.verification
 
     @property
     def memory(self) -> MemoryAccount | None:
-        """What came of `dry=True`: a rank's `peak_bytes`, its `parts`, and whether that `fits`."""
+        """The result of `dry=True`: a rank's `peak_bytes`, its `parts`, and whether that `fits`."""
         return self.verdict.memory
 
     @cached_property
@@ -99,7 +99,7 @@ class Trace:
         return compact(self.run, self.verdict)
 
     def _shared(self, redact: bool = False) -> tuple[Run, Verdict]:
-        """What leaves this process: nothing private, and of a long run only the steps that matter."""
+        """The copy to export: private text is masked, and a long run is shortened to the steps that matter."""
         return privacy.scrub(*self._compacted, redact)
 
     def save(self, path: str | os.PathLike[str], redact: bool = False) -> Path:
@@ -157,7 +157,7 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
 
     Where the folders hold several runs, `run` names one: by the start of its id, or as `latest`.
     """
-    paths = [Path(one).expanduser() for one in (path, *more)]
+    paths = [Path(given).expanduser() for given in (path, *more)]
     if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
         from zeroscope.analysis.reduce.excerpt import EXCERPT
         from zeroscope.analysis.reduce.steps import analyze_stored

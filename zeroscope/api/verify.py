@@ -1,4 +1,4 @@
-"""`--verify`: a run, then its unsharded twin, and the `Trace` of the first with the outcome in it."""
+"""`--verify`: runs the program, then its unsharded twin, and adds the comparison to the first run's `Trace`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from zeroscope.trace.twin_notes import (
 from zeroscope.trace.verification import Verification
 
 STORED_BYTES: Final = 256 * 2**20
-"""How much of its values the user's own run stores, beside the initial weights. Of the rest it keeps digests."""
+"""The bytes of values that the user's run stores, beside the initial weights. Later values are stored as digests."""
 _SLOWDOWN_IN_TURNS: Final = 3
 """Two runs that take turns wait for each other, so their time limits are this much longer."""
 
@@ -94,7 +94,7 @@ class _Twins:
     """The runs that follow the user's own. All are trials."""
 
     def __init__(self, folder: Path, plan: Plan, twin: Plan, screen: Screen) -> None:
-        """It is made before the user's run, which may write to the plan's scratch folder."""
+        """Create this before the user's run, which may write to the plan's scratch folder."""
         self._folder, self._plan, self._screen = folder, plan, screen
         self._twin = replace(twin, options=replace(twin.options, keep_going=False, checksums=False))
         self._sharded_files = plan.scratch and shutil.copytree(plan.scratch, folder / "given", symlinks=True)
@@ -108,7 +108,7 @@ class _Twins:
         return Supervisor(replace(plan, scratch=scratch, verifying=verifying))
 
     def run(self, role: Role, sharded: RunResult, suspected: frozenset[str]) -> TwinResult:
-        """Against the tape of the user's run, or against a replay once that tape has proved to lack values."""
+        """Run a twin against the values that the user's run stored. If those fall short, run it beside a replay."""
         verifying = Verifying(self._folder, role, suspected)
         if not self._replays:
             result = self._run_twin(self._twin, verifying, sharded, lambda: None)

@@ -27,9 +27,9 @@ def _parser(chosen: str | None) -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"zeroscope {__version__}")
     verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
     for verb, summary in VERBS.items():
-        one = verbs.add_parser(verb, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        verb_parser = verbs.add_parser(verb, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
         if verb == chosen:
-            importlib.import_module(f"zeroscope.cli.{verb}").configure(one)
+            importlib.import_module(f"zeroscope.cli.{verb}").configure(verb_parser)
     return parser
 
 

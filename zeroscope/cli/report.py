@@ -41,7 +41,7 @@ def execute(arguments: Namespace) -> int:
     format = arguments.format or next(implied, "text")
     if output is None and format == "trace":
         raise TraceError("--format trace writes a file; name it with -o NAME.zeroscope.json.gz")
-    if output and output.is_file() and any(os.path.isfile(x) and output.samefile(x) for x in arguments.paths):
+    if output and output.is_file() and any(os.path.isfile(path) and output.samefile(path) for path in arguments.paths):
         raise TraceError(f"{output} is the trace that is being read; give -o another name")
     trace = load(*arguments.paths, run=arguments.run)
     if output is None:

@@ -104,7 +104,7 @@ def _failure(error: Exception) -> LaunchError:
 
 
 def _host_store(listener: socket.socket, channel: Channel) -> None:
-    """On a thread: a cold agent has torch to import first, and must take orders meanwhile."""
+    """Runs on a thread, because a cold agent must import torch first and take orders meanwhile."""
     try:
         from torch.distributed import TCPStore
 
@@ -159,8 +159,9 @@ def run_agent(job: Job, descriptors: list[int], prespawned: _Prespawned | None) 
             ready = select.select([channel.socket, woken], [], [], 0.5)[0]
             if woken in ready:
                 woken.recv(4096)
-            for order in channel.drain() if channel.socket in ready else ():
-                ranks.end(order.ranks)
+            if channel.socket in ready:
+                for order in channel.drain():
+                    ranks.end(order.ranks)
     except Exception as error:
         channel.send(_failure(error))
     finally:

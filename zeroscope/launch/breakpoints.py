@@ -20,19 +20,22 @@ FORMS = "finding, exception, module:PATTERN, gather:PATTERN, release:PATTERN, st
 class Break:
     kind: str
     pattern: str = ""
-    """Of a module's or weight's dotted name; for `line`, the end of a file's path."""
+    """A glob for a module's or a weight's dotted name. For `line`, the end of a file's path."""
     number: int = 0
 
     def fits(self, names: Iterable[str]) -> str | None:
         """The first of the dotted names that the pattern fits, whole or at its end."""
         return next(
-            (one for one in names if fnmatchcase(one, self.pattern) or fnmatchcase(one, f"*.{self.pattern}")), None
+            (name for name in names if fnmatchcase(name, self.pattern) or fnmatchcase(name, f"*.{self.pattern}")), None
         )
 
     def misnamed(self, catalog: Catalog) -> str:
         """A sentence, if the pattern fits nothing that the program has built."""
         if self.kind == "module":
-            names = [*map(catalog.module_name, range(len(catalog.modules))), *(x.class_name for x in catalog.modules)]
+            names = [
+                *map(catalog.module_name, range(len(catalog.modules))),
+                *(module.class_name for module in catalog.modules),
+            ]
         else:
             names = [name for weight in catalog.parameters for name in weight.names]
         if self.kind not in ("module", "gather", "release") or self.fits(names):
@@ -42,7 +45,7 @@ class Break:
         return f"no {'module' if self.kind == 'module' else 'weight'} has such a name.{hint}"
 
     def unreached(self, steps: int) -> str:
-        """Why a program that ran to its end did not pause here. Nothing, where that is the good outcome."""
+        """Why a finished program never paused here. Empty for `finding` and `exception`, where that is good news."""
         return {
             "module": "no such module was called.",
             "gather": "no such weight was gathered.",

@@ -99,7 +99,7 @@ def rank_environment(rank: int, ranks: int, port: int, run_id: str, gpus: int = 
 
 
 def simulated_environment(ranks: int) -> dict[str, str]:
-    """In place of some of those, in a dry run: rank 0 is on the first of several machines with eight GPUs."""
+    """Overrides for a dry run, in which rank 0 is on the first of several machines with eight GPUs each."""
     return {"LOCAL_WORLD_SIZE": str(min(ranks, 8)), "GROUP_WORLD_SIZE": str(-(-ranks // 8))}
 
 

@@ -28,7 +28,7 @@ def size_in_bytes(size: str | int) -> int:
 
 
 class Flag(NamedTuple):
-    """How an option is typed and where it holds. The command line, the magic, the API and the mark follow from it."""
+    """How an option is spelt and where it applies. The CLI, the magic, the API and the pytest mark all use this."""
 
     spellings: str
     help: str
@@ -63,13 +63,13 @@ class Options:
         None, "--hang-after", "end the run when no rank has made progress for S seconds", "S", float
     )
     keep_going: bool = _option(
-        False, "--keep-going", "repair unguarded uses where that is safe, to find the next ones", at_start=True
+        False, "--keep-going", "gather a partitioned weight that is read, if safe, to find later faults", at_start=True
     )
     strict: bool = _option(False, "--strict", "fail on a warning too, and if nothing was checked", in_record=True)
     ignore: tuple[str, ...] = _option(
         (),
         "--ignore",
-        "set aside findings of a kind, on all weights or on those that match (repeatable)",
+        "ignore a kind of finding, on all weights or on those that match PATTERN (repeatable)",
         "KIND[:PATTERN]",
         in_record=True,
     )
@@ -91,7 +91,11 @@ class Options:
     )
     cold: bool = _option(False, "--cold", "start each rank as a new interpreter, with no shared imports", at_start=True)
     config_file: str | None = _option(
-        None, "--config-file --config_file", "accelerate's configuration; -n overrides its count", "YAML", at_start=True
+        None,
+        "--config-file --config_file",
+        "accelerate's config file; -n overrides its num_processes",
+        "YAML",
+        at_start=True,
     )
     emulate_cuda: bool = _option(
         False,
@@ -104,7 +108,12 @@ class Options:
         False, "--dry", "simulate rank 0 at full size, with no values, and count its memory", at_start=True
     )
     steps: int | None = _option(
-        None, "--steps", "with --dry: end after N optimizer steps, not once they repeat", "N", int, at_start=True
+        None,
+        "--steps",
+        "with --dry: stop after N optimizer steps (default: when steps repeat)",
+        "N",
+        int,
+        at_start=True,
     )
     gpu_memory: str | int | None = _option(
         None,
@@ -116,11 +125,13 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], allowed: Collection[str]) -> Options:
-        """From keywords, where one string stands for a list of one."""
+        """Build from keyword arguments. A repeatable option takes one string or a list of them."""
         if unknown := sorted(given.keys() - allowed):
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(allowed)}")
         lists = {name: specs for name, specs in given.items() if DEFAULTS[name] == ()}
-        return cls(**{**given, **{name: (one,) if isinstance(one, str) else tuple(one) for name, one in lists.items()}})
+        return cls(
+            **{**given, **{name: (specs,) if isinstance(specs, str) else tuple(specs) for name, specs in lists.items()}}
+        )
 
     def __post_init__(self) -> None:
         from zeroscope.launch.breakpoints import parse
@@ -146,15 +157,17 @@ class Options:
             raise LaunchError(str(error)) from None
 
     def _check_dry(self) -> None:
-        for name in () if self.dry else ("steps", "gpu_memory"):
-            if getattr(self, name) is not None:
-                raise LaunchError(f"{FLAGS[name].name} goes with --dry")
-        for name in _NEED_VALUES if self.dry else ():
+        if not self.dry:
+            for name in ("steps", "gpu_memory"):
+                if getattr(self, name) is not None:
+                    raise LaunchError(f"{FLAGS[name].name} goes with --dry")
+            return
+        for name in _NEED_VALUES:
             if getattr(self, name):
                 raise LaunchError(f"{FLAGS[name].name} needs real values and ranks, so it cannot go with --dry")
-        if self.dry and self.device == "cuda":
+        if self.device == "cuda":
             raise LaunchError("--dry counts what a GPU would hold without using one, so leave --device cuda out")
-        if self.dry and (self.ranks or 0) > _MOST_DRY_RANKS:
+        if (self.ranks or 0) > _MOST_DRY_RANKS:
             raise LaunchError(f"--dry simulates at most {_MOST_DRY_RANKS:,} ranks")
         if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
             raise LaunchError(f"--steps takes a whole number from 1, not {self.steps!r}")
@@ -165,12 +178,15 @@ class Options:
         """The options that bear on the verdict, as they are typed."""
         words = []
         for name, value in (vars(self) | {"ranks": ranks, "breaks": ()}).items():
-            for one in () if value == DEFAULTS[name] else value if isinstance(value, tuple) else (value,):
-                text = f"{one:g}" if isinstance(one, float) else str(one)
+            if value == DEFAULTS[name]:
+                continue
+            items = value if isinstance(value, tuple) else (value,)
+            for item in items:
+                text = f"{item:g}" if isinstance(item, float) else str(item)
                 words += [FLAGS[name].name, text] if FLAGS[name].metavar else [FLAGS[name].name]
         return shlex.join(words)
 
 
-FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(Options)}
-DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Options)}
+FLAGS: dict[str, Flag] = {option.name: option.metadata["flag"] for option in fields(Options)}
+DEFAULTS: dict[str, Any] = {option.name: option.default for option in fields(Options)}
 RECORD_OPTIONS = tuple(name for name, flag in FLAGS.items() if flag.in_record)

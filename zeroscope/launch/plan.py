@@ -24,7 +24,7 @@ class Plan:
     environment: dict[str, str]
     needs: Needs
     typed: str = ""
-    """The command that made it, where that is not `zeroscope run`."""
+    """The command that the user typed, if it was not `zeroscope run`."""
     variables: tuple[str, ...] = ()
     """The `NAME=value` words before the program on its launch line."""
     scratch: Path | None = None
@@ -67,7 +67,7 @@ def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
 
 
 def _process_count(path: str) -> int | None:
-    """The ranks read the rest of the file, with accelerate, whose import this process is spared."""
+    """Read only `num_processes`, so that this process need not import accelerate. The ranks read the rest."""
     import yaml
 
     try:

@@ -146,7 +146,7 @@ class Preloaded:
         self._paths, self._times = "\0".join(self._files), array("q", self._files.values())
 
     def read(self, sources: Iterable[str]) -> None:
-        """Only files whose change makes this server stale, so that no rank gets lines that are out of date."""
+        """Cache these source files, but only those checked for edits, so that no rank gets outdated lines."""
         for path in self._files.keys() & sources:
             linecache.getlines(path)
 
@@ -171,11 +171,11 @@ class Preloaded:
             self._stale = Refusal(f"importing {module} {problem}", stale=True, culprit=wanted)
 
     def variables(self) -> dict[str, str]:
-        """Those that the imports have set."""
+        """The environment variables that the imports have set."""
         return {name: text for name, text in os.environ.items() if self._set_before.get(name) != text}
 
     def meet(self, needs: Needs) -> Refusal | None:
-        """Make the program's imports, or say why a rank with what is loaded would not be faithful to it."""
+        """Make the program's imports, or say why a rank forked from here would behave unlike a new process."""
         paths = self._paths.split("\0")
         if (times := array("q", map(_modified, paths))) != self._times:
             edited = next(path for path, now, then in zip(paths, times, self._times, strict=True) if now != then)

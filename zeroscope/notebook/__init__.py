@@ -1,1 +1,1 @@
-"""The notebook's front door: the magics, and the panel for a paused run."""
+"""The notebook interface: the magics, and the panel for a paused run."""

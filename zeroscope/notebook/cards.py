@@ -49,13 +49,15 @@ def status(title: str, text: str) -> str:
 
 
 def headline(leader: Position, positions: Sequence[Position]) -> str:
-    """It says "Paused" only of ranks that are."""
-    running = ", ".join(str(one.rank) for one in positions if one.state == "running")
+    """The panel's title. It says "Paused" only about ranks that have really paused."""
+    running = ", ".join(str(position.rank) for position in positions if position.state == "running")
     busy = f"Still running, inside one long call: rank{'s' * (',' in running)} {running}." * bool(running)
     if leader.state == "paused":
         return status(f"Paused in step {leader.step}:", f"{leader.reason}\n{busy}".strip())
     if running:
-        return status("Not paused yet.", f"{busy} The pause comes when it returns; you can look meanwhile.")
+        return status(
+            "Not paused yet.", f"{busy} It pauses when that call returns. You can inspect the ranks meanwhile."
+        )
     return status(f"Waiting in step {leader.step}:", "every rank is in a collective, or has ended.")
 
 

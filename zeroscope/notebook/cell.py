@@ -95,7 +95,7 @@ def run_cell(shell: Any, line: str, body: str) -> None:
         text, options = f"\n{body}", options_from(arguments)
         if arguments.fix:
             if arguments.session is not None:
-                raise UsageError("--fix runs the cell several times from its start, which a --session cannot")
+                raise UsageError("--fix runs the cell several times from its start, so it cannot go with --session")
             _deliver(shell, _RUNS.fix(shell, name, text, options).trace, arguments.name, output)
             return
         if options.verify and arguments.session is None:

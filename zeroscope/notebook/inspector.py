@@ -76,9 +76,9 @@ class Inspector:
         """`leader` is the rank whose frames can be chosen."""
         weights = self._live.weights()
         several = len({model for model, _ in weights}) > 1
-        self._name.options = [f"{model}:{one.name}" if several else one.name for model, one in weights]
+        self._name.options = [f"{model}:{weight.name}" if several else weight.name for model, weight in weights]
         self._positions, self._filling = positions, True
-        frames = [(f"{one.function}: {one.place}", at) for at, one in enumerate(leader.stack)]
+        frames = [(f"{frame.function}: {frame.place}", at) for at, frame in enumerate(leader.stack)]
         self._frame.options = [("the innermost in your code", None), *reversed(frames)]
         self._frame.index = 0
         self._filling = False

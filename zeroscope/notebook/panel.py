@@ -164,7 +164,7 @@ class Panel:
         self._state = pause, _ = self._present_state()
         try:
             positions = self._live.where()
-            leader = min(positions, key=lambda one: (one.state != "paused", one.state != "running"))
+            leader = min(positions, key=lambda position: (position.state != "paused", position.state != "running"))
             leader, _ = self._filter.paused_rank(leader, {})
             self._inspector.show(positions, leader, pause)
             self._arm_stop(False)

@@ -1,4 +1,4 @@
-"""What only the machine that ran a rank knows to be private: its names, and its environment's secrets."""
+"""The user's and the host's names, and the secrets in the environment. Only the rank's own machine knows these."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def identity() -> Identity:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """The environment holds settings and no data, so a name counts for more there than it does in code."""
+    """A variable's name is stronger evidence than a name in code, because the environment holds no data."""
     strength = hint(name)
     if strength and not value.isdecimal():
         strength = Hint.CERTAIN if strength >= Hint.LIKELY or _SECRET_PART.search(name) else Hint.LIKELY
@@ -50,7 +50,7 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 
 def secrets_among(variables: dict[Any, Any], nested: bool = True) -> Iterator[str]:
-    """The strings with telling names in a namespace, and in its small dictionaries. No code of theirs is run."""
+    """Strings with names such as `api_key` in a namespace and its small dictionaries. It runs no user code."""
     for name, value in list(variables.items()):
         if type(value) is str and type(name) is str:
             if SHORTEST <= len(value) <= _LONGEST and is_secret(hint(name), value) and name.lower() != value.lower():
@@ -78,7 +78,7 @@ def known_secret_spans(text: str, secrets: Iterable[str]) -> Iterator[tuple[int,
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
-    """Line numbers must keep their meaning, so a secret of many lines leaves as many."""
+    """Replace each secret with a marker, and keep its line breaks so that line numbers stay right."""
     pieces, at = [], 0
     for start, end in known_secret_spans(text, secrets):
         pieces += [text[at:start], HIDDEN, "\n" * text.count("\n", start, end)]
@@ -89,9 +89,9 @@ def hide(text: str, secrets: Iterable[str]) -> str:
 def hide_within(value: object, secrets: Collection[str]) -> object:
     """Parsed JSON without the secrets. NaN and the infinities, which JSON lacks, become strings."""
     if isinstance(value, dict):
-        return {hide(key, secrets): hide_within(one, secrets) for key, one in value.items()}
+        return {hide(key, secrets): hide_within(item, secrets) for key, item in value.items()}
     if isinstance(value, list):
-        return [hide_within(one, secrets) for one in value]
+        return [hide_within(item, secrets) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return hide(value, secrets) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Secrets in free text that stand beside a telling name: `password=...`, `"api_key": "..."`, `--token ...`."""
+"""Finds secrets in free text by the name beside them: `password=...`, `"api_key": "..."`, `--token ...`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from zeroscope.privacy.edits import Edit
 from zeroscope.privacy.names import Hint, hint, is_secret
 
 _TELLING: Final = re.compile(r"key|token|secret|pass|pw|pat(?![ch])|auth|cred|cookie|dsn|webhook|jwt|bearer")
-"""Some part of every telling name, in lower case."""
+"""Every name that suggests a secret contains one of these, in lower case."""
 _NAMED: Final = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]{2,80}+)
     (?: (?P<sign>(?:\\{0,3}["']\]?)?+(?::\ ?[A-Za-z\[\]|]{3,20}+(?:\ \|\ None)?\ (?==))?+

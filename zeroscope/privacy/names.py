@@ -13,11 +13,11 @@ class Hint(IntEnum):
 
     NONE = 0
     FAINT = 1
-    """`key`: only a value that looks random is one."""
+    """A name such as `key`: the value is a secret only if it looks random."""
     LIKELY = 2
-    """`token`, `acme_key`: any value is one, unless it reads as a word or as a name in code."""
+    """A name such as `token` or `acme_key`: the value is a secret unless it reads as a word or an identifier."""
     CERTAIN = 3
-    """`password`, `wandb_key`."""
+    """A name such as `password` or `wandb_key`."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -52,7 +52,7 @@ _DESCRIPTORS: Final = _words(
     "file files path dir folder name names env var variable id ids idx index type types len length size count "
     "prompt pattern regex field header mode method format url uri endpoint prefix suffix expiry ttl"
 )
-"""Last in a name, these tell about a secret without being it."""
+"""A name that ends with one of these describes a secret, and does not hold it."""
 _PLACEHOLDER: Final = re.compile(
     r"<[^<>]*>|\[[A-Z_ ]*\]|\$?\{+[\w.:!\[\] ]*\}+|\$[A-Z_]+|%(?:\(\w+\))?s|\W*"
     r"|(?i:none|null|true|false|yes|no|on|off|auto|0|1|(?:bearer|basic|token)(?: <secret>| \{\w*\})?)"

@@ -97,7 +97,7 @@ class SecretSearch:
         return shared if shared >= 512 else 0
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """In order, and apart."""
+        """The secrets' positions, in order and without overlaps."""
         end = 0
         for at in self._starts(text):
             if at >= end and (length := self._length_at(text, at)) and not _is_chance(text, at, at + length):

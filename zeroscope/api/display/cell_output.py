@@ -24,7 +24,7 @@ class CellOutput:
         self._shown = True
 
     def send(self, update: bool = True) -> None:
-        """Send it as it is, to where it stands already or, without `update`, to the running cell too."""
+        """Update the output where it is already shown. Without `update`, show it in the running cell too."""
         from IPython.display import display
 
         if self._content is not None:

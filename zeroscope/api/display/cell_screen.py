@@ -22,7 +22,7 @@ _LIVE_LINES = 200
 _BLOCK = "margin:0;font-size:var(--jp-code-font-size,13px);line-height:1.35;white-space:pre-wrap;background:none"
 _FAINT = "color:var(--jp-ui-font-color2,#777)"
 _MARKED = re.compile(r"<secret>|<address>|\.\.\.")
-"""More than a path or a name was filtered."""
+"""Matches a line from which more than a path or a name was removed."""
 _NOTE = (
     f'<div style="{_FAINT};font-size:12px">Secrets, addresses and tensor values are left out of what the notebook '
     "saves. <code>%%zeroscope --unfiltered</code> keeps them.</div>"
@@ -115,7 +115,7 @@ class CellScreen(Screen):
         self.rest(self._whole)
 
     def make_way(self) -> CellOutput:
-        """Gives up its place in the cell, and takes a new one when it is next drawn."""
+        """Hand over the current output. The next redraw makes a new output further down the cell."""
         given, self.output, self._drawn = self.output, CellOutput(), None
         return given
 

@@ -29,19 +29,19 @@ def status_lines(status: Status) -> list[str]:
 
 
 class Screen:
-    """This one shows nothing."""
+    """The base class, which shows nothing."""
 
     _supervisor: Supervisor | None = None
 
     def watch(self, supervisor: Supervisor) -> None:
-        """The run that the lines will come from."""
+        """Set the run whose output will be shown."""
         self._supervisor = supervisor
 
     def _missed(self) -> list[str]:
         return self._supervisor.pauses.missed() if self._supervisor else []
 
     def note(self, sentence: str) -> None:
-        """Something of zeroscope's own, to follow the output."""
+        """Show a message of zeroscope's own, below the program's output."""
 
     def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
         """`lines` are new, and final."""

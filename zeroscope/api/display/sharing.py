@@ -43,6 +43,6 @@ def receive(request: str, piece: str) -> str:
 
 
 def report(request: str, format: str) -> str:
-    """On the file received, with the findings that it carries, as those are the ones on show."""
+    """Render the trace file that was received. Its stored findings are kept, because the viewer shows those."""
     run, verdict = file.decode(base64.b64decode("".join(_received.pop(request))))
     return pack(_RENDERERS[format](*privacy.scrub(run, verdict)).encode(errors="backslashreplace"))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def _hidden(shell: Any) -> set[str]:
     """IPython's own names."""
-    return {one for one, value in shell.user_ns_hidden.items() if shell.user_ns.get(one) is value}
+    return {name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name) is value}
 
 
 def _plan(shell: Any, name: str, text: str, options: Options) -> Plan:
@@ -66,7 +66,7 @@ class CellRuns:
         return live
 
     def loss(self, session_name: str | None) -> str:
-        """Why a session's ranks are gone; empty while they are there, and for no session."""
+        """Why a session's ranks are gone. Empty if they are alive, or if there is no such session."""
         return self._sessions[session_name].loss() if session_name in self._sessions else ""
 
     def _session(self, name: str) -> Session:
@@ -76,7 +76,7 @@ class CellRuns:
         return self._sessions[name]
 
     def listing(self) -> list[str]:
-        lines = [f"{name}: {one.describe()}" for name, one in self._sessions.items()]
+        lines = [f"{name}: {session.describe()}" for name, session in self._sessions.items()]
         for name, held in HELD.items():
             state = "ended" if held.live.ended else held.live.supervisor.stage.name.lower()
             lines += [] if held.session else [f"{name}: {describe(held.live.supervisor)}, {state}"]

@@ -1,4 +1,4 @@
-"""Has a shell's first run find its imports made."""
+"""Starts the fork server early, so that the first run in a notebook need not wait for imports."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def start_after_each_cell(shell: Any) -> None:
-    """Until the first run, as a cell may change the environment that the ranks will inherit."""
+    """Check again after each cell until the first run: a cell may change the environment that the ranks inherit."""
 
     def start(_: object) -> None:
         from zeroscope.launch.forkserver.early import start_early

@@ -1,4 +1,4 @@
-"""The runs of a notebook that have paused, and so outlive their cell. None is left where the user cannot reach it."""
+"""Keeps a notebook's paused runs, which outlive their cell, so that the user can always reach them."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class Held:
 
 
 class HeldRuns(dict[str, Held]):
-    """By their names for `%zeroscope`. One that has ended stays a while, as nobody may have seen its report."""
+    """Paused runs by name. A run that has ended is kept for a while, because its report may not have been seen."""
 
     def add(self, live: Live, session: str | None = None) -> Held:
         stem = f"cell-{shell.running_number()}"
         names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
-        name = session or next(one for one in names if one not in self)
+        name = session or next(candidate for candidate in names if candidate not in self)
         for old in [old for old, held in self.items() if held.live.ended][:-_MOST_ENDED]:
             self.forget(old)
         self[name] = Held(name, live, session is not None, *shell.editor_cell())
@@ -54,12 +54,12 @@ class HeldRuns(dict[str, Held]):
             held.panel.wait_if_ended()
 
     def unfinished_in_this_cell(self, session: str | None) -> Held | None:
-        """To end such a run would cost the session all its variables, so running its cell again does not."""
+        """The session's paused run, if this cell started it. Ending it would lose all of the session's variables."""
         held = self.get(session or "")
         return held if held and not held.live.ended and held.cell == shell.editor_cell()[0] else None
 
     def release_earlier_runs(self, session: str | None = None) -> None:
-        """Running a cell again wipes its panel or its variable, so the ranks behind it would hold memory unseen."""
+        """Stop this cell's earlier runs. Running a cell again removes their panel, so nobody could stop them later."""
         cell, request = shell.editor_cell()
         for name, held in list(self.items()):
             if not held.session and held.cell == cell and held.request != request:

@@ -51,7 +51,7 @@ class Session:
 
     @property
     def live(self) -> Live:
-        """Of the latest cell."""
+        """The run of the latest cell."""
         assert self._live is not None
         return self._live
 
@@ -100,7 +100,9 @@ class Session:
             self._check(options)
             own, received = self.live.session_names()
             options = replace(options, **{field: getattr(self._first, field) for field in _FIXED})
-        unchanged = {one for one, value in self._sent.items() if one in namespace and namespace[one] is value}
+        unchanged = {
+            variable for variable, value in self._sent.items() if variable in namespace and namespace[variable] is value
+        }
         cell, sent, _ = make_cell(name, text, namespace, shell.cell_name, hidden | own | (unchanged & received))
         plan = make_plan(replace(cell, first=self._supervisor is None), options)
         if self._supervisor is None:
@@ -115,7 +117,7 @@ class Session:
         return self._supervisor
 
     def pull(self, variable: str) -> list[Any]:
-        """For the notebook to bind to the same name, which then is no new value to send."""
+        """Fetch a variable from the ranks. The notebook binds it to the same name, so it is not sent back later."""
         if loss := self.loss():
             raise LaunchError(f"the ranks of session {self.name} are gone, because {loss}")
         values = self._sent[variable] = self.live.pull(variable)
@@ -133,7 +135,7 @@ class Session:
             or any(moment.position >= starts.get(moment.rank, 0) for moment in finding.moments)
         )
         failing = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
-        failed = run.about.ending is not Ending.FINISHED or any(one.severity in failing for one in findings)
+        failed = run.about.ending is not Ending.FINISHED or any(finding.severity in failing for finding in findings)
         failed |= verdict.stopped or (run.about.strict and not verdict.checked)
         return Trace(run, structs.replace(verdict, findings=findings, failed=verdict.failed and failed))
 

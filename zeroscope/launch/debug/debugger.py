@@ -31,16 +31,16 @@ if TYPE_CHECKING:
 
 _WEEK = timedelta(days=7)
 _EVENT_SECONDS = 0.3
-"""A rank that is to halt and records no event for this long halts as soon as it is in the user's code."""
+"""A rank that was told to halt waits this long for an event, then halts as soon as it is in the user's code."""
 
 
 def _outlast_pauses(patches: Patches, remark: Callable[[str], None], module: ModuleType) -> None:
-    """Ranks that wait for a paused one would otherwise hit their group's time-out."""
+    """Lengthen the process groups' time-outs, which would expire on ranks that wait for a paused rank."""
 
     def lengthen(original: Callable[..., Any]) -> Callable[..., Any]:
         def patient(*arguments: Any, **keywords: Any) -> Any:
-            remark("Collectives had no time-out, so that a pause could not trip it.")
-            longer = [_WEEK if isinstance(one, timedelta) else one for one in arguments]
+            remark("The collectives' time-outs were lifted, so that a pause could not make them fail.")
+            longer = [_WEEK if isinstance(argument, timedelta) else argument for argument in arguments]
             return original(*longer, **(keywords | {"timeout": _WEEK} if "timeout" in keywords else keywords))
 
         return patient
@@ -54,7 +54,7 @@ class Debugger:
         self._job, self._capture, self._channel = job, capture, channel
         self._breaks: list[Break] = []
         self._unmet: dict[Break, str] = {}
-        """Those that have not paused the program, as they were typed."""
+        """The breakpoints that have not paused the program yet, each with the text that was typed."""
         self._passed_over = False
         self._main_thread = MainThread(self._halt_at_next_line) if job.attended else None
         self._analysis: OnlineAnalysis | None = None
@@ -82,7 +82,7 @@ class Debugger:
         self._program_file = (
             program.name if isinstance(program, Cell) else program.file if isinstance(program, Function) else ""
         )
-        kinds = {one.kind for one in self._breaks}
+        kinds = {point.kind for point in self._breaks}
         self._analysis = self._new_analysis() if "finding" in kinds else None
         if self._breaks:
             self._listen()
@@ -100,12 +100,13 @@ class Debugger:
         return analysis
 
     def _missed(self, whole: bool) -> Missed:
-        """Unless the `whole` program ran with its breakpoints on, only a wrong name is known to be one."""
+        """The breakpoints that were never hit. Unless the `whole` program ran with them on, only misspelt names."""
         recorder = self._capture.recorder
         self._capture.weights()
         reasons = {
-            spec: one.misnamed(recorder.catalog) or (one.unreached(recorder.step - self._first_step) if whole else "")
-            for one, spec in self._unmet.items()
+            spec: point.misnamed(recorder.catalog)
+            or (point.unreached(recorder.step - self._first_step) if whole else "")
+            for point, spec in self._unmet.items()
         }
         return Missed({spec: reason for spec, reason in reasons.items() if reason})
 
@@ -137,9 +138,9 @@ class Debugger:
     def _halt_at_next_line(self, frame: FrameType | None) -> None:
         if self._until == "halt" and sys.gettrace() in (None, self._on_call):
             sys.settrace(self._on_call)
-            for one, _ in traceback.walk_stack(frame):
-                one.f_trace = one.f_trace or self._on_call(one, "call", None)
-                one.f_trace_opcodes = one.f_trace is not None  # `while True: pass` starts no line
+            for caller, _ in traceback.walk_stack(frame):
+                caller.f_trace = caller.f_trace or self._on_call(caller, "call", None)
+                caller.f_trace_opcodes = caller.f_trace is not None  # `while True: pass` starts no line
 
     def resume(self, order: Resume) -> None:
         with self._state:
@@ -178,20 +179,23 @@ class Debugger:
         if os.environ.get("PYTHONBREAKPOINT") == "0" or os.getpid() != self._process:
             return
         if not self._job.attended:
-            self._capture.recorder.remark("breakpoint() was passed over, as nobody was there to resume the run.")
+            self._capture.recorder.remark(
+                "breakpoint() was skipped, because this run has no prompt or panel to resume it from."
+            )
         elif not self._capture.recorder.local.inspecting:
             self._pause("breakpoint()")
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
-        if self._until != "halt" and not any(one.kind == "line" for one in self._breaks):
+        if self._until != "halt" and not any(point.kind == "line" for point in self._breaks):
             sys.settrace(None)
             return None
         file = frame.f_code.co_filename
         is_main = file == (self._program_file or getattr(sys.modules["__main__"], "__file__", None))
         lines = {
-            one.number: one
-            for one in self._breaks
-            if one.kind == "line" and (f"/{file}".endswith(f"/{one.pattern.lstrip('/')}") if one.pattern else is_main)
+            point.number: point
+            for point in self._breaks
+            if point.kind == "line"
+            and (f"/{file}".endswith(f"/{point.pattern.lstrip('/')}") if point.pattern else is_main)
         }
 
         def on_line(frame: FrameType, event: str, _argument: object) -> Any:
@@ -226,25 +230,25 @@ class Debugger:
 
     def _break_at(self, event: Event) -> str | None:
         finding = self._analysis.see(event) if self._analysis and event.kind in (Kind.USE, Kind.FACT) else None
-        met = {one: reason for one in self._breaks if (reason := self._reason(one, event, finding))}
-        for one in met:
-            self._unmet.pop(one, None)
-            if one.kind == "step":
-                self._breaks.remove(one)
+        met = {point: reason for point in self._breaks if (reason := self._reason(point, event, finding))}
+        for point in met:
+            self._unmet.pop(point, None)
+            if point.kind == "step":
+                self._breaks.remove(point)
         return next(iter(met.values()), None)
 
-    def _reason(self, one: Break, event: Event, finding: Finding | None) -> str | None:
+    def _reason(self, point: Break, event: Event, finding: Finding | None) -> str | None:
         catalog, detail = self._capture.recorder.catalog, event.detail
-        if one.kind == "finding" and finding is not None:
+        if point.kind == "finding" and finding is not None:
             return f"{finding.severity}[{finding.kind}]: {finding.title}"
-        if one.kind == "module" and event.kind == Kind.ENTER and isinstance(detail, Call) and not detail.backward:
-            if one.fits([catalog.module_name(event.subject), catalog.modules[event.subject].class_name]):
+        if point.kind == "module" and event.kind == Kind.ENTER and isinstance(detail, Call) and not detail.backward:
+            if point.fits([catalog.module_name(event.subject), catalog.modules[event.subject].class_name]):
                 return self._module_text(event)
-        elif isinstance(detail, Change) and _CHANGES.get(one.kind) is detail.state:
-            if name := one.fits(catalog.parameters[event.subject].names):
+        elif isinstance(detail, Change) and _CHANGES.get(point.kind) is detail.state:
+            if name := point.fits(catalog.parameters[event.subject].names):
                 return f"{name} is {detail.state} ({detail.cause})"
-        elif one.kind == "step" and _begins_step(event) and event.subject - self._first_step == one.number:
-            return f"step {one.number} begins"
+        elif point.kind == "step" and _begins_step(event) and event.subject - self._first_step == point.number:
+            return f"step {point.number} begins"
         return None
 
     def _step_ends_at(self, event: Event) -> str | None:

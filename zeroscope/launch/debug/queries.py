@@ -63,7 +63,7 @@ class _Summary(reprlib.Repr):
 
 
 class _AsArrays(cloudpickle.Pickler):
-    """The launching process has no torch loaded, and must not get a GPU's tensors."""
+    """Pickles tensors as NumPy arrays, because the launching process must load neither torch nor CUDA."""
 
     def reducer_override(self, value: Any) -> Any:
         if peek.is_tensor(value):
@@ -76,12 +76,14 @@ class _AsArrays(cloudpickle.Pickler):
 
 
 class _Whole(_AsArrays):
-    """A sharded weight travels as its key, for the launcher to put it together from all ranks' shards."""
+    """Pickles a sharded weight as its key. The launcher then assembles the weight from all ranks' shards."""
 
     def __init__(self, file: io.BytesIO, capture: Capture) -> None:
         super().__init__(file)
         self._capture = capture
-        self._keys = {id(one.tensor): one.key for one in capture.weights() if one.layout.capabilities.gathers}
+        self._keys = {
+            id(weight.tensor): weight.key for weight in capture.weights() if weight.layout.capabilities.gathers
+        }
 
     def persistent_id(self, value: Any) -> str | None:
         if not peek.is_tensor(value) or id(value) in self._keys:
@@ -112,7 +114,9 @@ class Queries:
         frames = [frame for frame, _ in self._frames()]
         if index is not None and not -len(frames) <= index < len(frames):
             raise IndexError(f"the stack has {len(frames)} frames, so there is no frame {index}")
-        return [frames[index]] if index is not None else [one for one in frames if is_users(one.f_code.co_filename)]
+        return (
+            [frames[index]] if index is not None else [entry for entry in frames if is_users(entry.f_code.co_filename)]
+        )
 
     def variables(self, index: int | None) -> dict[str, str]:
         scopes, summary = self._scopes(index), _Summary(self._capture, 120)
@@ -151,7 +155,7 @@ class Queries:
         return _Summary(self._capture, 2000).text(self._evaluate(expression, index, definitions))
 
     def value(self, expression: str, index: int | None, definitions: bytes) -> bytes:
-        """Pickled. A value that cannot travel is replaced by its description."""
+        """The pickled value, or its description if it cannot be pickled."""
         value, file = self._evaluate(expression, index, definitions), io.BytesIO()
         try:
             _AsArrays(file).dump(value)
@@ -164,11 +168,15 @@ class Queries:
         return file.getvalue()
 
     def weights(self) -> list[tuple[str, Parameter]]:
-        """Each with its model's label."""
+        """Every live weight, with its model's label."""
         models = self._capture.recorder.catalog.models
         alive = [weight.describe() for weight in self._capture.weights() if weight.tensor is not None]
-        return [(models[one.model].label if one.model < len(models) else "", one) for one in alive]
+        return [
+            (models[parameter.model].label if parameter.model < len(models) else "", parameter) for parameter in alive
+        ]
 
     def piece(self, key: str, part: str, selection: tuple[range, ...], summarise: bool) -> peek.Piece | None:
-        weight = next((one for one in self._capture.weights() if one.key == key and one.tensor is not None), None)
+        weight = next(
+            (weight for weight in self._capture.weights() if weight.key == key and weight.tensor is not None), None
+        )
         return None if weight is None else peek.piece(weight, part, selection, summarise)

@@ -85,10 +85,10 @@ class DebugServer:
         thread = self._answering.pop(number, None)
         if thread is None or thread.ident is None or (frame := sys._current_frames().get(thread.ident)) is None:
             return
-        frames = [one for one, _ in traceback.walk_stack(frame)]
-        in_collective = any(part in one.f_code.co_filename for one in frames for part in _COLLECTIVE_CODE)
+        frames = [caller for caller, _ in traceback.walk_stack(frame)]
+        in_collective = any(part in caller.f_code.co_filename for caller in frames for part in _COLLECTIVE_CODE)
         # The thread ends at its next instruction, if it ever reaches one. An asynchronous exception would be
         # simpler, but while one is pending, Python 3.11 spins in any thread that has a line breakpoint.
-        for one in itertools.takewhile(lambda one: one.f_code is not DebugServer._answer.__code__, frames):
-            one.f_trace, one.f_trace_opcodes = _end_thread, True
+        for caller in itertools.takewhile(lambda caller: caller.f_code is not DebugServer._answer.__code__, frames):
+            caller.f_trace, caller.f_trace_opcodes = _end_thread, True
         self._channel.send(Answer(number, abandoned=True, in_collective=in_collective))

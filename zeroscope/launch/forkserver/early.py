@@ -14,7 +14,7 @@ _LIKELY = (
     "torch._inductor.compile_fx",  # `deepspeed.initialize` imports a module that calls `torch.compile`.
     *("transformers.modeling_utils", "transformers:AutoModelForCausalLM", "transformers.generation.utils"),
 )
-"""In the order of their worth: a run that comes early waits only for the one under way."""
+"""The most useful first: a run that starts early waits only for the import in progress."""
 
 
 def _prepare() -> None:
@@ -23,7 +23,7 @@ def _prepare() -> None:
 
 
 def start_early() -> bool:
-    """It returns at once, and False once a run has been made. Call it again if the environment may have changed."""
+    """Returns at once; False if a run has already been made. Call it again if the environment may have changed."""
     if os.name != "posix" or SERVERS.used:
         return False
     # Counting the GPUs takes seconds where there are any.

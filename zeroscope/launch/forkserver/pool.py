@@ -53,7 +53,7 @@ class _Server:
         return answer if isinstance(answer, Refusal) else None
 
     def close(self) -> None:
-        """Runs that it forked go on: their agents answer to the launcher."""
+        """Runs that this server forked continue, because their agents talk to the launcher directly."""
         self.process.kill()
         self.process.wait()
         self.channel.close()
@@ -62,7 +62,7 @@ class _Server:
 class ServerPool:
     def __init__(self) -> None:
         self.learning = True
-        """False in a process that makes one run only."""
+        """Whether to prepare for a next run. False in a process that makes one run only."""
         self.used = False
         """A run has been started."""
         self._can_fork = sys.platform == "linux"
@@ -80,12 +80,12 @@ class ServerPool:
         return 0 if self._can_fork and not needs.hashes else ranks
 
     def _server(self, environment: dict[str, str], needs: Needs, ranks: int) -> _Server:
-        """The one that suits, made if need be, and moved to the end of the list."""
+        """Find or start the server for this environment, and mark it as the most recently used."""
         if self._owner != os.getpid():
             self._owner, self._servers = os.getpid(), []
         wanted = environment | needs.settings, self._prespawned(needs, ranks)
         server = next((server for server in self._servers if server.key == _key(*wanted)), None) or _Server(*wanted)
-        self._servers = [*(one for one in self._servers if one is not server), server]
+        self._servers = [*(other for other in self._servers if other is not server), server]
         if len(self._servers) > _MOST_SERVERS:
             self._servers.pop(0).close()
         return server
@@ -98,7 +98,7 @@ class ServerPool:
         imported: Iterable[str] = (),
         sources: tuple[str, ...] = (),
     ) -> None:
-        """Have a server make a program's imports, and those that its last run made late, while nobody waits."""
+        """In the background, have a server import what the program needs and what its last run imported lazily."""
         if not needs.obstacle and self._lock.acquire(blocking=False):
             try:
                 order = Preload(self._allowed([*needs.imports, *imported]), sources, ranks if self.learning else 0)
@@ -147,7 +147,7 @@ class ServerPool:
         self._adopt(process)
 
     def _adopt(self, agent: subprocess.Popen[bytes]) -> None:
-        self._agents = [agent, *(one for one in self._agents if one.poll() is None)]
+        self._agents = [agent, *(other for other in self._agents if other.poll() is None)]
 
     def close(self) -> None:
         while self._servers and self._owner == os.getpid():

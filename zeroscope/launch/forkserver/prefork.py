@@ -42,7 +42,7 @@ def _rank(agent_pid: int, channel: Channel) -> None:
 def _agent(count: int, channel: Channel) -> None:
     ranks: list[tuple[Forked, Channel]] = []
     for _ in range(count):
-        ranks.append(_fork_with_channel(partial(_rank, os.getpid()), [channel, *(one for _, one in ranks)]))
+        ranks.append(_fork_with_channel(partial(_rank, os.getpid()), [channel, *(sibling for _, sibling in ranks)]))
     job = channel.receive()
     if isinstance(job, Job) and not any(os.waitpid(process.pid, os.WNOHANG)[0] for process, _ in ranks):
         channel.send(True)
@@ -63,5 +63,5 @@ class Preforked:
         return self._channel.receive() is True
 
     def close(self) -> None:
-        """Unless it has a run, it ends."""
+        """The preforked processes exit, unless they have been given a run."""
         self._channel.close()

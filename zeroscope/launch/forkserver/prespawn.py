@@ -29,7 +29,7 @@ def main(descriptor: int) -> None:
         if isinstance(message, Preload):
             continue
         answers = [
-            waiting.receive() or Refusal("a process that was started ahead ended", stale=True)
+            waiting.receive() or Refusal("a standby process exited before the run started", stale=True)
             for _, waiting in prespawned
         ]
         refusal = next((answer for answer in answers if isinstance(answer, Refusal)), None)
@@ -38,6 +38,7 @@ def main(descriptor: int) -> None:
         if refusal is None:
             channel.close()
             agent.run_agent(message.job, descriptors, prespawned)
-        for one in descriptors if refusal else ():
-            os.close(one)
+        else:
+            for unused in descriptors:
+                os.close(unused)
     os._exit(0)

@@ -47,8 +47,8 @@ def _start(
 
     if refusal is None and not taken:
         fork(run_agent)
-    for one in descriptors:
-        os.close(one)
+    for descriptor in descriptors:
+        os.close(descriptor)
     channel.send(refusal or True)
 
 

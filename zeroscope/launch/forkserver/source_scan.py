@@ -1,4 +1,4 @@
-"""Reads a program, and the user's modules that it imports, for what a warm start has to respect."""
+"""Scans a program and the user's modules for imports, variables and anything else that affects a warm start."""
 
 from __future__ import annotations
 

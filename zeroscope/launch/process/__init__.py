@@ -1,1 +1,1 @@
-"""Starting processes, the agent that stands in for torchrun's, and the messages between them."""
+"""Starting processes, and the messages between them."""

@@ -24,7 +24,7 @@ class Channel:
         self.socket = end
         self.open = True
         self.descriptors: list[int] = []
-        """Those that have arrived; the receiver takes them out."""
+        """The file descriptors received so far. The receiver removes them from this list."""
         self._buffer = bytearray()
         self._sending = threading.Lock()
 
@@ -32,7 +32,7 @@ class Channel:
         return self.socket.fileno()
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """A message to a process that has gone is dropped: its end is learnt from `receive` or its exit."""
+        """A message to a dead process is dropped. The caller learns of the death from `receive` or the exit status."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         data, sent = _LENGTH.pack(len(data)) + data, 0
         with self._sending, contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ class Verifying:
     """Where the sharded run leaves its values, and each twin its notes."""
     role: Role = Role.SHARDED
     suspects: frozenset[str] = frozenset()
-    """Weights that a finding names. Other initial values in them are not put down to chance."""
+    """Weights that a finding names. If their initial values differ in the twin, that counts as a difference."""
     replay: int = 0
     """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
     budget: int = 0
@@ -49,13 +49,13 @@ class Job:
     launcher: int
     """The process that the run must not outlive."""
     attended: bool = False
-    """Someone is there to resume a pause."""
+    """A prompt or a panel can resume a pause."""
     expects_pauses: bool = False
     session: bool = False
     config_file: str = ""
     emulate_cuda: bool = False
     gpus: int = 0
-    """How many the ranks have between them; 0 on the CPU."""
+    """The number of GPUs that the ranks use in all; 0 on the CPU."""
     sandbox: Sandbox | None = None
     """Set for a trial."""
     verifying: Verifying | None = None
@@ -78,7 +78,7 @@ class Needs:
     """The other variables that it sets, each with the imports that come first."""
     search_path: tuple[str, ...] = ()
     obstacle: str = ""
-    """Why only new interpreters would run it faithfully."""
+    """Why the program needs a cold start. Empty if it does not."""
     hashes: bool = False
     """It may depend on the order of a set. Forked ranks would all share one seed for hashing strings, which
     would hide ranks that walk a set of names in different orders: a real cause of hangs."""
@@ -100,7 +100,7 @@ class Refusal:
 
     reason: str
     stale: bool = False
-    """It is of no further use, but a new one may be."""
+    """This server is of no further use, but a new server may be able to start the run."""
     culprit: str = ""
     """The import that made it stale."""
     unforkable: bool = False
@@ -135,7 +135,7 @@ class Exited:
     code: int
     """The exit status, or minus the signal."""
     killed: bool = False
-    """By the agent."""
+    """The agent killed it."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class Leave:
 class Paused:
     reason: str
     halted: bool = False
-    """It stopped only because another rank did."""
+    """The rank paused only because another rank did."""
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Missed:
 class Halt:
     reason: str
     asked: bool = False
-    """The user wants it, so it holds even on the way to the finish."""
+    """The user asked for this pause, so it applies even during `finish`."""
 
 
 @dataclass(frozen=True)

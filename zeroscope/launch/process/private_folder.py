@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 _JANITOR = 'read -r _; for _ in 1 2 3; do chmod -R u+rwX "$0"; rm -rf "$0"; sleep 1; done'
-"""It reads until this process has gone. The ranks end a moment later, so it tries more than once."""
+"""A shell script that waits for this process to exit. It tries three times, because the ranks exit a little later."""
 
 
 class PrivateFolder:

@@ -38,12 +38,12 @@ def _uses(code: types.CodeType, late: bool = False) -> Iterator[tuple[str, str]]
 class Names:
     def __init__(self, tree: ast.Module) -> None:
         self.bound: set[str] = set()
-        """Anywhere in the cell, perhaps only on some paths."""
+        """The names that the cell binds anywhere, perhaps only on some paths."""
         self._read: dict[str, None] = {}
         self._read_late: dict[str, None] = {}
         certain = self._walk(tree.body, set())
         self.needed = [*self._read, *(name for name in self._read_late if name not in certain)]
-        """Those that may be read before the cell binds them."""
+        """The names that may be read before the cell binds them."""
 
     def _simple(self, statement: ast.stmt, known: set[str]) -> None:
         if isinstance(statement, ast.Break | ast.Continue):
@@ -133,8 +133,12 @@ def make_cell(
         raise LaunchError(f"{name[1:-1]}, line {error.lineno}: {error.msg}{hint}") from None
     names, withheld = Names(tree), set(withheld)
     while True:
-        wanted = [one for one in names.needed if one in namespace and one not in withheld and not one.startswith("__")]
-        values = {one: namespace[one] for one in wanted}
+        wanted = [
+            variable
+            for variable in names.needed
+            if variable in namespace and variable not in withheld and not variable.startswith("__")
+        ]
+        values = {variable: namespace[variable] for variable in wanted}
         if submodules := _submodules(tree, values):
             values["__submodules__"] = submodules
         try:

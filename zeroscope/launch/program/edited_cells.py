@@ -12,7 +12,7 @@ from zeroscope.launch.program.targets import Cell
 
 def _outside_functions(text: str) -> str:
     tree = ast.parse(text)
-    tree.body = [one for one in tree.body if not isinstance(one, ast.Import | ast.ImportFrom)]
+    tree.body = [statement for statement in tree.body if not isinstance(statement, ast.Import | ast.ImportFrom)]
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             node.body = []
@@ -25,5 +25,5 @@ def edited_cell(cell: Cell, texts: Mapping[str, str]) -> Cell:
     earlier = {name: sources[name] for name in texts if name != cell.name}
     for name, before in earlier.items():
         if _outside_functions(before) != _outside_functions(texts[name]):
-            raise LaunchError(f"it changes what {name[1:-1]} has already done in the kernel, which cannot be tried")
+            raise LaunchError(f"it changes what {name[1:-1]} has already done in the kernel, so it cannot be tested")
     return replace(cell, pickled=replace(cell.pickled, sources={**sources, **texts}, edited=tuple(earlier)))

@@ -22,12 +22,12 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def unpack(data: bytes, namespace: dict[str, Any], edited: Sequence[CodeType] = ()) -> dict[str, Any]:
-    """A function gets the code in `edited` that has its file and name, or of several the nearest to its line."""
+    """Each function gets the code in `edited` with the same file and name. Of several, it gets the nearest by line."""
 
     def load_code(packed: bytes) -> CodeType:
         old: CodeType = marshal.loads(packed)
-        same = [one for one in edited if (one.co_filename, one.co_qualname) == (old.co_filename, old.co_qualname)]
-        return min(same, key=lambda one: abs(one.co_firstlineno - old.co_firstlineno), default=old)
+        same = [code for code in edited if (code.co_filename, code.co_qualname) == (old.co_filename, old.co_qualname)]
+        return min(same, key=lambda code: abs(code.co_firstlineno - old.co_firstlineno), default=old)
 
     class Unpacker(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -72,6 +72,8 @@ class Pickled:
         for name in self.edited:
             tree = ast.parse(self.sources[name])
             codes += _codes(compile(tree, name, "exec", dont_inherit=True))
-            imports: list[ast.stmt] = [one for one in tree.body if isinstance(one, ast.Import | ast.ImportFrom)]
+            imports: list[ast.stmt] = [
+                statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)
+            ]
             exec(compile(ast.Module(imports, []), name, "exec", dont_inherit=True), namespace)
         return unpack(self.data, namespace, codes)

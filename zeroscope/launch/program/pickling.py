@@ -25,7 +25,9 @@ CellName = Callable[[str], str | None]
 
 
 def _renamed(code: types.CodeType, file: str) -> types.CodeType:
-    constants = tuple(_renamed(one, file) if isinstance(one, types.CodeType) else one for one in code.co_consts)
+    constants = tuple(
+        _renamed(constant, file) if isinstance(constant, types.CodeType) else constant for constant in code.co_consts
+    )
     return code.replace(co_filename=file, co_consts=constants)
 
 
@@ -68,7 +70,7 @@ class _Packer(cloudpickle.Pickler):
             used = reduced[2][1]["__globals__"]
             for name in [name for name in used if name in self._withheld and value.__globals__ is self._namespace]:
                 del used[name]
-            self.needed.update({name: (one, value.__qualname__) for name, one in used.items()})
+            self.needed.update({name: (used_value, value.__qualname__) for name, used_value in used.items()})
         return reduced
 
 

@@ -41,7 +41,7 @@ class Script:
     path: str
     arguments: tuple[str, ...] = ()
     typed: str = ""
-    """The name of the command that it is."""
+    """The name that was typed, if the script is an installed command such as `torchrun`."""
 
     @property
     def words(self) -> str:
@@ -52,7 +52,7 @@ class Script:
         return [os.path.dirname(os.path.realpath(self.path))]
 
     def text(self) -> bytes:
-        """What tells whether the program names CUDA. Its imports are read as they are made."""
+        """The text to search for mentions of CUDA. Imported modules are searched when they are imported."""
         return Path(self.path).read_bytes() + os.fsencode(self.words)
 
     def execute(self) -> None:
@@ -108,7 +108,9 @@ class Cell:
         before = dict(namespace)
         namespace.update(values := self.pickled.unpack(namespace))
         # A function brings the globals that it uses along.
-        received.update(values | {name: one for name, one in namespace.items() if before.get(name, before) is not one})
+        received.update(
+            values | {name: value for name, value in namespace.items() if before.get(name, before) is not value}
+        )
         del before
         text = self.pickled.sources[self.name]
         tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)

@@ -51,12 +51,12 @@ def _digest(*parts: object) -> str:
 
 
 def job_id(environment: Mapping[str, str], block: int) -> str:
-    """What matches up ranks that never had a process group. `block` counts the recordings of this process."""
+    """An id that ranks of one job share even with no process group. `block` counts this process's recordings."""
     return _digest(block, *(environment.get(name) for name in _JOB))
 
 
 def restarts(environment: Mapping[str, str]) -> int:
-    """Those that this node's torchrun has counted. Other nodes of the same job may have counted fewer, or more."""
+    """The restarts that this node's torchrun has counted. Other nodes of the job may have another count."""
     count = environment.get("TORCHELASTIC_RESTART_COUNT", "")
     return int(count) if count.isdecimal() else 0
 

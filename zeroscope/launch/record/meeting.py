@@ -18,7 +18,7 @@ class Store(Protocol):
 
 
 def agree(store: Store, turn: int, rank: int, size: int, restarts: int, started: float) -> str:
-    """No request waits. `turn` counts this process's earlier meetings, and `started` is when it began."""
+    """Never blocks on other ranks. `turn` counts this process's earlier meetings; `started` is its start time."""
     prefix = f"zeroscope/meeting{turn}"
     # An earlier process of this rank ended before it met, so its place in that launch's meeting is still free.
     missed = store.add(f"{prefix}/rank{rank}", 1) <= restarts

@@ -62,9 +62,9 @@ class _Pipe:
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
     partial: str = ""
     joined: tuple[int, ...] = (-1,)
-    """The place of the last line that it shared with another rank."""
+    """The position of the last line that another rank printed too."""
     alone: deque[_Entry] = field(default_factory=lambda: deque(maxlen=100))
-    """Its lines since then."""
+    """The lines since then, which only this rank has printed."""
     in_warning: bool = False
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_BEFORE_LAST_WORDS))
 
@@ -107,7 +107,7 @@ class Output:
         self._pipes = {(rank, error): _Pipe() for rank in range(ranks) for error in (False, True)}
         self._count = 0
         self._own, self._chatter = _FirstAndLast(_FIRST_KEPT, _LAST_KEPT), _FirstAndLast(_CHATTER_KEPT, _CHATTER_KEPT)
-        """Apart, as a library that warns in every step would push the program's lines out."""
+        """Kept apart, because a library that warns in every step would push the program's own lines out."""
         self._held: dict[_Entry, None] = {}
         self._open: dict[tuple[bool, str], deque[_Entry]] = {}
         """Recent lines that some rank has not printed yet."""
@@ -176,7 +176,7 @@ class Output:
             self._new(set(ranks), _visible(line), True, chatter, now)
 
     def release(self, now: float, everything: bool = False) -> list[Line]:
-        """The lines that are ready to be shown. One comes again only if a rank printed it after it was shown."""
+        """The lines that are ready to show. A line is repeated only if a rank printed it after it was shown."""
         lines = []
         for entry in sorted(self._held, key=lambda entry: entry.order):
             if not (everything or len(entry.ranks) == self._ranks or now - entry.time >= HOLD_SECONDS):

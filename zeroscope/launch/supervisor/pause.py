@@ -1,4 +1,4 @@
-"""The launcher's side of a pause: it brings all ranks to rest, puts questions to them, and lets them go."""
+"""The launcher's side of a pause: it halts all ranks, sends them questions, and resumes them."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Pauses:
                     self._crew.tell(rank, Halt(reason, asked))
 
     def settle(self, now: float, termination: Termination) -> bool:
-        """Whether every rank has come to rest, or has had its time to."""
+        """Whether every rank has paused or ended, or the time to wait for them is up."""
         assert self._since is not None
         moving = [rank for rank in self._crew.ranks if rank.running and not rank.paused]
         at_rest = all(termination.blocked(rank, now) for rank in moving)
@@ -78,7 +78,7 @@ class Pauses:
         return seconds
 
     def forget(self) -> None:
-        """From now on, every rank counts as moving."""
+        """Forget the pause: every rank counts as running again."""
         self._since = self._halted = None
         for rank in self._crew.ranks:
             rank.paused, rank.moved = None, time.monotonic()
@@ -100,7 +100,7 @@ class Pauses:
             return self._changed.wait_for(done, seconds)
 
     def abandon(self, number: int, ranks: list[Progress]) -> None:
-        """Have the ranks that are still at a question give it up, and answer with where they stood."""
+        """Interrupt the ranks that have not answered yet. Each replies with where it was."""
         with self._changed:
             for rank in ranks:
                 if rank.rank not in self._answers[number]:

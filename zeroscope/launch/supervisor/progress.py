@@ -40,7 +40,7 @@ class Progress:
     leaving_since: float | None = None
     exited: Exited | None = None
     unrecorded: bool = False
-    """Its stream is full, so its silence shows no hang."""
+    """The rank's stream is full, so a lack of events does not mean a hang."""
 
     @property
     def failed(self) -> bool:
@@ -108,7 +108,7 @@ class Status:
     delays: tuple[str, ...] = ()
     """A line for each set of ranks that has been in one place for a while."""
     seconds: float = 0.0
-    """For how long the most recent of them has."""
+    """How long the shortest of those delays has lasted."""
 
 
 def status(ranks: Sequence[Progress], now: float) -> Status:
@@ -121,7 +121,7 @@ def status(ranks: Sequence[Progress], now: float) -> Status:
     headline = " | ".join(f"{ranks_text(numbers)}: {place}" for place, numbers in list(places.items())[:4])
     slow = [rank for rank in running if rank.is_slow(now)]
     delays: dict[str, list[int]] = {}
-    for rank in sorted(slow, key=lambda one: bool(one.collective)):
+    for rank in sorted(slow, key=lambda rank: bool(rank.collective)):
         doing, where = rank.activity(), rank.whereabouts()
         delays.setdefault(f"{doing} at {where}" if where else doing, []).append(rank.rank)
     lines = tuple(f"{ranks_text(numbers)}: {text}" for text, numbers in list(delays.items())[:4])

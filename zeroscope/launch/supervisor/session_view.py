@@ -1,4 +1,4 @@
-"""A session's run as its latest cell sees it: what that cell's state rests on, and steps that count from its start."""
+"""Cuts a session's run down to its latest cell and the state before it. Steps count from that cell's start."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OF_ONE_STEP = (
 
 
 def _is_settled(detail: AnyDetail) -> bool:
-    """It was an earlier cell's to report. A write is not: its fate may be decided in a later one."""
+    """Whether an earlier cell has reported this event. Writes are kept: a later cell may show that one was lost."""
     if isinstance(detail, Use):
         return detail.access is not Access.WRITE
     if isinstance(detail, Replica):
@@ -33,7 +33,7 @@ def _first_step(rank: Rank, start: int) -> int:
 
 
 def _past(rank: Rank, step: int, of_one_step: NDArray[np.bool_], collectives: bool) -> NDArray[np.bool_]:
-    """Of the events before a step, those that tell nothing of the state in which it begins."""
+    """Which of the events before a step are not needed to know the state at its start."""
     phases = rank.positions(Kind.PHASE)
     rows = rank.rows[: phases[rank.rows["subject"][phases] >= step][0] if step else 0]
     past: NDArray[np.bool_] = of_one_step[rows["detail"]] | (rows["kind"] == Kind.STATE)

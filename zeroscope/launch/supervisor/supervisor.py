@@ -1,4 +1,4 @@
-"""Sees one run through, on a thread of its own, so that an interrupt or a busy caller never leaves it half done."""
+"""Supervises one run on its own thread, so that an interrupt or a busy caller never leaves the run half done."""
 
 from __future__ import annotations
 
@@ -184,7 +184,7 @@ class Supervisor:
         self._enter(Stage.IDLE if usable else Stage.OVER)
 
     def _print_tracebacks(self) -> None:
-        """Each once. A lost connection is folded away with the chatter when another rank's end explains it."""
+        """Print each distinct traceback once. Lost connections are folded away if another rank's exit explains them."""
         texts: dict[tuple[str, bool], list[int]] = {}
         cut_off = {rank.rank for rank in self.workers.ranks if self._raised_in_collective(rank.rank)}
         explained = len(cut_off) < len(self.workers.ranks)
@@ -202,7 +202,7 @@ class Supervisor:
         return any(isinstance(detail, Raised) and detail.in_collective for detail in details)
 
     def raise_error(self) -> None:
-        """Raise on the caller's thread whatever kept the run from being seen through."""
+        """Raise, on the caller's thread, any error that stopped the supervisor."""
         if self._error is not None:
             raise self._error
 

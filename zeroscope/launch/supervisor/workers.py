@@ -50,7 +50,7 @@ def _signal_name(number: int) -> str:
 
 class Workers:
     def __init__(self, job: Job, other: Callable[[Progress, object], None]) -> None:
-        """`other` gets the messages from ranks that are not about their lives."""
+        """`other` gets every message from a rank except those about its start and its end."""
         self.job = job
         numbers, now = range(job.about.processes), time.monotonic()
         self.ranks = [Progress(rank, StreamReader(stream_path(job.folder, rank)), now) for rank in numbers]
@@ -75,7 +75,7 @@ class Workers:
         self.trial, self.job = trial, replace(self.job, sandbox=trial.sandbox)
 
     def start(self, needs: Needs, cold: bool, keyboard: bool, cancelled: Callable[[], bool]) -> str:
-        """Returns why the start could not be warm, if it was to be and could not."""
+        """Returns why a warm start was impossible. Empty if the start was warm, or if a cold start was asked for."""
         try:
             self._agent = self._channel(self._from_agent)
             try:
@@ -157,7 +157,7 @@ class Workers:
             self._other(rank, message)
 
     def asleep(self, rank: Progress) -> bool:
-        """Whether its main thread waits for something. One that waits for a GPU spins instead."""
+        """Whether the rank's main thread is sleeping. A thread that waits for a GPU spins instead."""
         with contextlib.suppress(psutil.Error):
             return self.job.about.device != "cpu" or psutil.Process(rank.pid).status() != psutil.STATUS_RUNNING
         return True

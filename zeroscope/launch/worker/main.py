@@ -59,9 +59,9 @@ def _traceback_text(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
     pending = [whole]
     while pending:
-        one = pending.pop()
-        one.stack[:] = [frame for frame in one.stack if not is_ours(frame.filename)]
-        pending += filter(None, [one.__cause__, one.__context__])
+        link = pending.pop()
+        link.stack[:] = [frame for frame in link.stack if not is_ours(frame.filename)]
+        pending += filter(None, [link.__cause__, link.__context__])
     return "".join(whole.format())
 
 

@@ -29,7 +29,7 @@ def _close_files() -> None:
     """Programs rely on the interpreter to write out files that they never closed."""
     found = gc.get_objects()
     file_types = {kind for kind in set(map(type, found)) if issubclass(kind, _FILE)}
-    files = [one for one in found if type(one) in file_types and one not in (sys.stdout, sys.stderr)]
+    files = [file for file in found if type(file) in file_types and file not in (sys.stdout, sys.stderr)]
     # A wrapper is made after the file that it wraps, and has to be closed before it.
     for layer in (io.TextIOWrapper, _FILE):
         for file in reversed(files):

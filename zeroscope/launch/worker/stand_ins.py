@@ -1,4 +1,4 @@
-"""What a rank has in place of the program's own cluster: its launcher, on the CPU its GPUs, on trial its files."""
+"""Installs a rank's stand-ins for the cluster: the launcher, GPUs on CPU ranks, and a trial's file system."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class StandIns:
             self._twin = join_comparison(job.verifying, job.about.world_size, capture)
 
     def configure(self) -> None:
-        """Once capture has started."""
+        """Call this after capture has started."""
         self._twin()
         if self._job.config_file:
             self._configured(apply_config_file(self._job.config_file))

@@ -1,4 +1,4 @@
-"""Secrets in Python source: the literals that can become the value of a telling name."""
+"""Finds secrets in Python source: literals that can become the value of a name such as `api_key`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from zeroscope.privacy.edits import Edit
 from zeroscope.privacy.host_identity import HIDDEN
 from zeroscope.privacy.names import Hint, hint, hint_within, is_secret, looks_random
 from zeroscope.report.masking.fragments import Fragment
+from zeroscope.syntax.tree import targets as targets_of
 
 _LOOKUPS: Final = frozenset({"get", "getenv", "pop", "setdefault", "getattr", "config", "env"})
 """Their first argument is a name, and the rest may be the value."""
@@ -156,7 +157,7 @@ def assigned_secrets(fragment: Fragment, code: str) -> Iterator[Edit]:
     for node in fragment.nodes():
         pending += (given for given in _given(node) if given[0])
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            for target in targets_of(node):
                 if isinstance(target, ast.Name):
                     variables.setdefault(target.id, []).append(node.value)
     seen: set[tuple[Hint, object]] = set()

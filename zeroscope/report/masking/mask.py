@@ -33,7 +33,8 @@ def _read_code(code: str) -> tuple[Edit, ...]:
     edits = [edit for fragment in fragments for edit in assigned_secrets(fragment, code)]
     edits += [*shaped_secrets(code), *network_addresses(code)]
     # Outside strings and comments, `name = value` assigns a variable and `a@b.c` multiplies.
-    for offset, text in free_text(code) if whole else [(0, code)]:
+    passages = free_text(code) if whole else [(0, code)]
+    for offset, text in passages:
         for edit in (*named_secrets(text), *mail_addresses(text)):
             edits.append(edit._replace(start=offset + edit.start, end=offset + edit.end))
     return tuple(edits)
@@ -60,7 +61,7 @@ def _inherited(name: str, section: str, outer: Hint) -> Hint:
 
 
 def _words(command: str) -> list[str]:
-    """Empty for what no shell would take, or is too long for `shlex`."""
+    """The command's words. Empty if it is not valid shell syntax, or is too long for `shlex`."""
     try:
         return shlex.split(command) if len(command) < 200_000 else []
     except ValueError:
@@ -138,7 +139,7 @@ class Mask:
         return self._known[text]
 
     def name(self, name: str) -> str:
-        """Of a file, which keeps a user's or a machine's name in it."""
+        """Mask a file's name. A user's or a host's name inside it is kept."""
         return Edited(name, (*shaped_secrets(name), *self._known_secrets(name))).text
 
     def library_line(self, line: str) -> Edited:

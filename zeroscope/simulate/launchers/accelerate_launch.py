@@ -13,7 +13,7 @@ from zeroscope.errors import LaunchError
 from zeroscope.patching.patches import Function, Patches
 
 _OURS = ("MASTER_", "OMP_", "KMP_", "CCL_", "PYTHONPATH")
-"""The run has its own rendezvous, threads and path."""
+"""Prefixes of variables to leave alone: zeroscope sets the rendezvous, the thread counts and the path itself."""
 
 
 def _unused_section(options: Any) -> str:

@@ -23,16 +23,16 @@ _LAUNCHERS = {
     "accelerate.commands.launch": "accelerate launch",
 }
 _COMMANDS = {"accelerate.commands.accelerate_cli": "accelerate", "trl.cli.main": "trl"}
-"""These run other things than launchers too, so only their parsers' complaints are about the launch line."""
+"""These commands do more than launch, so only their argument parsers' errors count as a wrong launch line."""
 _JOINING = {"init_process_group", "init_distributed", "init_device_mesh", "deepspeed", "Accelerator", "init_rpc"}
 
 
 class WrongLaunch(BaseException):
-    """The launch line, or the number of workers, does not fit. No handler of the program's should take this."""
+    """A wrong launch line or number of workers. As a `BaseException`, it passes the program's own handlers."""
 
 
 def _joins_group(function: Any) -> bool:
-    """Whether it names a way to join the other ranks, or a function or class of its module that it names does."""
+    """Whether the function, or anything that it names in its module, names a call such as `init_process_group`."""
     function = getattr(function, "func", function)
     namespace, seen = getattr(function, "__globals__", {}), set[str]()
     pending = [getattr(function, "__code__", None)]
@@ -40,8 +40,8 @@ def _joins_group(function: Any) -> bool:
         if isinstance(code := pending.pop(), CodeType):
             named = [namespace.get(name) for name in set(code.co_names) - seen]
             seen.update(code.co_names)
-            named += [member for one in named if isinstance(one, type) for member in vars(one).values()]
-            pending += [*code.co_consts, *(one.__code__ for one in named if isinstance(one, FunctionType))]
+            named += [member for value in named if isinstance(value, type) for member in vars(value).values()]
+            pending += [*code.co_consts, *(value.__code__ for value in named if isinstance(value, FunctionType))]
     return not seen.isdisjoint(_JOINING)
 
 
@@ -119,7 +119,7 @@ class InPlace:
     def _patch_torchrun(self, module: ModuleType) -> None:
         def call(launch: Any, *arguments: Any) -> dict[int, Any]:
             entry, local_rank = launch._entrypoint, self._variables["LOCAL_RANK"]
-            words = [one.replace("${local_rank}", local_rank) if isinstance(one, str) else one for one in arguments]
+            words = [word.replace("${local_rank}", local_rank) if isinstance(word, str) else word for word in arguments]
             if callable(entry):
                 self._begin("elastic_launch")
                 return {self._rank: entry(*words)}

@@ -14,7 +14,7 @@ _SPELLINGS = ("--local_rank", "--local-rank")
 
 
 def _completed(words: Sequence[str] | None, declared: Container[str]) -> Any:
-    """A list of words other than the command line's is the program's own affair."""
+    """Add `--local_rank` if the parser declares it. Any other list than `sys.argv[1:]` is left alone."""
     option = next((spelling for spelling in _SPELLINGS if spelling in declared), None)
     if option is None or (words is not None and list(words) != sys.argv[1:]):
         return words
@@ -31,7 +31,9 @@ def supply_local_rank(patches: Patches) -> None:
 
     def for_click(original: Function) -> Function:
         def parse_args(command: Any, ctx: Any, args: Any) -> Any:
-            return original(command, ctx, _completed(args, [name for one in command.params for name in one.opts]))
+            return original(
+                command, ctx, _completed(args, [name for parameter in command.params for name in parameter.opts])
+            )
 
         return parse_args
 

@@ -18,7 +18,7 @@ _NAMING = ("-J", "--job-name", "-p", "--partition", "-A", "--account")
 
 
 def _past_options(scheduler: str, words: list[str]) -> list[str]:
-    """Its options are about machines, and `-n` replaces them."""
+    """Skip the scheduler's options. They choose machines, and zeroscope's `-n` replaces them."""
     for index, (previous, word) in enumerate(zip(["", *words], words, strict=False)):
         name = Path(word).name
         if name in ("bash", "sh", "zsh") or word.endswith(".sh"):

@@ -10,7 +10,7 @@ from zeroscope.patching.patches import Patches
 
 
 def meet_at_our_store(patches: Patches, remark: Callable[[str], None]) -> None:
-    """On any device. With torchrun's variables no rank hosts a store, so a port that the program picks has none."""
+    """Under torchrun's variables no rank hosts a store, so nothing would listen on a port that the program picks."""
     variables = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
     ours = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
 
