@@ -12,8 +12,8 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from zeroscope.errors import LaunchError
-from zeroscope.fixing.edits.hunks import split_lines
 from zeroscope.trace.file import write_atomically
+from zeroscope.trace.hunks import split_lines
 
 
 def is_cell(name: str) -> bool:
