@@ -13,7 +13,8 @@ from zeroscope.capture.boundary import Boundary, GuardedPatches
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import Models
 from zeroscope.capture.recorder import Recorder
-from zeroscope.capture.stacks import Stacks, is_ours
+from zeroscope.capture.stacks import Stacks
+from zeroscope.origins import is_ours
 from zeroscope.patching.patches import Function, Patches, UnsupportedVersion, lacks
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, PhaseChange, State, WriteFate

@@ -20,6 +20,7 @@ from zeroscope.capture.process.exits import watch_for_exit
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
+from zeroscope.origins import FRAMEWORKS
 from zeroscope.patching.patches import Patches, UnsupportedVersion
 from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_MODULE
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Capture", "UnsupportedVersion"]
 
-_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "trl", "lightning", "pytorch_lightning")
+
 _LONGEST_MESSAGE = 4_000
 
 
@@ -89,7 +90,7 @@ class Capture:
             self.sources.follow_imports(patches)
             if not self._supervised:
                 self.sources.keep_imported()
-            for name in _LIBRARIES:
+            for name in FRAMEWORKS:
                 patches.when_imported(name, self._record_version)
             patches.when_imported("torch", self._join_torch)
         except BaseException:

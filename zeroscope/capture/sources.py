@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.machinery import SourceFileLoader
@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 
 _START_ERROR = 2.0
@@ -57,8 +58,7 @@ def _is_shipped(path: str) -> bool:
 
 
 class Sources:
-    def __init__(self, is_users: Callable[[str], bool]) -> None:
-        self._is_users = is_users
+    def __init__(self) -> None:
         self._versions: dict[str, list[_Version]] = {}
         """Oldest first. A file has several if it was edited and then loaded again."""
 
@@ -67,7 +67,7 @@ class Sources:
         for module in list(sys.modules.values()):
             # Not by attribute: lazy modules import on any access.
             names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-            if isinstance(path := names.get("__file__"), str) and path.endswith(".py") and self._is_users(path):
+            if isinstance(path := names.get("__file__"), str) and path.endswith(".py") and is_users(path):
                 self._keep(path, loading=False)
 
     def follow_imports(self, patches: Patches) -> None:
@@ -75,7 +75,7 @@ class Sources:
             def get_data(loader: Any, path: str) -> Any:
                 data = original(loader, path)
                 # `path` may be that of the source's cached bytecode.
-                if isinstance(source := getattr(loader, "path", None), str) and self._is_users(source):
+                if isinstance(source := getattr(loader, "path", None), str) and is_users(source):
                     self._keep(source, loading=True)
                 return data
 

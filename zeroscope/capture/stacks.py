@@ -1,12 +1,10 @@
-"""Takes Python stacks cheaply, and tells the user's frames from libraries'."""
+"""Takes Python stacks cheaply."""
 
 from __future__ import annotations
 
 import linecache
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
@@ -14,17 +12,11 @@ from typing import Any
 
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
-from zeroscope.capture.uses.packages import is_in_known_library, module_at
+from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
 from zeroscope.trace.streams.stream import Definition
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_DEMOS = f"{_PACKAGE}demos{os.sep}"
-_LIBRARIES = tuple(
-    f"{folder}{os.sep}"
-    for folder in {*map(sysconfig.get_path, ("stdlib", "platstdlib", "scripts")), *site.getsitepackages()}
-)
 _LONGEST_SOURCE = 1_000_000
 _LONGEST_LINE = 2_000
 _DEEPEST = 300
@@ -32,20 +24,6 @@ _CALL_PLUMBING = ("Module._wrapped_call_impl", "Module._call_impl", "Module._cal
 
 Mark = tuple[Any, ...]
 """A stack not yet written down: its parent's id, then code and offset in turn, innermost first."""
-
-
-def is_ours(path: str) -> bool:
-    return (path.startswith(_PACKAGE) and not path.startswith(_DEMOS)) or path == "<frozen runpy>"
-
-
-def is_users(path: str) -> bool:
-    """The cell, script or module that was run, and all else outside the installed libraries."""
-    if path.startswith("<"):
-        return path.startswith(("<cell ", "<ipython-input"))
-    if path.startswith(_DEMOS) or path == getattr(sys.modules.get("__main__"), "__file__", None):
-        return not is_ours(path)
-    installed = path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path
-    return not (installed or is_ours(path) or is_in_known_library(path))
 
 
 def _shown(path: str) -> str:
@@ -65,7 +43,7 @@ class Stacks:
         self._codes: dict[int, CodeType] = {}  # held, so that no other code gets the same id
         self._names: dict[str, tuple[str, bool]] = {}
         self._sent: set[str] = set()
-        self.sources = Sources(is_users)
+        self.sources = Sources()
         self.orphans_parent: StackId = NO_STACK
         """The caller of backward, for autograd's own threads, whose stacks start in C++."""
 
@@ -147,7 +125,7 @@ class Stacks:
             encoded = text.encode()  # the interpreter counts columns in bytes
             column = len(encoded[:start].decode(errors="ignore"))
             end_column = len(encoded[:stop].decode(errors="ignore")) if end_line == line else len(text)
-        module = module_at(code.co_filename)
+        module = module_of(code.co_filename)
         told = module if user or module != installed_module(name) else ""
         return Frame(name, line, code.co_qualname, user, text, column, end_column, told)
 

@@ -71,7 +71,7 @@ def is_required(code, tmp_path):
     """Asks from a frame of that file, without running the rest of it."""
     path = str(tmp_path / "train.py")
     linecache.cache[path] = (0, None, f"ask()\n{textwrap.dedent(code)}\n".splitlines(keepends=True), path)
-    return eval(compile("ask()", path, "eval"), {**VALUES, "ask": lambda: requires_gpu(sys._getframe(1), path.__eq__)})
+    return eval(compile("ask()", path, "eval"), {**VALUES, "ask": lambda: requires_gpu(sys._getframe(1))})
 
 
 @pytest.mark.parametrize("code", REQUIRING)
@@ -93,7 +93,7 @@ def test_the_conditions_that_led_to_the_question_hold(call, required, tmp_path):
     path.write_text(f"def setup(n):\n    if len([n]):\n        assert is_available()\n{call}")
 
     def is_available():
-        answers.append(requires_gpu(sys._getframe(1), str(path).__eq__))
+        answers.append(requires_gpu(sys._getframe(1)))
         return True
 
     runpy.run_path(str(path), {"is_available": is_available})

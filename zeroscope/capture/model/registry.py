@@ -18,7 +18,8 @@ from msgspec import structs
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import WHOLE, Weight
 from zeroscope.capture.recorder import Recorder
-from zeroscope.capture.stacks import Mark, is_users
+from zeroscope.capture.stacks import Mark
+from zeroscope.origins import is_users
 from zeroscope.trace.catalog import NO_MODULE, Model, ModelId, Module, ModuleId, ParameterId, Shard
 from zeroscope.trace.events import Cause, Change, Kind, State
 from zeroscope.trace.streams.stream import Definition

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.origins import is_ours, is_users
 from zeroscope.patching.patches import Function
 from zeroscope.trace.events import Blind
 

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.stacks import is_ours
+from zeroscope.origins import is_ours
 from zeroscope.patching.patches import Function
 from zeroscope.trace.events import OS_EXIT, Finished
 from zeroscope.trace.run import Exit

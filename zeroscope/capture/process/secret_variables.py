@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from zeroscope.capture.stacks import is_users
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.privacy.host_identity import environment_secrets, is_secret_variable, remember, secrets_among
 

@@ -8,9 +8,9 @@ from typing import Any
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.stacks import is_users
 from zeroscope.capture.training.intent import intent_of, is_discarded
 from zeroscope.capture.uses.callers import for_runtime
+from zeroscope.origins import is_users
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Gradient, GradientUse, Intent
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
-from zeroscope.capture.stacks import is_ours
 from zeroscope.capture.unwritten.marks import Marked, local_memory, marked
 from zeroscope.capture.unwritten.slot import Slot
 from zeroscope.capture.uses.callers import for_runtime
+from zeroscope.origins import is_ours
 from zeroscope.patching.torch_compat import without_torch_function
 
 LETS_COMPILE = hasattr(TorchDispatchMode, "ignore_compile_internals")

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
-from zeroscope.capture.uses.packages import module_at
+from zeroscope.origins import module_of
 
 
 class Origin(Enum):
@@ -45,7 +45,7 @@ _ORIGINS = {module: origin for origin, modules in _MODULES.items() for module in
 
 class _Origins(dict[str, Origin]):
     def __missing__(self, path: str) -> Origin:
-        module = module_at(path)
+        module = module_of(path)
         while module and module not in _ORIGINS:
             module = module.rpartition(".")[0]
         self[path] = origin = _ORIGINS.get(module, Origin.PROGRAM)

@@ -12,7 +12,7 @@ from executing import Source
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.operands import operands_of
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.origins import is_ours, is_users
 from zeroscope.syntax.tree import operator_of
 from zeroscope.trace.events import Held, State
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.operands import value_of
-from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.origins import is_ours, is_users
 from zeroscope.syntax.reach import reach
 from zeroscope.syntax.readings import Flow, follow, reading_of, through_callers, value_read
 from zeroscope.syntax.tree import COMPREHENSIONS, Tree, called, parse

@@ -13,7 +13,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.uses.packages import module_at
+from zeroscope.origins import module_of
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import Frame, StackId
 from zeroscope.trace.events import Resaved
@@ -27,7 +27,7 @@ def _destination(frame: FrameType | None) -> str:
     while frame is not None:
         code = frame.f_code
         if code.co_name in ("save", "save_file") and (
-            argument := _DESTINATIONS.get((module_at(code.co_filename), code.co_name))
+            argument := _DESTINATIONS.get((module_of(code.co_filename), code.co_name))
         ):
             given = frame.f_locals.get(argument)
             path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)

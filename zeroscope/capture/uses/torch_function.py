@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.stacks import is_users
 from zeroscope.capture.training.gradient_uses import touch_gradient
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.autograd_hooks import AutogradHooks
@@ -30,6 +29,7 @@ from zeroscope.capture.uses.subclass import (
     run_unwatched,
 )
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder, shape_of
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
     next_sequence_number,

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.capture.session import Capture
-from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.launch.debug.breakpoints import Break, parse
 from zeroscope.launch.debug.main_thread import MainThread
 from zeroscope.launch.debug.queries import Frames
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Halt, Job, Missed, Paused, Resume
 from zeroscope.launch.program.targets import Cell, Function, Program
+from zeroscope.origins import is_ours, is_users
 from zeroscope.patching.patches import Patches
 from zeroscope.trace.events import Call, Change, Event, Finished, Kind, Phase, PhaseChange, Stall, State
 from zeroscope.trace.run import Rank, Run

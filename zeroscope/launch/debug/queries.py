@@ -16,9 +16,9 @@ import cloudpickle
 
 from zeroscope.capture import peek
 from zeroscope.capture.session import Capture
-from zeroscope.capture.stacks import is_users
 from zeroscope.launch.program.pickled import unpack
 from zeroscope.launch.program.targets import received
+from zeroscope.origins import is_users
 from zeroscope.privacy.shortening import CONTEXT, shorten
 from zeroscope.trace.catalog import Frame, Parameter
 

@@ -24,9 +24,14 @@ import psutil
 
 from zeroscope.capture.process.importers import IMPORTERS
 from zeroscope.launch.environment import PER_RANK
-from zeroscope.launch.forkserver.installed import LIBRARIES, installed_in
 from zeroscope.launch.process.messages import Needs, Refusal
+from zeroscope.origins import installed_in
 
+LIBRARIES = frozenset(
+    {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}
+)
+"""Importing these changes nothing for a program that does not use them. Any other library might patch
+its neighbours, so the server holds it only where one of these imports it."""
 _ALWAYS = (
     *(
         "torch",

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from zeroscope.launch.forkserver.installed import is_library, is_library_folder
 from zeroscope.launch.forkserver.unreached import Code, Unnamed, constant_test, reaches_by_computed_name
 from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Module, Program, Script
+from zeroscope.origins import is_installed, is_library_folder
 
 _MOST_FILES = 300
 _TRAINERS = ("deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "torch.optim")
@@ -143,7 +143,7 @@ class _Scan(ast.NodeVisitor):
         spec = PathFinder.find_spec(package, self.path)
         if spec is not None and spec.origin is not None:
             folder = Path(spec.origin).parents[spec.submodule_search_locations is not None]
-            return [] if is_library(package, str(folder)) else [str(folder)]
+            return [] if is_installed(spec.origin, self._main) else [str(folder)]
         return [folder for folder in self.path if not is_library_folder(folder)]
 
     def _import(self, module: str, names: list[str], within: Path | None = None) -> None:

@@ -19,6 +19,7 @@ import cloudpickle
 
 from zeroscope.launch.options import LaunchError
 from zeroscope.launch.program.pickled import Pickled
+from zeroscope.origins import is_installed
 
 CellName = Callable[[str], str | None]
 """From the file name that a shell compiled a cell under to `<cell N>`; None for any other file."""
@@ -141,7 +142,8 @@ def by_value_unless_importable(function: Callable[..., object]) -> Iterator[None
     """Test runners and loaders make modules that another process could not import by name."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     package = module.__name__.partition(".")[0] if module else "__main__"
-    installed = "-packages" in (getattr(module, "__file__", None) or "-packages")
+    file = getattr(module, "__file__", None)
+    installed = not file or is_installed(file, program=file)
     by_value = package != "__main__" and not installed and PathFinder.find_spec(package) is None
     if by_value:
         cloudpickle.register_pickle_by_value(module)

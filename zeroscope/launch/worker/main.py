@@ -14,7 +14,6 @@ from typing import NoReturn
 
 from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
-from zeroscope.capture.stacks import is_ours
 from zeroscope.launch.debug.debugger import Debugger
 from zeroscope.launch.debug.server import DebugServer
 from zeroscope.launch.forkserver.preload import Preloaded
@@ -25,6 +24,7 @@ from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.scheduling import schedule_as_batch
 from zeroscope.launch.worker.stand_ins import StandIns
+from zeroscope.origins import is_ours
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.launchers.in_place import WrongLaunch
 from zeroscope.simulate.sandbox.install import confine

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from executing import Source
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
     TensorBase,
 )
-from zeroscope.simulate.cuda.state import Emulation, is_program, local_rank
+from zeroscope.simulate.cuda.state import Emulation, local_rank
 from zeroscope.simulate.cuda.statements import ancestors, stops
 from zeroscope.simulate.cuda.tensors import HOST, is_gpu
 
@@ -32,7 +33,7 @@ def _node(_code: CodeType, _offset: int) -> list[Any]:
 
 def _running_node(frame: FrameType) -> Any:
     """The expression that a frame of the program is evaluating; None for any other frame."""
-    if not is_program(frame.f_code.co_filename):
+    if not is_users(frame.f_code.co_filename):
         return None
     if not (found := _node(frame.f_code, frame.f_lasti)):
         found.append(Source.executing(frame).node)

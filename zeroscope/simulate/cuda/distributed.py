@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 from zeroscope.simulate.cuda.tensors import CPU, is_gpu
 
 _NCCL = "NCCL (by gloo)"
@@ -171,7 +172,7 @@ class Distributed:
     def _naming_backend(self, original: Function) -> Function:
         def get_backend(group: Any = None) -> Any:
             asked = self._asked_for and group in (None, dist.group.WORLD)
-            return self._asked_for if asked and is_program(sys._getframe(1).f_code.co_filename) else original(group)
+            return self._asked_for if asked and is_users(sys._getframe(1).f_code.co_filename) else original(group)
 
         return get_backend
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 
 _IN_PLACE = "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_"
 _DEFAULT = torch.default_generator
@@ -98,7 +99,7 @@ class Generators:
                 if torch.compiler.is_compiling():
                     return original()
                 host = None if self.host is None else self.host.get_state()
-                if is_program(sys._getframe(1).f_code.co_filename):
+                if is_users(sys._getframe(1).f_code.co_filename):
                     return original() if host is None else host
                 self._host_states[state := original()] = host
                 return state
@@ -109,7 +110,7 @@ class Generators:
             def set_rng_state(new_state: Any) -> None:
                 if torch.compiler.is_compiling() or not self._patched:
                     original(new_state)
-                elif self.host is not None and is_program(sys._getframe(1).f_code.co_filename):
+                elif self.host is not None and is_users(sys._getframe(1).f_code.co_filename):
                     self._set_host(new_state)
                 else:
                     original(new_state)

@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.capture.recorder import Recorder
-from zeroscope.capture.stacks import is_users
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda.libraries import accelerate, deepspeed, lightning, transformers
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 
 _NAMES_GPU = re.compile(
     rb"cuda|nccl|pin_memory|torch\.accelerator|GradScaler|flash_attn|apex\b|current_device|capturable|"
@@ -56,7 +56,6 @@ class Installer:
     def read(self, text: bytes, module: str = "") -> None:
         """Take in some of the program before it runs: source, arguments or pickled values. `module` runs as it."""
         self._module = module or self._module
-        is_program.cache_clear()
         for pattern in list(self._waiting):
             if pattern.search(text):
                 self._call(pattern)

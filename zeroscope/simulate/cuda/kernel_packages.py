@@ -13,8 +13,8 @@ import torch
 from executing import Source
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from zeroscope.capture.stacks import is_ours
-from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, is_program
+from zeroscope.origins import is_ours, is_users
+from zeroscope.simulate.cuda.state import Emulation, NeedsGpu
 from zeroscope.simulate.cuda.statements import is_caught
 
 
@@ -108,7 +108,7 @@ class Finder:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith("<frozen") or is_ours(frame.f_code.co_filename):
             frame = frame.f_back
-        if not is_program(frame.f_code.co_filename) or any(map(is_caught, Source.executing(frame).statements or ())):
+        if not is_users(frame.f_code.co_filename) or any(map(is_caught, Source.executing(frame).statements or ())):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 

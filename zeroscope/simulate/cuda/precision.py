@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from zeroscope.capture.stacks import is_ours
+from zeroscope.origins import is_ours, is_users, library_of
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 from zeroscope.simulate.cuda.tensors import is_gpu
 
-_CARRIERS = ("/torch/", "/typing_extensions.py", "/warnings.py", "/_py_warnings.py")
+_CARRIERS = ("torch", "typing_extensions", "warnings", "_py_warnings")
 
 
 def _applies(emulation: Emulation) -> bool:
@@ -20,10 +20,10 @@ def _applies(emulation: Emulation) -> bool:
     if emulation.active or emulation.declined:
         return emulation.active
     frame: Any = sys._getframe(1)
-    while is_ours(path := frame.f_code.co_filename) or any(part in path for part in _CARRIERS):
+    while is_ours(path := frame.f_code.co_filename) or library_of(path) in _CARRIERS:
         if (frame := frame.f_back) is None:
             return False
-    return is_program(path)
+    return is_users(path)
 
 
 def arm(emulation: Emulation) -> None:

@@ -278,9 +278,9 @@ def _stops_without_gpu(running: _Running) -> bool:
     )
 
 
-def requires_gpu(asker: FrameType, is_program: Callable[[str], bool]) -> bool:
+def requires_gpu(asker: FrameType) -> bool:
     """Whether one of the program's running functions, or its `main`, stops on a machine with no GPU."""
-    stack = running_stack(asker, is_program)
+    stack = running_stack(asker)
     calls = tuple((frame.f_code.co_filename, frame.f_code, frame.f_lasti) for frame, _ in stack)
     if calls not in _answers:
         _answers[calls] = _stops_without_gpu(_Running(stack))

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from zeroscope.capture.recorder import Recorder
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda.source import requires_gpu
 from zeroscope.simulate.cuda.statements import falls_back, running_stack
@@ -29,15 +29,6 @@ _TOLD_NO_AT_FIRST = (
 
 class NeedsGpu(RuntimeError):
     """Nothing on the CPU can stand in for this. The message is the thing's name."""
-
-
-@functools.cache
-def is_program(path: str) -> bool:
-    """The user's code, and the whole of an installed package that was run with `-m`."""
-    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    package = spec.name.partition(".")[0] if spec is not None else ""
-    is_main = package not in ("", "torch", "deepspeed", "accelerate", "trl") and f"-packages/{package}/" in path
-    return is_users(path) or (is_main and not is_ours(path))
 
 
 def local_rank() -> int:
@@ -81,7 +72,7 @@ class Emulation:
 
     def _fail_if_handled(self, attempt: Callable[[], object]) -> None:
         """A program that tries the GPU, and takes the CPU if that fails, gets torch's own exception."""
-        stack = running_stack(sys._getframe(1), is_program)
+        stack = running_stack(sys._getframe(1))
         nodes = [node for _, node in stack]
         if not falls_back(nodes):
             return
@@ -112,9 +103,9 @@ class Emulation:
         """The answer to a question such as `torch.cuda.is_available()`."""
         if asker.f_code.co_filename == "<string>" and asker.f_back is not None:
             asker = asker.f_back  # a dataclass's `__init__`, which calls a field's `default_factory`
-        if not is_program(asker.f_code.co_filename):
+        if not is_users(asker.f_code.co_filename):
             return False
-        if self.active or requires_gpu(asker, is_program):
+        if self.active or requires_gpu(asker):
             self.use("the check for a GPU")
         else:
             self._decline(asker)

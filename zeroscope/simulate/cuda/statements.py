@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
 from executing import Source
+
+from zeroscope.origins import is_users
 
 _EXITS = ("exit", "quit", "_exit", "skip", "xfail")
 _LAST_WORDS = ("print", "log", "warn", "info", "error", "critical", "write", "destroy", "cleanup", "barrier")
@@ -36,11 +38,11 @@ def statements_before(node: Any) -> list[ast.stmt]:
     return next((block[: block.index(node)] for block in blocks if isinstance(block, list) and node in block), [])
 
 
-def running_stack(frame: FrameType | None, is_program: Callable[[str], bool]) -> list[tuple[FrameType, Any]]:
+def running_stack(frame: FrameType | None) -> list[tuple[FrameType, Any]]:
     """The program's frames, innermost first, each with the expression or statement that it is at."""
     stack = []
     while frame is not None:
-        if is_program(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             running = Source.executing(frame)
             if node := running.node or next(iter(running.statements or ()), None):
                 stack.append((frame, node))

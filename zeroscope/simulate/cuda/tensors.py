@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,14 +13,14 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from zeroscope.capture.stacks import is_ours
+from zeroscope.origins import is_ours, is_users, library_of
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
     TensorBase,
     storage_references,
 )
 from zeroscope.simulate.cuda.generators import Generators
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 
 _Device = torch.device
 CPU = _Device("cpu")
@@ -87,10 +87,9 @@ def _is_on_host(tensor: Any) -> bool:
     return bool(storage_references(tensor.untyped_storage()._cdata) <= 2)  # its own, and the storage object's
 
 
-@cache
 def _expects_gpu(path: str) -> bool:
     """Torch and DeepSpeed know that they are on the CPU. To all other code, `.cpu()` leaves a GPU."""
-    return not (is_ours(path) or "/torch/" in path or "/deepspeed/" in path) or is_program(path)
+    return is_users(path) or not (is_ours(path) or library_of(path) in ("torch", "deepspeed"))
 
 
 def copy_to_host(emulation: Emulation) -> None:
@@ -208,7 +207,7 @@ class Tensors:
     def _to_gpu(self, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For the program, a tensor that leaves the host is copied. One that is on the GPU already is not."""
         self.place(partial(TensorBase.to, tensor, "cuda"))
-        if not torch.compiler.is_compiling() and is_program(sys._getframe(2).f_code.co_filename):
+        if not torch.compiler.is_compiling() and is_users(sys._getframe(2).f_code.co_filename):
             kwargs = {**kwargs, "copy": True} if len(args) < 3 and _is_on_host(tensor) else kwargs
         moved = TensorBase.to(tensor, CPU, *args, **kwargs)
         _marks(moved)[_PLACED] = True
@@ -233,7 +232,7 @@ class Tensors:
                 return self._to_gpu(tensor, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
             to_host = emulation.active and _names_host(device)
             if to_host and len(args) < 4 and not torch.compiler.is_compiling():
-                kwargs = {**kwargs, "copy": True} if is_program(sys._getframe(1).f_code.co_filename) else kwargs
+                kwargs = {**kwargs, "copy": True} if is_users(sys._getframe(1).f_code.co_filename) else kwargs
             moved = original(tensor, *args, **kwargs)
             if device is CPU:
                 _marks(moved)[_GPU_DRAWS] = True

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, is_program, local_rank, local_ranks
+from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, local_rank, local_ranks
 from zeroscope.simulate.cuda.tensors import Tensors, is_gpu
 
 _NAME, _CAPABILITY = "CPU standing in for a GPU", (8, 0)
@@ -147,7 +148,7 @@ class Cuda:
         """Calls that fail without a GPU. Until the program has used one, a library may be probing for that failure."""
 
         def applies(caller: Any, attempt: Callable[[], object]) -> bool:
-            if is_program(caller.f_code.co_filename):
+            if is_users(caller.f_code.co_filename):
                 self._emulation.use(what, attempt)
             return self._emulation.active
 
@@ -157,7 +158,7 @@ class Cuda:
         """Calls that give nothing without a GPU."""
 
         def applies(caller: Any, _: object) -> bool:
-            if answered := self._emulation.active and is_program(caller.f_code.co_filename):
+            if answered := self._emulation.active and is_users(caller.f_code.co_filename):
                 self._emulation.use(what)
             return answered
 

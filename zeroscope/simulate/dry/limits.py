@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Collection
 from types import CodeType
 
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.origins import is_ours, is_users
 
 _VALUE = "a value that this line depends on"
 _OTHER_RANKS = "what the other ranks would send"

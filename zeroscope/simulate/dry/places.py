@@ -18,7 +18,7 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from zeroscope.capture.stacks import is_users
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import TensorBase
 from zeroscope.simulate.cuda.tensors import HOST, Tensors, is_gpu

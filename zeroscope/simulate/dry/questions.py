@@ -12,8 +12,8 @@ import torch
 from executing import Source
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.stacks import is_ours, is_users
 from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.origins import is_ours, is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
 from zeroscope.simulate.cuda.statements import name_of

@@ -11,10 +11,10 @@ from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.stacks import is_users
 from zeroscope.capture.training.gradient_uses import Keeper
 from zeroscope.capture.training.updates import is_trainable, record_untrained
 from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.origins import is_users
 from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import Gradient, Gradients, GradientUse, Intent, Obstacle, Update

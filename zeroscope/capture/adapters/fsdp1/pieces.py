@@ -21,12 +21,13 @@ from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.stacks import Mark, is_users
+from zeroscope.capture.stacks import Mark
 from zeroscope.capture.uses.callers import Origin, for_runtime, origins, saves_safetensors
 from zeroscope.capture.uses.operators import Operator, Role, operands
 from zeroscope.capture.uses.subclass import TracingType, restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.uses.use_recorder import Operand, shape_of
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import ParameterId, StackId

@@ -8,8 +8,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 
 _SHARED_MEMORY = "CPU shim: DeepSpeed's shared-memory all-reduce was not compiled; gloo carried every collective."
 _KERNEL = (
@@ -63,7 +64,7 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
         """They are None on the CPU, which DeepSpeed itself tests for."""
 
         def get(accelerator: Any) -> Any:
-            if not is_program(sys._getframe(1).f_code.co_filename):
+            if not is_users(sys._getframe(1).f_code.co_filename):
                 return original.__get__(accelerator)
             emulation.arm()
             return getattr(sys.modules["torch"].cuda, name)

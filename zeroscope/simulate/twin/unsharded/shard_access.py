@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from zeroscope.capture.stacks import is_users
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.twin.values.checking import Checking
 from zeroscope.trace.twin_notes import HANDLES_SHARDS

@@ -7,7 +7,7 @@ from functools import update_wrapper
 from types import FrameType
 from typing import Any
 
-from zeroscope.capture.stacks import is_ours, is_users
+from zeroscope.origins import is_ours, is_users
 from zeroscope.patching.patches import Function
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.capture.stacks import is_users
 from zeroscope.capture.training.updates import tensors_of
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.twin.values.calling import BuiltinStandIn, module_name
 from zeroscope.simulate.twin.values.pieces import piece_of
