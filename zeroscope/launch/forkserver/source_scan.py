@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from zeroscope.launch.forkserver.installed import is_library, is_library_folder
 from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Module, Program, Script
+from zeroscope.origins import is_installed, is_library_folder
 
 _MOST_FILES = 300
 _TRAINERS = ("deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "torch.optim")
@@ -52,6 +52,8 @@ class _Scan(ast.NodeVisitor):
 
     def __init__(self, path: list[str]) -> None:
         self.path = path
+        self.main_file: Path | None = None
+        """The script or module that is run. A checkout that holds it is the user's project."""
         self.imports: dict[str, None] = {}
         self.settings: dict[str, str] = {}
         self.later_settings: dict[str, frozenset[str]] = {}
@@ -112,7 +114,7 @@ class _Scan(ast.NodeVisitor):
         spec = PathFinder.find_spec(package, self.path)
         if spec is not None and spec.origin is not None:
             folder = Path(spec.origin).parents[spec.submodule_search_locations is not None]
-            return [] if is_library(package, str(folder)) else [str(folder)]
+            return [] if is_installed(spec.origin, self.main_file) else [str(folder)]
         return [folder for folder in self.path if not is_library_folder(folder)]
 
     def _import(self, module: str, names: list[str], within: Path | None = None) -> None:
@@ -228,9 +230,12 @@ def scan_source(program: Program) -> Needs:
     path += [os.path.dirname(os.__file__), *site.getsitepackages()]
     visitor = _Scan(list(dict.fromkeys(map(os.path.abspath, path))))
     if isinstance(program, Script):
-        visitor.enter(Path(program.path).absolute())
+        visitor.main_file = Path(program.path).absolute()
+        visitor.enter(visitor.main_file)
     elif isinstance(program, Module):
-        for file in _locate(f"{program.name}.__main__", [*visitor.path, *sys.path]):
+        files = _locate(f"{program.name}.__main__", [*visitor.path, *sys.path])
+        visitor.main_file = files[-1] if files else None
+        for file in files:
             visitor.enter(file)
     else:
         visitor.read(program.pickled.outline)
