@@ -8,7 +8,7 @@ import re
 from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.report.pieces.terminal import Styler
 
 _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."
@@ -62,7 +62,7 @@ def explain(text: str, color: bool, width: int) -> str:
     """`text` is a kind, a message or a traceback. With none, it lists the kinds."""
     styler, column = Styler(color, width), max(map(len, KINDS)) + 2
     if not text:
-        lines = [line for name, one in KINDS.items() for line in styler.hang(f"{name:<{column}}", one.summary, "bold")]
+        lines = [line for name, doc in KINDS.items() for line in styler.hang(f"{name:<{column}}", doc.summary, "bold")]
     else:
         lines = _kind(KINDS[text], styler) if text in KINDS else _causes(text, styler)
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""`zeroscope.debug`: ranks that are paused, and the verbs that look into them and move them on."""
+"""`Live`: inspects the paused ranks of a run, and steps or resumes them."""
 
 from __future__ import annotations
 
@@ -10,56 +10,32 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.kernel.held import HELD
+from zeroscope.api.follow import follow
 from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
-from zeroscope.api.run import Target, follow, plan_for, screen_here
+from zeroscope.api.position import Position
 from zeroscope.api.trace import Trace
 from zeroscope.capture.peek import Piece
+from zeroscope.errors import LaunchError, LiveError
 from zeroscope.formatting import ranks_text, shape_text
-from zeroscope.launch.options import LaunchError, LiveError
 from zeroscope.launch.process.messages import Answer
 from zeroscope.launch.program.cell_names import definitions_in, make_cell
 from zeroscope.launch.supervisor.progress import Progress
 from zeroscope.launch.supervisor.supervisor import Stage as Stage
 from zeroscope.launch.supervisor.supervisor import Supervisor
-from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
+from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.run import Run
 
 STEPS = ("event", "module", "out", "step")
 _SILENT_SECONDS = 20
-"""A rank that takes longer to tell its own stack is stopped, or in code that holds the interpreter's lock."""
+"""A rank that takes longer than this to send its stack is stopped, or is in code that holds the GIL."""
 Ranks = int | Iterable[int] | None
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where one rank stands."""
-
-    rank: int
-    state: str
-    """`paused`, `waiting` (in a collective), `running`, `finished`, `failed` or `gone`."""
-    reason: str
-    step: int
-    phase: str
-    stack: tuple[Frame, ...]
-    """Outermost first."""
-
-    @property
-    def site(self) -> Frame | None:
-        """The innermost frame in the user's code."""
-        return innermost_user_frame(self.stack)
-
-    def __repr__(self) -> str:
-        place = f" at {self.site.place}" if self.site else ""
-        return f"rank {self.rank} {self.state}{place}, step {self.step}" + (f": {self.reason}" if self.reason else "")
 
 
 class Live:
@@ -177,7 +153,7 @@ class Live:
 
     @contextlib.contextmanager
     def _expression(self, text: str, ranks: list[Progress], frame: int | None) -> Iterator[tuple[Any, ...]]:
-        """Holds the ranks where they are, and gives what they need to evaluate it."""
+        """Yields what the ranks need to evaluate the expression. They cannot be resumed meanwhile."""
         namespace, definitions = getattr(shell.current_shell(), "user_ns", {}), b""
         self._evaluating += 1
         try:
@@ -195,24 +171,28 @@ class Live:
     def eval(
         self, expression: str, ranks: Ranks = None, *, frame: int | None = None, timeout: float | None = None
     ) -> list[Any]:
-        """An expression's value on each rank. Tensors come as NumPy arrays, and what cannot travel as a description."""
+        """An expression's value on each rank. Tensors become NumPy arrays, and unpicklable values a description."""
         chosen = self._chosen(ranks)
         with self._expression(expression, chosen, frame) as arguments:
             values = self._values(chosen, "value", *arguments, timeout=timeout)
         return [pickle.loads(value) for value in values]
 
     def pull(self, name: str) -> list[Any]:
-        """Like `eval`, but a partitioned weight comes whole, and a value that cannot travel is an error."""
-        whole = functools.cache(lambda key: self._fetch(next(one for _, one in self.weights() if one.key == key)))
+        """Like `eval`, but a partitioned weight is returned in full, and an unpicklable value is an error."""
+        whole = functools.cache(
+            lambda key: self._fetch(next(weight for _, weight in self.weights() if weight.key == key))
+        )
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, key: str) -> Any:
                 return whole(key)
 
-        return [Unpickler(io.BytesIO(one)).load() for one in self._values(self._chosen(None), "whole_value", name)]
+        return [
+            Unpickler(io.BytesIO(pickled)).load() for pickled in self._values(self._chosen(None), "whole_value", name)
+        ]
 
     def session_names(self) -> tuple[set[str], set[str]]:
-        """The variables that cells have bound on any rank, and those that all still have as the notebook sent them."""
+        """The variables that cells have bound on any rank, and the notebook's variables that no rank has rebound."""
         own, received = zip(*self._values(self._chosen(None), "session_names"), strict=True)
         return set.union(*own), set.intersection(*received)
 
@@ -264,7 +244,9 @@ class Live:
         weight = find(name, self.weights())
         selection = thin_out(select(weight.shape, index)[0])
         pieces = self._pieces(weight, part, selection, True)
-        shards = {rank: (one.extent, one.statistics) for rank, one in pieces.items() if one.statistics is not None}
+        shards = {
+            rank: (piece.extent, piece.statistics) for rank, piece in pieces.items() if piece.statistics is not None
+        }
         return Summary(weight.name, part, weight, shards, selection, *assemble(pieces, selection))
 
     def release(self, how: str) -> None:
@@ -313,23 +295,3 @@ class Live:
 
     def __repr__(self) -> str:
         return f"<Live: {ranks_text(range(self.supervisor.about.world_size))}, {self.supervisor.stage.name.lower()}>"
-
-
-def debug(
-    target: Target,
-    ranks: int | None = None,
-    breaks: str | Iterable[str] = ("finding", "exception"),
-    *,
-    args: Sequence[str] = (),
-    quiet: bool = False,
-    **options: Any,
-) -> Live:
-    """Start a function or a script as `run` does, and return at its first pause, or at its end if it has none."""
-    HELD.release_earlier_runs()
-    supervisor, screen = Supervisor(plan_for(target, ranks, args, breaks, options), attended=True), screen_here(quiet)
-    follow(supervisor, screen)
-    supervisor.raise_error()
-    live = Live(supervisor, screen)
-    if live.paused and shell.in_notebook():
-        HELD.add(live)
-    return live

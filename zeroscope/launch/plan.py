@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from dataclasses import dataclass, replace
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
+from zeroscope.errors import LaunchError
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
-from zeroscope.launch.options import LaunchError, Options, size_in_bytes
+from zeroscope.launch.options import Options, size_in_bytes
 from zeroscope.launch.process.messages import Needs, Verifying
-from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
+from zeroscope.launch.program.targets import Cell, Function, Program, check_exists
 from zeroscope.trace.memory import Dry
 
 
@@ -26,7 +24,7 @@ class Plan:
     environment: dict[str, str]
     needs: Needs
     typed: str = ""
-    """The command that made it, where that is not `zeroscope run`."""
+    """The command that the user typed, if it was not `zeroscope run`."""
     variables: tuple[str, ...] = ()
     """The `NAME=value` words before the program on its launch line."""
     scratch: Path | None = None
@@ -56,20 +54,6 @@ class Plan:
         return f"zeroscope run {' '.join([options, *map(shlex.quote, self.variables)])} {self.program.words}"
 
 
-def check_exists(program: Program) -> None:
-    if isinstance(program, Script):
-        try:
-            open(program.path, "rb").close()
-        except (OSError, ValueError) as error:
-            raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
-    elif isinstance(program, Module):
-        package = program.name.partition(".")[0]
-        if not package or not (
-            PathFinder.find_spec(package, program.search_path()) or package in sys.modules or find_spec(package)
-        ):
-            raise LaunchError(f"there is no module {package or program.name}")
-
-
 def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
     if os.name != "posix":
         raise LaunchError("ranks can be started on Linux and macOS only; on Windows, use WSL")
@@ -83,7 +67,7 @@ def make_plan(program: Program, options: Options, typed: str = "") -> Plan:
 
 
 def _process_count(path: str) -> int | None:
-    """The ranks read the rest of the file, with accelerate, whose import this process is spared."""
+    """Read only `num_processes`, so that this process need not import accelerate. The ranks read the rest."""
     import yaml
 
     try:

@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Struct, structs
 
-from zeroscope.privacy.array_values import OutputValues, without_values
+from zeroscope.privacy.array_values import without_values
 from zeroscope.privacy.edits import Edited
 from zeroscope.privacy.host_identity import Identity, environment_secrets, identity
 from zeroscope.privacy.search import SHORTEST
@@ -23,6 +23,7 @@ from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.edits import Hunk
 from zeroscope.trace.hunks import split_lines
+from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import About, Catalog, Run
 from zeroscope.trace.verdict import Advice, Finding, Verdict
 
@@ -152,9 +153,8 @@ class _Scrubber:
         if isinstance(value, Hunk):
             return {"file": self.path(value.file), **self._sides_of(value)}
         if isinstance(value, Finding):
-            source = self._texts.get(value.site.file, "") if value.site else ""
             advice = (
-                Advice(self.clean(given.text), self.mask.snippet(given.code, source), self.clean(given.hunks))
+                Advice(self.clean(given.text), self.mask.snippet(given.code), self.clean(given.hunks))
                 for given in value.advice
             )
             return {"advice": tuple(advice)}

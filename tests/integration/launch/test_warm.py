@@ -180,9 +180,9 @@ def test_a_folder_late_on_the_callers_path_hides_nothing(tmp_path, monkeypatch):
     assert "cold" not in " ".join(zeroscope.run(lambda: None, 1, quiet=True).run.about.remarks)
 
 
-def test_an_assignment_that_never_runs_keeps_the_start_warm(run_program):
+def test_an_assignment_that_can_only_follow_the_imports_keeps_the_start_warm(run_program):
     helper = "import os\ndef pick(gpu):\n    os.environ['CUDA_VISIBLE_DEVICES'] = gpu"
-    assert was_cold(run_program("import helper, torch", files={"helper.py": helper})) == []
+    assert was_cold(run_program("import torch, helper", files={"helper.py": helper})) == []
 
 
 def test_a_guessed_import_never_costs_a_program_its_warm_start(tmp_path, monkeypatch):
@@ -224,7 +224,7 @@ def test_an_edited_library_spoils_the_parent(tmp_path, monkeypatch):
 
 
 def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_path, monkeypatch):
-    from zeroscope.launch.forkserver import preload
+    from zeroscope.launch import preload
 
     preloaded = library_preloaded(tmp_path, monkeypatch, "")
     folder = tempfile.TemporaryDirectory()
@@ -237,7 +237,7 @@ def test_a_module_that_an_import_writes_to_a_temporary_folder_may_vanish(tmp_pat
 
 
 def library_preloaded(folder, monkeypatch, text):
-    from zeroscope.launch.forkserver import preload
+    from zeroscope.launch import preload
 
     for name in ("library", "unlisted"):
         (folder / f"{name}.py").write_text(text)

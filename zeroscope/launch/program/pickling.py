@@ -17,15 +17,18 @@ from typing import Any
 
 import cloudpickle
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.pickled import Pickled
+from zeroscope.origins import is_installed
 
 CellName = Callable[[str], str | None]
 """From the file name that a shell compiled a cell under to `<cell N>`; None for any other file."""
 
 
 def _renamed(code: types.CodeType, file: str) -> types.CodeType:
-    constants = tuple(_renamed(one, file) if isinstance(one, types.CodeType) else one for one in code.co_consts)
+    constants = tuple(
+        _renamed(constant, file) if isinstance(constant, types.CodeType) else constant for constant in code.co_consts
+    )
     return code.replace(co_filename=file, co_consts=constants)
 
 
@@ -68,7 +71,7 @@ class _Packer(cloudpickle.Pickler):
             used = reduced[2][1]["__globals__"]
             for name in [name for name in used if name in self._withheld and value.__globals__ is self._namespace]:
                 del used[name]
-            self.needed.update({name: (one, value.__qualname__) for name, one in used.items()})
+            self.needed.update({name: (used_value, value.__qualname__) for name, used_value in used.items()})
         return reduced
 
 
@@ -141,7 +144,8 @@ def by_value_unless_importable(function: Callable[..., object]) -> Iterator[None
     """Test runners and loaders make modules that another process could not import by name."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     package = module.__name__.partition(".")[0] if module else "__main__"
-    installed = "-packages" in (getattr(module, "__file__", None) or "-packages")
+    file = getattr(module, "__file__", None)
+    installed = not file or is_installed(file, program=file)
     by_value = package != "__main__" and not installed and PathFinder.find_spec(package) is None
     if by_value:
         cloudpickle.register_pickle_by_value(module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import re
 import runpy
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zeroscope.launch.options import LaunchError
+from zeroscope.errors import LaunchError
 from zeroscope.launch.program.pickled import Pickled
 
 _replaced: list[types.ModuleType] = []
@@ -40,7 +41,7 @@ class Script:
     path: str
     arguments: tuple[str, ...] = ()
     typed: str = ""
-    """The name of the command that it is."""
+    """The name that was typed, if the script is an installed command such as `torchrun`."""
 
     @property
     def words(self) -> str:
@@ -51,7 +52,7 @@ class Script:
         return [os.path.dirname(os.path.realpath(self.path))]
 
     def text(self) -> bytes:
-        """What tells whether the program names CUDA. Its imports are read as they are made."""
+        """The text to search for mentions of CUDA. Imported modules are searched when they are imported."""
         return Path(self.path).read_bytes() + os.fsencode(self.words)
 
     def execute(self) -> None:
@@ -107,7 +108,9 @@ class Cell:
         before = dict(namespace)
         namespace.update(values := self.pickled.unpack(namespace))
         # A function brings the globals that it uses along.
-        received.update(values | {name: one for name, one in namespace.items() if before.get(name, before) is not one})
+        received.update(
+            values | {name: value for name, value in namespace.items() if before.get(name, before) is not value}
+        )
         del before
         text = self.pickled.sources[self.name]
         tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
@@ -169,3 +172,19 @@ def program_for(words: Sequence[str], module: bool = False) -> Script | Module:
             if b"python" not in (start := file.read(400)) or not start.startswith(b"#!"):
                 raise LaunchError(f"{command} is not a Python program")
     return Script(command or name, tuple(arguments), typed=name)
+
+
+def check_exists(program: Program) -> None:
+    if isinstance(program, Script):
+        try:
+            open(program.path, "rb").close()
+        except (OSError, ValueError) as error:
+            raise LaunchError(f"cannot read {program.path}: {getattr(error, 'strerror', error)}") from None
+    elif isinstance(program, Module):
+        package = program.name.partition(".")[0]
+        if not package or not (
+            importlib.machinery.PathFinder.find_spec(package, program.search_path())
+            or package in sys.modules
+            or importlib.util.find_spec(package)
+        ):
+            raise LaunchError(f"there is no module {package or program.name}")

@@ -14,17 +14,17 @@ from typing import NoReturn
 
 from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
 from zeroscope.capture.session import Capture, UnsupportedVersion
-from zeroscope.capture.stacks import is_ours
+from zeroscope.errors import LaunchError
 from zeroscope.launch.debug.debugger import Debugger
 from zeroscope.launch.debug.server import DebugServer
-from zeroscope.launch.forkserver.preload import Preloaded
-from zeroscope.launch.options import LaunchError
+from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.process.channel import Channel
 from zeroscope.launch.process.messages import Confined, Ended, Job, Leave, Preload, Secrets
 from zeroscope.launch.program.targets import Program
 from zeroscope.launch.worker import shutdown
 from zeroscope.launch.worker.scheduling import schedule_as_batch
 from zeroscope.launch.worker.stand_ins import StandIns
+from zeroscope.origins import is_ours
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.launchers.in_place import WrongLaunch
 from zeroscope.simulate.sandbox.install import confine
@@ -59,9 +59,9 @@ def _traceback_text(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
     pending = [whole]
     while pending:
-        one = pending.pop()
-        one.stack[:] = [frame for frame in one.stack if not is_ours(frame.filename)]
-        pending += filter(None, [one.__cause__, one.__context__])
+        link = pending.pop()
+        link.stack[:] = [frame for frame in link.stack if not is_ours(frame.filename)]
+        pending += filter(None, [link.__cause__, link.__context__])
     return "".join(whole.format())
 
 

@@ -6,16 +6,13 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
-from zeroscope.launch.environment import PER_RANK
-from zeroscope.launch.options import LaunchError
-from zeroscope.launch.plan import check_exists
-from zeroscope.launch.program.targets import Module, Script, program_for
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.launchers import accelerate_launch
 
@@ -26,16 +23,16 @@ _LAUNCHERS = {
     "accelerate.commands.launch": "accelerate launch",
 }
 _COMMANDS = {"accelerate.commands.accelerate_cli": "accelerate", "trl.cli.main": "trl"}
-"""These run other things than launchers too, so only their parsers' complaints are about the launch line."""
+"""These commands do more than launch, so only their argument parsers' errors count as a wrong launch line."""
 _JOINING = {"init_process_group", "init_distributed", "init_device_mesh", "deepspeed", "Accelerator", "init_rpc"}
 
 
 class WrongLaunch(BaseException):
-    """The launch line, or the number of workers, does not fit. No handler of the program's should take this."""
+    """A wrong launch line or number of workers. As a `BaseException`, it passes the program's own handlers."""
 
 
 def _joins_group(function: Any) -> bool:
-    """Whether it names a way to join the other ranks, or a function or class of its module that it names does."""
+    """Whether the function, or anything that it names in its module, names a call such as `init_process_group`."""
     function = getattr(function, "func", function)
     namespace, seen = getattr(function, "__globals__", {}), set[str]()
     pending = [getattr(function, "__code__", None)]
@@ -43,8 +40,8 @@ def _joins_group(function: Any) -> bool:
         if isinstance(code := pending.pop(), CodeType):
             named = [namespace.get(name) for name in set(code.co_names) - seen]
             seen.update(code.co_names)
-            named += [member for one in named if isinstance(one, type) for member in vars(one).values()]
-            pending += [*code.co_consts, *(one.__code__ for one in named if isinstance(one, FunctionType))]
+            named += [member for value in named if isinstance(value, type) for member in vars(value).values()]
+            pending += [*code.co_consts, *(value.__code__ for value in named if isinstance(value, FunctionType))]
     return not seen.isdisjoint(_JOINING)
 
 
@@ -63,12 +60,16 @@ class InPlace:
         self,
         patches: Patches,
         remark: Callable[[str], None],
-        execute: Callable[[Script | Module], object],
+        find_worker: Callable[[Sequence[str], bool], Callable[[], object]],
         configured: Callable[[Any], None],
+        rank_variables: Iterable[str],
     ) -> None:
-        """`configured` gets the options of `accelerate launch`."""
-        self._patches, self._remark, self._execute, self._configured = patches, remark, execute, configured
-        self._variables = {name: os.environ[name] for name in PER_RANK}
+        """`find_worker` takes a command line and whether it names a module, and returns a function that runs it.
+
+        `configured` gets the options of `accelerate launch`. `rank_variables` are restored before a worker runs.
+        """
+        self._patches, self._remark, self._find_worker, self._configured = patches, remark, find_worker, configured
+        self._variables = {name: os.environ[name] for name in rank_variables}
         self._ranks, self._rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
         self._begun = False
         patches.when_imported("torch.distributed.run", self._patch_count)
@@ -101,11 +102,11 @@ class InPlace:
 
     def _run(self, launcher: str, words: Sequence[str], module: bool = False) -> None:
         try:
-            check_exists(program := program_for(words, module))
+            run_worker = self._find_worker(words, module)
         except LaunchError as refusal:
             raise WrongLaunch(str(refusal)) from None
         self._begin(launcher)
-        self._execute(program)
+        run_worker()
 
     def _patch_count(self, module: ModuleType) -> None:
         """`--nproc-per-node gpu` is refused where there is none."""
@@ -118,7 +119,7 @@ class InPlace:
     def _patch_torchrun(self, module: ModuleType) -> None:
         def call(launch: Any, *arguments: Any) -> dict[int, Any]:
             entry, local_rank = launch._entrypoint, self._variables["LOCAL_RANK"]
-            words = [one.replace("${local_rank}", local_rank) if isinstance(one, str) else one for one in arguments]
+            words = [word.replace("${local_rank}", local_rank) if isinstance(word, str) else word for word in arguments]
             if callable(entry):
                 self._begin("elastic_launch")
                 return {self._rank: entry(*words)}

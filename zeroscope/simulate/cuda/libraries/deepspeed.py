@@ -8,10 +8,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation, is_program
+from zeroscope.simulate.cuda.state import Emulation
 
-_SHARED_MEMORY = "CPU shim: DeepSpeed's shared-memory all-reduce was not compiled; gloo carried every collective."
 _KERNEL = (
     "CPU shim: DeepSpeed's {} kernel was not compiled; torch operators made the same update, equal up to rounding."
 )
@@ -27,7 +27,7 @@ def _skip_shared_memory(emulation: Emulation, module: ModuleType) -> None:
     """`init_distributed` would compile an op for half a minute. Only `inference_all_reduce` uses it."""
 
     def build_nothing() -> None:
-        emulation.tell("DeepSpeed's all-reduce (by gloo)", _SHARED_MEMORY)
+        """The report does not mention this: gloo gives the same sums."""
 
     emulation.patches.wrap(module, "build_shm_op", lambda _: build_nothing, optional=True)
 
@@ -63,7 +63,7 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
         """They are None on the CPU, which DeepSpeed itself tests for."""
 
         def get(accelerator: Any) -> Any:
-            if not is_program(sys._getframe(1).f_code.co_filename):
+            if not is_users(sys._getframe(1).f_code.co_filename):
                 return original.__get__(accelerator)
             emulation.arm()
             return getattr(sys.modules["torch"].cuda, name)
