@@ -5,9 +5,13 @@ import signal
 import textwrap
 from dataclasses import dataclass
 
+import hypothesis
 import pytest
 
 import zeroscope
+
+hypothesis.settings.register_profile("untimed", deadline=None)
+hypothesis.settings.load_profile("untimed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -272,7 +272,7 @@ FIXABLE = {
         TRAINED
         count = sum(p.numel() for p in model.parameters())
         print(f"{count / 1e3:.3f}k")
-    """, ("p.ds_numel",)),
+    """, ('getattr(p, "ds_numel", p.numel())',)),
     "an evaluation loop on rank 0": Fixable("""
         TRAINED
         if rank == 0:

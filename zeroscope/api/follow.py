@@ -28,3 +28,20 @@ def follow(supervisor: Supervisor, screen: Screen, on_interrupt: Callable[[], No
         except BaseException:
             supervisor.interrupt()
             raise
+
+
+def follow_to_end(supervisor: Supervisor, screen: Screen) -> None:
+    """Follow a run to its end. After an interrupt, even one that comes as the ranks finish, raise it again."""
+    interrupted = False
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        supervisor.interrupt()
+
+    try:
+        follow(supervisor, screen, interrupt)
+    finally:
+        supervisor.stop()
+    if interrupted:
+        raise KeyboardInterrupt

@@ -14,7 +14,7 @@ from msgspec import structs
 from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, suspects, without_twin
 from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.api.display.screen import Screen
-from zeroscope.api.follow import follow
+from zeroscope.api.follow import follow_to_end
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.messages import Verifying
@@ -34,6 +34,8 @@ from zeroscope.trace.twin_notes import (
 )
 from zeroscope.trace.verification import Verification
 
+OnTwin = Callable[[TwinResult, Path], None]
+"""Is shown the twin's result and its scratch folder, before that is removed."""
 STORED_BYTES: Final = 256 * 2**20
 """The bytes of values that the user's run stores, beside the initial weights. Later values are stored as digests."""
 _SLOWDOWN_IN_TURNS: Final = 3
@@ -58,23 +60,6 @@ def _with(run: Run, **about: object) -> Run:
     return replace(run, about=structs.replace(run.about, **about))
 
 
-def _see_through(supervisor: Supervisor, screen: Screen) -> None:
-    """Follow a run to its end. After an interrupt, even one that comes as the ranks finish, raise it again."""
-    interrupted = False
-
-    def interrupt() -> None:
-        nonlocal interrupted
-        interrupted = True
-        supervisor.interrupt()
-
-    try:
-        follow(supervisor, screen, interrupt)
-    finally:
-        supervisor.stop()
-    if interrupted:
-        raise KeyboardInterrupt
-
-
 def _result(supervisor: Supervisor) -> RunResult:
     verifying, ranks = supervisor.plan.verifying, range(supervisor.plan.placement.ranks)
     assert verifying is not None
@@ -93,12 +78,12 @@ def _with_more_time(plan: Plan) -> Plan:
 class _Twins:
     """The runs that follow the user's own. All are trials."""
 
-    def __init__(self, folder: Path, plan: Plan, twin: Plan, screen: Screen) -> None:
+    def __init__(self, folder: Path, plan: Plan, twin: Plan, screen: Screen, on_twin: OnTwin | None) -> None:
         """Create this before the user's run, which may write to the plan's scratch folder."""
         self._folder, self._plan, self._screen = folder, plan, screen
         self._twin = replace(twin, options=replace(twin.options, keep_going=False, checksums=False))
         self._sharded_files = plan.scratch and shutil.copytree(plan.scratch, folder / "given", symlinks=True)
-        self._replays = 0
+        self._replays, self._on_twin = 0, on_twin
 
     def _start(self, plan: Plan, verifying: Verifying, own_files: Path | None) -> Supervisor:
         scratch = verifying.tape_folder / f"scratch-{verifying.role}"
@@ -127,7 +112,7 @@ class _Twins:
             result = self._run_twin(_with_more_time(self._twin), verifying, sharded, watch_replay)
             ended_marker(tapes, is_twin=True).touch()
             if result.run.about.ending is Ending.FINISHED:
-                _see_through(replay, _StatusOnly(self._screen, sharded.run.output, lambda: None))
+                follow_to_end(replay, _StatusOnly(self._screen, sharded.run.output, lambda: None))
         finally:
             replay.stop()
         result = replace(result, replay=_result(replay))
@@ -145,14 +130,17 @@ class _Twins:
             if not verifying.replay and replay_marker(self._folder).exists():
                 twin.interrupt()
 
-        _see_through(twin, _StatusOnly(self._screen, sharded.run.output, on_update))
+        follow_to_end(twin, _StatusOnly(self._screen, sharded.run.output, on_update))
         notes = [read_notes(self._folder, verifying.role, rank) for rank in ranks]
         assert twin.plan.scratch is not None
         compared = {path for own in notes for path in own.saved_paths}
         files = differing_files(self._plan.scratch, twin.plan.scratch, began, compared)
+        ran = _result(twin)
+        result = TwinResult(ran.run, ran.printed, ran.extracted, notes, files)
+        if self._on_twin and verifying.role is Role.TWIN:
+            self._on_twin(result, twin.plan.scratch)
         shutil.rmtree(twin.plan.scratch, ignore_errors=True)
-        result = _result(twin)
-        return TwinResult(result.run, result.printed, result.extracted, notes, files)
+        return result
 
 
 def _compare(twins: _Twins, sharded: RunResult, is_same_program: bool) -> Verification:
@@ -164,16 +152,16 @@ def _compare(twins: _Twins, sharded: RunResult, is_same_program: bool) -> Verifi
     return judge.conclude()
 
 
-def verify(plan: Plan, screen: Screen, twin: Plan | None = None) -> Trace:
+def verify(plan: Plan, screen: Screen, twin: Plan | None = None, on_twin: OnTwin | None = None) -> Trace:
     """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder.
 
     After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
     """
     with PrivateFolder("zeroscope-verify-") as folder:
-        twins = _Twins(folder, plan, twin or replace(plan, scratch=None), screen)
+        twins = _Twins(folder, plan, twin or replace(plan, scratch=None), screen, on_twin)
         supervisor = Supervisor(replace(plan, verifying=Verifying(folder, budget=STORED_BYTES)))
         try:
-            _see_through(supervisor, screen)
+            follow_to_end(supervisor, screen)
             sharded = _result(supervisor)
             outcome = without_twin(sharded.run) or _compare(twins, sharded, is_same_program=twin is None)
         except KeyboardInterrupt:

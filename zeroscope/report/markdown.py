@@ -135,8 +135,8 @@ def _finding(finding: Finding, run: Run) -> list[str]:
 
 def _patch(patch: Patch) -> list[str]:
     blocks = [f"### Fix: {HEADINGS[patch.outcome]}", _list([prose(title) for title in patch.titles])]
-    label = "Because" if patch.outcome is FixOutcome.DECLINED else "Not proven"
-    told = [f"**Proven:** {prose(text)}" for text in patch.shown]
+    label = "Because" if patch.outcome is FixOutcome.DECLINED else "Not shown"
+    told = [f"**Shown:** {prose(text)}" for text in patch.shown]
     told += [f"**{label}:** {prose(text)}" for text in patch.not_shown]
     return [*blocks, _diff(patch.hunks, 8000) * bool(patch.hunks), _list(told)]
 

@@ -18,6 +18,8 @@ class Hunk(Record, frozen=True):
 
 class FixOutcome(StrEnum):
     PROVEN = "proven"
+    RUNS_CLEAN = "runs clean"
+    """The patched program has no finding, but nothing showed that it computes what the original meant to."""
     DECLINED = "declined"
     NOTHING_TO_FIX = "nothing to fix"
 

@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
+import sys
+import time
 from importlib import resources
 from pathlib import Path
 
@@ -74,13 +77,79 @@ def test_it_goes_on_to_a_hidden_fault_and_into_an_imported_file_and_writes_only_
     assert zeroscope.fix("train.py", 2).outcome == "nothing to fix"
 
 
-def test_the_next_edit_is_tried_when_the_first_fails():
+def test_a_symlinked_script_takes_two_edits_and_stays_a_link():
+    Path("real").mkdir()
+    body = "TRAINED\nprint(1 / model.head.weight.numel())\nprint(model.body.weight[0, 0].item())\n"
+    Path("real/script.py").write_text(Fixable(body, ()).source)
+    Path("train.py").symlink_to("real/script.py")
+    found = zeroscope.fix("train.py", 2, timeout=120)
+    assert found.outcome == "proven" and len(found.patch.titles) == 2, found
+    found.write()
+    assert Path("train.py").is_symlink() and "ds_numel" in Path("real/script.py").read_text()
+
+
+def test_a_library_under_pip_target_is_not_patched(monkeypatch):
+    Path("libs/measures-1.0.dist-info").mkdir(parents=True)
+    Path("libs/measures-1.0.dist-info/RECORD").write_text("measures.py,,\n")
+    Path("libs/measures.py").write_bytes(MEASURES.encode("latin-1"))
+    found = fix("""
+        import sys
+        sys.path.insert(0, "libs")
+        from measures import size
+        TRAINED
+        print(size(model.head))
+    """)
+    assert found.write() == ["train.py"], found
+    assert Path("libs/measures.py").read_bytes() == MEASURES.encode("latin-1")
+
+
+def test_a_patch_that_hangs_on_three_ranks_is_none():
     found = fix("""
         TRAINED
-        for layer in (model.head, nn.Linear(2, 5)):
-            print(1 / layer.weight.numel())
+        mine = []
+        mine.extend(x.tensor_split(dist.get_world_size())[rank])
+        for query in mine:
+            print((model.body.weight.detach() * query.sum()).sum().item())
+        dist.barrier()
     """)
-    assert found.outcome == "proven" and 'getattr(layer.weight, "ds_numel"' in found.diff, found
+    assert found.outcome == "declined" and "on 3 ranks the edited program had `rank-divergence`" in str(found.patch)
+
+
+def test_a_patch_that_writes_each_row_twice_is_none():
+    found = fix("""
+        import os
+        file = os.open("rows.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        emit = getattr(os, "write")
+        def evaluate():
+            with torch.no_grad():
+                return emit(file, b"%.3f\\n" % engine(x).sum().item())
+        TRAINED
+        if rank == 0:
+            size = evaluate()
+        dist.barrier()
+    """)
+    assert found.outcome == "declined" and "rows.txt has 2 lines, and 1 in the original" in str(found.patch), found
+
+
+def test_a_program_that_runs_on_one_number_of_ranks_only_is_not_proven():
+    found = fix("assert dist.get_world_size() == 2\nTRAINED\nprint(model.head.bias.sum().item())\n")
+    assert found.outcome == "runs clean" and "that it holds on other ranks" in found.patch.not_shown[0], found
+
+
+def test_an_interrupt_in_the_twin_proves_nothing_and_writes_nothing(tmp_path):
+    waits = "if not hasattr(model.head.bias, 'ds_id'):\n    open('in-the-twin', 'w').close()\n    time.sleep(100)\n"
+    source = Fixable(f"import time\nTRAINED\nprint(model.head.bias.sum().item())\n{waits}", ()).source
+    Path("train.py").write_text(source)
+    (temporary := tmp_path / "t").mkdir()
+    command = [sys.executable, "-m", "zeroscope", "fix", "--write", "-n", "2", "train.py"]
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as launcher:
+        while launcher.poll() is None and not any("in-the-twin" in names for _, _, names in os.walk(temporary)):
+            time.sleep(0.2)
+        assert launcher.poll() is None
+        launcher.send_signal(signal.SIGINT)
+        assert "proven" not in launcher.communicate()[0]
+    assert launcher.returncode != 0 and Path("train.py").read_text() == source
 
 
 def test_a_clean_program_that_computes_something_else_is_no_patch():
@@ -100,7 +169,7 @@ def test_a_fault_that_no_edit_mends_is_declined_with_its_reason_and_the_file_unt
     Path("train.py").write_text(source)
     assert main(["fix", "--write", "-n", "2", "train.py"]) == 1
     told = " ".join(capsys.readouterr().out.split())
-    assert "fix: no patch" in told and "ValueError: mine" in told and "the program's own" in told
+    assert "fix: no patch" in told and "ValueError: mine" in told and "no finding explains it" in told
     assert Path("train.py").read_text() == source
 
 
@@ -111,7 +180,7 @@ def test_where_the_fault_is_one_unsharded_too_the_proof_says_so():
         model.head = nn.Linear(9, 5)
         print(train())
     """)
-    assert found.outcome == "proven" and "is no reference" in found.patch.not_shown[0], found
+    assert found.outcome == "runs clean" and "is no reference" in found.patch.not_shown[0], found
     assert [text for text in found.patch.shown if "equals the original" in text] == []
     assert "equals itself run unsharded" in found.patch.shown[1]
 
@@ -119,3 +188,4 @@ def test_where_the_fault_is_one_unsharded_too_the_proof_says_so():
 def test_a_function_that_only_rank_0_calls_gets_a_proven_patch():
     found = fix(FIXABLE["a save in a function that only rank 0 calls"].body)
     assert found.outcome == "proven" and "equals the original" in found.patch.shown[1], found
+    assert "(model.pt) got the same contents" in found.patch.shown[2] and "on 3 ranks" in found.patch.shown[3]

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from zeroscope.fixing.edits import imports
-from zeroscope.fixing.edits.branches import varies
+from zeroscope.fixing.edits.variation import varies
 from zeroscope.fixing.edits.program import edit
 from zeroscope.fixing.edits.source import Source
 from zeroscope.syntax.tree import parse
@@ -66,6 +66,6 @@ def test_a_name_is_spelled_as_the_file_imports_it(head, name, new_head):
     ],
 )
 def test_a_branch_is_known_to_differ_between_ranks(code, expected):
-    tree = parse(code)
-    branch = tree.root.body[-1]
-    assert isinstance(branch, ast.If) and varies(tree, branch.test) is expected
+    source = source_of(code)
+    branch = source.tree.root.body[-1]
+    assert isinstance(branch, ast.If) and varies(source, branch.test) is expected

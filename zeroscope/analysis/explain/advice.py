@@ -21,21 +21,30 @@ def receiver(call: ast.Call | None) -> ast.expr | None:
     return call.func.value if call is not None and isinstance(call.func, ast.Attribute) else None
 
 
-def expression(context: Context, evidence: Evidence, stack: int | None = None) -> str:
-    """How the user's line spells the weight, or the nearest that can be told."""
-    event = evidence.first
-    site, weight = context.site(event.stack if stack is None else stack), context.weight(event)
-    text = site.text[:400] if site else ""
-    attribute = re.escape(weight.name.rpartition(".")[2])
-    spelled = list(dict.fromkeys(re.findall(rf"(?<![\w.\]])[A-Za-z_][\w.\[\]-]{{0,120}}\.{attribute}\b", text)))
-    label = context.catalog.models[weight.model].label.partition(" ")[0]
-    model = "self" if site and f"{label}." in site.function else "model"
-    if len(evidence.weights) == 1:
-        return spelled[0] if len(spelled) == 1 else f"{model}." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
+def _line_and_model(context: Context, evidence: Evidence, stack: int | None) -> tuple[str, str]:
+    """The user's line, and what it likely calls the model."""
+    site = context.site(evidence.first.stack if stack is None else stack)
+    label = context.catalog.models[context.weight(evidence.first).model].label.partition(" ")[0]
+    return site.text[:400] if site else "", "self" if site and f"{label}." in site.function else "model"
+
+
+def all_weights(context: Context, evidence: Evidence, stack: int | None = None) -> str:
+    """The parameters of the module that the user's line names, or else of the model."""
+    text, model = _line_and_model(context, evidence, stack)
     owner = re.search(
         r"(?<![\w.\]])([A-Za-z_][\w.\[\]]{0,120})\.(?:parameters|state_dict|forward|load_state_dict)\(", text
     )
     return f"{owner[1] if owner else model}.parameters()"
+
+
+def expression(context: Context, evidence: Evidence, stack: int | None = None) -> str:
+    """How the user's line spells the weight, or the nearest that can be told."""
+    if len(evidence.weights) != 1:
+        return all_weights(context, evidence, stack)
+    (text, model), weight = _line_and_model(context, evidence, stack), context.weight(evidence.first)
+    attribute = re.escape(weight.name.rpartition(".")[2])
+    spelled = list(dict.fromkeys(re.findall(rf"(?<![\w.\]])[A-Za-z_][\w.\[\]-]{{0,120}}\.{attribute}\b", text)))
+    return spelled[0] if len(spelled) == 1 else f"{model}." + re.sub(r"\.(\d+)", r"[\1]", weight.name).lstrip(".")
 
 
 def statement(context: Context, stack: int) -> str:

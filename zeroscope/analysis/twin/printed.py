@@ -42,16 +42,20 @@ class _Line(NamedTuple):
     printed: Printed
 
 
+def words_and_numbers(line: str) -> tuple[str, tuple[str, ...]]:
+    text = _INCIDENTAL.sub("", line)
+    return "".join(_NUMBER.sub("#", text).split()), tuple(_NUMBER.findall(text))
+
+
 def _parse(printed: Printed) -> _Line:
-    text = _INCIDENTAL.sub("", printed.text)
-    return _Line("".join(_NUMBER.sub("#", text).split()), tuple(_NUMBER.findall(text)), printed)
+    return _Line(*words_and_numbers(printed.text), printed)
 
 
 def _is_integer(number: str) -> bool:
     return number.lstrip("+-").isdigit()
 
 
-def _numbers_differ(first_text: str, second_text: str, allowance: float) -> bool:
+def numbers_differ(first_text: str, second_text: str, allowance: float) -> bool:
     first, second = Decimal(first_text), Decimal(second_text)
     if not (first.is_finite() and second.is_finite()):
         return first_text.lstrip("+") != second_text.lstrip("+")
@@ -108,7 +112,7 @@ def differing_lines(
         if line and twin_line and repeat and line.words == twin_line.words:
             numbers = zip(line.numbers, twin_line.numbers, repeat.numbers, strict=False)
             stable = [(number, twins) for number, twins, repeated in numbers if twins == repeated]
-            differing = [number for pair in stable if _numbers_differ(*pair, allowance) for number in pair]
+            differing = [number for pair in stable if numbers_differ(*pair, allowance) for number in pair]
             if not differing:
                 continue
             strength = strength if all(map(_is_integer, differing)) else Strength.ORDINARY

@@ -21,7 +21,7 @@ def _say(text: str) -> None:
 
 
 def fix_in_terminal(arguments: Namespace) -> bool:
-    """Returns whether there is a proven patch, or nothing to fix."""
+    """Returns whether there is a patch, or nothing to fix."""
     variables, output = take_variables(arguments), output_from(arguments)
     plan = replace(make_plan(program_from(arguments), options_from(arguments)), variables=variables)
     if not plan.options.cold:
@@ -38,7 +38,7 @@ def fix_in_terminal(arguments: Namespace) -> bool:
     write(sys.stderr, "\n")
     try:
         show(text.render(fix.trace.run, fix.trace.verdict, *terminal_style()))
-        if fix.outcome is FixOutcome.PROVEN:
+        if fix.texts:
             show(
                 f"\nWrote {', '.join(fix.write())}\n"
                 if arguments.write

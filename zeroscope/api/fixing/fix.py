@@ -11,7 +11,7 @@ from msgspec import structs
 
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.search import Search, serious
-from zeroscope.api.fixing.sources import SourceFile, is_cell, write_all
+from zeroscope.api.fixing.sources import SourceFile, is_cell, users_modules, write_all
 from zeroscope.api.fixing.trials import Trials
 from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
@@ -39,12 +39,12 @@ class Fix:
 
     @property
     def outcome(self) -> FixOutcome:
-        """`proven`, `declined` or `nothing to fix`."""
+        """`proven`, `runs clean`, `declined` or `nothing to fix`."""
         return self.patch.outcome
 
     @property
     def diff(self) -> str:
-        """For `git apply`. Empty unless the outcome is `proven`."""
+        """For `git apply`. Empty if there is no patch."""
         return unified(self.patch.hunks)
 
     def write(self) -> list[str]:
@@ -85,13 +85,14 @@ def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None) -> Fix:
     original = trials.run({})
     if not serious(original):
         return Fix(original, _without_findings(original), {}, trials)
-    search = Search(trials, original, say)
+    search = Search(trials, say, users_modules(plan.program, original.run.catalog.sources))
     if (found := search.extend(original, {}, ())) is None:
         reasons = tuple(dict.fromkeys(search.reasons))[:_MOST_REASONS]
         return Fix(original, Patch(FixOutcome.DECLINED, not_shown=reasons), {}, trials)
     changes = (hunks_between(name, trials.originals[name], text, _AROUND) for name, text in sorted(found.texts.items()))
     titles = tuple(dict.fromkeys(edit.title for edit in found.edits))
-    patch = Patch(FixOutcome.PROVEN, titles, tuple(hunk for hunks in changes for hunk in hunks), *found.proof)
+    proof, hunks = found.proof, tuple(hunk for hunks in changes for hunk in hunks)
+    patch = Patch(proof.outcome, titles, hunks, tuple(proof.shown), tuple(proof.not_shown))
     return Fix(original, patch, found.texts, trials)
 
 

@@ -23,7 +23,8 @@ _MOST_EDITS = 30
 _MADE_WORSE = ("rank-divergence", "crash", "released-before-backward")
 _DESIGN = "mending it is a design choice: see its advice"
 _NO_EDIT = {
-    "crash": "no misuse of a sharded weight explains it, so it is the program's own",
+    "crash": "no finding explains it, so there is no edit to try. `zeroscope run --verify` tells whether it also "
+    "happens unsharded",
     **dict.fromkeys(
         ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine"),
         "no edit that is known to be safe fits the code there: see its advice",
@@ -63,8 +64,9 @@ class Found:
 @dataclass
 class Search:
     trials: Trials
-    original: Trace
     say: Callable[[str], None]
+    modules: Texts
+    """The user's files that no stack passed through. They may call the functions that an edit changes."""
     reasons: list[str] = field(default_factory=list)
     """Why each way that was tried came to nothing."""
     _failures: int = 0
@@ -80,9 +82,8 @@ class Search:
         return {**texts, **{name: text if ends[name] else text.removesuffix("\n") for name, text in edit.texts.items()}}
 
     def _conclude(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
-        self.say("comparing it with the program run unsharded")
         try:
-            return Found(texts, edits, prove(self.trials, self.original, trace, texts, edits))
+            return Found(texts, edits, prove(self.trials, trace, texts, edits, self.say))
         except Refuted as refuted:
             self._fail(edits, str(refuted))
             return None
@@ -102,7 +103,11 @@ class Search:
 
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
-        fault, reasons, ran = faults_of(trace.run)[0], list[str](), False
+        fault, reasons, ran = (
+            faults_of(trace.run, {**self.modules, **self.trials.originals, **texts})[0],
+            list[str](),
+            False,
+        )
         for edit in edits_for(fault):
             if isinstance(edit, str):
                 reasons.append(edit)

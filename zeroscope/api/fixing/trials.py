@@ -5,24 +5,54 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
+from zeroscope.analysis.twin.results import TwinResult
 from zeroscope.api.display.screen import Screen
+from zeroscope.api.fixing.footprints import read_footprint
 from zeroscope.api.fixing.sources import SourceFile, is_cell
-from zeroscope.api.follow import follow
+from zeroscope.api.follow import follow_to_end
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
-from zeroscope.launch.plan import Plan
+from zeroscope.fixing.footprint import Footprint
+from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.program.edited_cells import edited_cell
 from zeroscope.launch.program.targets import Cell
 from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.simulate.sandbox.line_counts import ask_for_counts
 from zeroscope.simulate.sandbox.sources import put_sources
 from zeroscope.trace.run import Ending
+from zeroscope.trace.verification import Verification
 
 Texts = Mapping[str, str]
 """The whole text of each edited file or cell, by the name that a trace gives it."""
 _LEAST_WAIT = 120.0
 """Seconds without progress after which an edited program counts as hung."""
+
+
+class Twin(NamedTuple):
+    result: TwinResult
+    footprint: Footprint
+
+
+class Compared(NamedTuple):
+    """A sharded run, and the unsharded run that it was compared with."""
+
+    trace: Trace
+    footprint: Footprint
+    twin: Twin | None
+
+    @property
+    def verification(self) -> Verification:
+        assert self.trace.run.about.verification is not None
+        return self.trace.run.about.verification
+
+    @property
+    def reference(self) -> Twin | None:
+        """The twin, if it ran to its end."""
+        return self.twin if self.twin and self.twin.result.finished else None
 
 
 def _whole(trace: Trace) -> Trace:
@@ -31,9 +61,13 @@ def _whole(trace: Trace) -> Trace:
     return trace
 
 
+def _saved_paths(twin: TwinResult) -> set[str]:
+    return {path for notes in twin.notes for path in notes.saved_paths}
+
+
 class Trials:
     def __init__(self, plan: Plan, screen: Screen) -> None:
-        self._plan, self._screen = plan, screen
+        self.plan, self._screen = plan, screen
         self.originals: dict[str, str] = {}
         """The text of each file and cell as it was first seen."""
         self.files: dict[str, SourceFile] = {}
@@ -41,31 +75,49 @@ class Trials:
         self.count = 0
         self._wait = _LEAST_WAIT
 
+    def _on_ranks(self, ranks: int) -> Plan:
+        plan = self.plan
+        if ranks == plan.placement.ranks:
+            return plan
+        # With too few GPUs they are shared, rather than have the CPU stand in for one half of a proof.
+        device = "cuda" if plan.placement.device == "cuda" else plan.options.device
+        options = replace(plan.options, ranks=ranks, device=device)
+        return replace(make_plan(plan.program, options, plan.typed), variables=plan.variables)
+
     @contextlib.contextmanager
-    def _planned(self, texts: Texts) -> Iterator[Plan]:
-        plan, cells = self._plan, {name: text for name, text in texts.items() if is_cell(name)}
+    def _planned(self, texts: Texts, ranks: int) -> Iterator[tuple[Plan, Path]]:
+        plan, cells = self._on_ranks(ranks), {name: text for name, text in texts.items() if is_cell(name)}
         for name in texts.keys() - cells.keys() - self.files.keys():
-            self.files[name] = SourceFile.read(name, self.originals[name])
+            self.files[name] = SourceFile.read(name, self.originals[name], plan.program)
         if isinstance(plan.program, Cell):
             plan = replace(plan, program=edited_cell(plan.program, cells))
-        if texts and plan.options.hang_after is None:
+        if self.count > 1 and plan.options.hang_after is None:
             plan = replace(plan, options=replace(plan.options, hang_after=self._wait))
         with PrivateFolder("zeroscope-fix-") as folder:
             files = (file for name, file in self.files.items() if name in texts)
             put_sources(folder, {file.path: file.encode(texts[file.name]) for file in files})
-            yield replace(plan, scratch=folder)
+            yield replace(plan, scratch=folder), folder
 
     def run(self, texts: Texts) -> Trace:
         self.count += 1
-        with self._planned(texts) as plan:
-            supervisor = Supervisor(plan)
-            follow(supervisor, self._screen)
+        with self._planned(texts, self.plan.placement.ranks) as (plan, _):
+            follow_to_end(supervisor := Supervisor(plan), self._screen)
             trace = _whole(Trace(supervisor.snapshot()))
         self.originals = {**trace.run.catalog.sources, **self.originals}
         self._wait = max(self._wait, 2 * trace.run.about.seconds) if not texts else self._wait
         return trace
 
-    def against_twin(self, texts: Texts, twin: Texts) -> Trace:
-        """The program with `texts`, compared with the unsharded twin of the program with `twin`."""
-        with self._planned(texts) as plan, self._planned(twin) as reference:
-            return _whole(verify(plan, self._screen, reference))
+    def against_twin(self, texts: Texts, twin_texts: Texts, ranks: int) -> Compared:
+        """The program with `texts`, compared with the unsharded twin of the program with `twin_texts`."""
+        twin: Twin | None = None
+
+        def keep(result: TwinResult, scratch: Path) -> None:
+            nonlocal twin
+            twin = Twin(result, read_footprint(scratch, result.run.about, _saved_paths(result)))
+
+        with self._planned(texts, ranks) as (plan, scratch), self._planned(twin_texts, ranks) as (reference, given):
+            ask_for_counts(scratch)
+            ask_for_counts(given)
+            trace = _whole(verify(plan, self._screen, reference, keep))
+            compared = _saved_paths(twin.result) if twin else ()
+            return Compared(trace, read_footprint(scratch, trace.run.about, compared), twin)

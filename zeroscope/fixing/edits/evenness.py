@@ -30,7 +30,7 @@ def _length_of(spot: Spot, loop: ast.AST) -> list[ast.expr]:
 
 def _around(spot: Spot) -> Iterator[ast.AST]:
     """Innermost first, within the spot's function. A loop is not around what it iterates over."""
-    inner = spot.node or spot.statement
+    inner: ast.AST = spot.node or spot.statement
     for above in spot.source.tree.above(inner):
         if isinstance(above, Function):
             return

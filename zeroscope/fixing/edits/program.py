@@ -17,7 +17,7 @@ class Edit(NamedTuple):
     """A sentence with no full stop."""
     texts: Mapping[str, str]
     """The whole new text of each file or cell that it changes."""
-    departs: str = ""
+    changes_result: str = ""
     """Why the edited program may rightly differ from the original run unsharded. Empty if it must not."""
     caveat: str = ""
     """What it costs or gives up, which no run at this size shows."""
@@ -78,12 +78,12 @@ class Program(NamedTuple):
         ]
         return Program(stack, {**self.texts, **{name: source.text for name, source in edited.items()}})
 
-    def edit(self, title: str, splices: Sequence[Splice], departs: str = "", caveat: str = "") -> Edit:
+    def edit(self, title: str, splices: Sequence[Splice], changes_result: str = "", caveat: str = "") -> Edit:
         """The last step."""
         texts = {name: source.text for name, source in _sources(splices).items()}
-        return Edit(title, {**self.texts, **texts}, departs, caveat)
+        return Edit(title, {**self.texts, **texts}, changes_result, caveat)
 
 
-def edit(title: str, splices: Sequence[Splice], departs: str = "", caveat: str = "") -> Edit:
+def edit(title: str, splices: Sequence[Splice], changes_result: str = "", caveat: str = "") -> Edit:
     """An edit of one step."""
-    return Program().edit(title, splices, departs, caveat)
+    return Program().edit(title, splices, changes_result, caveat)

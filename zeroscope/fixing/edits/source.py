@@ -104,7 +104,7 @@ class Source:
             last += 1
         return block[first : last + 1]
 
-    def _own_lines(self, statements: Sequence[ast.stmt]) -> bool:
+    def has_own_lines(self, statements: Sequence[ast.stmt]) -> bool:
         return not self._prefix(statements[0]).strip() and len(self._logical_line(statements)) == len(statements)
 
     def lines_span(self, statements: Sequence[ast.stmt], comments: bool = False) -> tuple[int, int]:
@@ -122,7 +122,7 @@ class Source:
         """Consecutive statements, with those of the splices made that lie in them."""
         if not statements:
             return ""
-        own = self._own_lines(statements)
+        own = self.has_own_lines(statements)
         start, end = self.lines_span(statements, comments) if own else self.span(statements[0])
         if not own and len(statements) > 1:
             inner = list(inner)
@@ -134,7 +134,7 @@ class Source:
     def comments(self, statement: ast.stmt) -> str:
         """The comment lines just above it."""
         start, end = (self.lines_span([statement], comments)[0] for comments in (True, False))
-        own = self._own_lines([statement])
+        own = self.has_own_lines([statement])
         return "".join(line.lstrip() for line in split_lines(self.text[start:end])) if own else ""
 
     def _holds(self, start: int, end: int, splice: Splice) -> bool:
@@ -155,7 +155,7 @@ class Source:
             raise Unfit
         if len(statements) == len(self.siblings(statements[0])):
             code = code or "pass\n"
-        if self._own_lines(statements):
+        if self.has_own_lines(statements):
             indent = self._prefix(statements[0])
             return Splice(self, *self.lines_span(statements, comments), indented(code, indent) if indent else code)
         line = self._logical_line(statements)
@@ -173,13 +173,13 @@ class Source:
 
     def before(self, statement: ast.stmt, code: str) -> Splice:
         """It goes above the statement's comments."""
-        if not self._own_lines([statement]):
+        if not self.has_own_lines([statement]):
             return self.rewrite([statement], code + self.code([statement]))
         whole = self.rewrite([statement], code, comments=True)
         return whole._replace(end=whole.start)
 
     def after(self, statement: ast.stmt, code: str) -> Splice:
-        if not self._own_lines([statement]):
+        if not self.has_own_lines([statement]):
             return self.rewrite([statement], self.code([statement]) + code)
         whole = self.rewrite([statement], code)
         return whole._replace(start=whole.end)

@@ -40,8 +40,8 @@ def call_wrapper(fault: Fault) -> Edit:
         made = spots(fault.context, engine.stack)[0]
         wrapper = engine_variable(made)
         require(made.home == spot.home or sees_globals_of(spot, made.source, names.read(ast.parse(wrapper))))
-    departs = "the original never averages its gradients, with or without sharding"
-    return edit("Call the wrapper, which averages the gradients", [source.replace(callee, wrapper)], departs)
+    changes_result = "the original never averages its gradients, with or without sharding"
+    return edit("Call the wrapper, which averages the gradients", [source.replace(callee, wrapper)], changes_result)
 
 
 def _last_sharding(stack: Sequence[Spot], start: int) -> tuple[int, ast.stmt]:
@@ -84,5 +84,5 @@ def step_engine(fault: Fault) -> Edit:
     gone = [one for one in source.siblings(spot.statement) if isinstance(one, ast.Expr)]
     gone = [one for one in gone if isinstance(one.value, ast.Call) and ast.unparse(one.value.func) in idle]
     splices = [source.replace(spot.call, f"{engine}.step()"), *(source.rewrite([one], "") for one in gone)]
-    departs = "with no sharding too, the original's own step passes by the engine's master copy and accumulation"
-    return edit("Step the engine, which also clears the gradients", splices, departs)
+    changes_result = "with no sharding too, the original's own step passes by the engine's master copy and accumulation"
+    return edit("Step the engine, which also clears the gradients", splices, changes_result)

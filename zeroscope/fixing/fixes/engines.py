@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-import json
+import contextlib
 
 from zeroscope.analysis.explain.advice import receiver
-from zeroscope.analysis.systems.zero3.engines import frozen_config
 from zeroscope.fixing.edits import imports, names
+from zeroscope.fixing.edits.models import initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Unfit
-from zeroscope.fixing.edits.spots import Spot, at_level
+from zeroscope.fixing.edits.spots import Spot, at_level, sees_globals_of
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
 
@@ -31,6 +31,22 @@ def _caller(fault: Fault) -> tuple[Spot, ast.Name]:
     raise Unfit
 
 
+def _trained_models_config(fault: Fault, spot: Spot) -> str:
+    """The variable, so that the new engine follows whatever flags set its precision and its offloading."""
+    for _, engine in fault.context.engines:
+        with contextlib.suppress(Unfit):
+            made = initialize_call(fault.context, fault.context.model_of(engine.module))[0]
+            config = names.argument(made.call, "config") or names.argument(made.call, "config_params")
+            if not isinstance(config, ast.Name):
+                continue
+            values = made.source.tree.assigned(config)
+            is_global = config.id not in names.local(made.scope) and sees_globals_of(spot, made.source, {config.id})
+            is_dict = bool(values) and all(isinstance(value, ast.Dict | ast.Call) for value in values)
+            if is_dict and (made.home == spot.home or is_global):
+                return config.id
+    raise Unfit
+
+
 def initialize_model(fault: Fault) -> Edit:
     context = fault.context
     require(context.engine_of(fault.weight.model) is None)
@@ -45,9 +61,10 @@ def initialize_model(fault: Fault) -> Edit:
     first = outside[-1] if outside else spot.statement
     initialize, needed = imports.spell(source, first, "deepspeed.initialize")
     name = source.unused_name(f"{model.id}_config")
-    entries = "".join(
-        f"{source.unit}{json.dumps(key)}: {value},\n" for key, value in frozen_config(context, fault.weight).items()
-    )
-    code = f"{name} = {{\n{entries}}}\n{model.id}, *_ = {initialize}(model={model.id}, config={name})\n"
+    config = _trained_models_config(fault, spot)
+    code = f'{name} = {{key: value for key, value in {config}.items() if key not in ("optimizer", "scheduler")}}\n'
+    code += f"{model.id}, *_ = {initialize}(model={model.id}, config={name})\n"
+    # At another stage the model is whole, and is left as it is.
+    code = source.nest(f'if any(hasattr(p, "ds_id") for p in {model.id}.parameters()):', code)
     title = "Give this model an engine of its own, with no optimizer, whose hooks gather one layer at a time"
     return edit(title, [source.before(first, code), *needed])

@@ -48,8 +48,10 @@ def swap_before_initialize(fault: Fault) -> Edit:
         "the parameter is replaced during training, and what should take its place is your choice",
     )
     splices = move_above_optimizer(fault, fault.stack, initialize_call(fault.context, fault.weight.model))
-    departs = "with no sharding too, the original's optimizer never gets the new parameters"
-    return edit("Make this change before the optimizer and `deepspeed.initialize` take the model", splices, departs)
+    changes_result = "with no sharding too, the original's optimizer never gets the new parameters"
+    return edit(
+        "Make this change before the optimizer and `deepspeed.initialize` take the model", splices, changes_result
+    )
 
 
 def build_optimizer_last(fault: Fault) -> Edit:

@@ -20,7 +20,7 @@ from zeroscope.fixing.edits.spots import Spot, at_level
 from zeroscope.fixing.edits.variation import varies
 from zeroscope.fixing.fault import Fault, given, require
 
-MASTER_DEPARTS = "with no sharding too, the optimizer's master copy undoes the original's write"
+MASTER_UNDOES = "with no sharding too, the optimizer's master copy undoes the original's write"
 _MOST_GUARDS = 4
 _EACH_IN_UNEVEN_CODE = (
     "every rank must enter a gather equally often, and the weight is chosen in a loop or branch that may differ "
@@ -149,4 +149,4 @@ def place(fault: Fault, program: Program, gather: Gather, title: str, caveat: st
     else:
         block = hoisting.branch_inside(context, spot, guard, run, header, tail)
     title += ". Every rank must enter a gather, so put the branch inside it" * is_branched
-    return program.edit(title, [block, *needed], MASTER_DEPARTS * bool(tail), caveat)
+    return program.edit(title, [block, *needed], MASTER_UNDOES * bool(tail), caveat)

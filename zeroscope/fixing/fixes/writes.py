@@ -15,7 +15,7 @@ from zeroscope.fixing.edits.spots import Spot, spots
 from zeroscope.fixing.edits.weights import Weights
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.order import move_above_optimizer
-from zeroscope.fixing.fixes.placing import MASTER_DEPARTS, Gather, set_master
+from zeroscope.fixing.fixes.placing import MASTER_UNDOES, Gather, set_master
 from zeroscope.trace.events import Guard
 
 
@@ -48,9 +48,9 @@ def name_modifier(fault: Fault) -> Edit:
     )
     title = "Name the rank that writes as the `modifier_rank`, whose copy is stored in the shards"
     if fault.use.engine and has_master(fault.context, fault.weight):
-        return edit(f"{title}, then set the optimizer's master copy", [splice, *_after_block(fault)], MASTER_DEPARTS)
-    departs = "with no sharding too, the original's block sends another rank's copy over the write"
-    return edit(title, [splice], departs * (loss is Loss.OTHER_RANK))
+        return edit(f"{title}, then set the optimizer's master copy", [splice, *_after_block(fault)], MASTER_UNDOES)
+    changes_result = "with no sharding too, the original's block sends another rank's copy over the write"
+    return edit(title, [splice], changes_result * (loss is Loss.OTHER_RANK))
 
 
 def _after_block(fault: Fault) -> list[Splice]:
@@ -66,9 +66,9 @@ def write_before_initialize(fault: Fault) -> Edit:
     require(lost_by(fault).loss is Loss.MASTER)
     block = spots(fault.context, given(lost_by(fault).block).stack)
     splices = move_above_optimizer(fault, block, initialize_call(fault.context, fault.weight.model))
-    return edit("Make this write before `deepspeed.initialize` takes the master copy", splices, MASTER_DEPARTS)
+    return edit("Make this write before `deepspeed.initialize` takes the master copy", splices, MASTER_UNDOES)
 
 
 def set_master_copy(fault: Fault) -> Edit:
     require(lost_by(fault).loss is Loss.MASTER)
-    return edit("Copy the new shard into the optimizer's master copy", _after_block(fault), MASTER_DEPARTS)
+    return edit("Copy the new shard into the optimizer's master copy", _after_block(fault), MASTER_UNDOES)

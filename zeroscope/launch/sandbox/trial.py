@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from zeroscope.errors import LaunchError
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.sandbox import mounts, remarks
 from zeroscope.launch.sandbox.changes import as_held_back, file_changes
 from zeroscope.launch.sandbox.downloads import keep_downloads
@@ -60,7 +61,11 @@ class Trial:
         if guard is FileGuard.LANDLOCK and not has_landlock():
             guard = FileGuard.REDIRECT
         holder = self._holder.pid if self._holder else 0
-        self.sandbox = Sandbox(self._overlay.folder, f"{own_folders[0]}/held-back.jsonl", guard, writable, holder)
+        self._temporary = None if guard is FileGuard.OVERLAY else PrivateFolder("zs")
+        temporary = os.path.realpath(self._temporary.path) if self._temporary else ""
+        writable = (*writable, temporary) if temporary else writable
+        log = f"{own_folders[0]}/held-back.jsonl"
+        self.sandbox = Sandbox(self._overlay.folder, log, guard, writable, holder, temporary)
 
     def _open_compiler_caches(self, environment: Mapping[str, str]) -> list[str]:
         """A variable may name a folder that holds much else, such as the home folder. That one stays guarded."""
@@ -98,6 +103,9 @@ class Trial:
 
     def close(self) -> None:
         self._release_mounts()
+        if self._temporary is not None:
+            self._temporary.remove()
+            self._temporary = None
         while self._new_folders:
             with contextlib.suppress(OSError):  # A compiler has put something there.
                 self._new_folders.pop(0).rmdir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from zeroscope.capture.session import Capture
@@ -23,6 +24,7 @@ from zeroscope.simulate.launchers.rendezvous import meet_at_our_store
 from zeroscope.simulate.sandbox.caches import compiler_caches, hub_cache
 from zeroscope.simulate.sandbox.install import enter_as_rank
 from zeroscope.simulate.sandbox.limits import held_back_for
+from zeroscope.simulate.sandbox.line_counts import counting_lines
 from zeroscope.simulate.sandbox.redirect import Redirect
 from zeroscope.simulate.twin.unsharded.install import join_comparison
 
@@ -76,7 +78,9 @@ class StandIns:
         if self._emulation:
             self._emulation.read(program.text(), program.name if isinstance(program, Module) else "")
         try:
-            return call_with_room(program.execute)
+            sandbox = self._job.sandbox
+            with counting_lines(sandbox.scratch, self._job.environment["RANK"]) if sandbox else nullcontext():
+                return call_with_room(program.execute)
         except Enough:
             return None
         except (Exception, SystemExit) as error:

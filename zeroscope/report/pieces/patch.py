@@ -12,9 +12,11 @@ STYLES: Final = {"+": "good", "-": "error", " ": "dim", "@": "gutter", "\\": "di
 """By the first character of a diff's line."""
 HEADINGS: Final = {
     FixOutcome.PROVEN: "a patch was run and is proven",
+    FixOutcome.RUNS_CLEAN: "a patch runs clean, but is not proven",
     FixOutcome.DECLINED: "no patch",
     FixOutcome.NOTHING_TO_FIX: "nothing to fix",
 }
+_TONES: Final = {FixOutcome.DECLINED: "error", FixOutcome.RUNS_CLEAN: "warning"}
 
 
 def _diff(patch: Patch, styler: Styler) -> list[str]:
@@ -29,10 +31,10 @@ def _diff(patch: Patch, styler: Styler) -> list[str]:
 
 def blocks(patch: Patch, styler: Styler) -> list[list[str]]:
     declined = patch.outcome is FixOutcome.DECLINED
-    heading = styler.hang("fix: ", HEADINGS[patch.outcome], "error" if declined else "good", "bold")
+    heading = styler.hang("fix: ", HEADINGS[patch.outcome], _TONES.get(patch.outcome, "good"), "bold")
     heading += [line for title in patch.titles for line in styler.hang("  - ", title, "dim")]
-    proof = [line for text in patch.shown for line in styler.hang("    proven: ", text, "good")]
-    label = "  because: " if declined else "not proven: "
+    proof = [line for text in patch.shown for line in styler.hang("     shown: ", text, "good")]
+    label = "   because: " if declined else " not shown: "
     proof += [line for text in patch.not_shown for line in styler.hang(label, text, "warning")]
     return [heading, _diff(patch, styler), proof] if patch.hunks else [heading + proof]
 

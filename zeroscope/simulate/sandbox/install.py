@@ -69,8 +69,7 @@ def _signalling(original: Function) -> Function:
 
 def _use_private_temporary_folder(patches: Patches, sandbox: Sandbox) -> None:
     """New temporary files are really there, so that native code and children find them."""
-    folder = f"{sandbox.scratch}/tmp"
-    os.makedirs(folder, exist_ok=True)
+    folder = sandbox.temporary
     tempfile.gettempdir()  # It stays the real one for a program that looks for an existing file in it.
     os.environ["TMPDIR"] = folder
 

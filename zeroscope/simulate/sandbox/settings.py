@@ -53,6 +53,9 @@ class Sandbox:
     """Real folders that the trial may write to: zeroscope's own, and the compilers' caches."""
     mount_holder: int = 0
     """The process whose namespaces have the overlay mount."""
+    temporary: str = ""
+    """Without that mount: a writable folder for new temporary files. A socket's path must fit in 108 bytes, so it is
+    not below `scratch`."""
     agent: int = 0
     """The process that all of the trial's processes descend from."""
 

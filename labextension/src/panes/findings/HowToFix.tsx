@@ -76,7 +76,7 @@ function Claim({ icon, label, text }: { icon: IconName; label: string; text: str
 }
 
 function PatchItem({ patch, home }: { patch: Patch; home?: string }) {
-  const label = { proven: "Not proven:", declined: "No patch:", "nothing to fix": "Not seen:" }[patch.outcome];
+  const label = patch.hunks.length ? "Not shown:" : patch.outcome === "declined" ? "No patch:" : "Not seen:";
   return (
     <div class="advice patch">
       <Prose text={patch.titles.map((title) => `${title}.`).join(" ")} />
@@ -84,7 +84,7 @@ function PatchItem({ patch, home }: { patch: Patch; home?: string }) {
       <ul class="proof">
         {patch.outcome === "nothing to fix" && <Claim icon="note" label="No patch:" text="another run was clean" />}
         {patch.shown.map((text) => (
-          <Claim key={text} icon="check" label="Proven:" text={text} />
+          <Claim key={text} icon="check" label="Shown:" text={text} />
         ))}
         {patch.not_shown.map((text) => (
           <Claim key={text} icon="note" label={label} text={text} />
@@ -97,16 +97,17 @@ function PatchItem({ patch, home }: { patch: Patch; home?: string }) {
 export function HowToFix({ finding }: { finding: Finding }) {
   const search = useSearch();
   const { patch, busy, applied, error, ask } = finding.severity === "note" ? ({} as typeof search) : search;
-  const proven = patch?.outcome === "proven";
+  const found = Boolean(patch?.hunks.length);
+  const heading = patch?.outcome === "proven" ? "A proven fix" : "A fix that runs clean, but is not proven";
   if (!finding.advice.length && !patch) return null;
   const targets = [...new Set(patch?.hunks.map(({ file }) => sourceName(file)))].join(" and ");
   return (
     <section class="fix">
       <header>
-        <h3>{proven ? "A proven fix" : "How to fix it"}</h3>
-        {ask && (proven ? !applied : !patch) && (
-          <button type="button" class="action" disabled={busy} onClick={() => ask(proven)}>
-            {proven ? `Apply to ${targets}` : busy ? "Running edits…" : "Find a proven fix"}
+        <h3>{found ? heading : "How to fix it"}</h3>
+        {ask && (found ? !applied : !patch) && (
+          <button type="button" class="action" disabled={busy} onClick={() => ask(found)}>
+            {found ? `Apply to ${targets}` : busy ? "Running edits…" : "Find a proven fix"}
           </button>
         )}
       </header>
@@ -114,7 +115,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
         <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (applied ?? "")} />
       </p>
       {patch && <PatchItem patch={patch} home={finding.site?.file} />}
-      {!proven && finding.advice.map((advice, at) => <AdviceItem key={at} advice={advice} home={finding.site?.file} />)}
+      {!found && finding.advice.map((advice, at) => <AdviceItem key={at} advice={advice} home={finding.site?.file} />)}
     </section>
   );
 }

@@ -147,12 +147,13 @@ def why_resident(context: Context, event: Event) -> tuple[str, str] | None:
 def true_size(context: Context, evidence: Evidence) -> Advice:
     operator = uses.use_of(evidence.first).operator
     weight = expression(context, evidence) if len(evidence.weights) == 1 else "p"
+    shape = f'getattr({weight}, "ds_shape", {weight}.shape)'
     if operator in uses.NUMEL_OPERATORS:
-        code = f"{weight}.ds_numel"
+        code = f'getattr({weight}, "ds_numel", {weight}.numel())'
     elif operator in uses.NDIM_OPERATORS:
-        code = f"len({weight}.ds_shape)"
+        code = f"len({shape})"
     elif operator.endswith("_like"):
-        code = f"{weight}.new_zeros({weight}.ds_shape)"
+        code = f"{weight}.new_zeros({shape})"
     else:
-        code = f"{weight}.ds_shape{'[0]' if operator == '__len__' else ''}"
+        code = f"{shape}{'[0]' if operator == '__len__' else ''}"
     return Advice("A size needs no gather. DeepSpeed keeps the true one on the weight:", code)
