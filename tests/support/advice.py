@@ -7,9 +7,6 @@ from tests.support.zero_program import alarms, assert_clean
 def follow_advice(run_program, ran, words, **options):
     """An edit is applied as it is printed, and the clean run is returned. A sketch must hold `words`."""
     advice, report = alarms(ran)[0].advice, ran.trace.report("text")
-    open("/tmp/edits.log", "a").write(
-        __import__("os").environ["PYTEST_CURRENT_TEST"] + " " + str(any(one.hunks for one in advice)) + "\n"
-    )
     if not any(one.hunks for one in advice):
         assert words in " ".join(f"{one.text} {one.code}" for one in advice), report
         return None

@@ -50,7 +50,9 @@ def _repeats_no_effect(context: Context, change: Change) -> None:
         source, call = pending.pop()
         definitions = list(definitions_of(source, call))
         is_known = bool(definitions or runs.among(source, [call]))
-        if acts_outside(source.tree, call, is_known):
+        # A method's name may be a library's too, as `write` is. A plain function is judged by its body alone.
+        is_function = bool(definitions) and isinstance(call.func, ast.Name)
+        if not is_function and acts_outside(source.tree, call, is_known):
             raise Unfit(
                 f"the code would have to run on every rank, and then so would `{ast.unparse(call.func)}` at "
                 f"line {call.lineno} of {source.name}. Put that call under a test of the rank"
