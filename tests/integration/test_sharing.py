@@ -117,15 +117,17 @@ def test_the_widget_and_a_comparison_hold_no_mark(trace):
     assert marks(decoded(trace.widget()._trace) + str(trace.compare(trace))) == set()
 
 
-def test_the_suggested_code_of_a_shared_file_writes_where_the_program_did(trace, folder):
+def test_suggested_code_writes_where_the_program_did_once_the_home_folder_is_put_back(trace, folder):
     loaded = zeroscope.load(trace.save(folder / "run.zeroscope.json.gz"))
     findings = json.loads(loaded.report("json"))["findings"]
     snippet = next(one["code"] for one in findings[0]["advice"] if "total.pt" in one["code"])
+    assert snippet.startswith("# Put back what was hidden here: ~ (your home folder)\n") and str(folder) not in snippet
+    snippet = snippet.replace("~/", f"{folder}/")
     program = (folder / "train.py").read_text()
     (folder / "fixed.py").write_text(program[: program.index("torch.save")] + snippet)
     (folder / "total.pt").unlink()
     assert zeroscope.run(folder / "fixed.py", 2, quiet=True).verdict.failed is False
-    assert (folder / "total.pt").exists() and str(folder) not in snippet
+    assert (folder / "total.pt").exists()
 
 
 def test_a_recorded_stream_holds_no_secret_that_the_rank_put_in_its_environment(folder):

@@ -23,6 +23,7 @@ from zeroscope.report.masking.identities import HOME, SOME_NAME, Names, library_
 from zeroscope.trace.run import Line
 
 _MARKER: Final = re.compile(r"<(?:secret|user|host|name|address)>")
+_HOME_IN_PATH: Final = re.compile(r"""(?<!expanduser\(["'])~(?=[/"'])""")
 _PUT_BACK: Final = "# Put back what was hidden here: "
 
 
@@ -162,12 +163,11 @@ class Mask:
     def snippet(self, code: str) -> str:
         """Suggested code is made to be copied, so a comment above it lists what was hidden."""
         masked = self.code(code).text
-        if masked == code:
-            return code
+        # Not by comparing the two: the code of a loaded trace is made from source that is already masked.
         hidden = [*dict.fromkeys(_MARKER.findall(masked))]
-        if masked.count(HOME) > code.count(HOME):
+        if _HOME_IN_PATH.search(masked):
             hidden.append(f"{HOME} (your home folder)")
-        return f"{_PUT_BACK}{', '.join(hidden)}\n{masked}"
+        return f"{_PUT_BACK}{', '.join(hidden)}\n{masked}" if hidden and not masked.startswith(_PUT_BACK) else masked
 
     def command(self, command: str) -> str:
         """A command line that a shell still reads as the same words."""

@@ -10,7 +10,7 @@ import time
 from urllib.parse import quote
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zeroscope.privacy.array_values import without_values
@@ -239,7 +239,12 @@ def test_arrays_and_keys_are_followed_through_the_lines_of_other_ranks():
 def test_a_snippet_says_which_part_of_a_path_was_hidden(path, shown, hidden):
     snippet = MASK.snippet(f'path = "{path}"')
     assert snippet == f'# Put back what was hidden here: {hidden}\npath = "{shown}"'
-    assert MASK.snippet(snippet) == snippet
+    assert MASK.snippet(snippet) == MASK.snippet(f'path = "{shown}"') == snippet
+
+
+@pytest.mark.parametrize("code", ['path = os.path.expanduser("~/runs")', "kept = x[~mask]"])
+def test_a_snippet_that_runs_as_it_is_gets_no_comment(code):
+    assert MASK.snippet(code) == code
 
 
 def test_a_snippet_says_what_must_be_put_back():
@@ -295,6 +300,7 @@ def test_hostile_text_takes_linear_time(piece):
 
 
 @given(st.lists(st.sampled_from([*PIECES, FAKE, MACHINE.home, "\r", "\0", "\ud800"]), max_size=12).map("".join))
+@settings(deadline=None)  # The first example that looks like a token imports detect-secrets.
 def test_any_text_keeps_its_lines(text):
     mask = Mask([FAKE], [MACHINE])
     for masked in (mask(text), mask.code(text).text):
