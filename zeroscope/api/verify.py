@@ -17,7 +17,6 @@ from zeroscope.api.display.screen import Screen
 from zeroscope.api.run import follow
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
-from zeroscope.launch.process.messages import Verifying
 from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
@@ -25,6 +24,7 @@ from zeroscope.simulate.twin.unsharded.files import differing_files
 from zeroscope.trace.run import Ending, Line, Run
 from zeroscope.trace.twin_notes import (
     Role,
+    Verifying,
     ended_marker,
     notes_path,
     read_extracted,

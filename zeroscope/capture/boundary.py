@@ -11,7 +11,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 
 class _Local(threading.local):

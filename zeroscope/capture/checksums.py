@@ -11,10 +11,10 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
+from zeroscope.capture.model.regions import stepped_in
 from zeroscope.capture.model.registry import own_parameters
 from zeroscope.capture.training.updates import tensors_of, when_gradients_are_final
 from zeroscope.patching.torch_compat import without_torch_function
-from zeroscope.simulate.twin.values.pieces import stepped_in
 from zeroscope.trace.catalog import NO_MODULE, ModuleId
 from zeroscope.trace.events import Checksum
 

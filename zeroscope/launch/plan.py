@@ -13,9 +13,10 @@ from pathlib import Path
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
 from zeroscope.launch.options import LaunchError, Options, size_in_bytes
-from zeroscope.launch.process.messages import Needs, Verifying
+from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Function, Module, Program, Script
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.twin_notes import Verifying
 
 
 @dataclass(frozen=True)

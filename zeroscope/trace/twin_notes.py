@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum, IntEnum
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -25,6 +26,38 @@ class Role(IntEnum):
     """The twin again, with the last bits of its values changed. It shows how far rounding alone moves a value."""
     REPEATED = 3
     """The twin again, unchanged. It shows which values change from run to run."""
+
+
+@dataclass(frozen=True)
+class Verifying:
+    """A run's part in a comparison with the unsharded twin."""
+
+    folder: Path
+    """Where the sharded run leaves its values, and each twin its notes."""
+    role: Role = Role.SHARDED
+    suspects: frozenset[str] = frozenset()
+    """Weights that a finding names. Other initial values in them are not put down to chance."""
+    replay: int = 0
+    """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
+    budget: int = 0
+    """The bytes of values that the user's own run may store, beside its initial weights."""
+
+    @property
+    def tape_folder(self) -> Path:
+        return self.folder / f"replay-{self.replay}" if self.replay else self.folder
+
+    @property
+    def files_before(self) -> Path:
+        """An overlay with the files that the sharded run changed, as it found them."""
+        return self.folder / "before"
+
+
+class DifferingFile(NamedTuple):
+    """Both runs wrote it, with other bytes, in a format that zeroscope does not read."""
+
+    name: str
+    sharded_bytes: int
+    unsharded_bytes: int
 
 
 class Where(Record, frozen=True):

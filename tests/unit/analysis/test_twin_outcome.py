@@ -9,9 +9,19 @@ from tests.support.builder import Job
 from zeroscope.analysis.analyze import analyze
 from zeroscope.analysis.twin.outcome import Judge
 from zeroscope.analysis.twin.printed import differing_lines
-from zeroscope.analysis.twin.results import DifferingFile, RunResult, TwinResult
+from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.trace.run import Ending
-from zeroscope.trace.twin_notes import HANDLES_SHARDS, Extracted, Mismatch, Notes, Printed, Role, Strength, Where
+from zeroscope.trace.twin_notes import (
+    HANDLES_SHARDS,
+    DifferingFile,
+    Extracted,
+    Mismatch,
+    Notes,
+    Printed,
+    Role,
+    Strength,
+    Where,
+)
 from zeroscope.trace.verification import Difference, Quantity
 
 DOUBLED = Difference(Quantity.GRADIENT, 0, 0, "2", "1", name="head.weight")

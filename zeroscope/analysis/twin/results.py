@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.twin_notes import Extracted, Notes, Printed
-
-
-class DifferingFile(NamedTuple):
-    """Both runs wrote it, with other bytes, in a format that zeroscope does not read."""
-
-    name: str
-    sharded_bytes: int
-    unsharded_bytes: int
+from zeroscope.trace.twin_notes import DifferingFile, Extracted, Notes, Printed
 
 
 @dataclass(frozen=True)

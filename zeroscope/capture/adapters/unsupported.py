@@ -6,12 +6,14 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from zeroscope import capture, origins, patching
 from zeroscope.capture.context import Context
 from zeroscope.patching.patches import Function
-from zeroscope.patching.torch_compat import (
-    skip_in_dynamo,
-)
+from zeroscope.patching.torch_compat import skip_in_dynamo
+from zeroscope.trace.streams import stream
 
+NOT_COMPILED = {module.__name__ for module in (capture, origins, patching, stream)}
+"""The modules and packages that watch the program. A stand-in, which computes for it, is compiled with it."""
 _SYSTEMS = (
     (
         "torch.distributed.pipelining.stage",
@@ -48,7 +50,7 @@ def watch_for_unsupported_systems(context: Context) -> None:
 def keep_out_of_compiler() -> None:
     """Between a compiled function's graphs, Dynamo would try to compile every frame of capture's."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("zeroscope.capture", "zeroscope.trace.streams.stream")):
+        if name.startswith(tuple(NOT_COMPILED)):
             classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
             for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
                 function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)

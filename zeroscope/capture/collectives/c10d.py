@@ -23,6 +23,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import shapes_of, tensors_in
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
     current_backward,
@@ -30,6 +31,8 @@ from zeroscope.patching.torch_compat import (
 )
 from zeroscope.trace.catalog import NO_MODULE, GroupId
 from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind, Purpose
+
+declare_role(__name__, CallerRole.CARRIER)
 
 # The method, by its names in several releases; the operation; and which argument is this rank's input.
 _METHODS = {

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from zeroscope.capture.context import Context
-from zeroscope.origins import is_ours, is_users
+from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.patching.patches import Function
 from zeroscope.trace.events import Blind
 
@@ -68,7 +68,7 @@ def watch_for_children(context: Context) -> None:
 
     def starting(original: Function) -> Function:
         def start(process: Any) -> Any:
-            if is_users(caller := _caller()) or caller.endswith("/torch/multiprocessing/spawn.py"):
+            if is_users(caller := _caller()) or module_of(caller) == "torch.multiprocessing.spawn":
                 record("a child process")
             return original(process)
 

@@ -10,10 +10,13 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.training.updates import Updates
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import NO_STACK
 from zeroscope.trace.events import OPTIMIZER_STATE, Access, Guard, Route, State
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 
 def _states(value: Any, depth: int = 3) -> Iterator[int]:

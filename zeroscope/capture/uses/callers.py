@@ -1,4 +1,4 @@
-"""Tells DeepSpeed's own handling of placeholders, which is its job, from everybody else's."""
+"""The role of the code that touches a weight. A sharding runtime may handle placeholders; other code may not."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from zeroscope.origins import module_of
 
 
-class Origin(Enum):
+class CallerRole(Enum):
     PROGRAM = auto()
     RUNTIME = auto()
     """The runtime of ZeRO or FSDP2, which partitions and gathers."""
@@ -22,58 +22,57 @@ class Origin(Enum):
     SAFETENSORS = auto()
 
 
-_MODULES = {
-    Origin.DISPATCH: """torch.overrides torch._tensor torch.utils._device zeroscope.capture.boundary
-        zeroscope.capture.uses.subclass zeroscope.capture.uses.saved_files zeroscope.capture.training.saved_state
-        zeroscope.simulate.twin.values.printing zeroscope.simulate.twin.values.saving zeroscope.simulate.cuda.tensors
-        zeroscope.simulate.cuda.call_sites zeroscope.simulate.cuda.generators
-        zeroscope.simulate.cuda.operators zeroscope.simulate.dry.places zeroscope.simulate.dry.questions
-        zeroscope.simulate.dry.kernels zeroscope.simulate.dry.files""",
-    Origin.LINEAR: "deepspeed.runtime.zero.linear",
-    Origin.RUNTIME: """deepspeed.runtime deepspeed.utils deepspeed.accelerator deepspeed.compile deepspeed.profiling
-        torch.distributed.fsdp zeroscope.capture.adapters.deepspeed zeroscope.simulate.dry.libraries.deepspeed""",
+_LIBRARY_MODULES = {
+    CallerRole.DISPATCH: "torch.overrides torch._tensor torch.utils._device",
+    CallerRole.LINEAR: "deepspeed.runtime.zero.linear",
+    CallerRole.RUNTIME: """deepspeed.runtime deepspeed.utils deepspeed.accelerator deepspeed.compile
+        deepspeed.profiling torch.distributed.fsdp""",
     # DeepSpeed's helpers among these take any tensors, and know nothing of placeholders.
-    Origin.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
-        deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32
-        zeroscope.capture.collectives.c10d zeroscope.simulate.cuda.optimizer_kernels
-        zeroscope.simulate.cuda.distributed""",
-    Origin.SAFETENSORS: "safetensors.torch",
+    CallerRole.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
+        deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32""",
+    CallerRole.SAFETENSORS: "safetensors.torch",
 }
-_ORIGINS = {module: origin for origin, modules in _MODULES.items() for module in modules.split()}
-"""By dotted name. A module that is not here has the origin of its package."""
+_ROLES = {module: role for role, modules in _LIBRARY_MODULES.items() for module in modules.split()}
+"""By dotted name. A module that is not here has the role of its package."""
 
 
-class _Origins(dict[str, Origin]):
-    def __missing__(self, path: str) -> Origin:
+class _RolesByFile(dict[str, CallerRole]):
+    def __missing__(self, path: str) -> CallerRole:
         module = module_of(path)
-        while module and module not in _ORIGINS:
+        while module and module not in _ROLES:
             module = module.rpartition(".")[0]
-        self[path] = origin = _ORIGINS.get(module, Origin.PROGRAM)
-        return origin
+        self[path] = role = _ROLES.get(module, CallerRole.PROGRAM)
+        return role
 
 
-origins = _Origins()
+caller_roles = _RolesByFile()
 
 
-def caller_of(frame: Any) -> tuple[FrameType, Origin]:
+def declare_role(module: str, role: CallerRole) -> None:
+    """For a module or package of ours whose frames stand between a caller and a tensor. It passes its `__name__`."""
+    _ROLES[module] = role
+    caller_roles.clear()
+
+
+def caller_of(frame: Any) -> tuple[FrameType, CallerRole]:
     """The first frame, from this one outwards, that is not torch's dispatch."""
-    origin = origins[frame.f_code.co_filename]
-    while origin is Origin.DISPATCH and frame.f_back is not None:
+    caller_role = caller_roles[frame.f_code.co_filename]
+    while caller_role is CallerRole.DISPATCH and frame.f_back is not None:
         frame = frame.f_back
-        origin = origins[frame.f_code.co_filename]
-    return frame, origin
+        caller_role = caller_roles[frame.f_code.co_filename]
+    return frame, caller_role
 
 
 def for_runtime(frame: FrameType | None) -> bool:
     """The ZeRO runtime is the caller, perhaps through torch."""
-    while frame is not None and origins[frame.f_code.co_filename] in (Origin.CARRIER, Origin.DISPATCH):
+    while frame is not None and caller_roles[frame.f_code.co_filename] in (CallerRole.CARRIER, CallerRole.DISPATCH):
         frame = frame.f_back
-    return frame is not None and origins[frame.f_code.co_filename] is Origin.RUNTIME
+    return frame is not None and caller_roles[frame.f_code.co_filename] is CallerRole.RUNTIME
 
 
 def saves_safetensors(frame: FrameType | None) -> bool:
     """Safetensors writes from a raw pointer, so its look at the size is all that there is to see."""
-    while frame is not None and origins[frame.f_code.co_filename] is Origin.SAFETENSORS:
+    while frame is not None and caller_roles[frame.f_code.co_filename] is CallerRole.SAFETENSORS:
         if frame.f_code.co_name.startswith("save"):
             return True
         frame = frame.f_back

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.operands import value_of
-from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.capture.uses.callers import CallerRole, caller_roles
 from zeroscope.origins import is_ours, is_users
 from zeroscope.syntax.reach import reach
 from zeroscope.syntax.readings import Flow, follow, reading_of, through_callers, value_read
@@ -125,7 +125,7 @@ class Readers:
 
     def owner_named(self, frame: FrameType, weight: Weight) -> ModuleId:
         """The module through which the running line reached a tied weight."""
-        while frame.f_back is not None and origins[frame.f_code.co_filename] is not Origin.PROGRAM:
+        while frame.f_back is not None and caller_roles[frame.f_code.co_filename] is not CallerRole.PROGRAM:
             frame = frame.f_back
         key = (id(frame.f_code), frame.f_lasti, weight.id)
         if key not in self._owners:

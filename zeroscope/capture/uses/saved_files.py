@@ -13,10 +13,13 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import module_of
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import Frame, StackId
 from zeroscope.trace.events import Resaved
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _DESTINATIONS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
 _LONGEST_HEADER = 100_000_000

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.capture.uses.callers import CallerRole, caller_roles, declare_role
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import (
     NO_TORCH_FUNCTION,
     TensorBase,
     without_tracing,
 )
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 set_class = vars(object)["__class__"].__set__
 _CHEAP = ("dtype", "device", "requires_grad")
@@ -52,11 +54,11 @@ def _cheap(name: str) -> property:
 
 def _cheap_for_runtime() -> dict[str, Any]:
     """`.data`, `.grad` and `.numel()`: most calls are the runtime's, and those need no report."""
-    base, runtime, get_frame = TensorBase, Origin.RUNTIME, sys._getframe
+    base, runtime, get_frame = TensorBase, CallerRole.RUNTIME, sys._getframe
 
     def shortcut(function: Function) -> Function:
         def call(*args: Any) -> Any:
-            if origins[get_frame(1).f_code.co_filename] is not runtime:
+            if caller_roles[get_frame(1).f_code.co_filename] is not runtime:
                 return function(*args)
             with without_tracing():
                 return function(*args)

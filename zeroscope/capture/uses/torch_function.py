@@ -15,7 +15,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.training.gradient_uses import touch_gradient
 from zeroscope.capture.uses.aliases import Alias, storage_of
 from zeroscope.capture.uses.autograd_hooks import AutogradHooks
-from zeroscope.capture.uses.callers import Origin, caller_of, for_runtime, origins, saves_safetensors
+from zeroscope.capture.uses.callers import CallerRole, caller_of, caller_roles, for_runtime, saves_safetensors
 from zeroscope.capture.uses.early_aliases import EarlyAliases
 from zeroscope.capture.uses.operators import MOVES, TYPE_AWARE, Operator, Role, classify, only_reads, operands
 from zeroscope.capture.uses.repair import Repair
@@ -86,7 +86,7 @@ class UseTracer:
         known: dict[Any, Operator] = {}
         local, is_compiling = self._context.local, torch.compiler.is_compiling
         guarded_weights = self.use_recorder.guarded_weights
-        inert, runtime, checkpoint = Role.INERT, Origin.RUNTIME, Cause.CHECKPOINT
+        inert, runtime, checkpoint = Role.INERT, CallerRole.RUNTIME, Cause.CHECKPOINT
         of_training = (Role.GRADIENT, Role.FREEZE)
 
         def dispatch(cls: Any, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -100,21 +100,21 @@ class UseTracer:
             if operator.name in TYPE_AWARE:
                 return self._run_untraced(function, args, kwargs)
             frame = sys._getframe(2)  # past the guard
-            if operator.first is inert or origins[frame.f_code.co_filename] is runtime or local.inspecting:
+            if operator.first is inert or caller_roles[frame.f_code.co_filename] is runtime or local.inspecting:
                 return self._run(function, types, args, kwargs)
-            frame, origin = caller_of(frame)
-            if origin is runtime or local.cause is checkpoint:
+            frame, caller_role = caller_of(frame)
+            if caller_role is runtime or local.cause is checkpoint:
                 return self._run(function, types, args, kwargs)
             if operator.first in of_training:
                 self._note_training(operator, args[0], frame)
                 return self._run(function, types, args, kwargs)
             if self.pieces is not None and (touches := self.pieces.among(operator, args, kwargs)):
-                run = partial(self._observe, function, operator, types, args, kwargs, frame, origin)
+                run = partial(self._observe, function, operator, types, args, kwargs, frame, caller_role)
                 plain = partial(self._run, function, types, args, kwargs)
                 return self.pieces.observe(touches, function, (operator.name, args, kwargs, frame), run, plain)
             if only_reads(operator, kwargs) and (guarded := guarded_weights((*args, *kwargs.values()))):
                 return self._run_guarded(function, operator, types, args, kwargs, frame, guarded)
-            return self._observe(function, operator, types, args, kwargs, frame, origin)
+            return self._observe(function, operator, types, args, kwargs, frame, caller_role)
 
         return dispatch
 
@@ -129,7 +129,14 @@ class UseTracer:
             touch_gradient(self._context, weight, value, frame)
 
     def _observe(
-        self, function: Function, operator: Operator, types: Any, args: Any, kwargs: Any, frame: Any, origin: Origin
+        self,
+        function: Function,
+        operator: Operator,
+        types: Any,
+        args: Any,
+        kwargs: Any,
+        frame: Any,
+        caller_role: CallerRole,
     ) -> Any:
         use_recorder = self.use_recorder
         source: Operand | None = None
@@ -146,7 +153,7 @@ class UseTracer:
                 source = operand
                 continue
             access = _ACCESS[role]
-            if access is Access.SHAPE and origin is Origin.SAFETENSORS and saves_safetensors(frame):
+            if access is Access.SHAPE and caller_role is CallerRole.SAFETENSORS and saves_safetensors(frame):
                 access = Access.SAVE
             if use_recorder.matters(operand, access):
                 noted.append((operand, access, role))
@@ -159,7 +166,7 @@ class UseTracer:
         if operator.name == ".data =" and self._is_recast(args):
             noted.clear()
         if noted and not for_runtime(frame):
-            name = "linear" if origin is Origin.LINEAR else operator.name
+            name = "linear" if caller_role is CallerRole.LINEAR else operator.name
             if self._note(noted, name, args, kwargs, frame) and self._repair is not None:
                 first = next_sequence_number()
                 result = self._repair.run(function, args, kwargs, noted, name)
@@ -168,7 +175,7 @@ class UseTracer:
                 )
                 return result
         if source is not None:
-            return self._view(function, operator, types, args, kwargs, source, frame, origin)
+            return self._view(function, operator, types, args, kwargs, source, frame, caller_role)
         return self._run_guarded(function, operator, types, args, kwargs, frame, saved)
 
     def _run_guarded(
@@ -222,7 +229,7 @@ class UseTracer:
         kwargs: Any,
         source: Operand,
         frame: Any,
-        origin: Origin,
+        caller_role: CallerRole,
     ) -> Any:
         if source.route is Route.STALE_ALIAS and source.weight.layout.capabilities.frees_aliases:
             self.use_recorder.record(
@@ -241,7 +248,7 @@ class UseTracer:
             source = source._replace(alias=None, route=Route.DIRECT, state=State.GATHERED, guard=Guard.MANUAL)
             self._adopt(result, source, frame).gathers -= 1
             return result
-        if origin is Origin.LINEAR and source.guard is not Guard.NONE:
+        if caller_role is CallerRole.LINEAR and source.guard is not Guard.NONE:
             return result
         for made in result if isinstance(result, tuple) else (result,):
             if made is source.tensor and source.alias is not None and operator.name in MOVES:

@@ -6,36 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zeroscope.trace.twin_notes import Role
+from zeroscope.trace.twin_notes import Verifying
 
 if TYPE_CHECKING:
     from zeroscope.launch.program.targets import Program
     from zeroscope.simulate.sandbox.settings import Sandbox
     from zeroscope.trace.run import About
-
-
-@dataclass(frozen=True)
-class Verifying:
-    """A run's part in a comparison with the unsharded twin."""
-
-    folder: Path
-    """Where the sharded run leaves its values, and each twin its notes."""
-    role: Role = Role.SHARDED
-    suspects: frozenset[str] = frozenset()
-    """Weights that a finding names. Other initial values in them are not put down to chance."""
-    replay: int = 0
-    """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
-    budget: int = 0
-    """The bytes of values that the user's own run may store, beside its initial weights."""
-
-    @property
-    def tape_folder(self) -> Path:
-        return self.folder / f"replay-{self.replay}" if self.replay else self.folder
-
-    @property
-    def files_before(self) -> Path:
-        """An overlay with the files that the sharded run changed, as it found them."""
-        return self.folder / "before"
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ class StandIns:
         self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
         self._dry = None
         if job.about.dry is not None and emulation is not None:
-            self._dry = DryRun(patches, capture.context, job, emulation)
+            assert job.sandbox is not None
+            self._dry = DryRun(patches, capture.context, job.about, job.sandbox.scratch, emulation)
         self._twin: Callable[[], None] = lambda: None
         if job.verifying is not None:
             self._twin = join_comparison(job.verifying, job.about.world_size, capture)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from executing import Source
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
@@ -24,6 +25,8 @@ from zeroscope.patching.torch_compat import (
 from zeroscope.simulate.cuda.state import Emulation, local_rank
 from zeroscope.simulate.cuda.statements import ancestors, stops
 from zeroscope.simulate.cuda.tensors import HOST, is_gpu
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 
 @cache

@@ -15,10 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda.state import Emulation
 from zeroscope.simulate.cuda.tensors import CPU, is_gpu
+
+declare_role(__name__, CallerRole.CARRIER)
 
 _NCCL = "NCCL (by gloo)"
 _NOT_BATCHED = (

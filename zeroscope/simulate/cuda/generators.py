@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.state import Emulation
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _IN_PLACE = "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_"
 _DEFAULT = torch.default_generator

@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.jit._builtins import _register_builtin
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.state import Emulation
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _SYNC_BATCH_NORM = "SyncBatchNorm"
 

@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
+
+declare_role(__name__, CallerRole.CARRIER)
+
 
 def _step(
     tensors: Sequence[torch.Tensor], step: int, rates: Sequence[float], corrected: bool, decoupled: bool, scale: float

@@ -13,6 +13,7 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_ours, is_users, library_of
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
@@ -21,6 +22,8 @@ from zeroscope.patching.torch_compat import (
 )
 from zeroscope.simulate.cuda.generators import Generators
 from zeroscope.simulate.cuda.state import Emulation
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _Device = torch.device
 CPU = _Device("cpu")

@@ -18,9 +18,12 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.dry.storages import Content, Storages
 from zeroscope.simulate.sandbox.overlay import Overlay
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _HOLE = 1 << 18
 _LARGE_FILE = 1 << 26

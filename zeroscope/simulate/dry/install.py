@@ -7,15 +7,17 @@ from collections.abc import Collection
 from types import CodeType, ModuleType
 
 from zeroscope.capture.context import Context
-from zeroscope.launch.process.messages import Job
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda.install import Installer
 from zeroscope.simulate.dry import limits
+from zeroscope.trace.run import About
 
 
 class DryRun:
-    def __init__(self, patches: Patches, context: Context, job: Job, emulation: Installer) -> None:
-        self._patches, self._context, self._job, self._emulation = patches, context, job, emulation
+    def __init__(self, patches: Patches, context: Context, about: About, scratch: str, emulation: Installer) -> None:
+        """`scratch` is the folder that takes the trial's writes."""
+        self._patches, self._context, self._emulation = patches, context, emulation
+        self._about, self._scratch = about, scratch
         self._keepers: Collection[CodeType] = ()
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         patches.when_imported("torch", self._start)
@@ -33,9 +35,9 @@ class DryRun:
         from zeroscope.simulate.dry.stopping import Stopping
         from zeroscope.simulate.dry.storages import Storages
 
-        context, patches, about = self._context, self._patches, self._job.about
-        dry, sandbox = about.dry, self._job.sandbox
-        assert dry is not None and sandbox is not None
+        context, patches, about = self._context, self._patches, self._about
+        dry = about.dry
+        assert dry is not None
         ledger, parts = Ledger(context), Parts(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
@@ -51,7 +53,7 @@ class DryRun:
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
-        others = files.OtherRanksFiles(patches, sandbox.scratch, about.world_size, context.recorder.remark)
+        others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)
         torch_distributed.install(patches)

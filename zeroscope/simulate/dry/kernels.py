@@ -8,7 +8,10 @@ import torch
 from torch.nn import functional
 from torch.optim import optimizer as optimizers
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -18,11 +18,14 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import TensorBase
 from zeroscope.simulate.cuda.tensors import HOST, Tensors, is_gpu
 from zeroscope.simulate.dry.storages import CPU, Storage, Storages
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _OFFLOADERS = ("deepspeed.", "torch.distributed.fsdp.")
 _TO_HOST = re.compile(r"""\.to\(\s*(device=)?(torch\.device\(["']cpu|[\w.]*(cpu|offload)_device)""")

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Sequence
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from executing import Source
 
+from zeroscope import capture
+from zeroscope.capture import boundary, uses
 from zeroscope.capture.context import Context
-from zeroscope.capture.uses.callers import Origin, origins
-from zeroscope.origins import is_ours, is_users
+from zeroscope.capture.uses.callers import CallerRole, caller_roles, declare_role
+from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
 from zeroscope.simulate.cuda.statements import name_of
@@ -21,7 +24,16 @@ from zeroscope.simulate.dry.invention import SMALL, stand_ins
 from zeroscope.simulate.dry.storages import Content, Storage, Storages, local_tensor
 from zeroscope.trace.events import Answer, Asked
 
+declare_role(__name__, CallerRole.DISPATCH)
+
 _SHOWS = frozenset({"print", "pprint", "log", "info", "debug", "warning", "write", "set_postfix", "add_scalar"})
+
+
+@cache
+def _is_check_of_captures(path: str) -> bool:
+    """Capture reads values for itself, except in the modules that pass on the program's own calls."""
+    module = module_of(path)
+    return module.startswith(capture.__name__) and not module.startswith((uses.__name__, boundary.__name__))
 
 
 def _asker() -> FrameType | None:
@@ -29,12 +41,11 @@ def _asker() -> FrameType | None:
     frame: Any = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if origins[path] is Origin.RUNTIME or (is_ours(path) and "/capture/" in path and "/uses/" not in path):
-            if not path.endswith("/boundary.py"):
-                return None
-        elif frame.f_globals.get("__name__", "").startswith("torch.optim."):
+        if caller_roles[path] is CallerRole.RUNTIME or _is_check_of_captures(path):
             return None
-        elif origins[path] not in (Origin.CARRIER, Origin.DISPATCH) and not is_ours(path):
+        if frame.f_globals.get("__name__", "").startswith("torch.optim."):
+            return None
+        if caller_roles[path] not in (CallerRole.CARRIER, CallerRole.DISPATCH) and not is_ours(path):
             return frame  # type: ignore[no-any-return]
         frame = frame.f_back
     return None

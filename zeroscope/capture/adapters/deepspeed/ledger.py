@@ -13,7 +13,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.training.gradient_uses import Keeper
 from zeroscope.capture.training.updates import is_trainable, record_untrained
-from zeroscope.capture.uses.callers import Origin, origins
+from zeroscope.capture.uses.callers import CallerRole, caller_roles
 from zeroscope.origins import is_users
 from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
@@ -185,6 +185,6 @@ class Ledger(Keeper):
 
 
 def _by_user(frame: Any) -> bool:
-    while frame is not None and origins[frame.f_code.co_filename] in (Origin.CARRIER, Origin.DISPATCH):
+    while frame is not None and caller_roles[frame.f_code.co_filename] in (CallerRole.CARRIER, CallerRole.DISPATCH):
         frame = frame.f_back
     return frame is not None and is_users(frame.f_code.co_filename)

@@ -16,7 +16,7 @@ from zeroscope.capture.adapters.deepspeed.fast_path import FastPath
 from zeroscope.capture.adapters.deepspeed.layout import Zero3, layout_of
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.uses.callers import Origin, for_runtime, origins
+from zeroscope.capture.uses.callers import CallerRole, caller_roles, for_runtime
 from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.patching.patches import Function, UnsupportedVersion, missing
@@ -76,14 +76,14 @@ class Parameters:
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
         """An attribute that tells when somebody other than DeepSpeed reads it."""
-        runtime, get_frame, local, plain = Origin.RUNTIME, sys._getframe, self._context.local, self.fast_path.plain
+        runtime, get_frame, local, plain = CallerRole.RUNTIME, sys._getframe, self._context.local, self.fast_path.plain
         ask = self._context.boundary.guard(self._ask)
 
         def get(tensor: Any) -> Any:
             if (fast_path := local.fast_path) is not None:
                 set_class(tensor, plain[type(tensor)])
                 fast_path.append(tensor)
-            elif origins[get_frame(1).f_code.co_filename] is not runtime:
+            elif caller_roles[get_frame(1).f_code.co_filename] is not runtime:
                 ask(tensor, name, get_frame(1))
             return tensor.__dict__[name]
 

@@ -22,7 +22,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.stacks import Mark
-from zeroscope.capture.uses.callers import Origin, for_runtime, origins, saves_safetensors
+from zeroscope.capture.uses.callers import CallerRole, caller_roles, for_runtime, saves_safetensors
 from zeroscope.capture.uses.operators import Operator, Role, operands
 from zeroscope.capture.uses.subclass import TracingType, restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
@@ -109,7 +109,7 @@ class Pieces:
     ) -> Any:
         """`run` makes the call with its other operands watched, and `plain` with none."""
         called = Call(*call)
-        in_torch = origins[called.frame.f_code.co_filename] is Origin.CARRIER
+        in_torch = caller_roles[called.frame.f_code.co_filename] is CallerRole.CARRIER
         if in_torch and for_runtime(called.frame):
             return plain()
         if any(touch.piece.is_view for touch in touches):
@@ -136,7 +136,7 @@ class Pieces:
 
     def _on_size(self, touch: Touch, call: Call, in_torch: bool) -> None:
         frame, weights = call.frame, touch.piece.weights
-        if origins[frame.f_code.co_filename] is Origin.SAFETENSORS and saves_safetensors(frame):
+        if caller_roles[frame.f_code.co_filename] is CallerRole.SAFETENSORS and saves_safetensors(frame):
             self._record([touch], call, Access.SAVE)
         elif frame.f_code is _LOAD:  # it reads the size, and gives up if the saved tensor has another
             saved = frame.f_locals.get("input_param")

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda import optimizer_kernels
 from zeroscope.simulate.cuda.libraries import deepspeed as emulated
@@ -20,6 +21,8 @@ from zeroscope.simulate.dry.memory.parts import Parts
 from zeroscope.simulate.dry.places import DeviceName
 from zeroscope.simulate.dry.storages import Storages
 from zeroscope.trace.memory import Part
+
+declare_role(__name__, CallerRole.RUNTIME)
 
 
 def _patch_accelerator(patches: Patches, storages: Storages, module: ModuleType) -> None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from zeroscope.analysis.twin.results import DifferingFile
+from zeroscope.trace.twin_notes import DifferingFile
 
 
 def differing_files(

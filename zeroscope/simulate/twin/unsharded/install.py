@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Final
+from types import ModuleType
+from typing import TYPE_CHECKING, Final, cast
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.session import Capture
-from zeroscope.launch.process.messages import Verifying
-from zeroscope.trace.twin_notes import Role, extracted_path, printed_path
+from zeroscope.patching.patches import Patches
+from zeroscope.trace.twin_notes import Role, Verifying, extracted_path, printed_path
 
 if TYPE_CHECKING:
+    from zeroscope.simulate.twin.values.checking import Checking
     from zeroscope.simulate.twin.values.observer import Observer
 
-_SHARDING_LIBRARIES: Final = {
-    "deepspeed": "deepspeed",
-    "accelerate.utils.deepspeed": "accelerate",
-    "lightning.pytorch.callbacks.model_summary": "lightning",
-    "pytorch_lightning.callbacks.model_summary": "lightning",
-    "torch.distributed.fsdp": "fsdp",
-    "torch.distributed.tensor.parallel": "tensor_parallel",
-}
-"""For each, the module of this package whose `switch_off` takes its sharding away."""
+_SHARDING_LIBRARIES: Final = (
+    "deepspeed",
+    "accelerate.utils.deepspeed",
+    "lightning.pytorch.callbacks.model_summary",
+    "pytorch_lightning.callbacks.model_summary",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+)
+
+
+def _switch_off(library: str, patches: Patches, checking: Checking) -> None:
+    """Take a library's sharding away. Our module for it imports it, so the program must have done so first."""
+    if library == "deepspeed":
+        from zeroscope.simulate.twin.unsharded.deepspeed import switch_off
+    elif library.startswith("accelerate."):
+        from zeroscope.simulate.twin.unsharded.accelerate import switch_off
+    elif library == "torch.distributed.fsdp":
+        from zeroscope.simulate.twin.unsharded.fsdp import switch_off
+    elif library == "torch.distributed.tensor.parallel":
+        from zeroscope.simulate.twin.unsharded.tensor_parallel import switch_off
+    else:
+        from zeroscope.simulate.twin.unsharded.lightning import switch_off
+    switch_off(patches, checking)
 
 
 def _observer(verifying: Verifying, rank: int, ranks: int) -> Observer:
@@ -48,24 +62,27 @@ def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Calla
     rank, observers = capture.recorder.rank, list["Observer"]()
 
     def observe(context: Context) -> None:
+        from zeroscope.capture.adapters.unsupported import NOT_COMPILED
+        from zeroscope.simulate.twin import values
         from zeroscope.simulate.twin.values.printing import Printing
         from zeroscope.simulate.twin.values.probe import Probe
         from zeroscope.simulate.twin.values.readings import Readings
         from zeroscope.simulate.twin.values.saving import Saving
 
+        NOT_COMPILED.add(values.__name__)
         observers.append(_observer(verifying, rank, ranks))
         probe, logs = Probe(context, observers[0]), (verifying.tape_folder, verifying.role, rank)
         Printing(context, probe, printed_path(*logs), extracted_path(*logs))
         Saving(context, probe)
         Readings(context, probe)
 
-    def switch_off(module: str, _: object) -> None:
-        importlib.import_module(f"{__package__}.{module}").switch_off(capture.unguarded_patches, observers[0])
+    def switch_off(library: ModuleType) -> None:
+        _switch_off(library.__name__, capture.unguarded_patches, cast("Checking", observers[0]))
 
     def switch_all_off() -> None:
         if verifying.role is not Role.SHARDED:
-            for library, module in _SHARDING_LIBRARIES.items():
-                capture.when_imported(library, partial(switch_off, module))
+            for library in _SHARDING_LIBRARIES:
+                capture.when_imported(library, switch_off)
 
     capture.beneath = observe
     return switch_all_off

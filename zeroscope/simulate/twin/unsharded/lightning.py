@@ -8,7 +8,7 @@ from zeroscope.patching.patches import Patches
 from zeroscope.simulate.twin.values.checking import Checking
 
 
-def switch_off(patches: Patches, _: Checking) -> None:
+def switch_off(patches: Patches, checking: Checking) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if (module := sys.modules.get(f"{package}.callbacks.model_summary")) and hasattr(module, "Summary"):
             patches.set(module, "DeepSpeedSummary", module.Summary)

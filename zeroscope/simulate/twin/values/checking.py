@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.model.regions import TensorPiece
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.simulate.twin.values import measuring, random_state
 from zeroscope.simulate.twin.values.checking_saves import SaveChecks
 from zeroscope.simulate.twin.values.checking_steps import StepChecks
 from zeroscope.simulate.twin.values.comparison import Comparison, count_text, error_text
 from zeroscope.simulate.twin.values.observer import WeightInStep
-from zeroscope.simulate.twin.values.pieces import TensorPiece
 from zeroscope.simulate.twin.values.tape import Destination, Entry, RecordedPiece, Subject
 from zeroscope.simulate.twin.values.turns import Turns
 from zeroscope.trace.twin_notes import Role, Strength, Where

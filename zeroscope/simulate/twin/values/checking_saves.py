@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from zeroscope.capture.model.regions import Region, TensorPiece
 from zeroscope.simulate.twin.values.comparison import Comparison, count_text, shape_text
-from zeroscope.simulate.twin.values.pieces import Region, TensorPiece
 from zeroscope.simulate.twin.values.tape import Destination, Entry, RecordedPiece, Save, Subject, ValuesMissing
 from zeroscope.trace.twin_notes import Strength, Where
 from zeroscope.trace.verification import Quantity

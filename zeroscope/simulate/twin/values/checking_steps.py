@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import torch
 
+from zeroscope.capture.model.regions import TensorPiece
 from zeroscope.simulate.twin.values import measuring
 from zeroscope.simulate.twin.values.comparison import (
     ULPS,
@@ -20,7 +21,6 @@ from zeroscope.simulate.twin.values.comparison import (
     norm_text,
 )
 from zeroscope.simulate.twin.values.observer import WeightInStep, update_of
-from zeroscope.simulate.twin.values.pieces import TensorPiece
 from zeroscope.simulate.twin.values.tape import Entry, Subject, assemble
 from zeroscope.trace.twin_notes import Role, Where
 from zeroscope.trace.verification import Quantity

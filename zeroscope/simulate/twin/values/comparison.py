@@ -10,9 +10,9 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
+from zeroscope.capture.model.regions import Region, TensorPiece
 from zeroscope.simulate.twin.values import measuring
 from zeroscope.simulate.twin.values.allowance import Allowance
-from zeroscope.simulate.twin.values.pieces import Region, TensorPiece
 from zeroscope.simulate.twin.values.tape import Entry, RecordedPiece, Subject, Tapes, ValuesMissing, assemble
 from zeroscope.trace.twin_notes import Mismatch, Notes, Role, Strength, read_notes, replay_marker, write_notes
 from zeroscope.trace.verdict import Moment

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import structs
 
-from zeroscope.simulate.twin.values.pieces import Region, TensorPiece
+from zeroscope.capture.model.regions import Region, TensorPiece
 from zeroscope.simulate.twin.values.tape import Destination, Subject
 from zeroscope.trace.twin_notes import Where
 from zeroscope.trace.verification import Quantity

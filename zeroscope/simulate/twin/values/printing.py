@@ -17,11 +17,14 @@ import numpy as np
 import torch
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.privacy.shortening import shorten
 from zeroscope.simulate.twin.values.calling import BuiltinStandIn, calling_user
 from zeroscope.simulate.twin.values.probe import Probe
 from zeroscope.trace.twin_notes import Extracted, Printed
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _PRINTERS: Final = (
     "logging",

@@ -18,12 +18,12 @@ from torch.optim import optimizer as optimizers
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.model.regions import SteppedWeight, is_readable, piece_of, piece_of_weight, stepped_in
 from zeroscope.capture.model.registry import Root, own_parameters, slots, walk
 from zeroscope.capture.training.updates import tensors_of, when_gradients_are_final
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import jit_state, without_autocast, without_torch_dispatch, without_torch_function
 from zeroscope.simulate.twin.values.observer import Observer, WeightInStep
-from zeroscope.simulate.twin.values.pieces import SteppedWeight, is_readable, piece_of, piece_of_weight, stepped_in
 from zeroscope.simulate.twin.values.tape import Subject
 from zeroscope.trace.catalog import NO_MODULE, Frame, StackId, System, innermost_user_frame
 from zeroscope.trace.events import Phase

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.regions import piece_of
 from zeroscope.capture.training.updates import tensors_of
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda import torch_cuda
 from zeroscope.simulate.twin.values.calling import BuiltinStandIn, module_name
-from zeroscope.simulate.twin.values.pieces import piece_of
 from zeroscope.simulate.twin.values.probe import Probe
 
-_TIMERS = ("transformers.trainer", "transformers.trainer_utils", "zeroscope.simulate.cuda.torch_cuda")
+_TIMERS = ("transformers.trainer", "transformers.trainer_utils", torch_cuda.__name__)
 """They hand times to the program."""
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "time_ns", "perf_counter_ns", "monotonic_ns")
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")

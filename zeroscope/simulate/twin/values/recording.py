@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.model.regions import TensorPiece
 from zeroscope.simulate.twin.values import random_state
 from zeroscope.simulate.twin.values.measuring import sample
 from zeroscope.simulate.twin.values.observer import WeightInStep, update_of
-from zeroscope.simulate.twin.values.pieces import TensorPiece
 from zeroscope.simulate.twin.values.tape import GAP, Destination, Entry, Save, Subject, Tape, TapeWriter
 from zeroscope.simulate.twin.values.turns import Turns
 from zeroscope.trace.twin_notes import Where

@@ -16,12 +16,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.regions import TensorPiece, piece_of, piece_of_weight
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.twin.values.calling import calling_user, module_name
-from zeroscope.simulate.twin.values.pieces import TensorPiece, piece_of, piece_of_weight
 from zeroscope.simulate.twin.values.probe import Probe
 from zeroscope.simulate.twin.values.tape import Destination
 from zeroscope.trace.catalog import System
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _BACKGROUND_SAVERS = "torch.distributed.checkpoint._async"
 """These modules call `dcp.save` a second time, on another thread."""

@@ -16,8 +16,8 @@ from typing import Any, Final, NamedTuple
 import msgspec
 import torch
 
+from zeroscope.capture.model.regions import Region, TensorPiece
 from zeroscope.simulate.twin.values.measuring import digest, raw_bytes
-from zeroscope.simulate.twin.values.pieces import Region, TensorPiece
 from zeroscope.trace.catalog import Frame, Record
 from zeroscope.trace.twin_notes import Where, whole_lines
 from zeroscope.trace.verification import Quantity
