@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.capture.uses.callers import CallerRole, declare_role
+from zeroscope.patching.layers import Layer
 from zeroscope.patching.patches import Function, Patches
 
 declare_role(__name__, CallerRole.DISPATCH)
@@ -111,22 +112,20 @@ class Boundary:
 class GuardedPatches(Patches):
     """Patches that only watch, so that each can be left out when it fails."""
 
-    def __init__(self, boundary: Boundary) -> None:
-        super().__init__()
+    def __init__(self, boundary: Boundary, layer: Layer = Layer.CAPTURE) -> None:
+        super().__init__(layer)
         self._boundary = boundary
-        self._unguarded = Patches()
+        self._unguarded = Patches(layer)
         self._unguarded._undo = self._undo  # Patches on one function must be undone in their order.
 
     def wrapper(self, original: Function, make: Callable[[Function], Function]) -> Function:
         forward = functools.update_wrapper(self._boundary.forwarding(original), original)
         return functools.update_wrapper(self._boundary.guard(make(forward), original), original)
 
-    def wrap_unguarded(
-        self, owner: object, name: str, make: Callable[[Function], Function], optional: bool = False
-    ) -> bool:
+    def wrap_unguarded(self, owner: object, name: str, make: Callable[[Function], Function]) -> None:
         """For what runs many times a step, as a guard costs four calls. The replacement touches no tensor, calls the
         original once, and gives any exception from the rest of capture to `Boundary.hold_back`."""
-        return self._unguarded.wrap(owner, name, make, optional)
+        self._unguarded.wrap(owner, name, make)
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         super().when_imported(name, self._boundary.guard(callback))

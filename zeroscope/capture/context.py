@@ -15,7 +15,9 @@ from zeroscope.capture.model.registry import Models
 from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.stacks import Stacks
 from zeroscope.origins import is_ours
-from zeroscope.patching.patches import Function, Patches, UnsupportedVersion, lacks
+from zeroscope.patching.layers import Layer
+from zeroscope.patching.misses import Miss
+from zeroscope.patching.patches import Function, Patches, UnsupportedVersion
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, PhaseChange, State, WriteFate
 
@@ -32,7 +34,7 @@ class Context:
         self.models = Models(recorder)
         self.boundary = Boundary(self._record_fault, (UnsupportedVersion,) if may_refuse else ())
         self.patches = GuardedPatches(self.boundary)
-        self.unguarded_patches = Patches()
+        self.unguarded_patches = Patches(Layer.CAPTURE)
         """Those that let a watched tensor pass for a plain one. Leaving one out would change the program's result."""
         self.phase = Phase.SETUP
         self.first_step = 0
@@ -100,10 +102,10 @@ class Context:
             number = self._changes[key] = self.recorder.number(Change(*key))
         self.recorder.write(_STATE, weight.id, number, stack)
 
-    def not_seen(self, what: str) -> None:
+    def not_seen(self, what: str, missed_patch: bool = False) -> None:
         if what not in self._not_seen:
             self._not_seen.add(what)
-            self.recorder.fact(Blind(what), self.stacks.take())
+            self.recorder.fact(Blind(what, missed_patch=missed_patch), self.stacks.take())
 
     def _record_fault(self, error: Exception) -> None:
         """Without the message, which may quote the program's data."""
@@ -117,10 +119,18 @@ class Context:
             self.recorder.fact(Blind(what, gap=Gap.FAULT), stack)
             self._faults.add(what)
 
+    def record_miss(self, miss: Miss) -> None:
+        if miss.only_slower:
+            self.recorder.remark(f"Watching was slower, as {miss.reason}.")
+        elif miss.layer is Layer.STAND_IN:
+            self.recorder.remark(f"One of zeroscope's stand-ins was left out, as {miss.reason}.")
+        else:
+            unseen = miss.unseen or f"calls of `{miss.name.rpartition('.')[2]}`"
+            self.not_seen(f"{unseen}, as {miss.reason}", missed_patch=True)
+
     def wrap_if_there(self, owner: object, names: str, make: Callable[[Function], Function], what: str) -> None:
         """Patch a function that some releases lack, by each of its `names`. With none there, `what` is not seen."""
-        if not [name for name in names.split() if self.patches.wrap(owner, name, make, optional=True)]:
-            self.not_seen(f"{what}, as {lacks(owner, names.split()[0])}")
+        self.patches.wrap_found([owner], names.split(), make, what)
 
     @contextmanager
     def because(self, cause: Cause) -> Iterator[None]:

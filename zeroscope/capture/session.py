@@ -21,7 +21,8 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.origins import FRAMEWORKS
-from zeroscope.patching.patches import Patches, UnsupportedVersion
+from zeroscope.patching.misses import MISSES
+from zeroscope.patching.patches import UnsupportedVersion
 from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Kind, Raised
@@ -85,6 +86,7 @@ class Capture:
         self._watchdog.start()
         patches = self._context.patches
         try:
+            patches.later(MISSES.listen(self._context.boundary.guard(self._context.record_miss)))
             watch_for_children(self._context)
             watch_for_exit(self._context)
             self.sources.follow_imports(patches)
@@ -123,14 +125,6 @@ class Capture:
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
         self.recorder.abandon()
-
-    @property
-    def unguarded_patches(self) -> Patches:
-        return self._context.unguarded_patches
-
-    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        """It is called after capture's own, and a failure in it is recorded as a gap."""
-        self._context.patches.when_imported(name, callback)
 
     def inspecting(self) -> AbstractContextManager[None]:
         """Inside, this thread records no use of a weight, and `module.weight` gathers nothing."""

@@ -2,57 +2,56 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from zeroscope.capture.process.importers import IMPORTERS
+from zeroscope.patching.importers import IMPORTERS
+from zeroscope.patching.imports import IMPORT_HOOK, ModuleCallback, ModuleProvider
+from zeroscope.patching.layers import Layer
+from zeroscope.patching.misses import MISSES, Miss
+from zeroscope.patching.releases import dotted_name, is_declared_absent, release_name
 
 _ABSENT = object()
 Function = Callable[..., Any]
+MakeWrapper = Callable[[Function], Function]
 
 
 class UnsupportedVersion(RuntimeError):
     """A library lacks a name that capture cannot do without."""
 
-
-class _AfterImport:
-    """An import finder that runs callbacks once a module's own code has run."""
-
-    def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self.waiting:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None and spec.loader is not None:
-                self._follow(spec.loader, name)
-                return spec
-        return None
-
-    def _follow(self, loader: Any, name: str) -> None:
-        execute = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            execute(module)
-            for callback in self.waiting.pop(name, ()) if module.__name__ == name else ():
-                callback(module)
-
-        loader.exec_module = exec_module
+    def __init__(self, owner: object, name: str) -> None:
+        where = dotted_name(owner)
+        super().__init__(
+            f"zeroscope cannot watch {release_name(where.partition('.')[0])}: it has no {where}.{name}. "
+            "Install a release that docs/versions.md lists."
+        )
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, layer: Layer = Layer.STAND_IN) -> None:
+        self.layer = layer
         self._undo: list[Callable[[], object]] = []
-        self._finder: _AfterImport | None = None
+
+    def find(
+        self, owners: Sequence[object], names: Sequence[str], unseen: str = "", only_slower: bool = False
+    ) -> list[tuple[Any, str]]:
+        """Each owner with each of the names that it has. These are one thing's places and names in several releases,
+        so a miss is recorded only if there is none, and under the first. The other arguments are those of `Miss`."""
+        found = [(owner, name) for owner in owners for name in names if getattr(owner, name, None) is not None]
+        if not found and not is_declared_absent(dotted := f"{dotted_name(owners[0])}.{names[0]}"):
+            MISSES.record(Miss(self.layer, release_name(dotted.partition(".")[0]), dotted, unseen, only_slower))
+        return found
+
+    def has(self, owner: object, name: str, unseen: str = "") -> bool:
+        """In place of `hasattr` before a patch, as it records the miss."""
+        return bool(self.find([owner], [name], unseen))
 
     def set(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute, which may be a new one."""
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 
@@ -66,22 +65,36 @@ class Patches:
 
         self._undo.append(restore)
 
-    def wrap(self, owner: object, name: str, make: Callable[[Function], Function], optional: bool = False) -> bool:
-        """Replace a function or method with `make(original)`. False if it is `optional` and missing."""
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute that the library itself uses. If it has none of that name, that is a miss."""
+        if self.has(owner, name):
+            self.set(owner, name, value)
+
+    def wrap(self, owner: object, name: str, make: MakeWrapper, optional: bool = False) -> bool:
+        """Replace a function or method with `make(original)`. If it is missing, raise, or for an `optional` one record
+        the miss and return False."""
+        if optional and not self.has(owner, name):
+            return False
         original = getattr(owner, name, None)
         if original is None:
-            if optional:
-                return False
-            raise UnsupportedVersion(missing(owner, name))
-        replacement = self.wrapper(original, make)
-        is_static = isinstance(vars(owner).get(name), staticmethod)
-        self.set(owner, name, staticmethod(replacement) if is_static else replacement)
+            raise UnsupportedVersion(owner, name)
+        if isinstance(method := inspect.getattr_static(owner, name, None), classmethod):
+            self.set(owner, name, classmethod(self.wrapper(method.__func__, make)))
+        elif isinstance(vars(owner).get(name), staticmethod):
+            self.set(owner, name, staticmethod(self.wrapper(original, make)))
+        else:
+            self.set(owner, name, self.wrapper(original, make))
         return True
 
-    def wrapper(self, original: Function, make: Callable[[Function], Function]) -> Function:
+    def wrap_found(self, owners: Sequence[object], names: Sequence[str], make: MakeWrapper, unseen: str = "") -> None:
+        """Wrap all that `find` finds."""
+        for owner, name in self.find(owners, names, unseen):
+            self.wrap(owner, name, make)
+
+    def wrapper(self, original: Function, make: MakeWrapper) -> Function:
         return functools.update_wrapper(make(original), original)
 
-    def wrap_everywhere(self, module: str, name: str, make: Callable[[Function], Function]) -> None:
+    def wrap_everywhere(self, module: str, name: str, make: MakeWrapper) -> None:
         """Replace a module's function there, and in each module that has imported it by name."""
         original = getattr(sys.modules[module], name)
         self.wrap(sys.modules[module], name, make)
@@ -92,38 +105,26 @@ class Patches:
         """Have `undo` called with the rest, as for a hook's handle."""
         self._undo.append(undo)
 
-    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        # A module that is awaited and in `sys.modules` is in the middle of its import.
-        if name in sys.modules and not (self._finder is not None and name in self._finder.waiting):
-            callback(sys.modules[name])
-            return
-        if self._finder is None:
-            self._finder = _AfterImport()
-            sys.meta_path.insert(0, self._finder)
-        self._finder.waiting.setdefault(name, []).append(callback)
+    def when_imported(self, name: str, callback: ModuleCallback) -> None:
+        IMPORT_HOOK.after_import(name, self.layer, self, callback)
+
+    def provide_modules(self, provider: ModuleProvider) -> None:
+        IMPORT_HOOK.provide(self, provider)
+
+    def before_source_runs(self, callback: Callable[[str, str], object]) -> None:
+        """Call back with the name and the path of each module that is loaded from a source file. A finder would not
+        do: `runpy` and `spec_from_file_location` go straight to the loader."""
+
+        def make(original: Function) -> Function:
+            def get_code(loader: Any, name: str) -> Any:
+                callback(name, loader.path)
+                return original(loader, name)
+
+            return get_code
+
+        self.wrap(SourceFileLoader, "get_code", make)
 
     def undo(self) -> None:
-        if self._finder is not None:
-            self._finder.waiting.clear()
-            with contextlib.suppress(ValueError):
-                sys.meta_path.remove(self._finder)
-            self._finder = None
+        IMPORT_HOOK.forget(self)
         while self._undo:
             self._undo.pop()()
-
-
-def _describe(owner: object, name: str) -> tuple[str, str]:
-    """A library's name and release, and the dotted name in it."""
-    where = owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{getattr(owner, '__name__', '')}"
-    package = where.partition(".")[0]
-    return f"{package} {getattr(sys.modules.get(package), '__version__', 'of unknown version')}", f"{where}.{name}"
-
-
-def lacks(owner: object, name: str) -> str:
-    return "{} has no `{}`".format(*_describe(owner, name))
-
-
-def missing(owner: object, name: str) -> str:
-    """The message for a private name that capture cannot do without."""
-    release, dotted = _describe(owner, name)
-    return f"zeroscope cannot watch {release}: it has no {dotted}. Install a release that docs/versions.md lists."

@@ -751,6 +751,8 @@ class Blind(Detail, frozen=True):
     """That process's program and arguments, as `zeroscope run` takes them."""
     gap: Gap = Gap.NONE
     """With one, `what` is its cause."""
+    missed_patch: bool = False
+    """A library lacks a name that capture or the unsharded twin patches."""
 
 
 class Unrepaired(Detail, frozen=True):

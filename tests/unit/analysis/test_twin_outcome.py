@@ -10,6 +10,7 @@ from zeroscope.analysis.analyze import analyze
 from zeroscope.analysis.twin.outcome import Judge
 from zeroscope.analysis.twin.printed import differing_lines
 from zeroscope.analysis.twin.results import RunResult, TwinResult
+from zeroscope.trace.events import Blind
 from zeroscope.trace.run import Ending
 from zeroscope.trace.twin_notes import (
     HANDLES_SHARDS,
@@ -122,6 +123,14 @@ def test_a_limit_of_the_twin_yields_only_to_a_finding_or_to_lost_values():
 def test_what_was_not_compared_is_not_equal():
     assert judge().conclude().outcome == "equal"
     assert judge(gaps=["step 9"]).conclude().outcome == "inconclusive"
+
+
+@pytest.mark.parametrize("mismatches", [[], [GRADIENT]], ids=["equal values", "different values"])
+def test_a_patch_that_missed_in_either_run_makes_the_comparison_inconclusive(mismatches):
+    (job := Job()).fact(Blind("calls of `step`, as kit 2 has no `kit.step`", missed_patch=True))
+    in_twin = replace(judge(), twin=twin(job, mismatches=mismatches))
+    for verification in (in_twin.conclude(), judge(job, mismatches=mismatches).conclude()):
+        assert verification.outcome == "inconclusive" and "`kit.step`" in verification.summary
 
 
 @pytest.mark.parametrize(

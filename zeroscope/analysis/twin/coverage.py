@@ -46,6 +46,12 @@ def gaps(sharded: RunResult, twin: TwinResult) -> list[str]:
     return found + [f"some values, after zeroscope itself failed with a {fault}" for fault in faults]
 
 
+def missed_patches(sharded: RunResult, twin: TwinResult) -> list[str]:
+    """What capture or the twin could not patch. The twin may then still be sharded, or be another program."""
+    details = (*sharded.run.catalog.details, *twin.run.catalog.details)
+    return list(dict.fromkeys(detail.what for detail in details if isinstance(detail, Blind) and detail.missed_patch))
+
+
 def smaller_file(twin: TwinResult) -> str:
     """A sentence on a file that the sharded run wrote less into, beyond what a date or a number can account for."""
     for name, sharded, unsharded in twin.files:

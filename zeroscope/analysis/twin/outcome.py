@@ -186,6 +186,8 @@ class Judge:
         first, original = self._first, self.original
         if first is not None and self._is_explained(first):
             return self._different(first)
+        if missed := coverage.missed_patches(original, self.twin):
+            return _inconclusive(f"the comparison cannot be relied on with this release. Not seen: {'; '.join(missed)}")
         if not self.twin.finished:
             return _inconclusive(why_twin_says_nothing(original.run, self.twin.run))
         if original.finished and not self._sharded.finished:

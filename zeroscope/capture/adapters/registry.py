@@ -80,7 +80,7 @@ class Adapters:
             join(library)
         except UnsupportedVersion as refusal:
             # It is raised by the program's own import, which may stand in a `try`.
-            self._context.not_seen(f"{library.__name__}, as {refusal}".removesuffix("."))
+            self._context.not_seen(f"{library.__name__}, as {refusal}".removesuffix("."), missed_patch=True)
             raise
 
     def _join_functional(self, _: ModuleType) -> None:
@@ -99,7 +99,7 @@ class Adapters:
         Fsdp1(self._context, self._replacements, self._tracer, self._collectives)
 
     def _join_fsdp2(self, library: ModuleType) -> None:
-        if hasattr(library, "fully_shard"):
+        if self._context.patches.has(library, "fully_shard", "FSDP2"):
             from zeroscope.capture.adapters.fsdp2 import Fsdp2
 
             Fsdp2(self._context, self._replacements, self._tracer, self._collectives)

@@ -51,7 +51,6 @@ def watch_from_pretrained(context: Context, mark: Callable[[list[Origin], str], 
         return move
 
     def join(library: ModuleType) -> None:
-        # Releases before 5 build buffers with their values, and have no such step.
         context.patches.wrap(library.PreTrainedModel, "_move_missing_keys_from_meta_to_device", moving, optional=True)
 
     context.patches.when_imported("transformers.modeling_utils", join)

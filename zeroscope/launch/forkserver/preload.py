@@ -22,10 +22,10 @@ from typing import Any
 
 import psutil
 
-from zeroscope.capture.process.importers import IMPORTERS
 from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.process.messages import Needs, Refusal
 from zeroscope.origins import installed_in
+from zeroscope.patching.importers import IMPORTERS
 
 LIBRARIES = frozenset(
     {"torch", "deepspeed", "transformers", "accelerate", "peft", "numpy", "safetensors", "cloudpickle"}

@@ -24,6 +24,8 @@ from zeroscope.simulate.cuda.tensors import CPU, is_gpu
 declare_role(__name__, CallerRole.CARRIER)
 
 _NCCL = "NCCL (by gloo)"
+_REDUCE_SCATTER_SINGLE = ("_reduce_scatter_base", "reduce_scatter_single")
+"""One method's names in several releases."""
 _NOT_BATCHED = (
     "broadcast reduce allgather gather scatter reduce_scatter alltoall alltoall_base all_to_all_single send recv"
 )
@@ -53,15 +55,14 @@ class Distributed:
         emulation, wrap = self._emulation, self._emulation.patches.wrap
         emulation.edit_arguments(dist, "barrier", lambda arguments: arguments.pop("device_ids", None))
         wrap(dist, "get_backend", self._naming_backend)
-        for name in ("_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single"):
-            wrap(dist.ProcessGroup, name, self._flattening, optional=True)
+        for names in (("_allgather_base", "all_gather_single"), _REDUCE_SCATTER_SINGLE):
+            emulation.patches.wrap_found([dist.ProcessGroup], names, self._flattening)
         wrap(dist.ProcessGroup, "allgather", self._gathering_unevenly)
         wrap(dist.ProcessGroup, "alltoall", self._exchanging_unevenly)
-        for name in ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"):
-            wrap(dist.ProcessGroup, name, self._noting_outputs, optional=True)
+        wrap(dist.ProcessGroup, "reduce_scatter", self._noting_outputs, optional=True)
+        emulation.patches.wrap_found([dist.ProcessGroup], _REDUCE_SCATTER_SINGLE, self._noting_outputs)
         wrap(dist.Work, "get_future", self._with_future)
-        for owner in (dist, dist.distributed_c10d):
-            wrap(owner, "_coalescing_manager", self._coalescing, optional=True)
+        emulation.patches.wrap_found((dist.distributed_c10d, dist), ["_coalescing_manager"], self._coalescing)
         wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", self._accepting_bf16, optional=True)
         if not hasattr(dist, "ProcessGroupNCCL"):
             emulation.patches.set(dist, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {"Options": _NcclOptions}))
@@ -103,7 +104,7 @@ class Distributed:
         refusal = "_check_module_states_for_sync_module_states"  # of weights on the CPU
         self._emulation.patches.wrap(fsdp._init_utils, refusal, lambda _: lambda *_: None, optional=True)
         # It takes the move for a copy, and frees the memory that it has moved.
-        self._emulation.patches.set(fsdp._flat_param.FlatParamHandle, "to_cpu", lambda _: nullcontext())
+        self._emulation.patches.replace(fsdp._flat_param.FlatParamHandle, "to_cpu", lambda _: nullcontext())
         if not hasattr(torch.cpu.Stream, "synchronize"):  # it waits for its copies to the host
             self._emulation.patches.set(torch.cpu.Stream, "synchronize", lambda _: None)
 
@@ -159,8 +160,7 @@ class Distributed:
 
             if device is not None and self._emulation.active:
                 device = None
-                for name in _NOT_BATCHED.split():
-                    for_now.wrap(dist.ProcessGroup, name, collecting, optional=True)
+                for_now.wrap_found([dist.ProcessGroup], _NOT_BATCHED.split(), collecting)
             try:
                 with original(group, device, async_ops) as handle:
                     yield handle

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 from zeroscope.capture.recorder import Recorder
 from zeroscope.origins import is_users
-from zeroscope.patching.patches import Function, Patches
+from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda.libraries import accelerate, deepspeed, lightning, transformers
 from zeroscope.simulate.cuda.state import Emulation
 
@@ -42,7 +40,7 @@ class Installer:
         emulation.on_arm.append(partial(self._with_torch, self._arm))
         for library in (deepspeed, accelerate, transformers, lightning):
             library.install(emulation)
-        patches.wrap(SourceFileLoader, "get_code", self._reading_imports)
+        patches.before_source_runs(self._read_import)
         if always:
             emulation.use("devices")
 
@@ -64,13 +62,9 @@ class Installer:
         if (action := self._waiting.pop(pattern, None)) is not None:
             action()
 
-    def _reading_imports(self, original: Function) -> Function:
-        def get_code(loader: Any, name: str) -> Any:
-            if self._waiting and (is_users(loader.path) or name in (self._module, f"{self._module}.__main__")):
-                self.read(loader.get_data(loader.path))
-            return original(loader, name)
-
-        return get_code
+    def _read_import(self, name: str, path: str) -> None:
+        if self._waiting and (is_users(path) or name in (self._module, f"{self._module}.__main__")):
+            self.read(SourceFileLoader(name, path).get_data(path))
 
     def _with_torch(self, action: Callable[[], None]) -> None:
         """Torch is imported when the program chooses to, which may first set variables for it."""
@@ -99,8 +93,7 @@ class Installer:
         precision.arm(emulation)
         operators.arm(emulation)
         call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self.cuda.constructors())
-        sys.meta_path.insert(0, finder := kernel_packages.Finder(emulation))
-        emulation.patches.later(partial(sys.meta_path.remove, finder))
+        emulation.patches.provide_modules(kernel_packages.KernelPackages(emulation).spec_for)
 
     def _copy_to_host(self) -> None:
         from zeroscope.simulate.cuda.tensors import copy_to_host

@@ -96,13 +96,13 @@ _MODULES: dict[str, tuple[str, Sequence[Any]]] = {
 }
 
 
-class Finder:
+class KernelPackages:
     """Comes before an installed package too, whose kernels would need a GPU."""
 
     def __init__(self, emulation: Emulation) -> None:
         self._emulation = emulation
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def spec_for(self, name: str) -> ModuleSpec | None:
         if name not in _MODULES:
             return None
         frame: Any = sys._getframe(1)

@@ -125,10 +125,11 @@ class Cuda:
         index = torch.device(device).index if isinstance(device, str) else getattr(device, "index", device)
         self._index = self._index if index is None or index < 0 else int(index)
 
-    def _replace(self, owner: object, stand_ins: dict[str, Function], applies: Function) -> None:
+    def _replace(self, owners: object, stand_ins: dict[str, Function], applies: Function) -> None:
         """Each gets a function object of its own, as Dynamo files them by identity.
 
-        `applies` gets the caller's frame, and the call as it would be made without a stand-in.
+        `applies` gets the caller's frame, and the call as it would be made without a stand-in. `owners` may be a tuple
+        of modules that share most of their names. It is enough that one has each.
         """
         for name, stand_in in stand_ins.items():
 
@@ -142,9 +143,9 @@ class Cuda:
 
                 return call
 
-            self._emulation.patches.wrap(owner, name, make, optional=True)
+            self._emulation.patches.wrap_found(owners if isinstance(owners, tuple) else [owners], [name], make)
 
-    def _command(self, owner: object, what: str, **stand_ins: Function) -> None:
+    def _command(self, owners: object, what: str, **stand_ins: Function) -> None:
         """Calls that fail without a GPU. Until the program has used one, a library may be probing for that failure."""
 
         def applies(caller: Any, attempt: Callable[[], object]) -> bool:
@@ -152,9 +153,9 @@ class Cuda:
                 self._emulation.use(what, attempt)
             return self._emulation.active
 
-        self._replace(owner, stand_ins, applies)
+        self._replace(owners, stand_ins, applies)
 
-    def _reading(self, owner: object, what: str, **stand_ins: Function) -> None:
+    def _reading(self, owners: object, what: str, **stand_ins: Function) -> None:
         """Calls that give nothing without a GPU."""
 
         def applies(caller: Any, _: object) -> bool:
@@ -162,7 +163,7 @@ class Cuda:
                 self._emulation.use(what)
             return answered
 
-        self._replace(owner, stand_ins, applies)
+        self._replace(owners, stand_ins, applies)
 
     def arm(self) -> None:
         self._answer_questions()
@@ -221,9 +222,8 @@ class Cuda:
         marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _nothing)
         self._command(cuda.nvtx, "profiler marks", **marks, range=_idle_block)
         self._emulation.edit_arguments(torch.profiler.profile, "__init__", self._profile_the_cpu)
-        for block in (cuda.device, getattr(torch.accelerator, "device_index", None)):
-            methods = dict.fromkeys(("__init__", "__enter__", "__exit__"), _nothing)
-            self._command(block, "devices", **(methods if block else {}))
+        for owner, name in self._emulation.patches.find((cuda, torch.accelerator), ("device", "device_index")):
+            self._command(getattr(owner, name), "devices", __init__=_nothing, __enter__=_nothing, __exit__=_nothing)
 
     def _profile_the_cpu(self, arguments: dict[str, Any]) -> None:
         if list(arguments.get("activities") or ()) == [torch.profiler.ProfilerActivity.CUDA]:
@@ -232,11 +232,11 @@ class Cuda:
 
     def _stand_in_for_streams(self) -> None:
         cuda, emulation, default = torch.cuda, self._emulation, Stream()
-        for owner in (cuda, torch.accelerator):
-            self._command(
-                owner, _STREAMS, current_stream=lambda *_, **__: default, default_stream=lambda *_, **__: default,
-                set_stream=_nothing, stream=_idle_block, is_current_stream_capturing=lambda: False,
-            )  # fmt: skip
+        self._command(
+            (cuda, torch.accelerator), _STREAMS,
+            current_stream=lambda *_, **__: default, default_stream=lambda *_, **__: default,
+            set_stream=_nothing, stream=_idle_block, is_current_stream_capturing=lambda: False,
+        )  # fmt: skip
         for kind, original in ((Stream, cuda.Stream), (Event, cuda.Event)):
 
             def create(cls: type, *_: Any, original: type = original, **__: Any) -> Any:
@@ -262,14 +262,16 @@ class Cuda:
     def stand_in_for_memory(self, memory: Memory) -> None:
         current = dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached"), memory.now)
         peaks = {f"max_{name}": memory.peak for name in current}
-        resets = dict.fromkeys(("reset_peak_memory_stats", *(f"reset_{name}" for name in peaks)), memory.reset)
-        for owner in (torch.cuda, torch.cuda.memory, torch.accelerator):
-            self._reading(owner, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=_nothing)
-            self._command(
-                owner, _MEMORY, **resets, reset_accumulated_memory_stats=_nothing, memory_summary=memory.summary,
-                mem_get_info=memory.free_and_total, get_memory_info=memory.free_and_total,
-                set_per_process_memory_fraction=_nothing, _record_memory_history=_nothing, _dump_snapshot=_nothing,
-            )  # fmt: skip
+        resets = dict.fromkeys(
+            ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), memory.reset
+        )
+        owners = (torch.cuda, torch.cuda.memory, torch.accelerator)
+        self._reading(owners, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=_nothing)
+        self._command(
+            owners, _MEMORY, **resets, reset_accumulated_memory_stats=_nothing, memory_summary=memory.summary,
+            mem_get_info=memory.free_and_total, get_memory_info=memory.free_and_total,
+            set_per_process_memory_fraction=_nothing, _record_memory_history=_nothing, _dump_snapshot=_nothing,
+        )  # fmt: skip
 
     def _stand_in_for_generator(self) -> None:
         emulation, tensors = self._emulation, self._tensors
@@ -306,12 +308,12 @@ class Cuda:
             return emulation.active and not caller.f_globals.get("__name__", "").startswith("torch.")
 
         seeds = dict.fromkeys(("manual_seed", "manual_seed_all"), lambda seed: generators.seed_gpu(int(seed)))
-        for owner in (torch.cuda, torch.cuda.random):
-            self._replace(owner, seeds, is_for_gpu_alone)
-            self._command(
-                owner, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=initial_seed,
-                get_rng_state_all=lambda: [state()] * local_ranks(),
-                set_rng_state_all=set_states,
-            )  # fmt: skip
+        owners = (torch.cuda, torch.cuda.random)
+        self._replace(owners, seeds, is_for_gpu_alone)
+        self._command(
+            owners, "generators", get_rng_state=state, set_rng_state=set_state, initial_seed=initial_seed,
+            get_rng_state_all=lambda: [state()] * local_ranks(),
+            set_rng_state_all=set_states,
+        )  # fmt: skip
         self._replace(torch.cuda, {"_lazy_call": change}, is_callers_own)
         emulation.patches.set(torch.cuda, "default_generators", (default,) * local_ranks())

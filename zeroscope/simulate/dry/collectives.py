@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroscope.patching.patches import Function, Patches, UnsupportedVersion, missing
+from zeroscope.patching.patches import Function, Patches, UnsupportedVersion
 from zeroscope.simulate.dry.shapes import leaves
 from zeroscope.simulate.dry.storages import Content, Storage, Storages
 
@@ -19,7 +19,7 @@ def simulate_groups(patches: Patches) -> None:
     from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers the backend)
 
     if not hasattr(torch._C._distributed_c10d, "FakeWork"):
-        raise UnsupportedVersion(missing(torch._C._distributed_c10d, "FakeWork, which --dry needs"))
+        raise UnsupportedVersion(torch._C._distributed_c10d, "FakeWork, which --dry needs")
 
     def faking(original: Function) -> Function:
         def make_group(size: Any, rank: Any, ranks: Any, _backend: Any, *args: Any, **kwargs: Any) -> Any:

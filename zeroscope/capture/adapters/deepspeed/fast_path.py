@@ -13,10 +13,9 @@ from typing import Any
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero import partition_parameters, stage3
 
-from zeroscope.capture.adapters.deepspeed.releases import is_expected
 from zeroscope.capture.context import Context
 from zeroscope.capture.uses.subclass import TracingClasses, has_own_dispatch, set_class
-from zeroscope.patching.patches import Function, lacks
+from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_tracing
 
 _OPTIMIZER = stage3.DeepSpeedZeroOptimizer_Stage3
@@ -50,8 +49,8 @@ class FastPath:
         status = type("Status", (), {"__set__": staticmethod(set_status)})()
         self._classes = TracingClasses({**members, "ds_status": status}, shortcuts=False)
         for owner, name in _INTERNALS:
-            if not context.patches.wrap_unguarded(owner, name, self.untraced, optional=True) and is_expected(name):
-                context.recorder.remark(f"Watching was slower, as {lacks(owner, name)}.")
+            if context.patches.find([owner], [name], only_slower=True):
+                context.patches.wrap_unguarded(owner, name, self.untraced)
 
     def register(self, tensor: Any) -> None:
         """Prepare for a weight that has just got its tracing class."""

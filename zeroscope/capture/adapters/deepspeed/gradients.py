@@ -36,10 +36,9 @@ class Ledgers:
         patches.wrap(DeepSpeedEngine, "step", self._calling_step)
         patches.wrap(DeepSpeedEngine, "zero_grad", self._clearing)
         for kind in (optimizers.Optimizer, *kept.WRAPPERS):
-            # The bf16 optimizer of DeepSpeed 0.16 has none, so there is no call to miss.
             patches.wrap(kind, "zero_grad", self._clearing, optional=True)
         for name in _ACCESSORS:
-            if hasattr(sys.modules["deepspeed.utils.tensor_fragment"], name):
+            if patches.has(sys.modules["deepspeed.utils.tensor_fragment"], name):
                 patches.wrap_everywhere("deepspeed.utils.tensor_fragment", name, partial(self._accessing, name))
         patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_inner_step)
         context.on_backward.append(self._after_backward)

@@ -9,7 +9,6 @@ from deepspeed.runtime.zero import parameter_offload, partitioned_param_coordina
 from torch.compiler import is_compiling
 
 from zeroscope.capture.adapters.deepspeed.parameters import Parameters
-from zeroscope.capture.adapters.deepspeed.releases import is_expected
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.uses.subclass import set_class
@@ -29,13 +28,8 @@ class Hooks:
         wrap(offload, "post_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
         wrap(offload, "pre_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.ENTER))
         wrap(offload, "post_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.EXIT))
-        if is_expected("release_backward_leftovers"):
-            context.wrap_if_there(
-                offload,
-                "release_backward_leftovers",
-                context.caused_by(Cause.BACKWARD),
-                "what releases the weights that backward leaves",
-            )
+        leftovers = "what releases the weights that backward leaves"
+        context.wrap_if_there(offload, "release_backward_leftovers", context.caused_by(Cause.BACKWARD), leftovers)
         coordinator = partitioned_param_coordinator.PartitionedParameterCoordinator
         context.patches.wrap(coordinator, "reset_step", self._checking_order)
         context.wrap_if_there(coordinator, "_invalidate_trace", self._dropping_order, "the loss of a prefetch order")

@@ -19,7 +19,7 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.uses.callers import CallerRole, caller_roles, for_runtime
 from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.patching.patches import Function, UnsupportedVersion, missing
+from zeroscope.patching.patches import Function, UnsupportedVersion
 from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import (
     FOREIGN_STEP,
@@ -153,7 +153,7 @@ class Parameters:
             original(init, tensor)
             for name in _NEEDED:
                 if name not in vars(tensor):
-                    raise UnsupportedVersion(missing(zero, f"<parameter>.{name}"))
+                    raise UnsupportedVersion(zero, f"<parameter>.{name}")
             place = getattr(init.remote_device, "value", init.remote_device)
             offload = place if isinstance(place, str) and place in ("cpu", "nvme") else ""
             if (ranks := _ranks(tensor)) not in self._groups:

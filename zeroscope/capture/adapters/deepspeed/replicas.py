@@ -129,8 +129,9 @@ class Replicas:
 
             return cross
 
-        for name in ("__enter__", "__exit__") if hasattr(layers, "GatherReplacedLayerParams") else ():
-            self._context.patches.wrap(layers.GatherReplacedLayerParams, name, make)
+        if self._context.patches.has(layers, "GatherReplacedLayerParams", "gathers of tensor-parallel weights"):
+            for name in ("__enter__", "__exit__"):
+                self._context.patches.wrap(layers.GatherReplacedLayerParams, name, make)
 
 
 def _layout(engine: Any, tensor: Any, before: tuple[int, ...] | None) -> Layout:

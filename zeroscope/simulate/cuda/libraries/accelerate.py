@@ -63,14 +63,20 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
 
 
 def _patch_fsdp_plugin(emulation: Emulation, module: ModuleType) -> None:
+    answers: dict[str, Function] = {
+        "get_torch_accelerator_backend": lambda **_: ("cuda", None),
+        "is_cuda_available": lambda: True,
+    }
+    checks = [name for _, name in emulation.patches.find([module], list(answers))]
+
     def as_on_gpus(original: Function) -> Function:
         """It refuses `sync_module_states` on the CPU."""
 
         def post_init(plugin: Any) -> None:
             emulation.use("accelerate's GPUs")
             for_now = Patches()
-            for_now.wrap(module, "get_torch_accelerator_backend", lambda _: lambda **_: ("cuda", None), optional=True)
-            for_now.wrap(module, "is_cuda_available", lambda _: lambda: True, optional=True)
+            for name in checks:
+                for_now.set(module, name, answers[name])
             try:
                 original(plugin)
             finally:

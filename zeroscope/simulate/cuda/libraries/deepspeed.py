@@ -52,7 +52,7 @@ def _without_compiler(emulation: Emulation, builder: str, optimizer: str, module
         emulation.tell(f"DeepSpeed's {optimizer} kernel", _KERNEL.format(optimizer))
         return Kernels(build)
 
-    if isinstance(original, type):
+    if emulation.patches.has(module, builder) and isinstance(original, type):
         emulation.patches.set(module, builder, type(builder, (original,), {"load": load}))
 
 

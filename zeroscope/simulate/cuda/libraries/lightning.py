@@ -36,10 +36,10 @@ def _patch_connector(emulation: Emulation, module: ModuleType) -> None:
         emulation.use("Lightning's GPUs")
         nodes = int(os.environ.get("WORLD_SIZE", 1)) // local_ranks()
         arguments.update(accelerator="cuda", devices=local_ranks(), num_nodes=nodes)
-        patches.set(cuda, "setup_device", lambda *_: None)
-        patches.set(cuda, "is_available", staticmethod(lambda: True))
-        patches.set(cuda, "parse_devices", staticmethod(lambda _: list(range(local_ranks()))))
-        patches.set(cuda, "get_parallel_devices", staticmethod(_devices))
+        patches.replace(cuda, "setup_device", lambda *_: None)
+        patches.replace(cuda, "is_available", staticmethod(lambda: True))
+        patches.replace(cuda, "parse_devices", staticmethod(lambda _: list(range(local_ranks()))))
+        patches.replace(cuda, "get_parallel_devices", staticmethod(_devices))
 
     emulation.edit_arguments(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", choose)
 
@@ -60,7 +60,7 @@ def _patch_deepspeed_strategy(emulation: Emulation, module: ModuleType) -> None:
         super(strategy, self).setup_environment()
 
     emulation.patches.wrap(strategy, "_configure_launcher", with_a_device_for_each_rank, optional=True)
-    emulation.patches.set(strategy, "setup_environment", setup_environment)
+    emulation.patches.replace(strategy, "setup_environment", setup_environment)
 
 
 def install(emulation: Emulation) -> None:

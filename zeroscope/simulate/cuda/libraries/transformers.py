@@ -52,7 +52,7 @@ def _patch_models(emulation: Emulation, module: ModuleType) -> None:
 
     model, patches = module.PreTrainedModel, emulation.patches
     emulation.edit_arguments(model, "_check_and_adjust_attn_implementation", without_flash)
-    patches.set(model, "from_pretrained", classmethod(patches.wrapper(model.from_pretrained.__func__, loading)))
+    patches.wrap(model, "from_pretrained", loading)
 
 
 def install(emulation: Emulation) -> None:

@@ -31,8 +31,8 @@ def _patch_accelerator(patches: Patches, storages: Storages, module: ModuleType)
 
     accelerator = module.CPU_Accelerator
     for name in ("current_device_name", "device_name"):
-        patches.set(accelerator, name, lambda *_, **__: DeviceName("cpu"))
-    patches.set(accelerator, "on_accelerator", on_accelerator)
+        patches.replace(accelerator, name, lambda *_, **__: DeviceName("cpu"))
+    patches.replace(accelerator, "on_accelerator", on_accelerator)
 
 
 class _WholeWeights:

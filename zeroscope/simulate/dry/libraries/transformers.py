@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 
 from zeroscope.capture.recorder import Recorder
 from zeroscope.patching.patches import Function, Patches
+from zeroscope.patching.releases import release_of
 from zeroscope.simulate.dry.memory.parts import Parts
 from zeroscope.trace.memory import Part
 
@@ -20,7 +22,9 @@ _NOT_READ = "`from_pretrained` read the configuration only, so its checkpoint wa
 
 def _checkpoint_for(model: Any) -> dict[str, Any]:
     """What a complete checkpoint would hold. Tied weights are in it once."""
-    tied = getattr(model, "all_tied_weights_keys", {})
+    tied = getattr(model, "all_tied_weights_keys", None)
+    if tied is None:  # Transformers 4 has tied them by now.
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     return {
         name: torch.empty(vars(tensor).get("ds_shape") or tensor.shape, dtype=tensor.dtype, device="cpu")
         for name, tensor in model.state_dict(keep_vars=True).items()
@@ -34,7 +38,8 @@ def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleTyp
             if sys._getframe(1).f_code.co_name != "from_pretrained" or not kwargs.get("pretrained_model_name_or_path"):
                 return original(*args, **kwargs)
             recorder.remark(_NOT_READ)
-            return _NoFiles(), None
+            # Transformers 4 looks at the first name, and takes an empty one for no file.
+            return _NoFiles([""] if release_of("transformers") < (5,) else []), None
 
         return resolve
 
@@ -48,12 +53,18 @@ def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleTyp
         return get_dtype
 
     def loading(original: Function) -> Function:
-        def load(model: Any, state_dict: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(files, _NoFiles):
-                state_dict, files = _checkpoint_for(model), None
-                parts.label(Part.PARAMETERS, state_dict)
-                config = _unconverted(config)
-            return original(model, state_dict, files, config, *args, **kwargs)
+        def load(*args: Any, **kwargs: Any) -> Any:
+            bound = inspect.signature(original).bind(*args, **kwargs)
+            given = bound.arguments
+            if isinstance(given["checkpoint_files"], _NoFiles):
+                given.update(state_dict=_checkpoint_for(given["model"]), checkpoint_files=None)
+                parts.label(Part.PARAMETERS, given["state_dict"])
+                # The checkpoint has the model's own names and layouts, so nothing is converted.
+                if "load_config" in given:
+                    given["load_config"] = replace(given["load_config"], weight_mapping=[])
+                else:
+                    given["key_mapping"] = None
+            return original(*bound.args, **bound.kwargs)
 
         return load
 
@@ -64,11 +75,6 @@ def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleTyp
 
 class _NoFiles(list[str]):
     """Stands for the files of a checkpoint that is not read."""
-
-
-def _unconverted(config: Any) -> Any:
-    """The checkpoint has the model's own names and layouts."""
-    return replace(config, weight_mapping=[])
 
 
 def install(patches: Patches, recorder: Recorder, parts: Parts) -> None:

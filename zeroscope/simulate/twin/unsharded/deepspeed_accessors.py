@@ -31,7 +31,7 @@ class Accessors:
             ("set_{}_grad", self._set_gradient),
         ):
             for scope in ("full", "local"):
-                if hasattr(sys.modules[_MODULE], name := f"safe_{kind.format(scope)}"):
+                if patches.has(sys.modules[_MODULE], name := f"safe_{kind.format(scope)}"):
                     patches.wrap_everywhere(_MODULE, name, self._in_place_of(replacement, scope == "local"))
 
     def _in_place_of(self, replacement: Function, is_local: bool) -> Function:

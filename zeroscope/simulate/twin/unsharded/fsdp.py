@@ -41,7 +41,7 @@ def switch_off(patches: Patches, checking: Checking) -> None:
         return initialize
 
     patches.wrap(library.FullyShardedDataParallel, "__init__", unsharded)
-    if hasattr(library, "fully_shard"):
+    if patches.has(library, "fully_shard"):
         _Fsdp2(patches, checking, library)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Final, cast
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.session import Capture
+from zeroscope.patching.layers import Layer
 from zeroscope.patching.patches import Patches
 from zeroscope.trace.twin_notes import Role, Verifying, extracted_path, printed_path
 
@@ -58,7 +59,8 @@ def _observer(verifying: Verifying, rank: int, ranks: int) -> Observer:
 
 
 def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Callable[[], None]:
-    """Call it before capture starts, and what it returns after, so that the twin's patches lie over capture's."""
+    """Call it before capture starts, and what it returns after: a library that is loaded already is patched at once."""
+    patches = Patches(Layer.TWIN)
     rank, observers = capture.recorder.rank, list["Observer"]()
 
     def observe(context: Context) -> None:
@@ -77,12 +79,13 @@ def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Calla
         Readings(context, probe)
 
     def switch_off(library: ModuleType) -> None:
-        _switch_off(library.__name__, capture.unguarded_patches, cast("Checking", observers[0]))
+        _switch_off(library.__name__, patches, cast("Checking", observers[0]))
 
     def switch_all_off() -> None:
         if verifying.role is not Role.SHARDED:
+            capture.context.patches.later(patches.undo)
             for library in _SHARDING_LIBRARIES:
-                capture.when_imported(library, switch_off)
+                patches.when_imported(library, capture.context.boundary.guard(switch_off))
 
     capture.beneath = observe
     return switch_all_off

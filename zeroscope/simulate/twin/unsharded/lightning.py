@@ -10,5 +10,5 @@ from zeroscope.simulate.twin.values.checking import Checking
 
 def switch_off(patches: Patches, checking: Checking) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        if (module := sys.modules.get(f"{package}.callbacks.model_summary")) and hasattr(module, "Summary"):
+        if (module := sys.modules.get(f"{package}.callbacks.model_summary")) and patches.has(module, "Summary"):
             patches.set(module, "DeepSpeedSummary", module.Summary)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import time
 from functools import partial
@@ -98,10 +97,7 @@ class Readings:
             *path, name = method.split(".")
             for part in path:
                 owner = getattr(owner, part)
-            if isinstance(found := inspect.getattr_static(owner, name, None), classmethod):
-                patches.set(owner, name, classmethod(patches.wrapper(found.__func__, partial(make, method))))
-            else:
-                patches.wrap(owner, name, partial(make, method), optional=True)
+            patches.wrap(owner, name, partial(make, method), optional=True)
 
     def _before_overflow_check(self, optimizer: Any, tensors: list[Any]) -> str:
         key, where = self._probe.nth("overflow"), self._probe.where()

@@ -3,7 +3,7 @@ from types import ModuleType
 
 import pytest
 
-from zeroscope.capture.process.importers import Importers
+from zeroscope.patching.importers import Importers
 
 
 @pytest.mark.parametrize("name", ["safe_get_full_grad", "not_in_the_index"])
