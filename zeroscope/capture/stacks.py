@@ -6,7 +6,6 @@ import linecache
 import os
 import sys
 from collections.abc import Iterable
-from itertools import islice
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -14,6 +13,7 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.sources import Sources
 from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.privacy.shortening import shorten
+from zeroscope.syntax.running import span_at
 from zeroscope.trace.catalog import NO_STACK, Frame, FrameId, Stack, StackId, installed_module
 from zeroscope.trace.streams.stream import Definition
 
@@ -116,7 +116,7 @@ class Stacks:
     def _describe(self, code: CodeType, offset: int) -> Frame:
         name, user = self._file(code.co_filename)
         lines = self._user_lines(code, name) if user else linecache.getlines(code.co_filename)
-        line, end_line, start, stop = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
+        line, end_line, start, stop = span_at(code, offset)
         line = line or code.co_firstlineno
         text = shorten("".join(lines[line - 1 : line]).rstrip(), _LONGEST_LINE)
         text = text.encode(errors="replace").decode()

@@ -84,10 +84,14 @@ def targets(node: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr) ->
     return node.targets if isinstance(node, ast.Assign) else [node.target]
 
 
+def name_of(node: ast.AST) -> str:
+    """A variable's name or an attribute's. Empty for any other node."""
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
 def called(node: ast.AST | None) -> str:
     """The name of the function or method that a call names."""
-    function = node.func if isinstance(node, ast.Call) else None
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+    return name_of(node.func) if isinstance(node, ast.Call) else ""
 
 
 def lines_of(node: ast.stmt | ast.expr) -> range:

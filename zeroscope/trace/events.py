@@ -220,6 +220,20 @@ FOREIGN_STEP = "optimizer.step"
 """The operator of a write by an optimizer that is not the engine's."""
 
 
+class Excuse(OpenEnum):
+    """What the program later did with the result of a use, which shows that it took a shard for a shard."""
+
+    NONE = ""
+    COMBINED = "combined"
+    """The result went into a collective, such as `all_reduce`."""
+    FITTED = "fitted"
+    """The size went into a tensor that then met the shard."""
+    COMPARED = "compared"
+    """The line also took the size of another shard of the same weight."""
+    ASSERTED = "asserted"
+    """It stands in an `assert` that held."""
+
+
 class Use(Detail, frozen=True):
     access: Access
     operator: str
@@ -262,6 +276,7 @@ class Use(Detail, frozen=True):
     """The owner through which the line reached a tied weight."""
     method: str = ""
     """For `MIX`: the method by which the weight's FSDP2 unit was entered without being called."""
+    excuse: Excuse = Excuse.NONE
 
 
 class Resaved(Detail, frozen=True):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.advice import follow_advice
 from tests.support.fsdp1_programs import FAULTS, program
 from tests.support.zero_program import alarms, assert_clean
-from zeroscope.trace.events import Change, Collective, Kind
+from zeroscope.trace.events import Change, Collective, Kind, Use
 
 NAMES = ["embed.weight", "head.weight", "head.bias"]
 NAMES += [f"blocks.{block}.{layer}.{part}" for block in "01" for layer in ("up", "down") for part in ("weight", "bias")]
@@ -30,6 +30,17 @@ def test_the_advice_mends_each_fault(run_program, originals):
     ran = run_program(program("\n".join(mended), originals))
     assert_clean(ran)
     assert not ran.trace.findings and not ran.trace.verdict.unseen
+
+
+def test_a_norm_that_is_summed_over_the_ranks_is_recorded_with_its_excuse(run_program):
+    code = """
+        model = wrap(Net())
+        squares = sum(p.detach().pow(2).sum() for p in model.parameters())
+        dist.all_reduce(squares)
+    """
+    ran = run_program(program(code, originals=True))
+    assert not ran.trace.findings
+    assert {use.excuse for use in ran.trace.run.catalog.details if isinstance(use, Use)} == {"combined"}
 
 
 @pytest.mark.parametrize("originals", [True, False])

@@ -9,6 +9,8 @@ from tests.support.misuses import BF16, OFFLOAD
 from tests.support.zero_program import alarms, assert_clean, program
 
 SEEDS = range(int(os.environ.get("ZEROSCOPE_SEEDS", "24")))
+QUICK = (0, 1, 2, 3, 6, 21)
+"""One seed for each kind, and one clean program."""
 LAYERS = ("nn.Linear({w}, {w})", "nn.Linear({w}, {w}, bias=False)", "nn.LayerNorm({w})", "nn.PReLU({w})")
 ROUTES = ("{p}", "{p}.data", "{p}.detach()", "{p}.detach().flatten()", "model.state_dict()[{name!r}]")
 READS = ("{t}.sum()", "torch.linalg.vector_norm({t})", "torch.cat([{t}, {t}])", "({t} * 2).tolist()", "{t}.abs().max()")
@@ -71,8 +73,9 @@ train(2)
     return program((3, code), **setting), rng.choice((2, 2, 3)), (kind, name) if faulty else None
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in SEEDS]
+)
 def test_the_verdict_is_what_was_planted(run_program, seed):
     text, ranks, planted = random_program(seed)
     ran = run_program(text, ranks=ranks)

@@ -86,7 +86,6 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
 def test_fsdp1_gives_the_bits_and_warnings_of_torchrun(run_program, tmp_path):
     settings, on_shards = (
         textwrap.indent(part, "    ") for part in (fsdp1_programs.SETTINGS, fsdp1_programs.ON_SHARDS)

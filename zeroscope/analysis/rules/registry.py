@@ -5,6 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.rules.base import KindDoc, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.empty_save import EmptySave
+from zeroscope.analysis.rules.excused_use import ExcusedUse
 from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
 from zeroscope.analysis.rules.lost_write import LostWrite
 from zeroscope.analysis.rules.lucky_use import LuckyUse
@@ -25,6 +26,7 @@ from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
+    ExcusedUse,  # takes the uses that are no fault
     # A use of a placeholder goes to the rule with the most particular cause.
     NoEngine,  # takes every use in a model that has no hooks, whatever the operator
     ReleasedBeforeBackward,  # takes reads in backward, and the sizes that checkpointing compares
@@ -50,4 +52,4 @@ RULES: tuple[type[Rule], ...] = (
 )
 
 _MOST_COMMON_FIRST: tuple[type[Rule], ...] = (UnguardedRead, NoEngine, LostWrite, PlaceholderShape, EmptySave, *RULES)
-KINDS: dict[str, KindDoc] = {rule.doc.name: rule.doc for rule in _MOST_COMMON_FIRST}
+KINDS: dict[str, KindDoc] = {rule.doc.name: rule.doc for rule in _MOST_COMMON_FIRST if rule is not ExcusedUse}

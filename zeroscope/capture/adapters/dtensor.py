@@ -18,12 +18,12 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Layout, Weight
 from zeroscope.capture.model.registry import children, slots
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.operands import operands_of
 from zeroscope.capture.training.partial_values import watch_partial_values
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.failures import bypassing_method
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.patching.patches import Function
+from zeroscope.syntax.operands import operands_of
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
 from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Mixed, Plan, Route, State
 

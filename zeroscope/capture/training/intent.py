@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from executing import Source
-
+from zeroscope.syntax.running import ancestors, running_node
+from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Intent
 
 _WEAKEST_FIRST = (Intent.TEST, Intent.CLEAR, Intent.READ, Intent.MEASURE, Intent.EDIT, Intent.AVERAGE)
@@ -41,13 +40,13 @@ def _classify(frame: FrameType) -> Intent:
         return _TORCH[frame.f_code.co_qualname]
     if module.startswith(("torch.optim.", "torch.distributed.checkpoint.", "torch._dynamo.", "torch._subclasses.")):
         return Intent.NONE  # An optimizer's step has its own check.
-    node = Source.executing(frame).node
+    node = running_node(frame)
     return Intent.READ if node is None else classify(node)
 
 
 def classify(node: Any) -> Intent:
     """The most that is done to any gradient in the loop around a node, or else in its function or its statement."""
-    above = list(_ancestors(node))
+    above = [parent for parent, _ in ancestors(node)]
     scope = next(one for kinds in (_SCOPES, ast.stmt) for one in above if isinstance(one, kinds))
     gradients = [node, *(one for one in ast.walk(scope) if isinstance(one, ast.Attribute) and one.attr == "grad")]
     named = {name for one in gradients if (name := _assigned_to(one))}
@@ -57,12 +56,7 @@ def classify(node: Any) -> Intent:
 
 def is_discarded(frame: FrameType) -> bool:
     """The call that a frame is making is a statement by itself."""
-    return isinstance(getattr(Source.executing(frame).node, "parent", None), ast.Expr)
-
-
-def _ancestors(node: Any) -> Iterator[ast.AST]:
-    while (node := getattr(node, "parent", None)) is not None:
-        yield node
+    return isinstance(getattr(running_node(frame), "parent", None), ast.Expr)
 
 
 def _assigned_to(node: Any) -> str:
@@ -95,7 +89,7 @@ def _fate(node: Any) -> Intent:
         if isinstance(parent, ast.Attribute):
             name = parent.attr
         elif isinstance(parent, ast.Call) and node is not parent.func:
-            name = getattr(parent.func, "attr", None) or getattr(parent.func, "id", "")
+            name = called(parent)
             itself = itself and parent.args[:1] == [node]
             if isinstance(parent.func, ast.Name) and name in _MEASURING:
                 name = ""  # Python's own `sum` or `max`, over the weights

@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
-from zeroscope.capture.operands import values_in
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.syntax.operands import values_in
 from zeroscope.trace.events import Gradient, GradientUse, Intent
 
 

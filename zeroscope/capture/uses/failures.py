@@ -8,11 +8,10 @@ from itertools import islice
 from types import TracebackType
 from typing import Any
 
-from executing import Source
-
 from zeroscope.capture.context import Context
-from zeroscope.capture.operands import operands_of
 from zeroscope.origins import is_ours, is_users
+from zeroscope.syntax.operands import operands_of
+from zeroscope.syntax.running import running_node
 from zeroscope.syntax.tree import operator_of
 from zeroscope.trace.events import Held, State
 
@@ -60,7 +59,7 @@ def describe_failure(context: Context, exception: BaseException) -> tuple[str, H
         empty = any(TensorBase.numel(tensor) == 0 for tensor in tensors)
     zero = any((type(value) is int and value == 0) or (type(value) is torch.Size and 0 in value) for value in named)
     held = Held.EMPTY_TENSOR if empty else Held.ZERO if zero else Held.NOTHING_EMPTY
-    return operator_of(Source.executing(entries[-1]).node), held
+    return operator_of(running_node(entries[-1])), held
 
 
 def bypassing_method(entries: list[TracebackType], tensor: Any) -> str:

@@ -11,38 +11,24 @@ from typing import NamedTuple
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.operands import value_of
 from zeroscope.capture.uses.callers import CallerRole, caller_roles
 from zeroscope.origins import is_ours, is_users
+from zeroscope.syntax.operands import value_of
 from zeroscope.syntax.reach import reach
 from zeroscope.syntax.readings import Flow, follow, reading_of, through_callers, value_read
-from zeroscope.syntax.tree import COMPREHENSIONS, Tree, called, parse
+from zeroscope.syntax.running import Located, locate
+from zeroscope.syntax.tree import COMPREHENSIONS, Tree, called
 from zeroscope.trace.catalog import NO_MODULE, ModuleId
 from zeroscope.trace.events import Reading
 
 _MOST_CALLERS = 4
 
 Place = tuple[CodeType, int]
-Located = tuple[Tree, ast.expr]
 
 
 class Reader(NamedTuple):
     reading: Reading
     reaches: tuple[int, ...] = ()
-
-
-def _function_around(code: CodeType, lines: list[str]) -> Tree | None:
-    """A library's file can take a large part of a second to parse, and one function of it is enough."""
-    name = code.co_qualname.partition(".<locals>")[0].rpartition(".")[2]
-    heads = (f"def {name}(", f"async def {name}(")
-    near = [*range(code.co_firstlineno - 1, -1, -1)] if "<locals>" in code.co_qualname else []
-    near = near or [*range(code.co_firstlineno - 1, code.co_firstlineno + 50)]  # past the decorators
-    start = next((at for at in near if at < len(lines) and lines[at].lstrip().startswith(heads)), None)
-    if start is None:
-        return None
-    depth = len(lines[start]) - len(lines[start].lstrip())
-    ends = (at for at in range(start + 1, len(lines)) if lines[at][: depth + 1].strip() not in ("", ")", "#"))
-    return parse("".join(lines[start : next(ends, len(lines))]), start + 1)
 
 
 def _callers(frame: FrameType) -> Iterator[Place]:
@@ -81,14 +67,9 @@ class Readers:
         return self._located[key][1]
 
     def _locate(self, code: CodeType, offset: int) -> Located | None:
-        _, line, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
         if is_users(code.co_filename):
-            tree = parse("".join(self._context.stacks.sources.lines(code) or ()))
-        else:
-            lines = linecache.getlines(code.co_filename)
-            tree = _function_around(code, lines) or parse("".join(lines))
-        node = tree.ending_at(line, end, start) if tree is not None else None
-        return None if tree is None or node is None else (tree, node)
+            return locate(code, offset, self._context.stacks.sources.lines(code) or [], whole_file=True)
+        return locate(code, offset, linecache.getlines(code.co_filename), whole_file=False)
 
     def of_size(self, frame: FrameType, operator: str) -> Reader:
         """For a read of a size or of `ds_status`."""

@@ -9,12 +9,11 @@ from __future__ import annotations
 import ast
 import sys
 import warnings
-from functools import cache, partial, reduce
-from types import CodeType, FrameType
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
-from executing import Source
 
 from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
@@ -23,24 +22,17 @@ from zeroscope.patching.torch_compat import (
     TensorBase,
 )
 from zeroscope.simulate.cuda.state import Emulation, local_rank
-from zeroscope.simulate.cuda.statements import ancestors, stops
+from zeroscope.simulate.cuda.statements import stops
 from zeroscope.simulate.cuda.tensors import HOST, is_gpu
+from zeroscope.syntax.operands import value_of
+from zeroscope.syntax.running import ancestors, running_node
 
 declare_role(__name__, CallerRole.DISPATCH)
 
 
-@cache
-def _node(_code: CodeType, _offset: int) -> list[Any]:
-    return []
-
-
 def _running_node(frame: FrameType) -> Any:
     """The expression that a frame of the program is evaluating; None for any other frame."""
-    if not is_users(frame.f_code.co_filename):
-        return None
-    if not (found := _node(frame.f_code, frame.f_lasti)):
-        found.append(Source.executing(frame).node)
-    return found[0]
+    return running_node(frame) if is_users(frame.f_code.co_filename) else None
 
 
 def replace_constructors(emulation: Emulation, makers: dict[str, Function]) -> None:
@@ -106,12 +98,9 @@ def _compared_gpu(node: Any, frame: FrameType) -> Any:
     comparison = next((parent for parent, _ in ancestors(node) if isinstance(parent, ast.Compare)), None)
     if comparison is None or _check_around(comparison) is None:
         return None
+    scope = {**frame.f_globals, **frame.f_locals}
     for part in ast.walk(comparison):
-        value = part.value if isinstance(part, ast.Constant) else None
-        if isinstance(part, ast.Name | ast.Attribute):
-            first, *rest = ast.unparse(part).split(".")
-            start = frame.f_locals.get(first, frame.f_globals.get(first))
-            value = reduce(lambda owner, name: getattr(owner, "__dict__", {}).get(name), rest, start)
+        value = value_of(part, scope)
         if isinstance(value, str | torch.device) and is_gpu(value):
             return value if isinstance(value, torch.device) else torch.device("cuda", local_rank())
     return None

@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from executing import Source
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from zeroscope.origins import is_ours, is_users
 from zeroscope.simulate.cuda.state import Emulation, NeedsGpu
 from zeroscope.simulate.cuda.statements import is_caught
+from zeroscope.syntax.running import running_statements
 
 
 def flash_attn_func(
@@ -108,7 +108,7 @@ class KernelPackages:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith("<frozen") or is_ours(frame.f_code.co_filename):
             frame = frame.f_back
-        if not is_users(frame.f_code.co_filename) or any(map(is_caught, Source.executing(frame).statements or ())):
+        if not is_users(frame.f_code.co_filename) or any(map(is_caught, running_statements(frame))):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 

@@ -17,15 +17,15 @@ from types import CodeType, FrameType
 from typing import Any
 
 from zeroscope.simulate.cuda.statements import (
-    ancestors,
     falls_back,
     gives_up,
-    name_of,
     running_stack,
     scope_of,
     statements_before,
     stops,
 )
+from zeroscope.syntax.running import ancestors
+from zeroscope.syntax.tree import name_of
 
 _UNKNOWN: Any = object()
 _YES_OR_NO = ("is_available", "is_built", "is_bf16_supported", "is_tf32_supported", "current_accelerator")

@@ -7,25 +7,14 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
-from executing import Source
-
 from zeroscope.origins import is_users
+from zeroscope.syntax.running import ancestors, running_node, running_statements
+from zeroscope.syntax.tree import name_of
 
 _EXITS = ("exit", "quit", "_exit", "skip", "xfail")
 _LAST_WORDS = ("print", "log", "warn", "info", "error", "critical", "write", "destroy", "cleanup", "barrier")
 _LONGEST_TRIAL = 6
 """Statements in a `try` that tests for a GPU. A longer one, whose handler only prints, guards the training itself."""
-
-
-def name_of(node: ast.AST) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
-
-
-def ancestors(node: Any) -> Iterator[tuple[Any, Any]]:
-    """Each enclosing node, innermost first, with its child on the way. `executing` links nodes to their parents."""
-    while (parent := getattr(node, "parent", None)) is not None:
-        yield parent, node
-        node = parent
 
 
 def scope_of(node: ast.AST) -> str:
@@ -42,10 +31,9 @@ def running_stack(frame: FrameType | None) -> list[tuple[FrameType, Any]]:
     """The program's frames, innermost first, each with the expression or statement that it is at."""
     stack = []
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
-            running = Source.executing(frame)
-            if node := running.node or next(iter(running.statements or ()), None):
-                stack.append((frame, node))
+        in_program = is_users(frame.f_code.co_filename)
+        if in_program and (node := running_node(frame) or next(iter(running_statements(frame)), None)):
+            stack.append((frame, node))
         frame = frame.f_back
     return stack
 

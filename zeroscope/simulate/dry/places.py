@@ -10,7 +10,6 @@ import linecache
 import re
 import sys
 from functools import cache
-from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -24,6 +23,7 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import TensorBase
 from zeroscope.simulate.cuda.tensors import HOST, Tensors, is_gpu
 from zeroscope.simulate.dry.storages import CPU, Storage, Storages
+from zeroscope.syntax.running import span_at
 
 declare_role(__name__, CallerRole.DISPATCH)
 
@@ -50,7 +50,7 @@ def _means_host(device: Any) -> bool | None:
 @cache
 def _names_host(code: CodeType, offset: int) -> bool:
     """A library's own `torch.device("cpu")` equals its device here. Only the call's text tells that it offloads."""
-    first, last, _, _ = next(islice(code.co_positions(), offset // 2, None))
+    first, last, _, _ = span_at(code, offset)
     lines = linecache.getlines(code.co_filename)[first - 1 : last] if first else []
     return not is_users(code.co_filename) and _TO_HOST.search("".join(lines)) is not None
 

@@ -10,7 +10,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from executing import Source
 
 from zeroscope import capture
 from zeroscope.capture import boundary, uses
@@ -19,9 +18,10 @@ from zeroscope.capture.uses.callers import CallerRole, caller_roles, declare_rol
 from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
-from zeroscope.simulate.cuda.statements import name_of
 from zeroscope.simulate.dry.invention import SMALL, stand_ins
 from zeroscope.simulate.dry.storages import Content, Storage, Storages, local_tensor
+from zeroscope.syntax.running import running_statements
+from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Answer, Asked
 
 declare_role(__name__, CallerRole.DISPATCH)
@@ -52,12 +52,11 @@ def _asker() -> FrameType | None:
 
 
 def _statement(frame: FrameType) -> ast.AST | None:
-    return next(iter(Source.for_frame(frame).statements_at_line(frame.f_lineno)), None)
+    return next(iter(running_statements(frame)), None)
 
 
 def _only_shows(statement: ast.AST | None) -> bool:
-    call = getattr(statement, "value", None)
-    return isinstance(statement, ast.Expr) and isinstance(call, ast.Call) and name_of(call.func) in _SHOWS
+    return isinstance(statement, ast.Expr) and called(statement.value) in _SHOWS
 
 
 class Questions:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
 
-from zeroscope.capture.adapters.fsdp1.flow import Path, assertion_at, may_flow, path_of
+from msgspec import structs
+
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.syntax.dependence import CallPath, assertion_at, may_flow, path_of
 from zeroscope.trace.catalog import ParameterId, StackId
-from zeroscope.trace.events import Kind, Use
+from zeroscope.trace.events import Excuse, Kind, Use
 
 _COMBINING = ("all_reduce", "all_gather", "reduce", "gather")
 _STEPS = 2
@@ -29,14 +31,14 @@ class Size(NamedTuple):
 
 @dataclass
 class _Read:
-    path: Path
+    path: CallPath
     step: int
     size: Size | None
     uses: dict[ParameterId, Use] = field(default_factory=dict)
 
 
 class PartialResults:
-    """Holds back the uses of each stack until the value is combined across ranks, or plainly will not be."""
+    """Holds back the uses of each stack until it is known what became of the value, and records them with that."""
 
     def __init__(self, context: Context, collectives: Collectives) -> None:
         self._context = context
@@ -52,30 +54,32 @@ class PartialResults:
         stack = self._context.stacks.take(frame)
         if stack in self._settled:
             return None
-        if stack not in self._waiting:
-            path = path_of(frame)
-            if size is not None and (other := self._compared_with(path, size)) is not None:
-                del self._waiting[other]
-                self._settled.update((stack, other))
-                return None
-            self._waiting[stack] = _Read(path, self._context.recorder.step, size)
+        if is_new := stack not in self._waiting:
+            self._waiting[stack] = _Read(path_of(frame), self._context.recorder.step, size)
         read = self._waiting[stack]
         read.uses.update({number: use for number, use in uses().items() if number not in read.uses})
+        if is_new and size is not None and (other := self._compared_with(read.path, size)) is not None:
+            self._settle(other, Excuse.COMPARED)
+            self._settle(stack, Excuse.COMPARED)
+            return None
         return stack
 
-    def _compared_with(self, path: Path, size: Size) -> StackId | None:
+    def _compared_with(self, path: CallPath, size: Size) -> StackId | None:
         """A line that takes the sizes of two pieces of one weight knows them for pieces."""
         reads = ((stack, read.size) for stack, read in self._waiting.items() if read.path == path)
         return next((stack for stack, other in reads if other and other.names == size.names and other != size), None)
 
     def record(self, stack: StackId, failed_at: Container[tuple[str, int]] = ()) -> None:
-        if (read := self._waiting.pop(stack, None)) is not None:
-            self._settled.add(stack)
-            # An assertion that held knew what the piece would give.
+        """`failed_at` holds the files and lines of the exception that ends the program."""
+        if (read := self._waiting.get(stack)) is not None:
             assertion, file = assertion_at(read.path), read.path[-1][0].co_filename
-            is_known = assertion and not any((file, line) in failed_at for line in assertion)
-            for number, use in () if is_known else read.uses.items():
-                self._context.recorder.emit(Kind.USE, number, use, stack)
+            held = assertion and not any((file, line) in failed_at for line in assertion)
+            self._settle(stack, Excuse.ASSERTED if held else Excuse.NONE)
+
+    def _settle(self, stack: StackId, excuse: Excuse) -> None:
+        self._settled.add(stack)
+        for number, use in self._waiting.pop(stack).uses.items():
+            self._context.recorder.emit(Kind.USE, number, structs.replace(use, excuse=excuse), stack)
 
     def _record_all(self) -> None:
         for stack in list(self._waiting):
@@ -93,16 +97,16 @@ class PartialResults:
 
     def _issued(self, operation: str) -> None:
         if self._waiting and operation in _COMBINING:
-            self._clear(sys._getframe(), sizes_only=False)
+            self._excuse_sources(sys._getframe(), Excuse.COMBINED)
 
     def fitted(self, frame: FrameType) -> None:
         """A tensor of a piece's size met the piece: a size that it was made from was rightly the piece's."""
         if self._waiting:
-            self._clear(frame, sizes_only=True)
+            self._excuse_sources(frame, Excuse.FITTED)
 
-    def _clear(self, frame: FrameType, sizes_only: bool) -> None:
+    def _excuse_sources(self, frame: FrameType, excuse: Excuse) -> None:
+        """Settle each use whose result can reach this frame."""
         here = path_of(frame)
         for stack, read in list(self._waiting.items()):
-            if (read.size or not sizes_only) and may_flow(read.path, here):
-                del self._waiting[stack]
-                self._settled.add(stack)
+            if (read.size or excuse is not Excuse.FITTED) and may_flow(read.path, here):
+                self._settle(stack, excuse)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from zeroscope.capture.adapters.fsdp1.flow import may_flow
+from zeroscope.syntax.dependence import may_flow
 
 CASES = {
     "total = size()  # from\nsend(total)  # to": True,

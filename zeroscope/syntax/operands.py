@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from executing import Source
+from zeroscope.syntax.running import running_node
 
 
 def operands_of(traceback: TracebackType, constants: bool = True) -> Iterator[Any]:
     """Each `name`, `name.attribute` and `name[index]` inside the expression that a frame was running."""
-    frame, node = traceback.tb_frame, Source.executing(traceback).node
+    frame, node = traceback.tb_frame, running_node(traceback)
     scope = {**frame.f_globals, **frame.f_locals}
     parts = ast.walk(node) if node is not None else ()
     return (value_of(part, scope) for part in parts if constants or not isinstance(part, ast.Constant))
@@ -20,7 +20,7 @@ def operands_of(traceback: TracebackType, constants: bool = True) -> Iterator[An
 
 def values_in(frame: FrameType) -> Iterator[tuple[Any, str]]:
     """The same for a live frame, each with the attribute that the expression takes of it."""
-    node, scope = Source.executing(frame).node, {**frame.f_globals, **frame.f_locals}
+    node, scope = running_node(frame), {**frame.f_globals, **frame.f_locals}
     for part in ast.walk(node) if node is not None else ():
         yield value_of(part, scope), getattr(getattr(part, "parent", None), "attr", "")
 

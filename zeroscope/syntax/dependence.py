@@ -7,13 +7,13 @@ import linecache
 from functools import lru_cache
 from types import CodeType, FrameType
 
-Path = tuple[tuple[CodeType, int], ...]
+from zeroscope.syntax.tree import Function, lines_of, parse
+
+CallPath = tuple[tuple[CodeType, int], ...]
 """The code and the line of each frame of a stack, outermost first."""
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
-
-def path_of(frame: FrameType | None) -> Path:
+def path_of(frame: FrameType | None) -> CallPath:
     places = []
     while frame is not None:
         places.append((frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
@@ -21,7 +21,7 @@ def path_of(frame: FrameType | None) -> Path:
     return tuple(places[::-1])
 
 
-def may_flow(source: Path, sink: Path) -> bool:
+def may_flow(source: CallPath, sink: CallPath) -> bool:
     """Judged in the function where the two stacks part. True where its source does not tell."""
     for (code, line), (other_code, other_line) in zip(source, sink, strict=False):
         if code is not other_code:
@@ -31,24 +31,22 @@ def may_flow(source: Path, sink: Path) -> bool:
     return True
 
 
-def assertion_at(path: Path) -> range:
+def assertion_at(path: CallPath) -> range:
     """The lines of the `assert` statement that the innermost frame is in, if it is in one."""
     code, line = path[-1]
     found = (node for node in ast.walk(_tree(code)) if isinstance(node, ast.Assert) and _spans(node, line))
-    return next((range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in found), range(0))
+    return next(map(lines_of, found), range(0))
 
 
 def _tree(code: CodeType) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(code.co_filename)))
-    except (SyntaxError, ValueError):
-        return ast.parse("")
+    tree = parse("".join(linecache.getlines(code.co_filename)))
+    return tree.root if tree is not None else ast.Module([], [])
 
 
 @lru_cache(maxsize=1024)
 def _flows(code: CodeType, line: int, other_line: int) -> bool:
     tree = _tree(code)
-    scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and _spans(node, line, other_line)]
+    scopes = [node for node in ast.walk(tree) if isinstance(node, Function) and _spans(node, line, other_line)]
     statements = [node for node in ast.walk(scopes[-1] if scopes else tree) if isinstance(node, ast.stmt)]
     first, last = ([node for node in statements if _spans(node, one)][-1:] for one in (line, other_line))
     if not first or not last or first == last:
@@ -60,7 +58,7 @@ def _flows(code: CodeType, line: int, other_line: int) -> bool:
 
 
 def _spans(node: ast.stmt, *lines: int) -> bool:
-    return all(node.lineno <= line <= (node.end_lineno or node.lineno) for line in lines)
+    return all(line in lines_of(node) for line in lines)
 
 
 def _own_nodes(statement: ast.stmt) -> list[ast.AST]:
