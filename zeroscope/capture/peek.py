@@ -152,7 +152,7 @@ def piece(weight: Weight, part: str, selection: tuple[range, ...], summarise: bo
     shape, shard = weight.describe().shape, weight.shard()
     wanted = [np.arange(axis.start, axis.stop, axis.step) for axis in selection]
     if fragment and weight.layout.capabilities.shards:
-        raise ValueError("the optimizer cuts this rank's part of it again, and such pieces cannot be joined")
+        raise ValueError("the optimizer splits this rank's shard again, and zeroscope cannot join those parts")
     if fragment or (shard.dim < 0 and not hasattr(weight.tensor, "placements")):
         start, stop = (fragment[0], fragment[0] + local.numel()) if fragment else (shard.start, shard.stop)
         stop = min(stop, math.prod(shape))

@@ -68,7 +68,7 @@ class Capture:
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self.sources = self._context.stacks.sources
-        self.beneath: Callable[[Context], None] = lambda _: None
+        self.before_adapters: Callable[[Context], None] = lambda _: None
         """Called once torch is imported, before capture patches it."""
         self._exit: SystemExit | None = None
         self._failed = False
@@ -120,7 +120,7 @@ class Capture:
         from zeroscope.capture.adapters.registry import Adapters
 
         repairs = self._path.parent if self._about.keep_going and self._supervised else None
-        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.beneath)
+        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.before_adapters)
 
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
@@ -154,9 +154,10 @@ class Capture:
         guard(self._record_exception)(exception, needs_gpu, stopped_by_trial)
 
     def _explain(self, exception: BaseException) -> None:
-        for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
-            with self.inspecting():
-                explain(exception)
+        if self._adapters and isinstance(exception, RuntimeError):
+            for explain in self._adapters.on_exception:
+                with self.inspecting():
+                    explain(exception)
         self._context.models.refresh()
 
     def _record_exception(self, exception: BaseException, needs_gpu: str, stopped_by_trial: str) -> None:

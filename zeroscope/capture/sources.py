@@ -94,7 +94,7 @@ class Sources:
         """Those of the file that this code was made from. None if that text is lost."""
         path = code.co_filename
         if _is_shipped(path):
-            loaded = [one for one in self._versions.get(path, ()) if code in one.codes]
+            loaded = [version for version in self._versions.get(path, ()) if code in version.codes]
             return loaded[-1].lines if loaded else linecache.getlines(path)
         if path not in self._versions:
             self._keep(path, loading=False)
@@ -102,7 +102,9 @@ class Sources:
             return linecache.getlines(path)
         if len(versions) == 1 and versions[0].certain:
             return versions[0].lines
-        matching = [one for one in versions if code in one.codes] or [one for one in versions if one.certain]
+        matching = [version for version in versions if code in version.codes] or [
+            version for version in versions if version.certain
+        ]
         return matching[-1].lines if matching else None
 
     @contextlib.contextmanager

@@ -35,7 +35,9 @@ class Importers:
         modules = (
             [*self._holders, *self._not_indexed(), sys.modules["__main__"]] if is_indexed else sys.modules.values()
         )
-        found = [one for one in list(modules) if isinstance(one, ModuleType) and vars(one).get(name) is function]
+        found = [
+            module for module in list(modules) if isinstance(module, ModuleType) and vars(module).get(name) is function
+        ]
         return list(dict.fromkeys(found))
 
 

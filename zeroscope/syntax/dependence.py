@@ -48,11 +48,14 @@ def _flows(code: CodeType, line: int, other_line: int) -> bool:
     tree = _tree(code)
     scopes = [node for node in ast.walk(tree) if isinstance(node, Function) and _spans(node, line, other_line)]
     statements = [node for node in ast.walk(scopes[-1] if scopes else tree) if isinstance(node, ast.stmt)]
-    first, last = ([node for node in statements if _spans(node, one)][-1:] for one in (line, other_line))
+    first, last = ([node for node in statements if _spans(node, wanted)][-1:] for wanted in (line, other_line))
     if not first or not last or first == last:
         return True
     reached = _set_by(first[0])
-    while more := {name for one in statements if _read_by(one) & reached for name in _set_by(one)} - reached:
+    while (
+        more := {name for statement in statements if _read_by(statement) & reached for name in _set_by(statement)}
+        - reached
+    ):
         reached |= more
     return bool(_read_by(last[0]) & reached)
 

@@ -17,8 +17,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.In: lambda one, many: one in many,
-    ast.NotIn: lambda one, many: one not in many,
+    ast.In: lambda item, many: item in many,
+    ast.NotIn: lambda item, many: item not in many,
 }
 
 
@@ -44,7 +44,7 @@ def answer_when_empty(tree: Tree, test: ast.Compare, size: ast.AST) -> bool | No
         return None
     for empty, *whole in ((0, 1, 2, 10**15), ((0,), (1,), (2, 3))):
         try:
-            answers = [compare(one, other) if size is test.left else compare(other, one) for one in (empty, *whole)]
+            answers = [compare(seen, other) if size is test.left else compare(other, seen) for seen in (empty, *whole)]
         except TypeError:
             continue
         if answers[0] not in answers[1:]:
@@ -60,7 +60,7 @@ def branch_when_empty(tree: Tree, test: ast.expr, name: str) -> bool | None:
         inner = branch_when_empty(tree, test.operand, name)
         return None if inner is None else not inner
     if isinstance(test, ast.BoolOp):
-        known = [one for part in test.values if (one := branch_when_empty(tree, part, name)) is not None]
+        known = [branch for part in test.values if (branch := branch_when_empty(tree, part, name)) is not None]
         return (all if isinstance(test.op, ast.And) else any)(known) if known else None
     if isinstance(test, ast.Compare):
         for side in (test.left, test.comparators[0]):

@@ -21,8 +21,9 @@ def operands_of(traceback: TracebackType, constants: bool = True) -> Iterator[An
 def values_in(frame: FrameType) -> Iterator[tuple[Any, str]]:
     """The same for a live frame, each with the attribute that the expression takes of it."""
     node, scope = running_node(frame), {**frame.f_globals, **frame.f_locals}
-    for part in ast.walk(node) if node is not None else ():
-        yield value_of(part, scope), getattr(getattr(part, "parent", None), "attr", "")
+    if node is not None:
+        for part in ast.walk(node):
+            yield value_of(part, scope), getattr(getattr(part, "parent", None), "attr", "")
 
 
 def value_of(node: ast.AST, scope: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ def _part_with(tree: Tree, node: ast.AST) -> ast.stmt | ast.expr:
     statement = tree.statement(node)
     if not hasattr(statement, "body"):
         return statement
-    return [one for one in (node, *tree.above(node)) if isinstance(one, ast.expr)][-1]
+    return [enclosing for enclosing in (node, *tree.above(node)) if isinstance(enclosing, ast.expr)][-1]
 
 
 def _reads(tree: Tree, target: ast.AST, since: int) -> Iterator[ast.expr]:
@@ -30,27 +30,27 @@ def _reads(tree: Tree, target: ast.AST, since: int) -> Iterator[ast.expr]:
         yield from tree.reads.get(f".{target.attr}", ())
     elif isinstance(target, ast.Name):
         scope = tree.scope(target)
-        for one in tree.reads.get(target.id, ()):
-            inner = tree.scope(one)
-            if one.lineno >= since if inner is scope else scope in tree.above(one) and not _has_own(inner, target.id):
-                yield one
+        for read in tree.reads.get(target.id, ()):
+            inner = tree.scope(read)
+            if read.lineno >= since if inner is scope else scope in tree.above(read) and not _has_own(inner, target.id):
+                yield read
 
 
 def _has_own(function: ast.AST, name: str) -> bool:
     return any(
-        getattr(one, "arg", None) == name if isinstance(one, ast.arg) else isinstance(one.ctx, ast.Store)
-        for one in ast.walk(function)
-        if isinstance(one, ast.arg) or (isinstance(one, ast.Name) and one.id == name)
+        getattr(part, "arg", None) == name if isinstance(part, ast.arg) else isinstance(part.ctx, ast.Store)
+        for part in ast.walk(function)
+        if isinstance(part, ast.arg) or (isinstance(part, ast.Name) and part.id == name)
     )
 
 
 def _is_arithmetic(tree: Tree, node: ast.AST) -> bool:
     """Up to its statement the value is only computed with, and goes into no object or collection."""
     return all(
-        called(one) in _NUMERIC or one.func is node
-        if isinstance(one, ast.Call)
-        else not isinstance(one, ast.Dict | ast.List)
-        for one in tree.above(node)
+        called(enclosing) in _NUMERIC or enclosing.func is node
+        if isinstance(enclosing, ast.Call)
+        else not isinstance(enclosing, ast.Dict | ast.List)
+        for enclosing in tree.above(node)
     )
 
 
@@ -68,9 +68,9 @@ def reach(tree: Tree, start: ast.expr) -> frozenset[int]:
         seen.add(part)
         lines.update(lines_of(part))
         if isinstance(statement, ast.If) and itself:
-            raises = [one for one in (*statement.body, *statement.orelse) if isinstance(one, ast.Raise)]
-            lines.update(line for one in raises for line in lines_of(one))
-        waiting += ((one, itself) for one in _passed_on(tree, statement))
+            raises = [inner for inner in (*statement.body, *statement.orelse) if isinstance(inner, ast.Raise)]
+            lines.update(line for raising in raises for line in lines_of(raising))
+        waiting += ((read, itself) for read in _passed_on(tree, statement))
     return frozenset(lines)
 
 

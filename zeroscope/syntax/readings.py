@@ -108,7 +108,7 @@ def through_callers(first: Flow, callers: Iterable[tuple[Tree, ast.expr] | None]
 
 
 def _only_prints(block: list[ast.stmt]) -> bool:
-    return all(isinstance(one, ast.Expr) and called(one.value) in _OUTPUT for one in block)
+    return all(isinstance(statement, ast.Expr) and called(statement.value) in _OUTPUT for statement in block)
 
 
 class _Follower:
@@ -196,11 +196,13 @@ class _Follower:
             self.checks.update(lines_of(parent))
         elif isinstance(parent, ast.If):
             branches = [*parent.body, *parent.orelse]
-            self.checks.update(line for one in branches if isinstance(one, ast.Raise) for line in lines_of(one))
+            self.checks.update(
+                line for branch in branches if isinstance(branch, ast.Raise) for line in lines_of(branch)
+            )
             if _only_prints(branches):
                 return Reading.SHOWN
         elif isinstance(parent, ast.IfExp) and all(
-            isinstance(one, ast.Constant) and isinstance(one.value, str) for one in (parent.body, parent.orelse)
+            isinstance(block, ast.Constant) and isinstance(block.value, str) for block in (parent.body, parent.orelse)
         ):
             return Reading.SHOWN
         return Reading.TESTED
@@ -212,18 +214,20 @@ class _Follower:
         return None
 
     def _compared(self, node: ast.AST, test: ast.Compare, value: Value) -> Reading | None:
-        tree, others = self._tree, [one for one in (test.left, *test.comparators) if one is not node]
+        tree, others = self._tree, [side for side in (test.left, *test.comparators) if side is not node]
         if value.form is Form.DIMENSIONS:
-            if [constant(tree, one) for one in others] == [0]:  # a placeholder is no scalar, like nearly every weight
+            if [constant(tree, other) for other in others] == [
+                0
+            ]:  # a placeholder is no scalar, like nearly every weight
                 return Reading.SHOWN
             both = tree.parents[test]
             parts = both.values if isinstance(both, ast.BoolOp) else []
             if not any(self._tests_for_empty(part) for part in parts if part is not test):
                 return Reading.TAKEN
         elif value.form in (Form.COUNT, Form.SHAPE) and answer_when_empty(tree, test, node) is None:
-            if value.many and all(set(constant(tree, one) or [1]) == {0} for one in others if _is_display(one)):
+            if value.many and all(set(constant(tree, other) or [1]) == {0} for other in others if _is_display(other)):
                 return Reading.TESTED if all(map(_is_display, others)) else Reading.TAKEN
-            return Reading.PAIRED if any(is_true_size(tree, one) for one in others) else Reading.TAKEN
+            return Reading.PAIRED if any(is_true_size(tree, other) for other in others) else Reading.TAKEN
         self.follow(test, Value(Form.ANSWER))
         return None
 
@@ -231,12 +235,12 @@ class _Follower:
         return isinstance(test, ast.Compare) and any(
             answer_when_empty(self._tree, test, side) is not None
             for side in (test.left, test.comparators[0])
-            if any(_FORMS.get(getattr(one, "attr", "")) in (Form.COUNT, Form.SHAPE) for one in ast.walk(side))
+            if any(_FORMS.get(getattr(part, "attr", "")) in (Form.COUNT, Form.SHAPE) for part in ast.walk(side))
         )
 
     def _joined(self, node: ast.AST, parent: ast.BoolOp, value: Value) -> Reading | None:
-        others = [one for one in parent.values if one is not node]
-        if value.form is not Form.ANSWER and any(is_true_size(self._tree, one) for one in others):
+        others = [operand for operand in parent.values if operand is not node]
+        if value.form is not Form.ANSWER and any(is_true_size(self._tree, other) for other in others):
             return Reading.PAIRED
         self.follow(parent, value)
         return None
@@ -286,7 +290,7 @@ class _Follower:
         return None
 
     def _passed(self, node: ast.AST, call: ast.Call, value: Value) -> Reading | None:
-        name, others = called(call), [one for one in call.args if one is not node]
+        name, others = called(call), [argument for argument in call.args if argument is not node]
         if self._into_function(node, call, value):
             return None
         if name in _OUTPUT:
@@ -295,7 +299,7 @@ class _Follower:
             return self._as_text(call, value)
         if name in ("getattr", "max", *_ASSERTING) and is_true_size(self._tree, call):
             return Reading.PAIRED
-        if name in _ASSERTING and all(constant(self._tree, one) in (0, (0,)) for one in others[:1]):
+        if name in _ASSERTING and all(constant(self._tree, other) in (0, (0,)) for other in others[:1]):
             self.checks.update(lines_of(call))
             return Reading.TESTED
         if name in ("bool", "any", "all"):
@@ -319,11 +323,11 @@ class _Follower:
         if len(functions) != 1 or (owner is not None and getattr(owner, "id", "") not in ("self", "cls")):
             return False
         function = functions[0]
-        names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)]
+        names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
         names = names[1:] if owner is not None and names[:1] in (["self"], ["cls"]) else names
         if isinstance(node, ast.keyword):
             name = node.arg
-        elif (index := [one is node for one in call.args].index(True)) < len(names):
+        elif (index := [argument is node for argument in call.args].index(True)) < len(names):
             name = names[index]
         else:
             name, value = getattr(function.args.vararg, "arg", None), value._replace(many=True)
@@ -353,8 +357,8 @@ class _Follower:
                 end = self._stored(target.value.id, node, value._replace(many=True))
             elif isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
                 for part, given in zip(target.elts, node.value.elts, strict=False):
-                    if isinstance(part, ast.Name) and (given, one := value._replace(many=False)) in self._seen:
-                        end = self._stored(part.id, node, one)
+                    if isinstance(part, ast.Name) and (given, single := value._replace(many=False)) in self._seen:
+                        end = self._stored(part.id, node, single)
             self.ends.update(filter(None, [end]))
 
     def _stored(self, name: str, node: ast.AST, value: Value) -> Reading | None:
@@ -367,12 +371,12 @@ class _Follower:
 
     def _iterated(self, loop: ast.For | ast.comprehension, value: Value) -> None:
         """Of several loop variables, as in `for name, size in`, the last is taken to hold the value."""
-        names = [one.id for one in ast.walk(loop.target) if isinstance(one, ast.Name)]
+        names = [part.id for part in ast.walk(loop.target) if isinstance(part, ast.Name)]
         variable, whole = Variable(self._tree, "".join(names[-1:])), self._tree.parents[loop]
         if isinstance(loop, ast.For):
             variable.through(loop.body)
         else:
-            for part in (*(one for one in ast.iter_child_nodes(whole) if one is not loop), *loop.ifs):
+            for part in (*(child for child in ast.iter_child_nodes(whole) if child is not loop), *loop.ifs):
                 variable.inside(part)
         self._read(variable, value)
 
@@ -403,6 +407,6 @@ def _is_unit(node: ast.expr) -> bool:
 
 def _is_local(function: Function, name: str) -> bool:
     parts = list(ast.walk(function))
-    if any(isinstance(one, ast.Global | ast.Nonlocal) and name in one.names for one in parts):
+    if any(isinstance(part, ast.Global | ast.Nonlocal) and name in part.names for part in parts):
         return False
-    return any(isinstance(one, ast.Name) and one.id == name and isinstance(one.ctx, ast.Store) for one in parts)
+    return any(isinstance(part, ast.Name) and part.id == name and isinstance(part.ctx, ast.Store) for part in parts)

@@ -34,7 +34,7 @@ class Tree:
             if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
                 self.reads.setdefault(node.id if isinstance(node, ast.Name) else f".{node.attr}", []).append(node)
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
-                for name in (one.id for one in targets(node) if isinstance(one, ast.Name)):
+                for name in (target.id for target in targets(node) if isinstance(target, ast.Name)):
                     self._assignments.setdefault(name, []).append(node.value)
             elif isinstance(node, _RUNNING):
                 self._ends.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
@@ -60,10 +60,10 @@ class Tree:
             yield (node := parent)
 
     def statement(self, node: ast.AST) -> ast.stmt:
-        return next(one for one in (node, *self.above(node)) if isinstance(one, ast.stmt))
+        return next(enclosing for enclosing in (node, *self.above(node)) if isinstance(enclosing, ast.stmt))
 
     def scope(self, node: ast.AST) -> ast.AST:
-        return next((one for one in self.above(node) if isinstance(one, Function)), self.root)
+        return next((enclosing for enclosing in self.above(node) if isinstance(enclosing, Function)), self.root)
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
         """The statements that follow this one in its block."""

@@ -51,11 +51,15 @@ class Replicas(WrappedModel):
         self._bypasses: set[StackId] = set()
         reduced = {weight for weight in self.weights if is_trainable(weight)}
         self._awaited = [
-            one for one in self.weights if one in reduced and not wrapper.parameters_to_ignore & set(one.names)
+            weight
+            for weight in self.weights
+            if weight in reduced and not wrapper.parameters_to_ignore & set(weight.names)
         ]
         self.unfinished: tuple[tuple[ParameterId, ...], StackId] | None = None
         """The weights that the last backward left the reducer waiting for. Another backward may still reach them."""
-        Digests(self._context, group, self._compared).after_each_step().is_unreduced = lambda one: one not in reduced
+        Digests(self._context, group, self._compared).after_each_step().is_unreduced = lambda weight: (
+            weight not in reduced
+        )
 
     def begin_forward(self, stack: StackId) -> None:
         super().begin_forward(stack)
@@ -67,7 +71,9 @@ class Replicas(WrappedModel):
         wrapper = self.wrapper()
         if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
             return ()
-        return tuple([one.id for one in self._awaited if one.tensor is not None and one.tensor.grad is None])
+        return tuple(
+            [awaited.id for awaited in self._awaited if awaited.tensor is not None and awaited.tensor.grad is None]
+        )
 
     def record_unfinished(self) -> None:
         if self.unfinished is not None:
@@ -153,7 +159,7 @@ class Ddp:
     def _joining(self, original: Function) -> Function:
         def join_hook(wrapper: Any, **kwargs: Any) -> Any:
             self._collectives.unmatched.add(self._collectives.group(wrapper.process_group))
-            self._context.not_seen("the collectives of a group under `Join`, whose ranks rightly differ")
+            self._context.not_seen("the order of collectives under `Join`, where ranks are allowed to differ")
             return original(wrapper, **kwargs)
 
         return join_hook

@@ -121,7 +121,8 @@ class DTensors:
         model, group = weakref.ref(top), self._collectives.group(mesh.get_group())
 
         def weights() -> list[Weight]:
-            found = [self._context.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
+            held = slots(model()) if model() else ()
+            found = [self._context.models.weights.get(tensor) for *_, tensor in held]
             return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
 
         Digests(self._context, group, weights).after_each_step().also_at_the_start().also_without_steps()

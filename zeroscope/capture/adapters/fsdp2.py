@@ -197,12 +197,17 @@ class Fsdp2:
             return
         weights, catalog = self._sharded_in(top), self._context.recorder.catalog.parameters
         whole = sum(catalog[weight.id].numel for weight in weights if catalog[weight.id].shards > 1)
-        for module in modules if whole >= _WORTH_UNITS else ():
-            sizes = [sum(catalog[one.id].numel for one in self._sharded_in(child)) for _, child in children(module)]
-            size, count = max(Counter(sizes).items(), key=math.prod, default=(0, 0))
-            if count >= _FEWEST_BLOCKS and 2 * size * count > whole:
-                self._context.recorder.fact(Unsharded(tuple(one.id for one in weights), Reason.ONE_UNIT), stack)
-                return
+        if whole >= _WORTH_UNITS:
+            for module in modules:
+                sizes = [
+                    sum(catalog[inner.id].numel for inner in self._sharded_in(child)) for _, child in children(module)
+                ]
+                size, count = max(Counter(sizes).items(), key=math.prod, default=(0, 0))
+                if count >= _FEWEST_BLOCKS and 2 * size * count > whole:
+                    self._context.recorder.fact(
+                        Unsharded(tuple(weight.id for weight in weights), Reason.ONE_UNIT), stack
+                    )
+                    return
 
     def _compare_replicas(self, top: Any, stack: StackId) -> None:
         """In a hybrid mesh, the ranks along a replicated dimension must hold equal shards."""
@@ -293,7 +298,9 @@ class Fsdp2:
                 local.carrying.clear()
                 cause = Cause.MANUAL if local.cause is Cause.NONE else local.cause
                 asked = (
-                    [one for one in weights if one.state is partitioned] if group._all_gather_result is not None else []
+                    [weight for weight in weights if weight.state is partitioned]
+                    if group._all_gather_result is not None
+                    else []
                 )
                 stack = self._stack() if asked else NO_STACK
                 for weight in asked:

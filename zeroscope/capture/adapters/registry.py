@@ -39,14 +39,14 @@ class Adapters:
         watchdog: Watchdog,
         repairs: Path | None,
         checksums: bool,
-        beneath: Callable[[Context], None],
+        before_adapters: Callable[[Context], None],
     ) -> None:
-        """`beneath` makes patches that those of the adapters lie over."""
+        """`before_adapters` makes patches that those of the adapters lie over."""
         self._context = context
         context.boundary.in_dynamo = torch.compiler.is_dynamo_compiling
         context.boundary.jit_state, context.boundary.set_jit_state = jit_state, set_jit_state
         self.on_exception: list[Callable[[BaseException], None]] = []
-        beneath(context)
+        before_adapters(context)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)

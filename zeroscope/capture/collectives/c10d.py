@@ -109,8 +109,9 @@ class Collectives:
         purpose = local.purpose
         if weights and not purpose:
             purpose = Purpose.CREATION if operation == "broadcast" and local.cause in _CREATING else Purpose.WEIGHTS
-        for callback in () if purpose else self.on_issue:
-            callback(operation)
+        if not purpose:
+            for callback in self.on_issue:
+                callback(operation)
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
         on_device = bool(tensors) and runs_on_device(tensors[0])
         detail = Collective(

@@ -109,7 +109,7 @@ class DeviceWaits:
             while self._marks and not self._captures and _ask(self._marks[0].passed):
                 self._marks.popleft()
             marks = [] if self._captures else list(self._marks)
-        behind = [one for one in marks[1:] if one.issued >= marks[0].marked and one.device == marks[0].device]
+        behind = [later for later in marks[1:] if later.issued >= marks[0].marked and later.device == marks[0].device]
         return [mark.ticket for mark in (*marks[:1], *behind[:_MOST_BEHIND])] or list(filter(None, [self.issuing]))
 
     def record(self, stalled: bool) -> None:

@@ -97,7 +97,7 @@ class Weight:
         self.engine: Any = None
         """The `WrappedModel` whose hooks gather it."""
         self.gradients: Any = None
-        """The `Keeper` of its gradient, where `.grad` does not simply hold it."""
+        """The `GradientHolder` of its gradient, where `.grad` does not simply hold it."""
         self.unfrozen: Any = None
         """A mark of where the program last set `requires_grad`."""
 

@@ -339,9 +339,10 @@ def _variable(model: Any) -> str:
             # Before 3.13, reading a function's locals keeps them alive for longer than it would.
             scopes += [frame.f_locals, frame.f_globals] if sys.version_info >= (3, 13) else [frame.f_globals]
         frame = frame.f_back
-    for scope in (scopes or [vars(sys.modules["__main__"])]) if model is not None else ():
-        for name, value in list(scope.items()):
-            wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
-            if (value is model or wraps) and not name.startswith("_") and name != "self":
-                return str(name)
+    if model is not None:
+        for scope in scopes or [vars(sys.modules["__main__"])]:
+            for name, value in list(scope.items()):
+                wraps = _is_wrapper(value) and any(child is model for _, child in children(value))
+                if (value is model or wraps) and not name.startswith("_") and name != "self":
+                    return str(name)
     return ""

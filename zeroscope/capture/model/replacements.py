@@ -125,9 +125,10 @@ class Replacements:
             successors = (
                 {path: (owner, attribute) for path, owner, attribute, _ in slots(child)} if old is not None else {}
             )
-            for path, *_, tensor in slots(old) if successors else ():
-                if path in successors:
-                    self.note_removal(tensor, *successors[path])
+            if successors:
+                for path, *_, tensor in slots(old):
+                    if path in successors:
+                        self.note_removal(tensor, *successors[path])
 
     def last_edit(self, module: Any, attribute: str) -> tuple[int, Mark | None]:
         """When and where a slot, or a module above it, was last set."""

@@ -15,7 +15,7 @@ from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Gradient, GradientUse, Intent
 
 
-class Keeper:
+class GradientHolder:
     """Whoever holds a weight's gradient in some other way than whole, in its `.grad`."""
 
     def state(self, weight: Weight, value: Any, intent: Intent) -> Gradient | None:
@@ -29,7 +29,7 @@ class Keeper:
         return NO_STACK
 
 
-class Parts(Keeper):
+class ShardedGradients(GradientHolder):
     """`.grad` is this rank's piece, so only what treats each element by itself is right."""
 
     def state(self, weight: Weight, value: Any, intent: Intent) -> Gradient | None:
@@ -37,18 +37,18 @@ class Parts(Keeper):
 
 
 def touch_gradient(context: Context, weight: Weight, value: Any, frame: FrameType) -> None:
-    keeper: Keeper | None = weight.gradients
-    if keeper is None or for_runtime(frame):
+    holder: GradientHolder | None = weight.gradients
+    if holder is None or for_runtime(frame):
         return
     intent = intent_of(frame)
     if intent is Intent.CLEAR:
-        keeper.cleared(weight, value, frame)
-    elif _may_lose(intent, frame) and (state := keeper.state(weight, value, intent)) is not None:
+        holder.cleared(weight, value, frame)
+    elif _may_lose(intent, frame) and (state := holder.state(weight, value, intent)) is not None:
         more = _clipping(frame) if intent is Intent.CLIP else {}
         if state is not Gradient.PART or more.get("operator") != "clip_grad_value_":
             if len(together := weight.layout.changed_by(weight, weight.tensor)) > 1:
-                more["parameters"] = tuple(one.id for one in together)
-            use = GradientUse(intent, state, step_stack=keeper.consumed_at(state), allowed=allowed.get(), **more)
+                more["parameters"] = tuple(member.id for member in together)
+            use = GradientUse(intent, state, step_stack=holder.consumed_at(state), allowed=allowed.get(), **more)
             context.recorder.fact(use, context.stacks.take(frame), weight.id)
 
 

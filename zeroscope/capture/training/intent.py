@@ -47,10 +47,10 @@ def _classify(frame: FrameType) -> Intent:
 def classify(node: Any) -> Intent:
     """The most that is done to any gradient in the loop around a node, or else in its function or its statement."""
     above = [parent for parent, _ in ancestors(node)]
-    scope = next(one for kinds in (_SCOPES, ast.stmt) for one in above if isinstance(one, kinds))
-    gradients = [node, *(one for one in ast.walk(scope) if isinstance(one, ast.Attribute) and one.attr == "grad")]
-    named = {name for one in gradients if (name := _assigned_to(one))}
-    gradients += [one for one in ast.walk(scope) if isinstance(one, ast.Name) and one.id in named]
+    scope = next(ancestor for kinds in (_SCOPES, ast.stmt) for ancestor in above if isinstance(ancestor, kinds))
+    gradients = [node, *(part for part in ast.walk(scope) if isinstance(part, ast.Attribute) and part.attr == "grad")]
+    named = {name for gradient in gradients if (name := _assigned_to(gradient))}
+    gradients += [part for part in ast.walk(scope) if isinstance(part, ast.Name) and part.id in named]
     return max(map(_use, gradients), key=_WEAKEST_FIRST.index)
 
 

@@ -33,7 +33,7 @@ def watch_partial_values(context: Context) -> None:
 
 def _is_partial(tensor: Any) -> bool:
     mesh = tensor.device_mesh
-    return any(one.is_partial() and mesh.size(index) > 1 for index, one in enumerate(tensor.placements))
+    return any(placement.is_partial() and mesh.size(index) > 1 for index, placement in enumerate(tensor.placements))
 
 
 def _record(context: Context, tensor: Any, frame: Any) -> None:

@@ -23,7 +23,9 @@ def compare_unwrapped(context: Context, updates: Updates, collectives: Collectiv
     def after_step(optimizer: Any, steps: int, weights: list[Weight]) -> None:
         if weights := [weight for weight in weights if weight.layout is WHOLE]:
             managed = {weight.model for weight in context.models.all_weights() if weight.layout is not WHOLE}
-            if (apart := [one for one in weights if one.model not in managed]) and _is_only_data_parallel(context):
+            if (apart := [weight for weight in weights if weight.model not in managed]) and _is_only_data_parallel(
+                context
+            ):
                 compared[optimizer] = Digests(context, collectives.group(dist.group.WORLD), apart.copy)
                 compared[optimizer].is_unreduced = lambda _: True
         if (digests := compared.get(optimizer)) is not None:
@@ -39,7 +41,7 @@ def _is_only_data_parallel(context: Context) -> bool:
     if (
         not engines
         or EngineName.TENSOR_PARALLEL in engines
-        or {len(one.ranks) for one in catalog.groups} - {1} != {world}
+        or {len(group.ranks) for group in catalog.groups} - {1} != {world}
     ):
         return False
     exchanges = [
@@ -48,4 +50,4 @@ def _is_only_data_parallel(context: Context) -> bool:
         if isinstance(detail, Collective) and detail.operation in _EXCHANGES and not detail.purpose
     ]
     # Outside any module, DeepSpeed exchanges its own partitions.
-    return not any(one.module >= 0 or EngineName.DEEPSPEED not in engines for one in exchanges)
+    return not any(exchange.module >= 0 or EngineName.DEEPSPEED not in engines for exchange in exchanges)

@@ -117,7 +117,7 @@ class Updates:
                 known.held = self._held(tensors_of(optimizer))
         with without_tracing():
             for known in list(self._known.values()):
-                reached = [one.id for tensor, changed in known.held if tensor.grad is not None for one in changed]
+                reached = [weight.id for tensor, changed in known.held if tensor.grad is not None for weight in changed]
                 if reached:
                     self._context.recorder.fact(Gradients(tuple(reached)), stack)
 
@@ -171,8 +171,13 @@ class Updates:
             elif not any(weight.layout.has_engine for weight in own):
                 self._record(known, own, Obstacle.NO_GRADIENTS, optimizer)
         known.open, known.backward = False, context.backward_passes
-        for callback in self.after_step if known.steps else ():
-            callback(optimizer, known.steps, [one for _, changed in known.held if known.steps == 1 for one in changed])
+        if known.steps:
+            for callback in self.after_step:
+                callback(
+                    optimizer,
+                    known.steps,
+                    [weight for _, changed in known.held if known.steps == 1 for weight in changed],
+                )
 
     def _unheld(self, weights: list[Weight]) -> list[Weight]:
         """Those that no optimizer can step."""

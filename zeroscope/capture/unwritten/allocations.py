@@ -20,7 +20,7 @@ from zeroscope.capture.unwritten.marks import Marked, local_memory, mark, marked
 from zeroscope.capture.unwritten.outside_calls import OutsideCalls
 from zeroscope.capture.unwritten.pretrained import watch_from_pretrained
 from zeroscope.capture.unwritten.reads import LETS_COMPILE, Reads
-from zeroscope.capture.unwritten.slot import Origin, Slot, lineage, modules_of, tensors_of
+from zeroscope.capture.unwritten.slot import Slot, TensorPlace, lineage, modules_of, tensors_of
 from zeroscope.capture.unwritten.ties import check_at_first_step
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_torch_function
@@ -65,7 +65,11 @@ class Allocations:
         def to_empty(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             owners = [owner for _, owner in modules_of(module)] if kwargs.get("recurse", True) else [module]
             with self._quietly():
-                places = [Origin(one, name, id(old), old.is_meta) for one in owners for name, old in tensors_of(one)]
+                places = [
+                    TensorPlace(owner, name, id(old), old.is_meta)
+                    for owner in owners
+                    for name, old in tensors_of(owner)
+                ]
             result = original(module, *args, **kwargs)
             if self._mark(places, TO_EMPTY):
                 self._remark(TO_EMPTY)
@@ -73,7 +77,7 @@ class Allocations:
 
         return to_empty
 
-    def _mark(self, places: list[Origin], by: str) -> bool:
+    def _mark(self, places: list[TensorPlace], by: str) -> bool:
         """False if none of them has memory that can be marked."""
         context, stack = self._context, self._context.stacks.take()
         ties: dict[int, list[Slot]] = {}
@@ -144,7 +148,9 @@ class Allocations:
                 context.models.mark_changed(module)  # `top` takes a wrapper for scanned
             slots = [] if self._is_watching else self._look(self._context.models.top(module))
             if slots and context.compiles and not LETS_COMPILE:
-                context.not_seen("uses of unwritten memory, which this torch cannot show in a program that compiles")
+                context.not_seen(
+                    "uses of uninitialized memory, which this torch release hides in a program that calls `torch.compile`"
+                )
                 for slot in slots:
                     slot.called_as = ""
                 slots = []
@@ -159,9 +165,10 @@ class Allocations:
                 self._is_watching = False
             self._settle_compiled()
             # Dynamo would compile again for a tensor of another class.
-            for slot in () if self._has_graphs else self._slots.values():
-                if slot.called_as:
-                    self._outside.follow(slot)
+            if not self._has_graphs:
+                for slot in self._slots.values():
+                    if slot.called_as:
+                        self._outside.follow(slot)
             return result
 
         return call

@@ -19,7 +19,7 @@ from zeroscope.trace.events import Load, Missed
 
 def _stray_key(key: str, strays: Collection[str]) -> str:
     """A key that matched nothing, and is this one with a prefix more or less."""
-    return next((one for one in strays if one.endswith(f".{key}") or key.endswith(f".{one}")), "")
+    return next((stray for stray in strays if stray.endswith(f".{key}") or key.endswith(f".{stray}")), "")
 
 
 class Loads:

@@ -56,7 +56,9 @@ class OutsideCalls:
         if torch.compiler.is_compiling():
             with without_tracing():
                 return function(*args, **(kwargs or {}))
-        operands = [(one, slot) for one in tree_leaves((args, kwargs)) if (slot := self._traced.get(one)) is not None]
+        operands = [
+            (leaf, slot) for leaf in tree_leaves((args, kwargs)) if (slot := self._traced.get(leaf)) is not None
+        ]
         if not operands:
             with without_torch_function():
                 return self._run(function, args, kwargs or {})
@@ -72,7 +74,7 @@ class OutsideCalls:
                 self._release(tensor)
             elif function is not torch.Tensor.__deepcopy__:  # that copy is another model's
                 with without_torch_function():
-                    made = [one for one in tensors_in(result) if local_memory(one) is one]
-                    for copy in [one for one in made if marked(one) is not Marked.NONE]:
+                    made = [output for output in tensors_in(result) if local_memory(output) is output]
+                    for copy in [output for output in made if marked(output) is not Marked.NONE]:
                         self._trace(copy, slot)
         return result

@@ -11,7 +11,7 @@ import torch
 from zeroscope.capture.boundary import GuardedPatches
 from zeroscope.capture.context import Context
 from zeroscope.capture.unwritten.marks import local_memory
-from zeroscope.capture.unwritten.slot import Origin, modules_of, tensors_of
+from zeroscope.capture.unwritten.slot import TensorPlace, modules_of, tensors_of
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.trace.events import FROM_PRETRAINED
@@ -22,7 +22,7 @@ def _address(tensor: Any) -> int:
         return 0 if (memory := local_memory(tensor)) is None else int(memory.data_ptr())
 
 
-def watch_from_pretrained(context: Context, mark: Callable[[list[Origin], str], object]) -> None:
+def watch_from_pretrained(context: Context, mark: Callable[[list[TensorPlace], str], object]) -> None:
     def moving(original: Function) -> Function:
         def move(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             made: list[Any] = []
@@ -42,9 +42,10 @@ def watch_from_pretrained(context: Context, mark: Callable[[list[Origin], str], 
             finally:
                 patches.undo()
             empty = set(map(_address, made)) - {0}
-            slots = [(owner, name, one) for _, owner in modules_of(model) for name, one in tensors_of(owner)]
+            slots = [(owner, name, tensor) for _, owner in modules_of(model) for name, tensor in tensors_of(owner)]
             mark(
-                [Origin(owner, name, id(one)) for owner, name, one in slots if _address(one) in empty], FROM_PRETRAINED
+                [TensorPlace(owner, name, id(tensor)) for owner, name, tensor in slots if _address(tensor) in empty],
+                FROM_PRETRAINED,
             )
             return result
 

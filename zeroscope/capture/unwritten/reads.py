@@ -41,7 +41,7 @@ def _span(memory: Any) -> tuple[int, int, int]:
 
 
 def _memories(value: Any) -> list[Any]:
-    return [memory for one in tensors_in(value) if (memory := local_memory(one)) is not None and memory.numel()]
+    return [memory for tensor in tensors_in(value) if (memory := local_memory(tensor)) is not None and memory.numel()]
 
 
 class Reads(TorchDispatchMode):
@@ -118,9 +118,10 @@ class Reads(TorchDispatchMode):
     def _follow(self, read: list[tuple[Slot, Any]], result: Any) -> None:
         """A copy of several slots at once is a system's own, and reaches their modules again."""
         slots, sources = list(dict.fromkeys(slot for slot, _ in read)), {_span(memory)[0] for _, memory in read}
-        for memory in _memories(result) if len(slots) == 1 else ():
-            if _span(memory)[0] not in sources:
-                self.add_copy(memory, slots[0])
+        if len(slots) == 1:
+            for memory in _memories(result):
+                if _span(memory)[0] not in sources:
+                    self.add_copy(memory, slots[0])
 
     def _tell(self, slots: list[Slot], operator: str) -> None:
         for slot in slots:

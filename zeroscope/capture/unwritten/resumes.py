@@ -89,9 +89,10 @@ class Resumes:
     def _getting(self, original: Function) -> Function:
         def get(model: Any, stepping: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(model, stepping, *args, **kwargs)
-            for optimizer in stepping if len(stepping) == 1 else ():
-                # Accelerate's wrapper leaves the step to the optimizer inside it.
-                self._groups[getattr(optimizer, "optimizer", optimizer)] = result.get("param_groups")
+            if len(stepping) == 1:
+                for optimizer in stepping:
+                    # Accelerate's wrapper leaves the step to the optimizer inside it.
+                    self._groups[getattr(optimizer, "optimizer", optimizer)] = result.get("param_groups")
             return result
 
         return get
@@ -107,7 +108,9 @@ class Resumes:
     def _loading(self, original: Function) -> Function:
         def load(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
             owners = {id(groups): optimizer for optimizer, groups in self._groups.items() if groups is not None}
-            asked = [(owners.get(id(one["param_groups"])), path, one) for path, one in _optimizer_dicts(state_dict)]
+            asked = [
+                (owners.get(id(saved["param_groups"])), path, saved) for path, saved in _optimizer_dicts(state_dict)
+            ]
             self._stored = []
             result = original(state_dict, *args, **kwargs)
             with self._context.inspecting():

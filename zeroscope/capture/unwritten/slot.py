@@ -18,7 +18,7 @@ _FSDP1_LEVEL = "_fsdp_wrapped_module"
 def tensors_of(module: Any) -> Iterator[tuple[str, Any]]:
     """A module's own weights and buffers."""
     for table in ("_parameters", "_buffers"):
-        yield from ((name, one) for name, one in vars(module).get(table, {}).items() if one is not None)
+        yield from ((name, tensor) for name, tensor in vars(module).get(table, {}).items() if tensor is not None)
 
 
 def modules_of(root: Any) -> list[tuple[str, Any]]:
@@ -29,13 +29,13 @@ def modules_of(root: Any) -> list[tuple[str, Any]]:
 def lineage(models: Models, module: Any) -> list[Any]:
     """A module and those above it, innermost first."""
     found: list[Any] = []
-    while module is not None and not any(one is module for one in found):
+    while module is not None and not any(holder is module for holder in found):
         found.append(module)
         module = models.parent(module)
     return found
 
 
-class Origin(NamedTuple):
+class TensorPlace(NamedTuple):
     """A place in a module, before it gets its memory."""
 
     module: Any
@@ -101,7 +101,7 @@ class Slot:
             memory, shard = local_memory(weight.local("weight")), weight.shard()
             return None if memory is None else memory.detach()[: shard.stop - shard.start]  # without its padding
         if self.is_flattened:
-            flats = (dict(tensors_of(one)).get("_flat_param") for one in lineage(models, module))
+            flats = (dict(tensors_of(ancestor)).get("_flat_param") for ancestor in lineage(models, module))
             tensor = next((flat for flat in flats if flat is not None), tensor)
         return local_memory(tensor)
 

@@ -17,10 +17,11 @@ def check_at_first_step(context: Context, slots: list[Slot]) -> None:
         weights = [weight for weight in dict.fromkeys(found) if weight is not None and weight.owners]
         if len(weights) > 1 and all(context.recorder.catalog.parameters[weight.id].trainable for weight in weights):
             first, *others = weights
-            for weight in others if not any(slot.reported for slot in slots) else ():
-                split = Replacement(
-                    weight.owners[0], first.names[0], "", by=TO_EMPTY, untied=True, allowed=slots[0].allowed
-                )
-                context.recorder.fact(split, slots[0].stack, weight.id)
+            if not any(slot.reported for slot in slots):
+                for weight in others:
+                    split = Replacement(
+                        weight.owners[0], first.names[0], "", by=TO_EMPTY, untied=True, allowed=slots[0].allowed
+                    )
+                    context.recorder.fact(split, slots[0].stack, weight.id)
 
     context.after_step.append(check)

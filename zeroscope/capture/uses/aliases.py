@@ -17,7 +17,7 @@ Step = Callable[[Any], Any]
 class Alias:
     weight: Weight
     origin: Mark | None
-    """None for one that is older than the partitioning."""
+    """None for an alias that is older than the partitioning."""
     state: State
     """The weight's, when the alias was made."""
     gathers: int

@@ -37,8 +37,8 @@ def _saved_by(node: Any) -> Iterator[Any]:
         if name.startswith("_raw_saved_"):
             with contextlib.suppress(RuntimeError):  # the node will raise it again
                 saved = getattr(node, name if CAN_INSPECT_SAVED else name.removeprefix("_raw"))
-                for one in saved if isinstance(saved, tuple) else (saved,):
-                    yield getattr(one, "data", None)
+                for item in saved if isinstance(saved, tuple) else (saved,):
+                    yield getattr(item, "data", None)
 
 
 def _saves(node: Any, tensor: Any, first: int) -> bool:

@@ -44,7 +44,7 @@ class EarlyAliases:
         shared, self._shared = self._shared, {}
         if not any(storage_references(address) > 1 for address in shared):
             return
-        for tensor in [one for one in gc.get_objects() if type(one) is torch.Tensor]:
+        for tensor in [candidate for candidate in gc.get_objects() if type(candidate) is torch.Tensor]:
             if (address := storage_of(tensor)) in shared and not self.sources.get(tensor):
                 for (start, length), weight in shared[address][1].items():
                     if start <= tensor.storage_offset() < start + length:

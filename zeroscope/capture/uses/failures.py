@@ -68,9 +68,11 @@ def bypassing_method(entries: list[TracebackType], tensor: Any) -> str:
 
     def holds(module: Any) -> bool:
         inner = [
-            one for one in vars(module)["_modules"].values() if one is not None and not isinstance(one, unit or ())
+            child
+            for child in vars(module)["_modules"].values()
+            if child is not None and not isinstance(child, unit or ())
         ]
-        return any(one is tensor for one in vars(module)["_parameters"].values()) or any(map(holds, inner))
+        return any(parameter is tensor for parameter in vars(module)["_parameters"].values()) or any(map(holds, inner))
 
     for frame in (entry.tb_frame for entry in entries):
         code = frame.f_code

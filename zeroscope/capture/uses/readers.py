@@ -89,9 +89,9 @@ class Readers:
         whole = (*key, *((id(code), offset) for code, offset in callers))
         if whole not in self._readers:
             flows = through_callers(flow, [self.locate(*place) for place in callers])
-            reading = reading_of(end for one in flows for end in one.ends)
+            reading = reading_of(end for followed in flows for end in followed.ends)
             files = [code.co_filename, *(caller.co_filename for caller, _ in callers)]
-            checks = [one.checks for one, file in zip(flows, files, strict=False) if file == files[0]]
+            checks = [followed.checks for followed, file in zip(flows, files, strict=False) if file == files[0]]
             lines = self.reach(frame) if reading is Reading.TAKEN else ()
             self._readers[whole] = Reader(reading, tuple(sorted(set(lines).union(*checks))))
         return self._readers[whole]
@@ -117,7 +117,7 @@ class Readers:
 
     def _named(self, frame: FrameType, weight: Weight, tree: Tree, node: ast.expr) -> Iterator[ModuleId]:
         scope = {**frame.f_globals, **frame.f_locals}
-        names = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
+        names = [part for part in ast.walk(node) if isinstance(part, ast.Name)]
         for expression in (node, *(value for name in names for value in tree.assigned(name)[-1:])):
             for part in ast.walk(expression):
                 owner = value_of(part.value, scope) if isinstance(part, ast.Attribute) else None

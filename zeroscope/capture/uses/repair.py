@@ -64,7 +64,9 @@ class Repair:
         for operand, access, _ in noted:
             copy = operand.alias if operand.empty and operand.alias is not None and operand.alias.copy else None
             if copy is not None and (access is Access.WRITE or copy.changes != operand.weight.changes):
-                self._stop(operand.weight, "the tensor is a copy of the placeholder, and its values cannot be had now")
+                self._stop(
+                    operand.weight, "the tensor was copied from the empty placeholder, so it has no values to restore"
+                )
         sizes_only = all(access is Access.SHAPE for operand, access, _ in noted if operand.empty)
         if sizes_only and not operator.endswith("_like"):
             return self._apply(function, args, kwargs, traced, meta=True)
@@ -88,9 +90,12 @@ class Repair:
             tensor = operand.weight.tensor
             if meta:
                 tensor = torch.empty(operand.weight.layout.shape(tensor), dtype=tensor.dtype, device="meta")
-            for step in operand.alias.recipe if operand.alias is not None else ():
-                if (tensor := step(tensor)) is None:
-                    self._stop(operand.weight, "the tensor is one of several pieces of the placeholder")
+            if operand.alias is not None:
+                for step in operand.alias.recipe:
+                    if (tensor := step(tensor)) is None:
+                        self._stop(
+                            operand.weight, "the tensor comes from splitting the empty placeholder, as `chunk` does"
+                        )
             return tensor
 
         with self._context.inspecting(), untraced([operand.weight.tensor for operand in traced.values()]):

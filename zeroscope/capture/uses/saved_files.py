@@ -46,7 +46,7 @@ def _tensor_sizes(path: str) -> list[int]:
             return []
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                return [one.file_size for one in archive.infolist() if one.filename.split("/")[-2:-1] == ["data"]]
+                return [entry.file_size for entry in archive.infolist() if entry.filename.split("/")[-2:-1] == ["data"]]
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length)) if length < _LONGEST_HEADER else {}

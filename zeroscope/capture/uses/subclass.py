@@ -164,8 +164,10 @@ def hide_classes(patches: Patches) -> None:
         """Attention layers leave their fused path, and change their rounding, for any overriding class."""
 
         def has_torch_function(arguments: Iterable[Any]) -> Any:
-            kinds: list[tuple[Any, Any]] = [(one, type(one)) for one in arguments]
-            return original([one for one, kind in kinds if type(kind) is not TracingType or has_own_dispatch(kind)])
+            kinds: list[tuple[Any, Any]] = [(argument, type(argument)) for argument in arguments]
+            return original(
+                [tensor for tensor, kind in kinds if type(kind) is not TracingType or has_own_dispatch(kind)]
+            )
 
         return has_torch_function
 

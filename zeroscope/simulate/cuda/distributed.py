@@ -192,7 +192,7 @@ class Distributed:
     def _gathering_unevenly(self, original: Function) -> Function:
         def allgather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             is_nested = isinstance(inputs, list) and len(inputs) == 1
-            if not (self._emulation.active and is_nested and len({one.shape for one in outputs[0]}) > 1):
+            if not (self._emulation.active and is_nested and len({output.shape for output in outputs[0]}) > 1):
                 return original(group, outputs, inputs, *args, **kwargs)
             self._outputs[work := _exchange(group, outputs[0], inputs * len(outputs[0]))] = outputs[0]
             return work
@@ -211,10 +211,10 @@ class Distributed:
 
 def _exchange(group: Any, outputs: list[Any], inputs: list[Any]) -> Any:
     """Send each rank its tensor, of any size. Gloo can do that between flat buffers only."""
-    expected, sent = [one.numel() for one in outputs], [one.numel() for one in inputs]
+    expected, sent = [output.numel() for output in outputs], [sent.numel() for sent in inputs]
     with torch.no_grad():
         received = outputs[0].new_empty(sum(expected))
-        flat = torch.cat([one.reshape(-1) for one in inputs])
+        flat = torch.cat([sent.reshape(-1) for sent in inputs])
         work = group.alltoall_base(received, flat, expected, sent, dist.distributed_c10d.AllToAllOptions())
         work.wait()
         for output, piece in zip(outputs, received.split(expected), strict=True):

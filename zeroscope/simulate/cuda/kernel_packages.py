@@ -35,7 +35,7 @@ def flash_attn_func(
     behind = torch.arange(q.shape[1])[:, None] + (k.shape[1] - q.shape[1]) - torch.arange(k.shape[1])
     left, right = window_size[0], 0 if causal else window_size[1]
     mask = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
-    q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+    q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
     return scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
 
 

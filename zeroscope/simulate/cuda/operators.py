@@ -103,11 +103,11 @@ def _lstm(emulation: Emulation) -> None:
             if not (emulation.active and torch.is_autocast_enabled("cpu")):
                 return original(*args)
 
-            def cast(one: Any) -> Any:
-                if isinstance(one, list | tuple):
-                    return [cast(member) for member in one]
-                is_single = torch.is_tensor(one) and one.dtype == torch.float32
-                return one.to(torch.get_autocast_dtype("cpu")) if is_single else one
+            def cast(operand: Any) -> Any:
+                if isinstance(operand, list | tuple):
+                    return [cast(member) for member in operand]
+                is_single = torch.is_tensor(operand) and operand.dtype == torch.float32
+                return operand.to(torch.get_autocast_dtype("cpu")) if is_single else operand
 
             enabled = torch._C._get_mkldnn_enabled()
             torch._C._set_mkldnn_enabled(False)

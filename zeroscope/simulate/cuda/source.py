@@ -91,12 +91,14 @@ class _Running:
     def __init__(self, stack: list[tuple[FrameType, Any]]) -> None:
         self._stack = stack
         self.trees = frozenset(_root(node) for _, node in stack)
-        self.reached = {one for _, node in stack for one in (node, *(parent for parent, _ in ancestors(node)))}
+        self.reached = {
+            enclosing for _, node in stack for enclosing in (node, *(parent for parent, _ in ancestors(node)))
+        }
         self.scopes = {"main", *(frame.f_code.co_name for frame, _ in stack)}
 
     def callers(self, node: ast.AST) -> list[Any]:
-        nodes = [one for _, one in self._stack]
-        places = [(_root(one), scope_of(one)) for one in nodes]
+        nodes = [running for _, running in self._stack]
+        places = [(_root(running), scope_of(running)) for running in nodes]
         place = _root(node), scope_of(node)
         return nodes[places.index(place) + 1 :] if place in places else []
 
@@ -104,7 +106,7 @@ class _Running:
         """None of the program's code runs for this."""
         match node:
             case ast.Name():
-                frames = [frame for frame, one in self._stack if _root(one) is _root(node)]
+                frames = [frame for frame, running in self._stack if _root(running) is _root(node)]
                 own = [frame.f_locals for frame in frames if frame.f_code.co_name == scope_of(node)]
                 return (own[0] if own and node.id in own[0] else frames[0].f_globals).get(node.id, _UNKNOWN)
             case ast.Attribute():
@@ -133,14 +135,18 @@ class _Machine:
         """`settings.GPUS`, while `settings` is being imported."""
         named = self._bindings.get(node.attr, []) if isinstance(node, ast.Attribute) else []
         known = self._running.value(node) is not _UNKNOWN
-        return [one for one in named if not known and scope_of(one) == "<module>" and _root(one) is not _root(node)]
+        return [
+            assignment
+            for assignment in named
+            if not known and scope_of(assignment) == "<module>" and _root(assignment) is not _root(node)
+        ]
 
     def _look_up(self, node: ast.AST, key: str, depth: int) -> Any:
         if node not in self._known:
             self._known[node] = _UNKNOWN  # while it is being worked out
             bound = self._bindings.get(key) or self._in_other_modules(node)
-            reached = {one: self.reaches(one, depth) for one in bound}
-            values = [self.value(one, depth) for one, truth in reached.items() if truth is not False]
+            reached = {value: self.reaches(value, depth) for value in bound}
+            values = [self.value(source, depth) for source, truth in reached.items() if truth is not False]
             if True not in reached.values():
                 values.append(self._running.value(node))
             self._known[node] = values[0] if values.count(values[0]) == len(values) else _UNKNOWN
@@ -186,7 +192,7 @@ class _Machine:
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 return self._look_up(node, _key(node), depth)
             case ast.Tuple() | ast.List():
-                members = [self.value(one, depth) for one in node.elts]
+                members = [self.value(element, depth) for element in node.elts]
                 return _UNKNOWN if _UNKNOWN in members else members
             case ast.Call():
                 return self._call(node, depth)
@@ -198,8 +204,13 @@ class _Machine:
                 return self.value(node.body if truth else node.orelse, depth)
             case ast.BoolOp():
                 # The operands before the one that is being evaluated have not decided.
-                first = next((index for index, one in enumerate(node.values) if one in self._running.reached), 0)
-                truths, deciding = [self.truth(one, depth) for one in node.values[first:]], isinstance(node.op, ast.Or)
+                first = next(
+                    (index for index, operand in enumerate(node.values) if operand in self._running.reached), 0
+                )
+                truths, deciding = (
+                    [self.truth(operand, depth) for operand in node.values[first:]],
+                    isinstance(node.op, ast.Or),
+                )
                 return deciding if deciding in truths else _UNKNOWN if None in truths else not deciding
         return _UNKNOWN
 
@@ -214,7 +225,7 @@ class _Machine:
             if child in reached or isinstance(child, ast.FunctionDef):
                 return
             before = statements_before(child) if isinstance(child, ast.stmt) else []
-            passed = next((index for index, one in enumerate(before) if one in reached), None)
+            passed = next((index for index, earlier in enumerate(before) if earlier in reached), None)
             for earlier in before[passed:]:
                 if isinstance(earlier, ast.If) and _is_another_path(earlier.body[-1]):
                     yield _is(self.truth(earlier.test, depth), False)
@@ -224,8 +235,8 @@ class _Machine:
                 in_body = child in parent.body if isinstance(parent, ast.If) else child is parent.body
                 yield _is(self.truth(parent.test, depth), in_body)
             elif isinstance(parent, ast.BoolOp):
-                for one in parent.values[: parent.values.index(child)]:
-                    yield _is(self.truth(one, depth), isinstance(parent.op, ast.And))
+                for operand in parent.values[: parent.values.index(child)]:
+                    yield _is(self.truth(operand, depth), isinstance(parent.op, ast.And))
             elif isinstance(parent, ast.ExceptHandler | ast.match_case):
                 yield None
 
@@ -240,8 +251,8 @@ class _Machine:
         elif isinstance(node, ast.Call):
             numbers = [keyword.value for keyword in node.keywords if keyword.arg in _COUNTS_OF_RANKS]
             numbers += node.args[1:2] if name_of(node.func) == "init_device_mesh" else []
-        numbers = [one for number in numbers for one in getattr(number, "elts", [number])]
-        no_ranks = any(isinstance(count := self.value(one), _Count) and not count for one in numbers)
+        numbers = [element for number in numbers for element in getattr(number, "elts", [number])]
+        no_ranks = any(isinstance(count := self.value(constant), _Count) and not count for constant in numbers)
         refuted = isinstance(node, ast.Assert) and self.truth(node.test) is False
         return (no_ranks or refuted or gives_up(node)) and self.reaches(node) is True
 
@@ -255,7 +266,7 @@ def _raised_at(node: ast.AST) -> list[str]:
     else:
         names: dict[type, str] = {ast.Assert: "AssertionError", ast.Expr: "SystemExit", ast.BinOp: "ZeroDivisionError"}
         name = names.get(type(node), "Exception")
-    return [name, *(one.__name__ for one in getattr(builtins, name, Exception).__mro__)]
+    return [name, *(base.__name__ for base in getattr(builtins, name, Exception).__mro__)]
 
 
 def _stops_without_gpu(running: _Running) -> bool:

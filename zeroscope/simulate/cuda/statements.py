@@ -57,7 +57,9 @@ def gives_up(statement: Any) -> bool:
     status = statement.value if isinstance(statement, ast.Return) else next(iter(statement.value.args), None)
     if isinstance(status, ast.JoinedStr) or (isinstance(status, ast.Constant) and status.value):
         return True
-    return not any(map(_works, [status, *(getattr(one, "value", None) for one in statements_before(statement))]))
+    return not any(
+        map(_works, [status, *(getattr(earlier, "value", None) for earlier in statements_before(statement))])
+    )
 
 
 def _tries_around(node: ast.AST) -> Iterator[ast.Try]:
@@ -69,7 +71,9 @@ def is_caught(node: ast.AST) -> bool:
 
 
 def _takes(handler: ast.ExceptHandler, classes: Collection[str]) -> bool:
-    return handler.type is None or any(name_of(one) in classes for one in getattr(handler.type, "elts", [handler.type]))
+    return handler.type is None or any(
+        name_of(kind) in classes for kind in getattr(handler.type, "elts", [handler.type])
+    )
 
 
 def _is_trial(block: ast.Try) -> bool:
@@ -84,10 +88,10 @@ def falls_back(nodes: list[Any], classes: Collection[str] | None = None) -> bool
     """
     for node in nodes:
         for block in _tries_around(node):
-            for handler in [one for one in block.handlers if classes is None or _takes(one, classes)]:
+            for handler in [candidate for candidate in block.handlers if classes is None or _takes(candidate, classes)]:
                 last, texts = (
                     handler.body[-1],
-                    [one.value for one in ast.walk(handler) if isinstance(one, ast.Constant)],
+                    [part.value for part in ast.walk(handler) if isinstance(part, ast.Constant)],
                 )
                 is_for_cpu = "cpu" in texts or "gloo" in texts or (node is nodes[0] and _is_trial(block))
                 if is_for_cpu and not gives_up(last):

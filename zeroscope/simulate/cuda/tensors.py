@@ -136,7 +136,7 @@ class Tensors:
         patches.wrap(torch.Tensor, "to", self._to)
         torch.nn.parameter.UninitializedTensorMixin._allowed_methods += (torch.Tensor.to, torch.Tensor.cuda)
         for storage in (torch.UntypedStorage, torch.TypedStorage):  # in a `map_location` that is a function
-            patches.wrap(storage, "cuda", lambda _: lambda one, *_, **__: self._restore(one, "cuda"))
+            patches.wrap(storage, "cuda", lambda _: lambda moved, *_, **__: self._restore(moved, "cuda"))
         patches.wrap(torch.Tensor, "type", self._typed)
         patches.wrap(torch, "set_default_tensor_type", self._typed)
         patches.wrap(torch.Tensor, "pin_memory", self._pin_memory)
@@ -232,7 +232,7 @@ class Tensors:
             if type(device) is _Device and device is not HOST and device is not CPU and device == CPU:
                 return original(tensor, *args, **kwargs)  # a tensor's own device, as libraries pass it
             if is_gpu(device):
-                return self._to_gpu(tensor, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
+                return self._to_gpu(tensor, args[1:], {key: value for key, value in kwargs.items() if key != "device"})
             to_host = emulation.active and _names_host(device)
             if to_host and len(args) < 4 and not torch.compiler.is_compiling():
                 kwargs = {**kwargs, "copy": True} if is_users(sys._getframe(1).f_code.co_filename) else kwargs

@@ -51,17 +51,17 @@ def _stage_as_gloo(name: str, outputs: list[Any], inputs: list[Any], storages: S
     """Gloo gathers into a copy of the whole, and reduces in one. NCCL needs neither."""
     staged = outputs if "allgather" in name else inputs if "reduce_scatter" in name else []
     copy = Storage(Content.NONE, False)
-    storages.resize(copy, sum(one.nbytes for one in staged))
+    storages.resize(copy, sum(block.nbytes for block in staged))
     storages.resize(copy, 0)
 
 
 def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storages, as_gloo: bool) -> Any:
     """One of c10d's operators. The first argument takes the result, and the second, if it is tensors, gives it."""
     name, schema = operator.overloadpacket.__name__, operator._schema
-    given = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
-    outputs = [one for one in leaves(args[0]) if isinstance(one, torch.Tensor)]
-    inputs = [one for one in leaves(args[1:2]) if isinstance(one, torch.Tensor)]
-    known = [(one, storage) for one in (*outputs, *inputs) if (storage := storages.of(one)) is not None]
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    outputs = [tensor for tensor in leaves(args[0]) if isinstance(tensor, torch.Tensor)]
+    inputs = [tensor for tensor in leaves(args[1:2]) if isinstance(tensor, torch.Tensor)]
+    known = [(tensor, storage) for tensor in (*outputs, *inputs) if (storage := storages.of(tensor)) is not None]
     for tensor, storage in known:
         if storage.on_host and not storage.is_offloaded and storage.content is Content.NONE:
             storages.bring_to_device(storage, tensor)
@@ -76,8 +76,9 @@ def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storage
         if name == "alltoall_base_" and not given["input_split_sizes"]:
             inputs = [inputs[0].chunk(size)[0]]
         _receive(name, outputs, inputs or outputs, size if is_sum else 1)
-    for _, storage in known[: len(outputs)] if name not in ("send", "barrier") else ():
-        storage.content = max(storage.content, content)
+    if name not in ("send", "barrier"):
+        for _, storage in known[: len(outputs)]:
+            storage.content = max(storage.content, content)
     work = _finished(outputs if name == "allreduce_" else None).boxed()
     return (None, work, (args[0], work))[len(schema.returns)]
 

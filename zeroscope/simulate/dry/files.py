@@ -72,12 +72,14 @@ def _patch_safetensors(storages: Storages, patches: Patches, module: ModuleType)
     def saving(original: Function) -> Function:
         def save_file(tensors: dict[str, Any], filename: Any, metadata: Any = None) -> Any:
             absent = {
-                name: one
-                for name, one in tensors.items()
-                if (storage := storages.of(one)) is not None and storage.content is Content.NONE and one.nbytes >= _HOLE
+                name: tensor
+                for name, tensor in tensors.items()
+                if (storage := storages.of(tensor)) is not None
+                and storage.content is Content.NONE
+                and tensor.nbytes >= _HOLE
             }
             # The library writes the others, and one element of each of these, which gives their types their names.
-            kept = {name: one.new_zeros(1) if name in absent else one for name, one in tensors.items()}
+            kept = {name: tensor.new_zeros(1) if name in absent else tensor for name, tensor in tensors.items()}
             original(kept, filename, metadata)
             if absent:
                 _widen(filename, absent)
@@ -86,7 +88,7 @@ def _patch_safetensors(storages: Storages, patches: Patches, module: ModuleType)
 
     original = module.save_file
     patches.wrap(module, "save_file", saving)
-    for other in [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]:
+    for other in [loaded for loaded in list(sys.modules.values()) if isinstance(loaded, ModuleType)]:
         for alias in [name for name, value in vars(other).items() if value is original]:  # such as `safe_save_file`
             patches.set(other, alias, module.save_file)
 
@@ -131,12 +133,16 @@ class OtherRanksFiles:
     def stand_in(self, path: str) -> str:
         """A file of this run whose name has a 0 where `path` has another rank's number; else `path`."""
         folder, name = os.path.split(os.path.abspath(path))
-        for number in re.finditer(r"\d{1,9}", name) if not os.path.exists(path) else ():
-            for zero in ("0", "0" * len(number[0])) if 0 < int(number[0]) < self._ranks else ():
-                own = os.path.join(os.path.realpath(folder), name[: number.start()] + zero + name[number.end() :])
-                if self._overlay.to_read(own) != own and os.path.isfile(own):
-                    self._remark("Rank 0's files stood in for those that the other ranks would have written.")
-                    return own
+        if not os.path.exists(path):
+            for number in re.finditer(r"\d{1,9}", name):
+                if 0 < int(number[0]) < self._ranks:
+                    for zero in ("0", "0" * len(number[0])):
+                        own = os.path.join(
+                            os.path.realpath(folder), name[: number.start()] + zero + name[number.end() :]
+                        )
+                        if self._overlay.to_read(own) != own and os.path.isfile(own):
+                            self._remark("Rank 0's files stood in for those that the other ranks would have written.")
+                            return own
         return path
 
     def _opening(self, original: Function) -> Function:

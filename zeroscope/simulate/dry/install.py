@@ -18,7 +18,7 @@ class DryRun:
         """`scratch` is the folder that takes the trial's writes."""
         self._patches, self._context, self._emulation = patches, context, emulation
         self._about, self._scratch = about, scratch
-        self._keepers: Collection[CodeType] = ()
+        self._given_invented_values: Collection[CodeType] = ()
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         patches.when_imported("torch", self._start)
 
@@ -27,7 +27,7 @@ class DryRun:
         from zeroscope.simulate.dry.libraries import deepspeed, torch_distributed, transformers
         from zeroscope.simulate.dry.memory.account import Account
         from zeroscope.simulate.dry.memory.ledger import Ledger
-        from zeroscope.simulate.dry.memory.parts import Parts
+        from zeroscope.simulate.dry.memory.parts import BlockLabeller
         from zeroscope.simulate.dry.memory.statistics import CountedMemory
         from zeroscope.simulate.dry.mode import DryMode
         from zeroscope.simulate.dry.places import Places
@@ -38,11 +38,11 @@ class DryRun:
         context, patches, about = self._context, self._patches, self._about
         dry = about.dry
         assert dry is not None
-        ledger, parts = Ledger(context), Parts(context)
+        ledger, parts = Ledger(context), BlockLabeller(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
         mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
-        self._keepers = questions.keepers
+        self._given_invented_values = questions.given_invented_values
         collectives.simulate_groups(patches)
         storages.follow_resizes(patches)
         parts.watch(storages, patches)
@@ -63,4 +63,4 @@ class DryRun:
         mode.__enter__()
 
     def missing_for(self, error: BaseException) -> str:
-        return limits.missing_for(error, self._keepers)
+        return limits.missing_for(error, self._given_invented_values)

@@ -29,7 +29,9 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
         pairs = zip(context.saved_tensors, context.needs_input_grad, strict=False)
-        return tuple(torch.empty_like(one).copy_(gradient[0, 0, 0, 0]) if needed else None for one, needed in pairs)
+        return tuple(
+            torch.empty_like(operand).copy_(gradient[0, 0, 0, 0]) if needed else None for operand, needed in pairs
+        )
 
 
 def _attending(original: Function) -> Function:
@@ -41,7 +43,7 @@ def _attending(original: Function) -> Function:
         is_beyond = query.shape[-1] != value.shape[-1] or (attn_mask is not None and attn_mask.requires_grad)
         if is_beyond and query.dim() == 4 and query.shape[-1] == key.shape[-1] and query.numel():
             if torch.is_autocast_enabled("cpu"):
-                query, key, value = (one.to(torch.get_autocast_dtype("cpu")) for one in (query, key, value))
+                query, key, value = (operand.to(torch.get_autocast_dtype("cpu")) for operand in (query, key, value))
             return _FusedAttention.apply(query, key, value, attn_mask)
         return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
 

@@ -23,8 +23,8 @@ class Enough(BaseException):
     """Ends the program once a dry run has seen what it was to see."""
 
 
-def missing_for(error: BaseException, keepers: Collection[CodeType]) -> str:
-    """What the dry run lacks, if that may be why the program ended. `keepers` are functions with invented values."""
+def missing_for(error: BaseException, given_invented_values: Collection[CodeType]) -> str:
+    """What the dry run lacks, if that may be why the program ended."""
     if isinstance(error, CannotSimulate):
         return str(error)
     last = error.__traceback__
@@ -39,9 +39,11 @@ def missing_for(error: BaseException, keepers: Collection[CodeType]) -> str:
         return _OTHER_FILES
     code, module = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "")
     if module.startswith(_COMPARE_VALUES):
-        return _VALUE if keepers else ""
+        return _VALUE if given_invented_values else ""
     is_deliberate = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS" and not is_ours(code.co_filename)
     if is_deliberate or isinstance(error, ArithmeticError):
-        by_program = is_users(code.co_filename) and any(is_users(one.co_filename) for one in keepers)
-        return _VALUE if by_program or code in keepers else ""
+        by_program = is_users(code.co_filename) and any(
+            is_users(function.co_filename) for function in given_invented_values
+        )
+        return _VALUE if by_program or code in given_invented_values else ""
     return ""

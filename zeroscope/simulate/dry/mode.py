@@ -11,12 +11,12 @@ from zeroscope.capture.context import Context
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.simulate.dry.collectives import exchange
 from zeroscope.simulate.dry.limits import CannotSimulate
-from zeroscope.simulate.dry.memory.parts import Parts
-from zeroscope.simulate.dry.overloads import COMPOSITE, Overload, Way
+from zeroscope.simulate.dry.memory.parts import BlockLabeller
+from zeroscope.simulate.dry.overloads import COMPOSITE, Handling, Overload
 from zeroscope.simulate.dry.questions import Questions
 from zeroscope.simulate.dry.real_kernels import RealKernels
-from zeroscope.simulate.dry.results import Call, Results
-from zeroscope.simulate.dry.shapes import Outcome, infer
+from zeroscope.simulate.dry.results import OperatorCall, Results
+from zeroscope.simulate.dry.shapes import Inference, infer
 from zeroscope.simulate.dry.storages import Content, Storage, Storages
 from zeroscope.trace.events import Phase
 
@@ -50,14 +50,16 @@ def _scan(values: Any, key: list[Any], tensors: list[Any], ignores_floats: bool)
 class DryMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, context: Context, storages: Storages, parts: Parts, questions: Questions, as_gloo: bool) -> None:
+    def __init__(
+        self, context: Context, storages: Storages, parts: BlockLabeller, questions: Questions, as_gloo: bool
+    ) -> None:
         super().__init__()
         self._as_gloo = as_gloo
         self._context, self._storages, self._parts, self._questions = context, storages, parts, questions
         self._results = Results(storages, parts, questions)
         self._real_kernels = RealKernels(self, storages, self._results, questions)
         self._operators: dict[Any, Overload] = {}
-        self._outcomes: dict[tuple[Any, ...], Outcome] = {}
+        self._outcomes: dict[tuple[Any, ...], Inference] = {}
         self.calls = 0
         """A measure of how long the run has taken that is the same on every machine."""
         self.is_on = True
@@ -80,18 +82,18 @@ class DryMode(TorchDispatchMode):
                     raise CannotSimulate(f"the operator `{func.name()}`")
                 operator = self._operators[func] = Overload(func)
             self.calls += 1
-            way = operator.way
-            if way is Way.NATIVE or not self.is_on:
+            handling = operator.handling
+            if handling is Handling.NATIVE or not self.is_on:
                 if operator.name == "detach":
                     self._parts.note_gradient(self._storages.of, args[0])
                 return func(*args, **kwargs)
-            if way is Way.COMPOSITE:
+            if handling is Handling.COMPOSITE:
                 with self:
                     return func._op_dk(COMPOSITE, *args, **kwargs)
-            if way is Way.LITERAL:
+            if handling is Handling.LITERAL:
                 self._storages.of(args[0])
                 return func(*args, **kwargs)
-            if way is Way.COLLECTIVE:
+            if handling is Handling.COLLECTIVE:
                 return exchange(func, args, kwargs, self._storages, self._as_gloo)
             return self._operate(operator, args, kwargs)
 
@@ -101,16 +103,16 @@ class DryMode(TorchDispatchMode):
         tensors: list[Any] = []
         try:
             _scan((*args, *kwargs.values()), key, tensors, operator.ignores_floats)
-            storages = [table.get(one.untyped_storage()._cdata) or self._storages.of(one) for one in tensors]
+            storages = [table.get(tensor.untyped_storage()._cdata) or self._storages.of(tensor) for tensor in tensors]
         except (RuntimeError, NotImplementedError):  # sparse and nested tensors
             return function(*args, **kwargs)
         if None in storages or getattr(kwargs.get("device"), "type", "cpu") != "cpu":
             return function(*args, **kwargs)
         known: list[Storage] = storages  # type: ignore[assignment]
-        content = _REAL if operator.takes_shape_only else max([one.content for one in known], default=_REAL)
-        if operator.way is Way.QUESTION:
+        content = _REAL if operator.takes_shape_only else max([storage.content for storage in known], default=_REAL)
+        if operator.handling is Handling.READS_VALUE:
             return self._questions.answer(function, args, kwargs, known, content)
-        call = Call(operator, args, kwargs, tensors, known, content, self._place(operator, tensors, known))
+        call = OperatorCall(operator, args, kwargs, tensors, known, content, self._place(operator, tensors, known))
         if operator.name in _CHECKS and content is not _REAL:
             return None
         if content < _UNIFORM and operator.written and not operator.resizes:
@@ -134,7 +136,7 @@ class DryMode(TorchDispatchMode):
 
     def _place(self, operator: Overload, tensors: list[Any], storages: list[Storage]) -> Storage | None:
         """The host's storage that the results go with, or None for the device."""
-        on_host = [one for one in storages if one.on_host]
+        on_host = [storage for storage in storages if storage.on_host]
         if storages and not on_host:
             self._parts.note_reads(storages)
             return None
@@ -143,13 +145,13 @@ class DryMode(TorchDispatchMode):
             return None if in_a_step else _HOST
         if operator.is_copy:
             return on_host[0] if storages[0].on_host else None
-        offloaded = next((one for one in on_host if one.is_offloaded), None)
-        on_device = [tensor for tensor, one in zip(tensors, storages, strict=True) if not one.on_host]
+        offloaded = next((is_on_host for is_on_host in on_host if is_on_host.is_offloaded), None)
+        on_device = [tensor for tensor, storage in zip(tensors, storages, strict=True) if not storage.on_host]
         if offloaded is not None and not any(tensor.dim() for tensor in on_device):
             return offloaded
         if not on_device and not in_a_step:
             return _HOST
-        for tensor, one in zip(tensors, storages, strict=True):
-            if one.on_host and not one.is_offloaded:
-                self._storages.bring_to_device(one, tensor)
+        for tensor, storage in zip(tensors, storages, strict=True):
+            if storage.on_host and not storage.is_offloaded:
+                self._storages.bring_to_device(storage, tensor)
         return None

@@ -18,13 +18,20 @@ _COPIES = frozenset({"copy_", "_to_copy", "_foreach_copy_", "clone", "empty_like
 """Their operands may stay on the host."""
 
 
-class Way(Enum):
+class Handling(Enum):
+    """What the dry run does with an operator."""
+
     NATIVE = auto()
+    """It touches no values, as a view does, so torch runs it."""
     LITERAL = auto()
+    """It makes a tensor from the program's own numbers, which are real."""
     COMPOSITE = auto()
+    """It is run as the operators that it is made of."""
     COLLECTIVE = auto()
-    QUESTION = auto()
+    READS_VALUE = auto()
+    """It gives Python a value, as `item` does. That may have to be invented."""
     GENERAL = auto()
+    """It is computed if it is small and real. Otherwise only its result's shapes are."""
 
 
 class Overload:
@@ -34,33 +41,33 @@ class Overload:
         self.function, self.name = function, function.overloadpacket.__name__
         schema, tags = function._schema, function.tags
         self.written = [
-            (index, one.name)
-            for index, one in enumerate(schema.arguments)
-            if one.alias_info and one.alias_info.is_write
+            (index, argument.name)
+            for index, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
         ]
-        self.resizes = self.name in ("resize_", "resize_as_") or any(one.is_out for one in schema.arguments)
+        self.resizes = self.name in ("resize_", "resize_as_") or any(argument.is_out for argument in schema.arguments)
         self.ignores_floats = torch.Tag.pointwise in tags or self.name.startswith(("_foreach_", "_fused_"))
         """Its scalars do not bear on shapes. A learning rate would make every step's calls new ones."""
         self.is_copy = self.name in _COPIES
         self.takes_shape_only = self.name.startswith("new_") or self.name.endswith("_like")
-        self.way = self._way(function)
+        self.handling = self._handling(function)
 
-    def _way(self, function: Any) -> Way:
+    def _handling(self, function: Any) -> Handling:
         if function.namespace == "c10d":
-            return Way.COLLECTIVE
+            return Handling.COLLECTIVE
         if self.name == "lift_fresh":
-            return Way.LITERAL
+            return Handling.LITERAL
         if self.name in ("_local_scalar_dense", "equal", "allclose"):
-            return Way.QUESTION
+            return Handling.READS_VALUE
         if self.name in _TOUCH_NO_VALUES or function.namespace in ("prim", "profiler") or self.name.startswith("sym_"):
-            return Way.NATIVE
+            return Handling.NATIVE
         name, has_kernel = function.name(), torch._C._dispatch_has_kernel_for_dispatch_key
         if torch._C._dispatch_has_kernel(name) and has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU"):
-            return Way.COMPOSITE  # It arrives whole under `inference_mode`.
+            return Handling.COMPOSITE  # It arrives whole under `inference_mode`.
         if function.is_view or (torch.Tag.inplace_view in function.tags and not self.resizes):
-            return Way.NATIVE
-        return Way.GENERAL
+            return Handling.NATIVE
+        return Handling.GENERAL
 
     def targets(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         given = [args[index] if index < len(args) else kwargs.get(name) for index, name in self.written]
-        return [one for one in leaves(given) if one is not None]
+        return [leaf for leaf in leaves(given) if leaf is not None]

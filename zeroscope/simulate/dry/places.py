@@ -71,8 +71,8 @@ class Places:
         self._storages = storages
         tensors.on_made = self._made
         patches.wrap(torch.Tensor, "to", self._to)
-        patches.wrap(torch.Tensor, "cpu", lambda _: lambda one, **more: self._move(one, True, (), more))
-        patches.wrap(torch.Tensor, "cuda", lambda _: lambda one, *_, **__: self._move(one, False, (), {}))
+        patches.wrap(torch.Tensor, "cpu", lambda _: lambda tensor, **more: self._move(tensor, True, (), more))
+        patches.wrap(torch.Tensor, "cuda", lambda _: lambda tensor, *_, **__: self._move(tensor, False, (), {}))
         patches.wrap(torch._C._nn, "_parse_to", self._parsing)
         patches.set(torch.Tensor, "device", property(self._device(vars(torch.Tensor).get("device", TensorBase.device))))
 
@@ -119,7 +119,9 @@ class Places:
                 return original(tensor, *args, **kwargs)
             frame = sys._getframe(1)
             to_host = to_host or (isinstance(device, type(CPU)) and _names_host(frame.f_code, frame.f_lasti))
-            return self._move(tensor, to_host, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
+            return self._move(
+                tensor, to_host, args[1:], {key: value for key, value in kwargs.items() if key != "device"}
+            )
 
         return to
 

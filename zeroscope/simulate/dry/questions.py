@@ -63,7 +63,7 @@ class Questions:
     def __init__(self, context: Context, storages: Storages) -> None:
         self._context, self._storages = context, storages
         self._told: set[tuple[int, Answer]] = set()
-        self.keepers: set[CodeType] = set()
+        self.given_invented_values: set[CodeType] = set()
         """The functions that got an invented value, and may have done more with it than print it."""
 
     def note(self, operator: str, answer: Answer) -> FrameType | None:
@@ -72,7 +72,7 @@ class Questions:
             self._told.add((stack, answer))
             self._context.recorder.fact(Asked(operator, answer), stack)
             if not (is_users(frame.f_code.co_filename) and _only_shows(_statement(frame))):
-                self.keepers.add(frame.f_code)
+                self.given_invented_values.add(frame.f_code)
         return frame
 
     def answer(self, operator: Any, args: Any, kwargs: Any, storages: Sequence[Storage], content: Content) -> Any:

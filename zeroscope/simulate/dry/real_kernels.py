@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zeroscope.simulate.dry.limits import CannotSimulate
 from zeroscope.simulate.dry.overloads import Overload
 from zeroscope.simulate.dry.questions import Questions
-from zeroscope.simulate.dry.results import Call, Results
+from zeroscope.simulate.dry.results import OperatorCall, Results
 from zeroscope.simulate.dry.shapes import leaves
 from zeroscope.simulate.dry.storages import Content, Storages, is_float
 from zeroscope.trace.events import Answer
@@ -25,7 +25,7 @@ class RealKernels:
     def __init__(self, mode: TorchDispatchMode, storages: Storages, results: Results, questions: Questions) -> None:
         self._mode, self._storages, self._results, self._questions = mode, storages, results, questions
 
-    def run(self, call: Call, refusal: Exception) -> Any:
+    def run(self, call: OperatorCall, refusal: Exception) -> Any:
         """The real kernel tells which of the two it is, in its own words. `refusal` is the meta kernel's."""
         operator, args, kwargs, tensors, storages, content, _ = call
         by_value = torch.Tag.dynamic_output_shape in operator.function.tags
@@ -35,17 +35,19 @@ class RealKernels:
             self._questions.note(operator.name, Answer.SIZE)
         if content < _UNIFORM:
             return self._results.compute(call)
-        absent = [one for one, storage in zip(tensors, storages, strict=True) if storage.content >= _UNIFORM]
-        if sum(one.numel() for one in absent) > _MOST_FOR_A_KERNEL:
+        absent = [tensor for tensor, storage in zip(tensors, storages, strict=True) if storage.content >= _UNIFORM]
+        if sum(tensor.numel() for tensor in absent) > _MOST_FOR_A_KERNEL:
             if not by_value and not isinstance(refusal, NotImplementedError):
                 raise RuntimeError(str(refusal)) if isinstance(refusal, AssertionError) else refusal
             if by_value or len(operator.written) < len(operator.function._schema.returns) or not operator.written:
-                raise CannotSimulate(f"`{operator.name}` of a large tensor, whose result it cannot know the size of")
+                raise CannotSimulate(
+                    f"`{operator.name}` of a large tensor, where the result's size depends on the values"
+                )
         else:
             result = self._results.compute(call.on_stand_ins(_REAL))
-            for one in leaves(result):
-                if (storage := self._storages.of(one)) is not None:
-                    storage.content = _NONE if is_float(one.dtype) else _INVENTED
+            for leaf in leaves(result):
+                if (storage := self._storages.of(leaf)) is not None:
+                    storage.content = _NONE if is_float(leaf.dtype) else _INVENTED
             if not operator.written:
                 return result
         targets = operator.targets(args, kwargs)
@@ -56,7 +58,7 @@ class RealKernels:
     def _selection(self, operator: Overload, args: Any) -> Callable[[], Any] | None:
         """Indexing with masks, as indexing with the positions that they select."""
         source, masks = args[0], args[1] if operator.name == "index" else [args[1]]
-        if not any(one is not None and one.dtype is torch.bool and one.dim() for one in masks):
+        if not any(mask is not None and mask.dtype is torch.bool and mask.dim() for mask in masks):
             return None
 
         def select() -> Any:
@@ -65,16 +67,16 @@ class RealKernels:
                     whole, mask = torch.broadcast_tensors(source, masks[0])
                     return torch.ops.aten.index.Tensor(whole, list(mask.nonzero().unbind(1)))
                 indices: list[Any] = []
-                for one in masks:
-                    if one is None or one.dtype is not torch.bool:
-                        indices.append(one)
-                    elif one.shape != source.shape[len(indices) : len(indices) + one.dim()]:
+                for given in masks:
+                    if given is None or given.dtype is not torch.bool:
+                        indices.append(given)
+                    elif given.shape != source.shape[len(indices) : len(indices) + given.dim()]:
                         raise IndexError(
-                            f"The shape of the mask {list(one.shape)} does not match the shape of the indexed tensor "
+                            f"The shape of the mask {list(given.shape)} does not match the shape of the indexed tensor "
                             f"{list(source.shape)}"
                         )
                     else:
-                        indices += one.nonzero().unbind(1)
+                        indices += given.nonzero().unbind(1)
                 return operator.function(source, indices)
 
         return select

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from zeroscope.simulate.dry import invention
-from zeroscope.simulate.dry.memory.parts import Parts
+from zeroscope.simulate.dry.memory.parts import BlockLabeller
 from zeroscope.simulate.dry.overloads import Overload
 from zeroscope.simulate.dry.questions import Questions
-from zeroscope.simulate.dry.shapes import Outcome, Output, leaves, mapped
+from zeroscope.simulate.dry.shapes import Inference, Output, leaves, mapped
 from zeroscope.simulate.dry.storages import Content, Storage, Storages, is_float, is_too_large, untouched
 from zeroscope.trace.events import Answer
 
@@ -19,7 +19,7 @@ _INDEXES = {"embedding": (1, 0, 0), "nll_loss_forward": (1, 0, -1)}
 """The argument that holds indices, the one that they index, and along which dimension."""
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Overload
     args: Any
     kwargs: dict[str, Any]
@@ -31,14 +31,14 @@ class Call(NamedTuple):
     place: Storage | None
     """The host's storage that the results go with, or None for the device."""
 
-    def on_stand_ins(self, content: Content) -> Call:
+    def on_stand_ins(self, content: Content) -> OperatorCall:
         """With a constant for each operand that holds no numbers."""
         args, kwargs = invention.stand_ins(self.args, self.kwargs, self.storages)
         return self._replace(args=args, kwargs=kwargs, content=content)
 
 
 class Results:
-    def __init__(self, storages: Storages, parts: Parts, questions: Questions) -> None:
+    def __init__(self, storages: Storages, parts: BlockLabeller, questions: Questions) -> None:
         self._storages, self._parts, self._questions = storages, parts, questions
 
     def _add(self, tensor: Any, content: Content, place: Storage | None, is_mapped: bool = False) -> Storage:
@@ -46,25 +46,25 @@ class Results:
         storage.is_offloaded = place is not None and place.is_offloaded
         return storage
 
-    def compute(self, call: Call) -> Any:
+    def compute(self, call: OperatorCall) -> Any:
         operator, args, kwargs, _, _, content, place = call
         result, table = operator.function(*args, **kwargs), self._storages.by_address
         if content is not _REAL:
             for target in operator.targets(args, kwargs):
                 storage = table[target.untyped_storage()._cdata]
                 storage.content = max(storage.content, content)
-        for one in leaves(result):
+        for leaf in leaves(result):
             if (
-                isinstance(one, torch.Tensor)
-                and one.layout is torch.strided
-                and one.untyped_storage()._cdata not in table
+                isinstance(leaf, torch.Tensor)
+                and leaf.layout is torch.strided
+                and leaf.untyped_storage()._cdata not in table
             ):
                 if operator.name.startswith(("empty", "new_empty")):
-                    one.zero_()
-                self._add(one, content, place)
+                    leaf.zero_()
+                self._add(leaf, content, place)
         return result
 
-    def resize(self, call: Call, outcome: Outcome, content: Content) -> None:
+    def resize(self, call: OperatorCall, outcome: Inference, content: Content) -> None:
         tensors, storages, place = call.tensors, call.storages, call.place
         for index, (shape, stride, dtype, nbytes, _, _) in outcome.resized:
             tensor, memory = tensors[index], tensors[index].untyped_storage()
@@ -77,7 +77,7 @@ class Results:
                 tensor.set_(untouched(shape, stride, dtype, nbytes).untyped_storage(), 0, shape, stride)
                 storages[index] = self._add(tensor, content, place, True)
 
-    def skip(self, call: Call, outcome: Outcome) -> Any:
+    def skip(self, call: OperatorCall, outcome: Inference) -> Any:
         operator, args, _, tensors, storages, content, place = call
         made: list[tuple[Any, Storage]] = []
 
@@ -115,19 +115,19 @@ class Results:
             if name != "embedding" and (wrong := wrong & (indices != args[4])).any():
                 raise IndexError(f"Target {indices[wrong][0].item()} is out of bounds.")
 
-    def _overwrite(self, call: Call) -> None:
+    def _overwrite(self, call: OperatorCall) -> None:
         """Small counters and flags keep numbers. Any other tensor that is written to loses them."""
         written = call.operator.targets(call.args, call.kwargs)
-        targets = [(one, self._storages.by_address[one.untyped_storage()._cdata]) for one in written]
-        if all(storage.content < _UNIFORM and not is_float(one.dtype) for one, storage in targets) and all(
-            one.numel() <= invention.SMALL for one in call.tensors
+        targets = [(tensor, self._storages.by_address[tensor.untyped_storage()._cdata]) for tensor in written]
+        if all(storage.content < _UNIFORM and not is_float(tensor.dtype) for tensor, storage in targets) and all(
+            tensor.numel() <= invention.SMALL for tensor in call.tensors
         ):
             self.compute(call.on_stand_ins(_INVENTED))
             return
         for _, storage in targets:
             storage.content, storage.fill = _NONE, 1
 
-    def _invent(self, call: Call, made: list[tuple[Any, Storage]]) -> None:
+    def _invent(self, call: OperatorCall, made: list[tuple[Any, Storage]]) -> None:
         operator, args, kwargs, tensors, storages, content, _ = call
         has_places = len(made) > (operator.name in ("max", "min", "median"))
         if operator.name in invention.CHOICES and has_places and (indices := made[-1][0]).dtype is torch.int64:
@@ -138,9 +138,9 @@ class Results:
             return
         if not made or (content is not _UNIFORM and is_float(made[0][0].dtype)):
             return
-        if all(one.numel() <= invention.SMALL for one in (*tensors, *(tensor for tensor, _ in made))):
+        if all(touched.numel() <= invention.SMALL for touched in (*tensors, *(tensor for tensor, _ in made))):
             args, kwargs = invention.stand_ins(args, kwargs, storages)
-            values = [one for one in leaves(operator.function(*args, **kwargs)) if isinstance(one, torch.Tensor)]
+            values = [leaf for leaf in leaves(operator.function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
             for (tensor, storage), value in zip(made, values, strict=False):
                 tensor.copy_(value)
                 storage.content = _INVENTED

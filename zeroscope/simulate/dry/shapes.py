@@ -25,7 +25,7 @@ class Output(NamedTuple):
     """From that operand's start; -1 if it is the operand itself."""
 
 
-class Outcome(NamedTuple):
+class Inference(NamedTuple):
     result: Any
     """What the operator returns, with an `Output` for each tensor."""
     resized: tuple[tuple[int, Output], ...]
@@ -43,7 +43,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def mapped(value: Any, kind: type, change: Any) -> Any:
-    """Nested lists, tuples and keywords, with `change` applied to each instance of `kind` in order."""
+    """Nested lists, tuples and keywords, with `change` applied to each instance of `kind` in order.
+
+    It runs for every operator, and torch's `tree_map_only` is many times slower.
+    """
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
@@ -58,7 +61,7 @@ def _described(tensor: Any) -> Output:
     return Output(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
 
 
-def infer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
+def infer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Inference:
     """It raises whatever the meta kernel does."""
     operands: list[Any] = []
 
@@ -67,14 +70,14 @@ def infer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
         return operands[-1]
 
     args, kwargs = mapped((args, kwargs), torch.Tensor, on_meta)
-    if operator.overloadpacket.__name__ in _PRODUCTS and len({one.dtype for one in operands}) > 1:
-        raise RuntimeError(f"the operands must have the same dtype, but got {[one.dtype for one in operands]}")
+    if operator.overloadpacket.__name__ in _PRODUCTS and len({operand.dtype for operand in operands}) > 1:
+        raise RuntimeError(f"the operands must have the same dtype, but got {[operand.dtype for operand in operands]}")
     names = {argument.name for argument in operator._schema.arguments if argument.kwarg_only}
     kwargs |= {name: value for name, value in (("device", _META), ("generator", None)) if name in names}
     kwargs.pop("pin_memory", None)
-    shapes = [one.shape for one in operands]
+    shapes = [operand.shape for operand in operands]
     result = operator(*args, **kwargs)
-    owners = {one.untyped_storage()._cdata: index for index, one in enumerate(operands)}
+    owners = {operand.untyped_storage()._cdata: index for index, operand in enumerate(operands)}
 
     def describe(tensor: Any) -> Output:
         if tensor.layout is not torch.strided:
@@ -84,8 +87,10 @@ def infer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
         return _described(tensor)._replace(operand=index, offset=tensor.storage_offset() if is_view else -1)
 
     described = mapped(result, torch.Tensor, describe)
-    resized = tuple((index, _described(one)) for index, one in enumerate(operands) if one.shape != shapes[index])
-    new = [one for one in leaves(described) if isinstance(one, Output) and one.operand < 0]
-    new += [one for _, one in resized]
-    too_large = any(is_too_large(one.nbytes, one.dtype) for one in new)
-    return Outcome(described, resized, too_large, any(is_float(one.dtype) for one in new))
+    resized = tuple(
+        (index, _described(operand)) for index, operand in enumerate(operands) if operand.shape != shapes[index]
+    )
+    new = [output for output in leaves(described) if isinstance(output, Output) and output.operand < 0]
+    new += [output for _, output in resized]
+    too_large = any(is_too_large(output.nbytes, output.dtype) for output in new)
+    return Inference(described, resized, too_large, any(is_float(output.dtype) for output in new))

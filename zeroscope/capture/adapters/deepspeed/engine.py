@@ -98,7 +98,7 @@ class Engines:
                 DeepSpeedEngine,
                 name,
                 context.caused_by(Cause.CHECKPOINT),
-                "that a checkpoint is what gathers the weights",
+                "which gathers are made to save a checkpoint",
             )
 
     def _master_parts(self, master: Any) -> list[tuple[Any, int, int, int]]:
@@ -138,9 +138,10 @@ class Engines:
             self._replacements, "the DeepSpeed engine", model, stack, gathers=stage == 3
         )
         shards = kept.Shards(engine.optimizer) if stage == 3 and engine.optimizer is not None else None
-        for weight in holder.weights if stage == 3 else ():
-            weight.engine, weight.optimizer = holder, shards
-            _was_updated(weight)
+        if stage == 3:
+            for weight in holder.weights:
+                weight.engine, weight.optimizer = holder, shards
+                _was_updated(weight)
         if stage < 3:
             self._replicas.hold(engine, holder.weights, shapes, stack)
         self._ledgers.add(engine, holder.weights, stack)
@@ -227,10 +228,11 @@ class Engines:
         def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
             with context.because(Cause.CHECKPOINT):
                 result = original(engine, *args, **kwargs)
-            for weight in self._held[engine].weights if result[0] is not None and engine in self._held else ():
-                weight.changes += 1
-                _was_updated(weight)
-                context.recorder.fact(WriteFate(Fate.LOADED, Cause.CHECKPOINT), context.stacks.take(), weight.id)
+            if result[0] is not None and engine in self._held:
+                for weight in self._held[engine].weights:
+                    weight.changes += 1
+                    _was_updated(weight)
+                    context.recorder.fact(WriteFate(Fate.LOADED, Cause.CHECKPOINT), context.stacks.take(), weight.id)
             return result
 
         return load

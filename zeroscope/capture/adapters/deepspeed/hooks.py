@@ -28,11 +28,13 @@ class Hooks:
         wrap(offload, "post_sub_module_forward_function", lambda hook: self._hook(hook, Cause.FORWARD, None))
         wrap(offload, "pre_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.ENTER))
         wrap(offload, "post_sub_module_backward_function", lambda hook: self._hook(hook, Cause.BACKWARD, Kind.EXIT))
-        leftovers = "what releases the weights that backward leaves"
+        leftovers = "which weights are released at the end of backward"
         context.wrap_if_there(offload, "release_backward_leftovers", context.caused_by(Cause.BACKWARD), leftovers)
         coordinator = partitioned_param_coordinator.PartitionedParameterCoordinator
         context.patches.wrap(coordinator, "reset_step", self._checking_order)
-        context.wrap_if_there(coordinator, "_invalidate_trace", self._dropping_order, "the loss of a prefetch order")
+        context.wrap_if_there(
+            coordinator, "_invalidate_trace", self._dropping_order, "when DeepSpeed drops its prefetch order"
+        )
         wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
 
     def _hook(self, original: Function, cause: Cause, kind: Any) -> Function:

@@ -11,7 +11,7 @@ from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.training.gradient_uses import Keeper
+from zeroscope.capture.training.gradient_uses import GradientHolder
 from zeroscope.capture.training.updates import is_trainable, record_untrained
 from zeroscope.capture.uses.callers import CallerRole, caller_roles
 from zeroscope.origins import is_users
@@ -20,7 +20,7 @@ from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import Gradient, Gradients, GradientUse, Intent, Obstacle, Update
 
 
-class Ledger(Keeper):
+class Ledger(GradientHolder):
     """One engine's gradients since its last update."""
 
     def __init__(self, context: Context, engine: Any, weights: list[Weight], stack: StackId) -> None:

@@ -146,7 +146,7 @@ class Fragments:
 
 def _dense(values: Iterable[Any]) -> list[Any]:
     """The tensors among some nested values, without scalars such as Adam's count of steps."""
-    return [one for one in tree_leaves(list(values)) if torch.is_tensor(one) and one.dim() and not one.is_sparse]
+    return [leaf for leaf in tree_leaves(list(values)) if torch.is_tensor(leaf) and leaf.dim() and not leaf.is_sparse]
 
 
 def bytes_in(values: Iterable[Any], seen: set[int]) -> int:
@@ -202,9 +202,10 @@ def master_parts(optimizer: Any, master: Any) -> Iterator[tuple[Any, int, int, i
     """The parameters in a tensor that the inner optimizer steps, as `Context.master_parts` lists them."""
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
         for flat, members in zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True):
-            for member in members if flat is master else ():
-                _, offset, length = optimizer.grad_position[optimizer.get_param_id(member)]
-                yield member, length * dist.get_rank(member.ds_process_group), offset, length
+            if flat is master:
+                for member in members:
+                    _, offset, length = optimizer.grad_position[optimizer.get_param_id(member)]
+                    yield member, length * dist.get_rank(member.ds_process_group), offset, length
         return
     groups = next((getattr(optimizer, name) for name in _STEPPED if hasattr(optimizer, name)), ())
     copies = next((getattr(optimizer, name) for name in _MASTERS if hasattr(optimizer, name)), ())
@@ -217,13 +218,14 @@ def master_parts(optimizer: Any, master: Any) -> Iterator[tuple[Any, int, int, i
                 yield weight, 0, 0, weight.numel()
             return
         offset = 0
-        for member in members if own is master else ():
-            if "_hp_mapping" not in vars(member):  # Stage 0 with a fused optimizer
-                yield member, 0, offset, member.numel()
-                offset += member.numel()
-            elif (mapping := member._hp_mapping) is not None:
-                place = mapping.lp_fragment_address
-                yield member, place.start, mapping.hp_fragment_address.start, place.numel
+        if own is master:
+            for member in members:
+                if "_hp_mapping" not in vars(member):  # Stage 0 with a fused optimizer
+                    yield member, 0, offset, member.numel()
+                    offset += member.numel()
+                elif (mapping := member._hp_mapping) is not None:
+                    place = mapping.lp_fragment_address
+                    yield member, place.start, mapping.hp_fragment_address.start, place.numel
 
 
 def has_own_gradient(tensor: Any) -> bool:

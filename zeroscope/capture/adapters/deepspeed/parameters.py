@@ -197,8 +197,9 @@ class Parameters:
                 return original(init, param_list, *args, **kwargs)
             finally:
                 local.carrying.clear()
-                for weight in weights if local.cause is Cause.NONE else ():
-                    layout_of(weight).held = True
+                if local.cause is Cause.NONE:
+                    for weight in weights:
+                        layout_of(weight).held = True
 
         return all_gather
 
@@ -223,7 +224,7 @@ class Parameters:
             stack = self.stack = context.stacks.take(frame)
             numbers = tuple(weight.id for weight in weights)
             modifier = None if block.src_rank is None else int(block.src_rank)
-            raised = any(one is not None for one in args)
+            raised = any(argument is not None for argument in args)
             context.recorder.fact(GatherContext(numbers, entering, modifier, raised), stack)
             try:
                 with context.because(Cause.CHECKPOINT if for_runtime(frame) else Cause.CONTEXT):
@@ -234,9 +235,10 @@ class Parameters:
                     result = original(block, *args)
             finally:
                 self.stack = None
-            for weight in weights if entering else ():
-                weight.layout.open_blocks += 1
-                weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
+            if entering:
+                for weight in weights:
+                    weight.layout.open_blocks += 1
+                    weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
             return result
 
         return cross

@@ -121,10 +121,13 @@ class Replicas:
         def make(original: Function) -> Function:
             def cross(block: Any, *args: Any) -> Any:
                 result, stack = original(block, *args), self._context.stacks.take(sys._getframe(1))
-                for tensor in block.params if block.enabled else ():
-                    weight = self._context.models.weights.get(tensor)
-                    if weight is not None and isinstance(weight.layout, _Sliced):
-                        self._context.change(weight, State.PARTITIONED if args else State.GATHERED, Cause.MANUAL, stack)
+                if block.enabled:
+                    for tensor in block.params:
+                        weight = self._context.models.weights.get(tensor)
+                        if weight is not None and isinstance(weight.layout, _Sliced):
+                            self._context.change(
+                                weight, State.PARTITIONED if args else State.GATHERED, Cause.MANUAL, stack
+                            )
                 return result
 
             return cross

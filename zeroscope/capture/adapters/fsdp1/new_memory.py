@@ -16,7 +16,7 @@ def _is_on_shard(unit: Unit, tensor: Any) -> bool:
 
 
 def note_assignment(unit: Unit, value: Any, record: Callable[[], None]) -> None:
-    """Before it is made. To swap values in for one gather, and then to put the shard back, loses nothing."""
+    """Call it before the assignment. Nothing is lost if the program puts the shard back after one gather."""
     if _is_on_shard(unit, value) or not unit.has_started:
         unit.record_loss = None
     else:

@@ -22,7 +22,7 @@ _STEPS = 2
 """How long a value may wait for its collective."""
 
 
-class Size(NamedTuple):
+class ShardSize(NamedTuple):
     """What a size was taken of: the weight's names, and the `id` of the piece."""
 
     names: tuple[str, ...]
@@ -33,7 +33,7 @@ class Size(NamedTuple):
 class _Read:
     path: CallPath
     step: int
-    size: Size | None
+    size: ShardSize | None
     uses: dict[ParameterId, Use] = field(default_factory=dict)
 
 
@@ -49,7 +49,9 @@ class PartialResults:
         context.at_end.append(self._record_all)
         context.at_failure.append(self._record_at_failure)
 
-    def hold(self, frame: FrameType, size: Size | None, uses: Callable[[], dict[ParameterId, Use]]) -> StackId | None:
+    def hold(
+        self, frame: FrameType, size: ShardSize | None, uses: Callable[[], dict[ParameterId, Use]]
+    ) -> StackId | None:
         """None for a stack that needs no more watching."""
         stack = self._context.stacks.take(frame)
         if stack in self._settled:
@@ -64,7 +66,7 @@ class PartialResults:
             return None
         return stack
 
-    def _compared_with(self, path: CallPath, size: Size) -> StackId | None:
+    def _compared_with(self, path: CallPath, size: ShardSize) -> StackId | None:
         """A line that takes the sizes of two pieces of one weight knows them for pieces."""
         reads = ((stack, read.size) for stack, read in self._waiting.items() if read.path == path)
         return next((stack for stack, other in reads if other and other.names == size.names and other != size), None)

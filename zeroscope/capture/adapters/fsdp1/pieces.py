@@ -16,7 +16,7 @@ import torch
 from zeroscope.capture.adapters.fsdp1.layout import Flattened, Sharded
 from zeroscope.capture.adapters.fsdp1.new_memory import note_assignment
 from zeroscope.capture.adapters.fsdp1.operators import OnPiece, on_piece
-from zeroscope.capture.adapters.fsdp1.partial_results import PartialResults, Size
+from zeroscope.capture.adapters.fsdp1.partial_results import PartialResults, ShardSize
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
@@ -39,7 +39,7 @@ _LOAD = torch.nn.Module._load_from_state_dict.__code__
 _DEEPCOPY = copy.deepcopy.__code__
 
 
-class Piece(NamedTuple):
+class FlatPiece(NamedTuple):
     weights: tuple[Weight, ...]
     origin: Mark | None = None
     """Where it was made from a parameter, unless it is one."""
@@ -47,13 +47,13 @@ class Piece(NamedTuple):
     """It is no piece, but has the weight's shape, and memory only while the unit is gathered."""
 
 
-class Touch(NamedTuple):
+class ShardOperand(NamedTuple):
     tensor: Any
-    piece: Piece
+    piece: FlatPiece
     role: Role
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     name: str
     args: Any
     kwargs: Any
@@ -63,11 +63,11 @@ class Call(NamedTuple):
         return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, torch.Tensor)]
 
 
-class Pieces:
+class ShardUses:
     def __init__(self, context: Context, tracer: UseTracer, collectives: Collectives) -> None:
         self._context = context
         self._tracer = tracer
-        self._made: IdentityTable[Piece] = IdentityTable()
+        self._made: IdentityTable[FlatPiece] = IdentityTable()
         self._sizes_read: set[tuple[object, int, ParameterId]] = set()
         self._partial_results = PartialResults(context, collectives)
         context.patches.wrap(torch.utils, "swap_tensors", self._swapping, optional=True)
@@ -85,7 +85,7 @@ class Pieces:
 
         return swap_tensors
 
-    def _piece(self, tensor: Any) -> Piece | None:
+    def _piece(self, tensor: Any) -> FlatPiece | None:
         if type(type(tensor)) is not TracingType:
             return None
         weight = self._context.models.weights.get(tensor)
@@ -93,22 +93,29 @@ class Pieces:
             made = self._made.get(tensor)
             return None if made and made.is_view and made.weights[0].state is State.GATHERED else made
         if layout.is_piece(weight, tensor):
-            return Piece(tuple(layout.changed_by(weight, tensor)))
+            return FlatPiece(tuple(layout.changed_by(weight, tensor)))
         if id(tensor) in layout.unit.views and layout.guard(weight) is Guard.NONE:
-            return Piece((weight,), is_view=True)
+            return FlatPiece((weight,), is_view=True)
         return None
 
-    def among(self, operator: Operator, args: Any, kwargs: Any) -> list[Touch]:
+    def among(self, operator: Operator, args: Any, kwargs: Any) -> list[ShardOperand]:
         pairs = operands(operator, args, kwargs)
         return [
-            Touch(one, piece, role) for one, role in pairs if role is not Role.INERT and (piece := self._piece(one))
+            ShardOperand(tensor, piece, role)
+            for tensor, role in pairs
+            if role is not Role.INERT and (piece := self._piece(tensor))
         ]
 
     def observe(
-        self, touches: list[Touch], function: Function, call: tuple[Any, ...], run: Callable[[], Any], plain: Function
+        self,
+        touches: list[ShardOperand],
+        function: Function,
+        call: tuple[Any, ...],
+        run: Callable[[], Any],
+        plain: Function,
     ) -> Any:
         """`run` makes the call with its other operands watched, and `plain` with none."""
-        called = Call(*call)
+        called = TorchCall(*call)
         in_torch = caller_roles[called.frame.f_code.co_filename] is CallerRole.CARRIER
         if in_torch and for_runtime(called.frame):
             return plain()
@@ -122,7 +129,7 @@ class Pieces:
             return run()
         return self._on_values(touches, called, run)
 
-    def _on_views(self, touches: list[Touch], call: Call, run: Callable[[], Any], plain: Function) -> Any:
+    def _on_views(self, touches: list[ShardOperand], call: TorchCall, run: Callable[[], Any], plain: Function) -> Any:
         """Recorded before the call: a use of freed memory can end the process."""
         if all(touch.role is Role.SHAPE for touch in touches):
             return plain()
@@ -134,7 +141,7 @@ class Pieces:
         self._record(freed, call)
         return run()
 
-    def _on_size(self, touch: Touch, call: Call, in_torch: bool) -> None:
+    def _on_size(self, touch: ShardOperand, call: TorchCall, in_torch: bool) -> None:
         frame, weights = call.frame, touch.piece.weights
         if caller_roles[frame.f_code.co_filename] is CallerRole.SAFETENSORS and saves_safetensors(frame):
             self._record([touch], call, Access.SAVE)
@@ -146,14 +153,14 @@ class Pieces:
             return
         elif call.name not in _RANK_OF and is_users(frame.f_code.co_filename):
             self._partial_results.hold(
-                frame, Size(weights[0].names, id(touch.tensor)), lambda: self._uses([touch], call, Access.SHAPE)
+                frame, ShardSize(weights[0].names, id(touch.tensor)), lambda: self._uses([touch], call, Access.SHAPE)
             )
         elif (key := (frame.f_code, frame.f_lasti, weights[0].id)) not in self._sizes_read:
             self._sizes_read.add(key)
             if call.name not in _RANK_OF or any(map(_has_other_rank, weights)):
                 self._record([touch], call, Access.SHAPE)
 
-    def _on_values(self, touches: list[Touch], call: Call, run: Callable[[], Any]) -> Any:
+    def _on_values(self, touches: list[ShardOperand], call: TorchCall, run: Callable[[], Any]) -> Any:
         kind = OnPiece.EACH if call.name == ".data =" else on_piece(call.name)
         if kind is OnPiece.REDUCES and call.name in ("max", "min") and len(call.tensors()) > 1:
             kind = OnPiece.EACH
@@ -175,29 +182,32 @@ class Pieces:
             self._follow(result, touches, call)
         return result
 
-    def _on_assignment(self, touch: Touch, call: Call) -> None:
+    def _on_assignment(self, touch: ShardOperand, call: TorchCall) -> None:
         layout = touch.piece.weights[0].layout
         if isinstance(layout, Sharded) and touch.tensor is layout.unit.flat:
             record = partial(self._emit, self._uses([touch], call), self._context.stacks.take(call.frame))
             note_assignment(layout.unit, call.args[1], record)
 
-    def _hold(self, touches: list[Touch], call: Call, result: Any) -> None:
+    def _hold(self, touches: list[ShardOperand], call: TorchCall, result: Any) -> None:
         values = self._partial_results
         stack = values.hold(call.frame, None, lambda: self._uses(touches, call))
         if stack is not None and (node := getattr(result, "grad_fn", None)) is not None:
             # No collective makes it right as a part of the loss.
             node.register_prehook(self._context.boundary.guard(lambda _: values.record(stack)))
 
-    def _follow(self, result: Any, touches: list[Touch], call: Call) -> None:
+    def _follow(self, result: Any, touches: list[ShardOperand], call: TorchCall) -> None:
         if isinstance(result, (list, tuple)):
-            for made, touch in zip(result, touches, strict=False) if len(touches) >= len(result) else ():
-                self._follow(made, [touch], call)
+            if len(touches) >= len(result):
+                for made, touch in zip(result, touches, strict=False):
+                    self._follow(made, [touch], call)
         elif type(result) is torch.Tensor and type(type(result)) is not TracingType:
             if any(result is given for given in call.tensors()):
                 return
             first = touches[0].piece
             weights = tuple(dict.fromkeys(weight for touch in touches for weight in touch.piece.weights))
-            self._made.put(result, Piece(weights, first.origin or self._context.stacks.mark(call.frame), first.is_view))
+            self._made.put(
+                result, FlatPiece(weights, first.origin or self._context.stacks.mark(call.frame), first.is_view)
+            )
             self._tracer.classes.trace(result)
 
     def kept(self, tensor: Any, access: Access, name: str, frame: FrameType) -> None:
@@ -210,16 +220,18 @@ class Pieces:
                 return
             frame = copier or frame
         if not piece.is_view or piece.weights[0].state is not State.GATHERED:
-            self._record([Touch(tensor, piece, Role.READ)], Call(name, (), {}, frame), access)
+            self._record([ShardOperand(tensor, piece, Role.READ)], TorchCall(name, (), {}, frame), access)
 
-    def _record(self, touches: list[Touch], call: Call, access: Access | None = None) -> None:
+    def _record(self, touches: list[ShardOperand], call: TorchCall, access: Access | None = None) -> None:
         self._emit(self._uses(touches, call, access), self._context.stacks.take(call.frame))
 
     def _emit(self, uses: dict[ParameterId, Use], stack: StackId) -> None:
         for number, use in uses.items():
             self._context.recorder.emit(Kind.USE, number, use, stack)
 
-    def _uses(self, touches: list[Touch], call: Call, access: Access | None = None) -> dict[ParameterId, Use]:
+    def _uses(
+        self, touches: list[ShardOperand], call: TorchCall, access: Access | None = None
+    ) -> dict[ParameterId, Use]:
         uses: dict[ParameterId, Use] = {}
         for tensor, piece, role in touches:
             how = access or (Access.WRITE if role in _WRITES else Access.READ)
@@ -246,7 +258,7 @@ def _fits(other: Any, piece: Any) -> bool:
     return shape_of(other) in ((), (1,), shape_of(piece))
 
 
-def _suits(kind: OnPiece, piece: Any, call: Call) -> bool:
+def _suits(kind: OnPiece, piece: Any, call: TorchCall) -> bool:
     """Whether the call does to the piece what it would do to those elements of the whole weight."""
     if kind is OnPiece.INDEXES:
         index = call.args[1]

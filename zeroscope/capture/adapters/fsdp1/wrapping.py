@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizers
 
 from zeroscope.capture.adapters.fsdp1.gathers import Gathers
 from zeroscope.capture.adapters.fsdp1.layout import Flattened, Unit, handle_of
-from zeroscope.capture.adapters.fsdp1.pieces import Pieces
+from zeroscope.capture.adapters.fsdp1.pieces import ShardUses
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
@@ -23,7 +23,7 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import children, slots, under_fsdp1, unwrapped
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.training.gradient_uses import Parts
+from zeroscope.capture.training.gradient_uses import ShardedGradients
 from zeroscope.capture.uses.subclass import restore_class
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.patching.patches import Function
@@ -56,7 +56,7 @@ class Fsdp1:
         self._tracer = tracer
         self._collectives = collectives
         self._gathers = Gathers(context, replacements, tracer.classes)
-        self._pieces = Pieces(context, tracer, collectives)
+        self._pieces = ShardUses(context, tracer, collectives)
         self._stack = NO_STACK
         """That of the program's call, while a policy makes the inner units."""
         self._wrapped: IdentityTable[_Wrapped] = IdentityTable()
@@ -119,8 +119,9 @@ class Fsdp1:
             before = {(id(owner), name): tensor for _, owner, name, tensor in slots(module)}
             taking = set(map(id, tensors))
             for _, owner, _, tensor in slots(module):
-                for callback in context.before_sharding if id(tensor) in taking else ():
-                    callback(models.weight(tensor), owner, tensor, wrapper.process_group)
+                if id(tensor) in taking:
+                    for callback in context.before_sharding:
+                        callback(models.weight(tensor), owner, tensor, wrapper.process_group)
             result = original(wrapper, tensors, module)
             if handle_of(wrapper) is None:
                 return result
@@ -134,14 +135,16 @@ class Fsdp1:
                 for layout, (owner, name) in zip(unit.layouts(), unit.slots(), strict=True):
                     self._take(before[id(owner), name], layout, owner, name)
             taken = {
-                id(before[id(owner), name]): one for (owner, name), one in zip(unit.slots(), unit.weights, strict=True)
+                id(before[id(owner), name]): member
+                for (owner, name), member in zip(unit.slots(), unit.weights, strict=True)
             }
             for owner, name in (*unit.slots(), *unit.tied_slots()):
                 models.node(owner).flattened[name] = taken[id(before[id(owner), name])]
             self._follow(unit)
             self._gathers.units.put(handle_of(wrapper), unit)
-            for weight in unit.weights if unit.is_sharded else ():
-                context.change(weight, State.PARTITIONED, Cause.FSDP1, self._stack)
+            if unit.is_sharded:
+                for weight in unit.weights:
+                    context.change(weight, State.PARTITIONED, Cause.FSDP1, self._stack)
             return result
 
         return flatten
@@ -152,7 +155,7 @@ class Fsdp1:
         if self._dropped.get(tensor) is not None and tensor.requires_grad:
             split = Replacement(models.number(owner), name, _HOLDER, self._stack, Cause.FSDP1, True, allowed.get())
             self._context.recorder.fact(split, self._stack, weight.id)
-        weight.layout, weight.gradients = layout, Parts() if unit.is_sharded else None
+        weight.layout, weight.gradients = layout, ShardedGradients() if unit.is_sharded else None
         unit.weights.append(weight)
         if not unit.has_originals:
             weight.bind_flat(unit.flat)
@@ -241,10 +244,11 @@ class Fsdp1:
         """The wrapper hands reads of an attribute on to its module, and keeps assignments to itself."""
         inside = dict(children(unwrapped(wrapper)))
         for name, child in children(wrapper):
-            for path, owner, attribute, tensor in slots(child) if inside.get(name, child) is not child else ():
-                if (old := wrapped.names.get(f"{name}.{path}")) is not None and not wrapped.known.get(tensor):
-                    wrapped.known.put(tensor, True)
-                    self._record_swap(wrapped, owner, attribute, old, by=SET_ON_WRAPPER)
+            if inside.get(name, child) is not child:
+                for path, owner, attribute, tensor in slots(child):
+                    if (old := wrapped.names.get(f"{name}.{path}")) is not None and not wrapped.known.get(tensor):
+                        wrapped.known.put(tensor, True)
+                        self._record_swap(wrapped, owner, attribute, old, by=SET_ON_WRAPPER)
 
     def _record_swap(self, wrapped: _Wrapped, owner: Any, name: str, weight: Weight, **more: Any) -> None:
         context = self._context

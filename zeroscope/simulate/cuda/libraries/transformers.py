@@ -45,7 +45,9 @@ def _patch_models(emulation: Emulation, module: ModuleType) -> None:
         def from_pretrained(*args: Any, **kwargs: Any) -> Any:
             if (places := kwargs.get("device_map")) is not None:
                 is_table = isinstance(places, dict)
-                kwargs["device_map"] = {key: on_cpu(one) for key, one in places.items()} if is_table else on_cpu(places)
+                kwargs["device_map"] = (
+                    {key: on_cpu(place) for key, place in places.items()} if is_table else on_cpu(places)
+                )
             return original(*args, **kwargs)
 
         return from_pretrained

@@ -17,7 +17,7 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda import optimizer_kernels
 from zeroscope.simulate.cuda.libraries import deepspeed as emulated
 from zeroscope.simulate.dry.limits import CannotSimulate
-from zeroscope.simulate.dry.memory.parts import Parts
+from zeroscope.simulate.dry.memory.parts import BlockLabeller
 from zeroscope.simulate.dry.places import DeviceName
 from zeroscope.simulate.dry.storages import Storages
 from zeroscope.trace.memory import Part
@@ -67,7 +67,7 @@ def _patch_reductions(patches: Patches, module: ModuleType) -> None:
     def reduce_scatter_coalesced(tensors: list[Any], group: Any = None) -> list[Any]:
         """The same buffer, collective and results as DeepSpeed's, without a slice of each tensor for each rank."""
         ranks = module.dist.get_world_size(group)
-        sizes = [math.ceil(one.numel() / ranks) for one in tensors]
+        sizes = [math.ceil(tensor.numel() / ranks) for tensor in tensors]
         with torch.no_grad():
             flat = tensors[0].view(-1)
             if len(tensors) > 1 or flat.numel() % ranks:
@@ -79,7 +79,7 @@ def _patch_reductions(patches: Patches, module: ModuleType) -> None:
     patches.wrap_everywhere(module.__name__, "reduce_scatter_coalesced", lambda _: reduce_scatter_coalesced)
 
 
-def _label_engines(patches: Patches, parts: Parts, module: ModuleType) -> None:
+def _label_engines(patches: Patches, parts: BlockLabeller, module: ModuleType) -> None:
     from zeroscope.capture.adapters.deepspeed import optimizer as kept
 
     engines: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -126,7 +126,7 @@ def _skip_kernels(patches: Patches) -> None:
     patches.set(emulated, "_is_prebuilt", lambda _: False)
 
 
-def install(patches: Patches, storages: Storages, parts: Parts, stand_in: Callable[[str], str]) -> None:
+def install(patches: Patches, storages: Storages, parts: BlockLabeller, stand_in: Callable[[str], str]) -> None:
     """`stand_in` gives the file to read in place of another rank's."""
 
     def naming(original: Function) -> Function:

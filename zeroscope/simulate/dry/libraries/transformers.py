@@ -14,7 +14,7 @@ import torch
 from zeroscope.capture.recorder import Recorder
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.releases import release_of
-from zeroscope.simulate.dry.memory.parts import Parts
+from zeroscope.simulate.dry.memory.parts import BlockLabeller
 from zeroscope.trace.memory import Part
 
 _NOT_READ = "`from_pretrained` read the configuration only, so its checkpoint was not checked against the model."
@@ -32,7 +32,7 @@ def _checkpoint_for(model: Any) -> dict[str, Any]:
     }
 
 
-def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleType) -> None:
+def _patch(patches: Patches, recorder: Recorder, parts: BlockLabeller, module: ModuleType) -> None:
     def resolving(original: Function) -> Function:
         def resolve(*args: Any, **kwargs: Any) -> Any:
             if sys._getframe(1).f_code.co_name != "from_pretrained" or not kwargs.get("pretrained_model_name_or_path"):
@@ -45,8 +45,8 @@ def _patch(patches: Patches, recorder: Recorder, parts: Parts, module: ModuleTyp
 
     def choosing_dtype(original: Function) -> Function:
         def get_dtype(*args: Any, **kwargs: Any) -> Any:
-            config = next(one for one in args if hasattr(one, "sub_configs"))
-            if any(isinstance(one, _NoFiles) for one in args) and getattr(config, "dtype", None) is None:
+            config = next(argument for argument in args if hasattr(argument, "sub_configs"))
+            if any(isinstance(argument, _NoFiles) for argument in args) and getattr(config, "dtype", None) is None:
                 config.dtype = torch.get_default_dtype()
             return original(*args, **kwargs)
 
@@ -77,5 +77,5 @@ class _NoFiles(list[str]):
     """Stands for the files of a checkpoint that is not read."""
 
 
-def install(patches: Patches, recorder: Recorder, parts: Parts) -> None:
+def install(patches: Patches, recorder: Recorder, parts: BlockLabeller) -> None:
     patches.when_imported("transformers.modeling_utils", partial(_patch, patches, recorder, parts))

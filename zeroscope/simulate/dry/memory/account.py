@@ -11,7 +11,7 @@ import numpy as np
 
 from zeroscope.capture.context import Context
 from zeroscope.simulate.dry.memory.ledger import Block, Entry, Ledger, alive_after
-from zeroscope.simulate.dry.memory.parts import Parts
+from zeroscope.simulate.dry.memory.parts import BlockLabeller
 from zeroscope.trace import memory
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK
 from zeroscope.trace.events import Footprint, LargeTensors, Peak, Sample
@@ -34,7 +34,7 @@ def _table(blocks: list[Block], changes: list[int]) -> Any:
 
 
 class Account:
-    def __init__(self, context: Context, about: About, ledger: Ledger, parts: Parts) -> None:
+    def __init__(self, context: Context, about: About, ledger: Ledger, parts: BlockLabeller) -> None:
         assert about.dry is not None
         self._context, self._ledger, self._parts = context, ledger, parts
         self._limit = about.dry.gpu_memory

@@ -36,7 +36,7 @@ _BY_FUNCTION = (
 _LISTS = ("ModuleList", "Sequential", "ModuleDict")
 
 
-class Parts:
+class BlockLabeller:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._is_over = False
@@ -84,7 +84,7 @@ class Parts:
                 break
             if frame.is_in(*_RUNTIMES) and frame.name not in FACTORY_WRAPPERS:
                 part = Part.BUFFERS
-                if found := next((one for pattern, one in _BY_FUNCTION if pattern.search(frame.name)), None):
+                if found := next((matched for pattern, matched in _BY_FUNCTION if pattern.search(frame.name)), None):
                     return found
         return part
 
@@ -139,7 +139,9 @@ class Parts:
         def before_step(optimizer: Any, *_: Any) -> None:
             self._optimizers.add(optimizer)
             with without_torch_function():
-                self.label(Part.GRADIENTS, [one.grad for group in optimizer.param_groups for one in group["params"]])
+                self.label(
+                    Part.GRADIENTS, [tensor.grad for group in optimizer.param_groups for tensor in group["params"]]
+                )
 
         def at_phase(event: Event) -> None:
             if self._context.phase in (Phase.OPTIMIZER, Phase.BACKWARD):

@@ -136,7 +136,7 @@ class _Twin:
                     if self._partitioned.get(tensor) is None:
                         self._adopt(tensor, engine.data_parallel_group)
             if "Muon" in type(engine.basic_optimizer).__name__ and engine.client_optimizer is None:
-                self._checking.cannot_reproduce("ZeRO applies DeepSpeed's Muon to gradients before the step")
+                self._checking.cannot_reproduce("under ZeRO, DeepSpeed's Muon changes the gradients before the step")
             if engine.pipeline_parallelism:
                 self._checking.cannot_reproduce("the unsharded run still uses pipeline parallelism")
 

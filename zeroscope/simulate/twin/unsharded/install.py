@@ -87,5 +87,5 @@ def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Calla
             for library in _SHARDING_LIBRARIES:
                 patches.when_imported(library, capture.context.boundary.guard(switch_off))
 
-    capture.beneath = observe
+    capture.before_adapters = observe
     return switch_all_off

@@ -118,7 +118,7 @@ class Checking:
         self._allowance.computes_with(measuring.matmul_roundoff(piece.values), sum_length)
         self._steps.uses_float16 |= piece.values.dtype is torch.float16
         if self.has_tensor_parallelism and entry.region.whole != piece.region.whole:
-            comparison.leave_out("module outputs of which tensor parallelism gives a rank only a slice")
+            comparison.leave_out("module outputs that tensor parallelism splits between the ranks")
         elif comparison.has_same_shape(entry, piece.region):
             with comparison.reading_values():
                 self._compare_samples(entry, TensorPiece(piece.region, measuring.sample(piece.values)))

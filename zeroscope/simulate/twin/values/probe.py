@@ -206,7 +206,9 @@ class Probe:
             tensors = [tensor for tensor in tensors_of(optimizer) if tensor.grad is not None]
             parts = [part for tensor in tensors for part in stepped_in(context, tensor)]
             if tensors and not parts and any(weight.layout.has_engine for weight in context.models.all_weights()):
-                self.observer.gap("the gradients and updates of an optimizer whose tensors are not understood", where)
+                self.observer.gap(
+                    "the gradients and updates of an optimizer whose tensors zeroscope cannot match to weights", where
+                )
             known = [part for part in parts if part.weight.model in roots and part.weight.names]
             weights = [self._in_step(part, roots[part.weight.model], where.step) for part in known]
             self._steps[optimizer] = weights
