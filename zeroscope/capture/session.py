@@ -21,7 +21,8 @@ from zeroscope.capture.recorder import Recorder
 from zeroscope.capture.uses.failures import describe_failure
 from zeroscope.capture.watchdog import Watchdog
 from zeroscope.origins import FRAMEWORKS
-from zeroscope.patching.patches import Patches, UnsupportedVersion
+from zeroscope.patching.misses import MISSES
+from zeroscope.patching.patches import UnsupportedVersion
 from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import NO_MODULE
 from zeroscope.trace.events import SYSTEM_EXIT, Finished, Held, Kind, Raised
@@ -67,7 +68,7 @@ class Capture:
         self._watchdog = Watchdog(self._context, flush=not supervised)
         self._adapters: Adapters | None = None
         self.sources = self._context.stacks.sources
-        self.beneath: Callable[[Context], None] = lambda _: None
+        self.before_adapters: Callable[[Context], None] = lambda _: None
         """Called once torch is imported, before capture patches it."""
         self._exit: SystemExit | None = None
         self._failed = False
@@ -85,6 +86,7 @@ class Capture:
         self._watchdog.start()
         patches = self._context.patches
         try:
+            patches.later(MISSES.listen(self._context.boundary.guard(self._context.record_miss)))
             watch_for_children(self._context)
             watch_for_exit(self._context)
             self.sources.follow_imports(patches)
@@ -118,19 +120,11 @@ class Capture:
         from zeroscope.capture.adapters.registry import Adapters
 
         repairs = self._path.parent if self._about.keep_going and self._supervised else None
-        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.beneath)
+        self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.before_adapters)
 
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
         self.recorder.abandon()
-
-    @property
-    def unguarded_patches(self) -> Patches:
-        return self._context.unguarded_patches
-
-    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        """It is called after capture's own, and a failure in it is recorded as a gap."""
-        self._context.patches.when_imported(name, callback)
 
     def inspecting(self) -> AbstractContextManager[None]:
         """Inside, this thread records no use of a weight, and `module.weight` gathers nothing."""
@@ -160,9 +154,10 @@ class Capture:
         guard(self._record_exception)(exception, needs_gpu, stopped_by_trial)
 
     def _explain(self, exception: BaseException) -> None:
-        for explain in self._adapters.on_exception if self._adapters and isinstance(exception, RuntimeError) else ():
-            with self.inspecting():
-                explain(exception)
+        if self._adapters and isinstance(exception, RuntimeError):
+            for explain in self._adapters.on_exception:
+                with self.inspecting():
+                    explain(exception)
         self._context.models.refresh()
 
     def _record_exception(self, exception: BaseException, needs_gpu: str, stopped_by_trial: str) -> None:

@@ -11,9 +11,10 @@ from zeroscope.errors import LaunchError
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
 from zeroscope.launch.options import Options, size_in_bytes
-from zeroscope.launch.process.messages import Needs, Verifying
+from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Function, Program, check_exists
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.twin_notes import Verifying
 
 
 @dataclass(frozen=True)

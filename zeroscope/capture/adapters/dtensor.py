@@ -18,12 +18,12 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Layout, Weight
 from zeroscope.capture.model.registry import children, slots
 from zeroscope.capture.model.replicas import Digests
-from zeroscope.capture.operands import operands_of
 from zeroscope.capture.training.partial_values import watch_partial_values
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.failures import bypassing_method
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.patching.patches import Function
+from zeroscope.syntax.operands import operands_of
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
 from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Mixed, Plan, Route, State
 
@@ -121,7 +121,8 @@ class DTensors:
         model, group = weakref.ref(top), self._collectives.group(mesh.get_group())
 
         def weights() -> list[Weight]:
-            found = [self._context.models.weights.get(tensor) for *_, tensor in (slots(model()) if model() else ())]
+            held = slots(model()) if model() else ()
+            found = [self._context.models.weights.get(tensor) for *_, tensor in held]
             return [weight for weight in dict.fromkeys(found) if weight is not None and weight not in self._cut]
 
         Digests(self._context, group, weights).after_each_step().also_at_the_start().also_without_steps()

@@ -7,25 +7,14 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
-from executing import Source
-
 from zeroscope.origins import is_users
+from zeroscope.syntax.running import ancestors, running_node, running_statements
+from zeroscope.syntax.tree import name_of
 
 _EXITS = ("exit", "quit", "_exit", "skip", "xfail")
 _LAST_WORDS = ("print", "log", "warn", "info", "error", "critical", "write", "destroy", "cleanup", "barrier")
 _LONGEST_TRIAL = 6
 """Statements in a `try` that tests for a GPU. A longer one, whose handler only prints, guards the training itself."""
-
-
-def name_of(node: ast.AST) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
-
-
-def ancestors(node: Any) -> Iterator[tuple[Any, Any]]:
-    """Each enclosing node, innermost first, with its child on the way. `executing` links nodes to their parents."""
-    while (parent := getattr(node, "parent", None)) is not None:
-        yield parent, node
-        node = parent
 
 
 def scope_of(node: ast.AST) -> str:
@@ -42,10 +31,9 @@ def running_stack(frame: FrameType | None) -> list[tuple[FrameType, Any]]:
     """The program's frames, innermost first, each with the expression or statement that it is at."""
     stack = []
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
-            running = Source.executing(frame)
-            if node := running.node or next(iter(running.statements or ()), None):
-                stack.append((frame, node))
+        in_program = is_users(frame.f_code.co_filename)
+        if in_program and (node := running_node(frame) or next(iter(running_statements(frame)), None)):
+            stack.append((frame, node))
         frame = frame.f_back
     return stack
 
@@ -69,7 +57,9 @@ def gives_up(statement: Any) -> bool:
     status = statement.value if isinstance(statement, ast.Return) else next(iter(statement.value.args), None)
     if isinstance(status, ast.JoinedStr) or (isinstance(status, ast.Constant) and status.value):
         return True
-    return not any(map(_works, [status, *(getattr(one, "value", None) for one in statements_before(statement))]))
+    return not any(
+        map(_works, [status, *(getattr(earlier, "value", None) for earlier in statements_before(statement))])
+    )
 
 
 def _tries_around(node: ast.AST) -> Iterator[ast.Try]:
@@ -81,7 +71,9 @@ def is_caught(node: ast.AST) -> bool:
 
 
 def _takes(handler: ast.ExceptHandler, classes: Collection[str]) -> bool:
-    return handler.type is None or any(name_of(one) in classes for one in getattr(handler.type, "elts", [handler.type]))
+    return handler.type is None or any(
+        name_of(kind) in classes for kind in getattr(handler.type, "elts", [handler.type])
+    )
 
 
 def _is_trial(block: ast.Try) -> bool:
@@ -96,10 +88,10 @@ def falls_back(nodes: list[Any], classes: Collection[str] | None = None) -> bool
     """
     for node in nodes:
         for block in _tries_around(node):
-            for handler in [one for one in block.handlers if classes is None or _takes(one, classes)]:
+            for handler in [candidate for candidate in block.handlers if classes is None or _takes(candidate, classes)]:
                 last, texts = (
                     handler.body[-1],
-                    [one.value for one in ast.walk(handler) if isinstance(one, ast.Constant)],
+                    [part.value for part in ast.walk(handler) if isinstance(part, ast.Constant)],
                 )
                 is_for_cpu = "cpu" in texts or "gloo" in texts or (node is nodes[0] and _is_trial(block))
                 if is_for_cpu and not gives_up(last):

@@ -16,10 +16,10 @@ from zeroscope.capture.adapters.deepspeed.fast_path import FastPath
 from zeroscope.capture.adapters.deepspeed.layout import Zero3, layout_of
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.uses.callers import Origin, for_runtime, origins
+from zeroscope.capture.uses.callers import CallerRole, caller_roles, for_runtime
 from zeroscope.capture.uses.subclass import TracingClasses, restore_class, set_class
 from zeroscope.capture.uses.torch_function import UseTracer
-from zeroscope.patching.patches import Function, UnsupportedVersion, missing
+from zeroscope.patching.patches import Function, UnsupportedVersion
 from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import (
     FOREIGN_STEP,
@@ -76,14 +76,14 @@ class Parameters:
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
         """An attribute that tells when somebody other than DeepSpeed reads it."""
-        runtime, get_frame, local, plain = Origin.RUNTIME, sys._getframe, self._context.local, self.fast_path.plain
+        runtime, get_frame, local, plain = CallerRole.RUNTIME, sys._getframe, self._context.local, self.fast_path.plain
         ask = self._context.boundary.guard(self._ask)
 
         def get(tensor: Any) -> Any:
             if (fast_path := local.fast_path) is not None:
                 set_class(tensor, plain[type(tensor)])
                 fast_path.append(tensor)
-            elif origins[get_frame(1).f_code.co_filename] is not runtime:
+            elif caller_roles[get_frame(1).f_code.co_filename] is not runtime:
                 ask(tensor, name, get_frame(1))
             return tensor.__dict__[name]
 
@@ -153,7 +153,7 @@ class Parameters:
             original(init, tensor)
             for name in _NEEDED:
                 if name not in vars(tensor):
-                    raise UnsupportedVersion(missing(zero, f"<parameter>.{name}"))
+                    raise UnsupportedVersion(zero, f"<parameter>.{name}")
             place = getattr(init.remote_device, "value", init.remote_device)
             offload = place if isinstance(place, str) and place in ("cpu", "nvme") else ""
             if (ranks := _ranks(tensor)) not in self._groups:
@@ -197,8 +197,9 @@ class Parameters:
                 return original(init, param_list, *args, **kwargs)
             finally:
                 local.carrying.clear()
-                for weight in weights if local.cause is Cause.NONE else ():
-                    layout_of(weight).held = True
+                if local.cause is Cause.NONE:
+                    for weight in weights:
+                        layout_of(weight).held = True
 
         return all_gather
 
@@ -223,7 +224,7 @@ class Parameters:
             stack = self.stack = context.stacks.take(frame)
             numbers = tuple(weight.id for weight in weights)
             modifier = None if block.src_rank is None else int(block.src_rank)
-            raised = any(one is not None for one in args)
+            raised = any(argument is not None for argument in args)
             context.recorder.fact(GatherContext(numbers, entering, modifier, raised), stack)
             try:
                 with context.because(Cause.CHECKPOINT if for_runtime(frame) else Cause.CONTEXT):
@@ -234,9 +235,10 @@ class Parameters:
                     result = original(block, *args)
             finally:
                 self.stack = None
-            for weight in weights if entering else ():
-                weight.layout.open_blocks += 1
-                weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
+            if entering:
+                for weight in weights:
+                    weight.layout.open_blocks += 1
+                    weight.gathered_by, weight.gathered_stack = Cause.CONTEXT, stack
             return result
 
         return cross

@@ -121,16 +121,20 @@ class Replicas:
         def make(original: Function) -> Function:
             def cross(block: Any, *args: Any) -> Any:
                 result, stack = original(block, *args), self._context.stacks.take(sys._getframe(1))
-                for tensor in block.params if block.enabled else ():
-                    weight = self._context.models.weights.get(tensor)
-                    if weight is not None and isinstance(weight.layout, _Sliced):
-                        self._context.change(weight, State.PARTITIONED if args else State.GATHERED, Cause.MANUAL, stack)
+                if block.enabled:
+                    for tensor in block.params:
+                        weight = self._context.models.weights.get(tensor)
+                        if weight is not None and isinstance(weight.layout, _Sliced):
+                            self._context.change(
+                                weight, State.PARTITIONED if args else State.GATHERED, Cause.MANUAL, stack
+                            )
                 return result
 
             return cross
 
-        for name in ("__enter__", "__exit__") if hasattr(layers, "GatherReplacedLayerParams") else ():
-            self._context.patches.wrap(layers.GatherReplacedLayerParams, name, make)
+        if self._context.patches.has(layers, "GatherReplacedLayerParams", "gathers of tensor-parallel weights"):
+            for name in ("__enter__", "__exit__"):
+                self._context.patches.wrap(layers.GatherReplacedLayerParams, name, make)
 
 
 def _layout(engine: Any, tensor: Any, before: tuple[int, ...] | None) -> Layout:

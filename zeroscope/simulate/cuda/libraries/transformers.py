@@ -45,14 +45,16 @@ def _patch_models(emulation: Emulation, module: ModuleType) -> None:
         def from_pretrained(*args: Any, **kwargs: Any) -> Any:
             if (places := kwargs.get("device_map")) is not None:
                 is_table = isinstance(places, dict)
-                kwargs["device_map"] = {key: on_cpu(one) for key, one in places.items()} if is_table else on_cpu(places)
+                kwargs["device_map"] = (
+                    {key: on_cpu(place) for key, place in places.items()} if is_table else on_cpu(places)
+                )
             return original(*args, **kwargs)
 
         return from_pretrained
 
     model, patches = module.PreTrainedModel, emulation.patches
     emulation.edit_arguments(model, "_check_and_adjust_attn_implementation", without_flash)
-    patches.set(model, "from_pretrained", classmethod(patches.wrapper(model.from_pretrained.__func__, loading)))
+    patches.wrap(model, "from_pretrained", loading)
 
 
 def install(emulation: Emulation) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from zeroscope.capture.model.regions import TensorPiece
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.simulate.twin.values import measuring, random_state
 from zeroscope.simulate.twin.values.checking_saves import SaveChecks
 from zeroscope.simulate.twin.values.checking_steps import StepChecks
 from zeroscope.simulate.twin.values.comparison import Comparison, count_text, error_text
 from zeroscope.simulate.twin.values.observer import WeightInStep
-from zeroscope.simulate.twin.values.pieces import TensorPiece
 from zeroscope.simulate.twin.values.tape import Destination, Entry, RecordedPiece, Subject
 from zeroscope.simulate.twin.values.turns import Turns
 from zeroscope.trace.twin_notes import Role, Strength, Where
@@ -118,7 +118,7 @@ class Checking:
         self._allowance.computes_with(measuring.matmul_roundoff(piece.values), sum_length)
         self._steps.uses_float16 |= piece.values.dtype is torch.float16
         if self.has_tensor_parallelism and entry.region.whole != piece.region.whole:
-            comparison.leave_out("module outputs of which tensor parallelism gives a rank only a slice")
+            comparison.leave_out("module outputs that tensor parallelism splits between the ranks")
         elif comparison.has_same_shape(entry, piece.region):
             with comparison.reading_values():
                 self._compare_samples(entry, TensorPiece(piece.region, measuring.sample(piece.values)))

@@ -18,12 +18,12 @@ from torch.optim import optimizer as optimizers
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.module_calls import tensors_in
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.model.regions import SteppedWeight, is_readable, piece_of, piece_of_weight, stepped_in
 from zeroscope.capture.model.registry import Root, own_parameters, slots, walk
 from zeroscope.capture.training.updates import tensors_of, when_gradients_are_final
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import jit_state, without_autocast, without_torch_dispatch, without_torch_function
 from zeroscope.simulate.twin.values.observer import Observer, WeightInStep
-from zeroscope.simulate.twin.values.pieces import SteppedWeight, is_readable, piece_of, piece_of_weight, stepped_in
 from zeroscope.simulate.twin.values.tape import Subject
 from zeroscope.trace.catalog import NO_MODULE, Frame, StackId, System, innermost_user_frame
 from zeroscope.trace.events import Phase
@@ -206,7 +206,9 @@ class Probe:
             tensors = [tensor for tensor in tensors_of(optimizer) if tensor.grad is not None]
             parts = [part for tensor in tensors for part in stepped_in(context, tensor)]
             if tensors and not parts and any(weight.layout.has_engine for weight in context.models.all_weights()):
-                self.observer.gap("the gradients and updates of an optimizer whose tensors are not understood", where)
+                self.observer.gap(
+                    "the gradients and updates of an optimizer whose tensors zeroscope cannot match to weights", where
+                )
             known = [part for part in parts if part.weight.model in roots and part.weight.names]
             weights = [self._in_step(part, roots[part.weight.model], where.step) for part in known]
             self._steps[optimizer] = weights

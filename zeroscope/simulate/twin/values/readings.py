@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import time
 from functools import partial
@@ -11,14 +10,15 @@ from typing import Any
 import torch
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.model.regions import piece_of
 from zeroscope.capture.training.updates import tensors_of
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda import torch_cuda
 from zeroscope.simulate.twin.values.calling import BuiltinStandIn, module_name
-from zeroscope.simulate.twin.values.pieces import piece_of
 from zeroscope.simulate.twin.values.probe import Probe
 
-_TIMERS = ("transformers.trainer", "transformers.trainer_utils", "zeroscope.simulate.cuda.torch_cuda")
+_TIMERS = ("transformers.trainer", "transformers.trainer_utils", torch_cuda.__name__)
 """They hand times to the program."""
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "time_ns", "perf_counter_ns", "monotonic_ns")
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -97,10 +97,7 @@ class Readings:
             *path, name = method.split(".")
             for part in path:
                 owner = getattr(owner, part)
-            if isinstance(found := inspect.getattr_static(owner, name, None), classmethod):
-                patches.set(owner, name, classmethod(patches.wrapper(found.__func__, partial(make, method))))
-            else:
-                patches.wrap(owner, name, partial(make, method), optional=True)
+            patches.wrap(owner, name, partial(make, method), optional=True)
 
     def _before_overflow_check(self, optimizer: Any, tensors: list[Any]) -> str:
         key, where = self._probe.nth("overflow"), self._probe.where()
