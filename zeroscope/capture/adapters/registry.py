@@ -39,14 +39,14 @@ class Adapters:
         watchdog: Watchdog,
         repairs: Path | None,
         checksums: bool,
-        beneath: Callable[[Context], None],
+        before_adapters: Callable[[Context], None],
     ) -> None:
-        """`beneath` makes patches that those of the adapters lie over."""
+        """`before_adapters` makes patches that those of the adapters lie over."""
         self._context = context
         context.boundary.in_dynamo = torch.compiler.is_dynamo_compiling
         context.boundary.jit_state, context.boundary.set_jit_state = jit_state, set_jit_state
         self.on_exception: list[Callable[[BaseException], None]] = []
-        beneath(context)
+        before_adapters(context)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
@@ -80,7 +80,7 @@ class Adapters:
             join(library)
         except UnsupportedVersion as refusal:
             # It is raised by the program's own import, which may stand in a `try`.
-            self._context.not_seen(f"{library.__name__}, as {refusal}".removesuffix("."))
+            self._context.not_seen(f"{library.__name__}, as {refusal}".removesuffix("."), missed_patch=True)
             raise
 
     def _join_functional(self, _: ModuleType) -> None:
@@ -99,7 +99,7 @@ class Adapters:
         Fsdp1(self._context, self._replacements, self._tracer, self._collectives)
 
     def _join_fsdp2(self, library: ModuleType) -> None:
-        if hasattr(library, "fully_shard"):
+        if self._context.patches.has(library, "fully_shard", "FSDP2"):
             from zeroscope.capture.adapters.fsdp2 import Fsdp2
 
             Fsdp2(self._context, self._replacements, self._tracer, self._collectives)

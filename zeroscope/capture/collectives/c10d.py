@@ -23,6 +23,7 @@ from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.module_calls import shapes_of, tensors_in
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
     current_backward,
@@ -30,6 +31,8 @@ from zeroscope.patching.torch_compat import (
 )
 from zeroscope.trace.catalog import NO_MODULE, GroupId
 from zeroscope.trace.events import ANY_SOURCE, Cause, Collective, Kind, Purpose
+
+declare_role(__name__, CallerRole.CARRIER)
 
 # The method, by its names in several releases; the operation; and which argument is this rank's input.
 _METHODS = {
@@ -106,8 +109,9 @@ class Collectives:
         purpose = local.purpose
         if weights and not purpose:
             purpose = Purpose.CREATION if operation == "broadcast" and local.cause in _CREATING else Purpose.WEIGHTS
-        for callback in () if purpose else self.on_issue:
-            callback(operation)
+        if not purpose:
+            for callback in self.on_issue:
+                callback(operation)
         module = local.module if local.cause_module == NO_MODULE else local.cause_module
         on_device = bool(tensors) and runs_on_device(tensors[0])
         detail = Collective(

@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
-from zeroscope.capture.operands import values_in
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.syntax.operands import values_in
 from zeroscope.trace.events import Gradient, GradientUse, Intent
 
 
@@ -33,7 +33,7 @@ def watch_partial_values(context: Context) -> None:
 
 def _is_partial(tensor: Any) -> bool:
     mesh = tensor.device_mesh
-    return any(one.is_partial() and mesh.size(index) > 1 for index, one in enumerate(tensor.placements))
+    return any(placement.is_partial() and mesh.size(index) > 1 for index, placement in enumerate(tensor.placements))
 
 
 def _record(context: Context, tensor: Any, frame: Any) -> None:

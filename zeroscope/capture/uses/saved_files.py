@@ -13,10 +13,13 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import module_of
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import Frame, StackId
 from zeroscope.trace.events import Resaved
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _DESTINATIONS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
 _LONGEST_HEADER = 100_000_000
@@ -43,7 +46,7 @@ def _tensor_sizes(path: str) -> list[int]:
             return []
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                return [one.file_size for one in archive.infolist() if one.filename.split("/")[-2:-1] == ["data"]]
+                return [entry.file_size for entry in archive.infolist() if entry.filename.split("/")[-2:-1] == ["data"]]
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length)) if length < _LONGEST_HEADER else {}

@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from executing import Source
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from zeroscope.origins import is_ours, is_users
 from zeroscope.simulate.cuda.state import Emulation, NeedsGpu
 from zeroscope.simulate.cuda.statements import is_caught
+from zeroscope.syntax.running import running_statements
 
 
 def flash_attn_func(
@@ -35,7 +35,7 @@ def flash_attn_func(
     behind = torch.arange(q.shape[1])[:, None] + (k.shape[1] - q.shape[1]) - torch.arange(k.shape[1])
     left, right = window_size[0], 0 if causal else window_size[1]
     mask = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
-    q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+    q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
     return scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
 
 
@@ -96,19 +96,19 @@ _MODULES: dict[str, tuple[str, Sequence[Any]]] = {
 }
 
 
-class Finder:
+class KernelPackages:
     """Comes before an installed package too, whose kernels would need a GPU."""
 
     def __init__(self, emulation: Emulation) -> None:
         self._emulation = emulation
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def spec_for(self, name: str) -> ModuleSpec | None:
         if name not in _MODULES:
             return None
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith("<frozen") or is_ours(frame.f_code.co_filename):
             frame = frame.f_back
-        if not is_users(frame.f_code.co_filename) or any(map(is_caught, Source.executing(frame).statements or ())):
+        if not is_users(frame.f_code.co_filename) or any(map(is_caught, running_statements(frame))):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 

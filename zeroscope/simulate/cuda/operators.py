@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.jit._builtins import _register_builtin
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.state import Emulation
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _SYNC_BATCH_NORM = "SyncBatchNorm"
 
@@ -100,11 +103,11 @@ def _lstm(emulation: Emulation) -> None:
             if not (emulation.active and torch.is_autocast_enabled("cpu")):
                 return original(*args)
 
-            def cast(one: Any) -> Any:
-                if isinstance(one, list | tuple):
-                    return [cast(member) for member in one]
-                is_single = torch.is_tensor(one) and one.dtype == torch.float32
-                return one.to(torch.get_autocast_dtype("cpu")) if is_single else one
+            def cast(operand: Any) -> Any:
+                if isinstance(operand, list | tuple):
+                    return [cast(member) for member in operand]
+                is_single = torch.is_tensor(operand) and operand.dtype == torch.float32
+                return operand.to(torch.get_autocast_dtype("cpu")) if is_single else operand
 
             enabled = torch._C._get_mkldnn_enabled()
             torch._C._set_mkldnn_enabled(False)

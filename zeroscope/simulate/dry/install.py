@@ -7,16 +7,18 @@ from collections.abc import Collection
 from types import CodeType, ModuleType
 
 from zeroscope.capture.context import Context
-from zeroscope.launch.process.messages import Job
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda.install import Installer
 from zeroscope.simulate.dry import limits
+from zeroscope.trace.run import About
 
 
 class DryRun:
-    def __init__(self, patches: Patches, context: Context, job: Job, emulation: Installer) -> None:
-        self._patches, self._context, self._job, self._emulation = patches, context, job, emulation
-        self._keepers: Collection[CodeType] = ()
+    def __init__(self, patches: Patches, context: Context, about: About, scratch: str, emulation: Installer) -> None:
+        """`scratch` is the folder that takes the trial's writes."""
+        self._patches, self._context, self._emulation = patches, context, emulation
+        self._about, self._scratch = about, scratch
+        self._given_invented_values: Collection[CodeType] = ()
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         patches.when_imported("torch", self._start)
 
@@ -25,7 +27,7 @@ class DryRun:
         from zeroscope.simulate.dry.libraries import deepspeed, torch_distributed, transformers
         from zeroscope.simulate.dry.memory.account import Account
         from zeroscope.simulate.dry.memory.ledger import Ledger
-        from zeroscope.simulate.dry.memory.parts import Parts
+        from zeroscope.simulate.dry.memory.parts import BlockLabeller
         from zeroscope.simulate.dry.memory.statistics import CountedMemory
         from zeroscope.simulate.dry.mode import DryMode
         from zeroscope.simulate.dry.places import Places
@@ -33,14 +35,14 @@ class DryRun:
         from zeroscope.simulate.dry.stopping import Stopping
         from zeroscope.simulate.dry.storages import Storages
 
-        context, patches, about = self._context, self._patches, self._job.about
-        dry, sandbox = about.dry, self._job.sandbox
-        assert dry is not None and sandbox is not None
-        ledger, parts = Ledger(context), Parts(context)
+        context, patches, about = self._context, self._patches, self._about
+        dry = about.dry
+        assert dry is not None
+        ledger, parts = Ledger(context), BlockLabeller(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
         mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
-        self._keepers = questions.keepers
+        self._given_invented_values = questions.given_invented_values
         collectives.simulate_groups(patches)
         storages.follow_resizes(patches)
         parts.watch(storages, patches)
@@ -51,7 +53,7 @@ class DryRun:
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
-        others = files.OtherRanksFiles(patches, sandbox.scratch, about.world_size, context.recorder.remark)
+        others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)
         torch_distributed.install(patches)
@@ -61,4 +63,4 @@ class DryRun:
         mode.__enter__()
 
     def missing_for(self, error: BaseException) -> str:
-        return limits.missing_for(error, self._keepers)
+        return limits.missing_for(error, self._given_invented_values)

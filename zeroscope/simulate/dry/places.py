@@ -10,7 +10,6 @@ import linecache
 import re
 import sys
 from functools import cache
-from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -18,11 +17,15 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import TensorBase
 from zeroscope.simulate.cuda.tensors import HOST, Tensors, is_gpu
 from zeroscope.simulate.dry.storages import CPU, Storage, Storages
+from zeroscope.syntax.running import span_at
+
+declare_role(__name__, CallerRole.DISPATCH)
 
 _OFFLOADERS = ("deepspeed.", "torch.distributed.fsdp.")
 _TO_HOST = re.compile(r"""\.to\(\s*(device=)?(torch\.device\(["']cpu|[\w.]*(cpu|offload)_device)""")
@@ -47,7 +50,7 @@ def _means_host(device: Any) -> bool | None:
 @cache
 def _names_host(code: CodeType, offset: int) -> bool:
     """A library's own `torch.device("cpu")` equals its device here. Only the call's text tells that it offloads."""
-    first, last, _, _ = next(islice(code.co_positions(), offset // 2, None))
+    first, last, _, _ = span_at(code, offset)
     lines = linecache.getlines(code.co_filename)[first - 1 : last] if first else []
     return not is_users(code.co_filename) and _TO_HOST.search("".join(lines)) is not None
 
@@ -68,8 +71,8 @@ class Places:
         self._storages = storages
         tensors.on_made = self._made
         patches.wrap(torch.Tensor, "to", self._to)
-        patches.wrap(torch.Tensor, "cpu", lambda _: lambda one, **more: self._move(one, True, (), more))
-        patches.wrap(torch.Tensor, "cuda", lambda _: lambda one, *_, **__: self._move(one, False, (), {}))
+        patches.wrap(torch.Tensor, "cpu", lambda _: lambda tensor, **more: self._move(tensor, True, (), more))
+        patches.wrap(torch.Tensor, "cuda", lambda _: lambda tensor, *_, **__: self._move(tensor, False, (), {}))
         patches.wrap(torch._C._nn, "_parse_to", self._parsing)
         patches.set(torch.Tensor, "device", property(self._device(vars(torch.Tensor).get("device", TensorBase.device))))
 
@@ -116,7 +119,9 @@ class Places:
                 return original(tensor, *args, **kwargs)
             frame = sys._getframe(1)
             to_host = to_host or (isinstance(device, type(CPU)) and _names_host(frame.f_code, frame.f_lasti))
-            return self._move(tensor, to_host, args[1:], {key: one for key, one in kwargs.items() if key != "device"})
+            return self._move(
+                tensor, to_host, args[1:], {key: value for key, value in kwargs.items() if key != "device"}
+            )
 
         return to
 
