@@ -10,6 +10,10 @@ from zeroscope.trace.events import Change, Collective, Kind, Use
 NAMES = ["embed.weight", "head.weight", "head.bias"]
 NAMES += [f"blocks.{block}.{layer}.{part}" for block in "01" for layer in ("up", "down") for part in ("weight", "bias")]
 WRONG = [(name, originals) for name, (modes, _) in FAULTS.items() for originals in modes]
+EDITED = {
+    "a state_dict on one rank", "a summon on one rank",
+}  # fmt: skip
+"""The faults whose advice is an edit of the source."""
 
 
 @pytest.mark.parametrize(("name", "originals"), WRONG)
@@ -19,7 +23,7 @@ def test_a_fault_is_found_at_its_line(run_program, name, originals):
     finding, text = alarms(ran)[0], ran.trace.report("text")
     assert (finding.kind, finding.severity, finding.site.line) == (fault.kind, fault.severity, ran.line("#!")), text
     assert fault.weight in finding.parameters and len(alarms(ran)) == 1, text
-    follow_advice(run_program, ran, fault.advice)
+    follow_advice(run_program, ran, fault.advice, name in EDITED)
     words = f"{finding.title} {finding.label} {finding.why}"
     assert not any(word in words for word in ("placeholder", "DTensor", "_fsdp_wrapped_module", "_flat_param")), text
 

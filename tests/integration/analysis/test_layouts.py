@@ -171,6 +171,11 @@ FAULTS = {
         train(ddp, steps=1)
     """),
 }  # fmt: skip
+EDITED = {
+    "around the wrapper", "forward called directly", "optimizer before sharding", "shards saved by one rank",
+    "use outside the unit",
+}  # fmt: skip
+"""The faults whose advice is an edit of the source."""
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -182,7 +187,7 @@ def test_the_fault_is_found_and_its_advice_mends_it(run_program, name):
     finding = alarms(ran)[0]
     assert (finding.kind, finding.severity, finding.site.line) == (case.kind, case.severity, ran.line("#!")), report
     assert case.weight in finding.parameters, report
-    follow_advice(run_program, ran, case.advice, ranks=case.ranks)
+    follow_advice(run_program, ran, case.advice, name in EDITED, ranks=case.ranks)
     assert "crash" not in [other.kind for other in alarms(ran)], report
     assert_clean(run_program(PRELUDE + case.right, ranks=case.ranks))
 

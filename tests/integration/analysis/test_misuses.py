@@ -7,6 +7,16 @@ from tests.support.advice import follow_advice
 from tests.support.misuses import MISUSES
 from tests.support.zero_program import alarms, assert_clean, program, results
 
+EDITED = {
+    "clamp of a persistent weight", "clones kept for later", "count", "data assignment", "data on three ranks",
+    "foreach", "forward called directly", "index", "initialiser", "initialiser that gives up",
+    "initialiser that raises", "kept for reuse", "keyword", "len that raises later", "library code",
+    "list of tensors", "load_state_dict", "method outside forward", "norm on one rank", "numpy", "only rank 0",
+    "other thread", "out", "persistent", "persistent alias", "pickle of moved values", "safetensors",
+    "second model", "state_dict value", "state_dict write", "update inside forward", "view of a detached cast",
+}  # fmt: skip
+"""The faults whose advice is an edit of the source."""
+
 
 @pytest.fixture(scope="module", params=MISUSES)
 def faulty(request, run_program):
@@ -31,7 +41,7 @@ def test_the_advice_gives_the_numbers_of_an_unsharded_run(run_program, faulty):
     unsharded, mended = results(both)
     expected = pytest.approx(unsharded, rel=2e-2 if case.extra else 1e-4)
     assert mended == expected
-    if edited := follow_advice(run_program, ran, case.advice, ranks=case.ranks):
+    if edited := follow_advice(run_program, ran, case.advice, case in map(MISUSES.get, EDITED), ranks=case.ranks):
         assert results(edited) == [expected], ran.trace.report("text")
 
 

@@ -86,6 +86,11 @@ DIVERGENCES = {
     "experts of equal size": ("set_z3_leaf_modules(model, [Router])", EXPERTS.format(width=16, odd=1)),
     "experts of unequal size": ("set_z3_leaf_modules(model, [Router])", EXPERTS.format(width=64, odd=1)),
 }  # fmt: skip
+EDITED = {
+    "checkpoint on one rank", "evaluation on one rank", "extra collective that pairs with the next",
+    "gather in a branch",
+}  # fmt: skip
+"""The faults whose advice is an edit of the source."""
 
 
 @pytest.mark.parametrize("name", DIVERGENCES)
@@ -97,7 +102,7 @@ def test_a_divergence_is_the_only_finding(run_program, name):
     finding = alarms(ran)[0]
     assert ran.trace.run.about.ending is not Ending.TIMEOUT
     assert finding.site.line == ran.line("#!"), report
-    follow_advice(run_program, ran, advice)
+    follow_advice(run_program, ran, advice, name in EDITED)
     assert sorted(rank for side in finding.sides for rank in side.ranks) == [0, 1]
 
 

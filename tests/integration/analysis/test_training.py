@@ -253,6 +253,10 @@ train()""",
         (3,),
     ),
 }
+EDITED = {
+    "mask", "norm", "step the client optimizer", "unguarded norm",
+}  # fmt: skip
+"""The faults whose advice is an edit of the source."""
 
 
 def run(run_program, case, stage):
@@ -267,7 +271,7 @@ def test_a_fault_is_found(run_program, name, stage):
     assert [one.kind for one in alarms(ran)] == [case.kind], report
     (found,) = alarms(ran)
     assert "# here" not in case.code or found.site.line == ran.line("# here"), report
-    follow_advice(run_program, ran, case.advice)
+    follow_advice(run_program, ran, case.advice, name in EDITED)
     assert "itself failed" not in report
 
 

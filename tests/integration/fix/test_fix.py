@@ -137,7 +137,8 @@ def test_a_program_that_runs_on_one_number_of_ranks_only_is_not_proven():
 
 
 def test_an_interrupt_in_the_twin_proves_nothing_and_writes_nothing(tmp_path):
-    waits = "if not hasattr(model.head.bias, 'ds_id'):\n    open('in-the-twin', 'w').close()\n    time.sleep(100)\n"
+    waits = "if 'Stage3' not in type(engine.optimizer).__name__:\n"
+    waits += "    open('in-the-twin', 'w').close()\n    time.sleep(100)\n"
     source = Fixable(f"import time\nTRAINED\nprint(model.head.bias.sum().item())\n{waits}", ()).source
     Path("train.py").write_text(source)
     (temporary := tmp_path / "t").mkdir()

@@ -39,7 +39,8 @@ def _trained_models_config(fault: Fault, spot: Spot) -> str:
             config = names.argument(made.call, "config") or names.argument(made.call, "config_params")
             if not isinstance(config, ast.Name):
                 continue
-            values = made.source.tree.assigned(config)
+            assignments = (node for node in made.source.tree.parents if isinstance(node, ast.Assign))
+            values = [node.value for node in assignments if config.id in names.bound(*node.targets)]
             is_global = config.id not in names.local(made.scope) and sees_globals_of(spot, made.source, {config.id})
             is_dict = bool(values) and all(isinstance(value, ast.Dict | ast.Call) for value in values)
             if is_dict and (made.home == spot.home or is_global):
