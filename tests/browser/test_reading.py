@@ -58,7 +58,7 @@ REFUSED = {
     "it is JSON, but not a zeroscope trace": b'{"traceEvents": []}',
     "its JSON is damaged or cut short": GOOD[:-40],
     "its compressed data is damaged or cut short": gzip.compress(GOOD)[:-40],
-    "format version 99 and this viewer reads 2; upgrade zeroscope": edited(["version"], 99),
+    "format version 99 and this viewer reads 3; upgrade zeroscope": edited(["version"], 99),
     "nested deeper than the limit": b'{"a":' + b"[" * 100_000,
     "more than the limit of 40,000,000 events": edited(["ranks", 0, "events", "count"], limits.EVENTS),
     "not as long as its count says": edited(["ranks", 0, "events", "kind"], column(bytes(10_000_000))),

@@ -16,7 +16,7 @@ from zeroscope.trace.run import ROW, About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.verdict import Verdict
 
 FORMAT: Final = "zeroscope-trace"
-VERSION: Final = 2
+VERSION: Final = 3
 
 
 class Columns(Record, frozen=True):

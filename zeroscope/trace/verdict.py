@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 
 from zeroscope.trace.catalog import Frame, Record, Shape
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.edits import Hunk
 from zeroscope.trace.events import Phase, Sample
 from zeroscope.trace.memory import Part, Parts
@@ -71,6 +72,7 @@ class Finding(Record, frozen=True, omit_defaults=False):
     label: str = ""
     """What was seen at the site, to stand beside the marked expression."""
     why: str = ""
+    """The sentence for `cause`. It is for people: code goes by `cause`."""
     places: tuple[Place, ...] = ()
     sides: tuple[Side, ...] = ()
     advice: tuple[Advice, ...] = ()
@@ -81,6 +83,7 @@ class Finding(Record, frozen=True, omit_defaults=False):
     """Its first event on each rank, lowest rank first."""
     parameter_ids: tuple[int, ...] = ()
     repaired: bool = False
+    cause: FindingCause = FindingCause.UNKNOWN
 
 
 class Largest(Record, frozen=True, omit_defaults=False):

@@ -43,7 +43,7 @@ const NOT_TRACES = {
   "it is not a zeroscope trace": "<html>",
   "its JSON is damaged or cut short": '{"format":',
   "it is JSON, but not a zeroscope trace": '{"traceEvents":[]}',
-  "it has format version 99 and this viewer reads 2; upgrade zeroscope": '{"format":"zeroscope-trace","version":99}',
+  "it has format version 99 and this viewer reads 3; upgrade zeroscope": '{"format":"zeroscope-trace","version":99}',
   "its JSON is nested deeper than the limit of 32 levels": `{"a":${"[".repeat(32)}`,
 };
 

@@ -93,7 +93,7 @@ REFUSALS = [
     (TEXT[:-40], "cut short"),
     (gzip.compress(TEXT)[:-40], "cut short"),
     (TEXT + TEXT, "damaged"),
-    (b'{"format": "zeroscope-trace", "version": 3, "about": "another shape"}', "version 3.*upgrade"),
+    (b'{"format": "zeroscope-trace", "version": 4, "about": "another shape"}', "version 4.*upgrade"),
     (b'{"a":' * 100_000, "nested deeper than the limit of 32"),
     (edited("version", "1"), "version is not a number"),
     (edited("about.world_size", 10**9), "number of ranks"),

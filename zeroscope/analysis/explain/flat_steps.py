@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.formatting import counted
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import FlatStep
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -25,7 +27,7 @@ def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, t
     wording = Wording(
         f"`{step.optimizer}` {need}, and was given a flat partition",
         f"`{step.operator}` of one vector, in place of {counted(len(evidence.weights), 'weight')} with a shape",
-        "DeepSpeed joins each parameter group into a flat vector, and steps this rank's piece of it as one weight",
+        because(FindingCause.FLAT_PARTITION),
         (
             Advice("Use an optimizer that treats each element by itself, such as `AdamW`."),
             Advice("Or train with DDP, or with FSDP2, where each weight keeps its shape."),

@@ -5,12 +5,14 @@ from __future__ import annotations
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.systems.base import Wording, owner_name
 from zeroscope.formatting import names_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Mixed
 from zeroscope.trace.verdict import Advice
 
-_WHY = "one operator cannot take both DTensors and plain tensors"
+_WHY = because(FindingCause.DTENSOR_MIXED_WITH_TENSOR)
 _LOAD = Advice(
     "Load before the model is sharded. Or, on every rank, use `torch.distributed.checkpoint.state_dict`:",
     "set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True))",

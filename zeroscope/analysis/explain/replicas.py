@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.advice import statement
+from zeroscope.analysis.explain.causes import Why, because
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import EngineName, Event, Replica
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -16,17 +18,17 @@ _ONE_SEED = Advice("Use one seed on all ranks while the model is built, or load 
 class Drift(NamedTuple):
     stack: int
     label: str
-    why: str
+    why: Why
     advice: tuple[Advice, ...]
     severity: Severity = Severity.ERROR
 
 
 def _unreduced(event: Event, is_wrapped: bool) -> Drift:
     if is_wrapped:
-        why = "they were frozen when DDP wrapped the model, and it averages only the gradients that it knew of then"
+        why = because(FindingCause.UNFROZEN_AFTER_WRAPPING)
         advice = "Wrap the model anew after you set `requires_grad`, or wrap it before you freeze anything."
         return Drift(event.stack, _OWN_GRADIENTS, why, (Advice(advice),))
-    why = "an optimizer has them, but they are outside the wrapped model, so nothing averages their gradients"
+    why = because(FindingCause.OUTSIDE_WRAPPED_MODEL)
     advice = "Make their module a part of the model before it is wrapped, or wrap that module too."
     return Drift(event.stack, _OWN_GRADIENTS, why, (Advice(advice),), Severity.WARNING)
 
@@ -34,7 +36,7 @@ def _unreduced(event: Event, is_wrapped: bool) -> Drift:
 def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
     label = "the plan leaves these whole, so each rank of the group computes with its own"
     if not started_equal:
-        why = "tensor parallelism never synchronises them: they start equal and get equal gradients, or they drift"
+        why = because(FindingCause.TP_REPLICAS_UNSYNCHRONISED)
         advice = (
             "Give all ranks of a tensor-parallel group the same seed, before the model is built, and the same data."
         )
@@ -43,22 +45,22 @@ def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
         "If they work on a slice, as between a column-wise and a row-wise layer, sum their gradients after backward:",
         "torch.distributed.all_reduce(weight.grad, group=mesh.get_group())",
     )
-    why = "they started equal, so the ranks gave them different updates, and tensor parallelism never evens those out"
+    why = because(FindingCause.TP_GRADIENTS_DIFFER)
     return Drift(plan.stack, label, why, (summed, Advice("Otherwise give all ranks of the group the same data.")))
 
 
 def _under_ddp(context: Context, event: Event, bypass: Event | None, unaveraged: bool) -> Drift:
     if bypass is not None:
-        why = "DDP averages gradients only for a forward that went through it, so each rank stepped on its own"
+        why = because(FindingCause.DDP_WRAPPER_BYPASSED)
         line = statement(context, bypass.stack)
         code = line.replace(".module(", "(") if ".module(" in line else ""
         advice = Advice("Call the wrapper, not the model inside it.", code)
         return Drift(bypass.stack, "this call goes around the DDP wrapper", why, (advice,))
     if unaveraged:
         advice = Advice("Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`.")
-        why = "no backward before this step averaged the gradients"
+        why = because(FindingCause.GRADIENTS_NOT_AVERAGED)
         return Drift(event.stack, "each rank stepped with its own gradients", why, (advice,))
-    why = "the gradients were averaged, so some rank changed its weights, gradients or optimizer in its own way"
+    why = because(FindingCause.CHANGED_ON_SOME_RANKS)
     advice = Advice("Use the same learning rate and clipping on every rank, and make each change of weights on all.")
     return Drift(event.stack, "the replicas were no longer equal here", why, (advice,))
 
@@ -72,10 +74,10 @@ def explain(context: Context, event: Event, started_equal: bool, bypass: Event |
     if replica.unreduced:
         return _unreduced(event, engine is not None)
     if by_fsdp and replica.step == 0:
-        why = "unlike DDP, FSDP broadcasts nothing by default, and the replicas differed before the first step"
+        why = because(FindingCause.REPLICAS_STARTED_APART)
         return Drift(event.stack, "each replica keeps the values that its own ranks had here", why, (_ONE_SEED,))
     if name is EngineName.DEEPSPEED:
-        why = "`deepspeed.initialize` made them equal, and no later change on one rank is sent to the others"
+        why = because(FindingCause.CHANGED_AFTER_INITIALIZE)
         advice = Advice("Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks.")
         return Drift(event.stack, "the ranks computed this step's gradients with different weights", why, (advice,))
     if plan is not None and name is not EngineName.DDP:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from msgspec import structs
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Use
 from zeroscope.trace.verdict import Advice, Finding
 
 _LOADERS = ("from_pretrained", "from_config", "_from_config")
-_WHY = "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
 _ADVICE = Advice(
     "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
     "`deepspeed.initialize` then partitions the finished model."
@@ -30,7 +31,7 @@ def _in_loader(context: Context, stack: int, use: Use) -> bool:
 
 
 def is_in_loader(finding: Finding) -> bool:
-    return finding.why == _WHY or any(
+    return finding.cause is FindingCause.TRANSFORMERS_LOADER or any(
         frame.name in ("_init_weights", "_initialize_weights") and frame.is_in("transformers")
         for frame in finding.stack
     )
@@ -41,5 +42,6 @@ def reword(context: Context, draft: Draft) -> Draft:
     if not isinstance(first.detail, Use) or not context.weight(first).capabilities.has_placeholders:
         return draft
     if _in_loader(context, first.stack, first.detail):
-        draft.finding = structs.replace(draft.finding, why=_WHY, advice=(_ADVICE,))
+        why = because(FindingCause.TRANSFORMERS_LOADER)
+        draft.finding = structs.replace(draft.finding, cause=why.cause, why=why.text, advice=(_ADVICE,))
     return draft

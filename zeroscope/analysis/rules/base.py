@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain.causes import Why
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import Parameter
@@ -88,7 +89,9 @@ class Rule:
         named = {event.subject: self.context.weight(event) for event in events if event.kind is Kind.USE}
         return [named.get(weight) or self.context.catalog.parameters[weight] for weight in evidence.weights]
 
-    def make(self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, **more: Any) -> Draft:
+    def make(
+        self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, *, why: Why, **more: Any
+    ) -> Draft:
         context, first = self.context, evidence.first
         stack = first.stack if stack is None else stack
         weights = self._weights(evidence)
@@ -98,6 +101,8 @@ class Rule:
             "parameters": tuple(dict.fromkeys(name for weight in weights for name in weight.names or (weight.key,))),
             "site": context.site(stack),
             "stack": context.frames(stack),
+            "cause": why.cause,
+            "why": why.text,
             "step": first.step,
             "count": evidence.count,
             "moments": tuple(Moment(rank, event.position) for rank, event in sorted(evidence.firsts.items())),

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence, uses
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed, find_holdup
@@ -19,6 +20,7 @@ from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import providers_in
 from zeroscope.formatting import bytes_text, counted, ranks_text, seconds_text
 from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Held, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Moment, Place, Severity, Side
@@ -105,13 +107,12 @@ class Crash(Rule):
             label = f"rank {late[0]} was last seen here"
         places: list[Place] = []
         if before is None:
-            why = "it may only be slow: no deadlock is proven"
-            why = why if first.stall else "its record stops: it is frozen or was killed, or its stream is out of date"
+            why = because(FindingCause.RANK_SLOW if first.stall else FindingCause.RANK_SILENT)
         else:
             raised = next((context.raised[rank] for rank in failed if rank in context.raised), None)
             end = headline(raised[1]) if raised else "SIGABRT"
             places.append(Place(Label.LED_TO, f"on {ranks_text(failed)}, {end}"))
-            why = "it had not joined when the time-out ran out" if before.timed_out else "it had not joined by then"
+            why = because(FindingCause.LATE_FOR_TIMEOUT if before.timed_out else FindingCause.LATE_FOR_FAILURE)
         draft = self._make(
             late,
             events,
@@ -156,31 +157,34 @@ class Crash(Rule):
     def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
         last, ended, advice = where[rank.rank].last, rank.exit, []
-        frames, why, printed = rank.fault, "", ""
+        frames, printed = rank.fault, ""
         less_memory = [advice for provider in providers_in(run.catalog) for advice in provider.less_memory]
         if rank.rank in context.raised:
             event, raised = context.raised[rank.rank]
             frames, title, label = context.frames(event.stack), f"{who} raised {headline(raised)}", raised.type_name
+            why = because(FindingCause.EXCEPTION)
             if last is not None and isinstance(last.detail, Unrepaired):
-                title, why = f"`--keep-going` could not repair a use on {who}", last.detail.why
+                title = f"`--keep-going` could not repair a use on {who}"
+                why = because(FindingCause.REPAIR_FAILED, reason=last.detail.why)
             elif raised.out_of_memory:
-                title, why, advice = f"{who} ran out of memory", headline(raised), less_memory
+                title, advice = f"{who} ran out of memory", less_memory
+                why = because(FindingCause.OUT_OF_MEMORY, error=headline(raised))
         elif ended is not None and ended.signal:
-            title, label = f"{who} died of {ended.signal}", ended.signal
+            title, label, why = f"{who} died of {ended.signal}", ended.signal, because(FindingCause.FATAL_SIGNAL)
             if ended.signal == "SIGKILL":
-                why, advice = "unless somebody sent it, the system ended the rank for lack of memory", less_memory
+                why, advice = because(FindingCause.KILLED), less_memory
             elif ended.signal == "SIGABRT":  # C++ prints its reason before it aborts, if it has one
                 printed = "".join(ended.last_words.strip().splitlines()[-1:])
         elif ended is not None:
-            title, label = f"{who} exited with status {ended.status}", ""
+            title, label, why = f"{who} exited with status {ended.status}", "", because(FindingCause.EXIT_STATUS)
             if (left := where[rank.rank].left) is not None:
                 frames, label = context.frames(left.stack), "the process ended here"
             if not ended.status:
                 title += ", while other ranks still needed " + ("it" if len(ranks) == 1 else "them")
-                why = "the process ended at once, with no exception and no exit handler"
+                why = because(FindingCause.EXITED_EARLY)
         else:
             title, label = f"{who} vanished", ""
-            why = "its record stops with no exception and no exit, as after a kill, and then a collective failed"
+            why = because(FindingCause.VANISHED)
         places = [*self._last_events(run, last), *self._resident(run, rank.rank)]
         if printed:
             places.append(Place("last on stderr", printed))
@@ -216,6 +220,7 @@ class Crash(Rule):
             or list(range(run.about.world_size))
         )
         sides = self._sides(where, alive, stopped)
+        cause = FindingCause.ENDED_WHILE_BUSY if busy else FindingCause.HANG
         ended = "in a deadlock" if run.about.ending is Ending.DEADLOCK else "by `--hang-after`"
         title = (
             f"the run was ended {ended}, with {ranks_text(ranks)} {'still at work' if busy or not alive else 'waiting'}"
@@ -228,7 +233,7 @@ class Crash(Rule):
             context.frames(events[0].stack) if events and events[0] else (),
             [],
             label="it stood here",
-            why="no deadlock was proven: given time, the run may have gone on" if busy and not stopped else "",
+            why=because(FindingCause.STOPPED_BY_SIGNAL if stopped else cause),
             sides=sides if len(sides) > 1 else (),
         )
 
@@ -257,15 +262,16 @@ class Crash(Rule):
         title: str,
         frames: tuple[Frame, ...],
         weights: list[int],
+        why: Why,
         **more: Any,
     ) -> Draft:
         evidence = Evidence()
         for event in filter(None, events):
             evidence.add(event, weights)
         if not evidence.firsts:
-            return Draft(Finding("crash", Severity.ERROR, title, tuple(ranks)), evidence)
+            return Draft(Finding("crash", Severity.ERROR, title, tuple(ranks), cause=why.cause), evidence)
         draft = self.make(
-            evidence, Severity.ERROR, title, ranks=tuple(ranks), site=innermost_user_frame(frames), **more
+            evidence, Severity.ERROR, title, why=why, ranks=tuple(ranks), site=innermost_user_frame(frames), **more
         )
         draft.finding = structs.replace(draft.finding, stack=frames)
         return draft

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.formatting import names_text, shape_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
@@ -90,7 +92,7 @@ class EmptySave(Rule):
             Severity.ERROR,
             f"the optimizer's state of {names_text(self.names(evidence))} was saved as one rank's shard only",
             label="`optimizer.state_dict()` gathers nothing",
-            why="each rank's optimizer keeps the state of its own shards, and the other ranks saved nothing",
+            why=because(FindingCause.OPTIMIZER_SHARD_SAVED),
             advice=(
                 Advice(
                     "Take the whole state on every rank with `torch.distributed.checkpoint.state_dict`, and load it "
@@ -108,7 +110,7 @@ class EmptySave(Rule):
             Severity.ERROR,
             f"{uses.subject(self.names(evidence))} saved as one rank's shard only",
             label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
-            why=self.provider(event).shard_saved,
+            why=because(self.provider(event).shard_saved),
             advice=self.provider(event).save_advice(self.context, evidence, event.stack, saved=True),
         )
 
@@ -122,9 +124,9 @@ class EmptySave(Rule):
         used = uses.use_of(last).access is not Access.COPY
         if use.access is Access.SAVE:
             verb, severity = "saved", Severity.ERROR
-            why = "`state_dict()` gathers nothing: it hands out each weight as it is at that moment"
+            why = because(FindingCause.STATE_DICT_GATHERS_NOTHING)
         else:
-            verb, why = "copied", "a copy gathers nothing, and no later gather fills it"
+            verb, why = "copied", because(FindingCause.COPY_GATHERS_NOTHING)
             severity = Severity.ERROR if used else Severity.WARNING
             if used:
                 places.append(Place("copy used", "", context.site(last.stack), Moment(last.rank, last.position)))

@@ -8,10 +8,12 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import flat_steps, mixing
 from zeroscope.analysis.explain.advice import running_call
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.tp_shapes import Layer, Misfit, misfit
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.syntax.tree import called
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Access, Event, FlatStep, Plan, Raised, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
@@ -140,23 +142,23 @@ class LayoutMismatch(Rule):
         ]
         if consumer is None:
             title = f"the sliced output of {names_text(producers, 'layer')} did not fit the code after it"
-            label, why = "this code expects the full width", "a column-wise layer gives each rank only its own slice"
+            label, why = "this code expects the full width", because(FindingCause.CODE_EXPECTS_FULL_WIDTH)
             advice = "Divide the sizes that this code uses, such as the number of heads, by the number of ranks."
         else:
             name = context.catalog.parameters[consumer.weight].name
             title = f"{name} takes width {fault.expected} on each rank, and was given {consumer.width}"
             label = self._describe(consumer)
             if consumer.width > fault.expected:
-                why = f"it is cut by rows and expects a slice, but {short} gave the full width"
+                why = because(FindingCause.LAYER_EXPECTS_SLICE, source=short)
                 advice = f"Shard {short} by columns, so that each rank makes the slice that it needs."
             else:
-                why = f"it is whole and expects the full width, but {short} gave a slice"
+                why = because(FindingCause.LAYER_EXPECTS_FULL_WIDTH, source=short)
                 advice = (
                     f"Shard `{context.module_name(consumer.event.subject)}` by rows, or gather the output of {short}."
                 )
             if not any(layer.sharded for layer in (consumer, *fault.producers)):
                 pieces = max(consumer.width, fault.expected) // min(consumer.width, fault.expected)
-                why = f"no plan cuts these layers, but one width is 1/{pieces} of the other, as a slice made by hand is"
+                why = because(FindingCause.SLICED_BY_HAND, pieces=pieces)
                 advice += " If no slice is meant, make the two widths equal."
         plans = self._plan_places(fault.at.subject)
         code = ""
@@ -190,6 +192,6 @@ class LayoutMismatch(Rule):
                 Severity.WARNING,
                 f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
                 label="the layers that it means stay whole",
-                why="`parallelize_module` skips an entry that matches nothing",
+                why=because(FindingCause.PLAN_ENTRY_UNMATCHED),
                 advice=(Advice(f"Use the names of `{self.context.module_name(module)}`: {', '.join(inside[:12])}."),),
             )

@@ -8,10 +8,12 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.gathers import generations
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Event, Kind, OrderDropped, Skipped
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Severity
@@ -79,7 +81,7 @@ class NeedlessGather(Rule):
                     f"the prefetch order of {label} was thrown away in {len(dropped):,} of {counted(steps, 'step')}, "
                     f"first when `{module}` ran out of turn",
                     model=label,
-                    why="without an order nothing is prefetched or reused, and each module waits for its gather",
+                    why=because(FindingCause.PREFETCH_ORDER_DROPPED),
                     advice=_SAME_ORDER,
                 )
 
@@ -94,6 +96,6 @@ class NeedlessGather(Rule):
                 Severity.NOTE,
                 f"`generate` gathered {size} of {run.catalog.models[weights[0].model].label} {over}{times:,} times, "
                 "anew for each token",
-                why="each token is a forward of its own, and the weights are released after each",
+                why=because(FindingCause.GATHERED_FOR_EACH_TOKEN),
                 advice=PROVIDERS[weights[0].system].gather_once,
             )

@@ -8,14 +8,16 @@ from dataclasses import replace
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import EngineName, Event, Obstacle, Replacement, Untrained, Update
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 _WORDS = {
     Obstacle.FROZEN: (
         "no optimizer has these weights",
-        "they were frozen when the optimizer was built, so it was not given them",
+        because(FindingCause.FROZEN_WHEN_OPTIMIZER_BUILT),
         Advice(
             "Build the optimizer from all weights; it skips those that have no gradient. Or add them now:",
             'optimizer.add_param_group({"params": weights})',
@@ -23,39 +25,38 @@ _WORDS = {
     ),
     Obstacle.TEMPORARY: (
         "the optimizer holds tensors that get no gradient",
-        "it was built while the weights were gathered, and took those temporary tensors in place of the shards",
+        because(FindingCause.OPTIMIZER_HOLDS_GATHERED_COPIES),
         Advice("Build the optimizer before the first forward, or reshard just before it:", "model.reshard()"),
     ),
     Obstacle.OTHER_TENSORS: (
         "none of this optimizer's tensors has a gradient",
-        "backward gave gradients to these weights, and the optimizer was built from other tensors",
+        because(FindingCause.OPTIMIZER_HOLDS_OTHER_TENSORS),
         Advice("Build the optimizer last, from the `parameters()` of the very model that you call."),
     ),
     Obstacle.NO_GRADIENTS: (
         "none of this optimizer's weights has a gradient",
-        "a backward had run, but it did not reach them, or their gradients were cleared before the step",
+        because(FindingCause.NO_GRADIENTS_AT_STEP),
         Advice("Call `zero_grad()` after the step, and see that nothing detaches the loss from these weights."),
     ),
     Obstacle.CLIENT_STEPPED: (
         "this optimizer has no gradients to apply",
-        "`deepspeed.initialize` gave it master copies in place of the weights, and only the engine's step fills in "
-        "their gradients",
+        because(FindingCause.CLIENT_OPTIMIZER_STEPPED),
         Advice("Step the engine, which also clears the gradients and steps its scheduler:", "engine.step()"),
     ),
     Obstacle.NO_STEP: (
         "no step of this engine follows",
-        "each engine steps only its own weights, and this one's `step()` was never called",
+        because(FindingCause.ENGINE_NEVER_STEPPED),
         Advice("Call `step()` on the engine whose `backward` this is."),
     ),
     Obstacle.NO_BOUNDARY: (
         "no update follows",
-        "the engine updates at every `gradient_accumulation_steps`-th call of `step()`, and there were fewer calls",
+        because(FindingCause.ACCUMULATION_NEVER_ENDED),
         Advice("Call `engine.step()` after every `engine.backward`. It knows when to update."),
     ),
 }
 _FROZEN_IN_ENGINE = (
     "the engine has no optimizer state for these weights",
-    "`deepspeed.initialize` takes only the weights that are trainable at that moment",
+    because(FindingCause.FROZEN_AT_INITIALIZE),
     Advice(
         "Leave them trainable, in a parameter group of their own with a learning rate of 0, and raise that later:",
         'engine.optimizer.param_groups[0]["lr"] = rate',
@@ -118,7 +119,9 @@ class NeverTrained(Rule):
         context = self.context
         engine = context.engine_of(context.catalog.parameters[next(iter(evidence.weights))].model)
         in_engine = engine is not None and engine[1].name is EngineName.DEEPSPEED
-        label, why, advice = _WORDS.get(fact.obstacle, ("", "", Advice("Give these weights to the optimizer.")))
+        label, why, advice = _WORDS.get(
+            fact.obstacle, ("", because(FindingCause.UNKNOWN), Advice("Give these weights to the optimizer."))
+        )
         if fact.obstacle is Obstacle.FROZEN and in_engine:
             label, why, advice = _FROZEN_IN_ENGINE
         built = Place("engine made" if in_engine else "optimizer built", "", context.site(fact.built_stack))

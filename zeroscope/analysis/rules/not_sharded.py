@@ -8,11 +8,13 @@ from dataclasses import replace
 from zeroscope.analysis.coverage import steps_of
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.gathers import resident_models
 from zeroscope.analysis.ranks.isolation import first_steps, may_share_training
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine, providers_in
 from zeroscope.formatting import bytes_text, ranks_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import FSDP1, Blind, Engine, Event, Reason, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -20,25 +22,25 @@ _REASONS = {
     Reason.NEVER_RELEASED: (
         "gathered and never released",
         Severity.WARNING,
-        "nothing ends this gather, so every rank keeps the whole of it",
+        because(FindingCause.NEVER_RELEASED),
         "",
     ),
     Reason.OUTSIDE_MODEL: (
         "used in forward without being part of the model",
         Severity.WARNING,
-        "a module in a plain list or dict is not among its parent's modules, so it is neither sharded nor trained",
+        because(FindingCause.MODULE_NOT_REGISTERED),
         "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
     ),
     Reason.ONE_UNIT: (
         "gathered all at once",
         Severity.WARNING,
-        "the whole model is one unit, and a unit is gathered whole for its forward and its backward",
+        because(FindingCause.SINGLE_UNIT),
         "Call `fully_shard` on each of the model's blocks first, and then on the model.",
     ),
     Reason.OUTSIDE_UNITS: (
         "left outside every FSDP2 unit",
         Severity.WARNING,
-        "FSDP2 neither shards such a weight nor averages its gradient, so each rank trains its own",
+        because(FindingCause.OUTSIDE_UNITS),
         "Call `fully_shard` on the whole model as well, after its parts.",
     ),
 }
@@ -114,13 +116,13 @@ class NotSharded(Rule):
         if any(name.startswith(request.system) for name in (*engines, *holding)):
             return
         first_step = first_steps(run)
+        cause = FindingCause.OTHER_SYSTEM_TOOK_MODEL if engines else FindingCause.REQUEST_UNMET
         yield self.make(
             evidence if evidence.first.stack >= 0 or not first_step.firsts else first_step,
             Severity.ERROR,
             f"{request.system} was asked for, and the model trained without it",
             label="every rank keeps the whole model",
-            why=f"{request.by} asks for {request.system}, but no model was given to it"
-            + (f"; {engines[0]} took the model in its place" if engines else ""),
+            why=because(cause, setting=request.by, system=request.system, other="".join(engines[:1])),
             advice=(
                 Advice(
                     "Train with the Trainer, or pass the model and the optimizer through `accelerator.prepare`. "
@@ -143,8 +145,6 @@ class NotSharded(Rule):
             Severity.ERROR,
             f"{ranks_text(evidence.firsts)} each trained a model alone",
             label="this step used one rank's gradients only",
-            why="no collective carried weights, gradients or activations between the ranks"
-            if in_groups
-            else "no process group joins the ranks",
+            why=because(FindingCause.NO_COMMUNICATION if in_groups else FindingCause.NO_PROCESS_GROUP),
             advice=(Advice(advice), Advice("If the program is meant for one process, run it with `-n 1`.")),
         )

@@ -8,10 +8,12 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.facts import MemoryFacts
 from zeroscope.analysis.memory.savings import Change, Savings, peak_with
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import bytes_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Phase
 from zeroscope.trace.memory import Parts
 from zeroscope.trace.verdict import Advice, Place, Severity
@@ -103,7 +105,9 @@ class OutOfMemory(Rule):
             Severity.ERROR,
             f"a GPU of {bytes_text(dry.gpu_memory)} runs out {_DURING[failing.sample.phase]}{module}",
             label=f"asks for {bytes_text(failing.request)}, with {bytes_text(max(free, 0))} free",
-            why=f"a rank needs {bytes_text(peak)} at its peak, {bytes_text(max(peak - dry.gpu_memory, 0))} too much",
+            why=because(
+                FindingCause.PEAK_EXCEEDS_GPU, peak=bytes_text(peak), excess=bytes_text(max(peak - dry.gpu_memory, 0))
+            ),
             places=tuple(places),
             advice=tuple(_advice(Savings(context, run), peak, dry.gpu_memory)),
         )

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.root_cause import SIZE_ERRORS, Link, of_use
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.formatting import names_text, shape_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Access, Event, Held, Reading, Use
 from zeroscope.trace.verdict import Severity
 
@@ -91,7 +93,7 @@ class PlaceholderShape(Rule):
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
             label = self.provider(event).seen(context, event)
-        source, why = "the placeholder", "reading a size gathers nothing, and the placeholder answers for itself"
+        source, why = "the placeholder", because(FindingCause.SIZE_OF_PLACEHOLDER)
         if own := self.provider(event).size_wording(context, event):
             (source, why), label = own, self.provider(event).seen(context, event)
         advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)

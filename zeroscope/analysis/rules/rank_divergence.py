@@ -10,6 +10,7 @@ from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.explain.divergence import Action
 from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
@@ -21,6 +22,7 @@ from zeroscope.analysis.root_cause import ENGINES
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import ranks_text, seconds_text
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
@@ -113,13 +115,14 @@ class RankDivergence(Rule):
 
     def _note(self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet]) -> Draft:
         draft = self._draft(run, matching, rank_sets, False)
-        who = ranks_text(rank_sets[0].events)
+        who, why = ranks_text(rank_sets[0].events), because(FindingCause.TIMEOUT_CAUGHT)
         absent = ranks_text(rank for rank_set in rank_sets[1:] for rank in rank_set.events)
         draft.finding = structs.replace(
             draft.finding,
             severity=Severity.NOTE,
             title=f"{who} gave up on a collective that {absent} never joined, and went on",
-            why="the wait had a time-out, and the program caught its exception",
+            cause=why.cause,
+            why=why.text,
             advice=(),
         )
         draft.explains = frozenset()
@@ -237,26 +240,26 @@ class RankDivergence(Rule):
         who, rest = ranks_text(lead.events), ranks_text(rank_sets[1].events) if len(rank_sets) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
             title = f"`--keep-going` stopped: only {who} stood at this use"
-            why = "a repair is a gather, which every rank must enter at the same use"
+            why = because(FindingCause.REPAIR_ON_SOME_RANKS)
         elif len(issued) == len(rank_sets) and len(set(map(meaning, issued))) == 1:
             title = f"{who} issued a collective that {rest} did not"
-            why = "collectives pair up by order, so it took the place of the next one, and the ranks ran on one apart"
+            why = because(FindingCause.EXTRA_COLLECTIVE)
         elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
             title = (
                 f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} other weights than {rest}"
             )
-            why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
+            why = because(FindingCause.DIFFERENT_WEIGHTS)
         elif len(issued) > 1:
             title = f"{who} and {ranks_text(rank_sets[1].events)} issued different collectives"
-            why = "collectives pair up by order, and these two cannot match"
+            why = because(FindingCause.DIFFERENT_COLLECTIVES)
         elif issued:
             title = f"{who} issued a collective that {ranks_text(rank_sets[1].events)} never joined"
-            why = "a collective ends only when every rank of its group has issued it"
+            why = because(FindingCause.COLLECTIVE_NOT_JOINED)
         else:
             title = f"{who} and {ranks_text(rank_sets[1].events)} called different modules"
-            why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
+            why = because(FindingCause.DIFFERENT_MODULE_ORDER)
         if divergence.in_one_backward(context, rank_sets):
-            why = f"the ranks began the same backward, but their losses depend on different calls or weights; {why}"
+            why = because(FindingCause.DIFFERENT_BACKWARD_GRAPHS, effect=why.text)
         stack, step, label = lead.first.stack, lead.first.step, f"{who}: {sides[0].text}"
         parted = divergence.parting(context, rank_sets)
         if parted is not None and context.line(parted.stack) != context.line(stack):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Access, Cause, Event, Phase, Route, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -54,17 +56,17 @@ class ReleasedBeforeBackward(Rule):
         use, weight = uses.use_of(event), context.weight(event)
         module = f"`{context.module_name(use.module if use.module >= 0 or not weight.owners else weight.owners[0])}`"
         if self._is_recomputed(event):
-            why = "checkpointing ran the forward again, and its hook released the weight, as it is frozen"
+            why = because(FindingCause.FROZEN_AND_RECOMPUTED)
             advice = "Checkpoint with `use_reentrant=True`, or move to a DeepSpeed release that holds such weights."
         elif use.opaque:
-            why = f"{module} returns a `{use.opaque}`, and no hook can be put on the tensors inside such an object"
+            why = because(FindingCause.OUTPUT_HIDES_TENSORS, module=module, output_class=use.opaque)
             advice = f"Make `{use.opaque}` a `NamedTuple`, or return a tuple, list or dict of tensors."
         elif use.module < 0 and use.access is Access.BACKWARD:
             ended = "block that gathered it" if use.gathered_by is Cause.CONTEXT else "gather"
-            why = f"it was used outside every module, so no hook follows its gradient, and the {ended} is over"
+            why = because(FindingCause.USED_OUTSIDE_MODULES, gather=ended)
             advice = "Move this computation into the model's `forward`, and return its result with the output."
         else:
-            why = f"the gradient came by a tensor that {module} did not return, and only its outputs carry its hook"
+            why = because(FindingCause.TENSOR_NOT_RETURNED, module=module)
             advice = f"Return that tensor from the `forward` of {module} instead of storing it on an object."
         places = uses.places(context, event)
         if use.access is Access.BACKWARD:

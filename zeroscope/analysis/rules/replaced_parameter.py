@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import PARTITIONING, TO_EMPTY, Event, Replacement
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -43,7 +45,7 @@ class ReplacedParameter(Rule):
                 Severity.ERROR,
                 f"{uses.subject(self.names(evidence))} untied from {swap.attribute or 'its twin'} by partitioning",
                 label="each gets shards of its own here",
-                why="they are two parameters on one memory, and ZeRO-3 keeps a tie only where there is one parameter",
+                why=because(FindingCause.TIED_BY_MEMORY_ONLY),
                 advice=(
                     Advice("Tie the parameters themselves, not their `.data`:", "decoder.weight = encoder.weight"),
                 ),
@@ -54,7 +56,7 @@ class ReplacedParameter(Rule):
                 Severity.ERROR,
                 f"{uses.subject(self.names(evidence))} untied from {swap.attribute} by `to_empty`",
                 label="each gets memory of its own here",
-                why="nothing tied them again, so they were trained as two weights",
+                why=because(FindingCause.UNTIED_BY_TO_EMPTY),
                 advice=(Advice("Tie them again after `to_empty`, and before the model is sharded."),),
             )
         is_engine = swap.holder.startswith("the ") or swap.holder == "DDP"
@@ -68,9 +70,9 @@ class ReplacedParameter(Rule):
             making = {"DDP": "wrapping the model in DDP"}.get(swap.holder, "`deepspeed.initialize`")
             advice = f"Make this change before {making if is_engine else 'building the optimizer'}."
         if is_engine:
-            why = f"{holder} knows only the parameters that it was given: a new one is not synchronised or stepped"
+            why = because(FindingCause.UNKNOWN_TO_ENGINE, holder=holder)
         else:
-            why = f"{holder} still steps the old parameters, so the new ones are never trained"
+            why = because(FindingCause.OPTIMIZER_HOLDS_OLD, holder=holder)
         return self.make(
             evidence,
             Severity.ERROR,

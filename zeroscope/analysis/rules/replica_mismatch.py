@@ -9,8 +9,10 @@ import numpy as np
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import ranks_text, shape_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     BeforeSharding,
     Bypass,
@@ -124,7 +126,7 @@ class ReplicaMismatch(Rule):
             lead.stack,
             label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]),
             sides=tuple(sides),
-            why="DDP averages gradients element by element, so every rank must have the same weights",
+            why=because(FindingCause.SHAPES_DIFFER),
             advice=(Advice(advice),),
             ranks=tuple(sorted(ranks)),
             count=1,
@@ -188,7 +190,7 @@ class ReplicaMismatch(Rule):
                 Severity.ERROR,
                 f"{uses.subject(self.names(evidence))} loaded on {ranks_text(evidence.firsts)} alone, and then sharded",
                 label="the other ranks keep the values that they had",
-                why="each rank cuts its shard from its own copy, and the copies differed at that moment",
+                why=because(FindingCause.LOADED_ON_SOME_RANKS),
                 places=(Place("sharded", "", self.context.site(engine[0].stack)),) if engine else (),
                 advice=tuple(advice),
             )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import STALE_GATHER, Access, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 
@@ -43,8 +45,7 @@ class StaleAlias(Rule):
                 Severity.ERROR,
                 f"{uses.subject(names)} used as gathered before the shards changed",
                 label="this forward finds the unit still gathered, and gathers nothing",
-                why="the root unit stays gathered after a forward until a backward, and a write to a shard does not "
-                "reach that copy",
+                why=because(FindingCause.ROOT_UNIT_STILL_GATHERED),
                 places=uses.places(context, event),
                 advice=(Advice("Reshard after each forward that has no backward:", "model.reshard()"),),
             )

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text, ranks_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import COMPILED, FROM_PRETRAINED, Event, Load, Lost, Missed, Unrestored, Unwritten
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
-_Cause = tuple[str, Advice]
-"""A sentence on why some tensors were passed over, and how to mend that."""
 _UNSEEN_USES = {"": "at a line that was not seen; it got a gradient", COMPILED: "by compiled code"}
 
 
@@ -106,7 +106,7 @@ class Uninitialized(Rule):
             Severity.WARNING if partly else Severity.ERROR,
             f"{_listed(facts)} {'were' if many else 'was'} used with {'some ' * partly}values that nothing wrote",
             label=f"`{first.by}` gives {'them' if many else 'it'} memory with no values",
-            why="; ".join(why for why, _ in causes),
+            why=Why(causes[0][0].cause, "; ".join(why.text for why, _ in causes)),
             places=tuple(places),
             advice=tuple(advice for _, advice in causes),
             parameters=tuple(dict.fromkeys([*_names(facts), *tied])),
@@ -123,19 +123,22 @@ class Uninitialized(Rule):
             return False
         return self.context.line(end[0].stack) == self.context.line(_fact(event).use_stack)
 
-    def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[_Cause]:
+    def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[tuple[Why, Advice]]:
         """Each tensor goes under the first cause that the facts show for it. `left_out` were loaded elsewhere."""
         rest = _without(list(map(_fact, events)), list(map(_fact, left_out)))
         if rest and rest[0].by == FROM_PRETRAINED:
             yield (
-                f"`from_pretrained` builds on the meta device, which drops the constructor's values; it loaded none "
-                f"for {_listed(rest)}, and `_init_weights` wrote {'only some' if rest[0].partly else 'none'}",
+                because(
+                    FindingCause.SKIPPED_BY_FROM_PRETRAINED,
+                    names=_listed(rest),
+                    written="only some" if rest[0].partly else "none",
+                ),
                 Advice(f"Give {_listed(rest)} values in the model's `_init_weights`."),
             )
             return
         if left_out:
             yield (
-                f"{ranks_text(event.rank for event in left_out)} loaded nothing, and got no values from another rank",
+                because(FindingCause.RANK_LOADED_NOTHING, ranks=ranks_text(event.rank for event in left_out)),
                 Advice(
                     "Load on every rank. Or have every rank make this call, with the full state dict on rank 0 and "
                     "an empty one on the others:",
@@ -146,7 +149,7 @@ class Uninitialized(Rule):
         unwritten = set(_names(rest))
         if facts := [fact for fact in rest if fact.twin and fact.twin not in unwritten]:
             yield (
-                f"`{facts[0].by}` undid the tie of {facts[0].name} to {facts[0].twin}",
+                because(FindingCause.TIE_UNDONE, allocator=facts[0].by, name=facts[0].name, tied_to=facts[0].twin),
                 Advice(
                     f"Tie them again after `{facts[0].by}`, before the optimizer is built:",
                     "\n".join(dict.fromkeys(f"{_spelled(fact.name)} = {_spelled(fact.twin)}" for fact in facts)),
@@ -155,7 +158,7 @@ class Uninitialized(Rule):
         rest = _without(rest, facts)
         if facts := [fact for fact in rest if not fact.saved and not fact.partly]:
             yield (
-                f"a non-persistent buffer is in no state dict, so no load fills {_listed(facts)}",
+                because(FindingCause.NON_PERSISTENT_BUFFER, names=_listed(facts)),
                 Advice(
                     f"Compute {_listed(facts)} again after `{facts[0].by}`, on every rank, as the constructor does:",
                     f"{_spelled(facts[0].name)}.copy_(...)",
@@ -163,10 +166,12 @@ class Uninitialized(Rule):
             )
         rest = _without(rest, facts)
         if facts := [fact for fact in rest if fact.missed is Missed.NO_KEY]:
-            why = f"`{facts[0].loader}` found no key for {_listed(facts)}"
+            missing = {"loader": facts[0].loader, "names": _listed(facts)}
             if stray := next((fact.stray_key for fact in facts if fact.stray_key), ""):
-                yield f"{why}, and left the key `{stray}` unused", Advice("Rename the keys to the model's own names.")
+                why = because(FindingCause.KEY_HAS_OTHER_PREFIX, key=stray, **missing)
+                yield why, Advice("Rename the keys to the model's own names.")
             else:
+                why = because(FindingCause.KEY_MISSING, **missing)
                 yield why, Advice(f"Initialise what the checkpoint lacks, after `{facts[0].by}`, or add its keys.")
         if facts := _without(rest, facts):
             part = "a part of " * all(fact.partly for fact in facts)
@@ -177,7 +182,10 @@ class Uninitialized(Rule):
             weights = [self.context.weight(one) for one in events if one.subject >= 0 and _fact(one).name in names]
             if any(weight.placement for weight in weights):
                 advice += " Write to the weight itself, as `nn.init` does: `full_tensor()` gives a copy."
-            yield f"nothing put values into {part}{_listed(facts)} between `{facts[0].by}` and this use", Advice(advice)
+            yield (
+                because(FindingCause.NEVER_WRITTEN, names=part + _listed(facts), allocator=facts[0].by),
+                Advice(advice),
+            )
 
     def _of_resume(self, evidence: Evidence) -> Draft:
         event = evidence.first
@@ -192,7 +200,7 @@ class Uninitialized(Rule):
         )
         if fact.lost is Lost.NOT_ASKED_FOR:
             label = f"this reads none of the checkpoint's {names}"
-            why = "`dcp.load` fills only the entries that its dict has, and the optimizer had no state yet"
+            why = because(FindingCause.OPTIMIZER_HAD_NO_STATE)
             advice = Advice(
                 "Save and load the optimizer through `torch.distributed.checkpoint.state_dict`, which makes the state "
                 "first. Do so while no weight has a gradient:",
@@ -202,10 +210,10 @@ class Uninitialized(Rule):
             )
         elif fact.lost is Lost.COPY:
             label, advice = f"this reads {names} into a copy", put_back
-            why = "the dict's tensors are not the optimizer's own, and nothing put them back"
+            why = because(FindingCause.STATE_LOADED_INTO_COPY)
         else:
             label, advice = f"this reads another {names} into the dict only", put_back
-            why = "`dcp.load` fills tensors in place, but numbers reach the optimizer only when the dict is put back"
+            why = because(FindingCause.SETTINGS_NOT_PUT_BACK)
         return self.make(
             evidence,
             Severity.WARNING if fact.lost is Lost.SETTINGS else Severity.ERROR,

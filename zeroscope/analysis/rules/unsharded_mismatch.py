@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from msgspec import structs
 
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import KindDoc, Rule
 from zeroscope.analysis.twin import wording
 from zeroscope.analysis.twin.outcome import explaining
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.verdict import Advice, Finding, Place, Severity
 from zeroscope.trace.verification import Difference, Outcome, Quantity
 
@@ -86,6 +88,7 @@ engine.step()""",
             if first.name in weight.names and catalog.models[weight.model].label == first.model
         ]
         subject = wording.subject(first)
+        why = because(FindingCause.FIRST_DIFFERENCE, measure=f": {first.measure}" if first.measure else "")
         return Finding(
             self.doc.name,
             Severity.ERROR,
@@ -95,7 +98,8 @@ engine.step()""",
             (first.name,) if first.name and first.quantity is not Quantity.SAVED else (),
             first.site,
             (first.site,) if first.site else (),
-            why=f"This is the first value that differs{f': {first.measure}' if first.measure else ''}.",
+            cause=why.cause,
+            why=why.text,
             places=(Place("sharded", first.sharded), Place("unsharded", first.unsharded), *_places("cost", printed)),
             advice=(Advice(_WHERE_TO_LOOK[first.quantity]),) if first.quantity in _WHERE_TO_LOOK else (),
             step=first.step,

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine
 from zeroscope.formatting import names_text
 from zeroscope.trace.catalog import System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Collective, Event, Gradient, GradientUse, Intent, Kind, Phase, PhaseChange
 from zeroscope.trace.verdict import Place, Severity
 
@@ -18,32 +20,32 @@ _STATES = {
     Gradient.MOVED: (
         "where there is none",
         "`.grad` is None",
-        "backward has reduced each gradient into the optimizer's partitions, and a gather does not bring it back",
+        because(FindingCause.GRADIENT_MOVED),
     ),
     Gradient.CONSUMED: (
         "after the step had consumed it",
         "the gradient is gone",
-        "the engine's step applies the gradients and then clears them",
+        because(FindingCause.GRADIENT_CONSUMED),
     ),
     Gradient.UNREDUCED: (
         "before it was reduced",
         "there is none to give yet",
-        "at ZeRO stages 1 and 2 a gradient can be had only after the last backward of an accumulation",
+        because(FindingCause.GRADIENT_NOT_REDUCED_YET),
     ),
     Gradient.PART: (
         "by this rank's part alone",
         "each rank gets another number, and none is that of the whole",
-        "a rank has only its own piece of each gradient, and nothing here adds up the ranks' results",
+        because(FindingCause.GRADIENT_IS_A_SHARD),
     ),
     Gradient.COPY: (
         "in a copy that the step ignores",
         "this changes `.grad` only",
-        "the optimizer adds each gradient to an fp32 sum of its own, and steps with that",
+        because(FindingCause.STEP_USES_OTHER_COPY),
     ),
     Gradient.SCALED: (
         "while it was scaled",
         "the limit is applied to the gradient times the loss scale",
-        "under fp16 the engine divides by the loss scale only inside its step",
+        because(FindingCause.GRADIENT_STILL_SCALED),
     ),
 }
 
@@ -147,23 +149,23 @@ class WrongGradient(Rule):
         draft.explains = raised
         return draft
 
-    def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, str]:
+    def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, Why]:
         if use.state is Gradient.UNREDUCED and use.intent is Intent.STEP:
-            why = "DDP averages gradients in buckets, and waits for that of every weight that it wrapped as trainable"
+            why = because(FindingCause.DDP_WAITS_FOR_UNUSED_WEIGHT)
             return f"{gradient} never came, so the others were not averaged", "this backward does not reach it", why
         if use.state is Gradient.KEPT and use.intent is Intent.CLEAR:
-            why = "backward had moved it into the optimizer's partitions, which this call does not reach"
+            why = because(FindingCause.CLEAR_MISSES_PARTITIONS)
             return f"{gradient} was cleared, and a step applied it all the same", "this clears nothing", why
         if use.state is Gradient.KEPT:
-            why = "an engine keeps every gradient that reaches its weights until its own next step"
+            why = because(FindingCause.OTHER_ENGINES_BACKWARD)
             return f"{gradient} was left by another engine's backward", "this reaches both models", why
         if use.state is Gradient.ACCUMULATED and use.intent is Intent.CLEAR:
-            why = "the engine adds up `gradient_accumulation_steps` micro-batches, and this leaves it only the last"
+            why = because(FindingCause.CLEARED_DURING_ACCUMULATION)
             return f"{gradient} was cleared in the middle of an accumulation", "this drops earlier micro-batches", why
         if use.state is Gradient.ACCUMULATED:
-            why = "the engine counts calls of `step()` towards `gradient_accumulation_steps`, and the loop counts too"
+            why = because(FindingCause.ACCUMULATED_TWICE)
             return "gradients were accumulated twice over", "most of these calls update nothing", why
-        when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", ""))
+        when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", because(FindingCause.UNKNOWN)))
         return f"{gradient} was {_VERBS.get(use.intent, 'read')} {when}", label, why
 
     def _raised_there(self, last: Event) -> bool:

@@ -10,10 +10,12 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import receiver, running_call
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.formatting import shape_text
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     Engine,
     EngineName,
@@ -27,7 +29,7 @@ from zeroscope.trace.verdict import Advice, Severity
 class Wording(NamedTuple):
     title: str
     label: str
-    why: str
+    why: Why
     advice: tuple[Advice, ...]
 
 
@@ -52,9 +54,6 @@ def direct_forward(context: Context, event: Event, classes: set[str]) -> Frame |
     return None
 
 
-SKIPPED_HOOKS = "calling `.forward()` skips the module's hooks, which gather its weights"
-
-
 def call_the_module(caller: Frame) -> Advice:
     return Advice("Call the module itself, so that its hooks run:", caller.text.strip().replace(".forward(", "("))
 
@@ -74,25 +73,25 @@ class Provider:
     less_memory: ClassVar[tuple[Advice, ...]] = ()
     gather_once: ClassVar[tuple[Advice, ...]] = ()
     """How to keep a model whole through many forward passes."""
-    shard_saved: ClassVar[str] = "a DTensor holds only this rank's part, and the other ranks saved nothing"
+    shard_saved: ClassVar[FindingCause] = FindingCause.DTENSOR_SHARD_SAVED
     release_advice: ClassVar[str] = "Release the weight when its use is over."
 
     def seen(self, context: Context, event: Event) -> str:
         """What a use found in place of the weight."""
         return placeholder_seen(context, event)
 
-    def why_ungathered(self, context: Context, event: Event) -> str:
-        return "nothing had gathered the weight"
+    def why_ungathered(self, context: Context, event: Event) -> Why:
+        return because(FindingCause.NOT_GATHERED)
 
-    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+    def why_resident(self, context: Context, event: Event) -> tuple[Why, str]:
         """Why a weight that nothing guarded was whole, and when it will not be."""
         cause = uses.cause_text(uses.use_of(event).gathered_by)
-        return f"it was gathered {cause} and not yet released", "as soon as that use moves or goes"
+        return because(FindingCause.NOT_YET_RELEASED, how=cause), "as soon as that use moves or goes"
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
         return (Advice("Use the weight inside its module's `forward`."),)
 
-    def size_wording(self, context: Context, event: Event) -> tuple[str, str] | None:
+    def size_wording(self, context: Context, event: Event) -> tuple[str, Why] | None:
         """What a size was read from and why it was wrong, where that is no empty placeholder."""
         return None
 
@@ -105,7 +104,7 @@ class Provider:
 
     def lost_write(self, context: Context, lost: Lost) -> Wording:
         """The title follows "a write to NAME"."""
-        why, advice = "the release of a gathered weight stores nothing", self.write_advice(context, lost.evidence)
+        why, advice = because(FindingCause.RELEASE_STORES_NOTHING), self.write_advice(context, lost.evidence)
         return Wording("was dropped when the weight was released", "this changes a gathered copy only", why, (advice,))
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
@@ -120,18 +119,18 @@ class Provider:
         """For a swap that this system made, or that was made under it."""
         return None
 
-    def stale_alias(self, event: Event) -> tuple[str, str, str]:
+    def stale_alias(self, event: Event) -> tuple[str, str, Why]:
         """When the alias was read, what was seen, and why."""
         if uses.use_of(event).origin_stack < 0:
             label = "this tensor still has the values from before partitioning"
-            why = "partitioning gives a weight new memory, so an alias from before no longer follows it"
+            why = because(FindingCause.ALIAS_FROM_BEFORE_PARTITIONING)
         else:
             label = "this tensor still has the values of an earlier gather"
-            why = "each gather makes new memory, so an alias of an earlier one no longer follows the weight"
+            why = because(FindingCause.ALIAS_OF_OLD_GATHER)
         return "after the weight changed", label, why
 
-    def no_engine(self, context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
-        return "no hooks gather its weights", ()
+    def no_engine(self, context: Context, event: Event) -> tuple[Why, tuple[Advice, ...]]:
+        return because(FindingCause.NO_HOOKS), ()
 
     def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
         """If this system's engine shards its model less than it seems to: how grave, the words, and the weights."""

@@ -9,10 +9,12 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import statement
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.catalog import Parameter, Shape, System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     SET_ON_WRAPPER,
     Access,
@@ -129,25 +131,22 @@ class Fsdp1(Provider):
             return f"found the memory of the gathered unit freed; {whole}"
         return f"saw a flat piece of {math.prod(use.seen):,} elements; {whole}"
 
-    def why_ungathered(self, context: Context, event: Event) -> str:
+    def why_ungathered(self, context: Context, event: Event) -> Why:
         use = uses.use_of(event)
         if _summoned_elsewhere(context, event):
-            return "`summon_full_params(rank0_only=True)` keeps the whole weights on rank 0 alone"
+            return because(FindingCause.SUMMONED_ON_RANK_0_ONLY)
         if _in_own_unit(context, event):
-            return "for a forward FSDP1 puts whole views in the modules, and a parameter kept elsewhere stays a piece"
+            return because(FindingCause.STORED_FSDP1_PARAMETER)
         if use.route is not Route.DIRECT and context.line(use.origin_stack) != context.line(event.stack):
-            return "this tensor was made from this rank's part of the weight, and no gather fills it"
+            return because(FindingCause.MADE_FROM_SHARD)
         if _in_wrapper(context, event):
-            return f"{_unit(context, event)} is a unit of its own, gathered only while it is called, and it was not"
-        return (
-            f"FSDP1 gathers the unit {_unit(context, event)} only for a call of its wrapper, "
-            "and this line ran outside such a call"
-        )
+            return because(FindingCause.OTHER_FSDP1_UNIT, unit=_unit(context, event))
+        return because(FindingCause.OUTSIDE_FSDP1_WRAPPER, unit=_unit(context, event))
 
-    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+    def why_resident(self, context: Context, event: Event) -> tuple[Why, str]:
         if uses.use_of(event).gathered_by is Cause.PREFETCH:
             return super().why_resident(context, event)
-        why = f"the sharding strategy left the unit {_unit(context, event)} gathered after it was last called"
+        why = because(FindingCause.KEPT_BY_SHARDING_STRATEGY, unit=_unit(context, event))
         return why, "under `FULL_SHARD`, or once a backward has freed the unit"
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
@@ -167,8 +166,8 @@ class Fsdp1(Provider):
             return (summon,)
         return (through, summon) if use.module >= 0 else (summon, through)
 
-    def size_wording(self, context: Context, event: Event) -> tuple[str, str]:
-        return "this rank's flat piece", "reading a size gathers nothing, and the piece answers for itself"
+    def size_wording(self, context: Context, event: Event) -> tuple[str, Why]:
+        return "this rank's flat piece", because(FindingCause.SIZE_OF_FLAT_SHARD)
 
     def size_advice(self, context: Context, evidence: Evidence, library: str = "") -> Advice:
         event = evidence.first
@@ -207,23 +206,23 @@ class Fsdp1(Provider):
             and use.operands == (use.seen,)
             and not (has_originals or _is_view(context, event))
         ):
-            why = "after each gather FSDP1 points the flat parameter at its own shard again, which has the old values"
+            why = because(FindingCause.FLAT_PARAMETER_REPOINTED)
             in_place = Advice("Write in place, with `parameter.data.copy_(...)` for `parameter.data = ...`.")
             return Wording("was undone by a reshard", "this gives the flat parameter other memory", why, (in_place,))
         if lost.loss is Loss.PLACEHOLDER:
             title = "met freed memory" if _is_view(context, event) else "took this rank's piece for the weight"
             return Wording(title, self.seen(context, event), self.why_ungathered(context, event), advice)
         if lost.loss is Loss.OLD_GATHER:
-            why = "FSDP1 frees a unit's gathered weights after their use, whoever still points at them"
+            why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP1")
             return Wording("went into an alias of an earlier gather", "this tensor has no memory", why, advice)
         label = "this changes a gathered copy only"
         if lost.loss is Loss.OTHER_RANK:
-            why = "`summon_full_params` sends nothing back: each rank stores its own elements, and some did not write"
+            why = because(FindingCause.SUMMON_WRITTEN_ON_SOME_RANKS)
             return Wording("was made on some ranks only, so the others' shards lack it", label, why, advice)
         if uses.use_of(event).guard is not Guard.CONTEXT:
-            why = "FSDP1 gathers a unit for reading: resharding after a forward or backward stores nothing"
+            why = because(FindingCause.RESHARD_STORES_NOTHING, system="FSDP1")
             return Wording("was dropped when the weight was released", label, why, advice)
-        why = "the block has `writeback=False`, which `rank0_only=True` requires too, so its end stores nothing"
+        why = because(FindingCause.NO_WRITEBACK)
         title = "served inside its block, and was then dropped" if lost.loss is Loss.SCRATCH else "was dropped"
         return Wording(title, label, why, advice)
 
@@ -242,11 +241,11 @@ class Fsdp1(Provider):
         subject = uses.subject([context.catalog.parameters[weight].name for weight in evidence.weights])
         label, advice = self.seen(context, event), self.save_advice(context, evidence, event.stack, saved)
         if not saved:
-            why = "a copy gathers nothing, and no wrapper will gather the copy"
+            why = because(FindingCause.COPY_GATHERS_NOTHING)
             return Severity.WARNING, Wording(f"{subject} copied while sharded", label, why, advice)
         if not (uses.on_some_ranks(context, evidence) or _is_view(context, event)):
             return None
-        why = "only the wrapper's own `state_dict()` gathers the weights, and no other rank saved its part"
+        why = because(FindingCause.SAVED_WITHOUT_FSDP1_WRAPPER)
         return Severity.ERROR, Wording(f"{subject} saved as one rank's shard only", label, why, advice)
 
     def replaced(self, swap: Replacement, names: Sequence[str]) -> Wording | None:
@@ -255,14 +254,14 @@ class Fsdp1(Provider):
             return Wording(
                 f"{subject} untied from its twin by wrapping",
                 "the two places fall into different units here",
-                "each unit copies its weights into a flat parameter of its own, so the two are trained apart",
+                because(FindingCause.TIE_SPLIT_ACROSS_UNITS),
                 (Advice("Change the `auto_wrap_policy`, or your own wrapping, so that one unit has both modules."),),
             )
         if swap.by == Cause.FSDP1:
             return Wording(
                 f"{subject} replaced after the `{swap.holder}` optimizer took the model",
                 f"{_WRAPPER} puts new parameters in the model",
-                f"the `{swap.holder}` optimizer still steps the old parameters, so the new ones are never trained",
+                because(FindingCause.OPTIMIZER_HOLDS_OLD, holder=f"the `{swap.holder}` optimizer"),
                 (Advice("Build the optimizer after wrapping, from the wrapper's `parameters()`."),),
             )
         if swap.holder != self.engine:
@@ -271,18 +270,18 @@ class Fsdp1(Provider):
             return Wording(
                 f"the module that was to replace {names_text(names)} was set on the wrapper",
                 "the model inside still has the old one",
-                f"{_WRAPPER} hands reads of an attribute on to its model, but not assignments",
+                because(FindingCause.SET_ON_WRAPPER),
                 (Advice(before),),
             )
         return Wording(
             f"{subject} {'added' if swap.added else 'replaced'} after FSDP1 took the model",
             "the model has a new parameter from here on",
-            "a flat parameter has only the weights that were wrapped: no unit shards this one or averages its gradient",
+            because(FindingCause.ADDED_AFTER_WRAPPING),
             (Advice(before),),
         )
 
-    def stale_alias(self, event: Event) -> tuple[str, str, str]:
-        why = "FSDP1 frees a unit's gathered weights when its forward or a summon ends, whoever still points at them"
+    def stale_alias(self, event: Event) -> tuple[str, str, Why]:
+        why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP1")
         return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:

@@ -8,8 +8,8 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import expression, receiver, running_call
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import (
-    SKIPPED_HOOKS,
     Wording,
     call_the_module,
     direct_forward,
@@ -20,6 +20,7 @@ from zeroscope.analysis.systems.dtensor import DTensors
 from zeroscope.analysis.tracking.writes import Lost
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     EngineName,
     Event,
@@ -63,15 +64,15 @@ class Fsdp2(DTensors):
     def seen(self, context: Context, event: Event) -> str:
         return f"found the memory of the gathered weight freed; it is {spread(context.weight(event))}"
 
-    def why_ungathered(self, context: Context, event: Event) -> str:
+    def why_ungathered(self, context: Context, event: Event) -> Why:
         if _direct_forward(context, event):
-            return SKIPPED_HOOKS
+            return because(FindingCause.FORWARD_CALLED_DIRECTLY)
         owner = owner_name(context, context.weight(event))
         if method := uses.use_of(event).method:
-            return f"the unit that holds {owner} was entered through `{method}`, and only a call of it runs its hooks"
+            return because(FindingCause.ENTERED_BY_OTHER_METHOD, owner=owner, method=method)
         if _outside_forward(context, event):
-            return "outside a forward, an FSDP2 weight is a DTensor that holds this rank's shard"
-        return f"FSDP2 gathers a unit only while it is being called, and the unit of {owner} was not"
+            return because(FindingCause.OUTSIDE_FSDP2_FORWARD)
+        return because(FindingCause.FSDP2_UNIT_NOT_CALLED, owner=owner)
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
         if (caller := _direct_forward(context, evidence.first)) is not None:
@@ -92,13 +93,11 @@ class Fsdp2(DTensors):
 
     def lost_write(self, context: Context, lost: Lost) -> Wording:
         return (
-            super()
-            .lost_write(context, lost)
-            ._replace(why="FSDP2 gathers a unit for reading: resharding stores nothing")
+            super().lost_write(context, lost)._replace(why=because(FindingCause.RESHARD_STORES_NOTHING, system="FSDP2"))
         )
 
-    def stale_alias(self, event: Event) -> tuple[str, str, str]:
-        why = "FSDP2 frees a unit's gathered weights when its forward ends, whoever still points at them"
+    def stale_alias(self, event: Event) -> tuple[str, str, Why]:
+        why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP2")
         return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:

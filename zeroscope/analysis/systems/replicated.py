@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.trace.catalog import System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     EngineName,
     GradientUse,
@@ -33,7 +35,7 @@ class Replicated(Provider):
         return Wording(
             "was undone by the next optimizer step",
             "this changes the weight, but not the optimizer's copy",
-            "the optimizer took an fp32 master copy at `deepspeed.initialize`, and each step writes it over the weight",
+            because(FindingCause.OVERWRITTEN_BY_MASTER_COPY),
             (
                 Advice("Make this write before `deepspeed.initialize`."),
                 Advice(

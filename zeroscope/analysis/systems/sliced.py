@@ -6,13 +6,14 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.systems.base import Provider
 from zeroscope.trace.catalog import Parameter, Shape, System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.verdict import Advice
 
 
 class AutoTp(Provider):
     system = System.AUTOTP
     described = "sliced by AutoTP"
-    shard_saved = "AutoTP leaves each rank a slice as a plain tensor, and the other ranks saved nothing"
+    shard_saved = FindingCause.AUTOTP_SLICE_SAVED
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
         return (
@@ -29,7 +30,7 @@ class AutoTp(Provider):
 class Experts(Provider):
     system = System.EXPERTS
     described = "of experts that differ by rank"
-    shard_saved = "each rank has other experts under the same names, and the other ranks saved nothing"
+    shard_saved = FindingCause.LOCAL_EXPERTS_SAVED
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
         return (Advice("Have the engine save every expert. On every rank:", "engine.save_checkpoint(folder)"),)

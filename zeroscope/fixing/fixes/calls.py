@@ -6,7 +6,6 @@ import ast
 from collections.abc import Sequence
 
 from zeroscope.analysis.explain.advice import receiver
-from zeroscope.analysis.systems.base import SKIPPED_HOOKS
 from zeroscope.fixing.edits import imports, names
 from zeroscope.fixing.edits.models import engine_variable, initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
@@ -14,11 +13,12 @@ from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level, sees_globals_of, spots
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.syntax.tree import called
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Bypass, Kind, Obstacle, Untrained
 
 
 def call_module(fault: Fault) -> Edit:
-    require(fault.finding.why == SKIPPED_HOOKS)
+    require(fault.finding.cause is FindingCause.FORWARD_CALLED_DIRECTLY)
     for spot in fault.stack:
         if called(spot.node) == "forward" and called(module := given(receiver(spot.call))) != "super":
             splice = spot.source.replace(spot.call.func, spot.source.text_of(module))

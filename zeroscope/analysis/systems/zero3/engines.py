@@ -6,10 +6,12 @@ import difflib
 from collections.abc import Sequence
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Parameter, System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     Engine,
     Event,
@@ -31,12 +33,12 @@ def frozen_config(context: Context, weight: Parameter) -> dict[str, str]:
     return {key: repr(value).replace("'", '"') for key, value in config.items()}
 
 
-def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
+def no_engine(context: Context, event: Event) -> tuple[Why, tuple[Advice, ...]]:
     model = context.weight(event).model
     label = context.catalog.models[model].label
     late = context.engine_of(model)
     if late is not None and late[1].stage == 3:
-        why = "the model was called before `deepspeed.initialize` put hooks on it"
+        why = because(FindingCause.CALLED_BEFORE_INITIALIZE)
         advice = [
             Advice(
                 "Move this call below `deepspeed.initialize`, or gather the model for it, on every rank:",
@@ -44,7 +46,7 @@ def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
             )
         ]
     elif late is None and any(frame.function == "DeepSpeedEngine.forward" for frame in context.frames(event.stack)):
-        why = "another model's forward calls it, but it is not among that model's modules, so it has no hooks"
+        why = because(FindingCause.NOT_A_SUBMODULE)
         advice = [
             Advice(
                 "Make it an attribute of the model before `deepspeed.initialize`, in an `nn.ModuleList` "
@@ -52,10 +54,10 @@ def no_engine(context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
             )
         ]
     elif late is not None:
-        why = f"its weights are partitioned, but its engine runs ZeRO stage {late[1].stage}, which gathers nothing"
+        why = because(FindingCause.ENGINE_BELOW_STAGE_3, stage=late[1].stage)
         advice = [Advice('Set `"stage": 3` in the engine\'s configuration, or build the model outside `zero.Init`.')]
     else:
-        why = "it was built under `zero.Init`, which partitions, and never given to an engine, whose hooks gather"
+        why = because(FindingCause.NEVER_GIVEN_TO_ENGINE)
         name = label.partition("(")[2].rstrip(")") or "model"
         settings = ", ".join(
             f'"{key}": {value}' for key, value in frozen_config(context, context.weight(event)).items()
@@ -91,7 +93,7 @@ def kept_resident(context: Context, weights: Sequence[Parameter]) -> Wording | N
     return Wording(
         f"most of {label} ({size}) is resident at once, through {' and '.join(causes)}",
         "",
-        f"{limits} elements, and these weights have {numel:,}",
+        because(FindingCause.SETTINGS_EXCEED_MODEL, limits=limits, numel=numel),
         (Advice("For less memory and more traffic, put this in `zero_optimization`:", settings),),
     )
 
@@ -109,7 +111,7 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
         wording = Wording(
             f"{label} is not partitioned: its engine runs ZeRO stage 0",
             everywhere,
-            f"DeepSpeed takes no stage from `{(misspelt or misplaced or idle)[0]}`",
+            because(FindingCause.STAGE_NOT_SET, key=(misspelt or misplaced or idle)[0]),
             (Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
         )
         return Severity.ERROR if misspelt or misplaced else Severity.WARNING, wording, list(weights)
@@ -117,7 +119,7 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
         wording = Wording(
             f"{label} is partitioned over one rank, of {context.about.world_size}",
             everywhere,
-            "the process group that it was partitioned over has one member",
+            because(FindingCause.GROUP_OF_ONE),
             (Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
         )
         return Severity.WARNING, wording, list(weights)
@@ -131,7 +133,7 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
         wording = Wording(
             f"most of {label} ({counted(len(persistent), 'weight')}) is persistent, and stays gathered",
             "",
-            f"weights within `stage3_param_persistence_threshold` ({limit:,} elements) are not released",
+            because(FindingCause.MOSTLY_PERSISTENT, limit=limit),
             (advice,),
         )
         return Severity.NOTE, wording, persistent

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import Why
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.zero3 import engines, gradients, reads, snippets, writes
 from zeroscope.analysis.tracking.writes import Lost
@@ -42,10 +43,10 @@ class Zero3(Provider):
     )
     release_advice = f"Gather in a `with {snippets.GATHER}(...)` block, which releases at its end."
 
-    def why_ungathered(self, context: Context, event: Event) -> str:
+    def why_ungathered(self, context: Context, event: Event) -> Why:
         return reads.why_no_hook(context, event)
 
-    def why_resident(self, context: Context, event: Event) -> tuple[str, str]:
+    def why_resident(self, context: Context, event: Event) -> tuple[Why, str]:
         return reads.why_resident(context, event) or super().why_resident(context, event)
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
@@ -82,7 +83,7 @@ class Zero3(Provider):
         )
         return (gather, in_pieces) if saved else (gather,)
 
-    def no_engine(self, context: Context, event: Event) -> tuple[str, tuple[Advice, ...]]:
+    def no_engine(self, context: Context, event: Event) -> tuple[Why, tuple[Advice, ...]]:
         return engines.no_engine(context, event)
 
     def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:

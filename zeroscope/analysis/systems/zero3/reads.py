@@ -6,14 +6,15 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import expression
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import (
-    SKIPPED_HOOKS,
     call_the_module,
     direct_forward,
     owner_name,
 )
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.trace.catalog import Frame
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     Access,
     Cause,
@@ -30,40 +31,34 @@ def _direct_forward(context: Context, event: Event) -> Frame | None:
     return direct_forward(context, event, {context.catalog.modules[owner].class_name for owner in owners})
 
 
-def why_no_hook(context: Context, event: Event) -> str:
+def why_no_hook(context: Context, event: Event) -> Why:
     use, weight = uses.use_of(event), context.weight(event)
     owner = owner_name(context, weight)
     running, site = context.module_name(use.module), context.site(event.stack)
     if use.route is Route.EMPTY_ALIAS and use.state is State.GATHERED:
-        return "the tensor was taken from the placeholder before the gather, and a gather does not fill it"
+        return because(FindingCause.ALIAS_OF_PLACEHOLDER)
     if _direct_forward(context, event):
-        return SKIPPED_HOOKS
+        return because(FindingCause.FORWARD_CALLED_DIRECTLY)
     if not use.engine:
-        return f"no engine has put hooks on {owner} yet, so nothing gathers it"
+        return because(FindingCause.NO_HOOKS_YET, owner=owner)
     if use.state is State.IN_FLIGHT:
-        return f"a prefetch had started its gather, and only the hook of {owner} waits for that to end"
+        return because(FindingCause.PREFETCH_UNFINISHED, owner=owner)
     if use.engine_forward:
-        return (
-            f"{owner} was not being called, and the weight came from `parameters()` or a stored reference; "
-            "inside forward, only `module.weight` gathers on access"
-        )
+        return because(FindingCause.STORED_REFERENCE, owner=owner)
     if running and use.module in weight.owners:
-        return f"`{running}` was running, but its hooks had not gathered this weight, or had released it already"
+        return because(FindingCause.HOOKS_DID_NOT_HOLD, running=running)
     if running:
-        return (
-            f"`{running}` was called outside the engine's forward. Its hooks gather its own weights only, "
-            f"and this one belongs to {owner}"
-        )
+        return because(FindingCause.OTHER_MODULES_WEIGHT, running=running, owner=owner)
     if use.interrupted:
-        return "a forward or a step inside the `GatheredParameters` block released it, though the block had not ended"
+        return because(FindingCause.RELEASED_INSIDE_BLOCK)
     if use.phase is Phase.OPTIMIZER:
-        return "the optimizer step works on shards, with every weight released"
+        return because(FindingCause.INSIDE_OPTIMIZER_STEP)
     if use.released_by is Cause.CONTEXT:
-        return "the `GatheredParameters` block had ended, and its end released the weight"
+        return because(FindingCause.BLOCK_ENDED)
     where = (
         f"`{site.function.rpartition('.<locals>')[0] or site.function}`" if site and site.function[:1] != "<" else ""
     )
-    return f"{where or 'this line'} ran outside the engine's forward, and only a call of {owner} gathers its weights"
+    return because(FindingCause.OUTSIDE_ENGINE_FORWARD, code=where or "this line", owner=owner)
 
 
 def how_to_guard(context: Context, evidence: Evidence) -> tuple[Advice, ...]:
@@ -113,7 +108,7 @@ def how_to_guard(context: Context, evidence: Evidence) -> tuple[Advice, ...]:
     return (into_forward, gather) if event.rank in context.raised or use.repaired else (gather, into_forward)
 
 
-def why_resident(context: Context, event: Event) -> tuple[str, str] | None:
+def why_resident(context: Context, event: Event) -> tuple[Why, str] | None:
     """The setting that kept the weight resident, and when it will not."""
     use, weight = uses.use_of(event), context.weight(event)
 
@@ -122,23 +117,22 @@ def why_resident(context: Context, event: Event) -> tuple[str, str] | None:
         return f"`{name}`" if value is None else f"`{name}` ({value:,})"
 
     if use.access is Access.WRITE and use.shared:
-        return "on one rank the gathered weight is the shard itself, so the write stays", "on 2 ranks or more"
+        return because(FindingCause.SINGLE_RANK), "on 2 ranks or more"
     if weight.persistent:
         limit = context.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
         return (
-            f"it is persistent: its {weight.numel:,} elements are within "
-            f"{setting('stage3_param_persistence_threshold')}",
+            because(FindingCause.PERSISTENT, numel=weight.numel, setting=setting("stage3_param_persistence_threshold")),
             f"once the weight has more than {limit:,} elements, with a threshold below {weight.numel:,}, "
             "or before the first optimizer step",
         )
     if use.gathered_by is Cause.PREFETCH:
         return (
-            f"a prefetch within {setting('stage3_prefetch_bucket_size')} had gathered it ahead of its module",
+            because(FindingCause.PREFETCHED, setting=setting("stage3_prefetch_bucket_size")),
             "when the model outgrows that bucket or `stage3_max_reuse_distance`, or its modules run in another order",
         )
     if use.gathered_by in (Cause.FORWARD, Cause.BACKWARD):
         return (
-            f"its hook left it gathered, as its next use is within {setting('stage3_max_reuse_distance')} elements",
+            because(FindingCause.WITHIN_REUSE_DISTANCE, setting=setting("stage3_max_reuse_distance")),
             "when more elements than that lie between its forward and its backward, or with the setting at 0",
         )
     return None

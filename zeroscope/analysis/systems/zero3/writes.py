@@ -5,11 +5,13 @@ from __future__ import annotations
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import expression
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import Wording, placeholder_seen
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.analysis.systems.zero3.reads import why_no_hook
 from zeroscope.analysis.tracking.writes import Loss, Lost
 from zeroscope.formatting import ranks_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     FOREIGN_STEP,
     Cause,
@@ -38,47 +40,44 @@ def _keeping(context: Context, lost: Lost) -> Advice:
     )
 
 
-def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
     event = lost.evidence.first
     why, advice = why_no_hook(context, event), _keeping(context, lost)
     if context.passes_through(event.stack, "_init_weights", "_initialize_weights", of="transformers"):
-        why = (
-            "`zero.Init` partitions each layer as soon as it is built, and Transformers sets the initial values "
-            "afterwards. It gathers for that only when it knows of ZeRO-3"
-        )
+        why = because(FindingCause.TRANSFORMERS_UNAWARE_OF_ZERO)
         advice = Advice(
             "Let Transformers enter `zero.Init` itself. Keep the first object alive while the model is built:",
             "partitioning = transformers.integrations.HfDeepSpeedConfig(config)\n"
             "model = transformers.AutoModel.from_config(model_config)  # or from_pretrained",
         )
     elif uses.use_of(event).released_by is Cause.ZERO_INIT and context.passes_through(event.stack, "__init__"):
-        why = "`zero.Init` partitions each layer as soon as its own `__init__` ends, before its parent's goes on"
+        why = because(FindingCause.PARTITIONED_DURING_CONSTRUCTION)
     return "went into the placeholder", placeholder_seen(context, event), why, [advice]
 
 
-def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
-    why = "the tensor is an alias of a gather that has ended, and the shards are other memory"
+def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+    why = because(FindingCause.WRITE_TO_OLD_GATHER)
     return "went into a released copy", "this no longer is the weight", why, [_keeping(context, lost)]
 
 
-def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
     modifier = getattr(lost.block.detail, "modifier_rank", 0) if lost.block else 0
     writers = ranks_text(lost.evidence.firsts)
     head = snippets.gathered(context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}")
     return (
         f"was replaced by the copy of rank {modifier}",
         f"written on {writers}, and not on rank {modifier}",
-        f"the block ends by sending the copy of its `modifier_rank`, rank {modifier}, to every rank",
+        because(FindingCause.WRITER_IS_NOT_MODIFIER_RANK, modifier=modifier),
         [Advice("Name the rank that writes:", head)],
     )
 
 
-def _under_master(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+def _under_master(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
     weight = expression(context, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
     return (
         "was undone by the next optimizer step",
         "stored in the shards, but not in the optimizer's copy",
-        "the optimizer took an fp32 master copy at `deepspeed.initialize`, and each step writes it over the shards",
+        because(FindingCause.OVERWRITTEN_BY_MASTER_COPY),
         [
             Advice("Make this write before `deepspeed.initialize`."),
             Advice(
@@ -89,25 +88,25 @@ def _under_master(context: Context, lost: Lost) -> tuple[str, str, str, list[Adv
     )
 
 
-def _dropped(context: Context, lost: Lost) -> tuple[str, str, str, list[Advice]]:
+def _dropped(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
     guard, advice = uses.use_of(lost.evidence.first).guard, _keeping(context, lost)
     if guard is Guard.CONTEXT:
-        why = "a `GatheredParameters` block with no `modifier_rank` is for reading: its end stores nothing"
+        why = because(FindingCause.NO_MODIFIER_RANK)
         site = context.site(lost.block.stack) if lost.block else None
         head = site.text.strip() if site else ""
         if head.endswith("):") and "GatheredParameters(" in head.rpartition(", ")[2] and "modifier" not in head:
             advice = Advice("Name the rank whose copy is to be stored:", f"{head[:-2]}{KEEP}):")
     elif guard is Guard.HOOK:
-        why = "a hook gathers a weight for reading: its release stores nothing"
+        why = because(FindingCause.WRITE_DURING_FORWARD)
         advice = Advice(
             "Keep state that forward updates in a buffer (`register_buffer`), which is not partitioned. "
             "Or make the write after the step, on every rank:",
             f"with {snippets.GATHER}(weight{KEEP}):\n    ...",
         )
     elif guard is Guard.MANUAL:
-        why = "`partition()` stores nothing unless it is told `has_been_updated=True`"
+        why = because(FindingCause.PARTITION_NOT_TOLD)
     else:
-        why = "the weight was resident, but only as a copy of its shards, and its release stores nothing"
+        why = because(FindingCause.WRITE_TO_RESIDENT_COPY)
     return "was dropped when the weight was released", "this changes a gathered copy only", why, [advice]
 
 
@@ -121,7 +120,7 @@ def lost_write(context: Context, lost: Lost) -> Wording:
     }.get(lost.loss, _dropped)(context, lost)
     if uses.use_of(event).operator == FOREIGN_STEP or context.innermost(event.stack).is_in("torch.optim"):
         title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
-        why = "the engine's own optimizer steps the shards, and this one has only the placeholders"
+        why = because(FindingCause.FOREIGN_OPTIMIZER)
         advice = [
             Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
         ]
