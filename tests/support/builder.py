@@ -39,6 +39,7 @@ from zeroscope.trace.events import (
     Phase,
     PhaseChange,
     Raised,
+    Reading,
     Route,
     Stall,
     State,
@@ -184,7 +185,10 @@ class Ranks:
         self.fact(WriteFate(fate, cause), at, weight)
 
     def use(self, access, weight, at, operator="mul", route=Route.DIRECT, module=None, origin=(), **fields):
-        """The weight's state, guard and history come from the rank's earlier events. `origin` is like `at`."""
+        """The weight's state, guard and history come from the rank's earlier events. `origin` is like `at`.
+
+        Unless told otherwise, the line computes with what it reads, and no other line does.
+        """
         job = self._job
         number = job.weight_id(weight)
         declared = job.catalog.parameters[number]
@@ -198,7 +202,12 @@ class Ranks:
                 "phase": process.phase,
                 "engine": declared.model in process.hooked,
                 "origin_stack": job.stack(origin),
+                "copied_by": "clone" if route is Route.EMPTY_COPY else "",
             }
+            if access is Access.SHAPE or operator == "ds_status":
+                derived["reading"] = Reading.TAKEN if access is Access.SHAPE else Reading.TESTED
+            if empty and access in (Access.SHAPE, Access.READ):
+                derived["reaches"] = tuple(frame.line for frame in _frames(at)[-1:])
             self._emit(process, Kind.USE, number, Use(access, operator, route=route, **(known | derived | fields)), at)
             if access is Access.WRITE and not empty and route in (Route.DIRECT, Route.ALIAS):
                 process.written.add(number)

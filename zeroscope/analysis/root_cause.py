@@ -8,8 +8,8 @@ from enum import IntEnum
 from msgspec import structs
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.privacy.shortening import shorten
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.events import Access, Event, Held, Raised, Reading, Replacement, Use
@@ -67,13 +67,13 @@ def _raised_itself(context: Context, misuse: Event, use: Use, end: Event, raised
     calls = [(frame.file, frame.function) for frame in ours if frame.file == ours[-1].file]
     if ours[-1].is_in("torch") and (theirs[-1].file, theirs[-1].function) in calls:
         return context.site(misuse.stack) == context.site(end.stack)
-    if context.tracker(Readers).reading(misuse) is Reading.TAKEN:
+    if uses.likely_reading(use) is Reading.TAKEN:
         return any(_encloses(frame, ours[-1]) for frame in theirs)
     return raised.type_name == "IndexError" and _encloses(theirs[-1], ours[-1])
 
 
 def of_use(context: Context, misuse: Event, end: Event, raised: Raised) -> Link:
-    use, readers = misuse.detail, context.tracker(Readers)
+    use = misuse.detail
     if not isinstance(use, Use) or use.repaired or raised.out_of_memory:
         return Link.NONE
     if _raised_itself(context, misuse, use, end, raised):
@@ -81,12 +81,12 @@ def of_use(context: Context, misuse: Event, end: Event, raised: Raised) -> Link:
     if raised.in_collective or raised.type_name not in SIZE_ERRORS:
         return Link.NONE
     reader, inner = context.innermost(misuse.stack), context.innermost(end.stack)
-    lines = readers.reaches(misuse) if use.access in (Access.SHAPE, Access.READ) else frozenset()
+    lines = set(use.reaches)
     lines -= {reader.line} if misuse.step != end.step else set()  # that line has run anew since
     reached = [frame for frame in context.frames(end.stack) if frame.file == reader.file and frame.line in lines]
     if inner in reached and not raised.operator:  # a check of the value, or an index into it
         return Link.FOLLOWS
-    if use.access is Access.SHAPE and readers.reading(misuse) is not Reading.TAKEN:
+    if use.access is Access.SHAPE and uses.likely_reading(use) is not Reading.TAKEN:
         return Link.NONE
     divided = raised.type_name == "ZeroDivisionError"
     if reached and (divided or raised.held is not Held.NOTHING_EMPTY):
@@ -96,8 +96,8 @@ def of_use(context: Context, misuse: Event, end: Event, raised: Raised) -> Link:
     # Autograd refuses the gradient of a placeholder that went into the loss.
     if use.needs_grad and use.access is Access.READ and inner.is_in("torch.autograd") and (reached or use.module >= 0):
         return Link.FOLLOWS
-    # An older trace with no source has the class of the exception and nothing else.
-    if divided and use.access is Access.SHAPE and raised.held is Held.UNKNOWN and not readers.is_known(misuse):
+    # With no source, the class of the exception is all that there is to go by.
+    if divided and use.access is Access.SHAPE and raised.held is Held.UNKNOWN and use.reading is Reading.UNKNOWN:
         return Link.FOLLOWS
     if raised.held is Held.EMPTY_TENSOR:
         return Link.LIKELY

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
+from zeroscope.analysis.migration import migrate
 from zeroscope.analysis.state import Snapshot, state_at
 from zeroscope.report import privacy, text
 from zeroscope.report.dataframes import Events, Parameters
@@ -165,8 +166,10 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
         from zeroscope.fixing.advice import with_edit
 
         stored, verdict = file.load(paths[0])
+        stored = migrate(stored)
         # Without the source lines the rules would do worse than they did, and an excerpt's gaps could look like faults.
         lacking = {privacy.REDACTED, EXCERPT} & set(stored.about.remarks)
         return Trace(stored, verdict if lacking else analyze_stored(stored, verdict, with_edit))
     merged, machines = read_folders(paths, run)
+    merged = migrate(merged)
     return Trace(*privacy.scrub(merged, _analyze(merged), others=machines))

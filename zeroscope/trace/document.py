@@ -12,11 +12,11 @@ from zeroscope.trace import limits
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
 from zeroscope.trace.events import AnyDetail
 from zeroscope.trace.limits import TraceError
-from zeroscope.trace.run import ROW, About, Catalog, Exit, Line, Rank, Rows, Run
+from zeroscope.trace.run import FORMAT_VERSION, ROW, About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.verdict import Verdict
 
 FORMAT: Final = "zeroscope-trace"
-VERSION: Final = 3
+VERSION: Final = FORMAT_VERSION
 
 
 class Columns(Record, frozen=True):
@@ -102,4 +102,4 @@ def from_document(stored: Document) -> Run:
         stored.groups, stored.sources,
     )  # fmt: skip
     ranks = [Rank(rank.rank, _unpack(rank.events), rank.shards, rank.exit, rank.fault) for rank in stored.ranks]
-    return Run(stored.about, catalog, ranks, stored.output)
+    return Run(stored.about, catalog, ranks, stored.output, stored.version)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 from msgspec import structs
@@ -19,6 +20,7 @@ from zeroscope.trace.trial import HeldBack
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
 
+FORMAT_VERSION: Final = 3
 ROW = np.dtype([("time", "<i8"), ("subject", "<i4"), ("detail", "<i4"), ("stack", "<i4"), ("kind", "<i4")])
 Rows = NDArray[np.void]
 
@@ -163,6 +165,8 @@ class Run:
     ranks: list[Rank]
     """In order of rank. One that left no stream is absent."""
     output: tuple[Line, ...] = ()
+    format_version: int = FORMAT_VERSION
+    """That of the file or the streams which it was read from, until `zeroscope.analysis.migration` has updated it."""
 
     def rank(self, number: int) -> Rank:
         if 0 <= number < len(self.ranks) and self.ranks[number].rank == number:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.builder import Job, library, places
 from zeroscope.analysis.root_cause import headline
-from zeroscope.trace.events import Access, Raised
+from zeroscope.trace.events import Access, Raised, Reading
 
 
 def ends(job):
@@ -58,9 +58,10 @@ def test_a_weight_that_backward_needed_explains_an_error_from_the_call_of_backwa
     assert ends(job) == [("released-before-backward", 11, 15)]
 
 
-def test_a_warning_becomes_an_error_when_its_size_of_zero_is_divided_by_steps_later():
+@pytest.mark.parametrize("recorded", [{"reaches": (12, 40)}, {"reading": Reading.UNKNOWN, "reaches": ()}])
+def test_a_warning_becomes_an_error_when_its_size_of_zero_is_divided_by_steps_later(recorded):
     job = Job()
-    job.size("head.weight", at=12, operator="numel")
+    job.size("head.weight", at=12, operator="numel", **recorded)
     job.step()
     job.raises("ZeroDivisionError", at=40)
     assert job.found() == [("placeholder-shape", "error", ("head.weight",), (0, 1), 12)]

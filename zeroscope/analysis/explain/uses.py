@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.formatting import names_text
-from zeroscope.trace.events import Cause, Event, Kind, Route, State, Use
+from zeroscope.trace.events import Cause, Event, Kind, Reading, Route, State, Use
 from zeroscope.trace.verdict import Moment, Place
 
 _BY = {
@@ -33,6 +33,11 @@ def use_of(event: Event) -> Use:
 def is_empty(use: Use) -> bool:
     """The tensor that was touched does not hold the weight's values."""
     return use.route.is_empty(use.state)
+
+
+def likely_reading(use: Use) -> Reading:
+    """Where the reader's source was not found, a size is taken to be used, and a `ds_status` to be tested."""
+    return use.reading or (Reading.TESTED if use.operator == "ds_status" else Reading.TAKEN)
 
 
 def cause_text(cause: Cause) -> str:

@@ -9,10 +9,9 @@ from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
+from zeroscope.trace.events import KEPT_COPIES, OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
@@ -62,7 +61,7 @@ class EmptySave(Rule):
         if use.access is Access.SAVE or context.line(use.origin_stack) == context.line(event.stack):
             deep = any(frame.is_in("copy") for frame in context.frames(use.origin_stack))
             return use.access is not Access.SAVE and deep
-        return context.tracker(Readers).is_kept_copy(event)
+        return use.copied_by in KEPT_COPIES
 
     def _was_asked_for(self, stack: int) -> bool:
         """The user's line made the copy, by itself or through torch. Other libraries make copies for their own ends."""

@@ -8,7 +8,6 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.analysis.tracking.writes import Loss, Writes
 from zeroscope.trace.events import Access, Event, Guard, Reading, Use
@@ -44,15 +43,15 @@ class LuckyUse(Rule):
         use = event.detail
         if not isinstance(use, Use) or use.access in (Access.WRITE, Access.MIX):
             return False
-        key, readers = (event.rank, event.subject), self.context.tracker(Readers)
+        key, reading = (event.rank, event.subject), uses.likely_reading(use)
         if use.access is Access.ASK:
             self._shape_reads.ask(event)
-            if use.operator == "ds_status" and not uses.is_empty(use) and readers.reading(event) is Reading.TESTED:
+            if use.operator == "ds_status" and not uses.is_empty(use) and reading is Reading.TESTED:
                 self._checked[key] = event.step
             return False
         if uses.is_empty(use):
             return False
-        if use.access is Access.SHAPE and readers.reading(event) is Reading.TESTED:
+        if use.access is Access.SHAPE and reading is Reading.TESTED:
             self._checked[key] = event.step
         is_copy = bool(use.copied_by) and use.origin_stack >= 0
         # A copy may be older than this step, and so may the test that it was made under.
@@ -65,7 +64,7 @@ class LuckyUse(Rule):
             return self.count(event._replace(stack=use.origin_stack))
         if use.access is not Access.SHAPE:
             return self.count(event)
-        if self.context.innermost(event.stack).user and readers.reading(event) in (Reading.TAKEN, Reading.PAIRED):
+        if self.context.innermost(event.stack).user and reading in (Reading.TAKEN, Reading.PAIRED):
             self._shape_reads.read(event)
         return True
 

@@ -10,7 +10,6 @@ from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.root_cause import SIZE_ERRORS, Link, of_use
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.causes import FindingCause
@@ -53,7 +52,7 @@ class PlaceholderShape(Rule):
             if any(self._raises(last) for last in evidence.lasts.values()):
                 severity = Severity.ERROR
             else:
-                taken = context.tracker(Readers).reading(event) in (Reading.TAKEN, Reading.PAIRED)
+                taken = uses.likely_reading(uses.use_of(event)) in (Reading.TAKEN, Reading.PAIRED)
                 severity = Severity.WARNING if reader.user and taken else Severity.NOTE
             place = reader.user if severity is Severity.NOTE else context.line(event.stack)
             by_line[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)

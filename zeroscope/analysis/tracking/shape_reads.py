@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.syntax.emptiness import TRUE_SIZES
 from zeroscope.trace.events import Event, Reading
 
@@ -17,7 +16,6 @@ class ShapeReads:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._readers = context.tracker(Readers)
         self._reads = EvidenceTable()
         """By rank, weight and stack."""
         self._asks: dict[tuple[int, int], set[int]] = {}
@@ -32,10 +30,10 @@ class ShapeReads:
 
     def _is_excused(self, read: Event) -> bool:
         context, asks = self._context, self._asks.get((read.rank, read.subject), ())
-        reader, reading = context.innermost(read.stack), self._readers.reading(read)
+        reader, reading = context.innermost(read.stack), uses.likely_reading(uses.use_of(read))
         if reading is Reading.PAIRED:
             return bool(asks) or context.run is None
-        if reader.user and reading is Reading.TAKEN and self._readers.is_known(read):
+        if reader.user and uses.use_of(read).reading is Reading.TAKEN:
             return False
         # A test for emptiness, a library or a line with no source, and a question from the same code.
         return any(

@@ -203,6 +203,7 @@ def read_folders(paths: Sequence[Path], wanted: str | None = None) -> tuple[Run,
     about = structs.replace(headers[0].about, started=min(header.about.started for header in headers))
     exits = {rank: exit for rank, stream in recording.streams.items() if (exit := _exit(stream))}
     run = merge(chosen, about, exits)
+    run.format_version = min(header.version for header in headers)
     remarks = _align(run, headers)
     shards = (shard for shard in run.ranks[0].shards if shard.device != "meta")
     run.about = structs.replace(

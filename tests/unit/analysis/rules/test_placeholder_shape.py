@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.builder import Job, advice, library, places
-from zeroscope.trace.events import Access
+from zeroscope.trace.events import Access, Reading
 
 
 @pytest.mark.parametrize(
@@ -28,9 +28,17 @@ def test_a_size_read_from_a_placeholder_is_a_warning_that_names_the_true_one(ope
 )
 def test_a_reader_that_goes_on_to_ask_for_that_weights_true_size_knows_better(asked, found):
     job = Job()
-    job.size("head.weight", at=12)
+    job.size("head.weight", at=12, reading=Reading.PAIRED)
     job.use(Access.ASK, asked, at=12, operator="ds_shape")
     assert job.found() == found
+
+
+@pytest.mark.parametrize(("reading", "severities"), [(Reading.TAKEN, ["warning"]), (Reading.UNKNOWN, [])])
+def test_asking_for_the_true_size_excuses_no_read_that_is_known_to_be_used(reading, severities):
+    job = Job()
+    job.size("head.weight", at=12, reading=reading)
+    job.use(Access.ASK, "head.weight", at=12, operator="ds_shape")
+    assert [finding.severity for finding in job.verdict().findings] == severities
 
 
 def test_a_size_read_inside_a_gather_is_right():
