@@ -71,6 +71,7 @@ def _fold(drafts: list[Draft]) -> list[Draft]:
                 parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
                 parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
                 count=ours.count + finding.count,
+                times=max(ours.times, finding.times),
                 places=ours.places + tuple(place for place in finding.places if place.label == Label.LED_TO)[:1],
             )
     return list(kept.values())

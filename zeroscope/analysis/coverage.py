@@ -12,7 +12,7 @@ from zeroscope.analysis.memory import unseen as dry
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Gap, Kind, Replica, Skipped, Update
+from zeroscope.trace.events import Blind, Collective, Engine, Gap, Kind, Replica, Skipped, Update
 from zeroscope.trace.run import Ending, Rank, Run
 
 _INSTEAD = {
@@ -37,6 +37,10 @@ def checked(run: Run) -> bool:
     return any(map(steps_of, run.ranks)) or (_is_sharded(run) and not was_cut_short)
 
 
+def _engine_text(engine: Engine) -> str:
+    return f"ZeRO stage {engine.stage}" if engine.stage >= 0 else engine.name
+
+
 def watched(context: Context, run: Run) -> Iterator[str]:
     weights = [weight for weight in run.catalog.parameters if not weight.replaced]
     counts = Counter((weight.model, weight.system) for weight in weights)
@@ -51,11 +55,9 @@ def watched(context: Context, run: Run) -> Iterator[str]:
         ]
         found = context.engine_of(model)
         under = ""
-        if found and any(
-            one.manages and not one.shards
-            for one in (system.capabilities for owner, system in counts if owner == model)
-        ):
-            under = f" under ZeRO stage {found[1].stage}" if found[1].stage >= 0 else f" under {found[1].name}"
+        systems = [system.capabilities for owner, system in counts if owner == model]
+        if found and any(system.manages and not system.shards for system in systems):
+            under = f" under {_engine_text(found[1])}"
         yield f"{run.catalog.models[model].label}: {', '.join(parts)}{under}."
     if run.ranks:
         rank = run.ranks[0]
@@ -63,26 +65,60 @@ def watched(context: Context, run: Run) -> Iterator[str]:
         compared = f"{counted(collectives, 'collective')} compared across {counted(len(run.ranks), 'rank')}"
         compared = compared if len(run.ranks) > 1 else "one rank, so none to compare with"
         yield f"{counted(steps, 'optimizer step')} checked; {compared}."
-        yield from _training(run) if steps else ()
+        if steps:
+            yield _training(run)
 
 
-def _training(run: Run) -> Iterator[str]:
-    details, weights = run.catalog.details, run.catalog.parameters
-    updates = [detail for detail in details if isinstance(detail, Update)]
-    if not updates:
-        yield "Gradients and updates were not recorded."
-        return
+def watched_in_brief(run: Run) -> str:
+    """One sentence for the end of a clean report. Of `watched` it keeps each part that limits the verdict."""
+    counts = Counter(weight.system for weight in run.catalog.parameters if not weight.replaced)
+    weights = [f"{counted(count, 'weight')} {PROVIDERS[system].described}" for system, count in counts.items()]
+    if not run.ranks or not weights:
+        return ""
+    steps = steps_of(run.ranks[0])
+    parts = [", ".join([*weights, counted(steps, "optimizer step")])]
+    if run.about.world_size == 1:
+        parts.append("with one rank, faults between ranks cannot show")
+    if steps and not _updates(run):
+        parts.append("gradients and updates were not recorded")
+    elif steps:
+        sentence, all_updated = _updated_weights(run)
+        if not all_updated:
+            parts.append(f"only {sentence}")
+        if run.about.verification is None and run.about.dry is None:
+            parts.append("to check values too, add `--verify`")
+    return "; ".join(parts)
+
+
+def _updates(run: Run) -> list[Update]:
+    return [detail for detail in run.catalog.details if isinstance(detail, Update)]
+
+
+def _updated_weights(run: Run) -> tuple[str, bool]:
+    """`4 of 6 trainable weights got an update`, and whether all did."""
+    updates, weights = _updates(run), run.catalog.parameters
     updated = {number for update in updates if not update.skipped for number in update.parameters}
     models = {weights[number].model for update in updates for number in update.parameters}
-    trainable = {at for at, one in enumerate(weights) if one.trainable and not one.replaced and one.model in models}
-    compared = {detail.step for detail in details if isinstance(detail, Replica) and detail.digest}
-    parts = [f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"]
+    trainable = {
+        number
+        for number, weight in enumerate(weights)
+        if weight.trainable and not weight.replaced and weight.model in models
+    }
+    sentence = f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"
     if all(update.skipped for update in updates):
-        parts[0] += ", as every step overflowed and was skipped"
+        sentence += ", as every step overflowed and was skipped"
+    return sentence, trainable <= updated
+
+
+def _training(run: Run) -> str:
+    if not _updates(run):
+        return "Gradients and updates were not recorded."
+    compared = {detail.step for detail in run.catalog.details if isinstance(detail, Replica) and detail.digest}
+    parts = [_updated_weights(run)[0]]
     has_values = run.about.verification is not None and run.about.verification.outcome != "inconclusive"
     parts.append(f"what the program does with gradients was checked{'' if has_values else ', but not their values'}")
     parts += [f"replicas were compared {counted(len(compared), 'time')}"] if compared else []
-    yield f"{'; '.join(parts)}."
+    return f"{'; '.join(parts)}."
 
 
 def unseen(context: Context, run: Run) -> Iterator[str]:
@@ -103,7 +139,9 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     elif about.ending is Ending.UNKNOWN:
         yield from (f"The record of {text}: still running, or killed." for text in _last_places(context, "ends"))
     if not _is_sharded(run):
-        yield "No weight was partitioned, so no use of a weight could be unguarded."
+        engines = dict.fromkeys(_engine_text(engine) for _, engine in context.engines)
+        uses = f" (this program uses {' and '.join(engines)})" if engines else ""
+        yield f"No weight was partitioned{uses}, so the checks on sharded weights did not apply."
     blind = [detail for detail in details if isinstance(detail, Blind) and not detail.child and not detail.gap]
     for what in dict.fromkeys(detail.what for detail in blind):
         yield f"Not seen: {what}."

@@ -162,12 +162,15 @@ def _appendix(run: Run, verdict: Verdict) -> list[str]:
     return blocks
 
 
-def _memory(account: MemoryAccount) -> list[str]:
+def _memory(run: Run, account: MemoryAccount) -> list[str]:
+    headline = f"**Memory:** {prose(account.headline)}."
+    if not memory.is_worth_a_table(run, account):
+        return [headline]
     rows = [*memory.table(account), ("total", account.peak_bytes, account.host_peak_bytes)]
     table = ["| A rank's peak | GPU | Host |", "|---|--:|--:|"]
     table += [f"| {name} | {bytes_text(device)} | {bytes_text(host)} |" for name, device, host in rows]
     told = [f"{f'**{label}:** ' * bool(label)}{prose(text)}" for label, text in memory.story(account)]
-    return [f"**Memory:** {prose(account.headline)}.", "\n".join(table), _fold("Peak and traffic", _list(told))]
+    return [headline, "\n".join(table), _fold("Peak and traffic", _list(told))]
 
 
 def _within(blocks: Iterable[str], room: int) -> str:
@@ -183,14 +186,13 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 def render(run: Run, verdict: Verdict) -> str:
     opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
-    opening += _memory(verdict.memory) if verdict.memory else []
+    opening += _memory(run, verdict.memory) if verdict.memory else []
     if (told := run.about.verification) is not None:
         opening.append(f"**Against the unsharded twin: {told.outcome}.** {prose(told.summary)}")
     opening += [f"> **Not seen:** {prose(sentence)}" for sentence in summary.unseen(verdict)[:_MOST_LINES]]
     notes = [
         f"{code(note.kind)}: {prose(note.title)}" + (f" ({prose(note.site.place)})" if note.site else "")
-        for note in verdict.findings
-        if note.severity is Severity.NOTE
+        for note in summary.notes(verdict)
     ]
     folded = [_fold(counted(len(notes), "note"), _list(notes))] if notes else []
     text = _within(opening, LIMIT // 8)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Final
 
+from zeroscope.analysis.coverage import watched_in_brief
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, patch, summary
 from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
@@ -170,21 +171,7 @@ def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = F
     return "\n".join(_Layout(finding, sources, Styler(color, width)).lines())
 
 
-def _is_a_librarys(note: Finding) -> bool:
-    """A library touched a placeholder, and nothing followed from it."""
-    return note.kind in ("placeholder-shape", "empty-save") and bool(note.stack) and not note.stack[-1].user
-
-
 def _notes(notes: list[Finding], styler: Styler) -> list[str]:
-    lines = _own_notes([note for note in notes if not _is_a_librarys(note)], styler)
-    if folded := sum(map(_is_a_librarys, notes)):
-        lines += styler.hang(
-            "note: ", f"{counted(folded, 'note')} on placeholders inside libraries: see --format json", "note"
-        )
-    return lines
-
-
-def _own_notes(notes: list[Finding], styler: Styler) -> list[str]:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for note in notes:
         alike.setdefault((note.kind, note.title), []).append(note)
@@ -223,8 +210,8 @@ def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
 def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler) -> list[str]:
     style = "error" if verdict.failed else "warning" if serious or verdict.unseen else "good"
     lines = styler.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
-    for sentence in () if serious else verdict.watched:
-        lines += styler.hang("  watched: ", sentence, "dim")
+    if not serious and (watched := watched_in_brief(run)):
+        lines += styler.hang("  watched: ", watched, "dim")
     if (told := run.about.verification) is not None:
         tone = {Outcome.EQUAL: "good", Outcome.DIFFERENT: "error"}.get(told.outcome, "warning")
         lines += styler.hang("   verify: ", f"{told.outcome}. {told.summary}", tone)
@@ -245,8 +232,10 @@ def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) ->
     blocks += [_Layout(finding, run.catalog.sources, styler).lines() for finding in serious[:_MOST_FINDINGS]]
     if len(serious) > _MOST_FINDINGS:
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
-    blocks.append(_memory(verdict.memory, styler) if verdict.memory else [])
-    blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], styler))
+    blocks.append(
+        _memory(verdict.memory, styler) if verdict.memory and memory.is_worth_a_table(run, verdict.memory) else []
+    )
+    blocks.append(_notes(summary.notes(verdict), styler))
     blocks.append(_closing(run, verdict, serious, styler))
     blocks += patch.blocks(run.about.patch, styler) if run.about.patch else []
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -78,12 +78,16 @@ class Finding(Record, frozen=True, omit_defaults=False):
     advice: tuple[Advice, ...] = ()
     step: int = 0
     count: int = 1
-    """How often it happened, over all ranks."""
+    """Its events, over all weights and ranks."""
     moments: tuple[Moment, ...] = ()
     """Its first event on each rank, lowest rank first."""
     parameter_ids: tuple[int, ...] = ()
     repaired: bool = False
     cause: FindingCause = FindingCause.UNKNOWN
+    times: int = 0
+    """How often its line ran on one rank; 0 where that is not known."""
+    minor: bool = False
+    """A note that asks nothing of the user. The text and Markdown reports leave it out."""
 
 
 class Largest(Record, frozen=True, omit_defaults=False):

@@ -147,6 +147,8 @@ export interface Finding {
   parameter_ids: number[];
   repaired: boolean;
   cause: FindingCause;
+  times: number;
+  minor: boolean;
 }
 
 export interface Parts {
@@ -764,7 +766,7 @@ export const RECORDS: Record<string, Fields> = {
   Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false]},
   HeldBack: {"effect": ["str"], "target": ["str"]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null]},
-  Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false], "cause": ["str", ""]},
+  Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false], "cause": ["str", ""], "times": ["int", 0], "minor": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
   Advice: {"text": ["str"], "code": ["str", ""], "hunks": [{"list": {"record": "Hunk"}}, []]},

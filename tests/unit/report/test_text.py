@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from msgspec import structs
 
 from tests.support.builder import Job, library
@@ -10,16 +11,63 @@ from tests.support.handmade import FINDING, SETUP, SITE, VERDICT, make_run
 from zeroscope.report import json as json_report
 from zeroscope.report.text import render, render_finding
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.events import Access
+from zeroscope.trace.events import Access, EngineName, Update
 from zeroscope.trace.verdict import Advice, Place, Severity, Side, Verdict
 
 
-def test_notes_on_what_libraries_did_fold_into_one_line():
+def test_notes_on_what_libraries_did_are_in_the_json_only():
     job = Job()
     job.size("head.weight", at=(12, library("count")))
     job.use(Access.COPY, "body.weight", at=(13, library("wrap")))
-    notes = [line for line in render(job.run(), job.verdict()).splitlines() if line.startswith("note")]
-    assert notes == ["note: 2 notes on placeholders inside libraries: see --format json"]
+    assert "note" not in render(job.run(), job.verdict())
+    notes = json.loads(json_report.render(job.run(), job.verdict()))["findings"]
+    assert [(note["kind"], note["minor"]) for note in notes] == [("placeholder-shape", True), ("empty-save", True)]
+
+
+def test_a_clean_run_ends_in_two_lines():
+    job = Job()
+    job.fact(Update((0, 1)))
+    job.step()
+    assert render(job.run(), job.verdict()).splitlines() == [
+        "zeroscope: no errors or warnings; 2 ranks on CPU, finished",
+        "  watched: 2 weights partitioned by ZeRO-3, 1 optimizer step; to check values too, add `--verify`",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "updates", "limit"),
+    [
+        (1, [Update((0, 1))], "with one rank, faults between ranks cannot show"),
+        (2, [], "gradients and updates were not recorded"),
+        (2, [Update((0,))], "only 1 of 2 trainable weights got an update"),
+        (2, [Update((0, 1), skipped=True)], "every step overflowed"),
+    ],
+)
+def test_a_clean_run_still_says_what_limits_it(ranks, updates, limit):
+    job = Job(ranks=ranks)
+    for update in updates:
+        job.fact(update)
+    job.step()
+    assert limit in render(job.run(), job.verdict(), width=300)
+
+
+@pytest.mark.parametrize(("rows", "shown"), [(8, False), (10**6, True)])
+def test_a_model_that_stays_gathered_is_noted_unless_it_is_a_toy(rows, shown):
+    job = Job(weights={}, engine=False)
+    job.weight("head.weight", (rows, 32), persistent=True)
+    job.engine(EngineName.DEEPSPEED, at=2, stage=3)
+    assert job.finding().kind == "not-sharded"
+    assert ("note[not-sharded]" in render(job.run(), job.verdict())) == shown
+
+
+def test_a_count_is_of_the_times_that_the_line_ran_on_a_rank():
+    job = Job()
+    for caller in (30, 30, 31):
+        for weight in ("body.weight", "head.weight"):
+            job.read(weight, at=(caller, 12), operator="pow")
+            job.read(weight, at=(caller, 12, library("describe")), operator="pow")
+            job.size(weight, at=(caller, 12))
+    assert "ranks 0-1, step 0, 3 times\n" in render(job.run(), job.verdict())
 
 
 def test_a_finding_reads_like_a_compilers_error():
@@ -53,14 +101,14 @@ def test_a_clean_run_says_what_was_watched_after_what_was_not():
     run = make_run()
     run.about = structs.replace(run.about, remarks=("A shim took effect.",))
     note = structs.replace(FINDING, severity=Severity.NOTE, title="worth knowing")
-    verdict = Verdict("0.1.0", (note,), (FINDING,), watched=("1 weight.",), unseen=("Rank 1 left no stream.",))
+    verdict = Verdict("0.1.0", (note,), (FINDING,), unseen=("Rank 1 left no stream.",))
     assert render(run, verdict, width=120).splitlines() == [
         "not seen: Rank 1 left no stream.",
         "",
         "note[unguarded-read]: worth knowing (train.py, line 3)",
         "",
         "zeroscope: no errors or warnings in what was seen, 1 note, 1 ignored; 2 ranks on CPU, finished after 1.5 s",
-        "  watched: 1 weight.",
+        "  watched: 1 weight partitioned by ZeRO-3, 2 optimizer steps; gradients and updates were not recorded",
         "   remark: A shim took effect.",
     ]
 

@@ -7,7 +7,7 @@ from zeroscope.analysis.memory.facts import MemoryFacts, Moment
 from zeroscope.analysis.memory.traffic import traffic
 from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.events import Halt, Kind, Sample
+from zeroscope.trace.events import Halt, Kind, Phase, PhaseChange, Sample
 from zeroscope.trace.memory import FACTORY_WRAPPERS
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Largest, MemoryAccount
@@ -37,6 +37,10 @@ def largest(context: Context, moment: Moment) -> tuple[Largest, ...]:
     return tuple(found)
 
 
+def died_in_setup(run: Run) -> bool:
+    return run.about.ending is Ending.FAILED and PhaseChange(Phase.FORWARD) not in run.catalog.details
+
+
 def _doubt(run: Run, facts: MemoryFacts) -> str:
     """Why the job may need more than the run showed."""
     rank = run.ranks[0]
@@ -55,6 +59,8 @@ def _doubt(run: Run, facts: MemoryFacts) -> str:
 def _headline(run: Run, facts: MemoryFacts, peak: int, limit: int) -> tuple[str, bool | None]:
     needs, doubt = f"each of {counted(run.about.world_size, 'rank')} needs {bytes_text(peak)}", _doubt(run, facts)
     needs = needs.replace("each of 1 rank", "the one rank")
+    if died_in_setup(run) and not 0 < limit < peak:
+        return "not measured, because the program failed before its first forward pass", None
     if not limit:
         return f"{needs} of GPU memory at its peak" + f"; {doubt}" * bool(doubt), None
     if peak > limit:

@@ -215,9 +215,12 @@ def analyze_stored(run: Run, stored: Verdict, advisor: Advisor | None = None) ->
     fresh = analyze(run, advisor)
     if not any(isinstance(detail, Skipped) for detail in run.catalog.details):
         return fresh
-    counts = {_identity(finding): finding.count for finding in (*stored.findings, *stored.ignored)}
-    findings, ignored = (
-        tuple(structs.replace(one, count=max(one.count, counts.get(_identity(one), 0))) for one in group)
-        for group in (fresh.findings, fresh.ignored)
-    )
+    of_whole_run = {_identity(finding): finding for finding in (*stored.findings, *stored.ignored)}
+
+    def recounted(finding: Finding) -> Finding:
+        whole = of_whole_run.get(_identity(finding), finding)
+        times = max(finding.times, whole.times) if whole.times else 0
+        return structs.replace(finding, count=max(finding.count, whole.count), times=times)
+
+    findings, ignored = (tuple(map(recounted, group)) for group in (fresh.findings, fresh.ignored))
     return structs.replace(fresh, findings=findings, ignored=ignored, watched=stored.watched)

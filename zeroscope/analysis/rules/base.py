@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -89,6 +90,15 @@ class Rule:
         named = {event.subject: self.context.weight(event) for event in events if event.kind is Kind.USE}
         return [named.get(weight) or self.context.catalog.parameters[weight] for weight in evidence.weights]
 
+    def _times(self, evidence: Evidence) -> int:
+        """How often the line ran on one rank, whoever called it and however many weights it touched."""
+        runs: Counter[Hashable] = Counter()
+        for (rank, weights, stack, action), count in evidence.occurrences.items():
+            frames = self.context.frames(stack)
+            site = max((index for index, frame in enumerate(frames) if frame.user), default=0)
+            runs[rank, weights, frames[site:], action] += count
+        return max(runs.values(), default=1)
+
     def make(
         self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, *, why: Why, **more: Any
     ) -> Draft:
@@ -105,6 +115,7 @@ class Rule:
             "why": why.text,
             "step": first.step,
             "count": evidence.count,
+            "times": self._times(evidence),
             "moments": tuple(Moment(rank, event.position) for rank, event in sorted(evidence.firsts.items())),
             "parameter_ids": tuple(evidence.weights),
             "repaired": context.was_repaired(first.detail),

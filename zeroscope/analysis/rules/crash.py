@@ -36,11 +36,12 @@ class Crash(Rule):
         "crash",
         "An exception, signal or time-out that none of the other kinds explains",
         "When one rank fails, the others fail after it with closed connections or time-outs, and their errors bury "
-        "the one that matters. This finding names the rank that failed first, with its exception or signal, its last "
-        "events and the weights that it had gathered. The peers' errors are listed as its consequences.\n\n"
-        "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That is "
-        "a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
-        "A SIGKILL that nobody sent is most often the kernel's answer to running out of memory.",
+        "the error that matters. This finding names the rank that failed first, with its exception or signal. If "
+        "there is no traceback it adds the rank's last events, and if memory ran out, the weights that were "
+        "gathered. The other ranks' errors are listed as consequences.\n\n"
+        "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That "
+        "is a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
+        "A SIGKILL that nobody sent most often means that the machine ran out of memory.",
         wrong='if rank == 1:\n    batch = {}["tokens"]  # the other ranks report a closed connection\nengine(x)',
         right='batch = {"tokens": x}["tokens"]\nengine(batch)',
         messages=("Connection closed by peer", "exitcode: -9", "Segmentation fault", "CUDA out of memory"),
@@ -185,7 +186,11 @@ class Crash(Rule):
         else:
             title, label = f"{who} vanished", ""
             why = because(FindingCause.VANISHED)
-        places = [*self._last_events(run, last), *self._resident(run, rank.rank)]
+        lacks_memory = why.cause in (FindingCause.OUT_OF_MEMORY, FindingCause.KILLED)
+        # A traceback says more than the last events do.
+        places = [] if rank.rank in context.raised else list(self._last_events(run, last))
+        if lacks_memory:
+            places += self._resident(run, rank.rank)
         if printed:
             places.append(Place("last on stderr", printed))
         if peers:
@@ -194,7 +199,7 @@ class Crash(Rule):
             on = f"on {ranks_text(peers)}"
             places.append(Place(Label.LED_TO, f"{on}, {headline(told[1])}" if told else f"lost connections {on}"))
         events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
-        weights = self._gathered(run, rank.rank) if advice is less_memory else {}
+        weights = self._gathered(run, rank.rank) if lacks_memory else {}
         return self._make(
             ranks,
             events,

@@ -134,4 +134,14 @@ class EmptySave(Rule):
         advice = self.provider(event).save_advice(context, evidence, stack, saved=use.access is Access.SAVE)
         label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(context.weight(event).shape)}"
         title = f"{uses.subject(names)} {verb} empty"
-        return self.make(evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=advice)
+        return self.make(
+            evidence,
+            severity,
+            title,
+            stack,
+            label=label,
+            why=why,
+            places=tuple(places),
+            advice=advice,
+            minor=severity is Severity.NOTE,
+        )

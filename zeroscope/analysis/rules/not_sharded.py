@@ -18,6 +18,8 @@ from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import FSDP1, Blind, Engine, Event, Reason, Unsharded
 from zeroscope.trace.verdict import Advice, Severity
 
+_TOY_BYTES = 100_000_000
+"""Keeping less than this gathered costs no memory that matters."""
 _REASONS = {
     Reason.NEVER_RELEASED: (
         "gathered and never released",
@@ -56,7 +58,7 @@ class NotSharded(Rule):
         "`fully_shard` call covers. The Trainer and accelerate fall back to DDP, and ranks that no process group "
         "joins each train a model of their own.\n\n"
         "Weights that stay resident because the configuration says so, by the persistence threshold, the reuse "
-        "distance or the prefetch size, are a note.",
+        "distance or the prefetch size, are a note. Under 100 MB, only `--format json` and the viewer show it.",
         wrong="model.head.weight.all_gather()\nnorm = model.head.weight.norm()",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
         messages=("CUDA out of memory",),
@@ -94,7 +96,8 @@ class NotSharded(Rule):
                 idle := provider_of_engine(detail.name).idle_engine(self.context, detail)
             ):
                 severity, wording, numbers = idle
-                yield self.worded(replace(evidence, weights=dict.fromkeys(numbers)), severity, wording)
+                minor = severity is Severity.NOTE and self._is_toy(numbers)
+                yield self.worded(replace(evidence, weights=dict.fromkeys(numbers)), severity, wording, minor=minor)
 
         yield from unmet or self._trained_alone()
         yield from self._resident()
@@ -105,7 +108,10 @@ class NotSharded(Rule):
             weights, evidence = [self.context.catalog.parameters[number] for number in numbers], Evidence()
             evidence.add(event, numbers)
             if wording := PROVIDERS[weights[0].system].kept_resident(self.context, weights):
-                yield self.worded(evidence, Severity.NOTE, wording)
+                yield self.worded(evidence, Severity.NOTE, wording, minor=self._is_toy(numbers))
+
+    def _is_toy(self, weights: list[int]) -> bool:
+        return sum(self.context.catalog.parameters[weight].nbytes for weight in weights) < _TOY_BYTES
 
     def _request(self, evidence: Evidence, request: Unsharded) -> Iterator[Draft]:
         """It is unmet once the program has trained, and the system has taken no model."""

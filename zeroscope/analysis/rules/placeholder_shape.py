@@ -108,4 +108,5 @@ class PlaceholderShape(Rule):
             places=uses.places(context, event),
             why=why,
             advice=(advice,),
+            minor=severity is Severity.NOTE and not reader.user,
         )

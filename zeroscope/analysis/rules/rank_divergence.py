@@ -282,6 +282,7 @@ class RankDivergence(Rule):
             places=tuple(places),
             advice=divergence.advise(context, rank_sets),
             count=1,
+            times=1,
             step=step,
             **(
                 {"model": run.catalog.models[context.model_of(module)].label}

@@ -130,6 +130,7 @@ class ReplicaMismatch(Rule):
             advice=(Advice(advice),),
             ranks=tuple(sorted(ranks)),
             count=1,
+            times=1,
         )
         draft.explains = frozenset(ranks)
         return draft
@@ -168,6 +169,7 @@ class ReplicaMismatch(Rule):
             places=tuple(places),
             advice=drift.advice,
             count=1,
+            times=1,
         )
 
     def _of_loads(self) -> Iterator[Draft]:

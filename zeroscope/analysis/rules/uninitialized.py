@@ -112,6 +112,7 @@ class Uninitialized(Rule):
             parameters=tuple(dict.fromkeys([*_names(facts), *tied])),
             model=context.catalog.models[model].label if model >= 0 else None,
             count=1,
+            times=1,
         )
         draft.explains = frozenset(event.rank for event in events if self._raised_there(event))
         return draft
@@ -223,4 +224,5 @@ class Uninitialized(Rule):
             places=(Place("first used", "by its step", self.context.site(fact.step_stack), Moment(*event[:2])),),
             advice=(advice,),
             count=1,
+            times=1,
         )

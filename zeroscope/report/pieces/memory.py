@@ -6,13 +6,20 @@ from itertools import groupby
 
 from msgspec import structs
 
+from zeroscope.analysis.memory.account import died_in_setup
 from zeroscope.formatting import bytes_text, counted, shape_text
 from zeroscope.report.pieces import summary
 from zeroscope.trace.events import Phase
+from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Largest, MemoryAccount
 
 _MOST_STRETCHES = 5
 NAMES = {"parameters": "weights and shards", "gathered": "gathered weights", "optimizer": "optimizer state"}
+
+
+def is_worth_a_table(run: Run, account: MemoryAccount) -> bool:
+    """The figures of a half-built job say nothing, unless they are too large already."""
+    return account.fits is False or not died_in_setup(run)
 
 
 def table(account: MemoryAccount) -> list[tuple[str, int, int]]:

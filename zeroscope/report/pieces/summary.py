@@ -44,7 +44,7 @@ def setting(run: Run) -> str:
 
 def tally(verdict: Verdict) -> str:
     """`1 error, 2 notes, 1 ignored`, or that there is nothing of the first two kinds."""
-    counts = Counter(finding.severity for finding in verdict.findings)
+    counts = Counter(finding.severity for finding in verdict.findings if not finding.minor)
     parts = [counted(counts[severity], severity.value) for severity in Severity if counts[severity]]
     if verdict.stopped:
         parts.insert(0, "recording stopped early")
@@ -56,6 +56,11 @@ def tally(verdict: Verdict) -> str:
     return ", ".join(parts)
 
 
+def notes(verdict: Verdict) -> list[Finding]:
+    """The notes that are worth a line."""
+    return [finding for finding in verdict.findings if finding.severity is Severity.NOTE and not finding.minor]
+
+
 def where(frame: Frame) -> str:
     named = frame.function and frame.function != "<module>"
     return f"{frame.place}, in {frame.function}" if named else frame.place
@@ -65,8 +70,8 @@ def scope(finding: Finding) -> str:
     """`ranks 0-1, step 3, 40 times`."""
     parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
     parts.append(f"step {finding.step}")
-    if finding.count > len(finding.ranks):
-        parts.append(f"{finding.count:,} times")
+    if finding.times > 1:
+        parts.append(f"{finding.times:,} times")
     if finding.repaired:
         parts.append("repaired")
     return ", ".join(parts)

@@ -14,12 +14,12 @@ import { VerificationBanner } from "./Verification";
 const INITIALLY_LISTED = 4;
 const PREVIOUS_TITLE_PIXELS = 24;
 
-function scopeText({ ranks, step, count, repaired, model, title }: Finding, manyModels: boolean): string {
+function scopeText({ ranks, step, times, repaired, model, title }: Finding, manyModels: boolean): string {
   const parts = [
     manyModels && model && !title.includes(model) && model,
     ranks.length && ranksText(ranks),
     `step ${step}`,
-    count > ranks.length && `${numberText(count)} times`,
+    times > 1 && `${numberText(times)} times`,
   ];
   return [...parts, repaired && "repaired"].filter(Boolean).join(" · ");
 }

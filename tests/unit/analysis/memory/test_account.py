@@ -41,6 +41,15 @@ def test_a_job_that_fits_says_so_first_and_its_parts_add_up():
     assert sum(stacked) == 44 * GB
 
 
+@pytest.mark.parametrize(("gpu", "headline"), [(0, "not measured"), (56, "not measured"), (24, "does not fit")])
+def test_a_job_that_died_in_setup_gets_a_table_only_if_it_is_too_large_already(gpu, headline):
+    job = dry(gpu, steps=0)
+    job.raises("KeyError", at=5)
+    trace = Trace(job.run())
+    assert str(trace).startswith(f"memory: {headline}")
+    assert ["rank's peak" in trace.report(format) for format in ("text", "markdown")] == [gpu == 24] * 2
+
+
 def test_a_saving_gets_no_credit_for_a_peak_that_moves_elsewhere():
     finding = dry(24).finding()
     assert (finding.kind, finding.severity, finding.site.line) == ("out-of-memory", "error", 11)

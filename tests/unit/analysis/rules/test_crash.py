@@ -16,7 +16,7 @@ def test_the_rank_that_failed_first_is_named_and_its_peers_follow_from_it():
     job.on(0, 2).raises("RuntimeError", at=10, in_collective=True)
     assert job.found() == [("crash", "error", (), (1,), 8)]
     assert job.finding().title == "rank 1 raised KeyError: 'tokens'"
-    assert places(job.finding())["last event"] == 7
+    assert list(places(job.finding())) == ["led to"]
     assert job.finding().places[-1].text == "lost connections on ranks 0, 2"
 
 
@@ -57,6 +57,18 @@ def test_a_rank_that_ends_with_no_exception_is_told_by_its_exit(end, title, line
     assert job.finding().title == title
 
 
+@pytest.mark.parametrize(
+    ("signal", "labels"),
+    [("SIGSEGV", ["last event", "before that"]), ("SIGKILL", ["last event", "before that", "resident"])],
+)
+def test_with_no_traceback_the_last_events_are_told(signal, labels):
+    job = Job()
+    job.call("body", at=6)
+    job.call("head", at=7)
+    job.on(1).exit(signal=signal)
+    assert list(places(job.finding())) == labels and places(job.finding())["last event"] == 7
+
+
 def test_running_out_of_memory_lists_what_was_gathered_before_the_exception_released_it():
     job = Job()
     with job.gathered("head.weight", "body.weight", at=10, raised=True):
@@ -64,6 +76,7 @@ def test_running_out_of_memory_lists_what_was_gathered_before_the_exception_rele
     job.raises("OutOfMemoryError", at=11, out_of_memory=True)
     assert job.found() == [("crash", "error", ("body.weight", "head.weight"), (0, 1), 11)]
     assert job.finding().title == "ranks 0-1 ran out of memory"
+    assert list(places(job.finding())) == ["resident"]
 
 
 def test_the_users_own_timeout_is_no_crash_and_the_report_says_where_each_rank_stood():
