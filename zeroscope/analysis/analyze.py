@@ -118,7 +118,7 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
     findings = tuple(_advised(context, draft, place, advisor) for place, draft in enumerate(drafts))
     faults = first_gaps(run, Gap.FAULT)
     aside = tuple(draft.finding for draft in ignored)
-    findings = UnshardedMismatch(context).beside(findings, aside)
+    findings = UnshardedMismatch(context).add_to(findings, aside)
     if (
         findings
         and findings[0].kind == UnshardedMismatch.doc.name

@@ -169,11 +169,12 @@ def _gaps(context: Context, run: Run) -> Iterator[str]:
         )
     if faults := first_gaps(run, Gap.FAULT):
         first = min(faults.values(), key=lambda event: event.time)
-        site = context.site(first.stack)
+        site, what = context.site(first.stack), getattr(first.detail, "what", "")
+        place = f" at {site.place}" if site else ""
         yield (
-            f"All but the uses of placeholders on {ranks_text(faults)}, from step {first.step:,} on. zeroscope itself "
-            f"failed{f' at {site.place}' if site else ''} ({getattr(first.detail, 'what', '')}), and the program went "
-            "on unharmed. Please report this, with the trace."
+            f"On {ranks_text(faults)}, from step {first.step:,} on, only uses of empty weights were checked. "
+            f"zeroscope itself failed{place} ({what}), and the program went on unharmed. Please report this, with the "
+            "trace."
         )
 
 
@@ -184,7 +185,9 @@ def _limits(context: Context) -> Iterator[str]:
             place = f" at {site.place}," if site else ""
             yield (
                 f"The rest of the program. It raised {raised.type_name}{place} after this trial had held back "
-                f"{raised.stopped_by_trial}. That is a limit of the trial, and no sign of a fault. "
+                f"{raised.stopped_by_trial}. A trial (a run for `--dry`, `--verify` or `fix`) changes nothing outside "
+                "itself, "
+                "so that is no sign of a fault. "
                 "For this check, leave that step out."
             )
     places = {(raised.needs_gpu, site) for raised, site in stops if raised.needs_gpu}

@@ -203,7 +203,7 @@ def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
     )
     lines.append("")
     return lines + [
-        line for label, text in memory.story(account) for line in styler.hang(f"{label:>9}  ", text, "gutter")
+        line for label, text in memory.story(account) for line in styler.hang(f"{label:>11}  ", text, "gutter")
     ]
 
 

@@ -22,7 +22,10 @@ FSDP2 = "from torch.distributed.fsdp import fully_shard\nfor unit in (*model, mo
 def test_a_resident_model(run_program):
     code = f"{DEEP}initialize(model)\ntrain(3)"
     [note] = run_program(program((3, code))).trace.findings
-    assert note.severity == "note" and note.title.endswith("resident at once, through reuse distance and prefetch")
+    assert note.severity == "note" and note.title.endswith(
+        "gathered at once, because `stage3_max_reuse_distance` and `stage3_prefetch_bucket_size` are large for this "
+        "model"
+    )
     assert not run_program(program((3, code), zero=eval(f"{{{note.advice[0].code}}}"))).trace.findings
 
 

@@ -61,11 +61,11 @@ def test_the_sharded_run_gives_its_own_numbers(run_program):
 def test_a_finding_says_what_it_cost(run_program, tmp_path):
     ran = verified(run_program, "initialize(Net())\ntrain()\nprint(f'{model.head.weight.norm():.2f}')")
     (finding,) = alarms(ran)
-    cost = next(place for place in finding.places if place.label == "cost")
+    effect = next(place for place in finding.places if place.label == "effect")
     assert finding.kind == "unguarded-read"
-    assert cost.text.startswith("the program prints `0.00`; unsharded it prints `1.")
+    assert effect.text.startswith("the program prints `0.00`; unsharded it prints `1.")
     loaded = zeroscope.load(ran.trace.save(tmp_path / "run.zeroscope.json"))
-    assert loaded.findings[0].places[-1].text == cost.text
+    assert loaded.findings[0].places[-1].text == effect.text
     assert json.loads(loaded.report("json"))["verify"]["outcome"] == "different"
     assert "0.00" not in ran.trace.report("text", redact=True)
 

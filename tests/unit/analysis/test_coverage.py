@@ -17,7 +17,7 @@ def test_a_clean_run_counts_what_was_checked_and_has_nothing_unseen():
     assert job.verdict().watched[-1] == "Gradients and updates were not recorded."
     job.fact(Update((0, 1)))
     assert job.verdict().watched == (
-        "Net: 2 weights (3.07 kB) partitioned by ZeRO-3, 1 weight (128 B) whole.",
+        "Net: 2 weights (3.07 kB) partitioned by ZeRO-3, 1 weight (128 B) not sharded.",
         "1 optimizer step checked; 3 collectives compared across 2 ranks.",
         "2 of 3 trainable weights got an update; what the program does with gradients was checked, but not their "
         "values.",

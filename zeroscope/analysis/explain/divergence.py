@@ -9,7 +9,7 @@ from enum import StrEnum
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.ranks.paths import backwards_before, parting_calls, was_made_by
 from zeroscope.analysis.systems.registry import PROVIDERS
-from zeroscope.formatting import bytes_text, names_text
+from zeroscope.formatting import bytes_text, counted, names_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Run
@@ -66,13 +66,18 @@ def describe(context: Context, event: Event) -> str:
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
     sends = collective.operation in ("broadcast", "scatter") and collective.root >= 0
     root = f" from rank {collective.root}" if sends else ""
-    what = f" of {names}" if names else f" of {collective.numel:,} {collective.dtype}" if collective.numel > 0 else ""
+    elements = counted(collective.numel, f"{collective.dtype} element")
+    what = f" of {names}" if names else f" of {elements}" if collective.numel > 0 else ""
     return f"{collective.operation}{what}{root}{size if names else ''}"
 
 
 def tell(context: Context, rank_set: RankSet) -> str:
     if rank_set.action == Action.FINISHED:
-        return "exited without it" if isinstance(rank_set.first.detail, Finished) else "finished without it"
+        return (
+            "exited without it"
+            if isinstance(rank_set.first.detail, Finished)
+            else "finished the program without joining"
+        )
     if rank_set.collective is None:
         return f"calls `{context.module_name(rank_set.first.subject)}`"
     text = describe(context, rank_set.first)
@@ -124,8 +129,8 @@ def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Itera
         text = " while ".join(call_text(context, call) for call in calls)
         moment = Moment(calls[0].rank, calls[0].position)
         yield Place(
-            "paths parted",
-            f"in step {calls[0].step}: {text}{' alone' * (len(calls) == 1)}",
+            "paths diverged",
+            f"in step {calls[0].step}: {text}{', and no other rank did' if len(calls) == 1 else ''}",
             context.site(calls[0].stack),
             moment,
         )
@@ -191,12 +196,12 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
         )
 
     if any(context.catalog.groups[one.group].name == REPAIR_GROUP for one in collectives):
-        return (Advice("Mend the use on this line first, and run again to find the rest."),)
+        return (Advice("Fix the use on this line first, and run again to find the rest."),)
     if handling := next((one.handling for one in collectives if one.handling), ""):
         return (
             Advice(
-                f"A rank met a `{handling}` and went on to a collective. Find that exception first: "
-                "a rank cannot skip or clean up on its own."
+                f"A rank caught a `{handling}` and went on to a collective. Fix that exception first: a rank cannot "
+                "skip a batch or clean up without the others."
             ),
         )
     if some("generate", of="transformers"):
@@ -251,7 +256,7 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     if modular:
         return (
             Advice(
-                "A forward or backward of a sharded model is a run of collectives. "
+                "A forward or backward of a sharded model issues collectives. "
                 "Make the call on every rank, and branch only on what to do with the result."
             ),
         )

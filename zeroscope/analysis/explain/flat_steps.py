@@ -23,10 +23,11 @@ def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, t
         if end.step == event.step and not error.out_of_memory and not error.in_collective
         if any((one.file, one.function) == (asker.file, asker.function) for one in context.frames(end.stack))
     )
-    need = "looks for matrices" if step.by_shape else f"takes the `{step.operator}` of each weight"
+    need = "needs 2-D weights" if step.by_shape else f"takes the `{step.operator}` of each weight"
     wording = Wording(
-        f"`{step.optimizer}` {need}, and was given a flat partition",
-        f"`{step.operator}` of one vector, in place of {counted(len(evidence.weights), 'weight')} with a shape",
+        f"`{step.optimizer}` {need}, but was given a flat partition",
+        f"this takes `{step.operator}` of one flat vector, and not of each of "
+        f"{counted(len(evidence.weights), 'weight')}",
         because(FindingCause.FLAT_PARTITION),
         (
             Advice("Use an optimizer that treats each element by itself, such as `AdamW`."),

@@ -32,16 +32,24 @@ def describe(context: Context, evidence: Evidence, names: list[str]) -> Wording:
         title = f"{uses.subject(names)} loaded from plain tensors"
         return Wording(title, "the model has DTensors, and this checkpoint does not", _WHY, (_LOAD,))
     if what == Mixed.GRADIENT:
-        title = f"the plain gradient of {names_text(names)} met gradients that are DTensors"
-        return Wording(title, "only the weights in a plan or a unit have DTensor gradients", _WHY, (_CLIP,))
+        title = f"the plain gradient of {names_text(names)} was combined with gradients that are DTensors"
+        return Wording(
+            title, "only weights that tensor parallelism or FSDP2 shards have DTensor gradients", _WHY, (_CLIP,)
+        )
     if what == Mixed.ACTIVATION:
-        title = f"the output of {owner_name(context, weight)} is a DTensor, and met a plain tensor"
+        title = f"the output of {owner_name(context, weight)} is a DTensor, and was combined with a plain tensor"
         advice = "Take `.to_local()` of that output, or convert the other operand with `DTensor.from_local`."
         return Wording(title, "one operand was computed from a tensor-parallel weight", _WHY, (Advice(advice),))
     if weight.capabilities.shards:
-        title, label = f"{names_text(names)} met a plain tensor", f"the weight is a DTensor ({weight.placement})"
+        title, label = (
+            f"{uses.subject(names)} combined with a plain tensor",
+            f"the weight is a DTensor ({weight.placement})",
+        )
         advice = "Call the module, whose hooks convert its input, or convert the operand with `DTensor.from_local`."
     else:
-        title, label = f"{uses.subject(names, 'is')} whole, and met a DTensor", "this weight is in no plan"
+        title, label = (
+            f"{uses.subject(names)} combined with a DTensor",
+            "this weight is a plain tensor: no tensor-parallel plan covers it",
+        )
         advice = "Give its module a style in the plan, such as `SequenceParallel()`, or make the input plain."
     return Wording(title, label, _WHY, (Advice(advice),))

@@ -11,7 +11,7 @@ from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import EngineName, Event, Replica
 from zeroscope.trace.verdict import Advice, Severity
 
-_OWN_GRADIENTS = "each rank stepped these with its own gradients"
+_OWN_GRADIENTS = "each rank updated these weights with its own gradients"
 _ONE_SEED = Advice("Use one seed on all ranks while the model is built, or load the same weights on all.")
 
 
@@ -34,7 +34,7 @@ def _unreduced(event: Event, is_wrapped: bool) -> Drift:
 
 
 def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
-    label = "the plan leaves these whole, so each rank of the group computes with its own"
+    label = "the plan does not shard these weights, so each rank has its own copy"
     if not started_equal:
         why = because(FindingCause.TP_REPLICAS_UNSYNCHRONISED)
         advice = (
@@ -42,7 +42,8 @@ def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
         )
         return Drift(plan.stack, label, why, (Advice(advice),))
     summed = Advice(
-        "If they work on a slice, as between a column-wise and a row-wise layer, sum their gradients after backward:",
+        "If each rank applies these weights to its own slice, as between a column-wise and a row-wise layer, sum "
+        "their gradients after backward:",
         "torch.distributed.all_reduce(weight.grad, group=mesh.get_group())",
     )
     why = because(FindingCause.TP_GRADIENTS_DIFFER)
@@ -75,7 +76,9 @@ def explain(context: Context, event: Event, started_equal: bool, bypass: Event |
         return _unreduced(event, engine is not None)
     if by_fsdp and replica.step == 0:
         why = because(FindingCause.REPLICAS_STARTED_APART)
-        return Drift(event.stack, "each replica keeps the values that its own ranks had here", why, (_ONE_SEED,))
+        return Drift(
+            event.stack, "each replica keeps the values that its own ranks had at this call", why, (_ONE_SEED,)
+        )
     if name is EngineName.DEEPSPEED:
         why = because(FindingCause.CHANGED_AFTER_INITIALIZE)
         advice = Advice("Make each change of weights before `deepspeed.initialize`, or in the same way on all ranks.")

@@ -76,7 +76,9 @@ def places(context: Context, event: Event) -> tuple[Place, ...]:
         found.append(Place("last gathered", cause_text(use.gathered_by), context.site(use.gathered_stack), moment))
     if use.route is not Route.DIRECT and context.line(use.origin_stack) not in (context.line(event.stack), ("", 0)):
         label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
-        source = "from the placeholder" if context.weight(event).capabilities.has_placeholders else "from the shard"
+        source = (
+            "while the weight was empty" if context.weight(event).capabilities.has_placeholders else "from the shard"
+        )
         found.append(Place(label, source if is_empty(use) else "", context.site(use.origin_stack)))
     return tuple(found)
 

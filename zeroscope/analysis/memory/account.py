@@ -62,7 +62,7 @@ def _headline(run: Run, facts: MemoryFacts, peak: int, limit: int) -> tuple[str,
     if died_in_setup(run) and not 0 < limit < peak:
         return "not measured, because the program failed before its first forward pass", None
     if not limit:
-        return f"{needs} of GPU memory at its peak" + f"; {doubt}" * bool(doubt), None
+        return f"{needs} of GPU memory at its peak{f'; {doubt}' if doubt else ''}", None
     if peak > limit:
         return f"does not fit, by {bytes_text(peak - limit)}: {needs} and has {bytes_text(limit)}", False
     if facts.growth:

@@ -11,9 +11,12 @@ from zeroscope.trace.events import Answer, Halt
 
 _MOST_LINES = 8
 _MADE_UP = {
-    Answer.VALUE: "True values. A made-up one was given at {}.",
-    Answer.CHOICE: "Choices by value, such as routing. They were spread evenly at {}; uneven ones need more memory.",
-    Answer.SIZE: "Sizes that depend on values. They follow from made-up ones at {}.",
+    Answer.VALUE: "True values: a dry run has none, so the program got a made-up value at {}.",
+    Answer.CHOICE: (
+        "Choices that depend on values, such as routing to experts. They were spread evenly at {}; uneven routing "
+        "needs more memory."
+    ),
+    Answer.SIZE: "Sizes that depend on values. They were computed from made-up values at {}.",
 }
 
 
@@ -40,13 +43,17 @@ def sentences(context: Context) -> Iterator[str]:
                 Halt.CALLS: f"after {counted(halted.count, 'call')} of a model with no backward; `--steps N` goes on.",
             }[halted.why]
         )
-    others = (
-        "Only rank 0 was simulated, so divergence, hangs, unequal replicas and other ranks' own code are not seen. "
+    needs_real_run = (
+        "Faults that show only in values, such as uninitialised memory or a write that the optimizer overwrites, "
+        "need a real run."
     )
-    yield (
-        f"{others * (context.about.world_size > 1)}Faults that only values show, such as unwritten memory or a write "
-        "that the master copy undoes, need a real run."
-    )
+    if context.about.world_size > 1:
+        yield (
+            "Only rank 0 was simulated, so hangs, differences between ranks and code that only other ranks run are "
+            f"not seen. {needs_real_run}"
+        )
+    else:
+        yield needs_real_run
     for answer, sentence in _MADE_UP.items():
         if places := _made_up(context, facts, answer):
             more = [f"{len(places) - _MOST_LINES:,} more"] if len(places) > _MOST_LINES else []

@@ -103,7 +103,7 @@ class Crash(Rule):
         context, late, first = self.context, list(holdup.late), next(iter(holdup.late.values()))
         events = [state.stall or state.last for state in holdup.late.values()]
         if first.stall is not None:
-            label = f"rank {late[0]} stood here, with no event for {seconds_text(first.quiet)}"
+            label = f"rank {late[0]} was here, with no event for {seconds_text(first.quiet)}"
         else:
             label = f"rank {late[0]} was last seen here"
         places: list[Place] = []
@@ -237,7 +237,7 @@ class Crash(Rule):
             f"{ranks_text(ranks)} {'was' if len(ranks) == 1 else 'were'} stopped by a signal" if stopped else title,
             context.frames(events[0].stack) if events and events[0] else (),
             [],
-            label="it stood here",
+            label="the rank was here",
             why=because(FindingCause.STOPPED_BY_SIGNAL if stopped else cause),
             sides=sides if len(sides) > 1 else (),
         )

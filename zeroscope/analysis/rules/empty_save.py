@@ -18,13 +18,13 @@ from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 class EmptySave(Rule):
     doc = KindDoc(
         "empty-save",
-        "Placeholders were saved or copied",
+        "Empty placeholders, or one rank's shards, were saved or copied in place of the weights",
         "`state_dict()`, `copy.deepcopy` and `.clone()` take each weight as it is at that moment. Under ZeRO-3 that is "
         "the empty placeholder, so the file is a few kilobytes of nothing and the copy has no weights. Nothing fails "
         "until somebody loads the file or calls the copy.\n\n"
         "Gather on every rank, and save or copy inside the gather. For a model too large to gather at once, use "
-        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that a whole one later "
-        "replaces is not reported.",
+        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that is later "
+        "overwritten with whole weights is not reported.",
         wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
         right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
         '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',

@@ -26,7 +26,7 @@ _COMBINING = ("Add", "Sub", "Mult", "Div", "MatMult", "matmul", "bmm", "mm", "ei
 class LayoutMismatch(Rule):
     doc = KindDoc(
         "layout-mismatch",
-        "A sharded layout met an operand that does not fit it",
+        "A tensor-parallel layer, a DTensor or a flat partition was combined with something that does not fit it",
         "Tensor parallelism cuts layers in pairs. A column-wise layer gives each rank a slice of its output, and the "
         "row-wise layer after it expects just that slice. If the plan misses one of the two, perhaps because a name "
         "in it matches no module, the full width meets a slice. The error comes from a matrix product deep inside "
@@ -128,7 +128,8 @@ class LayoutMismatch(Rule):
     def _describe(self, layer: Layer) -> str:
         weight = self.context.catalog.parameters[layer.weight]
         if not layer.sharded:
-            return f"{weight.name} is {shape_text(weight.shape)}{', in no plan' if self._plans else ' on this rank'}"
+            where = ", and no tensor-parallel plan shards it" if self._plans else " on this rank"
+            return f"{weight.name} is {shape_text(weight.shape)}{where}"
         where = "on this rank once gathered" if weight.gathered_shards > 1 else "on this rank"
         return f"{weight.name} is {shape_text(weight.shape)}, {shape_text(layer.local)} {where} ({weight.placement})"
 
@@ -191,7 +192,7 @@ class LayoutMismatch(Rule):
                 evidence,
                 Severity.WARNING,
                 f"the plan's {names_text([f'`{entry}`' for entry in key[1]], 'key')} matched no module",
-                label="the layers that it means stay whole",
+                label="the layers that it was meant to shard stay whole",
                 why=because(FindingCause.PLAN_ENTRY_UNMATCHED),
                 advice=(Advice(f"Use the names of `{self.context.module_name(module)}`: {', '.join(inside[:12])}."),),
             )

@@ -15,14 +15,14 @@ from zeroscope.trace.verdict import Moment, Place, Severity
 class LostWrite(Rule):
     doc = KindDoc(
         "lost-write",
-        "A write went into a placeholder, or into a gather that drops it",
-        "The truth of a ZeRO-3 weight is its shards. A write into the placeholder changes nothing. A write into a "
+        "A write was lost: the weight was not gathered, or the gathered copy was thrown away",
+        "A ZeRO-3 weight is stored in its shards. A write into the empty placeholder changes nothing. A write into a "
         "gathered weight lasts only until the release, unless the gather has a `modifier_rank`: then that one rank's "
         "copy is sent to all and stored. After `deepspeed.initialize` in bf16 or fp16 there is a third copy, the "
         "optimizer's fp32 master, and each step writes it over the shards. Older releases of DeepSpeed keep "
         "that copy in fp32 training too.\n\n"
         "Write inside `GatheredParameters(..., modifier_rank=0)`, on rank 0 or on all ranks, and before "
-        "`deepspeed.initialize` where you can. A lost write that a later, kept one replaces is not reported.",
+        "`deepspeed.initialize` where you can. A lost write is not reported if a later write replaces its values.",
         wrong="torch.nn.init.zeros_(model.head.weight)  # zeroes the placeholder",
         right="with deepspeed.zero.GatheredParameters(model.head.weight, modifier_rank=0):\n"
         "    torch.nn.init.zeros_(model.head.weight)",

@@ -17,14 +17,14 @@ from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 class LuckyUse(Rule):
     doc = KindDoc(
         "lucky-use",
-        "Unguarded, but resident through persistence, prefetch or reuse: it breaks at another size",
+        "A weight was used with no gather, and happened to be gathered already: this breaks at another size",
         "To save traffic, ZeRO-3 leaves some weights gathered: those under `stage3_param_persistence_threshold` "
         "(100,000 elements by default), those needed again within `stage3_max_reuse_distance`, and those that it "
-        "prefetched. In a small model that is nearly all of them, so an unguarded use works in the notebook and "
+        "prefetched. In a small model that is nearly all of them, so a use with no gather works in the notebook and "
         "fails on the cluster.\n\n"
-        "Guard the use as if the weight were partitioned. To make such lines fail at once, set the threshold and "
-        "the reuse distance to 0. `--strict` makes this warning fail the run. `--dry` shows what the use is at "
-        "the true size: an error on a large weight, and nothing on one that stays persistent.",
+        "Gather the weight as if it were partitioned. To make such lines fail at once, set the threshold and the "
+        "reuse distance to 0. `--strict` makes this warning fail the run. `--dry` checks the model at its true size: "
+        "there the use is an error on a large weight, and is not reported on a weight that stays persistent.",
         wrong="train_one_step()  # with the default settings\nnorm = model.head.weight.norm()",
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.norm()",
@@ -108,8 +108,8 @@ class LuckyUse(Rule):
         return self.make(
             evidence,
             Severity.WARNING,
-            f"{uses.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
-            label="whole this time, though nothing gathered it for this line",
+            f"{uses.subject(self.names(evidence))} {verb} with no gather, which works only by luck",
+            label="happened to be gathered; nothing here makes sure of that",
             why=why,
             advice=advice,
             places=tuple(places),

@@ -23,8 +23,8 @@ _ONE_IN = 3
 _SAME_ORDER = (
     Advice("Call the same modules in the same order in every step."),
     Advice(
-        "Or make the module that chooses a leaf, before `deepspeed.initialize`. All its weights are then gathered at "
-        "once, and the calls inside it are no part of the order:",
+        "Or mark the module that chooses between children as a leaf, before `deepspeed.initialize`. All its weights "
+        "are then gathered at once, and the order of calls inside it no longer matters:",
         "deepspeed.utils.set_z3_leaf_modules(model, [Block])",
     ),
 )
@@ -43,7 +43,8 @@ class NeedlessGather(Rule):
         "A note on speed: prefetching keeps being switched off, or `generate` gathers the model for each token",
         "ZeRO-3 records the order in which modules run, and prefetches by it. When a pass leaves that order, it throws "
         "the order away: each module then waits for its own gather, for the rest of that pass and all of the next. "
-        'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted from one step in three on.\n\n'
+        'DeepSpeed\'s words for this are "Invalidate trace cache". It is reported if it happens in at least a third '
+        "of the steps.\n\n"
         "`generate` calls the model once for each token, and each call gathers every sharded weight.",
         wrong=f"{_CHOOSES}\n{_TRAINS}",
         right=f"{_CHOOSES}\ndeepspeed.utils.set_z3_leaf_modules(model, [Either])\n{_TRAINS}",
@@ -79,7 +80,7 @@ class NeedlessGather(Rule):
                     evidence,
                     Severity.NOTE,
                     f"the prefetch order of {label} was thrown away in {len(dropped):,} of {counted(steps, 'step')}, "
-                    f"first when `{module}` ran out of turn",
+                    f"first when `{module}` ran in another order than recorded",
                     model=label,
                     why=because(FindingCause.PREFETCH_ORDER_DROPPED),
                     advice=_SAME_ORDER,

@@ -58,7 +58,8 @@ _FROZEN_IN_ENGINE = (
     "the engine has no optimizer state for these weights",
     because(FindingCause.FROZEN_AT_INITIALIZE),
     Advice(
-        "Leave them trainable, in a parameter group of their own with a learning rate of 0, and raise that later:",
+        "Leave these weights trainable from the start, in their own parameter group with a learning rate of 0, and "
+        "raise that rate later:",
         'engine.optimizer.param_groups[0]["lr"] = rate',
     ),
 )
@@ -128,7 +129,7 @@ class NeverTrained(Rule):
         return self.make(
             evidence,
             Severity.WARNING if fact.obstacle in (Obstacle.NO_STEP, Obstacle.NO_BOUNDARY) else Severity.ERROR,
-            f"{uses.subject(self.names(evidence), 'is')} meant to train, and never updated",
+            f"{uses.subject(self.names(evidence))} never updated, although trainable",
             label=label,
             why=why,
             places=(built,) if built.frame else (),

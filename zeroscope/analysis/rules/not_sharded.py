@@ -31,7 +31,7 @@ _REASONS = {
         "used in forward without being part of the model",
         Severity.WARNING,
         because(FindingCause.MODULE_NOT_REGISTERED),
-        "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this one is meant to stay apart, freeze it.",
+        "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`. If this layer is meant to stay apart, freeze it.",
     ),
     Reason.ONE_UNIT: (
         "gathered all at once",

@@ -74,7 +74,7 @@ class OutOfMemory(Rule):
     doc = KindDoc(
         "out-of-memory",
         "With `--dry` and `--gpu-memory`: the run does not fit",
-        "A dry run counts every tensor that a rank would keep on its GPU. This finding stands at the first allocation "
+        "A dry run counts every tensor that a rank would keep on its GPU. This finding points at the first allocation "
         "that has no room. The run goes on past it, so the report also has the peak that the job would reach.\n\n"
         "Each change in the advice comes with an estimate, which is worked out from this run's own memory over "
         "time. To measure it, make the change and run `--dry` again. Leave a few GB for the CUDA context and "

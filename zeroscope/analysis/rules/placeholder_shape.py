@@ -20,11 +20,12 @@ from zeroscope.trace.verdict import Severity
 class PlaceholderShape(Rule):
     doc = KindDoc(
         "placeholder-shape",
-        "`shape`, `numel`, `ndim` or `len` of a placeholder was taken for the weight's",
+        "Code read `shape`, `numel`, `ndim` or `len` of a partitioned weight, and got that of the empty placeholder",
         "A partitioned weight has shape [0], no elements and one dimension. Code that reads a vocabulary size from it, "
         "counts parameters or sorts weights by `ndim` for weight decay gets an answer, and the answer is wrong.\n\n"
         "The true size is in `ds_shape` and `ds_numel`, and reading them takes no collective. A size that is "
-        "compared with one of them, or replaced by it, is not reported. One that is only printed or tested for zero, "
+        "compared with one of them, or replaced by it, is not reported. A size that is only printed or tested for "
+        "zero, "
         "or stays inside a library, is a note, unless an exception follows from it.",
         wrong="classes = model.head.weight.shape[0]  # 0",
         right="classes = model.head.weight.ds_shape[0]",
@@ -92,7 +93,7 @@ class PlaceholderShape(Rule):
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
             label = self.provider(event).seen(context, event)
-        source, why = "the placeholder", because(FindingCause.SIZE_OF_PLACEHOLDER)
+        source, why = "an empty placeholder", because(FindingCause.SIZE_OF_PLACEHOLDER)
         if own := self.provider(event).size_wording(context, event):
             (source, why), label = own, self.provider(event).seen(context, event)
         advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)

@@ -45,8 +45,9 @@ class RankDivergence(Rule):
     doc = KindDoc(
         "rank-divergence",
         "Ranks issued different collectives, or gathered different weights",
-        "Collectives pair up by their order alone. Under ZeRO-3 and FSDP2 every forward, every gather and every "
-        "checkpoint is a run of collectives, so all ranks must call the same modules in the same order. When they do "
+        "Ranks match collectives by their order alone. Under ZeRO-3 and FSDP2 every forward, every gather and every "
+        "checkpoint issues a series of collectives, so all ranks must call the same modules in the same order. When "
+        "they do "
         "not, they hang, or one aborts on a size that does not fit. If the sizes happen to be equal, nothing fails, "
         "and each rank computes with shards of two different weights.\n\n"
         "Run evaluation, gathers and saving on every rank, and branch only on what to print. Give all ranks the same "
@@ -239,14 +240,15 @@ class RankDivergence(Rule):
         ]
         who, rest = ranks_text(lead.events), ranks_text(rank_sets[1].events) if len(rank_sets) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
-            title = f"`--keep-going` stopped: only {who} stood at this use"
+            title = f"`--keep-going` stopped: only {who} reached this use"
             why = because(FindingCause.REPAIR_ON_SOME_RANKS)
         elif len(issued) == len(rank_sets) and len(set(map(meaning, issued))) == 1:
             title = f"{who} issued a collective that {rest} did not"
             why = because(FindingCause.EXTRA_COLLECTIVE)
         elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
             title = (
-                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} other weights than {rest}"
+                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} different weights from "
+                f"{rest}"
             )
             why = because(FindingCause.DIFFERENT_WEIGHTS)
         elif len(issued) > 1:
@@ -264,7 +266,7 @@ class RankDivergence(Rule):
         parted = divergence.parting(context, rank_sets)
         if parted is not None and context.line(parted.stack) != context.line(stack):
             stack, step = parted.stack, parted.step
-            label = f"the ranks' paths parted here: {divergence.call_text(context, parted)}"
+            label = f"the ranks took different paths here: {divergence.call_text(context, parted)}"
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
@@ -329,4 +331,4 @@ class RankDivergence(Rule):
                 before = run.event(event.rank, int(issued.positions[index - 1]))
                 frame = innermost_user_frame(self.context.frames(before.stack))
                 text = divergence.describe(self.context, before)
-                yield Place("last agreed", f"on the {text}", frame, Moment(before.rank, before.position))
+                yield Place("last matched", f"the {text}", frame, Moment(before.rank, before.position))

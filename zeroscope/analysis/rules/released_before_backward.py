@@ -74,7 +74,7 @@ class ReleasedBeforeBackward(Rule):
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{uses.subject(self.names(evidence))} released before backward needed it",
+            f"{uses.subject(self.names(evidence))} released, and then needed by backward",
             label=f"the backward of this `{use.operator}` {self.provider(event).seen(context, event)}",
             why=why,
             places=places,

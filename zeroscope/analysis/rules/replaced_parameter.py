@@ -37,14 +37,15 @@ class ReplacedParameter(Rule):
         assert isinstance(swap, Replacement)
         for provider in PROVIDERS.values():
             if wording := provider.replaced(swap, self.names(evidence)):
-                held = Place("held", f"by {swap.holder}", self.context.site(swap.holder_stack))
+                held = Place("old one held", f"by {swap.holder}", self.context.site(swap.holder_stack))
                 return self.worded(evidence, Severity.ERROR, wording, places=(held,))
         if swap.by == PARTITIONING:
             return self.make(
                 evidence,
                 Severity.ERROR,
-                f"{uses.subject(self.names(evidence))} untied from {swap.attribute or 'its twin'} by partitioning",
-                label="each gets shards of its own here",
+                f"{uses.subject(self.names(evidence))} untied from {swap.attribute or 'the weight it was tied to'} by "
+                "partitioning",
+                label="each gets its own shards here",
                 why=because(FindingCause.TIED_BY_MEMORY_ONLY),
                 advice=(
                     Advice("Tie the parameters themselves, not their `.data`:", "decoder.weight = encoder.weight"),
@@ -55,7 +56,7 @@ class ReplacedParameter(Rule):
                 evidence,
                 Severity.ERROR,
                 f"{uses.subject(self.names(evidence))} untied from {swap.attribute} by `to_empty`",
-                label="each gets memory of its own here",
+                label="each gets its own memory here",
                 why=because(FindingCause.UNTIED_BY_TO_EMPTY),
                 advice=(Advice("Tie them again after `to_empty`, and before the model is sharded."),),
             )
@@ -79,6 +80,6 @@ class ReplacedParameter(Rule):
             f"{uses.subject(self.names(evidence))} {verb} after {holder} took the model",
             label=label,
             why=why,
-            places=(Place("held", f"by {holder}", self.context.site(swap.holder_stack)),),
+            places=(Place("old one held", f"by {holder}", self.context.site(swap.holder_stack)),),
             advice=(Advice(advice),),
         )

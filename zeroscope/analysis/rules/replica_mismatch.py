@@ -11,7 +11,7 @@ from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.formatting import ranks_text, shape_text
+from zeroscope.formatting import counted, ranks_text, shape_text
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     BeforeSharding,
@@ -142,7 +142,7 @@ class ReplicaMismatch(Rule):
         places = [
             Place(
                 "first differed",
-                f"after {step} optimizer step{'s' * (step != 1)}" if step else "before any optimizer step",
+                f"after {counted(step, 'optimizer step')}" if step else "before any optimizer step",
                 context.site(event.stack),
                 Moment(*event[:2]),
             )

@@ -43,7 +43,7 @@ class StaleAlias(Rule):
             return self.make(
                 evidence,
                 Severity.ERROR,
-                f"{uses.subject(names)} used as gathered before the shards changed",
+                f"{uses.subject(names)} used with old values: the shards changed after the gather",
                 label="this forward finds the unit still gathered, and gathers nothing",
                 why=because(FindingCause.ROOT_UNIT_STILL_GATHERED),
                 places=uses.places(context, event),

@@ -12,11 +12,12 @@ from zeroscope.trace.verdict import Severity
 class UnguardedRead(Rule):
     doc = KindDoc(
         "unguarded-read",
-        "Values of a partitioned weight were computed with",
-        "ZeRO-3 keeps one slice of each weight on each rank and leaves an empty placeholder in the module. A hook "
-        "gathers the weight when its module is called and releases it afterwards. At any other moment the weight has "
-        "shape [0]. Some operators then raise; sums, norms and loops just see nothing and give a wrong number.\n\n"
-        "A use that needs no gradient can gather the weight itself, on every rank. A use that is part of the loss "
+        "Code computed with a weight while the weight was partitioned",
+        "ZeRO-3 keeps one slice of each weight on each rank, and leaves an empty tensor, the placeholder, in the "
+        "module. A hook gathers the weight when its module is called and releases it afterwards. At any other moment "
+        "the weight has shape [0]. Some operators then raise; sums, norms and loops see no elements and give a wrong "
+        "number.\n\n"
+        "Code that needs no gradient can gather the weight itself, on every rank. Code that is part of the loss "
         "belongs in the model's `forward`, since backward needs the weight again.",
         wrong="norm = model.head.weight.norm()  # 0.0: the placeholder's",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
@@ -44,7 +45,7 @@ class UnguardedRead(Rule):
         provider = self.provider(event)
         label = provider.seen(context, event)
         if uses.use_of(event).access is Access.MIX:
-            label = f"a plain tensor met this rank's shard, 1/{context.weight(event).shards} of the weight"
+            label = f"this mixes a plain tensor with this rank's shard, 1/{context.weight(event).shards} of the weight"
         return self.make(
             evidence,
             Severity.ERROR,

@@ -43,7 +43,7 @@ def _spelled(name: str) -> str:
 class Uninitialized(Rule):
     doc = KindDoc(
         "uninitialized",
-        "A weight, a buffer or an optimizer's state was used with values that nothing wrote or restored",
+        "A weight, a buffer or an optimizer's state was used before anything initialised or loaded it",
         "A model that is built on the meta device has shapes and no values. `to_empty` and `skip_init` give it memory "
         "that holds whatever was there before: often zeros, so that a run may look right. Every weight and buffer must "
         "then be initialised or loaded, on every rank. Easily missed are a bare `nn.Parameter`, a non-persistent "
@@ -83,7 +83,7 @@ class Uninitialized(Rule):
     def _of_memory(self, events: list[Event]) -> Draft:
         context, evidence = self.context, Evidence()
         for event in events:
-            evidence.add(event, [event.subject] * (event.subject >= 0))
+            evidence.add(event, [event.subject] if event.subject >= 0 else [])
         facts, first = list(map(_fact, events)), _fact(evidence.first)
         many, partly = len(_names(facts)) > 1, all(fact.partly for fact in facts)
         model = context.model_of(first.module)
@@ -101,11 +101,12 @@ class Uninitialized(Rule):
         used = f"{first.name}, {how}" if many else how
         places.append(Place("first used", used, context.site(first.use_stack), Moment(*evidence.first[:2])))
         tied = [name for weight in evidence.weights for name in context.catalog.parameters[weight].names[1:]]
+        values = "partly uninitialised" if partly else "uninitialised"
         draft = self.make(
             evidence,
             Severity.WARNING if partly else Severity.ERROR,
-            f"{_listed(facts)} {'were' if many else 'was'} used with {'some ' * partly}values that nothing wrote",
-            label=f"`{first.by}` gives {'them' if many else 'it'} memory with no values",
+            f"{_listed(facts)} {'were' if many else 'was'} used with {values} values",
+            label=f"`{first.by}` allocates memory and does not fill it",
             why=Why(causes[0][0].cause, "; ".join(why.text for why, _ in causes)),
             places=tuple(places),
             advice=tuple(advice for _, advice in causes),
@@ -175,9 +176,9 @@ class Uninitialized(Rule):
                 why = because(FindingCause.KEY_MISSING, **missing)
                 yield why, Advice(f"Initialise what the checkpoint lacks, after `{facts[0].by}`, or add its keys.")
         if facts := _without(rest, facts):
-            part = "a part of " * all(fact.partly for fact in facts)
+            part = "a part of " if all(fact.partly for fact in facts) else ""
             advice = (
-                f"Initialise or load {'all of ' * bool(part)}{_listed(facts)} after `{facts[0].by}`, on every rank."
+                f"Initialise or load {'all of ' if part else ''}{_listed(facts)} after `{facts[0].by}`, on every rank."
             )
             names = set(_names(facts))
             weights = [self.context.weight(one) for one in events if one.subject >= 0 and _fact(one).name in names]

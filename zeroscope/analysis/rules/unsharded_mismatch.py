@@ -1,4 +1,4 @@
-"""With `--verify`: the run differs from its unsharded twin. A finding that explains it is verification what it cost."""
+"""With `--verify`: the run differs from its unsharded twin. A finding that explains that gets it as its effect."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ _WHERE_TO_LOOK = {
     Quantity.BUFFER: "Look at the code that fills or loads this buffer.",
     Quantity.INPUT: "Look at how this call's arguments are made: something there depends on the sharding, "
     "such as a size that is taken from a weight.",
-    Quantity.OUTPUT: "Its weights and the modules that ran before it were equal. Look at this module's own code, and "
-    "at the code between it and the module before.",
+    Quantity.OUTPUT: (
+        "This module's weights and the modules that ran before it were equal. Look at this module's own code, and at "
+        "the code between it and the module before."
+    ),
     Quantity.GRADIENT: "The weights and the modules' outputs were equal. Look at the loss, and at what happens to "
     "gradients between backward and the step: hooks, clipping, accumulation and clearing.",
     Quantity.UPDATE: "Look at the optimizer: which weights it holds, each group's settings, and whether it needs whole "
-    "tensors, as one that takes a norm of each does.",
+    "tensors, as an optimizer that takes the norm of each weight does.",
     Quantity.PRINTED: "Training was equal up to here. Look at how the printed value is computed.",
     Quantity.SAVED: "Training was equal up to here. Look at how the saved tensor is collected. A local shard, as "
     "from `to_local()`, is only this rank's part: save `full_tensor()`, called on every rank, or give "
@@ -40,7 +42,7 @@ def _places(label: str, difference: Difference | None) -> tuple[Place, ...]:
 class UnshardedMismatch(Rule):
     doc = KindDoc(
         "unsharded-mismatch",
-        "With `--verify`: the run differs from its unsharded twin, and no other finding explains it.",
+        "With `--verify`: the run differs from the same program run unsharded, and no other finding explains it",
         "Sharding should change where numbers are kept, and not what they are. `--verify` runs the program again with "
         "ZeRO, FSDP and tensor parallelism switched off, and compares weights, outputs, gradients, updates, and what "
         "is printed and saved. This finding is the first value that differs by more than rounding, and does so in two "
@@ -62,8 +64,8 @@ engine.backward(engine(x).square().mean())
 engine.step()""",
     )
 
-    def beside(self, findings: tuple[Finding, ...], ignored: tuple[Finding, ...]) -> tuple[Finding, ...]:
-        """The findings, with the comparison's cost in one of them or as a finding of its own."""
+    def add_to(self, findings: tuple[Finding, ...], ignored: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        """The findings, with the comparison's result in one of them or as a finding of its own."""
         verification = self.context.about.verification
         if (
             verification is None
@@ -75,9 +77,9 @@ engine.step()""",
         if cause is None and first.quantity is not Quantity.ENDING:
             return (self._finding(first, verification.printed), *findings)
         cause = cause or next(iter(findings), None)
-        cost = _places("cost", first) + _places("and so", verification.printed)
+        effects = _places("effect", first) + _places("later effect", verification.printed)
         return tuple(
-            structs.replace(found, places=found.places + cost) if found is cause else found for found in findings
+            structs.replace(found, places=found.places + effects) if found is cause else found for found in findings
         )
 
     def _finding(self, first: Difference, printed: Difference | None) -> Finding:
@@ -100,7 +102,7 @@ engine.step()""",
             (first.site,) if first.site else (),
             cause=why.cause,
             why=why.text,
-            places=(Place("sharded", first.sharded), Place("unsharded", first.unsharded), *_places("cost", printed)),
+            places=(Place("sharded", first.sharded), Place("unsharded", first.unsharded), *_places("effect", printed)),
             advice=(Advice(_WHERE_TO_LOOK[first.quantity]),) if first.quantity in _WHERE_TO_LOOK else (),
             step=first.step,
             moments=(first.moment,) if first.moment else (),

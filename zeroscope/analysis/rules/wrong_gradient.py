@@ -18,7 +18,7 @@ from zeroscope.trace.verdict import Place, Severity
 _VERBS = {Intent.TEST: "looked for", Intent.EDIT: "edited", Intent.CLIP: "clipped", Intent.AVERAGE: "averaged"}
 _STATES = {
     Gradient.MOVED: (
-        "where there is none",
+        "although `.grad` is empty",
         "`.grad` is None",
         because(FindingCause.GRADIENT_MOVED),
     ),
@@ -29,12 +29,12 @@ _STATES = {
     ),
     Gradient.UNREDUCED: (
         "before it was reduced",
-        "there is none to give yet",
+        "the gradient is not available yet",
         because(FindingCause.GRADIENT_NOT_REDUCED_YET),
     ),
     Gradient.PART: (
-        "by this rank's part alone",
-        "each rank gets another number, and none is that of the whole",
+        "using only this rank's shard",
+        "each rank gets a different result, and none is that of the whole gradient",
         because(FindingCause.GRADIENT_IS_A_SHARD),
     ),
     Gradient.COPY: (
@@ -58,7 +58,8 @@ def _use(event: Event) -> GradientUse:
 class WrongGradient(Rule):
     doc = KindDoc(
         "wrong-gradient",
-        "A gradient was absent, consumed or only this rank's part; or a step applied one that was meant to be gone",
+        "Code used a gradient that was missing or was only this rank's shard; or a step applied a gradient that was "
+        "meant to be cleared",
         "From stage 1 on, ZeRO moves gradients out of `.grad` as soon as it has reduced them. Code that clips, masks, "
         "logs or clears them there finds None, and most such code skips None in silence. `engine.step()` clears them "
         "for good, and accelerate calls it inside `accelerator.backward`. Under FSDP a rank has only its piece, so a "
@@ -95,7 +96,7 @@ class WrongGradient(Rule):
                 if function in {(one.file, one.function) for one in context.frames(event.stack)}:
                     self._aware.add(key)
             return True
-        weights = use.parameters or (event.subject,) * (event.subject >= 0)
+        weights = use.parameters or ((event.subject,) if event.subject >= 0 else ())
         model = context.catalog.parameters[weights[0]].model if weights else -1
         # One loop tests and then uses each gradient, on several lines.
         reader = context.innermost(event.stack)
@@ -152,19 +153,23 @@ class WrongGradient(Rule):
     def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, Why]:
         if use.state is Gradient.UNREDUCED and use.intent is Intent.STEP:
             why = because(FindingCause.DDP_WAITS_FOR_UNUSED_WEIGHT)
-            return f"{gradient} never came, so the others were not averaged", "this backward does not reach it", why
+            return (
+                f"{gradient} was never computed, so DDP did not average the other gradients",
+                "this backward does not reach that weight",
+                why,
+            )
         if use.state is Gradient.KEPT and use.intent is Intent.CLEAR:
             why = because(FindingCause.CLEAR_MISSES_PARTITIONS)
-            return f"{gradient} was cleared, and a step applied it all the same", "this clears nothing", why
+            return f"{gradient} was cleared, and a step still applied it", "this clears nothing", why
         if use.state is Gradient.KEPT:
             why = because(FindingCause.OTHER_ENGINES_BACKWARD)
-            return f"{gradient} was left by another engine's backward", "this reaches both models", why
+            return f"{gradient} was left by another engine's backward", "this gives gradients to both models", why
         if use.state is Gradient.ACCUMULATED and use.intent is Intent.CLEAR:
             why = because(FindingCause.CLEARED_DURING_ACCUMULATION)
             return f"{gradient} was cleared in the middle of an accumulation", "this drops earlier micro-batches", why
         if use.state is Gradient.ACCUMULATED:
             why = because(FindingCause.ACCUMULATED_TWICE)
-            return "gradients were accumulated twice over", "most of these calls update nothing", why
+            return "both the loop and the engine accumulate gradients", "most of these calls update nothing", why
         when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", because(FindingCause.UNKNOWN)))
         return f"{gradient} was {_VERBS.get(use.intent, 'read')} {when}", label, why
 

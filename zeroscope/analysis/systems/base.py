@@ -39,7 +39,7 @@ def placeholder_seen(context: Context, event: Event) -> str:
 
 def spread(weight: Parameter) -> str:
     """`[512, 64], 1/2 on each rank`."""
-    parts = f"1/{weight.shards} on each rank" if weight.shards > 1 else "kept apart as one shard"
+    parts = f"1/{weight.shards} on each rank" if weight.shards > 1 else "in a single shard"
     return f"{shape_text(weight.shape)}, {parts}"
 
 
@@ -68,7 +68,7 @@ class Provider:
 
     system: ClassVar[System] = System.PLAIN
     engine: ClassVar[EngineName | None] = None
-    described: ClassVar[str] = "whole"
+    described: ClassVar[str] = "not sharded"
     """Follows a number of weights in a report."""
     less_memory: ClassVar[tuple[Advice, ...]] = ()
     gather_once: ClassVar[tuple[Advice, ...]] = ()
@@ -86,7 +86,9 @@ class Provider:
     def why_resident(self, context: Context, event: Event) -> tuple[Why, str]:
         """Why a weight that nothing guarded was whole, and when it will not be."""
         cause = uses.cause_text(uses.use_of(event).gathered_by)
-        return because(FindingCause.NOT_YET_RELEASED, how=cause), "as soon as that use moves or goes"
+        return because(
+            FindingCause.NOT_YET_RELEASED, how=cause
+        ), "as soon as the code that gathers it is moved or removed"
 
     def read_advice(self, context: Context, evidence: Evidence) -> tuple[Advice, ...]:
         return (Advice("Use the weight inside its module's `forward`."),)

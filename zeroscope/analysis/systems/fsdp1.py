@@ -126,7 +126,7 @@ class Fsdp1(Provider):
 
     def seen(self, context: Context, event: Event) -> str:
         use, weight = uses.use_of(event), context.weight(event)
-        whole = f"{weight.name} is {shape_text(weight.shape)}, in a unit that is cut over {weight.shards} ranks"
+        whole = f"{weight.name} is {shape_text(weight.shape)}, in a unit that is sharded over {weight.shards} ranks"
         if use.access is Access.BACKWARD or _is_view(context, event):
             return f"found the memory of the gathered unit freed; {whole}"
         return f"saw a flat piece of {math.prod(use.seen):,} elements; {whole}"
@@ -192,7 +192,9 @@ class Fsdp1(Provider):
 
     def write_advice(self, context: Context, evidence: Evidence) -> Advice:
         if _in_wrapper(context, evidence.first):
-            return Advice("Keep state that a forward changes in a buffer, or write between steps, in a summon.")
+            return Advice(
+                "Keep state that a forward changes in a buffer, or write between steps, inside `summon_full_params`."
+            )
         return Advice(
             "Make the same write on every rank, in a block that stores it, and take the weight inside the block:",
             f"{_SUMMON}(model), torch.no_grad():\n    {statement(context, evidence.first.stack)}",
@@ -210,7 +212,11 @@ class Fsdp1(Provider):
             in_place = Advice("Write in place, with `parameter.data.copy_(...)` for `parameter.data = ...`.")
             return Wording("was undone by a reshard", "this gives the flat parameter other memory", why, (in_place,))
         if lost.loss is Loss.PLACEHOLDER:
-            title = "met freed memory" if _is_view(context, event) else "took this rank's piece for the weight"
+            title = (
+                "went into freed memory"
+                if _is_view(context, event)
+                else "went into this rank's piece only, not the whole weight"
+            )
             return Wording(title, self.seen(context, event), self.why_ungathered(context, event), advice)
         if lost.loss is Loss.OLD_GATHER:
             why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP1")
@@ -223,7 +229,7 @@ class Fsdp1(Provider):
             why = because(FindingCause.RESHARD_STORES_NOTHING, system="FSDP1")
             return Wording("was dropped when the weight was released", label, why, advice)
         why = because(FindingCause.NO_WRITEBACK)
-        title = "served inside its block, and was then dropped" if lost.loss is Loss.SCRATCH else "was dropped"
+        title = "was used inside its block, and then dropped" if lost.loss is Loss.SCRATCH else "was dropped"
         return Wording(title, label, why, advice)
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
@@ -252,8 +258,8 @@ class Fsdp1(Provider):
         subject, before = uses.subject(names), f"Make this change before wrapping the model in {_WRAPPER}."
         if swap.by == Cause.FSDP1 and swap.untied:
             return Wording(
-                f"{subject} untied from its twin by wrapping",
-                "the two places fall into different units here",
+                f"{subject} untied by wrapping",
+                "the two modules that share it fall into different units here",
                 because(FindingCause.TIE_SPLIT_ACROSS_UNITS),
                 (Advice("Change the `auto_wrap_policy`, or your own wrapping, so that one unit has both modules."),),
             )
@@ -282,7 +288,7 @@ class Fsdp1(Provider):
 
     def stale_alias(self, event: Event) -> tuple[str, str, Why]:
         why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP1")
-        return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
+        return "after its memory was freed", "this tensor keeps its shape, but its memory is freed", why
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
         for event in issued:

@@ -98,7 +98,7 @@ class Fsdp2(DTensors):
 
     def stale_alias(self, event: Event) -> tuple[str, str, Why]:
         why = because(FindingCause.GATHERED_MEMORY_FREED, system="FSDP2")
-        return "after its memory was freed", "this tensor has a shape, and no memory behind it", why
+        return "after its memory was freed", "this tensor keeps its shape, but its memory is freed", why
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         """Its own cut, the first, is undone before the module runs."""

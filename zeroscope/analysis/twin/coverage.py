@@ -65,9 +65,12 @@ def qualifications(sharded: RunResult, twin: TwinResult, has_findings: bool) -> 
     if not _is_sharded(sharded.run):
         yield "nothing is sharded, so this shows only that the program computes the same when it runs again"
     elif has_findings:
-        yield "so the findings happen unsharded too, or changed no value in this run"
+        yield "the findings above therefore happen unsharded too, or changed no value in this run"
     if redrawn := max(notes.redrawn for notes in twin.notes):
-        yield f"the initial values of {counted(redrawn, 'weight')} are other random draws from the same distribution"
+        yield (
+            f"{counted(redrawn, 'weight')} drew random initial values in another order when sharded, so only the "
+            "distribution of those values was compared"
+        )
     left_out = list(dict.fromkeys(what for notes in twin.notes for what in notes.left_out))
     if len(left_out) > _MOST_LEFT_OUT:
         left_out[_MOST_LEFT_OUT - 1 :] = [f"{len(left_out) - _MOST_LEFT_OUT + 1} more of the kind"]

@@ -141,7 +141,10 @@ class Judge:
         if self.twin.limits and mismatch.strength is not Strength.LOST_VALUES:
             return self.twin.limits[0]
         if mismatch.strength is Strength.NEEDS_FINDING:
-            return "it may only describe the sharding, and every value before it was equal"
+            return (
+                "this value may only report on the sharding, as a size or a memory figure does, and every value "
+                "before it was equal"
+            )
         return ""
 
     def second_twin_needed(self) -> Role | None:

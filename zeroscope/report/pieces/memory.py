@@ -30,7 +30,8 @@ def table(account: MemoryAccount) -> list[tuple[str, int, int]]:
 
 def _tensors(one: Largest) -> str:
     """`5.37 GB of activations: 80 x [1, 4096, 8192] bfloat16, from `LlamaDecoderLayer.forward``."""
-    shapes = ": " + f"{one.count:,} x " * (one.count > 1) + f"{shape_text(one.shape)} {one.dtype}" if one.dtype else ""
+    how_many = f"{one.count:,} x " if one.count > 1 else ""
+    shapes = f": {how_many}{shape_text(one.shape)} {one.dtype}" if one.dtype else ""
     if one.site is None:
         origin = f"the backward of `{one.module}`" if one.module else "backward"
     elif one.site.user:
@@ -55,4 +56,4 @@ def story(account: MemoryAccount) -> list[tuple[str, str]]:
         steps = "setup" if first < 0 else f"step {first}" if first == last else f"each of steps {first}-{last}"
         amounts = (f"{one.operation} {bytes_text(one.nbytes)} in {counted(one.calls, 'call')}" for one in alike)
         told.append(("" if number else "traffic", f"{steps}: {', '.join(amounts)}"))
-    return [*told, ("left out", account.left_out)]
+    return [*told, ("not counted", account.left_out)]

@@ -24,12 +24,15 @@ def forward(job, at=10, releases=True, weights=LAYERS, cause=Cause.FORWARD):
             job.release(name, at)
 
 
-@pytest.mark.parametrize(("settings", "cause"), [({}, "reuse distance"), ({"reuse": 0, "prefetch": 10**7}, "prefetch")])
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({}, "stage3_max_reuse_distance"), ({"reuse": 0, "prefetch": 10**7}, "stage3_prefetch_bucket_size")],
+)
 def test_a_resident_model_is_blamed_on_the_setting_that_is_large_enough(settings, cause):
     forward(job := sharded(**settings), releases=False)
     note = job.finding()
     assert (note.kind, note.severity) == ("not-sharded", "note")
-    assert note.title == f"most of Net (640 kB) is resident at once, through {cause}"
+    assert note.title == f"most of Net (640 kB) stays gathered at once, because `{cause}` is large for this model"
 
 
 def test_no_note_where_the_settings_are_not_why_or_it_does_not_matter():

@@ -204,7 +204,7 @@ def test_a_stall_of_hours_at_changing_lines_keeps_its_start():
         job.pass_time(2)
         job.on(1).stall(at=8 + second % 2)
     job.on(0).stall(at=10)
-    assert job.finding(Ending.UNKNOWN).label == "rank 1 stood here, with no event for 2.8 h"
+    assert job.finding(Ending.UNKNOWN).label == "rank 1 was here, with no event for 2.8 h"
 
 
 def test_a_short_wait_and_a_rank_that_is_at_work_are_no_stall():

@@ -50,7 +50,9 @@ def test_running_out_of_memory_is_not_blamed_on_the_layout():
     assert failing_pair(WHOLE, ROWS, 32, out_of_memory=True).found() == CRASH
 
 
-@pytest.mark.parametrize(("system", "words"), [(System.DTENSOR, "met a plain tensor"), (System.PLAIN, "met a DTensor")])
+@pytest.mark.parametrize(
+    ("system", "words"), [(System.DTENSOR, "combined with a plain tensor"), (System.PLAIN, "combined with a DTensor")]
+)
 def test_an_operator_cannot_mix_dtensors_and_plain_tensors(system, words):
     job = Job(System.DTENSOR)
     job.weight("norm.weight", (32,), system)

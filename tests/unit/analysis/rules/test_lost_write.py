@@ -12,7 +12,7 @@ LOST = [("lost-write", "error", ("head.weight",), (0, 1), 11)]
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ({}, "into the placeholder"),
+        ({}, "into the empty placeholder"),
         ({"route": Route.RELEASED_ALIAS}, "into a released copy"),
         ({"operator": FOREIGN_STEP}, "an optimizer that the engine does not know"),
     ],

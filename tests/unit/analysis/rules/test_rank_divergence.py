@@ -25,8 +25,8 @@ def test_different_collectives_are_blamed_on_the_fewer_ranks():
     job.on(2).block_in("all_reduce", at=10, numel=4)
     assert job.found(Ending.DEADLOCK) == [("rank-divergence", "error", (), (0, 1, 2), 10)]
     finding = job.finding(Ending.DEADLOCK)
-    assert sides(finding) == [((2,), "all_reduce of 4 float32, step 0"), ((0, 1), "barrier, step 0")]
-    assert places(finding) == {"last agreed": 5, "led to": None}
+    assert sides(finding) == [((2,), "all_reduce of 4 float32 elements, step 0"), ((0, 1), "barrier, step 0")]
+    assert places(finding) == {"last matched": 5, "led to": None}
 
 
 def test_gathers_of_different_weights_of_one_size_are_found_though_nothing_fails():
@@ -34,7 +34,7 @@ def test_gathers_of_different_weights_of_one_size_are_found_though_nothing_fails
     job.on(0).collective("all_gather", at=10, numel=128, weights=["body.weight"], purpose=Purpose.WEIGHTS)
     job.on(1).collective("all_gather", at=12, numel=128, weights=["head.weight"], purpose=Purpose.WEIGHTS)
     assert job.found() == [("rank-divergence", "error", ("body.weight", "head.weight"), (0, 1), 10)]
-    assert "gathered other weights" in job.finding().title
+    assert "gathered different weights" in job.finding().title
 
 
 def test_a_collective_that_a_finished_rank_never_joined_explains_the_lost_connection():
@@ -43,7 +43,7 @@ def test_a_collective_that_a_finished_rank_never_joined_explains_the_lost_connec
     job.on(1).finish()
     job.on(0).raises("RuntimeError", at=10, in_collective=True)
     assert job.found() == [("rank-divergence", "error", ("head.weight",), (0, 1), 10)]
-    assert sides(job.finding())[1] == ((1,), "finished without it")
+    assert sides(job.finding())[1] == ((1,), "finished the program without joining")
 
 
 def test_a_rank_that_crashed_before_a_collective_did_not_diverge():
@@ -87,7 +87,7 @@ def test_ranks_that_chose_different_children_are_told_of_the_module_that_routes(
     for rank, child in enumerate(["body", "head"]):
         job.on(rank).call(child, at=8)
         job.on(rank).collective("all_gather", at=10, weights=[f"{child}.weight"], module=child)
-    assert places(job.finding()) == {"paths parted": 8}
+    assert places(job.finding()) == {"paths diverged": 8}
     assert "set_z3_leaf_modules(model, [Net])" in advice(job.finding())
 
 

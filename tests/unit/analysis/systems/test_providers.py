@@ -13,7 +13,7 @@ DEEPSPEED_WORDS = ("deepspeed", "zero-3", "zero.init", "gatheredparameters", "mo
 def test_every_system_has_a_provider_and_capabilities():
     described = {system.value: PROVIDERS[system].described for system in System}
     assert described == {
-        "plain": "whole",
+        "plain": "not sharded",
         "replicated": "replicated",
         "dtensor": "laid out as DTensors",
         "fsdp1": "sharded by FSDP1",

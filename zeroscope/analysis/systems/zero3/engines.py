@@ -18,7 +18,7 @@ from zeroscope.trace.events import (
 )
 from zeroscope.trace.verdict import Advice, Severity
 
-_KEEP_RESIDENT = {"reuse distance": "stage3_max_reuse_distance", "prefetch": "stage3_prefetch_bucket_size"}
+_KEEP_RESIDENT = ("stage3_max_reuse_distance", "stage3_prefetch_bucket_size")
 _KEPT_SETTINGS = ("offload_param", "stage3_param_persistence_threshold")
 
 
@@ -80,18 +80,15 @@ def no_engine(context: Context, event: Event) -> tuple[Why, tuple[Advice, ...]]:
 
 def kept_resident(context: Context, weights: Sequence[Parameter]) -> Wording | None:
     model, numel = weights[0].model, sum(weight.numel for weight in weights)
-    causes = {
-        words: (name, limit)
-        for words, name in _KEEP_RESIDENT.items()
-        if 2 * (limit := context.setting(model, name) or 0) >= numel
-    }
+    causes = {name: limit for name in _KEEP_RESIDENT if 2 * (limit := context.setting(model, name) or 0) >= numel}
     if not causes:
         return None
     size, label = bytes_text(sum(weight.nbytes for weight in weights)), context.catalog.models[model].label
-    limits = " and ".join(f"`{name}` is {limit:,}" for name, limit in causes.values())
+    limits = " and ".join(f"`{name}` is {limit:,}" for name, limit in causes.items())
+    settings_text = " and ".join(f"`{name}`" for name in causes) + (" is" if len(causes) == 1 else " are")
     settings = f'"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": {numel // 20:_}'
     return Wording(
-        f"most of {label} ({size}) is resident at once, through {' and '.join(causes)}",
+        f"most of {label} ({size}) stays gathered at once, because {settings_text} large for this model",
         "",
         because(FindingCause.SETTINGS_EXCEED_MODEL, limits=limits, numel=numel),
         (Advice("For less memory and more traffic, put this in `zero_optimization`:", settings),),
@@ -131,7 +128,8 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
             '"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0',
         )
         wording = Wording(
-            f"most of {label} ({counted(len(persistent), 'weight')}) is persistent, and stays gathered",
+            f"most of {label} ({counted(len(persistent), 'weight')}) stays gathered, because of "
+            "`stage3_param_persistence_threshold`",
             "",
             because(FindingCause.MOSTLY_PERSISTENT, limit=limit),
             (advice,),

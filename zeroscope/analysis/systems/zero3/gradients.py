@@ -36,7 +36,7 @@ def _clipping(context: Context, use: GradientUse) -> tuple[Advice, ...]:
 def _dropping(context: Context, use: GradientUse) -> tuple[Advice, ...]:
     stages = {engine.stage for _, engine in context.engines}
     if stages == {3}:
-        return (Advice("Clear them where they are:", "engine.optimizer.zero_grad()"),)
+        return (Advice("Clear the gradients where DeepSpeed keeps them:", "engine.optimizer.zero_grad()"),)
     if use.intent is Intent.STEP or use.backward_stack >= 0:
         return (_FREEZE,)
     return (Advice("Decide before backward, on all ranks together, and leave out the backward of a bad batch."),)
@@ -54,7 +54,9 @@ def advise(context: Context, use: GradientUse) -> tuple[Advice, ...]:
     if use.state is Gradient.UNREDUCED:
         return (Advice("Ask only after the last micro-batch:", "if engine.is_gradient_accumulation_boundary():"),)
     code = f"{_GET}\n...\n{_setting(context)}" if use.intent is Intent.EDIT else _GET
-    advice = [Advice(f"Ask DeepSpeed for it, {_BETWEEN}:", code)]
+    advice = [Advice(f"Ask DeepSpeed for the gradient, {_BETWEEN}:", code)]
     if use.state is Gradient.CONSUMED and use.intent is not Intent.EDIT:
-        advice.append(Advice("The norm of all gradients stays known:", "norm = engine.get_global_grad_norm()"))
+        advice.append(
+            Advice("The total norm is still available after the step:", "norm = engine.get_global_grad_norm()")
+        )
     return tuple(advice)

@@ -122,18 +122,20 @@ def why_resident(context: Context, event: Event) -> tuple[Why, str] | None:
         limit = context.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
         return (
             because(FindingCause.PERSISTENT, numel=weight.numel, setting=setting("stage3_param_persistence_threshold")),
-            f"once the weight has more than {limit:,} elements, with a threshold below {weight.numel:,}, "
-            "or before the first optimizer step",
+            f"if the weight grows past {limit:,} elements, if the threshold is set below {weight.numel:,}, or if this "
+            "line runs before the first optimizer step",
         )
     if use.gathered_by is Cause.PREFETCH:
         return (
             because(FindingCause.PREFETCHED, setting=setting("stage3_prefetch_bucket_size")),
-            "when the model outgrows that bucket or `stage3_max_reuse_distance`, or its modules run in another order",
+            "if the model outgrows `stage3_prefetch_bucket_size` or `stage3_max_reuse_distance`, or its modules run "
+            "in another order",
         )
     if use.gathered_by in (Cause.FORWARD, Cause.BACKWARD):
         return (
             because(FindingCause.WITHIN_REUSE_DISTANCE, setting=setting("stage3_max_reuse_distance")),
-            "when more elements than that lie between its forward and its backward, or with the setting at 0",
+            "if more weights than `stage3_max_reuse_distance` allows are used between its forward and its backward, "
+            "or if that setting is 0",
         )
     return None
 
@@ -149,4 +151,4 @@ def true_size(context: Context, evidence: Evidence) -> Advice:
         code = f"{weight}.new_zeros({weight}.ds_shape)"
     else:
         code = f"{weight}.ds_shape{'[0]' if operator == '__len__' else ''}"
-    return Advice("A size needs no gather. DeepSpeed keeps the true one on the weight:", code)
+    return Advice("A size needs no gather. DeepSpeed keeps the true size on the weight:", code)

@@ -52,12 +52,12 @@ def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, Why, list
         )
     elif uses.use_of(event).released_by is Cause.ZERO_INIT and context.passes_through(event.stack, "__init__"):
         why = because(FindingCause.PARTITIONED_DURING_CONSTRUCTION)
-    return "went into the placeholder", placeholder_seen(context, event), why, [advice]
+    return "went into the empty placeholder, and was lost", placeholder_seen(context, event), why, [advice]
 
 
 def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
     why = because(FindingCause.WRITE_TO_OLD_GATHER)
-    return "went into a released copy", "this no longer is the weight", why, [_keeping(context, lost)]
+    return "went into a released copy", "this tensor is no longer the weight", why, [_keeping(context, lost)]
 
 
 def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
@@ -119,7 +119,7 @@ def lost_write(context: Context, lost: Lost) -> Wording:
         Loss.MASTER: _under_master,
     }.get(lost.loss, _dropped)(context, lost)
     if uses.use_of(event).operator == FOREIGN_STEP or context.innermost(event.stack).is_in("torch.optim"):
-        title, label = "was left to an optimizer that the engine does not know", "this step cannot reach the shards"
+        title, label = "was made by an optimizer that the engine does not know", "this step cannot reach the shards"
         why = because(FindingCause.FOREIGN_OPTIMIZER)
         advice = [
             Advice("Give the engine one optimizer with a parameter group for each part, and call `engine.step()`.")
