@@ -23,12 +23,12 @@ from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
 from zeroscope.version import __version__
 
-_WEIGHT = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
+_SEVERITY_ORDER = {Severity.ERROR: 0, Severity.WARNING: 1, Severity.NOTE: 2}
 Advisor = Callable[[Context, Draft], Finding]
 """Gives a draft's finding with better advice, such as an edit of the user's source."""
 _MOST_ADVISED = 20
 """As many findings as a report prints."""
-_OF_ONE_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
+_FOLDED_BY_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
 """One statement often shows several of these at once, as a merge that reads and then writes does."""
 
 
@@ -56,18 +56,18 @@ class RuleSet:
 
 
 def _fold(drafts: list[Draft]) -> list[Draft]:
-    """Findings of one line and one model become the gravest of them, or the earliest."""
+    """Findings of one line and one model become the most severe of them, or the earliest."""
     kept: dict[object, Draft] = {}
-    for draft in sorted(drafts, key=lambda draft: (_WEIGHT[draft.finding.severity], draft.time)):
+    for draft in sorted(drafts, key=lambda draft: (_SEVERITY_ORDER[draft.finding.severity], draft.time)):
         finding, site = draft.finding, draft.finding.site
-        shares = finding.kind in _OF_ONE_LINE and site is not None and finding.severity is not Severity.NOTE
+        shares = finding.kind in _FOLDED_BY_LINE and site is not None and finding.severity is not Severity.NOTE
         first = kept.setdefault((finding.model, site.file, site.line) if shares and site else id(draft), draft)
         if first is not draft:
             ours = first.finding
             first.finding = structs.replace(
                 ours,
                 ranks=tuple(sorted({*ours.ranks, *finding.ranks})),
-                moments=ours.moments + tuple(one for one in finding.moments if one.rank not in ours.ranks),
+                moments=ours.moments + tuple(moment for moment in finding.moments if moment.rank not in ours.ranks),
                 parameters=tuple(dict.fromkeys(ours.parameters + finding.parameters)),
                 parameter_ids=tuple(dict.fromkeys(ours.parameter_ids + finding.parameter_ids)),
                 count=ours.count + finding.count,
@@ -78,7 +78,7 @@ def _fold(drafts: list[Draft]) -> list[Draft]:
 
 
 def _order(draft: Draft) -> tuple[int, bool, int]:
-    return _WEIGHT[draft.finding.severity], draft.finding.kind == "crash", draft.time
+    return _SEVERITY_ORDER[draft.finding.severity], draft.finding.kind == "crash", draft.time
 
 
 def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
@@ -117,26 +117,26 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
     drafts, ignored = _drafts(rule_set, run)
     findings = tuple(_advised(context, draft, place, advisor) for place, draft in enumerate(drafts))
     faults = first_gaps(run, Gap.FAULT)
-    aside = tuple(draft.finding for draft in ignored)
-    findings = UnshardedMismatch(context).add_to(findings, aside)
+    set_aside = tuple(draft.finding for draft in ignored)
+    findings = UnshardedMismatch(context).add_to(findings, set_aside)
     if (
         findings
         and findings[0].kind == UnshardedMismatch.doc.name
         and rule_set.sets_aside(Draft(findings[0], Evidence()))
     ):
-        findings, aside = findings[1:], (*aside, findings[0])
+        findings, set_aside = findings[1:], (*set_aside, findings[0])
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
-    hollow = run.about.strict and (bool(faults) or not checked) and run.about.ending is Ending.FINISHED
+    vouches_for_nothing = run.about.strict and (bool(faults) or not checked) and run.about.ending is Ending.FINISHED
     stopped = bool(first_gaps(run, Gap.FULL))
     return Verdict(
         __version__,
         findings,
-        aside,
+        set_aside,
         tuple(coverage.watched(context, run)),
         tuple(coverage.unseen(context, run)),
-        not ended_well or hollow or stopped or any(finding.severity in fatal for finding in findings),
+        not ended_well or vouches_for_nothing or stopped or any(finding.severity in fatal for finding in findings),
         event_text.sentences(run),
         checked,
         stopped,

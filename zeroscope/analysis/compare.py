@@ -58,8 +58,8 @@ class Differences(Record, frozen=True):
 
 def _flatten(value: object, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
-        for key, one in value.items():
-            yield from _flatten(one, f"{path}.{key}" if path else key)
+        for key, member in value.items():
+            yield from _flatten(member, f"{path}.{key}" if path else key)
     else:
         yield path, json.dumps(value, ensure_ascii=False)
 
@@ -91,7 +91,13 @@ def _shapes(run: Run, labels: list[str]) -> dict[str, str]:
 def _pair_labels(first: Run, second: Run) -> tuple[list[str], list[str]]:
     """The models' labels, with a model that only the second run has named as the one that only the first has."""
     ours, theirs = ([model.label for model in run.catalog.models] for run in (first, second))
-    renamed = dict(zip((x for x in theirs if x not in ours), (x for x in ours if x not in theirs), strict=False))
+    renamed = dict(
+        zip(
+            (label for label in theirs if label not in ours),
+            (label for label in ours if label not in theirs),
+            strict=False,
+        )
+    )
     return ours, [renamed.get(label, label) for label in theirs]
 
 
@@ -140,13 +146,16 @@ def _whole(run: Run, labels: list[str]) -> dict[int, dict[_Tensor, Checksum]]:
     """Each rank's checksums. That of a part of a gradient gives way to the sum over the parts of all ranks."""
     by_rank = {rank.rank: _checksums(run, rank, labels) for rank in run.ranks}
     parts: dict[_Tensor, dict[int, Checksum]] = {}
-    for tensor, one in (item for own in by_rank.values() for item in own.items() if item[1].part >= 0):
-        parts.setdefault(tensor, {}).setdefault(one.part, one)
+    for tensor, checksum in (item for own in by_rank.values() for item in own.items() if item[1].part >= 0):
+        parts.setdefault(tensor, {}).setdefault(checksum.part, checksum)
     for own in by_rank.values():
-        for tensor in [tensor for tensor, one in own.items() if one.part >= 0]:
+        for tensor in [tensor for tensor, checksum in own.items() if checksum.part >= 0]:
             found = parts[tensor].values()
-            norm, projection = math.hypot(*(one.norm for one in found)), sum(one.projection for one in found)
-            finite = all(one.finite for one in found)
+            norm, projection = (
+                math.hypot(*(checksum.norm for checksum in found)),
+                sum(checksum.projection for checksum in found),
+            )
+            finite = all(checksum.finite for checksum in found)
             own[tensor] = structs.replace(own[tensor], norm=norm, projection=projection, finite=finite)
     return by_rank
 
@@ -154,16 +163,19 @@ def _whole(run: Run, labels: list[str]) -> dict[int, dict[_Tensor, Checksum]]:
 def _floors(checksums: dict[_Tensor, Checksum]) -> dict[_Tensor, float]:
     """A bias that has no true gradient holds nothing but rounding, which Adam amplifies."""
     largest: dict[int, float] = {}
-    for tensor, one in checksums.items():
-        largest[tensor.step] = max(largest.get(tensor.step, 0), one.norm * tensor.gradient)
-    return {one: 0.1 * largest[one.step] if one.gradient else 0.1 if one.weight else 1e-6 for one in checksums}
+    for tensor, checksum in checksums.items():
+        largest[tensor.step] = max(largest.get(tensor.step, 0), checksum.norm * tensor.gradient)
+    return {
+        tensor: 0.1 * largest[tensor.step] if tensor.gradient else 0.1 if tensor.weight else 1e-6
+        for tensor in checksums
+    }
 
 
 def _excess(ours: Checksum, theirs: Checksum, floor: float) -> float | None:
     """The difference as a share of the norm, when it is more than rounding."""
     if not (ours.finite and theirs.finite):
         return None if ours.finite == theirs.finite else 1.0
-    rounding = max(_ROUNDING.get(one.dtype.removeprefix("torch."), 1e-4) for one in (ours, theirs))
+    rounding = max(_ROUNDING.get(checksum.dtype.removeprefix("torch."), 1e-4) for checksum in (ours, theirs))
     distance, norm = (
         max(abs(ours.norm - theirs.norm), abs(ours.projection - theirs.projection)),
         max(ours.norm, theirs.norm),
@@ -185,7 +197,7 @@ def _diverge(first: Run, second: Run, labels: tuple[list[str], list[str]]) -> tu
                     Divergence(*place, (a.norm, b.norm), (a.finite, b.finite), difference, agreed, tensor.gradient)
                 )
                 break
-    return min(found, key=lambda one: (one.step, one.agreed, one.rank), default=None), compared
+    return min(found, key=lambda first: (first.step, first.agreed, first.rank), default=None), compared
 
 
 def _cautions(first: Run, second: Run, compared: int) -> Iterator[str]:

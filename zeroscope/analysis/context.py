@@ -77,7 +77,7 @@ class Context:
         """A tied weight has that name first by which the event's line reached it."""
         weight, use = self.catalog.parameters[event.subject], event.detail
         if len(weight.names) > 1 and len(weight.names) == len(weight.owners) and isinstance(use, Use):
-            at = next((weight.owners.index(one) for one in (use.named_by, use.module) if one in weight.owners), 0)
+            at = next((weight.owners.index(owner) for owner in (use.named_by, use.module) if owner in weight.owners), 0)
             names, owners = weight.names, weight.owners
             return structs.replace(weight, names=names[at:] + names[:at], owners=owners[at:] + owners[:at])
         return weight
@@ -86,7 +86,7 @@ class Context:
         """A use is recorded before the ranks agree, and they may never do so."""
         if not isinstance(detail, Use) or not detail.repaired:
             return False
-        gathers = (isinstance(one, Change) and one.cause is Cause.REPAIR for one in self.catalog.details)
+        gathers = (isinstance(detail, Change) and detail.cause is Cause.REPAIR for detail in self.catalog.details)
         return detail.access is Access.SHAPE or self.run is None or any(gathers)
 
     def module_name(self, module: int) -> str:

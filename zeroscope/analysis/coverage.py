@@ -1,4 +1,4 @@
-"""Says what was watched and what was not, since not seen is not clean."""
+"""Says what was watched and what was not, so that an unchecked part is never taken for a clean one."""
 
 from __future__ import annotations
 
@@ -126,7 +126,8 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)
     yield from _limits(context)
-    yield from dry.sentences(context) if about.dry else ()
+    if about.dry:
+        yield from dry.sentences(context)
     yield from _children(run)
     if missing := [rank for rank in range(about.processes) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."
@@ -207,9 +208,11 @@ def _limits(context: Context) -> Iterator[str]:
 
 
 def _children(run: Run) -> Iterator[str]:
-    """Where the ranks trained too, a child is taken for a helper."""
+    """If the ranks trained too, a child process is taken for a helper, and is not mentioned."""
+    if checked(run):
+        return
     children = [detail for detail in run.catalog.details if isinstance(detail, Blind) and detail.child]
-    for command in list(dict.fromkeys(child.command for child in children))[:4] if not checked(run) else ():
+    for command in list(dict.fromkeys(child.command for child in children))[:4]:
         cure = f"run `zeroscope run -n {max(run.about.world_size, 2)} {command}`"
         cure = cure if command else "give `-n` the number of workers, or wrap each in `with zeroscope.record(DIR):`"
         yield f"The program started a child process, and any training in it ran unwatched. To watch it, {cure}."

@@ -16,9 +16,11 @@ def first_gaps(run: Run, *kinds: Gap) -> dict[int, Event]:
         for number, detail in enumerate(run.catalog.details)
         if isinstance(detail, Blind) and detail.gap and (detail.gap in kinds or not kinds)
     ]
+    if not numbers:
+        return {}
     return {
         rank.rank: event
-        for rank in (run.ranks if numbers else ())
+        for rank in run.ranks
         for event in run.events(rank, np.flatnonzero(np.isin(rank.rows["detail"], numbers))[:1])
     }
 

@@ -28,7 +28,10 @@ def is_ignored(finding: Finding, weights: Iterable[tuple[str, ...]], specs: Iter
     """A pattern names the site as `FILE` or `FILE:LINE`, or the model, or with others all of the weights."""
     patterns = [pattern for kind, _, pattern in (spec.partition(":") for spec in specs) if kind == finding.kind]
     places = [finding.site.file, f"{finding.site.file}:{finding.site.line}"] if finding.site else []
-    if any(not one or one == finding.model or any(_matches(place, one, "/") for place in places) for one in patterns):
+    if any(
+        not pattern or pattern == finding.model or any(_matches(place, pattern, "/") for place in places)
+        for pattern in patterns
+    ):
         return True
     named = [any(_matches(name, pattern, ".") for name in names for pattern in patterns) for names in weights]
     return bool(named) and all(named)

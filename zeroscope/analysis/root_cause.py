@@ -29,7 +29,7 @@ class Link(IntEnum):
     POSSIBLE = 1
     """Nothing rules it out."""
     LIKELY = 2
-    """The expression that raised held an empty tensor, whose way there is not known."""
+    """The expression that raised held an empty tensor, and it is not known where that tensor came from."""
     FOLLOWS = 3
     """What the misuse gave reached the expression that raised."""
     SAME = 4
@@ -45,8 +45,8 @@ def headline(raised: Raised) -> str:
     return f"{raised.type_name}: {text}" if text else raised.type_name
 
 
-def _same_line(one: Frame, other: Frame) -> bool:
-    return (one.file, one.line) == (other.file, other.line)
+def _same_line(first: Frame, other: Frame) -> bool:
+    return (first.file, first.line) == (other.file, other.line)
 
 
 def _encloses(outer: Frame, inner: Frame) -> bool:
@@ -128,7 +128,9 @@ def _of_draft(context: Context, draft: Draft, end: Event, raised: Raised) -> Lin
 
 def _link_signals(context: Context, drafts: list[Draft]) -> Iterator[int]:
     """The ranks that a fatal signal ended at the very line of their last misuse, as a read of freed memory does."""
-    for rank in context.run.ranks if context.run else ():
+    if context.run is None:
+        return
+    for rank in context.run.ranks:
         site = innermost_user_frame(rank.fault)
         if site is None or rank.exit is None:
             continue

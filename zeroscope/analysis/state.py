@@ -47,7 +47,7 @@ def state_at(
     run: Run, rank: int = 0, position: int | None = None, *, time: int | None = None, step: int | None = None
 ) -> Snapshot:
     """The state after event `position`, at `time` (microseconds), at the end of `step`, or at the end of the run."""
-    if sum(one is not None for one in (position, time, step)) > 1:
+    if sum(given is not None for given in (position, time, step)) > 1:
         raise ValueError("give only one of position, time and step")
     own = run.rank(rank)
     last = _position(own, position, time, step)

@@ -57,17 +57,23 @@ class Charts:
         self._run, self._account = run, account
 
     def __repr__(self) -> str:
-        return f"<Charts: resident(), gathered(rank=0), waiting(){', memory(host=False)' * bool(self._account)}>"
+        memory = ", memory(host=False)" if self._account else ""
+        return f"<Charts: resident(), gathered(rank=0), waiting(){memory}>"
 
     def memory(self, host: bool = False) -> Figure:
         """A dry run's memory on the GPU or the host over time, stacked by part."""
         if self._account is None:
             raise ValueError("only a dry run counts memory: give it `dry=True` or `--dry`")
         samples, limit = self._account.samples, self._account.gpu_memory
-        x, parts = [one.time / 1e6 for one in samples], [one.host if host else one.device for one in samples]
+        x, parts = (
+            [sample.time / 1e6 for sample in samples],
+            [sample.host if host else sample.device for sample in samples],
+        )
         line = {"shape": "hv", "width": 0}
         data = [
-            Scatter(x=x, y=[getattr(one, part) for one in parts], name=NAMES.get(part, part), stackgroup="1", line=line)
+            Scatter(
+                x=x, y=[getattr(sizes, part) for sizes in parts], name=NAMES.get(part, part), stackgroup="1", line=line
+            )
             for part in ("parameters", "optimizer", "gradients", "buffers", "activations", "gathered")
         ]
         if limit and not host:

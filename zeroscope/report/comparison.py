@@ -17,15 +17,19 @@ def _table(settings: tuple[Setting, ...], styler: Styler) -> list[str]:
     if not settings:
         return ["  the same"]
     rows = [("", "A", "B")]
-    for one in sorted(settings, key=lambda one: one.first is None or one.second is None)[:_MOST_ROWS]:
-        first, second = (shorten("(not set)" if value is None else value, 30) for value in (one.first, one.second))
-        rows.append((shorten(one.name, 70), first, second))
+    for setting in sorted(settings, key=lambda setting: setting.first is None or setting.second is None)[:_MOST_ROWS]:
+        first, second = (
+            shorten("(not set)" if value is None else value, 30) for value in (setting.first, setting.second)
+        )
+        rows.append((shorten(setting.name, 70), first, second))
     names, firsts = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [
         styler.paint(f"  {name:<{names}}  {first:<{firsts}}  {second}", "" if name else "dim")
         for name, first, second in rows
     ]
-    return lines + [f"  and {len(settings) - _MOST_ROWS:,} more: see --format json"] * (len(settings) > _MOST_ROWS)
+    if len(settings) > _MOST_ROWS:
+        lines.append(f"  and {len(settings) - _MOST_ROWS:,} more: see --format json")
+    return lines
 
 
 def _findings(differences: Differences, styler: Styler) -> list[str]:

@@ -48,7 +48,7 @@ class Events(Sequence[Event]):
     def __getitem__(self, index: slice) -> list[Event]: ...
     def __getitem__(self, index: int | slice) -> Event | list[Event]:
         if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         if not -len(self) <= index < len(self):
             raise IndexError(f"the trace has {counted(len(self), 'event')}, so it has no event {index}")
         index %= len(self)
@@ -88,7 +88,7 @@ class Events(Sequence[Event]):
                 "kind": _lookup([kind.name.lower() for kind in Kind], rows["kind"] - 1),
                 "type": _lookup([type(detail).__name__ for detail in details], rows["detail"]),
                 "parameter": _lookup([weight.name for weight in catalog.parameters], weights),
-                "module": _lookup([catalog.module_name(one) for one in range(len(catalog.modules))], modules),
+                "module": _lookup([catalog.module_name(number) for number in range(len(catalog.modules))], modules),
                 **{
                     name: _lookup([_scalar(getattr(detail, name, None)) for detail in details], rows["detail"])
                     for name in _DETAIL_COLUMNS

@@ -16,7 +16,7 @@ def in_full(value: object) -> object:
     if isinstance(value, Struct):
         return {name: in_full(field) for name, field in structs.asdict(value).items()}
     if isinstance(value, tuple | list):
-        return [in_full(one) for one in value]
+        return [in_full(item) for item in value]
     return msgspec.to_builtins(value)
 
 

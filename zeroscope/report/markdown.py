@@ -126,7 +126,7 @@ def _finding(finding: Finding, run: Run) -> list[str]:
         facts.append(f"**{prose(label) or 'also'}:** {prose(text)}")
     blocks.append(_list(facts))
     for advice in finding.advice[:4]:
-        snippet = _fence(advice.code.splitlines(), "python", 1500) * bool(advice.code)
+        snippet = _fence(advice.code.splitlines(), "python", 1500) if advice.code else ""
         blocks += [f"**Help:** {prose(advice.text)}", _diff(advice.hunks, 3000) if advice.hunks else snippet]
     if len(finding.stack) > 1:
         blocks.append(_fold("Stack", _fence(_stack(finding.stack), most=4000, keep_end=True)))
@@ -138,7 +138,7 @@ def _patch(patch: Patch) -> list[str]:
     label = "Because" if patch.outcome is FixOutcome.DECLINED else "Not proven"
     told = [f"**Proven:** {prose(text)}" for text in patch.shown]
     told += [f"**{label}:** {prose(text)}" for text in patch.not_shown]
-    return [*blocks, _diff(patch.hunks, 8000) * bool(patch.hunks), _list(told)]
+    return [*blocks, _diff(patch.hunks, 8000) if patch.hunks else "", _list(told)]
 
 
 def _appendix(run: Run, verdict: Verdict) -> list[str]:
@@ -169,7 +169,7 @@ def _memory(run: Run, account: MemoryAccount) -> list[str]:
     rows = [*memory.table(account), ("total", account.peak_bytes, account.host_peak_bytes)]
     table = ["| A rank's peak | GPU | Host |", "|---|--:|--:|"]
     table += [f"| {name} | {bytes_text(device)} | {bytes_text(host)} |" for name, device, host in rows]
-    told = [f"{f'**{label}:** ' * bool(label)}{prose(text)}" for label, text in memory.story(account)]
+    told = [f"**{label}:** {prose(text)}" if label else prose(text) for label, text in memory.story(account)]
     return [headline, "\n".join(table), _fold("Peak and traffic", _list(told))]
 
 

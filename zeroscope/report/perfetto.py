@@ -94,17 +94,17 @@ class _Tracks:
 def _in_lanes(slices: list[_Slice], nest: bool) -> Iterator[tuple[int, _Slice]]:
     """Perfetto drops slices that overlap on a track without nesting, so those go to further lanes."""
     lanes: list[list[int]] = []
-    for one in sorted(slices, key=lambda one: (one.start, -(one.start if one.end is None else one.end))):
-        if one.end is None:
-            yield 0, one
+    for span in sorted(slices, key=lambda span: (span.start, -(span.start if span.end is None else span.end))):
+        if span.end is None:
+            yield 0, span
             continue
         for number, ends in enumerate([*lanes, []]):
-            while ends and ends[-1] <= one.start:
+            while ends and ends[-1] <= span.start:
                 ends.pop()
-            if not ends or (nest and one.end <= ends[-1]):
+            if not ends or (nest and span.end <= ends[-1]):
                 lanes[number : number + 1] = [ends]
-                ends.append(one.end)
-                yield number, one
+                ends.append(span.end)
+                yield number, span
                 break
 
 
@@ -121,14 +121,14 @@ def _rank_events(run: Run, verdict: Verdict, rank: Rank, end: int, first_thread:
     yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"rank {rank.rank}"}}
     threads: dict[tuple[_Track, int], int] = {}
     for track, slices in sorted(tracks.slices.items()):
-        for lane, one in _in_lanes(slices, nest=track != _COLLECTIVES):
+        for lane, span in _in_lanes(slices, nest=track != _COLLECTIVES):
             if (track, lane) not in threads:
                 tid = threads[track, lane] = first_thread + len(threads)
                 yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": track[1]}}
                 yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_sort_index", "args": {"sort_index": tid}}
-            shape = {"ph": "i", "s": "t"} if one.end is None else {"ph": "X", "dur": one.end - one.start}
-            place = {"pid": pid, "tid": threads[track, lane], "ts": one.start}
-            yield {**shape, **place, "name": one.name, "cat": "zeroscope", "args": one.arguments}
+            shape = {"ph": "i", "s": "t"} if span.end is None else {"ph": "X", "dur": span.end - span.start}
+            place = {"pid": pid, "tid": threads[track, lane], "ts": span.start}
+            yield {**shape, **place, "name": span.name, "cat": "zeroscope", "args": span.arguments}
     positions, sizes = resident_bytes(run, rank)
     for time, size in zip(rank.rows["time"][positions].tolist(), sizes.tolist(), strict=True):
         yield {"ph": "C", "pid": pid, "ts": time, "name": "resident weights", "args": {"bytes": size}}

@@ -52,7 +52,10 @@ def secrets_in_details(details: Iterable[events.AnyDetail]) -> Iterator[str]:
 
 
 def model_words(catalog: Catalog) -> set[str]:
-    names = (*(name for weight in catalog.parameters for name in weight.names), *(x.label for x in catalog.models))
+    names = (
+        *(name for weight in catalog.parameters for name in weight.names),
+        *(model.label for model in catalog.models),
+    )
     return {word for name in names for word in (name, *re.split(r"[._]", name))}
 
 

@@ -87,8 +87,10 @@ def _lanes(run: Run, finding: Finding | None) -> list[_Lane]:
         inside = np.flatnonzero(steps == (1 if steps.max() > 1 else steps[0]))[:_LONGEST_STEP]
         first, last = (int(inside[0]), int(inside[-1])) if len(inside) else (0, min(len(steps), _LONGEST_STEP) - 1)
         return [_Lane(alive[0], f"rank {alive[0].rank}", (first + last) // 2, first, last + 1)]
-    points = [(run.rank(one.moment.rank), one.ranks, one.moment.position) for one in finding.sides[:4] if one.moment]
-    points = points or [(run.rank(one.rank), (one.rank,), one.position) for one in finding.moments[:1]]
+    points = [
+        (run.rank(side.moment.rank), side.ranks, side.moment.position) for side in finding.sides[:4] if side.moment
+    ]
+    points = points or [(run.rank(moment.rank), (moment.rank,), moment.position) for moment in finding.moments[:1]]
     fallback = next((rank for rank in alive if rank.rank in finding.ranks), alive[0])
     points = points or [(fallback, (fallback.rank,), len(fallback.rows) - 1)]
     before = min(_BEFORE, max(at for _, _, at in points) + 1)
@@ -98,14 +100,15 @@ def _lanes(run: Run, finding: Finding | None) -> list[_Lane]:
 def _weights(run: Run, lanes: list[_Lane], finding: Finding | None) -> list[int]:
     """The finding's own, then those that change nearest to the cursor, then any."""
     wanted = list(finding.parameter_ids[:4]) if finding else []
-    for lane in lanes if finding else ():
-        changes = lane.rank.positions(Kind.STATE)
-        nearest = changes[np.argsort(np.abs(changes - lane.cursor), kind="stable")[:40]]
-        wanted += lane.rank.rows["subject"][nearest].tolist()
+    if finding:
+        for lane in lanes:
+            changes = lane.rank.positions(Kind.STATE)
+            nearest = changes[np.argsort(np.abs(changes - lane.cursor), kind="stable")[:40]]
+            wanted += lane.rank.rows["subject"][nearest].tolist()
     count = 4 if len(lanes) > 1 else 8 if finding else 12
     weights, blamed = run.catalog.parameters, finding.parameter_ids if finding else ()
     candidates = dict.fromkeys([*wanted, *range(len(weights))])
-    return sorted([one for one in candidates if one in blamed or not weights[one].replaced][:count])
+    return sorted([number for number in candidates if number in blamed or not weights[number].replaced][:count])
 
 
 def _tree(catalog: Catalog, weights: list[int]) -> Iterator[tuple[int, str, int, int]]:
@@ -264,7 +267,7 @@ def _legend(sheet: _Sheet, run: Run, verdict: Verdict) -> None:
 
 
 def render(run: Run, verdict: Verdict) -> str:
-    finding = next((one for one in verdict.findings if one.severity is not Severity.NOTE), None)
+    finding = next((finding for finding in verdict.findings if finding.severity is not Severity.NOTE), None)
     sheet, lanes = _Sheet(), _lanes(run, finding)
     _heading(sheet, run, verdict, finding)
     weights = _weights(run, lanes, finding)

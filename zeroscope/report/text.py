@@ -71,7 +71,12 @@ class _Layout:
         if len(label) == 1 and len(offset) + length(carets) + 1 + length(label[0]) <= self.room:
             return [*lines, f"{self.bar} {offset}{carets} {label[0]}".rstrip(), self.bar]
         under = offset[: max(self.room - max(map(length, label)), 0)]
-        return [*lines, f"{self.bar} {offset}{carets}", *(f"{self.bar} {under}{x}" for x in label if x), self.bar]
+        return [
+            *lines,
+            f"{self.bar} {offset}{carets}",
+            *(f"{self.bar} {under}{line}" for line in label if line),
+            self.bar,
+        ]
 
     def _lead_in(self, site: Frame) -> dict[int, str]:
         """Up to two lines above the site, as far as a blank one."""
@@ -90,7 +95,7 @@ class _Layout:
 
     def _side(self, side: Side, width: int) -> list[list[str]]:
         """Who, what, where and the line there: the parts that stand level with the other side's."""
-        elsewhere = any(innermost_user_frame(one.stack) != self.finding.site for one in self.finding.sides)
+        elsewhere = any(innermost_user_frame(other.stack) != self.finding.site for other in self.finding.sides)
         styler, frame = self.styler, innermost_user_frame(side.stack) if elsewhere else None
         source = visible(frame.text.strip()) if frame else ""
         return [

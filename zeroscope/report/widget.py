@@ -102,7 +102,7 @@ class Viewer(AnyWidget):
         finding = self._verdict.findings[change.new]
         for moment in finding.moments[:1]:
             self.cursor = moment.rank, moment.position
-        for weight in (self._run.catalog.parameters[one] for one in finding.parameter_ids[:1]):
+        for weight in (self._run.catalog.parameters[number] for number in finding.parameter_ids[:1]):
             self.selection = f"{self._run.catalog.models[weight.model].label}:{_paths(weight)[0]}"
 
     def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:

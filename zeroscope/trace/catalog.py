@@ -159,7 +159,8 @@ class Placement(NamedTuple):
     """The weight's dimension that is cut."""
 
     def __str__(self) -> str:
-        return f"{self.mesh_dim}: " * bool(self.mesh_dim) + self.kind + f"({self.dim})" * (self.dim is not None)
+        text = self.kind if self.dim is None else f"{self.kind}({self.dim})"
+        return f"{self.mesh_dim}: {text}" if self.mesh_dim else text
 
 
 class Parameter(Record, frozen=True):
@@ -203,7 +204,7 @@ class Parameter(Record, frozen=True):
     def placements(self) -> tuple[Placement, ...]:
         # A mesh names all its dimensions or none, and a name can hold a comma.
         found = (_NAMED_PLACEMENT if ": " in self.placement else _UNNAMED_PLACEMENT).finditer(self.placement)
-        return tuple(Placement(one[1], one[2], None if one[3] is None else int(one[3])) for one in found)
+        return tuple(Placement(match[1], match[2], None if match[3] is None else int(match[3])) for match in found)
 
     @property
     def numel(self) -> int:

@@ -74,10 +74,11 @@ def check_records(catalog: Catalog, records: Iterable[Record]) -> None:
         for name, id_type, many in id_fields(kind):
             value = getattr(record, name)
             lowest = 0 if many or id_type in (ModelId, GroupId) else -1
-            for one in value if many else (value,):
-                if not lowest <= one < sizes[id_type]:
+            numbers = value if many else (value,)
+            for number in numbers:
+                if not lowest <= number < sizes[id_type]:
                     noun = _NOUNS[id_type]  # type: ignore[index]
-                    raise TraceError(f"{kind.__name__}.{name} refers to {noun} {one}, which does not exist")
+                    raise TraceError(f"{kind.__name__}.{name} refers to {noun} {number}, which does not exist")
         for name in _fields_of_type(kind, int):
             if abs(getattr(record, name)) > _LARGEST:
                 raise TraceError(f"{kind.__name__}.{name} does not fit 64 bits")
@@ -117,7 +118,8 @@ def check_catalog(catalog: Catalog) -> None:
         if isinstance(detail, events.Engine):
             _check_config(detail.config)
         elif isinstance(detail, events.Footprint | events.Peak):
-            for sample in detail.samples if isinstance(detail, events.Footprint) else (detail.sample,):
+            samples = detail.samples if isinstance(detail, events.Footprint) else (detail.sample,)
+            for sample in samples:
                 sizes = (*msgspec.structs.astuple(sample.device), *msgspec.structs.astuple(sample.host))
                 fits = all(0 <= size <= _LARGEST for size in (sample.time, sample.in_layers, *sizes))
                 _require(fits, "a sample of memory is impossible")
@@ -186,7 +188,11 @@ def check_verdict(run: Run, verdict: Verdict) -> None:
     exist = all(0 <= moment.position < lengths.get(moment.rank, 0) for moment in run.about.moments)
     _require(exist, "its comparison with the unsharded twin refers to an event that does not exist")
     for finding in (*verdict.findings, *verdict.ignored):
-        moments = [*finding.moments, *(one.moment for one in finding.places), *(one.moment for one in finding.sides)]
+        moments = [
+            *finding.moments,
+            *(place.moment for place in finding.places),
+            *(side.moment for side in finding.sides),
+        ]
         exist = all(0 <= moment.position < lengths.get(moment.rank, 0) for moment in moments if moment)
         _require(exist, "a finding refers to an event that does not exist")
         exist = all(0 <= weight < len(run.catalog.parameters) for weight in finding.parameter_ids)

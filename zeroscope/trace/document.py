@@ -62,7 +62,7 @@ _COLUMNS: Final = ("time", "subject", "detail", "stack", "kind")
 
 def _pack(rows: Rows) -> Columns:
     columns = [np.diff(rows[name], prepend=0) if name == "time" else rows[name] for name in _COLUMNS]
-    return Columns(len(rows), *(base64.b64encode(zlib.compress(one.tobytes(), 1)).decode() for one in columns))
+    return Columns(len(rows), *(base64.b64encode(zlib.compress(column.tobytes(), 1)).decode() for column in columns))
 
 
 def _inflate(text: str, size: int) -> bytes:

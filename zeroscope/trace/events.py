@@ -326,7 +326,7 @@ SET_ON_WRAPPER = "set on the wrapper"
 
 
 TO_EMPTY = "to_empty"
-"""The same, where the two had been one parameter."""
+"""As `Replacement.by`: `to_empty` untied the weight from the parameter that `attribute` names."""
 
 
 class Replacement(Detail, frozen=True):
@@ -415,7 +415,7 @@ class Intent(OpenEnum):
 
 
 class Gradient(OpenEnum):
-    """What had become of a gradient when code came for it."""
+    """What had become of a gradient when code asked for it."""
 
     WHOLE = "whole"
     MOVED = "moved"
@@ -435,7 +435,7 @@ class Gradient(OpenEnum):
 
 
 class GradientUse(Detail, frozen=True):
-    """Code came for the gradient of a weight (subject), or for those of `parameters`."""
+    """Code asked for the gradient of a weight (subject), or for those of `parameters`."""
 
     intent: Intent
     state: Gradient

@@ -73,7 +73,7 @@ class About(Record, frozen=True):
     def moments(self) -> list[Moment]:
         """The events that the comparison with the twin points at."""
         differences = self.verification.differences.values() if self.verification else ()
-        return [one.moment for one in differences if one.moment]
+        return [difference.moment for difference in differences if difference.moment]
 
     def moved(self, move: Callable[[Moment], Moment | None]) -> About:
         """For a run from which events were dropped."""

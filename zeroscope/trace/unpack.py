@@ -42,7 +42,9 @@ def _gunzip(data: bytes) -> bytes:
 def _unzip(data: bytes) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = [one for one in archive.infolist() if not one.is_dir() and "__MACOSX/" not in one.filename]
+            members = [
+                entry for entry in archive.infolist() if not entry.is_dir() and "__MACOSX/" not in entry.filename
+            ]
             if len(members) != 1:
                 raise TraceError(f"it is a zip archive of {len(members)} files; unpack it and name the trace")
             # zipfile inflates bzip2 and LZMA with no bound on the memory that one read takes.

@@ -1,4 +1,4 @@
-"""Words for what each set of ranks did where the ranks parted, and the advice that fits."""
+"""Words for what each set of ranks did where the ranks diverged, and the advice that fits."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.ranks.paths import backwards_before, parting_calls, was_made_by
+from zeroscope.analysis.ranks.paths import backwards_before, diverging_calls, was_made_by
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, names_text
 from zeroscope.trace.catalog import System
@@ -92,26 +92,26 @@ def tell(context: Context, rank_set: RankSet) -> str:
 
 def _calls(context: Context, rank_sets: list[RankSet]) -> list[Event]:
     assert context.run is not None
-    return parting_calls(context.run, rank_sets[0].first, rank_sets[1].first)
+    return diverging_calls(context.run, rank_sets[0].first, rank_sets[1].first)
 
 
-def parting(context: Context, rank_sets: list[RankSet]) -> Event | None:
-    """The call at which the paths parted, if the collectives that do not match follow from module calls."""
+def diverging_call(context: Context, rank_sets: list[RankSet]) -> Event | None:
+    """The call at which the paths diverged, if the collectives that do not match follow from module calls."""
     assert context.run is not None
     lead, calls = rank_sets[0], _calls(context, rank_sets)
-    modular = [rank_set for rank_set in rank_sets if _is_modular(rank_set)]
+    for_modules = [rank_set for rank_set in rank_sets if _is_for_a_module(rank_set)]
     repairs = lead.collective is not None and context.catalog.groups[lead.collective.group].name == REPAIR_GROUP
-    if not calls or not modular or repairs:
+    if not calls or not for_modules or repairs:
         return None
     ranks = {lead.first.rank, rank_sets[1].first.rank}
     unusual = [call for call in calls if not was_made_by(context.run, min(ranks - {call.rank}), call)]
-    if lead not in modular and len(calls) == 1:
+    if lead not in for_modules and len(calls) == 1:
         return None  # The collective is itself the first difference, and the others only went on.
     here = context.line(lead.first.stack)
     return min(unusual or calls, key=lambda call: (context.line(call.stack) != here, call.rank != lead.first.rank))
 
 
-def _is_modular(rank_set: RankSet) -> bool:
+def _is_for_a_module(rank_set: RankSet) -> bool:
     collective = rank_set.collective
     of_a_pass = collective is not None and collective.purpose in (Purpose.GRADIENTS, Purpose.ORDER_CHECK)
     return of_a_pass or (collective is not None and collective.module >= 0)
@@ -123,7 +123,7 @@ def call_text(context: Context, call: Event) -> str:
 
 
 def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Iterator[Place]:
-    """Resident weights need no gather, so the ranks' paths can part well before their collectives do."""
+    """Resident weights need no gather, so the ranks' paths can diverge well before their collectives do."""
     calls = _calls(context, rank_sets)
     if calls and context.line(calls[0].stack) not in [context.line(rank_set.first.stack) for rank_set in rank_sets]:
         text = " while ".join(call_text(context, call) for call in calls)
@@ -137,7 +137,7 @@ def earlier_split(context: Context, run: Run, rank_sets: list[RankSet]) -> Itera
 
 
 def in_one_backward(context: Context, rank_sets: list[RankSet]) -> bool:
-    """The ranks started the same backward, with no difference seen before it, and parted inside it."""
+    """The ranks started the same backward, with no difference seen before it, and diverged inside it."""
     assert context.run is not None
     run, ends = context.run, [rank_set.first for rank_set in rank_sets[:2]]
     calls = _calls(context, rank_sets)
@@ -145,11 +145,12 @@ def in_one_backward(context: Context, rank_sets: list[RankSet]) -> bool:
         return False
     at = {event.rank: event for event in (*ends, *calls)}
     started, inside = zip(*(backwards_before(run, event) for event in at.values()), strict=True)
-    modular = [_is_modular(rank_set) for rank_set in rank_sets]
-    return len(set(started)) == 1 and (any(inside) and any(modular) if calls else all(inside) and all(modular))
+    for_modules = [_is_for_a_module(rank_set) for rank_set in rank_sets]
+    return len(set(started)) == 1 and (any(inside) and any(for_modules) if calls else all(inside) and all(for_modules))
 
 
-def _passes(calls: list[Event]) -> int:
+def _directions(calls: list[Event]) -> int:
+    """2 if the calls include both a forward and a backward."""
     return len({getattr(call.detail, "backward", False) for call in calls})
 
 
@@ -161,14 +162,14 @@ def _router(context: Context, calls: list[Event]) -> str:
         for call in calls
     ]
     # One rank in its backward and one in its next forward chose no child: the second skipped a step.
-    if len(calls) < 2 or not all(lineages) or _passes(calls) > 1:
+    if len(calls) < 2 or not all(lineages) or _directions(calls) > 1:
         return ""
     # Where one rank went on to the next block and the other to one more expert, the deeper call names the router.
     return modules[max(lineages, key=len)[0]].class_name
 
 
 def _systems(context: Context, rank_set: RankSet) -> set[System]:
-    """Those that may be behind what these ranks did. Before any system holds a weight, it can be any."""
+    """The systems that may be behind what these ranks did. Before any system holds a weight, it can be any."""
     weights = context.catalog.parameters
     carried = {weights[number].system for number in weights_of(context, rank_set)}
     return carried or {weight.system for weight in weights if weight.capabilities.manages} or set(System)
@@ -178,12 +179,14 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
     collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
 
-    def some(*functions: str, of: str = "") -> bool:
+    def passes_through(*functions: str, of: str = "") -> bool:
         """A library's function, and not one that the user has named alike."""
         frames = (frame for rank_set in active for frame in context.frames(rank_set.first.stack))
-        return any(one.name in functions and (one.is_in(of) if of else one.module or not one.user) for one in frames)
+        return any(
+            frame.name in functions and (frame.is_in(of) if of else frame.module or not frame.user) for frame in frames
+        )
 
-    def training(rank_set: RankSet) -> bool:
+    def is_in_training_loop(rank_set: RankSet) -> bool:
         assert context.run is not None
         rank = context.run.rank(rank_set.first.rank)
         starts = rank.positions(Kind.PHASE)
@@ -195,23 +198,25 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
             and earlier.count(earlier[-1]) >= rank_set.first.step
         )
 
-    if any(context.catalog.groups[one.group].name == REPAIR_GROUP for one in collectives):
+    if any(context.catalog.groups[collective.group].name == REPAIR_GROUP for collective in collectives):
         return (Advice("Fix the use on this line first, and run again to find the rest."),)
-    if handling := next((one.handling for one in collectives if one.handling), ""):
+    if handling := next((collective.handling for collective in collectives if collective.handling), ""):
         return (
             Advice(
                 f"A rank caught a `{handling}` and went on to a collective. Fix that exception first: a rank cannot "
                 "skip a batch or clean up without the others."
             ),
         )
-    if some("generate", of="transformers"):
+    if passes_through("generate", of="transformers"):
         return (
             Advice(
                 "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
                 "model.generate(..., synced_gpus=True)",
             ),
         )
-    if some("save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"):
+    if passes_through(
+        "save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"
+    ):
         return (
             Advice(
                 "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
@@ -221,7 +226,7 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
         issued = [rank_set.first for rank_set in active if system in _systems(context, rank_set)]
         if advice := provider.divergence_advice(context, issued):
             return advice
-    if any(one.operation == "new_group" for one in collectives):
+    if any(collective.operation == "new_group" for collective in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     if in_one_backward(context, rank_sets):
         return (
@@ -237,23 +242,27 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
             f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."
         )
         models = {context.model_of(call.subject) for call in calls}
-        holders = dict.fromkeys(PROVIDERS[one.system] for one in context.catalog.parameters if one.model in models)
-        return (same, *(one for provider in holders for one in provider.routing_advice(context, router)))
-    modular = [
+        holders = dict.fromkeys(
+            PROVIDERS[weight.system] for weight in context.catalog.parameters if weight.model in models
+        )
+        return (same, *(advice for provider in holders for advice in provider.routing_advice(context, router)))
+    for_modules = [
         rank_set
         for rank_set in active
         if rank_set.collective is not None and (rank_set.collective.module >= 0 or rank_set.collective.purpose)
     ]
-    if _passes(calls) > 1 or (modular and len(modular) < len(rank_sets) and all(map(training, modular))):
+    if _directions(calls) > 1 or (
+        for_modules and len(for_modules) < len(rank_sets) and all(map(is_in_training_loop, for_modules))
+    ):
         return (
             Advice(
                 "Give every rank the same number of batches, as `DistributedSampler` does, "
                 "and make a decision to skip or stop on all ranks together."
             ),
         )
-    if modular and len(modular) == len(rank_sets):
+    if for_modules and len(for_modules) == len(rank_sets):
         return (Advice("Call the same modules in the same order, and as often, on every rank."),)
-    if modular:
+    if for_modules:
         return (
             Advice(
                 "A forward or backward of a sharded model issues collectives. "

@@ -221,7 +221,10 @@ def sentences(run: Run) -> tuple[str, ...]:
     present = {type(detail).__name__ for detail in run.catalog.details} | {"Skipped"}
     causes = {getattr(detail, "cause", None) for detail in run.catalog.details}
     templates = (template for name in _TEXTS if name in present for template in _templates(name))
-    return (*(one for one in templates if causes.issuperset(_CAUSE.findall(one.partition("|")[0]))), _FALLBACK)
+    return (
+        *(template for template in templates if causes.issuperset(_CAUSE.findall(template.partition("|")[0]))),
+        _FALLBACK,
+    )
 
 
 def tell(run: Run, event: Event) -> str:
@@ -244,7 +247,7 @@ def tell(run: Run, event: Event) -> str:
 def _plain(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    return ",".join(f"[{one}]" for one in value) if isinstance(value, tuple) else str(value)
+    return ",".join(f"[{item}]" for item in value) if isinstance(value, tuple) else str(value)
 
 
 def _holds(conditions: str, fields: dict[str, Any]) -> bool:
@@ -266,6 +269,6 @@ _FORMATS: Final[dict[str | None, Callable[[Catalog, Any], str]]] = {
     "module": lambda catalog, module: catalog.module_name(module) if module >= 0 else "a module",
     "weight": lambda catalog, weight: catalog.parameters[weight].name if weight >= 0 else "a weight",
     "weights": lambda catalog, weights: (
-        names_text([f"`{catalog.parameters[one].name}`" for one in weights]) or "no weights"
+        names_text([f"`{catalog.parameters[weight].name}`" for weight in weights]) or "no weights"
     ),
 }

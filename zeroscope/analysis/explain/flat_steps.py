@@ -21,7 +21,7 @@ def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, t
         rank
         for rank, (end, error) in context.raised.items()
         if end.step == event.step and not error.out_of_memory and not error.in_collective
-        if any((one.file, one.function) == (asker.file, asker.function) for one in context.frames(end.stack))
+        if any((frame.file, frame.function) == (asker.file, asker.function) for frame in context.frames(end.stack))
     )
     need = "needs 2-D weights" if step.by_shape else f"takes the `{step.operator}` of each weight"
     wording = Wording(

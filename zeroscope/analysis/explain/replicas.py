@@ -70,7 +70,7 @@ def explain(context: Context, event: Event, started_equal: bool, bypass: Event |
     replica, engine = event.detail, context.engine_of(context.weight(event).model)
     assert isinstance(replica, Replica)
     name = engine[1].name if engine else None
-    plan = next((one for one, other in context.engines if other.name is EngineName.TENSOR_PARALLEL), None)
+    plan = next((event for event, other in context.engines if other.name is EngineName.TENSOR_PARALLEL), None)
     by_fsdp = name in (EngineName.FSDP1, EngineName.FSDP2) and context.weight(event).capabilities.manages
     if replica.unreduced:
         return _unreduced(event, engine is not None)

@@ -26,7 +26,7 @@ def _in_loader(context: Context, stack: int, use: Use) -> bool:
     if dict(context.about.versions).get("transformers", "").startswith("4."):
         return loading  # its gathers are elsewhere, and its initialisers miss them
     return loading and any(
-        one.is_in("transformers.integrations.deepspeed") for one in (*below, *context.frames(use.gathered_stack))
+        frame.is_in("transformers.integrations.deepspeed") for frame in (*below, *context.frames(use.gathered_stack))
     )
 
 

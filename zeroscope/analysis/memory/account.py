@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.memory.facts import MemoryFacts, Moment
+from zeroscope.analysis.memory.facts import MemoryFacts, PeakFacts
 from zeroscope.analysis.memory.traffic import traffic
 from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Frame
@@ -26,14 +26,18 @@ def _allocates(frame: Frame) -> bool:
     return not is_plumbing and frame.name not in FACTORY_WRAPPERS
 
 
-def largest(context: Context, moment: Moment) -> tuple[Largest, ...]:
+def largest(context: Context, peak: PeakFacts) -> tuple[Largest, ...]:
     found = []
-    for event, one in moment.largest:
+    for event, tensors in peak.largest:
         frames = context.frames(event.stack)
         by_autograd = bool(frames) and frames[-1].is_in("torch.autograd")
         site = None if by_autograd else next(filter(_allocates, reversed(frames)), None)
-        module = context.module_name(one.module)
-        found.append(Largest(one.part, one.count, one.count * one.nbytes, one.shape, one.dtype, module, site))
+        module = context.module_name(tensors.module)
+        found.append(
+            Largest(
+                tensors.part, tensors.count, tensors.count * tensors.nbytes, tensors.shape, tensors.dtype, module, site
+            )
+        )
     return tuple(found)
 
 

@@ -8,7 +8,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.trace.events import Asked, Event, Footprint, Halted, Kind, LargeTensors, Peak, Sample
 
 
-class Moment(NamedTuple):
+class PeakFacts(NamedTuple):
     event: Event
     peak: Peak
     largest: list[tuple[Event, LargeTensors]]
@@ -17,8 +17,8 @@ class Moment(NamedTuple):
 class MemoryFacts:
     def __init__(self, context: Context) -> None:
         self.footprints: list[Footprint] = []
-        self.highest: Moment | None = None
-        self.failing: Moment | None = None
+        self.highest: PeakFacts | None = None
+        self.failing: PeakFacts | None = None
         self.asked: list[tuple[Event, Asked]] = []
         self.halted: tuple[Event, Halted] | None = None
         run, latest = context.run, None
@@ -30,7 +30,7 @@ class MemoryFacts:
                 if isinstance(detail, Footprint):
                     self.footprints.append(detail)
                 elif isinstance(detail, Peak):
-                    latest = Moment(event, detail, [])
+                    latest = PeakFacts(event, detail, [])
                     self.failing, self.highest = (latest, self.highest) if detail.fails else (self.failing, latest)
                 elif isinstance(detail, LargeTensors) and latest is not None:
                     latest.largest.append((event, detail))

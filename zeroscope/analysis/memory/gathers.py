@@ -30,9 +30,9 @@ class Gathered(NamedTuple):
 def _released(run: Run) -> dict[int, dict[int, int]]:
     """For each model, the bytes of each weight that is meant to be whole only while it is used."""
     sizes: dict[int, dict[int, int]] = {}
-    for number, one in enumerate(run.catalog.parameters):
-        if one.capabilities.gathers and one.shards > 1 and not one.persistent and not one.replaced:
-            sizes.setdefault(one.model, {})[number] = one.nbytes
+    for number, weight in enumerate(run.catalog.parameters):
+        if weight.capabilities.gathers and weight.shards > 1 and not weight.persistent and not weight.replaced:
+            sizes.setdefault(weight.model, {})[number] = weight.nbytes
     return sizes
 
 
@@ -40,8 +40,8 @@ def resident_models(run: Run) -> Iterator[Gathered]:
     """The moment at which hooks held the most of a model, if that was most of it and no one module needs as much."""
     weights, rank = run.catalog.parameters, run.ranks[0]
     by_hooks = [
-        isinstance(one, Change) and one.state is not State.PARTITIONED and one.cause in _BY_HOOKS
-        for one in run.catalog.details
+        isinstance(detail, Change) and detail.state is not State.PARTITIONED and detail.cause in _BY_HOOKS
+        for detail in run.catalog.details
     ]
     positions = rank.positions(Kind.STATE)[:_FIRST_CHANGES]
     for sizes in _released(run).values():
@@ -49,7 +49,7 @@ def resident_models(run: Run) -> Iterator[Gathered]:
         for number, size in sizes.items():
             by_owner[weights[number].owners[:1]] += size
         whole = by_owner.total()
-        if sum(weights[one].numel for one in sizes) < _SMALLEST_MODEL or 2 * max(by_owner.values()) >= whole:
+        if sum(weights[number].numel for number in sizes) < _SMALLEST_MODEL or 2 * max(by_owner.values()) >= whole:
             continue
         own = positions[np.isin(rank.rows["subject"][positions], list(sizes))]
         changes = rank.rows[own][["subject", "detail"]].tolist()
@@ -80,11 +80,11 @@ def generations(run: Run) -> Iterator[Gathered]:
     if not inside.any():
         return
     rows, models = rank.rows, np.array([module.model for module in run.catalog.modules] + [-1])
-    forward = [code for code, one in enumerate(details) if isinstance(one, Call) and not one.backward]
+    forward = [code for code, detail in enumerate(details) if isinstance(detail, Call) and not detail.backward]
     arrives = [
         code
-        for code, one in enumerate(details)
-        if isinstance(one, Change) and one.state is State.GATHERED and one.cause in _BY_HOOKS
+        for code, detail in enumerate(details)
+        if isinstance(detail, Change) and detail.state is State.GATHERED and detail.cause in _BY_HOOKS
     ]
     entries, changes = rank.positions(Kind.ENTER), rank.positions(Kind.STATE)
     generating = inside[rows["stack"][entries]] & np.isin(rows["detail"][entries], forward)
@@ -93,8 +93,8 @@ def generations(run: Run) -> Iterator[Gathered]:
     entries = entries[generating]
     calls, gathers = Counter(rows["subject"][entries].tolist()), Counter(rows["subject"][changes].tolist())
     for model, sizes in _released(run).items():
-        uses = {one: sum(calls[owner] for owner in run.catalog.parameters[one].owners[:1]) for one in sizes}
-        again = [one for one in sizes if gathers[one] >= _FEWEST_CALLS and 2 * gathers[one] > uses[one]]
+        uses = {number: sum(calls[owner] for owner in run.catalog.parameters[number].owners[:1]) for number in sizes}
+        again = [number for number in sizes if gathers[number] >= _FEWEST_CALLS and 2 * gathers[number] > uses[number]]
         own = entries[models[rows["subject"][entries]] == model]
-        if len(own) and 2 * sum(sizes[one] for one in again) > sum(sizes.values()):
-            yield Gathered(run.event(rank.rank, int(own[0])), again, min(gathers[one] for one in again))
+        if len(own) and 2 * sum(sizes[number] for number in again) > sum(sizes.values()):
+            yield Gathered(run.event(rank.rank, int(own[0])), again, min(gathers[number] for number in again))

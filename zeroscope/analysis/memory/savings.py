@@ -7,7 +7,6 @@ that empties backward gets no credit for a peak in the optimizer's step.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -25,14 +24,18 @@ _MOST_RANKS = 16
 """Times the present number."""
 
 
-class Change(NamedTuple):
+class Saving(NamedTuple):
+    """A change to the job that lowers its memory."""
+
     text: str
     code: str
     apply: Callable[[Sample], Sample]
 
 
-def peak_with(samples: Sequence[Sample], changes: Sequence[Change]) -> int:
-    return max(reduce(lambda sample, change: change.apply(sample), changes, one).device.total for one in samples)
+def peak_with(samples: Sequence[Sample], savings: Sequence[Saving]) -> int:
+    for saving in savings:
+        samples = [saving.apply(sample) for sample in samples]
+    return max(sample.device.total for sample in samples)
 
 
 def _with(sample: Sample, **sizes: float) -> Sample:
@@ -46,22 +49,24 @@ class Savings:
     def __init__(self, context: Context, run: Run) -> None:
         self._context, self._run = context, run
         facts = context.tracker(MemoryFacts)
-        self.samples, self._layers = facts.samples, max((one.layers for one in facts.footprints), default=0)
-        weights = [one for one in run.catalog.parameters if not one.replaced]
-        trained = max((one for one in weights if one.trainable), key=lambda one: one.nbytes, default=None)
+        self.samples, self._layers = facts.samples, max((footprint.layers for footprint in facts.footprints), default=0)
+        weights = [weight for weight in run.catalog.parameters if not weight.replaced]
+        trained = max(
+            (weight for weight in weights if weight.trainable), key=lambda weight: weight.nbytes, default=None
+        )
         self._model = trained.model if trained else -1
-        self._weights = [one for one in weights if one.model == self._model]
+        self._weights = [weight for weight in weights if weight.model == self._model]
         found = context.engine_of(self._model)
         self._stage = found[1].stage if found and found[1].name == EngineName.DEEPSPEED else -1
         self._is_fsdp2 = trained is not None and trained.system is System.FSDP2
         self._is_sharded = trained is not None and trained.capabilities.gathers
         self._config = context.config(self._model) if self._stage >= 0 else {}
-        self._largest = max((one.nbytes for one in self._weights), default=0)
-        in_forward = [one for one in self.samples if one.phase is Phase.FORWARD] or self.samples
-        self._idle_buffers = min((one.device.buffers for one in in_forward), default=0)
-        self._idle_gradients = min((one.device.gradients for one in in_forward), default=0)
+        self._largest = max((weight.nbytes for weight in self._weights), default=0)
+        in_forward = [sample for sample in self.samples if sample.phase is Phase.FORWARD] or self.samples
+        self._idle_buffers = min((sample.device.buffers for sample in in_forward), default=0)
+        self._idle_gradients = min((sample.device.gradients for sample in in_forward), default=0)
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[Saving]:
         return [
             *self._bucket(), *self._prefetch(), *self._checkpointing(), *self._batch(), *self._sharding(),
             *self._sharded_building(), *self._offload(),
@@ -70,16 +75,16 @@ class Savings:
     def _recomputes(self) -> bool:
         rank, details = self._run.ranks[0], self._run.catalog.details
         phases, entries = rank.positions(Kind.PHASE), rank.positions(Kind.ENTER)
-        backward = [code for code, one in enumerate(details) if one == PhaseChange(Phase.BACKWARD)]
-        forward = [code for code, one in enumerate(details) if isinstance(one, Call) and not one.backward]
+        backward = [code for code, detail in enumerate(details) if detail == PhaseChange(Phase.BACKWARD)]
+        forward = [code for code, detail in enumerate(details) if isinstance(detail, Call) and not detail.backward]
         calls = entries[np.isin(rank.rows["detail"][entries], forward)]
         in_backward = np.append(False, np.isin(rank.rows["detail"][phases], backward))
         return bool(in_backward[np.searchsorted(phases, calls)].any())
 
-    def _checkpointing(self) -> Iterator[Change]:
+    def _checkpointing(self) -> Iterator[Saving]:
         """Backward holds one layer's activations at a time, and begins with none."""
-        inside = max((one.in_layers for one in self.samples), default=0)
-        if self._layers < 2 or not any(one.phase is Phase.BACKWARD for one in self.samples) or self._recomputes():
+        inside = max((sample.in_layers for sample in self.samples), default=0)
+        if self._layers < 2 or not any(sample.phase is Phase.BACKWARD for sample in self.samples) or self._recomputes():
             return
 
         def apply(sample: Sample) -> Sample:
@@ -91,9 +96,9 @@ class Savings:
         code = "model.gradient_checkpointing_enable()" if is_transformers else (
             "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)"
         )  # fmt: skip
-        yield Change("Checkpoint each layer, at the cost of a second forward", code, apply)
+        yield Saving("Checkpoint each layer, at the cost of a second forward", code, apply)
 
-    def _batch(self) -> Iterator[Change]:
+    def _batch(self) -> Iterator[Saving]:
         size = self._config.get("train_micro_batch_size_per_gpu")
         rank, catalog = self._run.ranks[0], self._run.catalog
         firsts = [
@@ -105,15 +110,15 @@ class Savings:
             return
         size = size if type(size) is int else firsts[0]
         if size > 1:
-            yield Change(
+            yield Saving(
                 f"Lower the micro-batch from {size:,} to 1, and accumulate {size:,} times as many",
                 "",
                 lambda sample: _with(sample, activations=sample.device.activations / size),
             )
 
-    def _bucket(self) -> Iterator[Change]:
+    def _bucket(self) -> Iterator[Saving]:
         elements = self._context.setting(self._model, "reduce_bucket_size") or 0
-        held = max((one.buffers for one in self._run.catalog.details if isinstance(one, Memory)), default=0)
+        held = max((detail.buffers for detail in self._run.catalog.details if isinstance(detail, Memory)), default=0)
         if self._stage < 2 or elements <= _SMALL_BUCKET:
             return
         saved = held * (1 - _SMALL_BUCKET / elements)
@@ -122,14 +127,18 @@ class Savings:
             buffers = sample.device.buffers
             return _with(sample, buffers=buffers - saved) if buffers >= held else sample
 
-        yield Change("Reduce gradients in smaller buckets", f'"reduce_bucket_size": {_SMALL_BUCKET:_}', apply)
+        yield Saving("Reduce gradients in smaller buckets", f'"reduce_bucket_size": {_SMALL_BUCKET:_}', apply)
 
-    def _prefetch(self) -> Iterator[Change]:
+    def _prefetch(self) -> Iterator[Saving]:
         if self._stage != 3:
             return
-        itemsize = max(one.itemsize for one in self._weights)
-        needed = sum(one.nbytes for one in self._weights if one.persistent) + self._largest + _SMALL_PREFETCH * itemsize
-        yield Change(
+        itemsize = max(weight.itemsize for weight in self._weights)
+        needed = (
+            sum(weight.nbytes for weight in self._weights if weight.persistent)
+            + self._largest
+            + _SMALL_PREFETCH * itemsize
+        )
+        yield Saving(
             "Keep fewer weights gathered, at the cost of more traffic",
             f'"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": {_SMALL_PREFETCH:_}',
             lambda sample: _with(sample, gathered=min(sample.device.gathered, needed)),
@@ -155,22 +164,22 @@ class Savings:
 
     def _is_whole(self, sample: Sample) -> bool:
         """The model is on the device, and not yet partitioned."""
-        whole = sum(one.nbytes for one in self._weights)
+        whole = sum(weight.nbytes for weight in self._weights)
         return self._stage == 3 and sample.phase is Phase.SETUP and sample.device.parameters > 0.75 * whole
 
-    def more_ranks(self) -> Iterator[Change]:
+    def more_ranks(self) -> Iterator[Saving]:
         ranks, stage = self._run.about.world_size, 3 if self._is_sharded else self._stage
         times = 2
         while stage >= 1 and times <= _MOST_RANKS:
-            yield Change(f"Train on {ranks * times:,} ranks", "", self._divided(times, stage))
+            yield Saving(f"Train on {ranks * times:,} ranks", "", self._divided(times, stage))
             times *= 2
 
-    def _sharding(self) -> Iterator[Change]:
+    def _sharding(self) -> Iterator[Saving]:
         ranks = self._run.about.world_size
-        if self._is_sharded or ranks == 1 or not self._weights or any(one.shards > 1 for one in self._weights):
+        if self._is_sharded or ranks == 1 or not self._weights or any(weight.shards > 1 for weight in self._weights):
             return
-        whole = sum(one.nbytes for one in self._weights)
-        share = sum(one.nbytes for one in self._weights if one.trainable) / ranks
+        whole = sum(weight.nbytes for weight in self._weights)
+        share = sum(weight.nbytes for weight in self._weights if weight.trainable) / ranks
 
         def apply(sample: Sample) -> Sample:
             lighter = self._divided(ranks, 3)(sample) if self._stage < 1 else sample
@@ -183,9 +192,9 @@ class Savings:
             )
 
         code = '"zero_optimization": {"stage": 3}' if self._stage >= 0 else "fully_shard(layer)  # each, then the model"
-        yield Change("Shard the weights and their gradients as well", code, apply)
+        yield Saving("Shard the weights and their gradients as well", code, apply)
 
-    def _sharded_building(self) -> Iterator[Change]:
+    def _sharded_building(self) -> Iterator[Saving]:
         ranks = self._run.about.world_size
 
         def apply(sample: Sample) -> Sample:
@@ -193,14 +202,14 @@ class Savings:
             return _with(sample, parameters=parameters / ranks + self._largest) if self._is_whole(sample) else sample
 
         if ranks > 1 and any(map(self._is_whole, self.samples)):
-            yield Change(
+            yield Saving(
                 "Partition the model as it is built, so that it is never whole. For Transformers, make the "
                 "`TrainingArguments` or an `HfDeepSpeedConfig` first; otherwise build it in this block",
                 "with deepspeed.zero.Init(config_dict_or_path=config):",
                 apply,
             )
 
-    def _offload(self) -> Iterator[Change]:
+    def _offload(self) -> Iterator[Saving]:
         def without_optimizer(sample: Sample) -> Sample:
             parts, in_backward = sample.device, sample.phase is Phase.BACKWARD
             in_flight = parts.gradients - self._idle_gradients if self._stage == 3 else parts.gradients
@@ -217,15 +226,15 @@ class Savings:
         )
         offloaded = {name for name, value in places.items() if value.get("device", "none") != "none"}
         if self._stage >= 1 and "offload_optimizer" not in offloaded:
-            yield Change(
+            yield Saving(
                 "Keep the optimizer on the host, with DeepSpeed's own `AdamW` as the `optimizer` in its configuration",
                 '"offload_optimizer": {"device": "cpu"}',
                 without_optimizer,
             )
         if self._stage == 3 and "offload_param" not in offloaded:
-            yield Change("Keep the shards on the host", '"offload_param": {"device": "cpu"}', without_shards)
+            yield Saving("Keep the shards on the host", '"offload_param": {"device": "cpu"}', without_shards)
         if self._is_fsdp2:
-            yield Change(
+            yield Saving(
                 "Keep the shards, their gradients and the optimizer on the host",
                 "fully_shard(..., offload_policy=CPUOffloadPolicy())",
                 lambda sample: without_shards(without_optimizer(sample)),

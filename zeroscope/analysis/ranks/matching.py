@@ -46,7 +46,10 @@ class Matching:
         self._details = details = run.catalog.details
         unmatched = POINT_TO_POINT if Blind(ANY_SOURCE) in details else ()
         group_of = np.array(
-            [one.group if isinstance(one, Collective) and one.operation not in unmatched else -1 for one in details]
+            [
+                detail.group if isinstance(detail, Collective) and detail.operation not in unmatched else -1
+                for detail in details
+            ]
         )
         self.gaps = first_gaps(run)
         """What these ranks issued, and whether they wait, is unknown from there on."""
@@ -85,14 +88,16 @@ class Matching:
             known: dict[Hashable, int] = {}
             sign = outline if outline_only else meaning
             signs = [
-                known.setdefault(sign(one), len(known)) if isinstance(one, Collective) else -1 for one in self._details
+                known.setdefault(sign(detail), len(known)) if isinstance(detail, Collective) else -1
+                for detail in self._details
             ]
             self._codes[outline_only] = np.array(signs, np.int64)
         codes, members = self._codes[outline_only], list(self.groups.get(group, {}).values())
         longest = max(members, key=lambda issued: int(issued.numbers[-1]), default=None)
+        if longest is None:
+            return None
         found = []
-        for issued in members if longest is not None else ():
-            assert longest is not None
+        for issued in members:
             index = np.searchsorted(longest.numbers, issued.numbers)
             differs = (longest.numbers[index] == issued.numbers) & (
                 codes[longest.details[index]] != codes[issued.details]

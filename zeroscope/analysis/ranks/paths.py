@@ -23,20 +23,24 @@ def _calls(run: Run, number: int, start: int, end: int) -> Any:
 def _first_difference(run: Run, spans: dict[int, tuple[int, int]]) -> list[Event]:
     calls = {rank: _calls(run, rank, *span) for rank, span in spans.items()}
     length = min(map(len, calls.values()))
-    one, other = (run.rank(rank).rows[chosen[:length]] for rank, chosen in calls.items())
+    first, other = (run.rank(rank).rows[chosen[:length]] for rank, chosen in calls.items())
     backward = np.array([getattr(detail, "backward", False) for detail in run.catalog.details])
-    differs = (one["subject"] != other["subject"]) | (backward[one["detail"]] != backward[other["detail"]])
+    differs = (first["subject"] != other["subject"]) | (backward[first["detail"]] != backward[other["detail"]])
     index = int(next(iter(np.flatnonzero(differs)), length))
     if any(index < len(chosen) for chosen in calls.values()):
-        # An extra pass calls the same modules as the next ordinary one, but from another line.
-        while index and one["stack"][index - 1] != other["stack"][index - 1] and not backward[one["detail"][index - 1]]:
+        # An extra pass calls the same modules as the next ordinary pass, but from another line.
+        while (
+            index
+            and first["stack"][index - 1] != other["stack"][index - 1]
+            and not backward[first["detail"][index - 1]]
+        ):
             index -= 1
     return [run.event(rank, int(chosen[index])) for rank, chosen in calls.items() if index < len(chosen)]
 
 
-def first_different_call(run: Run, one: int, one_end: int, other: int, other_end: int) -> list[Event]:
+def first_different_call(run: Run, first: int, first_end: int, other: int, other_end: int) -> list[Event]:
     """The first module calls, before these positions, on which two ranks differ. One, if the other rank has none."""
-    return _first_difference(run, {one: (0, one_end), other: (0, other_end)})
+    return _first_difference(run, {first: (0, first_end), other: (0, other_end)})
 
 
 def _start_of_step(run: Run, event: Event) -> int:
@@ -45,13 +49,13 @@ def _start_of_step(run: Run, event: Event) -> int:
     return int(phases[rank.rows["subject"][phases] < event.step].max(initial=0))
 
 
-def parting_calls(run: Run, one: Event, other: Event) -> list[Event]:
+def diverging_calls(run: Run, first: Event, other: Event) -> list[Event]:
     """Those that lead to two events. A difference in their own step outweighs one that the ranks got over before."""
-    if one.step == other.step:
-        spans = {event.rank: (_start_of_step(run, event), event.position) for event in (one, other)}
+    if first.step == other.step:
+        spans = {event.rank: (_start_of_step(run, event), event.position) for event in (first, other)}
         if len(calls := _first_difference(run, spans)) == 2:
             return calls
-    return first_different_call(run, one.rank, one.position, other.rank, other.position)
+    return first_different_call(run, first.rank, first.position, other.rank, other.position)
 
 
 def was_made_by(run: Run, rank: int, call: Event) -> bool:
@@ -61,7 +65,7 @@ def was_made_by(run: Run, rank: int, call: Event) -> bool:
 
 
 def backwards_before(run: Run, event: Event) -> tuple[int, bool]:
-    """How many backward passes the event's rank had started, and whether it was inside one."""
+    """How many backward passes the event's rank had started, and whether it was inside a backward."""
     rank = run.rank(event.rank)
     phases = rank.positions(Kind.PHASE)
     backward = np.array([detail == PhaseChange(Phase.BACKWARD) for detail in run.catalog.details])

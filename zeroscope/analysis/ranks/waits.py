@@ -31,7 +31,9 @@ class FailedWait(NamedTuple):
 
 def failed_waits(run: Run, rank: Rank) -> list[Event]:
     """The ends of a rank's waits that raised."""
-    codes = [code for code, one in enumerate(run.catalog.details) if isinstance(one, Collective) and one.raised]
+    codes = [
+        code for code, detail in enumerate(run.catalog.details) if isinstance(detail, Collective) and detail.raised
+    ]
     return list(run.events(rank, np.flatnonzero(np.isin(rank.rows["detail"], codes)))) if codes else []
 
 

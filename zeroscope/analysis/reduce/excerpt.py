@@ -24,15 +24,15 @@ _LONGEST_LINE: Final = 500
 
 def _moments(finding: Finding) -> Iterator[Moment]:
     yield from finding.moments
-    yield from (one.moment for one in finding.sides if one.moment)
-    yield from (one.moment for one in finding.places if one.moment)
+    yield from (side.moment for side in finding.sides if side.moment)
+    yield from (place.moment for place in finding.places if place.moment)
 
 
 def _windows(longest: int, moments: list[Moment], events: int) -> NDArray[np.bool_]:
     """Which positions to keep. They are the same for every rank, so that ranks that were alike stay alike."""
     centres = [0, longest - 1]
     for moment in moments:
-        if len(centres) < _MOST_WINDOWS and all(abs(moment.position - one) > events // 64 for one in centres):
+        if len(centres) < _MOST_WINDOWS and all(abs(moment.position - centre) > events // 64 for centre in centres):
             centres.append(moment.position)
     kept, reach = np.zeros(longest, bool), max(events // (2 * len(centres) - 2), 1)
     for centre in centres:
@@ -75,8 +75,8 @@ def _follow(finding: Finding, moves: dict[int, NDArray[np.intp]]) -> Finding:
     return structs.replace(
         finding,
         moments=tuple(filter(None, map(move, finding.moments))),
-        places=tuple(structs.replace(one, moment=move(one.moment)) for one in finding.places),
-        sides=tuple(structs.replace(one, moment=move(one.moment)) for one in finding.sides),
+        places=tuple(structs.replace(place, moment=move(place.moment)) for place in finding.places),
+        sides=tuple(structs.replace(side, moment=move(side.moment)) for side in finding.sides),
     )
 
 
@@ -86,7 +86,7 @@ def _prune(catalog: Catalog, details: list[AnyDetail], ranks: list[Rank]) -> Cat
     used = np.unique(rows["detail"])
     for rank in ranks:
         rank.rows["detail"] = np.searchsorted(used, rank.rows["detail"])
-    details = [details[one] for one in used.tolist()]
+    details = [details[number] for number in used.tolist()]
     wanted = set(np.unique(rows["stack"]).tolist())
     for use in (detail for detail in details if isinstance(detail, Use)):
         wanted.update((use.gathered_stack, use.released_stack, use.origin_stack))
@@ -127,6 +127,6 @@ def excerpt(run: Run, verdict: Verdict, events: int) -> tuple[Run, Verdict]:
         ranks.append(short)
     catalog = replace(_prune(run.catalog, details, ranks), sources=_sources(run.catalog, findings, events * 20))
     output = tuple(structs.replace(line, text=line.text[:_LONGEST_LINE]) for line in run.output[-(events // 100) - 1 :])
-    findings, ignored = (tuple(_follow(one, moves) for one in group) for group in (findings, ignored))
+    findings, ignored = (tuple(_follow(finding, moves) for finding in group) for group in (findings, ignored))
     about = structs.replace(run.about.moved(partial(_move, moves)), remarks=(*run.about.remarks, EXCERPT))
     return Run(about, catalog, ranks, output), structs.replace(verdict, findings=findings, ignored=ignored)

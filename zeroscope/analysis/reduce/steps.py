@@ -176,8 +176,10 @@ def _moved(finding: Finding, moves: dict[int, list[tuple[int, int]]]) -> Finding
     return structs.replace(
         finding,
         moments=tuple(map(move, finding.moments)),
-        places=tuple(structs.replace(one, moment=move(one.moment)) if one.moment else one for one in finding.places),
-        sides=tuple(structs.replace(one, moment=move(one.moment)) if one.moment else one for one in finding.sides),
+        places=tuple(
+            structs.replace(place, moment=move(place.moment)) if place.moment else place for place in finding.places
+        ),
+        sides=tuple(structs.replace(side, moment=move(side.moment)) if side.moment else side for side in finding.sides),
     )
 
 
@@ -201,12 +203,16 @@ def compact(run: Run, verdict: Verdict, long: int = LONG) -> tuple[Run, Verdict]
     used = np.unique(np.concatenate([rank.rows["detail"] for rank in ranks]))
     for rank in ranks:
         rank.rows["detail"] = np.searchsorted(used, rank.rows["detail"])
-    short = replace(run, ranks=ranks, catalog=replace(run.catalog, details=[details[one] for one in used.tolist()]))
+    short = replace(
+        run, ranks=ranks, catalog=replace(run.catalog, details=[details[number] for number in used.tolist()])
+    )
     short.about = run.about.moved(partial(_move, moves))
     again = analyze(short)
     if set(map(_identity, again.findings)) != set(map(_identity, verdict.findings)) and total <= limits.EVENTS:
         return run, verdict  # Some rule needs what was dropped. A large file is better than a wrong one.
-    findings, ignored = (tuple(_moved(one, moves) for one in group) for group in (verdict.findings, verdict.ignored))
+    findings, ignored = (
+        tuple(_moved(finding, moves) for finding in group) for group in (verdict.findings, verdict.ignored)
+    )
     return short, structs.replace(verdict, findings=findings, ignored=ignored, unseen=again.unseen)
 
 

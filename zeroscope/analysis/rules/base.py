@@ -75,7 +75,7 @@ class Rule:
         return True
 
     def provider(self, event: Event) -> Provider:
-        """That of the system which holds the event's weight."""
+        """The provider of the system that holds the event's weight."""
         return PROVIDERS[self.context.weight(event).system]
 
     def worded(self, evidence: Evidence, severity: Severity, wording: Wording, **more: Any) -> Draft:

@@ -139,9 +139,9 @@ class Crash(Rule):
         where = self.context.final_states
         if where[rank].cut_off or not self._was_communicating(run, rank):
             return where[rank].cut_off
-        others = [one for one in run.ranks if one.rank != rank and not where[one.rank].cut_off]
-        ended = [one for one in others if where[one.rank].gone or one.exit is None]
-        return any(not self._was_communicating(run, one.rank) for one in ended)
+        others = [other for other in run.ranks if other.rank != rank and not where[other.rank].cut_off]
+        ended = [other for other in others if where[other.rank].gone or other.exit is None]
+        return any(not self._was_communicating(run, other.rank) for other in ended)
 
     def _was_communicating(self, run: Run, rank: int) -> bool:
         context = self.context
@@ -198,7 +198,7 @@ class Crash(Rule):
             told = context.raised.get(peers[0]) if ended is None and rank.rank not in context.raised else None
             on = f"on {ranks_text(peers)}"
             places.append(Place(Label.LED_TO, f"{on}, {headline(told[1])}" if told else f"lost connections {on}"))
-        events = [context.raised[one][0] if one in context.raised else where[one].last for one in ranks]
+        events = [context.raised[number][0] if number in context.raised else where[number].last for number in ranks]
         weights = self._gathered(run, rank.rank) if lacks_memory else {}
         return self._make(
             ranks,

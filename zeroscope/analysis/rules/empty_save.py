@@ -77,7 +77,8 @@ class EmptySave(Rule):
                 by_cause[cause].absorb(evidence)
         for evidence in by_cause.values():
             if uses.use_of(evidence.first).operator == OPTIMIZER_STATE:
-                yield from [self._of_state(evidence)] if uses.on_some_ranks(self.context, evidence) else ()
+                if uses.on_some_ranks(self.context, evidence):
+                    yield self._of_state(evidence)
             elif self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif kept := self.provider(evidence.first).kept_shards(self.context, evidence):

@@ -90,7 +90,7 @@ class LayoutMismatch(Rule):
         context, run = self.context, self.context.run
         found: dict[int, tuple[Misfit, Evidence]] = {}
         doubtful: set[int] = set()
-        has_mixed = any(isinstance(one, Use) and one.access is Access.MIX for one in context.catalog.details)
+        has_mixed = any(isinstance(detail, Use) and detail.access is Access.MIX for detail in context.catalog.details)
         for rank, (end, raised) in context.raised.items():
             if run is None or rank in told or raised.module < 0:
                 continue
@@ -187,7 +187,9 @@ class LayoutMismatch(Rule):
         for key, evidence in by_line.items():
             assert isinstance(key[1], tuple)
             module = getattr(evidence.first.detail, "module", -1)
-            inside = [one.path.rpartition(".")[2] for one in self.context.catalog.modules if one.parent == module >= 0]
+            inside = [
+                child.path.rpartition(".")[2] for child in self.context.catalog.modules if child.parent == module >= 0
+            ]
             yield self.make(
                 evidence,
                 Severity.WARNING,

@@ -74,8 +74,8 @@ class LuckyUse(Rule):
         if self.context.about.dry is None or not weight.persistent:
             return False
         if weight.model not in self._is_large:
-            own = [one for one in self.context.catalog.parameters if one.model == weight.model]
-            self._is_large[weight.model] = sum(-one.numel if one.persistent else one.numel for one in own) > 0
+            own = [other for other in self.context.catalog.parameters if other.model == weight.model]
+            self._is_large[weight.model] = sum(-other.numel if other.persistent else other.numel for other in own) > 0
         return self._is_large[weight.model]
 
     def drafts(self) -> Iterator[Draft]:

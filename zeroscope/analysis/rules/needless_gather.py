@@ -18,8 +18,8 @@ from zeroscope.trace.events import Event, Kind, OrderDropped, Skipped
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Severity
 
-_ONE_IN = 3
-"""DeepSpeed spends a pass on recording each new order, so it can lose one in every other step at most."""
+_STEPS_PER_DROP = 3
+"""DeepSpeed spends a pass on recording each new order, so it can drop the order in every other step at most."""
 _SAME_ORDER = (
     Advice("Call the same modules in the same order in every step."),
     Advice(
@@ -53,7 +53,7 @@ class NeedlessGather(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._steps: dict[int, set[int]] = {}
-        """For each model, those in which its order was thrown away."""
+        """For each model, the steps in which its order was thrown away."""
 
     def see(self, event: Event) -> bool:
         if not isinstance(event.detail, OrderDropped) or event.detail.module < 0:
@@ -74,7 +74,7 @@ class NeedlessGather(Rule):
         steps = len(np.unique(rank.rows["subject"][rank.positions(Kind.PHASE)])) - 1
         for model, dropped in self._steps.items():
             evidence, label = self.by_cause[model], run.catalog.models[model].label
-            if len(dropped) > 1 and len(dropped) * _ONE_IN >= steps:
+            if len(dropped) > 1 and len(dropped) * _STEPS_PER_DROP >= steps:
                 module = self.context.module_name(getattr(evidence.first.detail, "module", -1))
                 yield self.make(
                     evidence,
@@ -91,7 +91,7 @@ class NeedlessGather(Rule):
             weights, evidence = [run.catalog.parameters[number] for number in numbers], Evidence()
             evidence.add(event, numbers)
             size = bytes_text(sum(weight.nbytes for weight in weights))
-            over = "over " * any(isinstance(detail, Skipped) for detail in run.catalog.details)
+            over = "over " if any(isinstance(detail, Skipped) for detail in run.catalog.details) else ""
             yield self.make(
                 evidence,
                 Severity.NOTE,

@@ -104,7 +104,9 @@ class NotSharded(Rule):
 
     def _resident(self) -> Iterator[Draft]:
         run = self.context.run
-        for event, numbers, _ in resident_models(run) if run is not None and run.ranks else ():
+        if run is None or not run.ranks:
+            return
+        for event, numbers, _ in resident_models(run):
             weights, evidence = [self.context.catalog.parameters[number] for number in numbers], Evidence()
             evidence.add(event, numbers)
             if wording := PROVIDERS[weights[0].system].kept_resident(self.context, weights):

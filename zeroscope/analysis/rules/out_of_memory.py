@@ -10,7 +10,7 @@ from msgspec import structs
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.facts import MemoryFacts
-from zeroscope.analysis.memory.savings import Change, Savings, peak_with
+from zeroscope.analysis.memory.savings import Saving, Savings, peak_with
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import bytes_text
 from zeroscope.trace.causes import FindingCause
@@ -39,9 +39,9 @@ def _split(parts: Parts) -> str:
 def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     """First a set of changes that fits, in the order of their cost; then what else would help."""
     changes, samples, now = savings.changes(), savings.samples, peak
-    plan: list[Change] = []
+    plan: list[Saving] = []
     while now > limit * _ROOM:
-        gains = [(peak_with(samples, [*plan, one]), one) for one in changes if one not in plan]
+        gains = [(peak_with(samples, [*plan, saving]), saving) for saving in changes if saving not in plan]
         enough = [pair for pair in gains if pair[0] <= limit * _ROOM]
         after, change = enough[0] if enough else min(gains, key=lambda pair: pair[0], default=(now, None))
         if change is None or now - after < _WORTH_NAMING * now:
@@ -53,14 +53,17 @@ def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     is_enough = now <= limit * _ROOM
     more_ranks = list(savings.more_ranks())
     base = [] if is_enough else plan
-    ranks = next((one for one in more_ranks if peak_with(samples, [*base, one]) <= limit * _ROOM), None)
+    ranks = next((saving for saving in more_ranks if peak_with(samples, [*base, saving]) <= limit * _ROOM), None)
     if ranks is not None and base:
         after = peak_with(samples, [*base, ranks])
         yield Advice(
             f"Then {ranks.text.lower()}. Estimate: saves {bytes_text(now - after)}, for a peak of {bytes_text(after)}, "
             "which fits."
         )
-    for change in [*(one for one in changes if one not in plan), *([ranks] if ranks and not base else more_ranks[:1])]:
+    for change in [
+        *(saving for saving in changes if saving not in plan),
+        *([ranks] if ranks and not base else more_ranks[:1]),
+    ]:
         after = peak_with(samples, [change])
         if peak - after >= _WORTH_NAMING * peak and not (ranks is not None and base and change in more_ranks):
             outcome = f"{bytes_text(after)}, {'which fits' if after <= limit * _ROOM else 'so not enough'}"

@@ -71,7 +71,7 @@ class PlaceholderShape(Rule):
         link = of_use(context, read, event, raised)
         if not ours or ours[-1].user:
             return link >= Link.FOLLOWS
-        if event.step != read.step or context.line(read.stack) not in [(one.file, one.line) for one in theirs]:
+        if event.step != read.step or context.line(read.stack) not in [(frame.file, frame.line) for frame in theirs]:
             return False
         if link >= Link.FOLLOWS:
             return True

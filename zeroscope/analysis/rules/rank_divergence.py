@@ -96,7 +96,11 @@ class RankDivergence(Rule):
         """The program set a short time-out on a collective of its own that some never joined, and caught the error."""
         lead, where = rank_sets[0], self.context.final_states
         collective, number = lead.collective, lead.first.subject
-        if collective is None or collective.purpose or any(one.action == Action.ISSUES for one in rank_sets[1:]):
+        if (
+            collective is None
+            or collective.purpose
+            or any(rank_set.action == Action.ISSUES for rank_set in rank_sets[1:])
+        ):
             return False
         limited = False
         for rank in lead.events:
@@ -135,11 +139,13 @@ class RankDivergence(Rule):
         """The ranks, sorted by what they did at the group's first collective that is not the same on all."""
         members = [rank for rank in run.catalog.groups[group].ranks if rank in where]
         furthest = max((matching.last(group, rank) for rank in members), default=-1)
-        own_end = not any(final_state.failed and not self._by_peer(rank) for rank, final_state in where.items())
+        none_failed_by_itself = not any(
+            final_state.failed and not self._failed_because_of_peer(rank) for rank, final_state in where.items()
+        )
         absent = {
             rank: matching.last(group, rank) + 1
             for rank in members
-            if (rank in stuck and own_end) or (where[rank].finished and not where[rank].failed)
+            if (rank in stuck and none_failed_by_itself) or (where[rank].finished and not where[rank].failed)
             if rank not in matching.gaps
         }
         candidates = [number for number in absent.values() if number <= furthest]
@@ -164,7 +170,7 @@ class RankDivergence(Rule):
             key=lambda rank_set: (rank_set.action != Action.ISSUES, len(rank_set.events), min(rank_set.events)),
         )
         first = ordered[0].collective if len(ordered) > 1 else None
-        # A receive that was posted in case and never needed is no fault.
+        # A receive that was posted as a precaution, and never needed, is no fault.
         idle = first and first.operation in POINT_TO_POINT and all(where[rank].finished for rank in members)
         return [] if first is None or (idle and not any(where[rank].failed for rank in members)) else ordered
 
@@ -197,7 +203,7 @@ class RankDivergence(Rule):
                 return [divergence.RankSet(Action.ISSUES, events) for events in found]
         return None
 
-    def _by_peer(self, rank: int) -> bool:
+    def _failed_because_of_peer(self, rank: int) -> bool:
         return rank in self.context.raised and self.context.final_states[rank].cut_off
 
     def _refused_order(self, run: Run, where: dict[int, FinalState]) -> list[divergence.RankSet] | None:
@@ -205,7 +211,11 @@ class RankDivergence(Rule):
         for rank, (event, _) in self.context.raised.items():
             issued = run.rank(rank).positions(Kind.COLLECTIVE)
             last = run.event(rank, int(issued[-1])) if len(issued) else None
-            if last is None or getattr(last.detail, "purpose", "") is not Purpose.ORDER_CHECK or self._by_peer(rank):
+            if (
+                last is None
+                or getattr(last.detail, "purpose", "") is not Purpose.ORDER_CHECK
+                or self._failed_because_of_peer(rank)
+            ):
                 continue
             checker = {frame.function for frame in self.context.frames(last.stack) if not frame.user}
             other = min(set(where) - {rank})
@@ -263,10 +273,10 @@ class RankDivergence(Rule):
         if divergence.in_one_backward(context, rank_sets):
             why = because(FindingCause.DIFFERENT_BACKWARD_GRAPHS, effect=why.text)
         stack, step, label = lead.first.stack, lead.first.step, f"{who}: {sides[0].text}"
-        parted = divergence.parting(context, rank_sets)
-        if parted is not None and context.line(parted.stack) != context.line(stack):
-            stack, step = parted.stack, parted.step
-            label = f"the ranks took different paths here: {divergence.call_text(context, parted)}"
+        diverged = divergence.diverging_call(context, rank_sets)
+        if diverged is not None and context.line(diverged.stack) != context.line(stack):
+            stack, step = diverged.stack, diverged.step
+            label = f"the ranks took different paths here: {divergence.call_text(context, diverged)}"
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
@@ -293,7 +303,9 @@ class RankDivergence(Rule):
             ),
         )
         draft.when = max(event.time for event in evidence.firsts.values())
-        draft.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
+        draft.explains = frozenset(
+            other.rank for other in run.ranks if self._explains_failure(run, other.rank, evidence)
+        )
         return draft
 
     def _time_out_not_awaited(self) -> Iterator[Place]:
@@ -310,16 +322,16 @@ class RankDivergence(Rule):
                 "If the program catches that, use `zeroscope record`, which ends no run",
             )
 
-    def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:
-        """After ranks part, a backend's or an engine's error follows, and so may one in the model that got garbage."""
-        if rank not in self.context.raised or self._by_peer(rank):
+    def _explains_failure(self, run: Run, rank: int, evidence: Evidence) -> bool:
+        """After ranks diverge, a backend or an engine fails, and so may a model that was given wrong shards."""
+        if rank not in self.context.raised or self._failed_because_of_peer(rank):
             ended = run.rank(rank).exit
             return rank in self.context.raised or ended is None or ended.signal != "SIGKILL" or ended.by_launcher
         event, raised = self.context.raised[rank]
-        parted = evidence.firsts.get(rank, evidence.first)
-        if raised.type_name in (getattr(parted.detail, "handling", ""), "RepairFailed"):
+        diverged = evidence.firsts.get(rank, evidence.first)
+        if raised.type_name in (getattr(diverged.detail, "handling", ""), "RepairFailed"):
             return True
-        in_model = raised.module >= 0 and event.step == parted.step and raised.type_name == "RuntimeError"
+        in_model = raised.module >= 0 and event.step == diverged.step and raised.type_name == "RuntimeError"
         in_engine = self.context.innermost(event.stack).is_in(*ENGINES, "torch._ops")
         return event.time >= evidence.time and (in_model or in_engine)
 

@@ -71,7 +71,7 @@ class ReplicaMismatch(Rule):
         elif isinstance(event.detail, BeforeSharding):
             self._before_sharding.setdefault((event.detail.group, event.subject), []).append(event)
         elif isinstance(event.detail, GradientUse) and event.detail.state is Gradient.UNREDUCED:
-            self._unfinished.update(self.context.catalog.parameters[one].model for one in event.detail.parameters)
+            self._unfinished.update(self.context.catalog.parameters[weight].model for weight in event.detail.parameters)
         return False
 
     def drafts(self) -> Iterator[Draft]:
@@ -138,7 +138,7 @@ class ReplicaMismatch(Rule):
     def _of_values(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
         step, model = _replica(event).step, context.weight(event).model
-        bypass = next((one for one in self._bypasses.get(model, ()) if one.step < step), None)
+        bypass = next((call for call in self._bypasses.get(model, ()) if call.step < step), None)
         places = [
             Place(
                 "first differed",
@@ -176,7 +176,9 @@ class ReplicaMismatch(Rule):
         """Weights that differ as they are cut are a mixture of random ones, and no fault, unless some were loaded."""
         context, by_line = self.context, EvidenceTable()
         # Where the other ranks' memory was never written, that is the finding.
-        unwritten = {context.model_of(one.module) for one in context.catalog.details if isinstance(one, Unwritten)}
+        unwritten = {
+            context.model_of(detail.module) for detail in context.catalog.details if isinstance(detail, Unwritten)
+        }
         for events in self._before_sharding.values():
             loaded = [event for event in events if event.stack >= 0 and context.weight(event).model not in unwritten]
             if len(loaded) < len(events) and len({event.detail for event in events}) > 1:
@@ -213,7 +215,9 @@ class ReplicaMismatch(Rule):
         seen = np.unique(codes).tolist()
         stepping = [code for code in seen if details[code] == PhaseChange(Phase.OPTIMIZER)]
         reducing = [
-            code for code in seen if isinstance(one := details[code], Collective) and one.purpose is Purpose.GRADIENTS
+            code
+            for code in seen
+            if isinstance(detail := details[code], Collective) and detail.purpose is Purpose.GRADIENTS
         ]
         steps = start + np.flatnonzero(np.isin(codes, stepping))
         reduced = rank.steps(start + np.flatnonzero(np.isin(codes, reducing)))

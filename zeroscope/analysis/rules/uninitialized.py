@@ -89,8 +89,12 @@ class Uninitialized(Rule):
         model = context.model_of(first.module)
         loads = [pair for pair in self._loads if context.model_of(pair[1].module) == model]
         loading = {event.rank for event, _ in loads}
-        anyway = {_fact(event).name for event in events if event.rank in loading}
-        left_out = [event for event in events if loads and _fact(event).saved and _fact(event).name not in anyway]
+        unwritten_despite_load = {_fact(event).name for event in events if event.rank in loading}
+        left_out = [
+            event
+            for event in events
+            if loads and _fact(event).saved and _fact(event).name not in unwritten_despite_load
+        ]
         causes = list(self._causes(events, left_out))
         places = [Place("loaded", f"by `{first.loader}`", context.site(first.load_stack))] if first.loader else []
         if left_out:
@@ -181,7 +185,9 @@ class Uninitialized(Rule):
                 f"Initialise or load {'all of ' if part else ''}{_listed(facts)} after `{facts[0].by}`, on every rank."
             )
             names = set(_names(facts))
-            weights = [self.context.weight(one) for one in events if one.subject >= 0 and _fact(one).name in names]
+            weights = [
+                self.context.weight(event) for event in events if event.subject >= 0 and _fact(event).name in names
+            ]
             if any(weight.placement for weight in weights):
                 advice += " Write to the weight itself, as `nn.init` does: `full_tensor()` gives a copy."
             yield (

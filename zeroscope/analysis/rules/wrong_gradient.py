@@ -93,7 +93,7 @@ class WrongGradient(Rule):
             if earlier is not None and earlier.step == event.step and _use(earlier).intent is not Intent.CLIP:
                 reader = context.innermost(earlier.stack)
                 function = (reader.file, reader.function.partition(".<locals>")[0])
-                if function in {(one.file, one.function) for one in context.frames(event.stack)}:
+                if function in {(frame.file, frame.function) for frame in context.frames(event.stack)}:
                     self._aware.add(key)
             return True
         weights = use.parameters or ((event.subject,) if event.subject >= 0 else ())
@@ -126,7 +126,7 @@ class WrongGradient(Rule):
             if isinstance(later.detail, Collective) and not later.detail.purpose and later.detail.numel:
                 # DTensor's own collectives serve the operator that issued them.
                 frames = self.context.frames(later.stack)
-                if not any(one.is_in("torch.distributed.tensor") for one in frames):
+                if not any(frame.is_in("torch.distributed.tensor") for frame in frames):
                     return True
         return False
 
@@ -183,8 +183,8 @@ class WrongGradient(Rule):
         reader, own = context.innermost(last.stack), not (raised.in_collective or raised.out_of_memory)
         # None may have been put in a variable, a line or two before it is used.
         near = any(
-            (one.file, one.function) == (reader.file, reader.function) and 0 <= one.line - reader.line <= 3
-            for one in context.frames(end.stack)
+            (frame.file, frame.function) == (reader.file, reader.function) and 0 <= frame.line - reader.line <= 3
+            for frame in context.frames(end.stack)
         )
         of_none = raised.type_name in ("AttributeError", "TypeError", "ValueError", "AssertionError", "RuntimeError")
         near = near or (not reader.user and context.line(last.stack) == context.line(end.stack))

@@ -63,8 +63,7 @@ def owner_name(context: Context, weight: Parameter) -> str:
 
 
 class Provider:
-    """As it stands, it is that of weights which no system holds. Rules ask it, or a weight's capabilities, and never
-    which system it is."""
+    """What rules ask about a sharding system. This base class answers for weights that no system holds."""
 
     system: ClassVar[System] = System.PLAIN
     engine: ClassVar[EngineName | None] = None
@@ -135,7 +134,7 @@ class Provider:
         return because(FindingCause.NO_HOOKS), ()
 
     def idle_engine(self, context: Context, engine: Engine) -> tuple[Severity, Wording, list[int]] | None:
-        """If this system's engine shards its model less than it seems to: how grave, the words, and the weights."""
+        """If this system's engine shards its model less than it seems to: the severity, the words, and the weights."""
         return None
 
     def kept_resident(self, context: Context, weights: Sequence[Parameter]) -> Wording | None:
@@ -143,7 +142,7 @@ class Provider:
         return None
 
     def divergence_advice(self, context: Context, issued: Sequence[Event]) -> tuple[Advice, ...]:
-        """For ranks that parted at these collectives, if this system issued them for a reason of its own."""
+        """For ranks that diverged at these collectives, if this system issued them for a reason of its own."""
         return ()
 
     def routing_advice(self, context: Context, router: str) -> tuple[Advice, ...]:
@@ -156,4 +155,4 @@ class Provider:
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         """The weight's shape while its module runs on an input of this width, and whether it is still cut then."""
-        return shard, any(one.dim is not None for one in weight.placements)
+        return shard, any(placement.dim is not None for placement in weight.placements)

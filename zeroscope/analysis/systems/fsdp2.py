@@ -31,7 +31,9 @@ from zeroscope.trace.verdict import Advice
 def _direct_forward(context: Context, event: Event) -> Frame | None:
     """The unit may be any module above the weight."""
     model = context.weight(event).model
-    return direct_forward(context, event, {one.class_name for one in context.catalog.modules if one.model == model})
+    return direct_forward(
+        context, event, {module.class_name for module in context.catalog.modules if module.model == model}
+    )
 
 
 def _outside_forward(context: Context, event: Event) -> bool:
@@ -102,6 +104,6 @@ class Fsdp2(DTensors):
 
     def in_forward(self, weight: Parameter, shard: Shape, width: int) -> tuple[Shape, bool]:
         """Its own cut, the first, is undone before the module runs."""
-        cuts = [one.dim for one in weight.placements if one.dim is not None][1:]
+        cuts = [placement.dim for placement in weight.placements if placement.dim is not None][1:]
         rows, uneven = divmod(weight.shape[0], max(weight.gathered_shards, 1) if cuts[:1] == [0] else 1)
         return (width if uneven else rows, *shard[1:]), bool(cuts)

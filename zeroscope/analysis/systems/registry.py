@@ -23,6 +23,6 @@ def provider_of_engine(name: EngineName) -> Provider:
 
 
 def providers_in(catalog: Catalog) -> list[Provider]:
-    """Those that hold a weight of this run."""
+    """The providers of the systems that hold a weight of this run."""
     present = {weight.system for weight in catalog.parameters}
     return [provider for system, provider in PROVIDERS.items() if system in present]

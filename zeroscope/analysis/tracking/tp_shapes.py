@@ -46,8 +46,8 @@ def _layer(run: Run, event: Event) -> Layer | None:
     return Layer(event, width, number, *PROVIDERS[weight.system].in_forward(weight, local, width))
 
 
-def _is_slice(one: int, other: int, world: int) -> bool:
-    small, large = sorted((one, other))
+def _is_slice(width: int, other: int, world: int) -> bool:
+    small, large = sorted((width, other))
     return 0 < small < large and large % small == 0 and world % (large // small) == 0
 
 

@@ -139,7 +139,9 @@ class Writes:
                 modifier = _modifier(gather)
                 step = self._overwritten.get((end.subject, end.step))
                 if modifier not in (None, *writers):
-                    if self._context.run is not None and any(one.rank == modifier for one in self._context.run.ranks):
+                    if self._context.run is not None and any(
+                        other.rank == modifier for other in self._context.run.ranks
+                    ):
                         self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
                 elif self._misses_shards(gather, set(writers)):
                     self._lose(late, Loss.OTHER_RANK, gather.first, gather.block, end)
@@ -149,7 +151,7 @@ class Writes:
             guard = uses.use_of(gather.first).guard
             if guard is Guard.NONE or (guard is Guard.HOOK and self._context.run is not None):
                 self._lose(late, Loss.LUCKY, gather.first)
-        return (one for one in [*self._lost.values(), *late.values()] if not self._was_replaced(one))
+        return (lost for lost in [*self._lost.values(), *late.values()] if not self._was_replaced(lost))
 
     def _misses_shards(self, gather: _Gather, writers: set[int]) -> bool:
         """After a summon each rank stores its own elements, so every rank that keeps some must have written."""

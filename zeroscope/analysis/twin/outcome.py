@@ -28,20 +28,20 @@ _BY_CHANCE: Final = (
 )
 
 
-def causes(findings: Sequence[Finding]) -> list[Finding]:
+def value_changing(findings: Sequence[Finding]) -> list[Finding]:
     """The findings that can change a value."""
     return [found for found in findings if found.severity is not Severity.NOTE and found.kind not in _CHANGE_NO_VALUE]
 
 
 def suspects(findings: Sequence[Finding]) -> frozenset[str]:
     """The weights whose initial values may be wrong, by the findings."""
-    reaching = (finding for finding in causes(findings) if finding.kind in _REACH_INITIAL_VALUES)
+    reaching = (finding for finding in value_changing(findings) if finding.kind in _REACH_INITIAL_VALUES)
     return frozenset(name for finding in reaching for name in finding.parameters)
 
 
 def explaining(findings: Sequence[Finding], difference: Difference) -> Finding | None:
     """The finding on the difference's own weight or line, or else the first that had happened by its step."""
-    possible = causes(findings)
+    possible = value_changing(findings)
     earlier = [found for found in possible if found.step <= difference.step or difference.quantity is Quantity.ENDING]
     line = difference.site and (difference.site.file, difference.site.line)
     ranked = (
@@ -74,7 +74,7 @@ def without_twin(run: Run) -> Verification | None:
 
 
 def _is_same_value(first: Mismatch, second: Mismatch) -> bool:
-    """On two ranks."""
+    """Whether two ranks' mismatches are of the same quantity at the same place."""
     if first.key or second.key:
         return (first.key, first.strength) == (second.key, second.strength)
     return structs.replace(first.difference, rank=0, moment=None) == structs.replace(
@@ -100,7 +100,7 @@ class Judge:
     def _sharded(self) -> RunResult:
         return self.twin.replay or self.original
 
-    def _counts(self, mismatch: Mismatch) -> bool:
+    def _is_meaningful(self, mismatch: Mismatch) -> bool:
         return not mismatch.needs_both_finished or (self._sharded.finished and self.twin.finished)
 
     @cached_property
@@ -115,7 +115,7 @@ class Judge:
             wrong_from = math.inf if has_limits else -math.inf
             if lines and self.is_same_program and not has_limits:
                 wrong_from = printed.first_wrong_extraction(rank, self._sharded, twin, twin.allowance)
-            for line in filter(self._counts, lines):
+            for line in filter(self._is_meaningful, lines):
                 found.append(
                     line if line.time >= wrong_from else structs.replace(line, strength=Strength.NEEDS_FINDING)
                 )
@@ -127,7 +127,9 @@ class Judge:
     @cached_property
     def _first(self) -> Mismatch | None:
         """The earliest mismatch that shows a fault, or else the earliest that leaves the outcome open."""
-        tensors = [mismatch for notes in self.twin.notes for mismatch in notes.mismatches if self._counts(mismatch)]
+        tensors = [
+            mismatch for notes in self.twin.notes for mismatch in notes.mismatches if self._is_meaningful(mismatch)
+        ]
         found = sorted((*tensors, *self._lines), key=lambda mismatch: (mismatch.difference.step, mismatch.time))
         faults = (found for found in found if found.strength is not Strength.NEEDS_FINDING or self._is_explained(found))
         first = next(faults, None) or next(
@@ -213,9 +215,9 @@ class Judge:
     def _only_sharded_run_fails(self) -> Verification:
         errors = [finding for finding in self.verdict.findings if finding.severity is Severity.ERROR]
         failure = failure_of(self.original.run)
-        if not errors or (self.twin.limits and not causes(errors)):
+        if not errors or (self.twin.limits and not value_changing(errors)):
             return _inconclusive(f"the program {failure}, and unsharded it finishes")
-        if failure.is_in_collective and self.original.run.about.device == "cpu" and not causes(errors):
+        if failure.is_in_collective and self.original.run.about.device == "cpu" and not value_changing(errors):
             why = "CPU ranks use gloo, which refuses some collectives that NCCL has"
             return _inconclusive(f"the program {failure}, and unsharded it finishes. That need not be a fault: {why}")
         first = errors[0]
@@ -251,7 +253,7 @@ class Judge:
             return _inconclusive(f"{sentences[0]}. But this was not compared: {gaps[0]}")
         if (smaller := coverage.smaller_file(twin)) and self._handles_shards():
             return _inconclusive(f"{sentences[0]}. But {smaller}")
-        sentences += coverage.qualifications(sharded, twin, has_findings=bool(causes(self.verdict.findings)))
+        sentences += coverage.qualifications(sharded, twin, has_findings=bool(value_changing(self.verdict.findings)))
         if self.second_twin is not None:
             sentences.append("printed numbers that change from run to run were left out")
         if line:

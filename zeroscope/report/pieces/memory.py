@@ -28,21 +28,18 @@ def table(account: MemoryAccount) -> list[tuple[str, int, int]]:
     return [(NAMES.get(name, name), size, host[name]) for name, size in device.items()]
 
 
-def _tensors(one: Largest) -> str:
+def _tensors(tensors: Largest) -> str:
     """`5.37 GB of activations: 80 x [1, 4096, 8192] bfloat16, from `LlamaDecoderLayer.forward``."""
-    how_many = f"{one.count:,} x " if one.count > 1 else ""
-    shapes = f": {how_many}{shape_text(one.shape)} {one.dtype}" if one.dtype else ""
-    if one.site is None:
-        origin = f"the backward of `{one.module}`" if one.module else "backward"
-    elif one.site.user:
-        origin = one.site.place
+    how_many = f"{tensors.count:,} x " if tensors.count > 1 else ""
+    shapes = f": {how_many}{shape_text(tensors.shape)} {tensors.dtype}" if tensors.dtype else ""
+    if tensors.site is None:
+        origin = f"the backward of `{tensors.module}`" if tensors.module else "backward"
+    elif tensors.site.user:
+        origin = tensors.site.place
     else:
-        origin = (
-            f"`{one.site.name if one.site.name.startswith('_') and '__' not in one.site.name else one.site.function}`"
-        )
-    return (
-        f"{bytes_text(one.nbytes)} of {NAMES.get(one.part, one.part)}{shapes}, from {origin.replace('.<locals>', '')}"
-    )
+        is_private = tensors.site.name.startswith("_") and "__" not in tensors.site.name
+        origin = f"`{tensors.site.name if is_private else tensors.site.function}`".replace(".<locals>", "")
+    return f"{bytes_text(tensors.nbytes)} of {NAMES.get(tensors.part, tensors.part)}{shapes}, from {origin}"
 
 
 def story(account: MemoryAccount) -> list[tuple[str, str]]:
@@ -50,10 +47,12 @@ def story(account: MemoryAccount) -> list[tuple[str, str]]:
     when = "setup" if account.phase is Phase.SETUP else f"step {account.step}, {account.phase}"
     where = [when, *([f"in `{account.module}`"] if account.module else [])]
     told = [("peak", ", ".join([*where, *([summary.where(account.site)] if account.site else [])]))]
-    told += [("" if number else "largest", _tensors(one)) for number, one in enumerate(account.largest)]
-    stretches = groupby(account.traffic, lambda one: (one.first_step, one.last_step))
+    told += [("" if number else "largest", _tensors(tensors)) for number, tensors in enumerate(account.largest)]
+    stretches = groupby(account.traffic, lambda traffic: (traffic.first_step, traffic.last_step))
     for number, ((first, last), alike) in zip(range(_MOST_STRETCHES), stretches, strict=False):
         steps = "setup" if first < 0 else f"step {first}" if first == last else f"each of steps {first}-{last}"
-        amounts = (f"{one.operation} {bytes_text(one.nbytes)} in {counted(one.calls, 'call')}" for one in alike)
+        amounts = (
+            f"{traffic.operation} {bytes_text(traffic.nbytes)} in {counted(traffic.calls, 'call')}" for traffic in alike
+        )
         told.append(("" if number else "traffic", f"{steps}: {', '.join(amounts)}"))
     return [*told, ("not counted", account.left_out)]

@@ -49,8 +49,10 @@ def _offsets(reference: _Meetings, own: _Meetings) -> tuple[list[float], list[fl
     """Times on the own clock, and what to add at each for the reference's."""
     _, theirs, ours = np.intersect1d(reference.keys, own.keys, assume_unique=True, return_indices=True)
     order = np.argsort(own.entered[ours], kind="stable")
+    if not len(order):
+        return [], []
     times, offsets = [], []
-    for span in np.array_split(order, max(len(order) // _SPAN, 1)) if len(order) else ():
+    for span in np.array_split(order, max(len(order) // _SPAN, 1)):
         a, b = theirs[span], ours[span]
         lowest, highest = (reference.entered[a] - own.left[b]).max(), (reference.left[a] - own.entered[b]).min()
         # With NCCL a wait only orders streams and returns at once, so the bounds can cross.

@@ -123,8 +123,11 @@ def _sort_into_runs(streams: list[tuple[Header, StreamReader]]) -> list[_Recordi
                 raise TraceError(f"cannot merge {stream.path}: its run already has a rank {header.rank}")
         else:
             beside = by_folder.get(stream.path.parent)
-            fitting = [one for one in ([beside] if beside else recordings) if one.could_hold(header)]
-            home = min(fitting, key=lambda one: abs(one.first.about.started - header.about.started), default=None)
+            candidates = [beside] if beside else recordings
+            fitting = [recording for recording in candidates if recording.could_hold(header)]
+            home = min(
+                fitting, key=lambda recording: abs(recording.first.about.started - header.about.started), default=None
+            )
         if home is None:
             home = met[stream.meeting] = _Recording(header, stream.meeting)
             recordings.append(home)
@@ -134,7 +137,11 @@ def _sort_into_runs(streams: list[tuple[Header, StreamReader]]) -> list[_Recordi
 
 
 def _choose(recordings: list[_Recording], wanted: str | None) -> _Recording:
-    matching = recordings[-1:] if wanted == "latest" else [x for x in recordings if x.name.startswith(wanted or "")]
+    matching = (
+        recordings[-1:]
+        if wanted == "latest"
+        else [recording for recording in recordings if recording.name.startswith(wanted or "")]
+    )
     if len(matching) == 1:
         return matching[0]
     listed = "; ".join(map(str, (matching or recordings)[-5:]))
@@ -156,7 +163,9 @@ def _exit(stream: StreamReader) -> Exit | None:
 def _ending(run: Run) -> Ending:
     finished = 0
     for rank in run.ranks:
-        facts = [run.catalog.details[one] for one in rank.rows["detail"][rank.positions(Kind.FACT)[-100:]].tolist()]
+        facts = [
+            run.catalog.details[number] for number in rank.rows["detail"][rank.positions(Kind.FACT)[-100:]].tolist()
+        ]
         if any(isinstance(fact, Raised) for fact in facts) or (rank.exit and (rank.exit.signal or rank.exit.status)):
             return Ending.FAILED
         finished += any(isinstance(fact, Finished) for fact in facts)

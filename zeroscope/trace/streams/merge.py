@@ -27,7 +27,7 @@ def _renumber(record: R, numbers: _Numbers) -> R:
     for name, id_type, many in id_fields(type(record)):
         value, table = getattr(record, name), numbers[id_type]
         if many:
-            changes[name] = tuple(table[one] for one in value)
+            changes[name] = tuple(table[number] for number in value)
         elif value >= 0:
             changes[name] = table[value]
     return structs.replace(record, **changes) if changes else record
@@ -107,9 +107,12 @@ def _fault(stream: StreamReader) -> tuple[Frame, ...]:
 
 def _stood_in(stand_ins: list[StandIn]) -> list[str]:
     """One line for all that the ranks stood in for, where CUDA is among it."""
-    if all(one.alone for one in stand_ins):
-        return [one.alone for one in stand_ins]
-    return [f"The CPU stood in for CUDA: {', '.join(dict.fromkeys(one.what for one in stand_ins if one.what))}."]
+    if all(stand_in.alone for stand_in in stand_ins):
+        return [stand_in.alone for stand_in in stand_ins]
+    return [
+        "The CPU stood in for CUDA: "
+        f"{', '.join(dict.fromkeys(stand_in.what for stand_in in stand_ins if stand_in.what))}."
+    ]
 
 
 def merge(
@@ -130,6 +133,6 @@ def merge(
         versions.update(stream.versions)
         remarks.update(dict.fromkeys(stream.remarks))
     if about.dry is None:  # In a dry run, everything is stood in for.
-        remarks.update(dict.fromkeys(_stood_in([one for _, stream in headed for one in stream.stand_ins])))
+        remarks.update(dict.fromkeys(_stood_in([stand_in for _, stream in headed for stand_in in stream.stand_ins])))
     about = structs.replace(about, versions=tuple(versions.items()), remarks=tuple(remarks))
     return Run(as_utf8(about, About), union.catalog, ranks, as_utf8(output, tuple[Line, ...]))

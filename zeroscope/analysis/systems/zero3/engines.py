@@ -25,7 +25,7 @@ _KEPT_SETTINGS = ("offload_param", "stage3_param_persistence_threshold")
 def frozen_config(context: Context, weight: Parameter) -> dict[str, str]:
     """An engine's settings for a model that is not trained, each as code. The trained model's may name an optimizer."""
     others = [context.config(context.model_of(engine.module)) for _, engine in context.engines]
-    given = next((zero for one in others if isinstance(zero := one.get("zero_optimization"), dict)), {})
+    given = next((zero for config in others if isinstance(zero := config.get("zero_optimization"), dict)), {})
     zero = {"stage": 3} | {key: value for key, value in given.items() if key in _KEPT_SETTINGS}
     precision = {"bfloat16": "bf16", "float16": "fp16"}.get(weight.dtype.removeprefix("torch."))
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
@@ -120,7 +120,9 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
             (Advice("Call `deepspeed.init_distributed()` before the model is built, and check its group."),),
         )
         return Severity.WARNING, wording, list(weights)
-    if sharded and 2 * sum(one.numel for one in sharded if one.persistent) > sum(one.numel for one in sharded):
+    if sharded and 2 * sum(weight.numel for weight in sharded if weight.persistent) > sum(
+        weight.numel for weight in sharded
+    ):
         persistent = [number for number, weight in weights.items() if weight.persistent]
         limit = context.setting(model, "stage3_param_persistence_threshold") or 0
         advice = Advice(

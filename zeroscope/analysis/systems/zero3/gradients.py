@@ -18,7 +18,9 @@ _FREEZE = Advice(
 
 def _setting(context: Context) -> str:
     """At stage 3 the setter raises for a weight whose size the ranks do not divide."""
-    padded = any(one.capabilities.has_placeholders and one.numel % one.shards for one in context.catalog.parameters)
+    padded = any(
+        weight.capabilities.has_placeholders and weight.numel % weight.shards for weight in context.catalog.parameters
+    )
     return f"{_PAD}\n{_SET}" if padded else _SET
 
 
