@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Final
 
+from zeroscope.analysis.coverage import watched_in_brief
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.report.pieces import memory, patch, summary
 from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
@@ -70,7 +71,12 @@ class _Layout:
         if len(label) == 1 and len(offset) + length(carets) + 1 + length(label[0]) <= self.room:
             return [*lines, f"{self.bar} {offset}{carets} {label[0]}".rstrip(), self.bar]
         under = offset[: max(self.room - max(map(length, label)), 0)]
-        return [*lines, f"{self.bar} {offset}{carets}", *(f"{self.bar} {under}{x}" for x in label if x), self.bar]
+        return [
+            *lines,
+            f"{self.bar} {offset}{carets}",
+            *(f"{self.bar} {under}{line}" for line in label if line),
+            self.bar,
+        ]
 
     def _lead_in(self, site: Frame) -> dict[int, str]:
         """Up to two lines above the site, as far as a blank one."""
@@ -89,7 +95,7 @@ class _Layout:
 
     def _side(self, side: Side, width: int) -> list[list[str]]:
         """Who, what, where and the line there: the parts that stand level with the other side's."""
-        elsewhere = any(innermost_user_frame(one.stack) != self.finding.site for one in self.finding.sides)
+        elsewhere = any(innermost_user_frame(other.stack) != self.finding.site for other in self.finding.sides)
         styler, frame = self.styler, innermost_user_frame(side.stack) if elsewhere else None
         source = visible(frame.text.strip()) if frame else ""
         return [
@@ -170,21 +176,7 @@ def render_finding(finding: Finding, sources: Mapping[str, str], color: bool = F
     return "\n".join(_Layout(finding, sources, Styler(color, width)).lines())
 
 
-def _is_a_librarys(note: Finding) -> bool:
-    """A library touched a placeholder, and nothing followed from it."""
-    return note.kind in ("placeholder-shape", "empty-save") and bool(note.stack) and not note.stack[-1].user
-
-
 def _notes(notes: list[Finding], styler: Styler) -> list[str]:
-    lines = _own_notes([note for note in notes if not _is_a_librarys(note)], styler)
-    if folded := sum(map(_is_a_librarys, notes)):
-        lines += styler.hang(
-            "note: ", f"{counted(folded, 'note')} on placeholders inside libraries: see --format json", "note"
-        )
-    return lines
-
-
-def _own_notes(notes: list[Finding], styler: Styler) -> list[str]:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for note in notes:
         alike.setdefault((note.kind, note.title), []).append(note)
@@ -216,15 +208,15 @@ def _memory(account: MemoryAccount, styler: Styler) -> list[str]:
     )
     lines.append("")
     return lines + [
-        line for label, text in memory.story(account) for line in styler.hang(f"{label:>9}  ", text, "gutter")
+        line for label, text in memory.story(account) for line in styler.hang(f"{label:>11}  ", text, "gutter")
     ]
 
 
 def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler) -> list[str]:
     style = "error" if verdict.failed else "warning" if serious or verdict.unseen else "good"
     lines = styler.hang("zeroscope: ", f"{summary.tally(verdict)}; {summary.setting(run)}", style, "bold")
-    for sentence in () if serious else verdict.watched:
-        lines += styler.hang("  watched: ", sentence, "dim")
+    if not serious and (watched := watched_in_brief(run)):
+        lines += styler.hang("  watched: ", watched, "dim")
     if (told := run.about.verification) is not None:
         tone = {Outcome.EQUAL: "good", Outcome.DIFFERENT: "error"}.get(told.outcome, "warning")
         lines += styler.hang("   verify: ", f"{told.outcome}. {told.summary}", tone)
@@ -245,8 +237,10 @@ def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) ->
     blocks += [_Layout(finding, run.catalog.sources, styler).lines() for finding in serious[:_MOST_FINDINGS]]
     if len(serious) > _MOST_FINDINGS:
         blocks.append([f"and {counted(len(serious) - _MOST_FINDINGS, 'more finding')}: see --format json or html"])
-    blocks.append(_memory(verdict.memory, styler) if verdict.memory else [])
-    blocks.append(_notes([finding for finding in verdict.findings if finding.severity is Severity.NOTE], styler))
+    blocks.append(
+        _memory(verdict.memory, styler) if verdict.memory and memory.is_worth_a_table(run, verdict.memory) else []
+    )
+    blocks.append(_notes(summary.notes(verdict), styler))
     blocks.append(_closing(run, verdict, serious, styler))
     blocks += patch.blocks(run.about.patch, styler) if run.about.patch else []
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -12,11 +12,11 @@ from zeroscope.trace import limits
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack
 from zeroscope.trace.events import AnyDetail
 from zeroscope.trace.limits import TraceError
-from zeroscope.trace.run import ROW, About, Catalog, Exit, Line, Rank, Rows, Run
+from zeroscope.trace.run import FORMAT_VERSION, ROW, About, Catalog, Exit, Line, Rank, Rows, Run
 from zeroscope.trace.verdict import Verdict
 
 FORMAT: Final = "zeroscope-trace"
-VERSION: Final = 2
+VERSION: Final = FORMAT_VERSION
 
 
 class Columns(Record, frozen=True):
@@ -62,7 +62,7 @@ _COLUMNS: Final = ("time", "subject", "detail", "stack", "kind")
 
 def _pack(rows: Rows) -> Columns:
     columns = [np.diff(rows[name], prepend=0) if name == "time" else rows[name] for name in _COLUMNS]
-    return Columns(len(rows), *(base64.b64encode(zlib.compress(one.tobytes(), 1)).decode() for one in columns))
+    return Columns(len(rows), *(base64.b64encode(zlib.compress(column.tobytes(), 1)).decode() for column in columns))
 
 
 def _inflate(text: str, size: int) -> bytes:
@@ -102,4 +102,4 @@ def from_document(stored: Document) -> Run:
         stored.groups, stored.sources,
     )  # fmt: skip
     ranks = [Rank(rank.rank, _unpack(rank.events), rank.shards, rank.exit, rank.fault) for rank in stored.ranks]
-    return Run(stored.about, catalog, ranks, stored.output)
+    return Run(stored.about, catalog, ranks, stored.output, stored.version)

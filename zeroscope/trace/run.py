@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 from msgspec import structs
@@ -19,6 +20,7 @@ from zeroscope.trace.trial import HeldBack
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
 
+FORMAT_VERSION: Final = 3
 ROW = np.dtype([("time", "<i8"), ("subject", "<i4"), ("detail", "<i4"), ("stack", "<i4"), ("kind", "<i4")])
 Rows = NDArray[np.void]
 
@@ -71,7 +73,7 @@ class About(Record, frozen=True):
     def moments(self) -> list[Moment]:
         """The events that the comparison with the twin points at."""
         differences = self.verification.differences.values() if self.verification else ()
-        return [one.moment for one in differences if one.moment]
+        return [difference.moment for difference in differences if difference.moment]
 
     def moved(self, move: Callable[[Moment], Moment | None]) -> About:
         """For a run from which events were dropped."""
@@ -163,6 +165,8 @@ class Run:
     ranks: list[Rank]
     """In order of rank. One that left no stream is absent."""
     output: tuple[Line, ...] = ()
+    format_version: int = FORMAT_VERSION
+    """That of the file or the streams which it was read from, until `zeroscope.analysis.migration` has updated it."""
 
     def rank(self, number: int) -> Rank:
         if 0 <= number < len(self.ranks) and self.ranks[number].rank == number:

@@ -5,9 +5,9 @@ import ast
 import pytest
 
 from zeroscope.fixing.edits import imports
-from zeroscope.fixing.edits.variation import varies
 from zeroscope.fixing.edits.program import edit
 from zeroscope.fixing.edits.source import Source
+from zeroscope.fixing.edits.variation import varies
 from zeroscope.syntax.tree import parse
 
 

@@ -112,7 +112,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
                 ("&route=released alias", " through a view that is left over from an earlier gather"),
                 ("&route=stale alias", " through a view from an earlier gather, which is out of date"),
                 ("&state!=gathered", f" {_PLACEHOLDER}"),
-                ("&guard=none", " while it is whole, although nothing guards it"),
+                ("&guard=none", " while it is whole, although nothing gathered it for this use"),
                 ("", " while it is gathered"),
             )
         },
@@ -158,9 +158,9 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "subject=-1": "takes this rank's share of a sum over gradients",
         "state=whole": f"gets the gradient of {_WEIGHT} with `{{operator}}`",
         "state=moved": f"finds no `.grad` on {_WEIGHT}: the gradient is in the optimizer's partitions",
-        "state=consumed": f"comes for the gradient of {_WEIGHT}, which the step has consumed",
+        "state=consumed": f"asks for the gradient of {_WEIGHT}, which the step has consumed",
         "state=part": f"takes this rank's part of the gradient of {_WEIGHT} for the whole",
-        "": f"comes for the gradient of {_WEIGHT}, and finds it {{state}}",
+        "": f"asks for the gradient of {_WEIGHT}, and finds it {{state}}",
     },
     "Untrained": {"": "cannot update {parameters:weights}"},
     "FlatStep": {"": "lets `{optimizer}` take `{operator}` of a flat partition of {parameters:weights}"},
@@ -186,11 +186,11 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "": "keeps {parameters:bytes} of weights, {gradients:bytes} of gradients, {master:bytes} of master copies "
         "and {optimizer:bytes} of optimizer state for `{module:module}`",
     },
-    "OrderDropped": {"": "throws its prefetch order away, as `{module:module}` runs out of turn"},
+    "OrderDropped": {"": "throws its prefetch order away, as `{module:module}` runs in another order than recorded"},
     "Footprint": {"": "has its memory counted up to here"},
     "Peak": {
-        "fails=true": "is found to have had no room for {request:bytes} in this step",
-        "": "is found to have needed more memory in this step than in any before",
+        "fails=true": "has no room for {request:bytes} in this step",
+        "": "needs more memory in this step than in any before",
     },
     "LargeTensors": {"": "held {count:number} tensors of {nbytes:bytes} at that moment, among its {part}"},
     "Asked": {"": "gets a made-up {answer} from `{operator}`, as a dry run has no values"},
@@ -221,7 +221,10 @@ def sentences(run: Run) -> tuple[str, ...]:
     present = {type(detail).__name__ for detail in run.catalog.details} | {"Skipped"}
     causes = {getattr(detail, "cause", None) for detail in run.catalog.details}
     templates = (template for name in _TEXTS if name in present for template in _templates(name))
-    return (*(one for one in templates if causes.issuperset(_CAUSE.findall(one.partition("|")[0]))), _FALLBACK)
+    return (
+        *(template for template in templates if causes.issuperset(_CAUSE.findall(template.partition("|")[0]))),
+        _FALLBACK,
+    )
 
 
 def tell(run: Run, event: Event) -> str:
@@ -244,7 +247,7 @@ def tell(run: Run, event: Event) -> str:
 def _plain(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    return ",".join(f"[{one}]" for one in value) if isinstance(value, tuple) else str(value)
+    return ",".join(f"[{item}]" for item in value) if isinstance(value, tuple) else str(value)
 
 
 def _holds(conditions: str, fields: dict[str, Any]) -> bool:
@@ -266,6 +269,6 @@ _FORMATS: Final[dict[str | None, Callable[[Catalog, Any], str]]] = {
     "module": lambda catalog, module: catalog.module_name(module) if module >= 0 else "a module",
     "weight": lambda catalog, weight: catalog.parameters[weight].name if weight >= 0 else "a weight",
     "weights": lambda catalog, weights: (
-        names_text([f"`{catalog.parameters[one].name}`" for one in weights]) or "no weights"
+        names_text([f"`{catalog.parameters[weight].name}`" for weight in weights]) or "no weights"
     ),
 }

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.systems.base import Wording
 from zeroscope.formatting import counted
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import FlatStep
 from zeroscope.trace.verdict import Advice, Place, Severity
 
@@ -19,13 +21,14 @@ def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, t
         rank
         for rank, (end, error) in context.raised.items()
         if end.step == event.step and not error.out_of_memory and not error.in_collective
-        if any((one.file, one.function) == (asker.file, asker.function) for one in context.frames(end.stack))
+        if any((frame.file, frame.function) == (asker.file, asker.function) for frame in context.frames(end.stack))
     )
-    need = "looks for matrices" if step.by_shape else f"takes the `{step.operator}` of each weight"
+    need = "needs 2-D weights" if step.by_shape else f"takes the `{step.operator}` of each weight"
     wording = Wording(
-        f"`{step.optimizer}` {need}, and was given a flat partition",
-        f"`{step.operator}` of one vector, in place of {counted(len(evidence.weights), 'weight')} with a shape",
-        "DeepSpeed joins each parameter group into a flat vector, and steps this rank's piece of it as one weight",
+        f"`{step.optimizer}` {need}, but was given a flat partition",
+        f"this takes `{step.operator}` of one flat vector, and not of each of "
+        f"{counted(len(evidence.weights), 'weight')}",
+        because(FindingCause.FLAT_PARTITION),
         (
             Advice("Use an optimizer that treats each element by itself, such as `AdamW`."),
             Advice("Or train with DDP, or with FSDP2, where each weight keeps its shape."),

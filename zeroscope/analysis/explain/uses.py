@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.formatting import names_text
-from zeroscope.trace.events import Cause, Event, Kind, Route, State, Use
+from zeroscope.trace.events import Cause, Event, Kind, Reading, Route, State, Use
 from zeroscope.trace.verdict import Moment, Place
 
 _BY = {
@@ -33,6 +33,11 @@ def use_of(event: Event) -> Use:
 def is_empty(use: Use) -> bool:
     """The tensor that was touched does not hold the weight's values."""
     return use.route.is_empty(use.state)
+
+
+def likely_reading(use: Use) -> Reading:
+    """Where the reader's source was not found, a size is taken to be used, and a `ds_status` to be tested."""
+    return use.reading or (Reading.TESTED if use.operator == "ds_status" else Reading.TAKEN)
 
 
 def cause_text(cause: Cause) -> str:
@@ -71,7 +76,9 @@ def places(context: Context, event: Event) -> tuple[Place, ...]:
         found.append(Place("last gathered", cause_text(use.gathered_by), context.site(use.gathered_stack), moment))
     if use.route is not Route.DIRECT and context.line(use.origin_stack) not in (context.line(event.stack), ("", 0)):
         label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
-        source = "from the placeholder" if context.weight(event).capabilities.has_placeholders else "from the shard"
+        source = (
+            "while the weight was empty" if context.weight(event).capabilities.has_placeholders else "from the shard"
+        )
         found.append(Place(label, source if is_empty(use) else "", context.site(use.origin_stack)))
     return tuple(found)
 

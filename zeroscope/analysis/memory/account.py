@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.memory.facts import MemoryFacts, Moment
+from zeroscope.analysis.memory.facts import MemoryFacts, PeakFacts
 from zeroscope.analysis.memory.traffic import traffic
 from zeroscope.formatting import bytes_text, counted
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.events import Halt, Kind, Sample
+from zeroscope.trace.events import Halt, Kind, Phase, PhaseChange, Sample
 from zeroscope.trace.memory import FACTORY_WRAPPERS
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Largest, MemoryAccount
@@ -26,15 +26,23 @@ def _allocates(frame: Frame) -> bool:
     return not is_plumbing and frame.name not in FACTORY_WRAPPERS
 
 
-def largest(context: Context, moment: Moment) -> tuple[Largest, ...]:
+def largest(context: Context, peak: PeakFacts) -> tuple[Largest, ...]:
     found = []
-    for event, one in moment.largest:
+    for event, tensors in peak.largest:
         frames = context.frames(event.stack)
         by_autograd = bool(frames) and frames[-1].is_in("torch.autograd")
         site = None if by_autograd else next(filter(_allocates, reversed(frames)), None)
-        module = context.module_name(one.module)
-        found.append(Largest(one.part, one.count, one.count * one.nbytes, one.shape, one.dtype, module, site))
+        module = context.module_name(tensors.module)
+        found.append(
+            Largest(
+                tensors.part, tensors.count, tensors.count * tensors.nbytes, tensors.shape, tensors.dtype, module, site
+            )
+        )
     return tuple(found)
+
+
+def died_in_setup(run: Run) -> bool:
+    return run.about.ending is Ending.FAILED and PhaseChange(Phase.FORWARD) not in run.catalog.details
 
 
 def _doubt(run: Run, facts: MemoryFacts) -> str:
@@ -55,8 +63,10 @@ def _doubt(run: Run, facts: MemoryFacts) -> str:
 def _headline(run: Run, facts: MemoryFacts, peak: int, limit: int) -> tuple[str, bool | None]:
     needs, doubt = f"each of {counted(run.about.world_size, 'rank')} needs {bytes_text(peak)}", _doubt(run, facts)
     needs = needs.replace("each of 1 rank", "the one rank")
+    if died_in_setup(run) and not 0 < limit < peak:
+        return "not measured, because the program failed before its first forward pass", None
     if not limit:
-        return f"{needs} of GPU memory at its peak" + f"; {doubt}" * bool(doubt), None
+        return f"{needs} of GPU memory at its peak{f'; {doubt}' if doubt else ''}", None
     if peak > limit:
         return f"does not fit, by {bytes_text(peak - limit)}: {needs} and has {bytes_text(limit)}", False
     if facts.growth:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain.causes import Why
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import Parameter
@@ -73,7 +75,7 @@ class Rule:
         return True
 
     def provider(self, event: Event) -> Provider:
-        """That of the system which holds the event's weight."""
+        """The provider of the system that holds the event's weight."""
         return PROVIDERS[self.context.weight(event).system]
 
     def worded(self, evidence: Evidence, severity: Severity, wording: Wording, **more: Any) -> Draft:
@@ -88,7 +90,18 @@ class Rule:
         named = {event.subject: self.context.weight(event) for event in events if event.kind is Kind.USE}
         return [named.get(weight) or self.context.catalog.parameters[weight] for weight in evidence.weights]
 
-    def make(self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, **more: Any) -> Draft:
+    def _times(self, evidence: Evidence) -> int:
+        """How often the line ran on one rank, whoever called it and however many weights it touched."""
+        runs: Counter[Hashable] = Counter()
+        for (rank, weights, stack, action), count in evidence.occurrences.items():
+            frames = self.context.frames(stack)
+            site = max((index for index, frame in enumerate(frames) if frame.user), default=0)
+            runs[rank, weights, frames[site:], action] += count
+        return max(runs.values(), default=1)
+
+    def make(
+        self, evidence: Evidence, severity: Severity, title: str, stack: int | None = None, *, why: Why, **more: Any
+    ) -> Draft:
         context, first = self.context, evidence.first
         stack = first.stack if stack is None else stack
         weights = self._weights(evidence)
@@ -98,8 +111,11 @@ class Rule:
             "parameters": tuple(dict.fromkeys(name for weight in weights for name in weight.names or (weight.key,))),
             "site": context.site(stack),
             "stack": context.frames(stack),
+            "cause": why.cause,
+            "why": why.text,
             "step": first.step,
             "count": evidence.count,
+            "times": self._times(evidence),
             "moments": tuple(Moment(rank, event.position) for rank, event in sorted(evidence.firsts.items())),
             "parameter_ids": tuple(evidence.weights),
             "repaired": context.was_repaired(first.detail),

@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.formatting import names_text, shape_text
-from zeroscope.trace.events import OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
+from zeroscope.trace.causes import FindingCause
+from zeroscope.trace.events import KEPT_COPIES, OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
 class EmptySave(Rule):
     doc = KindDoc(
         "empty-save",
-        "Placeholders were saved or copied",
+        "Empty placeholders, or one rank's shards, were saved or copied in place of the weights",
         "`state_dict()`, `copy.deepcopy` and `.clone()` take each weight as it is at that moment. Under ZeRO-3 that is "
         "the empty placeholder, so the file is a few kilobytes of nothing and the copy has no weights. Nothing fails "
         "until somebody loads the file or calls the copy.\n\n"
         "Gather on every rank, and save or copy inside the gather. For a model too large to gather at once, use "
-        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that a whole one later "
-        "replaces is not reported.",
+        "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that is later "
+        "overwritten with whole weights is not reported.",
         wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
         right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
         '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',
@@ -60,7 +61,7 @@ class EmptySave(Rule):
         if use.access is Access.SAVE or context.line(use.origin_stack) == context.line(event.stack):
             deep = any(frame.is_in("copy") for frame in context.frames(use.origin_stack))
             return use.access is not Access.SAVE and deep
-        return context.tracker(Readers).is_kept_copy(event)
+        return use.copied_by in KEPT_COPIES
 
     def _was_asked_for(self, stack: int) -> bool:
         """The user's line made the copy, by itself or through torch. Other libraries make copies for their own ends."""
@@ -76,7 +77,8 @@ class EmptySave(Rule):
                 by_cause[cause].absorb(evidence)
         for evidence in by_cause.values():
             if uses.use_of(evidence.first).operator == OPTIMIZER_STATE:
-                yield from [self._of_state(evidence)] if uses.on_some_ranks(self.context, evidence) else ()
+                if uses.on_some_ranks(self.context, evidence):
+                    yield self._of_state(evidence)
             elif self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif kept := self.provider(evidence.first).kept_shards(self.context, evidence):
@@ -90,7 +92,7 @@ class EmptySave(Rule):
             Severity.ERROR,
             f"the optimizer's state of {names_text(self.names(evidence))} was saved as one rank's shard only",
             label="`optimizer.state_dict()` gathers nothing",
-            why="each rank's optimizer keeps the state of its own shards, and the other ranks saved nothing",
+            why=because(FindingCause.OPTIMIZER_SHARD_SAVED),
             advice=(
                 Advice(
                     "Take the whole state on every rank with `torch.distributed.checkpoint.state_dict`, and load it "
@@ -108,7 +110,7 @@ class EmptySave(Rule):
             Severity.ERROR,
             f"{uses.subject(self.names(evidence))} saved as one rank's shard only",
             label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
-            why=self.provider(event).shard_saved,
+            why=because(self.provider(event).shard_saved),
             advice=self.provider(event).save_advice(self.context, evidence, event.stack, saved=True),
         )
 
@@ -122,9 +124,9 @@ class EmptySave(Rule):
         used = uses.use_of(last).access is not Access.COPY
         if use.access is Access.SAVE:
             verb, severity = "saved", Severity.ERROR
-            why = "`state_dict()` gathers nothing: it hands out each weight as it is at that moment"
+            why = because(FindingCause.STATE_DICT_GATHERS_NOTHING)
         else:
-            verb, why = "copied", "a copy gathers nothing, and no later gather fills it"
+            verb, why = "copied", because(FindingCause.COPY_GATHERS_NOTHING)
             severity = Severity.ERROR if used else Severity.WARNING
             if used:
                 places.append(Place("copy used", "", context.site(last.stack), Moment(last.rank, last.position)))
@@ -133,4 +135,14 @@ class EmptySave(Rule):
         advice = self.provider(event).save_advice(context, evidence, stack, saved=use.access is Access.SAVE)
         label = f"{verb} shape {shape_text(use.seen)}; {names[0]} is {shape_text(context.weight(event).shape)}"
         title = f"{uses.subject(names)} {verb} empty"
-        return self.make(evidence, severity, title, stack, label=label, why=why, places=tuple(places), advice=advice)
+        return self.make(
+            evidence,
+            severity,
+            title,
+            stack,
+            label=label,
+            why=why,
+            places=tuple(places),
+            advice=advice,
+            minor=severity is Severity.NOTE,
+        )

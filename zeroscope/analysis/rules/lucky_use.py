@@ -8,7 +8,6 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.analysis.tracking.writes import Loss, Writes
 from zeroscope.trace.events import Access, Event, Guard, Reading, Use
@@ -18,14 +17,14 @@ from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 class LuckyUse(Rule):
     doc = KindDoc(
         "lucky-use",
-        "Unguarded, but resident through persistence, prefetch or reuse: it breaks at another size",
+        "A weight was used with no gather, and happened to be gathered already: this breaks at another size",
         "To save traffic, ZeRO-3 leaves some weights gathered: those under `stage3_param_persistence_threshold` "
         "(100,000 elements by default), those needed again within `stage3_max_reuse_distance`, and those that it "
-        "prefetched. In a small model that is nearly all of them, so an unguarded use works in the notebook and "
+        "prefetched. In a small model that is nearly all of them, so a use with no gather works in the notebook and "
         "fails on the cluster.\n\n"
-        "Guard the use as if the weight were partitioned. To make such lines fail at once, set the threshold and "
-        "the reuse distance to 0. `--strict` makes this warning fail the run. `--dry` shows what the use is at "
-        "the true size: an error on a large weight, and nothing on one that stays persistent.",
+        "Gather the weight as if it were partitioned. To make such lines fail at once, set the threshold and the "
+        "reuse distance to 0. `--strict` makes this warning fail the run. `--dry` checks the model at its true size: "
+        "there the use is an error on a large weight, and is not reported on a weight that stays persistent.",
         wrong="train_one_step()  # with the default settings\nnorm = model.head.weight.norm()",
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.norm()",
@@ -44,15 +43,15 @@ class LuckyUse(Rule):
         use = event.detail
         if not isinstance(use, Use) or use.access in (Access.WRITE, Access.MIX):
             return False
-        key, readers = (event.rank, event.subject), self.context.tracker(Readers)
+        key, reading = (event.rank, event.subject), uses.likely_reading(use)
         if use.access is Access.ASK:
             self._shape_reads.ask(event)
-            if use.operator == "ds_status" and not uses.is_empty(use) and readers.reading(event) is Reading.TESTED:
+            if use.operator == "ds_status" and not uses.is_empty(use) and reading is Reading.TESTED:
                 self._checked[key] = event.step
             return False
         if uses.is_empty(use):
             return False
-        if use.access is Access.SHAPE and readers.reading(event) is Reading.TESTED:
+        if use.access is Access.SHAPE and reading is Reading.TESTED:
             self._checked[key] = event.step
         is_copy = bool(use.copied_by) and use.origin_stack >= 0
         # A copy may be older than this step, and so may the test that it was made under.
@@ -65,7 +64,7 @@ class LuckyUse(Rule):
             return self.count(event._replace(stack=use.origin_stack))
         if use.access is not Access.SHAPE:
             return self.count(event)
-        if self.context.innermost(event.stack).user and readers.reading(event) in (Reading.TAKEN, Reading.PAIRED):
+        if self.context.innermost(event.stack).user and reading in (Reading.TAKEN, Reading.PAIRED):
             self._shape_reads.read(event)
         return True
 
@@ -75,8 +74,8 @@ class LuckyUse(Rule):
         if self.context.about.dry is None or not weight.persistent:
             return False
         if weight.model not in self._is_large:
-            own = [one for one in self.context.catalog.parameters if one.model == weight.model]
-            self._is_large[weight.model] = sum(-one.numel if one.persistent else one.numel for one in own) > 0
+            own = [other for other in self.context.catalog.parameters if other.model == weight.model]
+            self._is_large[weight.model] = sum(-other.numel if other.persistent else other.numel for other in own) > 0
         return self._is_large[weight.model]
 
     def drafts(self) -> Iterator[Draft]:
@@ -109,8 +108,8 @@ class LuckyUse(Rule):
         return self.make(
             evidence,
             Severity.WARNING,
-            f"{uses.subject(self.names(evidence))} {verb} unguarded, which works only by luck",
-            label="whole this time, though nothing gathered it for this line",
+            f"{uses.subject(self.names(evidence))} {verb} with no gather, which works only by luck",
+            label="happened to be gathered; nothing here makes sure of that",
             why=why,
             advice=advice,
             places=tuple(places),

@@ -8,21 +8,23 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.gathers import generations
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Event, Kind, OrderDropped, Skipped
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Severity
 
-_ONE_IN = 3
-"""DeepSpeed spends a pass on recording each new order, so it can lose one in every other step at most."""
+_STEPS_PER_DROP = 3
+"""DeepSpeed spends a pass on recording each new order, so it can drop the order in every other step at most."""
 _SAME_ORDER = (
     Advice("Call the same modules in the same order in every step."),
     Advice(
-        "Or make the module that chooses a leaf, before `deepspeed.initialize`. All its weights are then gathered at "
-        "once, and the calls inside it are no part of the order:",
+        "Or mark the module that chooses between children as a leaf, before `deepspeed.initialize`. All its weights "
+        "are then gathered at once, and the order of calls inside it no longer matters:",
         "deepspeed.utils.set_z3_leaf_modules(model, [Block])",
     ),
 )
@@ -41,7 +43,8 @@ class NeedlessGather(Rule):
         "A note on speed: prefetching keeps being switched off, or `generate` gathers the model for each token",
         "ZeRO-3 records the order in which modules run, and prefetches by it. When a pass leaves that order, it throws "
         "the order away: each module then waits for its own gather, for the rest of that pass and all of the next. "
-        'DeepSpeed\'s words for this are "Invalidate trace cache". It is noted from one step in three on.\n\n'
+        'DeepSpeed\'s words for this are "Invalidate trace cache". It is reported if it happens in at least a third '
+        "of the steps.\n\n"
         "`generate` calls the model once for each token, and each call gathers every sharded weight.",
         wrong=f"{_CHOOSES}\n{_TRAINS}",
         right=f"{_CHOOSES}\ndeepspeed.utils.set_z3_leaf_modules(model, [Either])\n{_TRAINS}",
@@ -50,7 +53,7 @@ class NeedlessGather(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._steps: dict[int, set[int]] = {}
-        """For each model, those in which its order was thrown away."""
+        """For each model, the steps in which its order was thrown away."""
 
     def see(self, event: Event) -> bool:
         if not isinstance(event.detail, OrderDropped) or event.detail.module < 0:
@@ -71,15 +74,15 @@ class NeedlessGather(Rule):
         steps = len(np.unique(rank.rows["subject"][rank.positions(Kind.PHASE)])) - 1
         for model, dropped in self._steps.items():
             evidence, label = self.by_cause[model], run.catalog.models[model].label
-            if len(dropped) > 1 and len(dropped) * _ONE_IN >= steps:
+            if len(dropped) > 1 and len(dropped) * _STEPS_PER_DROP >= steps:
                 module = self.context.module_name(getattr(evidence.first.detail, "module", -1))
                 yield self.make(
                     evidence,
                     Severity.NOTE,
                     f"the prefetch order of {label} was thrown away in {len(dropped):,} of {counted(steps, 'step')}, "
-                    f"first when `{module}` ran out of turn",
+                    f"first when `{module}` ran in another order than recorded",
                     model=label,
-                    why="without an order nothing is prefetched or reused, and each module waits for its gather",
+                    why=because(FindingCause.PREFETCH_ORDER_DROPPED),
                     advice=_SAME_ORDER,
                 )
 
@@ -88,12 +91,12 @@ class NeedlessGather(Rule):
             weights, evidence = [run.catalog.parameters[number] for number in numbers], Evidence()
             evidence.add(event, numbers)
             size = bytes_text(sum(weight.nbytes for weight in weights))
-            over = "over " * any(isinstance(detail, Skipped) for detail in run.catalog.details)
+            over = "over " if any(isinstance(detail, Skipped) for detail in run.catalog.details) else ""
             yield self.make(
                 evidence,
                 Severity.NOTE,
                 f"`generate` gathered {size} of {run.catalog.models[weights[0].model].label} {over}{times:,} times, "
                 "anew for each token",
-                why="each token is a forward of its own, and the weights are released after each",
+                why=because(FindingCause.GATHERED_FOR_EACH_TOKEN),
                 advice=PROVIDERS[weights[0].system].gather_once,
             )

@@ -8,10 +8,12 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.facts import MemoryFacts
-from zeroscope.analysis.memory.savings import Change, Savings, peak_with
+from zeroscope.analysis.memory.savings import Saving, Savings, peak_with
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import bytes_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Phase
 from zeroscope.trace.memory import Parts
 from zeroscope.trace.verdict import Advice, Place, Severity
@@ -37,9 +39,9 @@ def _split(parts: Parts) -> str:
 def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     """First a set of changes that fits, in the order of their cost; then what else would help."""
     changes, samples, now = savings.changes(), savings.samples, peak
-    plan: list[Change] = []
+    plan: list[Saving] = []
     while now > limit * _ROOM:
-        gains = [(peak_with(samples, [*plan, one]), one) for one in changes if one not in plan]
+        gains = [(peak_with(samples, [*plan, saving]), saving) for saving in changes if saving not in plan]
         enough = [pair for pair in gains if pair[0] <= limit * _ROOM]
         after, change = enough[0] if enough else min(gains, key=lambda pair: pair[0], default=(now, None))
         if change is None or now - after < _WORTH_NAMING * now:
@@ -51,14 +53,17 @@ def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     is_enough = now <= limit * _ROOM
     more_ranks = list(savings.more_ranks())
     base = [] if is_enough else plan
-    ranks = next((one for one in more_ranks if peak_with(samples, [*base, one]) <= limit * _ROOM), None)
+    ranks = next((saving for saving in more_ranks if peak_with(samples, [*base, saving]) <= limit * _ROOM), None)
     if ranks is not None and base:
         after = peak_with(samples, [*base, ranks])
         yield Advice(
             f"Then {ranks.text.lower()}. Estimate: saves {bytes_text(now - after)}, for a peak of {bytes_text(after)}, "
             "which fits."
         )
-    for change in [*(one for one in changes if one not in plan), *([ranks] if ranks and not base else more_ranks[:1])]:
+    for change in [
+        *(saving for saving in changes if saving not in plan),
+        *([ranks] if ranks and not base else more_ranks[:1]),
+    ]:
         after = peak_with(samples, [change])
         if peak - after >= _WORTH_NAMING * peak and not (ranks is not None and base and change in more_ranks):
             outcome = f"{bytes_text(after)}, {'which fits' if after <= limit * _ROOM else 'so not enough'}"
@@ -72,7 +77,7 @@ class OutOfMemory(Rule):
     doc = KindDoc(
         "out-of-memory",
         "With `--dry` and `--gpu-memory`: the run does not fit",
-        "A dry run counts every tensor that a rank would keep on its GPU. This finding stands at the first allocation "
+        "A dry run counts every tensor that a rank would keep on its GPU. This finding points at the first allocation "
         "that has no room. The run goes on past it, so the report also has the peak that the job would reach.\n\n"
         "Each change in the advice comes with an estimate, which is worked out from this run's own memory over "
         "time. To measure it, make the change and run `--dry` again. Leave a few GB for the CUDA context and "
@@ -103,7 +108,9 @@ class OutOfMemory(Rule):
             Severity.ERROR,
             f"a GPU of {bytes_text(dry.gpu_memory)} runs out {_DURING[failing.sample.phase]}{module}",
             label=f"asks for {bytes_text(failing.request)}, with {bytes_text(max(free, 0))} free",
-            why=f"a rank needs {bytes_text(peak)} at its peak, {bytes_text(max(peak - dry.gpu_memory, 0))} too much",
+            why=because(
+                FindingCause.PEAK_EXCEEDS_GPU, peak=bytes_text(peak), excess=bytes_text(max(peak - dry.gpu_memory, 0))
+            ),
             places=tuple(places),
             advice=tuple(_advice(Savings(context, run), peak, dry.gpu_memory)),
         )

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
 from zeroscope.analysis.explain import uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.root_cause import SIZE_ERRORS, Link, of_use
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.readers import Readers
 from zeroscope.analysis.tracking.shape_reads import ShapeReads
 from zeroscope.formatting import names_text, shape_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Access, Event, Held, Reading, Use
 from zeroscope.trace.verdict import Severity
 
@@ -19,11 +20,12 @@ from zeroscope.trace.verdict import Severity
 class PlaceholderShape(Rule):
     doc = KindDoc(
         "placeholder-shape",
-        "`shape`, `numel`, `ndim` or `len` of a placeholder was taken for the weight's",
+        "Code read `shape`, `numel`, `ndim` or `len` of a partitioned weight, and got that of the empty placeholder",
         "A partitioned weight has shape [0], no elements and one dimension. Code that reads a vocabulary size from it, "
         "counts parameters or sorts weights by `ndim` for weight decay gets an answer, and the answer is wrong.\n\n"
         "The true size is in `ds_shape` and `ds_numel`, and reading them takes no collective. A size that is "
-        "compared with one of them, or replaced by it, is not reported. One that is only printed or tested for zero, "
+        "compared with one of them, or replaced by it, is not reported. A size that is only printed or tested for "
+        "zero, "
         "or stays inside a library, is a note, unless an exception follows from it.",
         wrong="classes = model.head.weight.shape[0]  # 0",
         right="classes = model.head.weight.ds_shape[0]",
@@ -51,7 +53,7 @@ class PlaceholderShape(Rule):
             if any(self._raises(last) for last in evidence.lasts.values()):
                 severity = Severity.ERROR
             else:
-                taken = context.tracker(Readers).reading(event) in (Reading.TAKEN, Reading.PAIRED)
+                taken = uses.likely_reading(uses.use_of(event)) in (Reading.TAKEN, Reading.PAIRED)
                 severity = Severity.WARNING if reader.user and taken else Severity.NOTE
             place = reader.user if severity is Severity.NOTE else context.line(event.stack)
             by_line[severity, context.weight(event).model, is_allowed(event), place].absorb(evidence)
@@ -69,7 +71,7 @@ class PlaceholderShape(Rule):
         link = of_use(context, read, event, raised)
         if not ours or ours[-1].user:
             return link >= Link.FOLLOWS
-        if event.step != read.step or context.line(read.stack) not in [(one.file, one.line) for one in theirs]:
+        if event.step != read.step or context.line(read.stack) not in [(frame.file, frame.line) for frame in theirs]:
             return False
         if link >= Link.FOLLOWS:
             return True
@@ -91,7 +93,7 @@ class PlaceholderShape(Rule):
             label = f"the placeholder has 1 dimension; {weight.name} is {shape_text(weight.shape)}"
         else:
             label = self.provider(event).seen(context, event)
-        source, why = "the placeholder", "reading a size gathers nothing, and the placeholder answers for itself"
+        source, why = "an empty placeholder", because(FindingCause.SIZE_OF_PLACEHOLDER)
         if own := self.provider(event).size_wording(context, event):
             (source, why), label = own, self.provider(event).seen(context, event)
         advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)
@@ -107,4 +109,5 @@ class PlaceholderShape(Rule):
             places=uses.places(context, event),
             why=why,
             advice=(advice,),
+            minor=severity is Severity.NOTE and not reader.user,
         )

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.explain.divergence import Action
 from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
@@ -21,6 +22,7 @@ from zeroscope.analysis.root_cause import ENGINES
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import ranks_text, seconds_text
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
@@ -43,8 +45,9 @@ class RankDivergence(Rule):
     doc = KindDoc(
         "rank-divergence",
         "Ranks issued different collectives, or gathered different weights",
-        "Collectives pair up by their order alone. Under ZeRO-3 and FSDP2 every forward, every gather and every "
-        "checkpoint is a run of collectives, so all ranks must call the same modules in the same order. When they do "
+        "Ranks match collectives by their order alone. Under ZeRO-3 and FSDP2 every forward, every gather and every "
+        "checkpoint issues a series of collectives, so all ranks must call the same modules in the same order. When "
+        "they do "
         "not, they hang, or one aborts on a size that does not fit. If the sizes happen to be equal, nothing fails, "
         "and each rank computes with shards of two different weights.\n\n"
         "Run evaluation, gathers and saving on every rank, and branch only on what to print. Give all ranks the same "
@@ -93,7 +96,11 @@ class RankDivergence(Rule):
         """The program set a short time-out on a collective of its own that some never joined, and caught the error."""
         lead, where = rank_sets[0], self.context.final_states
         collective, number = lead.collective, lead.first.subject
-        if collective is None or collective.purpose or any(one.action == Action.ISSUES for one in rank_sets[1:]):
+        if (
+            collective is None
+            or collective.purpose
+            or any(rank_set.action == Action.ISSUES for rank_set in rank_sets[1:])
+        ):
             return False
         limited = False
         for rank in lead.events:
@@ -113,13 +120,14 @@ class RankDivergence(Rule):
 
     def _note(self, run: Run, matching: Matching, rank_sets: list[divergence.RankSet]) -> Draft:
         draft = self._draft(run, matching, rank_sets, False)
-        who = ranks_text(rank_sets[0].events)
+        who, why = ranks_text(rank_sets[0].events), because(FindingCause.TIMEOUT_CAUGHT)
         absent = ranks_text(rank for rank_set in rank_sets[1:] for rank in rank_set.events)
         draft.finding = structs.replace(
             draft.finding,
             severity=Severity.NOTE,
             title=f"{who} gave up on a collective that {absent} never joined, and went on",
-            why="the wait had a time-out, and the program caught its exception",
+            cause=why.cause,
+            why=why.text,
             advice=(),
         )
         draft.explains = frozenset()
@@ -131,11 +139,13 @@ class RankDivergence(Rule):
         """The ranks, sorted by what they did at the group's first collective that is not the same on all."""
         members = [rank for rank in run.catalog.groups[group].ranks if rank in where]
         furthest = max((matching.last(group, rank) for rank in members), default=-1)
-        own_end = not any(final_state.failed and not self._by_peer(rank) for rank, final_state in where.items())
+        none_failed_by_itself = not any(
+            final_state.failed and not self._failed_because_of_peer(rank) for rank, final_state in where.items()
+        )
         absent = {
             rank: matching.last(group, rank) + 1
             for rank in members
-            if (rank in stuck and own_end) or (where[rank].finished and not where[rank].failed)
+            if (rank in stuck and none_failed_by_itself) or (where[rank].finished and not where[rank].failed)
             if rank not in matching.gaps
         }
         candidates = [number for number in absent.values() if number <= furthest]
@@ -160,7 +170,7 @@ class RankDivergence(Rule):
             key=lambda rank_set: (rank_set.action != Action.ISSUES, len(rank_set.events), min(rank_set.events)),
         )
         first = ordered[0].collective if len(ordered) > 1 else None
-        # A receive that was posted in case and never needed is no fault.
+        # A receive that was posted as a precaution, and never needed, is no fault.
         idle = first and first.operation in POINT_TO_POINT and all(where[rank].finished for rank in members)
         return [] if first is None or (idle and not any(where[rank].failed for rank in members)) else ordered
 
@@ -193,7 +203,7 @@ class RankDivergence(Rule):
                 return [divergence.RankSet(Action.ISSUES, events) for events in found]
         return None
 
-    def _by_peer(self, rank: int) -> bool:
+    def _failed_because_of_peer(self, rank: int) -> bool:
         return rank in self.context.raised and self.context.final_states[rank].cut_off
 
     def _refused_order(self, run: Run, where: dict[int, FinalState]) -> list[divergence.RankSet] | None:
@@ -201,7 +211,11 @@ class RankDivergence(Rule):
         for rank, (event, _) in self.context.raised.items():
             issued = run.rank(rank).positions(Kind.COLLECTIVE)
             last = run.event(rank, int(issued[-1])) if len(issued) else None
-            if last is None or getattr(last.detail, "purpose", "") is not Purpose.ORDER_CHECK or self._by_peer(rank):
+            if (
+                last is None
+                or getattr(last.detail, "purpose", "") is not Purpose.ORDER_CHECK
+                or self._failed_because_of_peer(rank)
+            ):
                 continue
             checker = {frame.function for frame in self.context.frames(last.stack) if not frame.user}
             other = min(set(where) - {rank})
@@ -236,32 +250,33 @@ class RankDivergence(Rule):
         ]
         who, rest = ranks_text(lead.events), ranks_text(rank_sets[1].events) if len(rank_sets) == 2 else "the rest"
         if issued and run.catalog.groups[issued[0].group].name == REPAIR_GROUP:
-            title = f"`--keep-going` stopped: only {who} stood at this use"
-            why = "a repair is a gather, which every rank must enter at the same use"
+            title = f"`--keep-going` stopped: only {who} reached this use"
+            why = because(FindingCause.REPAIR_ON_SOME_RANKS)
         elif len(issued) == len(rank_sets) and len(set(map(meaning, issued))) == 1:
             title = f"{who} issued a collective that {rest} did not"
-            why = "collectives pair up by order, so it took the place of the next one, and the ranks ran on one apart"
+            why = because(FindingCause.EXTRA_COLLECTIVE)
         elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
             title = (
-                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} other weights than {rest}"
+                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} different weights from "
+                f"{rest}"
             )
-            why = "collectives pair up by order, and these are equal in size, so shards of different weights were mixed"
+            why = because(FindingCause.DIFFERENT_WEIGHTS)
         elif len(issued) > 1:
             title = f"{who} and {ranks_text(rank_sets[1].events)} issued different collectives"
-            why = "collectives pair up by order, and these two cannot match"
+            why = because(FindingCause.DIFFERENT_COLLECTIVES)
         elif issued:
             title = f"{who} issued a collective that {ranks_text(rank_sets[1].events)} never joined"
-            why = "a collective ends only when every rank of its group has issued it"
+            why = because(FindingCause.COLLECTIVE_NOT_JOINED)
         else:
             title = f"{who} and {ranks_text(rank_sets[1].events)} called different modules"
-            why = "ZeRO-3 prefetches by the order of modules, and checks that it is the same on all ranks"
+            why = because(FindingCause.DIFFERENT_MODULE_ORDER)
         if divergence.in_one_backward(context, rank_sets):
-            why = f"the ranks began the same backward, but their losses depend on different calls or weights; {why}"
+            why = because(FindingCause.DIFFERENT_BACKWARD_GRAPHS, effect=why.text)
         stack, step, label = lead.first.stack, lead.first.step, f"{who}: {sides[0].text}"
-        parted = divergence.parting(context, rank_sets)
-        if parted is not None and context.line(parted.stack) != context.line(stack):
-            stack, step = parted.stack, parted.step
-            label = f"the ranks' paths parted here: {divergence.call_text(context, parted)}"
+        diverged = divergence.diverging_call(context, rank_sets)
+        if diverged is not None and context.line(diverged.stack) != context.line(stack):
+            stack, step = diverged.stack, diverged.step
+            label = f"the ranks took different paths here: {divergence.call_text(context, diverged)}"
         places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
@@ -279,6 +294,7 @@ class RankDivergence(Rule):
             places=tuple(places),
             advice=divergence.advise(context, rank_sets),
             count=1,
+            times=1,
             step=step,
             **(
                 {"model": run.catalog.models[context.model_of(module)].label}
@@ -287,7 +303,9 @@ class RankDivergence(Rule):
             ),
         )
         draft.when = max(event.time for event in evidence.firsts.values())
-        draft.explains = frozenset(one.rank for one in run.ranks if self._follows(run, one.rank, evidence))
+        draft.explains = frozenset(
+            other.rank for other in run.ranks if self._explains_failure(run, other.rank, evidence)
+        )
         return draft
 
     def _time_out_not_awaited(self) -> Iterator[Place]:
@@ -304,16 +322,16 @@ class RankDivergence(Rule):
                 "If the program catches that, use `zeroscope record`, which ends no run",
             )
 
-    def _follows(self, run: Run, rank: int, evidence: Evidence) -> bool:
-        """After ranks part, a backend's or an engine's error follows, and so may one in the model that got garbage."""
-        if rank not in self.context.raised or self._by_peer(rank):
+    def _explains_failure(self, run: Run, rank: int, evidence: Evidence) -> bool:
+        """After ranks diverge, a backend or an engine fails, and so may a model that was given wrong shards."""
+        if rank not in self.context.raised or self._failed_because_of_peer(rank):
             ended = run.rank(rank).exit
             return rank in self.context.raised or ended is None or ended.signal != "SIGKILL" or ended.by_launcher
         event, raised = self.context.raised[rank]
-        parted = evidence.firsts.get(rank, evidence.first)
-        if raised.type_name in (getattr(parted.detail, "handling", ""), "RepairFailed"):
+        diverged = evidence.firsts.get(rank, evidence.first)
+        if raised.type_name in (getattr(diverged.detail, "handling", ""), "RepairFailed"):
             return True
-        in_model = raised.module >= 0 and event.step == parted.step and raised.type_name == "RuntimeError"
+        in_model = raised.module >= 0 and event.step == diverged.step and raised.type_name == "RuntimeError"
         in_engine = self.context.innermost(event.stack).is_in(*ENGINES, "torch._ops")
         return event.time >= evidence.time and (in_model or in_engine)
 
@@ -325,4 +343,4 @@ class RankDivergence(Rule):
                 before = run.event(event.rank, int(issued.positions[index - 1]))
                 frame = innermost_user_frame(self.context.frames(before.stack))
                 text = divergence.describe(self.context, before)
-                yield Place("last agreed", f"on the {text}", frame, Moment(before.rank, before.position))
+                yield Place("last matched", f"the {text}", frame, Moment(before.rank, before.position))

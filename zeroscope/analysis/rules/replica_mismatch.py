@@ -9,8 +9,10 @@ import numpy as np
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
+from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.formatting import ranks_text, shape_text
+from zeroscope.formatting import counted, ranks_text, shape_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
     BeforeSharding,
     Bypass,
@@ -69,7 +71,7 @@ class ReplicaMismatch(Rule):
         elif isinstance(event.detail, BeforeSharding):
             self._before_sharding.setdefault((event.detail.group, event.subject), []).append(event)
         elif isinstance(event.detail, GradientUse) and event.detail.state is Gradient.UNREDUCED:
-            self._unfinished.update(self.context.catalog.parameters[one].model for one in event.detail.parameters)
+            self._unfinished.update(self.context.catalog.parameters[weight].model for weight in event.detail.parameters)
         return False
 
     def drafts(self) -> Iterator[Draft]:
@@ -124,10 +126,11 @@ class ReplicaMismatch(Rule):
             lead.stack,
             label="; ".join(f"{ranks_text(side.ranks)} {side.text}" for side in sides[:3]),
             sides=tuple(sides),
-            why="DDP averages gradients element by element, so every rank must have the same weights",
+            why=because(FindingCause.SHAPES_DIFFER),
             advice=(Advice(advice),),
             ranks=tuple(sorted(ranks)),
             count=1,
+            times=1,
         )
         draft.explains = frozenset(ranks)
         return draft
@@ -135,11 +138,11 @@ class ReplicaMismatch(Rule):
     def _of_values(self, evidence: Evidence) -> Draft:
         context, event = self.context, evidence.first
         step, model = _replica(event).step, context.weight(event).model
-        bypass = next((one for one in self._bypasses.get(model, ()) if one.step < step), None)
+        bypass = next((call for call in self._bypasses.get(model, ()) if call.step < step), None)
         places = [
             Place(
                 "first differed",
-                f"after {step} optimizer step{'s' * (step != 1)}" if step else "before any optimizer step",
+                f"after {counted(step, 'optimizer step')}" if step else "before any optimizer step",
                 context.site(event.stack),
                 Moment(*event[:2]),
             )
@@ -166,13 +169,16 @@ class ReplicaMismatch(Rule):
             places=tuple(places),
             advice=drift.advice,
             count=1,
+            times=1,
         )
 
     def _of_loads(self) -> Iterator[Draft]:
         """Weights that differ as they are cut are a mixture of random ones, and no fault, unless some were loaded."""
         context, by_line = self.context, EvidenceTable()
         # Where the other ranks' memory was never written, that is the finding.
-        unwritten = {context.model_of(one.module) for one in context.catalog.details if isinstance(one, Unwritten)}
+        unwritten = {
+            context.model_of(detail.module) for detail in context.catalog.details if isinstance(detail, Unwritten)
+        }
         for events in self._before_sharding.values():
             loaded = [event for event in events if event.stack >= 0 and context.weight(event).model not in unwritten]
             if len(loaded) < len(events) and len({event.detail for event in events}) > 1:
@@ -188,7 +194,7 @@ class ReplicaMismatch(Rule):
                 Severity.ERROR,
                 f"{uses.subject(self.names(evidence))} loaded on {ranks_text(evidence.firsts)} alone, and then sharded",
                 label="the other ranks keep the values that they had",
-                why="each rank cuts its shard from its own copy, and the copies differed at that moment",
+                why=because(FindingCause.LOADED_ON_SOME_RANKS),
                 places=(Place("sharded", "", self.context.site(engine[0].stack)),) if engine else (),
                 advice=tuple(advice),
             )
@@ -209,7 +215,9 @@ class ReplicaMismatch(Rule):
         seen = np.unique(codes).tolist()
         stepping = [code for code in seen if details[code] == PhaseChange(Phase.OPTIMIZER)]
         reducing = [
-            code for code in seen if isinstance(one := details[code], Collective) and one.purpose is Purpose.GRADIENTS
+            code
+            for code in seen
+            if isinstance(detail := details[code], Collective) and detail.purpose is Purpose.GRADIENTS
         ]
         steps = start + np.flatnonzero(np.isin(codes, stepping))
         reduced = rank.steps(start + np.flatnonzero(np.isin(codes, reducing)))

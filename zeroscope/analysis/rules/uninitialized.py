@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text, ranks_text
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import COMPILED, FROM_PRETRAINED, Event, Load, Lost, Missed, Unrestored, Unwritten
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
-_Cause = tuple[str, Advice]
-"""A sentence on why some tensors were passed over, and how to mend that."""
 _UNSEEN_USES = {"": "at a line that was not seen; it got a gradient", COMPILED: "by compiled code"}
 
 
@@ -43,7 +43,7 @@ def _spelled(name: str) -> str:
 class Uninitialized(Rule):
     doc = KindDoc(
         "uninitialized",
-        "A weight, a buffer or an optimizer's state was used with values that nothing wrote or restored",
+        "A weight, a buffer or an optimizer's state was used before anything initialised or loaded it",
         "A model that is built on the meta device has shapes and no values. `to_empty` and `skip_init` give it memory "
         "that holds whatever was there before: often zeros, so that a run may look right. Every weight and buffer must "
         "then be initialised or loaded, on every rank. Easily missed are a bare `nn.Parameter`, a non-persistent "
@@ -83,14 +83,18 @@ class Uninitialized(Rule):
     def _of_memory(self, events: list[Event]) -> Draft:
         context, evidence = self.context, Evidence()
         for event in events:
-            evidence.add(event, [event.subject] * (event.subject >= 0))
+            evidence.add(event, [event.subject] if event.subject >= 0 else [])
         facts, first = list(map(_fact, events)), _fact(evidence.first)
         many, partly = len(_names(facts)) > 1, all(fact.partly for fact in facts)
         model = context.model_of(first.module)
         loads = [pair for pair in self._loads if context.model_of(pair[1].module) == model]
         loading = {event.rank for event, _ in loads}
-        anyway = {_fact(event).name for event in events if event.rank in loading}
-        left_out = [event for event in events if loads and _fact(event).saved and _fact(event).name not in anyway]
+        unwritten_despite_load = {_fact(event).name for event in events if event.rank in loading}
+        left_out = [
+            event
+            for event in events
+            if loads and _fact(event).saved and _fact(event).name not in unwritten_despite_load
+        ]
         causes = list(self._causes(events, left_out))
         places = [Place("loaded", f"by `{first.loader}`", context.site(first.load_stack))] if first.loader else []
         if left_out:
@@ -101,17 +105,19 @@ class Uninitialized(Rule):
         used = f"{first.name}, {how}" if many else how
         places.append(Place("first used", used, context.site(first.use_stack), Moment(*evidence.first[:2])))
         tied = [name for weight in evidence.weights for name in context.catalog.parameters[weight].names[1:]]
+        values = "partly uninitialised" if partly else "uninitialised"
         draft = self.make(
             evidence,
             Severity.WARNING if partly else Severity.ERROR,
-            f"{_listed(facts)} {'were' if many else 'was'} used with {'some ' * partly}values that nothing wrote",
-            label=f"`{first.by}` gives {'them' if many else 'it'} memory with no values",
-            why="; ".join(why for why, _ in causes),
+            f"{_listed(facts)} {'were' if many else 'was'} used with {values} values",
+            label=f"`{first.by}` allocates memory and does not fill it",
+            why=Why(causes[0][0].cause, "; ".join(why.text for why, _ in causes)),
             places=tuple(places),
             advice=tuple(advice for _, advice in causes),
             parameters=tuple(dict.fromkeys([*_names(facts), *tied])),
             model=context.catalog.models[model].label if model >= 0 else None,
             count=1,
+            times=1,
         )
         draft.explains = frozenset(event.rank for event in events if self._raised_there(event))
         return draft
@@ -123,19 +129,22 @@ class Uninitialized(Rule):
             return False
         return self.context.line(end[0].stack) == self.context.line(_fact(event).use_stack)
 
-    def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[_Cause]:
+    def _causes(self, events: list[Event], left_out: list[Event]) -> Iterator[tuple[Why, Advice]]:
         """Each tensor goes under the first cause that the facts show for it. `left_out` were loaded elsewhere."""
         rest = _without(list(map(_fact, events)), list(map(_fact, left_out)))
         if rest and rest[0].by == FROM_PRETRAINED:
             yield (
-                f"`from_pretrained` builds on the meta device, which drops the constructor's values; it loaded none "
-                f"for {_listed(rest)}, and `_init_weights` wrote {'only some' if rest[0].partly else 'none'}",
+                because(
+                    FindingCause.SKIPPED_BY_FROM_PRETRAINED,
+                    names=_listed(rest),
+                    written="only some" if rest[0].partly else "none",
+                ),
                 Advice(f"Give {_listed(rest)} values in the model's `_init_weights`."),
             )
             return
         if left_out:
             yield (
-                f"{ranks_text(event.rank for event in left_out)} loaded nothing, and got no values from another rank",
+                because(FindingCause.RANK_LOADED_NOTHING, ranks=ranks_text(event.rank for event in left_out)),
                 Advice(
                     "Load on every rank. Or have every rank make this call, with the full state dict on rank 0 and "
                     "an empty one on the others:",
@@ -146,7 +155,7 @@ class Uninitialized(Rule):
         unwritten = set(_names(rest))
         if facts := [fact for fact in rest if fact.twin and fact.twin not in unwritten]:
             yield (
-                f"`{facts[0].by}` undid the tie of {facts[0].name} to {facts[0].twin}",
+                because(FindingCause.TIE_UNDONE, allocator=facts[0].by, name=facts[0].name, tied_to=facts[0].twin),
                 Advice(
                     f"Tie them again after `{facts[0].by}`, before the optimizer is built:",
                     "\n".join(dict.fromkeys(f"{_spelled(fact.name)} = {_spelled(fact.twin)}" for fact in facts)),
@@ -155,7 +164,7 @@ class Uninitialized(Rule):
         rest = _without(rest, facts)
         if facts := [fact for fact in rest if not fact.saved and not fact.partly]:
             yield (
-                f"a non-persistent buffer is in no state dict, so no load fills {_listed(facts)}",
+                because(FindingCause.NON_PERSISTENT_BUFFER, names=_listed(facts)),
                 Advice(
                     f"Compute {_listed(facts)} again after `{facts[0].by}`, on every rank, as the constructor does:",
                     f"{_spelled(facts[0].name)}.copy_(...)",
@@ -163,21 +172,28 @@ class Uninitialized(Rule):
             )
         rest = _without(rest, facts)
         if facts := [fact for fact in rest if fact.missed is Missed.NO_KEY]:
-            why = f"`{facts[0].loader}` found no key for {_listed(facts)}"
+            missing = {"loader": facts[0].loader, "names": _listed(facts)}
             if stray := next((fact.stray_key for fact in facts if fact.stray_key), ""):
-                yield f"{why}, and left the key `{stray}` unused", Advice("Rename the keys to the model's own names.")
+                why = because(FindingCause.KEY_HAS_OTHER_PREFIX, key=stray, **missing)
+                yield why, Advice("Rename the keys to the model's own names.")
             else:
+                why = because(FindingCause.KEY_MISSING, **missing)
                 yield why, Advice(f"Initialise what the checkpoint lacks, after `{facts[0].by}`, or add its keys.")
         if facts := _without(rest, facts):
-            part = "a part of " * all(fact.partly for fact in facts)
+            part = "a part of " if all(fact.partly for fact in facts) else ""
             advice = (
-                f"Initialise or load {'all of ' * bool(part)}{_listed(facts)} after `{facts[0].by}`, on every rank."
+                f"Initialise or load {'all of ' if part else ''}{_listed(facts)} after `{facts[0].by}`, on every rank."
             )
             names = set(_names(facts))
-            weights = [self.context.weight(one) for one in events if one.subject >= 0 and _fact(one).name in names]
+            weights = [
+                self.context.weight(event) for event in events if event.subject >= 0 and _fact(event).name in names
+            ]
             if any(weight.placement for weight in weights):
                 advice += " Write to the weight itself, as `nn.init` does: `full_tensor()` gives a copy."
-            yield f"nothing put values into {part}{_listed(facts)} between `{facts[0].by}` and this use", Advice(advice)
+            yield (
+                because(FindingCause.NEVER_WRITTEN, names=part + _listed(facts), allocator=facts[0].by),
+                Advice(advice),
+            )
 
     def _of_resume(self, evidence: Evidence) -> Draft:
         event = evidence.first
@@ -192,7 +208,7 @@ class Uninitialized(Rule):
         )
         if fact.lost is Lost.NOT_ASKED_FOR:
             label = f"this reads none of the checkpoint's {names}"
-            why = "`dcp.load` fills only the entries that its dict has, and the optimizer had no state yet"
+            why = because(FindingCause.OPTIMIZER_HAD_NO_STATE)
             advice = Advice(
                 "Save and load the optimizer through `torch.distributed.checkpoint.state_dict`, which makes the state "
                 "first. Do so while no weight has a gradient:",
@@ -202,10 +218,10 @@ class Uninitialized(Rule):
             )
         elif fact.lost is Lost.COPY:
             label, advice = f"this reads {names} into a copy", put_back
-            why = "the dict's tensors are not the optimizer's own, and nothing put them back"
+            why = because(FindingCause.STATE_LOADED_INTO_COPY)
         else:
             label, advice = f"this reads another {names} into the dict only", put_back
-            why = "`dcp.load` fills tensors in place, but numbers reach the optimizer only when the dict is put back"
+            why = because(FindingCause.SETTINGS_NOT_PUT_BACK)
         return self.make(
             evidence,
             Severity.WARNING if fact.lost is Lost.SETTINGS else Severity.ERROR,
@@ -215,4 +231,5 @@ class Uninitialized(Rule):
             places=(Place("first used", "by its step", self.context.site(fact.step_stack), Moment(*event[:2])),),
             advice=(advice,),
             count=1,
+            times=1,
         )

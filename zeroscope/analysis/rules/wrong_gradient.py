@@ -6,44 +6,46 @@ from collections.abc import Hashable, Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine
 from zeroscope.formatting import names_text
 from zeroscope.trace.catalog import System
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Collective, Event, Gradient, GradientUse, Intent, Kind, Phase, PhaseChange
 from zeroscope.trace.verdict import Place, Severity
 
 _VERBS = {Intent.TEST: "looked for", Intent.EDIT: "edited", Intent.CLIP: "clipped", Intent.AVERAGE: "averaged"}
 _STATES = {
     Gradient.MOVED: (
-        "where there is none",
+        "although `.grad` is empty",
         "`.grad` is None",
-        "backward has reduced each gradient into the optimizer's partitions, and a gather does not bring it back",
+        because(FindingCause.GRADIENT_MOVED),
     ),
     Gradient.CONSUMED: (
         "after the step had consumed it",
         "the gradient is gone",
-        "the engine's step applies the gradients and then clears them",
+        because(FindingCause.GRADIENT_CONSUMED),
     ),
     Gradient.UNREDUCED: (
         "before it was reduced",
-        "there is none to give yet",
-        "at ZeRO stages 1 and 2 a gradient can be had only after the last backward of an accumulation",
+        "the gradient is not available yet",
+        because(FindingCause.GRADIENT_NOT_REDUCED_YET),
     ),
     Gradient.PART: (
-        "by this rank's part alone",
-        "each rank gets another number, and none is that of the whole",
-        "a rank has only its own piece of each gradient, and nothing here adds up the ranks' results",
+        "using only this rank's shard",
+        "each rank gets a different result, and none is that of the whole gradient",
+        because(FindingCause.GRADIENT_IS_A_SHARD),
     ),
     Gradient.COPY: (
         "in a copy that the step ignores",
         "this changes `.grad` only",
-        "the optimizer adds each gradient to an fp32 sum of its own, and steps with that",
+        because(FindingCause.STEP_USES_OTHER_COPY),
     ),
     Gradient.SCALED: (
         "while it was scaled",
         "the limit is applied to the gradient times the loss scale",
-        "under fp16 the engine divides by the loss scale only inside its step",
+        because(FindingCause.GRADIENT_STILL_SCALED),
     ),
 }
 
@@ -56,7 +58,8 @@ def _use(event: Event) -> GradientUse:
 class WrongGradient(Rule):
     doc = KindDoc(
         "wrong-gradient",
-        "A gradient was absent, consumed or only this rank's part; or a step applied one that was meant to be gone",
+        "Code used a gradient that was missing or was only this rank's shard; or a step applied a gradient that was "
+        "meant to be cleared",
         "From stage 1 on, ZeRO moves gradients out of `.grad` as soon as it has reduced them. Code that clips, masks, "
         "logs or clears them there finds None, and most such code skips None in silence. `engine.step()` clears them "
         "for good, and accelerate calls it inside `accelerator.backward`. Under FSDP a rank has only its piece, so a "
@@ -90,10 +93,10 @@ class WrongGradient(Rule):
             if earlier is not None and earlier.step == event.step and _use(earlier).intent is not Intent.CLIP:
                 reader = context.innermost(earlier.stack)
                 function = (reader.file, reader.function.partition(".<locals>")[0])
-                if function in {(one.file, one.function) for one in context.frames(event.stack)}:
+                if function in {(frame.file, frame.function) for frame in context.frames(event.stack)}:
                     self._aware.add(key)
             return True
-        weights = use.parameters or (event.subject,) * (event.subject >= 0)
+        weights = use.parameters or ((event.subject,) if event.subject >= 0 else ())
         model = context.catalog.parameters[weights[0]].model if weights else -1
         # One loop tests and then uses each gradient, on several lines.
         reader = context.innermost(event.stack)
@@ -123,7 +126,7 @@ class WrongGradient(Rule):
             if isinstance(later.detail, Collective) and not later.detail.purpose and later.detail.numel:
                 # DTensor's own collectives serve the operator that issued them.
                 frames = self.context.frames(later.stack)
-                if not any(one.is_in("torch.distributed.tensor") for one in frames):
+                if not any(frame.is_in("torch.distributed.tensor") for frame in frames):
                     return True
         return False
 
@@ -147,23 +150,27 @@ class WrongGradient(Rule):
         draft.explains = raised
         return draft
 
-    def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, str]:
+    def _words(self, use: GradientUse, gradient: str) -> tuple[str, str, Why]:
         if use.state is Gradient.UNREDUCED and use.intent is Intent.STEP:
-            why = "DDP averages gradients in buckets, and waits for that of every weight that it wrapped as trainable"
-            return f"{gradient} never came, so the others were not averaged", "this backward does not reach it", why
+            why = because(FindingCause.DDP_WAITS_FOR_UNUSED_WEIGHT)
+            return (
+                f"{gradient} was never computed, so DDP did not average the other gradients",
+                "this backward does not reach that weight",
+                why,
+            )
         if use.state is Gradient.KEPT and use.intent is Intent.CLEAR:
-            why = "backward had moved it into the optimizer's partitions, which this call does not reach"
-            return f"{gradient} was cleared, and a step applied it all the same", "this clears nothing", why
+            why = because(FindingCause.CLEAR_MISSES_PARTITIONS)
+            return f"{gradient} was cleared, and a step still applied it", "this clears nothing", why
         if use.state is Gradient.KEPT:
-            why = "an engine keeps every gradient that reaches its weights until its own next step"
-            return f"{gradient} was left by another engine's backward", "this reaches both models", why
+            why = because(FindingCause.OTHER_ENGINES_BACKWARD)
+            return f"{gradient} was left by another engine's backward", "this gives gradients to both models", why
         if use.state is Gradient.ACCUMULATED and use.intent is Intent.CLEAR:
-            why = "the engine adds up `gradient_accumulation_steps` micro-batches, and this leaves it only the last"
+            why = because(FindingCause.CLEARED_DURING_ACCUMULATION)
             return f"{gradient} was cleared in the middle of an accumulation", "this drops earlier micro-batches", why
         if use.state is Gradient.ACCUMULATED:
-            why = "the engine counts calls of `step()` towards `gradient_accumulation_steps`, and the loop counts too"
-            return "gradients were accumulated twice over", "most of these calls update nothing", why
-        when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", ""))
+            why = because(FindingCause.ACCUMULATED_TWICE)
+            return "both the loop and the engine accumulate gradients", "most of these calls update nothing", why
+        when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", because(FindingCause.UNKNOWN)))
         return f"{gradient} was {_VERBS.get(use.intent, 'read')} {when}", label, why
 
     def _raised_there(self, last: Event) -> bool:
@@ -176,8 +183,8 @@ class WrongGradient(Rule):
         reader, own = context.innermost(last.stack), not (raised.in_collective or raised.out_of_memory)
         # None may have been put in a variable, a line or two before it is used.
         near = any(
-            (one.file, one.function) == (reader.file, reader.function) and 0 <= one.line - reader.line <= 3
-            for one in context.frames(end.stack)
+            (frame.file, frame.function) == (reader.file, reader.function) and 0 <= frame.line - reader.line <= 3
+            for frame in context.frames(end.stack)
         )
         of_none = raised.type_name in ("AttributeError", "TypeError", "ValueError", "AssertionError", "RuntimeError")
         near = near or (not reader.user and context.line(last.stack) == context.line(end.stack))
