@@ -37,7 +37,9 @@ def with_edit(context: Context, draft: Draft) -> Finding:
         for edit in edits_for(fault):
             if isinstance(edit, Edit):
                 others = [
-                    one for one in fault.finding.advice[1:] if GATHER not in one.code and SET_MASTER not in one.code
+                    advice
+                    for advice in fault.finding.advice[1:]
+                    if GATHER not in advice.code and SET_MASTER not in advice.code
                 ]
                 return structs.replace(fault.finding, advice=(_advice(fault, edit), *others))
     return fault.finding

@@ -90,7 +90,9 @@ class Fault:
         """The site's line wrote to a weight, whatever it did first."""
         context, rank = self.context, given(self.context.run).rank(self.event.rank)
         rows = rank.rows[rank.positions(Kind.USE)]
-        writing = [at for at, one in enumerate(context.catalog.details) if getattr(one, "access", "") is Access.WRITE]
+        writing = [
+            at for at, detail in enumerate(context.catalog.details) if getattr(detail, "access", "") is Access.WRITE
+        ]
         lines = {context.line(stack) for stack in np.unique(rows["stack"][np.isin(rows["detail"], writing)]).tolist()}
         return self.finding.kind == "lost-write" or (
             self.use.route is not Route.EMPTY_COPY and context.line(self.event.stack) in lines

@@ -36,7 +36,7 @@ def hunks_between(file: str, before: str, after: str, around: int = 0) -> list[H
     hunks = []
     # Changes with a line or two between them read better as one.
     for group in _matcher(old, new).get_grouped_opcodes(max(around, 1)):
-        group = group if around else [one for one in group if one[0] != "equal"]
+        group = group if around else [opcode for opcode in group if opcode[0] != "equal"]
         (_, start, _, new_start, _), (_, _, end, _, new_end) = group[0], group[-1]
         hunks.append(Hunk(file, start + 1, "".join(old[start:end]), "".join(new[new_start:new_end])))
     return hunks

@@ -19,12 +19,12 @@ class Aliased(NamedTuple):
 
 
 def _alias_made(tree: Tree, statement: ast.stmt, sources: list[ast.expr]) -> set[str]:
-    is_made = isinstance(statement, ast.Assign) and any(statement.value in derived(tree, one) for one in sources)
+    is_made = isinstance(statement, ast.Assign) and any(statement.value in derived(tree, source) for source in sources)
     return names.bound(statement) if is_made else set()
 
 
 def _reads(statement: ast.stmt, variables: set[str]) -> list[ast.expr]:
-    return [one for one in ast.walk(statement) if isinstance(one, ast.Name) and one.id in variables]
+    return [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id in variables]
 
 
 def aliased(spot: Spot, weights: Weights) -> Aliased | None:
@@ -35,8 +35,10 @@ def aliased(spot: Spot, weights: Weights) -> Aliased | None:
         return None
     while at <= last:
         variables |= _alias_made(tree, block[at], weights.among([block[at]]) + _reads(block[at], variables))
-        last = max(index for index, one in enumerate(block) if _reads(one, variables))
+        last = max(index for index, later in enumerate(block) if _reads(later, variables))
         at += 1
     run = block[: last + 1]
-    writes = any(is_written(tree, one) for statement in run[1:] for one in _reads(statement, variables))
-    return Aliased(last, [one for one in weights.among(run) if not names.read(one) & names.bound(*run)], writes)
+    writes = any(is_written(tree, read) for statement in run[1:] for read in _reads(statement, variables))
+    return Aliased(
+        last, [weight for weight in weights.among(run) if not names.read(weight) & names.bound(*run)], writes
+    )

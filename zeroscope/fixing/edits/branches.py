@@ -40,7 +40,7 @@ def branches_of(spot: Spot, level: int) -> Iterator[Guard]:
 def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> Guard | None:
     """`on_some_ranks`: the run showed that there is one, whatever the tests look like."""
     guards = [guard for level, spot in enumerate(stack) for guard in branches_of(spot, level)]
-    by_rank = [one for one in guards if _is_guard(stack[one.level].source, one)]
+    by_rank = [guard for guard in guards if _is_guard(stack[guard.level].source, guard)]
     if by_rank or not on_some_ranks:
         return by_rank[-1] if by_rank else None
     if not guards:
@@ -58,30 +58,36 @@ def split_test(source: Source, branch: ast.If) -> tuple[str, str]:
     """`step % 10 == 0` and `rank == 0`, of a test that is both. The first is empty if there is no such part."""
     test = branch.test
     parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
-    own = [one for one in parts if varies(source, one)]
+    own = [part for part in parts if varies(source, part)]
     # A later part is evaluated only by the ranks that pass the earlier ones, so it may work only there.
-    own += [one for one in parts[parts.index(own[0]) :] if own and not _is_plain(one) and one not in own] if own else []
-    common = [one for one in parts if one not in own] if own and not branch.orelse else []
+    own += (
+        [part for part in parts[parts.index(own[0]) :] if own and not _is_plain(part) and part not in own]
+        if own
+        else []
+    )
+    common = [part for part in parts if part not in own] if own and not branch.orelse else []
 
     def joined(chosen: list[ast.expr]) -> str:
         if len(chosen) == 1 and chosen[0].lineno == chosen[0].end_lineno:
             return source.text_of(chosen[0])
         return ast.unparse(ast.BoolOp(ast.And(), chosen)) if chosen else ""
 
-    return joined(common), joined([one for one in parts if one not in common])
+    return joined(common), joined([part for part in parts if part not in common])
 
 
 def _is_plain(test: ast.expr) -> bool:
-    return not any(isinstance(one, ast.Call | ast.Subscript) for one in ast.walk(test))
+    return not any(isinstance(part, ast.Call | ast.Subscript) for part in ast.walk(test))
 
 
 def chosen_rank(spot: Spot, branch: ast.If) -> ast.expr | None:
     """`N`, if the spot is in the body of `if rank == N`."""
     test = branch.test
     parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
-    for part in parts if any(one in branch.body for one in spot.enclosing) else ():
+    if not any(statement in branch.body for statement in spot.enclosing):
+        return None
+    for part in parts:
         if isinstance(part, ast.Compare) and len(part.ops) == 1 and isinstance(part.ops[0], ast.Eq):
-            sides = sorted([part.left, part.comparators[0]], key=lambda one: called(one) != "get_rank")
+            sides = sorted([part.left, part.comparators[0]], key=lambda side: called(side) != "get_rank")
             if is_rank_only(spot.source, sides[0]):
                 return sides[1]
     return None

@@ -20,11 +20,11 @@ def _comments(text: str) -> list[tokenize.TokenInfo]:
 
 def keeping_comments(source: Source, splices: Sequence[Splice]) -> list[Splice]:
     """A comment that would be lost goes on a line of its own, above what takes the place of its statement."""
-    if not any("#" in source.text[one.start : one.end] for one in splices):
+    if not any("#" in source.text[splice.start : splice.end] for splice in splices):
         return list(splices)
     before = _comments(source.text)
-    lost = Counter(one.string for one in before) - Counter(
-        one.string for one in _comments(spliced(source.text, splices))
+    lost = Counter(comment.string for comment in before) - Counter(
+        comment.string for comment in _comments(spliced(source.text, splices))
     )
     kept = []
     for splice in dict.fromkeys(splices):

@@ -19,12 +19,14 @@ _FIRST_RANK_ONLY = ("rank_zero_only", "on_main_process")
 def _wrappers_test(spot: Spot, wrapper: Spot) -> str:
     """The test of `if TEST: return function(...)`, where that is all that the wrapper does."""
     body = getattr(wrapper.scope, "body", [])
-    branch, *rest = [one for one in body if ast.unparse(one) not in ("return", "return None")]
+    branch, *rest = [statement for statement in body if ast.unparse(statement) not in ("return", "return None")]
     if rest or not isinstance(branch, ast.If) or branch.orelse or branch.body != [wrapper.statement]:
         raise Unfit
     variables = names.read(branch.test)
-    around = (one for one in wrapper.source.tree.above(branch) if isinstance(one, Function))
-    if any(variables & names.local(one) for one in around) or not sees_globals_of(spot, wrapper.source, variables):
+    around = (above for above in wrapper.source.tree.above(branch) if isinstance(above, Function))
+    if any(variables & names.local(function) for function in around) or not sees_globals_of(
+        spot, wrapper.source, variables
+    ):
         return ""
     return wrapper.source.expression(branch.test)
 
@@ -45,8 +47,9 @@ def undecorated(program: Program, is_first_rank_only: bool) -> Program:
     stack = program.stack
     for level, spot in enumerate(stack):
         caller, function = stack[level + 1 : level + 2], spot.scope
-        for decorator in function.decorator_list if isinstance(function, Function) else ():
-            assert isinstance(function, Function)
+        if not isinstance(function, Function):
+            continue
+        for decorator in function.decorator_list:
             name = ast.unparse(getattr(decorator, "func", decorator)).rpartition(".")[2]
             is_own = bool(caller) and name in caller[0].home[1:-1]
             if is_own and (guard := outermost_guard(caller, False)) is not None:

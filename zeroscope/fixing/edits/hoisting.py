@@ -50,7 +50,7 @@ def _negated(test: ast.expr) -> ast.expr:
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in opposites:
         return ast.Compare(test.left, [opposites[type(test.ops[0])]], test.comparators)
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or):
-        return ast.BoolOp(ast.And(), [_negated(one) for one in test.values])
+        return ast.BoolOp(ast.And(), [_negated(value) for value in test.values])
     return ast.UnaryOp(ast.Not(), test)
 
 
@@ -85,43 +85,47 @@ class _Hoist:
         self.target, self.branch = target, branch
         if guard.region != [branch] or branch.orelse:
             raise Unfit
-        around = [one for one in self.source.tree.above(target[0]) if isinstance(one, ast.stmt)]
+        around = [above for above in self.source.tree.above(target[0]) if isinstance(above, ast.stmt)]
         self.path = around[: around.index(branch)]
-        if any(not isinstance(one, _Container) or getattr(one, "orelse", ()) or is_output(one) for one in self.path):
+        if any(
+            not isinstance(outer, _Container) or getattr(outer, "orelse", ()) or is_output(outer) for outer in self.path
+        ):
             raise Unfit
         self.common, self.test = split_test(self.source, branch)
         if names.read(branch.test) & names.bound(*branch.body) or names.calls([branch.test], "time", "random", "rand"):
             raise Unfit(_MAY_DISAGREE.format(self.source.expression(branch.test)))
-        headers = (spot._replace(statement=one).running for one in self.path)
+        headers = (spot._replace(statement=outer).running for outer in self.path)
         self.free = self._needed(context, needs.union(*(names.read(*header) for header in headers)))
 
     def _needed(self, context: Context, needs: set[str]) -> set[ast.stmt]:
         """The other statements that every rank must run: those that feed the target, steer its loop or run a model."""
-        blocks = (getattr(one, "body", []) for one in (self.branch, *self.path))
-        others = [one for block in blocks for one in block if one not in (*self.path, *self.target)]
-        last, in_loop = self.target[-1].lineno, any(isinstance(one, ast.For | ast.While) for one in self.path)
+        blocks = (getattr(outer, "body", []) for outer in (self.branch, *self.path))
+        others = [statement for block in blocks for statement in block if statement not in (*self.path, *self.target)]
+        last, in_loop = self.target[-1].lineno, any(isinstance(outer, ast.For | ast.While) for outer in self.path)
         free: set[ast.stmt] = set()
         filled = names.read(*self.target)
 
-        def is_needed(one: ast.stmt) -> bool:
-            if is_output(one):
+        def is_needed(statement: ast.stmt) -> bool:
+            if is_output(statement):
                 return False
-            early = one.lineno < last or (in_loop and one not in self.branch.body)
-            jumps = any(isinstance(part, ast.Break | ast.Continue | ast.Return) for part in ast.walk(one))
-            mode = isinstance(one, ast.Expr) and called(one.value) in ("eval", "train")
-            feeds = names.bound(one) | {names.root(call) for call in names.calls([one], "append", "extend", "update")}
+            early = statement.lineno < last or (in_loop and statement not in self.branch.body)
+            jumps = any(isinstance(part, ast.Break | ast.Continue | ast.Return) for part in ast.walk(statement))
+            mode = isinstance(statement, ast.Expr) and called(statement.value) in ("eval", "train")
+            feeds = names.bound(statement) | {
+                names.root(call) for call in names.calls([statement], "append", "extend", "update")
+            }
             return (
                 mode
-                or (early and _is_empty_start(one) and bool(feeds & filled))
+                or (early and _is_empty_start(statement) and bool(feeds & filled))
                 or (early and (jumps or bool(feeds & needs)))
-                or bool(runs.among(self.source, [one]))
+                or bool(runs.among(self.source, [statement]))
             )
 
         runs = context.tracker(ModelCalls)
-        while found := [one for one in others if one not in free and is_needed(one)]:
+        while found := [statement for statement in others if statement not in free and is_needed(statement)]:
             free.update(found)
             needs |= names.read(*found)
-        if any(isinstance(one, ast.stmt) and (is_output(one) or opens_output(one)) for one in names.walk(free)):
+        if any(isinstance(inner, ast.stmt) and (is_output(inner) or opens_output(inner)) for inner in names.walk(free)):
             raise Unfit
         return free
 
@@ -132,13 +136,16 @@ class _Hoist:
             run = list(group)
             if not hoisted:
                 yield source.nest(f"if {self.test}:", source.code(run, comments=True))
-            for one in run if hoisted else ():
-                if one in self.free:
-                    yield source.code([one], comments=True)
-                elif one is self.target[0]:
-                    yield source.comments(one) + code
-                elif isinstance(one, _Container) and one in self.path:
-                    yield source.comments(one) + source.nest(source.header(one), "".join(self.block(one.body, code)))
+                continue
+            for statement in run:
+                if statement in self.free:
+                    yield source.code([statement], comments=True)
+                elif statement is self.target[0]:
+                    yield source.comments(statement) + code
+                elif isinstance(statement, _Container) and statement in self.path:
+                    yield source.comments(statement) + source.nest(
+                        source.header(statement), "".join(self.block(statement.body, code))
+                    )
 
     def splice(self, code: str) -> Splice:
         """`code` takes the target's place."""
@@ -171,21 +178,24 @@ def _guard_output(
 ) -> Iterator[Splice]:
     source = spot.source
 
-    def stays(one: ast.stmt) -> bool:
-        return one not in shared and (is_output(one) or (may_be_output(one) and not runs.among(source, [one])))
+    def stays(statement: ast.stmt) -> bool:
+        return statement not in shared and (
+            is_output(statement) or (may_be_output(statement) and not runs.among(source, [statement]))
+        )
 
     for guarded, group in groupby(statements, stays):
         run = list(group)
         if guarded:
-            if any(one in shared for one in names.walk(run)):
+            if any(inner in shared for inner in names.walk(run)):
                 raise Unfit
             yield source.rewrite(run, source.nest(f"if {test}:", source.code(run)))
-        for one in () if guarded else run:
-            if opens_output(one):
+            continue
+        for statement in run:
+            if opens_output(statement):
                 raise Unfit
-            if one in shared and is_output(one):
-                yield source.rewrite([one], _split_output(shared[one], test))
-            for part in (one, *getattr(one, "handlers", ())):
+            if statement in shared and is_output(statement):
+                yield source.rewrite([statement], _split_output(shared[statement], test))
+            for part in (statement, *getattr(statement, "handlers", ())):
                 for field in ("body", "orelse", "finalbody"):
                     yield from _guard_output(runs, spot, getattr(part, field, ()), test, shared)
 
@@ -215,7 +225,9 @@ def on_every_rank(
     )
     if is_output(top.statement) and top.node is not getattr(top.statement, "value", None):
         splices = [hoist.splice(_split_output(top, hoist.test))]
-    elif any(isinstance(one, ast.stmt) and is_output(one) for one in names.walk(getattr(top.statement, "body", ()))):
+    elif any(
+        isinstance(inner, ast.stmt) and is_output(inner) for inner in names.walk(getattr(top.statement, "body", ()))
+    ):
         raise Unfit
     else:
         splices = [hoist.splice(top.source.code([top.statement]))]

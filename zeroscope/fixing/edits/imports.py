@@ -13,9 +13,9 @@ _Import = ast.Import | ast.ImportFrom
 def _bound(statement: _Import) -> dict[str, str]:
     """Dotted names, by the name that each gets."""
     if isinstance(statement, ast.ImportFrom):
-        return {one.asname or one.name: f"{statement.module}.{one.name}" for one in statement.names}
-    packages = {one.name.partition(".")[0] for one in statement.names if not one.asname}
-    return {name: name for name in packages} | {one.asname: one.name for one in statement.names if one.asname}
+        return {alias.asname or alias.name: f"{statement.module}.{alias.name}" for alias in statement.names}
+    packages = {alias.name.partition(".")[0] for alias in statement.names if not alias.asname}
+    return {name: name for name in packages} | {alias.asname: alias.name for alias in statement.names if alias.asname}
 
 
 def _in_force(source: Source, at: ast.stmt) -> list[_Import]:
@@ -24,7 +24,7 @@ def _in_force(source: Source, at: ast.stmt) -> list[_Import]:
     for node in (at, *source.tree.above(at)):
         if isinstance(node, ast.stmt):
             block = source.siblings(node)
-            found += (one for one in block[: block.index(node)] if isinstance(one, _Import))
+            found += (earlier for earlier in block[: block.index(node)] if isinstance(earlier, _Import))
     return found
 
 
@@ -48,7 +48,7 @@ def _add(source: Source, at: ast.stmt, line: str) -> Splice:
         first = body[ast.get_docstring(source.tree.root) is not None]
         start = source.lines_span([first])[0]
         return Splice(source, start, start, f"{line}\n\n")
-    earlier = [one for one in group if _order(one) < _order(new)]
+    earlier = [other for other in group if _order(other) < _order(new)]
     later = group[group.index(earlier[-1]) + 1 :] if earlier else group
     if later and (not earlier or _order(earlier[-1])[0] != _order(new)[0] == _order(later[0])[0]):
         start = source.lines_span(later[:1])[0]
@@ -67,10 +67,10 @@ def spell(source: Source, at: ast.stmt, dotted: str, by_name: bool = False) -> t
             return alias + dotted.removeprefix(full), []
     if by_name:
         return name, [_add(source, at, f"from {module} import {name}")]
-    imported = any(package in _bound(one) for one in source.tree.parents if isinstance(one, _Import))
+    imported = any(package in _bound(node) for node in source.tree.parents if isinstance(node, _Import))
     # A function of an earlier cell reaches the ranks with only the names that it uses.
     scope = source.tree.scope(at)
-    used = any(scope in source.tree.above(one) for one in source.tree.reads.get(package, ()))
+    used = any(scope in source.tree.above(read) for read in source.tree.reads.get(package, ()))
     runs_here = source.is_cell and source.text.startswith("\n") and package in source.tree.reads
     from_earlier_cell = source.is_cell and (used or runs_here) and not imported
     return dotted, [] if from_earlier_cell else [_add(source, at, f"import {package}")]
@@ -78,6 +78,10 @@ def spell(source: Source, at: ast.stmt, dotted: str, by_name: bool = False) -> t
 
 def drop(source: Source, name: str) -> list[Splice]:
     """Remove an import that binds only this name, whose one use is going."""
-    alone = [one for one in source.tree.root.body if isinstance(one, _Import) and list(_bound(one)) == [name]]
+    alone = [
+        statement
+        for statement in source.tree.root.body
+        if isinstance(statement, _Import) and list(_bound(statement)) == [name]
+    ]
     needed = source.is_cell or len(source.tree.reads.get(name, ())) > 1
-    return [] if needed else [source.rewrite([one], "") for one in alone]
+    return [] if needed else [source.rewrite([statement], "") for statement in alone]

@@ -14,7 +14,7 @@ from zeroscope.syntax.tree import Comprehension
 def comprehension_of(spot: Spot, node: ast.expr) -> Comprehension | None:
     """The one whose variables the expression needs."""
     for above in spot.source.tree.above(node):
-        if isinstance(above, ast.Lambda) and names.read(node) & {one.arg for one in above.args.args}:
+        if isinstance(above, ast.Lambda) and names.read(node) & {argument.arg for argument in above.args.args}:
             raise Unfit
         if isinstance(above, Comprehension) and names.read(node) & names.bound(*above.generators):
             return above
@@ -23,13 +23,13 @@ def comprehension_of(spot: Spot, node: ast.expr) -> Comprehension | None:
 
 def _own_variables(spot: Spot, comprehension: Comprehension) -> dict[str, ast.expr]:
     """A loop's variables outlive it, so those that the function has another use for get new names."""
-    tree, own = spot.source.tree, names.bound(*(one.target for one in comprehension.generators))
-    taken = {one.arg for one in ast.walk(spot.scope) if isinstance(one, ast.arg) and tree.scope(one) is spot.scope}
-    for one in ast.walk(spot.scope):
-        if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Load) and one.id in own:
-            loops = [loop for loop in names.loops_around(tree, one) if one.id in names.bound(loop.target)]
+    tree, own = spot.source.tree, names.bound(*(clause.target for clause in comprehension.generators))
+    taken = {node.arg for node in ast.walk(spot.scope) if isinstance(node, ast.arg) and tree.scope(node) is spot.scope}
+    for node in ast.walk(spot.scope):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in own:
+            loops = [loop for loop in names.loops_around(tree, node) if node.id in names.bound(loop.target)]
             if not loops or loops[0] in spot.enclosing:
-                taken.add(one.id)
+                taken.add(node.id)
     return {name: ast.Name(spot.source.unused_name(name)) for name in own & taken}
 
 
@@ -39,7 +39,7 @@ def unrolled(program: Program, comprehension: Comprehension, at: ast.expr) -> Pr
     source, statement = spot.source, spot.statement
     around = list(source.tree.above(comprehension))
     conditional = (ast.IfExp, ast.BoolOp, ast.Lambda, Comprehension)
-    if hasattr(statement, "body") or any(isinstance(one, conditional) for one in around[: around.index(statement)]):
+    if hasattr(statement, "body") or any(isinstance(above, conditional) for above in around[: around.index(statement)]):
         raise Unfit
     renamed = _own_variables(spot, comprehension)
 

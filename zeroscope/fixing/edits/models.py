@@ -61,10 +61,11 @@ class ModelCalls:
         self._context = context
         self._callees: set[str] = set()
         """The text before the bracket, in each of the user's calls that led to a module's forward."""
-        for rank in context.run.ranks[:2] if context.run else ():
+        ranks = context.run.ranks[:2] if context.run else []
+        for rank in ranks:
             for stack in set(rank.rows["stack"][rank.positions(Kind.ENTER)].tolist()):
                 frames = (frame for frame in context.frames(stack) if frame.user)
-                self._callees.update(one.text[one.column : one.end_column].partition("(")[0] for one in frames)
+                self._callees.update(frame.text[frame.column : frame.end_column].partition("(")[0] for frame in frames)
         for event, _ in context.engines:
             with contextlib.suppress(Unfit):
                 made = initialize_call(context, context.model_of(getattr(event.detail, "module", -1)))[0]
@@ -82,4 +83,4 @@ class ModelCalls:
             bodies = source.tree.functions.get(name, ()) if name not in entered and len(entered) < 3 else ()
             return bool(self.among(source, bodies, entered | {name}))
 
-        return [one for one in names.walk(nodes) if isinstance(one, ast.Call) and runs(one)]
+        return [node for node in names.walk(nodes) if isinstance(node, ast.Call) and runs(node)]

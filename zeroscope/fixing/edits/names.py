@@ -17,25 +17,27 @@ def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 def read(*nodes: ast.AST) -> set[str]:
     """The free variables: not those that a comprehension or a lambda binds for itself."""
-    own = bound(*(one.target for one in walk(nodes) if isinstance(one, ast.comprehension)))
-    own |= {one.arg for one in walk(nodes) if isinstance(one, ast.arg)}
-    updated = (one.target for one in walk(nodes) if isinstance(one, ast.AugAssign))
-    loads = {one.id for one in walk(nodes) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Load)}
+    own = bound(*(inner.target for inner in walk(nodes) if isinstance(inner, ast.comprehension)))
+    own |= {inner.arg for inner in walk(nodes) if isinstance(inner, ast.arg)}
+    updated = (inner.target for inner in walk(nodes) if isinstance(inner, ast.AugAssign))
+    loads = {inner.id for inner in walk(nodes) if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Load)}
     return (loads | bound(*updated)) - own
 
 
 def bound(*nodes: ast.AST) -> set[str]:
-    names = {one.id for one in walk(nodes) if isinstance(one, ast.Name) and not isinstance(one.ctx, ast.Load)}
-    names |= {one.name for one in walk(nodes) if isinstance(one, Function | ast.ClassDef)}
-    return names | {(one.asname or one.name).partition(".")[0] for one in walk(nodes) if isinstance(one, ast.alias)}
+    names = {inner.id for inner in walk(nodes) if isinstance(inner, ast.Name) and not isinstance(inner.ctx, ast.Load)}
+    names |= {inner.name for inner in walk(nodes) if isinstance(inner, Function | ast.ClassDef)}
+    return names | {
+        (inner.asname or inner.name).partition(".")[0] for inner in walk(nodes) if isinstance(inner, ast.alias)
+    }
 
 
 def local(scope: ast.AST) -> set[str]:
     """The variables of a function. A module has none."""
     if not isinstance(scope, Function):
         return set()
-    shared = {name for one in ast.walk(scope) if isinstance(one, ast.Global) for name in one.names}
-    return ({one.arg for one in ast.walk(scope.args) if isinstance(one, ast.arg)} | bound(*scope.body)) - shared
+    shared = {name for node in ast.walk(scope) if isinstance(node, ast.Global) for name in node.names}
+    return ({node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)} | bound(*scope.body)) - shared
 
 
 def root(node: ast.AST) -> str:
@@ -51,7 +53,7 @@ def argument(call: ast.Call, name: str, position: int = -1) -> ast.expr | None:
 
 
 def calls(nodes: Iterable[ast.AST], *names: str) -> list[ast.Call]:
-    return [one for one in walk(nodes) if isinstance(one, ast.Call) and called(one) in names]
+    return [inner for inner in walk(nodes) if isinstance(inner, ast.Call) and called(inner) in names]
 
 
 def loops_around(tree: Tree, node: ast.AST) -> Iterator[ast.For | ast.comprehension]:
@@ -62,7 +64,7 @@ def loops_around(tree: Tree, node: ast.AST) -> Iterator[ast.For | ast.comprehens
         if isinstance(above, ast.For) and node not in ast.walk(above.iter):
             yield above
         elif isinstance(above, Comprehension):
-            yield from (one for one in reversed(above.generators) if node not in ast.walk(one.iter))
+            yield from (clause for clause in reversed(above.generators) if node not in ast.walk(clause.iter))
 
 
 def _carries_gradient(tree: Tree, node: ast.AST) -> bool:
@@ -92,6 +94,6 @@ def follow_gradient(tree: Tree, start: ast.AST) -> tuple[bool, bool]:
         names = bound(statement) if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) else set()
         names |= {root(call) for call in calls([statement], "append", "extend") if isinstance(statement, ast.Expr)}
         for name in names - seen:
-            pending += (one for one in tree.reads.get(name, ()) if tree.scope(one) is scope)
+            pending += (read for read in tree.reads.get(name, ()) if tree.scope(read) is scope)
         seen |= names
     return False, returned

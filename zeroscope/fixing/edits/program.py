@@ -25,16 +25,16 @@ class Edit(NamedTuple):
 
 def _alike(source: Source, home: tuple[str, ...], code: str) -> list[ast.expr]:
     kind = type(ast.parse(code, mode="eval").body)
-    found = [one for one in source.tree.parents if isinstance(one, ast.expr) and type(one) is kind]
-    found = [one for one in found if home_of(source, one) == home and ast.unparse(one) == code]
-    return sorted(found, key=lambda one: (one.lineno, one.col_offset))
+    found = [node for node in source.tree.parents if isinstance(node, ast.expr) and type(node) is kind]
+    found = [node for node in found if home_of(source, node) == home and ast.unparse(node) == code]
+    return sorted(found, key=lambda node: (node.lineno, node.col_offset))
 
 
 def _mark(spot: Spot) -> ast.expr:
     """An expression by which the spot can be found again."""
-    inside = (one for part in spot.running for one in ast.walk(part))
+    inside = (node for part in spot.running for node in ast.walk(part))
     loads = (
-        one for one in inside if isinstance(one, ast.expr) and not isinstance(getattr(one, "ctx", None), ast.Store)
+        node for node in inside if isinstance(node, ast.expr) and not isinstance(getattr(node, "ctx", None), ast.Store)
     )
     if (mark := spot.node or next(loads, None)) is None:
         raise Unfit
@@ -46,7 +46,7 @@ def _moved(spot: Spot, source: Source, code: str) -> Spot:
     before, after = _alike(spot.source, spot.home, old), _alike(source, spot.home, ast.unparse(ast.parse(code or old)))
     if code:
         earlier = _alike(spot.source, spot.home, ast.unparse(ast.parse(code)))
-        after = after[sum(one.lineno < spot.statement.lineno for one in earlier) :][:1]
+        after = after[sum(other.lineno < spot.statement.lineno for other in earlier) :][:1]
     elif len(before) == len(after):
         after = [after[before.index(_mark(spot))]]
     if len(after) != 1:
@@ -56,8 +56,8 @@ def _moved(spot: Spot, source: Source, code: str) -> Spot:
 
 def _sources(splices: Sequence[Splice]) -> dict[str, Source]:
     edited = {}
-    for source in dict.fromkeys(one.source for one in splices):
-        text = spliced(source.text, keeping_comments(source, [one for one in splices if one.source is source]))
+    for source in dict.fromkeys(splice.source for splice in splices):
+        text = spliced(source.text, keeping_comments(source, [splice for splice in splices if splice.source is source]))
         if (tree := parse(text)) is None or source.name in edited:
             raise Unfit
         edited[source.name] = Source(source.name, text, tree, source.project)

@@ -27,7 +27,7 @@ class Splice(NamedTuple):
 
 def spliced(text: str, splices: Iterable[Splice], offset: int = 0) -> str:
     pieces, done = [], 0
-    for _, start, end, new in sorted(dict.fromkeys(splices), key=lambda one: (one.start, one.end)):
+    for _, start, end, new in sorted(dict.fromkeys(splices), key=lambda splice: (splice.start, splice.end)):
         if start - offset < done:
             raise Unfit
         pieces += [text[done : start - offset], new]
@@ -57,7 +57,7 @@ class Source:
         return self._starts[line - 1] + len(self.lines[line - 1].encode()[:byte].decode(errors="ignore"))
 
     def span(self, node: ast.expr | ast.stmt | ast.alias) -> tuple[int, int]:
-        line = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+        line = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         return self._offset(line, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
     def text_of(self, node: ast.expr | ast.stmt) -> str:
@@ -126,8 +126,8 @@ class Source:
         start, end = self.lines_span(statements, comments) if own else self.span(statements[0])
         if not own and len(statements) > 1:
             inner = list(inner)
-            return "".join(self.code([one], inner) for one in statements)
-        text = spliced(self.text[start:end], (one for one in inner if self._holds(start, end, one)), start)
+            return "".join(self.code([statement], inner) for statement in statements)
+        text = spliced(self.text[start:end], (splice for splice in inner if self._holds(start, end, splice)), start)
         indent = self._prefix(statements[0])
         return f"{text}\n" if not own else dedented(text, indent) if indent else text
 
@@ -200,7 +200,7 @@ class Source:
                 return self.replace(keyword.value, value)
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         close = self.span(call)[1] - 1
-        end = max((self.span(one)[1] for one in given), default=close)
+        end = max((self.span(argument)[1] for argument in given), default=close)
         if end > close:  # a generator expression, whose brackets are the call's
             raise Unfit
         end += len(re.findall(r"^(?:\s*\))*", self.text[end:close])[0])
@@ -208,10 +208,10 @@ class Source:
 
     def unused_name(self, stem: str) -> str:
         names: Iterator[str] = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        taken = {one.id for one in self.tree.parents if isinstance(one, ast.Name)} | self.tree.functions.keys()
-        taken |= {one.arg for one in self.tree.parents if isinstance(one, ast.arg)}
+        taken = {node.id for node in self.tree.parents if isinstance(node, ast.Name)} | self.tree.functions.keys()
+        taken |= {node.arg for node in self.tree.parents if isinstance(node, ast.arg)}
         return next(name for name in names if name not in taken)
 
     def top_level(self, node: ast.AST) -> ast.stmt:
-        statements = [one for one in (node, *self.tree.above(node)) if isinstance(one, ast.stmt)]
+        statements = [above for above in (node, *self.tree.above(node)) if isinstance(above, ast.stmt)]
         return statements[-1]

@@ -19,7 +19,7 @@ _LOOK_UPS = ("parameters", "getattr", "unwrap_model")
 
 
 def home_of(source: Source, node: ast.AST) -> tuple[str, ...]:
-    around = [one.name for one in source.tree.above(node) if isinstance(one, Function | ast.ClassDef)]
+    around = [above.name for above in source.tree.above(node) if isinstance(above, Function | ast.ClassDef)]
     return source.name, *reversed(around)
 
 
@@ -48,7 +48,7 @@ class Spot(NamedTuple):
     @property
     def enclosing(self) -> list[ast.stmt]:
         """Its statement and those around it, innermost first, within its function."""
-        above = [one for one in self.source.tree.above(self.statement) if isinstance(one, ast.stmt)]
+        above = [above for above in self.source.tree.above(self.statement) if isinstance(above, ast.stmt)]
         scope = self.scope
         return [self.statement, *(above[: above.index(scope)] if isinstance(scope, Function) else above)]
 
@@ -56,7 +56,7 @@ class Spot(NamedTuple):
     def running(self) -> list[ast.AST]:
         """The statement, or the header of a compound one."""
         parts = ast.iter_child_nodes(self.statement)
-        return [one for one in parts if not isinstance(one, ast.stmt | ast.ExceptHandler | ast.match_case)]
+        return [part for part in parts if not isinstance(part, ast.stmt | ast.ExceptHandler | ast.match_case)]
 
 
 def spot_at(source: Source, node: ast.expr | ast.stmt) -> Spot:
@@ -71,10 +71,10 @@ def _spot_of(project: Project, frame: Frame) -> Spot | None:
         return None
     if (node := source.tree.running(frame)) is not None:
         return Spot(source, frame, source.tree.statement(node), node)
-    over = [one for one in source.tree.parents if isinstance(one, ast.stmt) and frame.line in lines_of(one)]
+    over = [node for node in source.tree.parents if isinstance(node, ast.stmt) and frame.line in lines_of(node)]
     column = len(frame.text[: frame.column].encode())
-    begun = [one for one in over if (one.lineno, one.col_offset) <= (frame.line, column)] or over
-    return Spot(source, frame, max(begun, key=lambda one: (one.lineno, one.col_offset)), None) if begun else None
+    begun = [node for node in over if (node.lineno, node.col_offset) <= (frame.line, column)] or over
+    return Spot(source, frame, max(begun, key=lambda node: (node.lineno, node.col_offset)), None) if begun else None
 
 
 def spots(context: Context, stack: int | Sequence[Frame]) -> list[Spot]:
@@ -91,9 +91,9 @@ def spots(context: Context, stack: int | Sequence[Frame]) -> list[Spot]:
     return found
 
 
-def side_by_side(one: Sequence[Spot], other: Sequence[Spot]) -> tuple[Source, ast.stmt, ast.stmt]:
+def side_by_side(stack: Sequence[Spot], other: Sequence[Spot]) -> tuple[Source, ast.stmt, ast.stmt]:
     """The two statements of one block that two stacks pass through."""
-    for ours in one:
+    for ours in stack:
         for theirs in (spot for spot in other if spot.scope is ours.scope):
             for statement in ours.enclosing:
                 for sibling in theirs.enclosing:
@@ -115,8 +115,8 @@ def is_path(node: ast.AST) -> bool:
     """Evaluating it again does nothing but look things up."""
     looks_up = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.UnaryOp, ast.unaryop, ast.expr_context)
     return all(
-        isinstance(one, looks_up) or called(one).startswith("get_") or called(one) in _LOOK_UPS
-        for one in ast.walk(node)
+        isinstance(part, looks_up) or called(part).startswith("get_") or called(part) in _LOOK_UPS
+        for part in ast.walk(node)
     )
 
 
@@ -127,9 +127,9 @@ def without(spot: Spot, node: ast.expr, variables: Collection[str]) -> ast.expr 
             return node
         values = {}
         for name in left:
-            stores = [one for one in ast.walk(spot.scope) if isinstance(one, ast.Name) and one.id == name]
-            stores = [one for one in stores if not isinstance(one.ctx, ast.Load)]
-            stores = [one for one in stores if spot.source.tree.scope(one) is spot.scope]
+            stores = [store for store in ast.walk(spot.scope) if isinstance(store, ast.Name) and store.id == name]
+            stores = [store for store in stores if not isinstance(store.ctx, ast.Load)]
+            stores = [store for store in stores if spot.source.tree.scope(store) is spot.scope]
             assignment = spot.source.tree.parents[stores[0]] if len(stores) == 1 else None
             if not isinstance(assignment, ast.Assign) or not is_path(assignment.value):
                 return None
@@ -143,16 +143,18 @@ def arguments(callee: Spot, caller: Spot) -> dict[str, ast.expr]:
     if not isinstance(function, Function) or not isinstance(call, ast.Call):
         return {}
     given, is_method = list(call.args), isinstance(callee.source.tree.parents[function], ast.ClassDef)
-    is_static = any(getattr(one, "id", "") == "staticmethod" for one in function.decorator_list)
+    is_static = any(getattr(decorator, "id", "") == "staticmethod" for decorator in function.decorator_list)
     if called(call) == function.name:
         given[:0] = [call.func.value] if is_method and not is_static and isinstance(call.func, ast.Attribute) else []
     elif is_method and function.name == "__call__":
         given[:0] = [call.func]
     else:
         return {}
-    plain = given[: next((at for at, one in enumerate(given) if isinstance(one, ast.Starred)), None)]
-    parameters = (one.arg for one in (*function.args.posonlyargs, *function.args.args))
-    return dict(zip(parameters, plain, strict=False)) | {one.arg: one.value for one in call.keywords if one.arg}
+    plain = given[: next((at for at, argument in enumerate(given) if isinstance(argument, ast.Starred)), None)]
+    parameters = (parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args))
+    return dict(zip(parameters, plain, strict=False)) | {
+        keyword.arg: keyword.value for keyword in call.keywords if keyword.arg
+    }
 
 
 def sees_globals_of(spot: Spot, source: Source, variables: set[str]) -> bool:

@@ -35,9 +35,9 @@ class Weights:
         if isinstance(items, ast.Name):
             if (given := self._given(items, level)) is not None:
                 return self._items(given, target, name, level + 1, depth + 1)
-            return any(self._items(one, target, name, level, depth + 1) for one in tree.assigned(items))
+            return any(self._items(value, target, name, level, depth + 1) for value in tree.assigned(items))
         if isinstance(items, ast.List | ast.Tuple):
-            return alone and any(self.is_one(one, level, depth + 1) for one in items.elts)
+            return alone and any(self.is_one(item, level, depth + 1) for item in items.elts)
         if isinstance(items, ast.ListComp | ast.GeneratorExp):
             return alone and self.is_one(items.elt, level, depth + 1)
         if not isinstance(items, ast.Call):
@@ -47,7 +47,7 @@ class Weights:
         if function == "enumerate":
             return len(parts) == 2 and self._items(items.args[0], parts[1], name, level, depth + 1)
         if function in _SAME_ITEMS:
-            return any(self._items(one, target, name, level, depth + 1) for one in items.args)
+            return any(self._items(argument, target, name, level, depth + 1) for argument in items.args)
         if function in ("items", "values") and "keep_vars=True" in ast.unparse(items):
             function = "named_parameters" if function == "items" else "parameters"
         return (function == "parameters" and alone) or (
@@ -71,15 +71,17 @@ class Weights:
                 return self._items(loop.iter, loop.target, node.id, level, depth + 1)
         if (given := self._given(node, level)) is not None:
             return self.is_one(given, level + 1, depth + 1)
-        return any(self.is_one(one, level, depth + 1) for one in tree.assigned(node))
+        return any(self.is_one(value, level, depth + 1) for value in tree.assigned(node))
 
     def among(self, nodes: Iterable[ast.AST]) -> list[ast.expr]:
         """Those whose values or size the code may use, in the order of the source."""
         tree = self._stack[0].source.tree
         found = [
-            one for one in names.walk(nodes) if isinstance(one, ast.expr) and _is_used(tree, one) and self.is_one(one)
+            node
+            for node in names.walk(nodes)
+            if isinstance(node, ast.expr) and _is_used(tree, node) and self.is_one(node)
         ]
-        return sorted(found, key=lambda one: (one.lineno, one.col_offset))
+        return sorted(found, key=lambda node: (node.lineno, node.col_offset))
 
 
 def _is_used(tree: Tree, node: ast.expr) -> bool:
@@ -109,13 +111,13 @@ def _is_initialiser(call: ast.Call) -> bool:
 
 def is_written(tree: Tree, node: ast.expr) -> bool:
     """The statement assigns into it, calls an in-place method on it, or hands it to an initialiser."""
-    for one in derived(tree, node):
-        parent = tree.parents[one]
-        if isinstance(parent, ast.Assign | ast.AugAssign) and one in targets(parent):
+    for view in derived(tree, node):
+        parent = tree.parents[view]
+        if isinstance(parent, ast.Assign | ast.AugAssign) and view in targets(parent):
             return True
-        is_initialised = isinstance(parent, ast.Call) and one in parent.args[:1] and _is_initialiser(parent)
+        is_initialised = isinstance(parent, ast.Call) and view in parent.args[:1] and _is_initialiser(parent)
         initialiser = called(parent) if is_initialised else ""
-        function = (getattr(one, "attr", "") if one is not node else "") or initialiser
+        function = (getattr(view, "attr", "") if view is not node else "") or initialiser
         if function.endswith("_") and not function.endswith("__") and function != "requires_grad_":
             return True
     return False

@@ -30,7 +30,7 @@ def call_wrapper(fault: Fault) -> Edit:
     context, spot = fault.context, fault.stack[0]
     rank = given(context.run).rank(fault.event.rank)
     facts = given(context.run).events(rank, rank.positions(Kind.FACT))
-    require(any(isinstance(one.detail, Bypass) and context.site(one.stack) == spot.frame for one in facts))
+    require(any(isinstance(fact.detail, Bypass) and context.site(fact.stack) == spot.frame for fact in facts))
     engine = given(context.engine_of(fault.weight.model))[0]
     callee, source = spot.call.func, spot.source
     if isinstance(callee, ast.Attribute) and callee.attr == "module":
@@ -81,8 +81,12 @@ def step_engine(fault: Fault) -> Edit:
     # The engine clears the gradients, and steps the scheduler that it was given.
     scheduler = names.argument(made.call, "lr_scheduler")
     idle = {f"{optimizer}.zero_grad", *([f"{ast.unparse(scheduler)}.step"] if scheduler else [])}
-    gone = [one for one in source.siblings(spot.statement) if isinstance(one, ast.Expr)]
-    gone = [one for one in gone if isinstance(one.value, ast.Call) and ast.unparse(one.value.func) in idle]
-    splices = [source.replace(spot.call, f"{engine}.step()"), *(source.rewrite([one], "") for one in gone)]
+    gone = [statement for statement in source.siblings(spot.statement) if isinstance(statement, ast.Expr)]
+    gone = [
+        statement
+        for statement in gone
+        if isinstance(statement.value, ast.Call) and ast.unparse(statement.value.func) in idle
+    ]
+    splices = [source.replace(spot.call, f"{engine}.step()"), *(source.rewrite([statement], "") for statement in gone)]
     changes_result = "with no sharding too, the original's own step passes by the engine's master copy and accumulation"
     return edit("Step the engine, which also clears the gradients", splices, changes_result)

@@ -25,7 +25,11 @@ def _caller(fault: Fault) -> tuple[Spot, ast.Name]:
     model = given(receiver(call)) if called(call) in _RUNS_A_MODEL else call.func
     for level in range(start, len(stack)):
         found, spot = at_level(model, stack, start, level), stack[level]
-        own = [one for one in getattr(spot.scope, "body", ()) if not isinstance(one, ast.FunctionDef | ast.ClassDef)]
+        own = [
+            statement
+            for statement in getattr(spot.scope, "body", ())
+            if not isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        ]
         if isinstance(found, ast.Name) and found.id in names.bound(*own):
             return spot, found
     raise Unfit
@@ -56,9 +60,9 @@ def initialize_model(fault: Fault) -> Edit:
     spot, model = _caller(fault)
     source, loops = (
         spot.source,
-        [one for one in spot.enclosing if isinstance(one, ast.For | ast.While | ast.If | ast.With)],
+        [statement for statement in spot.enclosing if isinstance(statement, ast.For | ast.While | ast.If | ast.With)],
     )
-    outside = [one for one in loops if model.id not in names.bound(one)]
+    outside = [statement for statement in loops if model.id not in names.bound(statement)]
     first = outside[-1] if outside else spot.statement
     initialize, needed = imports.spell(source, first, "deepspeed.initialize")
     name = source.unused_name(f"{model.id}_config")

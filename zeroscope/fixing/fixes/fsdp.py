@@ -27,8 +27,8 @@ def take_full_tensor(fault: Fault) -> Edit:
     program = on_every_rank(fault, Program(fault.stack), fault.on_some_ranks)
     spot = program.stack[0]
     found = Weights(fault.weights, program.stack).among(spot.running)
-    found = [one for one in found if not is_written(spot.source.tree, one)]
-    splices = [spot.source.replace(one, f"{spot.source.text_of(one)}.full_tensor()") for one in found]
+    found = [use for use in found if not is_written(spot.source.tree, use)]
+    splices = [spot.source.replace(use, f"{spot.source.text_of(use)}.full_tensor()") for use in found]
     return program.edit("Outside forward, take the whole value with `full_tensor()`, on every rank", splices)
 
 
@@ -47,7 +47,7 @@ def summon_unit(fault: Fault) -> Edit:
     if len(units) == 1 and fault.weight.unit >= 0 and not fault.ended_early:
         arguments = f"{path_from(wrapper, context.catalog.modules[fault.weight.unit].path)}, recurse=False"
     else:
-        size = sum(one.nbytes for one in context.catalog.weights_of(fault.weight.model))
+        size = sum(weight.nbytes for weight in context.catalog.weights_of(fault.weight.model))
         arguments, caveat = wrapper, f"It gathers all of `{wrapper}` at once: {bytes_text(size)} on each rank here."
     fsdp, needed = imports.spell(
         source, spot.statement, "torch.distributed.fsdp.FullyShardedDataParallel", by_name=True

@@ -67,7 +67,7 @@ def _neighbours(fault: Fault, program: Program, weights: Weights, found: list[as
         is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
         if is_barrier or is_definition or names.bound(statement) & variables or distance - taken > _LONGEST_GAP + 1:
             break
-        same = [one for one in weights.among([statement]) if _owner(one) in owners]
+        same = [use for use in weights.among([statement]) if _owner(use) in owners]
         if same or names.read(statement) & aliases:
             found += same
             taken = distance
@@ -79,18 +79,18 @@ def _neighbours(fault: Fault, program: Program, weights: Weights, found: list[as
 def _named(fault: Fault, program: Program) -> tuple[Weights, list[ast.expr]]:
     spot, catalog = program.stack[0], fault.context.catalog
     ours = Weights(fault.weights, program.stack).among([spot.node] if spot.node else spot.running)
-    weights = Weights((one for one in catalog.parameters if one.capabilities.has_placeholders), program.stack)
+    weights = Weights((weight for weight in catalog.parameters if weight.capabilities.has_placeholders), program.stack)
     found = weights.among(spot.running)
     require(ours or (found and spot.node is not None and not names.calls([spot.node], *_OF_A_MODULE)))
     if not fault.writes:  # what the line changed in place and was not seen to write is no partitioned weight
-        found = [one for one in found if not (isinstance(one, ast.Name) and is_written(spot.source.tree, one))] or found
+        found = [use for use in found if not (isinstance(use, ast.Name) and is_written(spot.source.tree, use))] or found
     return weights, found
 
 
 def _gather_named(fault: Fault, program: Program) -> Edit:
     spot = program.stack[0]
     _, found = _named(fault, program)
-    looped = [(one, comprehension_of(spot, one)) for one in found]
+    looped = [(use, comprehension_of(spot, use)) for use in found]
     for node, comprehension in looped:
         if comprehension is not None:
             inside = spot.node if spot.node in list(ast.walk(comprehension))[1:] else None
@@ -103,12 +103,12 @@ def _gather_named(fault: Fault, program: Program) -> Edit:
         program = program.after([spot.source.rewrite([spot.statement], assignment + rest)])
         spot = program.stack[0]
     weights, found = _named(fault, program)
-    require(not any(comprehension_of(spot, one) for one in found))
+    require(not any(comprehension_of(spot, use) for use in found))
     before, after = (_neighbours(fault, program, weights, found, step) for step in (-1, 1))
-    writes = fault.writes or any(is_written(spot.source.tree, one) for one in found)
+    writes = fault.writes or any(is_written(spot.source.tree, use) for use in found)
     if (alias := aliased(spot, weights)) is not None and alias.writes:
         found, before, after, writes = alias.weights, 0, alias.after, True
-    spelled = list({ast.unparse(one): spot.source.expression(one) for one in found}.values())
+    spelled = list({ast.unparse(use): spot.source.expression(use) for use in found}.values())
     in_loop = any(
         names.bound(loop.target) & names.read(*found) for loop in names.loops_around(spot.source.tree, found[0])
     )
@@ -159,7 +159,9 @@ def _holders(fault: Fault, spot: Spot) -> Iterator[str]:
         elif _may_call_module(fault, spot):
             nodes.append(getattr(call.func, "value", call.func))
     model = model_variable(fault.context, fault.weight.model, spot)
-    imported = names.bound(*(one for one in spot.source.tree.parents if isinstance(one, ast.Import | ast.ImportFrom)))
+    imported = names.bound(
+        *(node for node in spot.source.tree.parents if isinstance(node, ast.Import | ast.ImportFrom))
+    )
     for node in nodes:
         is_variable = node is not None and names.root(node) not in imported | spot.source.tree.functions.keys()
         if node is not None and is_variable and is_path(node) and not comprehension_of(spot, node):
@@ -203,6 +205,6 @@ def gather_module(fault: Fault) -> Edit:
     spot = fault.origin[0]
     require(not Weights(fault.weights, fault.origin).among(spot.running))
     for holder in _holders(fault, spot):
-        size = sum(one.nbytes for one in fault.context.catalog.weights_of(fault.weight.model))
+        size = sum(weight.nbytes for weight in fault.context.catalog.weights_of(fault.weight.model))
         return _gather_many(fault, spot, f"{holder}.parameters()", size)
     raise Unfit

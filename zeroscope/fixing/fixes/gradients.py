@@ -47,26 +47,28 @@ def ask_for_gradient(fault: Fault) -> Edit:
     weight, tree = source.expression(getattr(node, "value", node)), source.tree
     getter, needed = imports.spell(source, spot.statement, "deepspeed.utils.safe_get_full_grad")
     same = [
-        one
-        for one in ast.walk(spot.statement)
-        if isinstance(one, ast.Attribute) and ast.unparse(one) == ast.unparse(node)
+        part
+        for part in ast.walk(spot.statement)
+        if isinstance(part, ast.Attribute) and ast.unparse(part) == ast.unparse(node)
     ]
     title = "Ask DeepSpeed for the gradient, one weight at a time and on every rank"
     if isinstance(next(names.loops_around(tree, node), None), ast.comprehension) or source.is_elif(spot.statement):
         require(use.intent is not Intent.EDIT)
-        return program.edit(title, [*(source.replace(one, f"{getter}({weight})") for one in same), *needed])
+        return program.edit(title, [*(source.replace(read, f"{getter}({weight})") for read in same), *needed])
     for later in tree.block(spot.statement):
         if names.calls([later], "backward", "step") or names.bound(later) & names.read(node):
             break
         same += [
-            one for one in ast.walk(later) if isinstance(one, ast.Attribute) and ast.unparse(one) == ast.unparse(node)
+            part
+            for part in ast.walk(later)
+            if isinstance(part, ast.Attribute) and ast.unparse(part) == ast.unparse(node)
         ]
     name = source.unused_name("gradient")
     splices = [
         source.before(spot.statement, f"{name} = {getter}({weight})\n"),
-        *(source.replace(one, name) for one in same),
+        *(source.replace(read, name) for read in same),
     ]
-    if written := [one for one in same if is_written(tree, one)]:
+    if written := [read for read in same if is_written(tree, read)]:
         require(outermost_guard([spot._replace(statement=tree.statement(written[-1]))], False) is None)
         splices += _store(spot, tree.statement(written[-1]), weight, name)
         title += ", and give it back changed"
@@ -109,10 +111,10 @@ def _set_clipping(made: Spot, limit: str) -> Splice:
     )
     setting = f"{ast.unparse(config)}['{key}']"
     assignments = [
-        one for one in source.tree.parents if isinstance(one, ast.Assign) and ast.unparse(one.targets[0]) == setting
+        node for node in source.tree.parents if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == setting
     ]
     entries = zip(getattr(values[0], "keys", ()), getattr(values[0], "values", ()), strict=True)
-    present = [one.value for one in assignments] or [
+    present = [assignment.value for assignment in assignments] or [
         value for name, value in entries if getattr(name, "value", "") == key
     ]
     if present:
@@ -143,10 +145,10 @@ def clip_in_engine(fault: Fault) -> Edit:
     (spot, limit), use = _clip_call(fault), fault.detail(GradientUse)
     require_always_sharded(fault)
     made = initialize_call(fault.context, fault.weight.model)[0]
-    trained = [one for one in fault.context.catalog.weights_of(fault.weight.model) if one.trainable]
+    trained = [weight for weight in fault.context.catalog.weights_of(fault.weight.model) if weight.trainable]
     require(len(fault.weights) >= len(trained), "the engine clips all weights together, and this call clips some")
     require(len(spot.call.args) + len(spot.call.keywords) == 2 and use.limit > 0)
-    steps = [one for one in spot.source.tree.block(spot.statement) if names.calls([one], "step")]
+    steps = [later for later in spot.source.tree.block(spot.statement) if names.calls([later], "step")]
     require(steps, "the engine would clip at every step, and this call may not")
     require(
         len(names.calls((source.tree.root for source in spot.source.with_others()), "clip_grad_norm_")) == 1,
@@ -168,7 +170,7 @@ def clip_in_wrapper(fault: Fault) -> Edit:
     model = spot.source.expression(given(receiver(weights if isinstance(weights, ast.Call) else None)))
     rest = [
         *map(spot.source.expression, spot.call.args[1:]),
-        *(ast.unparse(one) for one in spot.call.keywords if one.value is not weights),
+        *(ast.unparse(keyword) for keyword in spot.call.keywords if keyword.value is not weights),
     ]
     splice = spot.source.replace(spot.call, f"{model}.clip_grad_norm_({', '.join(rest)})")
     return edit("Clip with the wrapper's own method, which takes the norm over all ranks", [splice])

@@ -15,13 +15,13 @@ from zeroscope.trace.events import Access, Guard
 
 
 def _class(source: Source, name: str) -> ast.ClassDef:
-    found = [one for one in source.tree.parents if isinstance(one, ast.ClassDef) and one.name == name]
+    found = [node for node in source.tree.parents if isinstance(node, ast.ClassDef) and node.name == name]
     require(len(found) == 1)
     return found[0]
 
 
 def _method(owner: ast.ClassDef, name: str) -> Function:
-    return given(next((one for one in owner.body if isinstance(one, Function) and one.name == name), None))
+    return given(next((member for member in owner.body if isinstance(member, Function) and member.name == name), None))
 
 
 def _own_init(spot: Spot) -> Function:
@@ -39,9 +39,9 @@ def register_external(fault: Fault) -> Edit:
     source, init = spot.source, _own_init(spot)
     require(fault.context.catalog.modules[use.module].class_name == spot.home[-2])
     weights = Weights(fault.context.catalog.parameters, fault.stack).among([spot.scope])
-    paths = (without(spot, one, names.local(spot.scope) - {"self"}) for one in weights)
-    children = [one for one in paths if one and names.read(one) == {"self"} and ast.unparse(one).count(".") > 1]
-    require(children and not any(isinstance(one, ast.Return) for one in ast.walk(init)))
+    paths = (without(spot, weight, names.local(spot.scope) - {"self"}) for weight in weights)
+    children = [path for path in paths if path and names.read(path) == {"self"} and ast.unparse(path).count(".") > 1]
+    require(children and not any(isinstance(node, ast.Return) for node in ast.walk(init)))
     register, needed = imports.spell(source, init.body[-1], "deepspeed.zero.register_external_parameter")
     code = "".join(f"{register}(self, {path})\n" for path in dict.fromkeys(map(ast.unparse, children)))
     title = f"Tell DeepSpeed that `{spot.home[-2]}` needs this weight. Its hooks then gather it, in backward too"
@@ -55,9 +55,9 @@ def keep_in_buffer(fault: Fault) -> Edit:
     )
     spot, name = fault.stack[0], fault.weight.name.rpartition(".")[2]
     made = [
-        one
-        for one in ast.walk(_own_init(spot))
-        if isinstance(one, ast.Assign) and ast.unparse(one.targets[0]) == f"self.{name}"
+        node
+        for node in ast.walk(_own_init(spot))
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"self.{name}"
     ]
     require(len(made) == 1 and isinstance(call := made[0].value, ast.Call) and called(call) == "Parameter")
     value = spot.source.expression(given(names.argument(names.calls([made[0]], "Parameter")[0], "data", 0)))
@@ -74,14 +74,15 @@ def return_named_tuple(fault: Fault) -> Edit:
     source = fault.stack[0].source
     output = _class(source, fault.use.opaque)
     require(
-        not output.bases and [ast.unparse(one).rpartition(".")[2] for one in output.decorator_list] == ["dataclass"]
+        not output.bases
+        and [ast.unparse(decorator).rpartition(".")[2] for decorator in output.decorator_list] == ["dataclass"]
     )
-    fields = {ast.unparse(one.target) for one in output.body if isinstance(one, ast.AnnAssign)}
+    fields = {ast.unparse(member.target) for member in output.body if isinstance(member, ast.AnnAssign)}
     roots = [other.tree.root for other in source.with_others()]
     stored = {
-        one.attr
-        for one in names.walk(roots)
-        if isinstance(one, ast.Attribute) and isinstance(one.ctx, ast.Store) and names.root(one) != "self"
+        node.attr
+        for node in names.walk(roots)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and names.root(node) != "self"
     }
     require(not fields & stored and not names.calls(roots, "asdict", "astuple", "replace", "field", "fields", "vars"))
     base, needed = imports.spell(source, output, "typing.NamedTuple", by_name=True)

@@ -23,7 +23,9 @@ def move_above_optimizer(fault: Fault, change: Sequence[Spot], made: Sequence[Sp
     runs = fault.context.tracker(ModelCalls).among(source, source.run(initialize, moved)[1:])
     require(not runs, "the model runs before this change, so moving the change would alter what it computes there")
     block = source.siblings(initialize)
-    inputs = names.read(*(one.value for one in made[0].call.keywords if one.arg in ("optimizer", "model_parameters")))
+    inputs = names.read(
+        *(keyword.value for keyword in made[0].call.keywords if keyword.arg in ("optimizer", "model_parameters"))
+    )
     first = initialize
     for statement in reversed(block[: block.index(initialize)]):
         if names.bound(statement) & inputs and names.calls([statement], "parameters", "named_parameters"):
@@ -34,7 +36,7 @@ def move_above_optimizer(fault: Fault, change: Sequence[Spot], made: Sequence[Sp
     device = f"{engine_variable(made[0])}.device"
     moves = [call for call in names.calls([moved], "to") if list(map(ast.unparse, call.args)) == [device]]
     code = source.code(
-        [moved], [source.replace(one, source.text_of(given(receiver(one)))) for one in moves], comments=True
+        [moved], [source.replace(call, source.text_of(given(receiver(call)))) for call in moves], comments=True
     )
     require(not names.read(ast.parse(code)) & names.bound(*source.run(first, moved)[:-1]))
     return [source.before(first, code), source.rewrite([moved], "", comments=True)]
@@ -66,8 +68,8 @@ def build_optimizer_last(fault: Fault) -> Edit:
             moved.append(statement)
             variables |= names.bound(statement)
     require(not names.read(sharded) & variables)
-    code = "".join(source.code([one], comments=True) for one in moved)
-    splices = [source.after(sharded, code), *(source.rewrite([one], "", comments=True) for one in moved)]
+    code = "".join(source.code([statement], comments=True) for statement in moved)
+    splices = [source.after(sharded, code), *(source.rewrite([statement], "", comments=True) for statement in moved)]
     return edit(f"Build the optimizer after the last call of `{swap.by}`", splices)
 
 

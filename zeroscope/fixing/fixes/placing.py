@@ -93,7 +93,7 @@ def _run(context: Context, spot: Spot, gather: Gather, guard: Guard | None) -> l
 
 
 def _at_caller(program: Program, gather: Gather, level: int) -> tuple[Program, Gather]:
-    nodes = (ast.parse(one, mode="eval").body for one in gather.weights)
+    nodes = (ast.parse(text, mode="eval").body for text in gather.weights)
     weights = [ast.unparse(given(at_level(node, program.stack, 0, level))) for node in nodes]
     return program._replace(stack=program.stack[level:]), Gather(weights, gather.writes, many=gather.many)
 
@@ -121,7 +121,7 @@ def _at_guard(
         splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), ranks, held=True)
         moved, on_some_ranks = program.after(splices), False
         # Output that has gone under a branch of its own has left the spot's block.
-        sizes = [len(one.stack[0].source.siblings(one.stack[0].statement)) for one in (program, moved)]
+        sizes = [len(version.stack[0].source.siblings(version.stack[0].statement)) for version in (program, moved)]
         program, gather = moved, gather if sizes[0] == sizes[1] else gather._replace(before=0, after=0)
     raise Unfit
 
@@ -141,7 +141,7 @@ def place(fault: Fault, program: Program, gather: Gather, title: str, caveat: st
         modifier = f", modifier_rank={source.expression(writer) if writer else min(fault.evidence.firsts)}"
     header, tail = f"with {gatherer}({gather.argument}{modifier}):", ""
     if gather.writes and fault.use.engine and has_master(context, fault.weight):
-        require(not any(isinstance(one, ast.Return) for one in names.walk(run)))
+        require(not any(isinstance(node, ast.Return) for node in names.walk(run)))
         tail, more = set_master(spot, gather)
         needed, title = needed + more, f"{title}, then set the optimizer's master copy"
     if guard is None:

@@ -34,7 +34,7 @@ def _true_size(source: Source, node: ast.expr) -> Splice:
     """The same line may meet a weight that is not partitioned: at another stage, or in another model."""
     weight, name = source.expression(given(_subject(node))), called(node) or getattr(node, "attr", "")
     shape = f'getattr({weight}, "ds_shape", {weight}.shape)'
-    given_values = [*getattr(node, "args", ()), *(one.value for one in getattr(node, "keywords", ()))]
+    given_values = [*getattr(node, "args", ()), *(keyword.value for keyword in getattr(node, "keywords", ()))]
     if name in ("numel", "nelement"):
         text = f'getattr({weight}, "ds_numel", {weight}.numel())'
     elif name in ("ndim", "dim", "ndimension"):
@@ -44,9 +44,11 @@ def _true_size(source: Source, node: ast.expr) -> Splice:
     elif name == "len":
         text = f"{shape}[0]"
     else:
-        text = shape + "".join(f"[{source.expression(one)}]" for one in given_values)
+        text = shape + "".join(f"[{source.expression(value)}]" for value in given_values)
     # Before Python 3.12 an f-string cannot hold its own kind of quote.
-    quoted = [source.text_of(one).rstrip()[-1] for one in source.tree.above(node) if isinstance(one, ast.JoinedStr)]
+    quoted = [
+        source.text_of(above).rstrip()[-1] for above in source.tree.above(node) if isinstance(above, ast.JoinedStr)
+    ]
     return source.replace(node, text.replace('"', "'") if '"' in quoted else text)
 
 
@@ -54,7 +56,7 @@ def read_true_size(fault: Fault) -> Edit:
     require(fault.weight.capabilities.has_placeholders and fault.use.access is Access.SHAPE)
     spot = fault.stack[0]
     weights, own = Weights(fault.weights, fault.stack), ast.unparse(given(spot.node and _subject(spot.node)))
-    reads = [one for one in names.walk(spot.running) if isinstance(one, ast.expr) and _subject(one) is not None]
-    reads = [one for one in reads if weights.is_one(subject := given(_subject(one))) or ast.unparse(subject) == own]
-    splices = [_true_size(spot.source, one) for one in reads]
+    reads = [node for node in names.walk(spot.running) if isinstance(node, ast.expr) and _subject(node) is not None]
+    reads = [read for read in reads if weights.is_one(subject := given(_subject(read))) or ast.unparse(subject) == own]
+    splices = [_true_size(spot.source, read) for read in reads]
     return edit("Read the size that DeepSpeed keeps on the weight, which needs no gather", splices)

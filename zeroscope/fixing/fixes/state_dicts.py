@@ -43,7 +43,7 @@ def _savers_test(fault: Fault, variable: str) -> str:
     if guard is None or made.home != fault.stack[0].home or guard.branch in made.enclosing or guard.branch.orelse:
         return ""
     inside = set(names.walk(guard.branch.body))
-    only_there = all(one in inside for one in tree.reads.get(variable, ()))
+    only_there = all(read in inside for read in tree.reads.get(variable, ()))
     steady = picks_ranks(made.source, guard.branch.test) and guard.branch in tree.block(made.statement)[:1]
     return split_test(made.source, guard.branch)[1] if only_there and steady else ""
 
@@ -110,7 +110,7 @@ def save_full_tensors(fault: Fault) -> Edit:
     require(called(spot.node) in ("save", "save_file") and spot.call.args and not hasattr(spot.statement, "body"))
     source, saved = spot.source, spot.call.args[0]
     values = source.tree.assigned(saved) if isinstance(saved, ast.Name) else [saved]
-    require(values and all(called(one) == "state_dict" or isinstance(one, ast.DictComp) for one in values))
+    require(values and all(called(value) == "state_dict" or isinstance(value, ast.DictComp) for value in values))
     state = saved.id if isinstance(saved, ast.Name) else source.unused_name("state")
     whole = 'value.full_tensor().cpu() if hasattr(value, "full_tensor") else value'
     made = f"{{name: {whole} for name, value in {source.expression(saved)}.items()}}"

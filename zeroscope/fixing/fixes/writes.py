@@ -38,9 +38,9 @@ def name_modifier(fault: Fault) -> Edit:
     loss = lost_by(fault).loss
     require(loss in (Loss.DROPPED, Loss.OTHER_RANK) and fault.use.guard is Guard.CONTEXT)
     (block, call), write = _block(fault), fault.stack[0]
-    branches = [one for one in write.enclosing if isinstance(one, ast.If)] if write.home == block.home else []
+    branches = [outer for outer in write.enclosing if isinstance(outer, ast.If)] if write.home == block.home else []
     writers = [rank for branch in branches if (rank := chosen_rank(write, branch)) is not None]
-    writers = [one for one in writers if not names.read(one) & names.bound(block.statement)]
+    writers = [rank for rank in writers if not names.read(rank) & names.bound(block.statement)]
     writer = write.source.expression(writers[0]) if writers else str(min(fault.evidence.firsts))
     source = block.source
     splice = (

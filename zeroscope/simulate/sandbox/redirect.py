@@ -232,7 +232,9 @@ class Redirect:
                 with self._unpatched():
                     if found := self._governed(given, follow=True):
                         entries = self._overlay.entries(found)
-                        return list(entries) if names else _Listing([_Entry(one, given) for one in entries.values()])
+                        return (
+                            list(entries) if names else _Listing([_Entry(entry, given) for entry in entries.values()])
+                        )
             return original(path)
 
         return list_
