@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from zeroscope.fixing.edits.callers import reachable_from
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Source, Unfit
 from zeroscope.fixing.edits.spots import Spot, home_of, spot_at
 from zeroscope.fixing.edits.variation import is_rank_only, parts_of
+from zeroscope.syntax.tree import lines_of
 
 Node = ast.stmt | ast.Call
 
@@ -70,6 +72,18 @@ class Change:
             for pair in zip(old[key], new[key], strict=True)
         ]
         self.added = [node for key in new if len(new[key]) > len(old[key]) for node in new[key]]
+        self._recounted = [node for key in old if len(old[key]) != len(new[key]) for node in old[key]]
+
+    def rank_test_lines(self) -> Iterator[tuple[str, int]]:
+        """The old lines of the user's functions and decorators that only pick ranks, where an edit repeats or drops
+        the test. How often they run says nothing of the program."""
+        source = self.before
+        calls = [node for node in self._recounted if isinstance(node, ast.Call) and is_rank_only(source, node)]
+        for kept in filter(self._lost_decorator, self.kept):
+            decorators = getattr(source.tree.scope(kept.before), "decorator_list", ())
+            calls += (ast.Call(getattr(decorator, "func", decorator), [], []) for decorator in decorators)
+        for home, function in reachable_from(source, calls):
+            yield from ((home.name, line) for line in lines_of(function))
 
     def _lost_decorator(self, kept: Kept) -> bool:
         """An edit takes a decorator away only to trade it for a test of the rank."""

@@ -90,3 +90,11 @@ def test_bytes_that_cannot_be_read_are_named_and_not_called_the_same():
 @pytest.mark.parametrize(("ranks", "others"), [(1, [2, 3]), (2, [3, 4]), (3, [2, 4]), (4, [3, 5]), (6, [4, 5])])
 def test_the_second_number_of_ranks_does_not_divide_the_first(ranks, others):
     assert other_sizes(ranks) == others
+
+
+def test_a_helper_that_only_picks_ranks_may_be_asked_more_often():
+    helpers = "def is_main():\n    return get_rank() == 0\ndef work():\n    return 1\n"
+    start = "from helpers import is_main, work\n"
+    project = Project({"helpers.py": helpers, "train.py": f"{start}if is_main():\n    a = 1\n    work()\n    b = 2\n"})
+    edited = project.edited({"train.py": f"{start}if is_main():\n    a = 1\nwork()\nif is_main():\n    b = 2\n"})
+    assert set(Change(project, edited, "train.py").rank_test_lines()) == {("helpers.py", 1), ("helpers.py", 2)}

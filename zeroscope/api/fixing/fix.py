@@ -11,7 +11,7 @@ from msgspec import structs
 
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.search import Search, serious
-from zeroscope.api.fixing.sources import SourceFile, is_cell, users_modules, write_all
+from zeroscope.api.fixing.sources import SourceFile, is_cell, write_all
 from zeroscope.api.fixing.trials import Trials
 from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
@@ -85,7 +85,7 @@ def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None) -> Fix:
     original = trials.run({})
     if not serious(original):
         return Fix(original, _without_findings(original), {}, trials)
-    search = Search(trials, say, users_modules(plan.program, original.run.catalog.sources))
+    search = Search(trials, say)
     if (found := search.extend(original, {}, ())) is None:
         reasons = tuple(dict.fromkeys(search.reasons))[:_MOST_REASONS]
         return Fix(original, Patch(FixOutcome.DECLINED, not_shown=reasons), {}, trials)

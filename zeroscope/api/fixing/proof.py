@@ -86,7 +86,7 @@ class _Prover:
 
     @cached_property
     def _changes(self) -> dict[str, Change]:
-        project = Project(self.trials.originals)
+        project = Project(self.trials.sources)
         return {counted_name(name): Change(project, project.edited(self.texts), name) for name in self.texts}
 
     @property
@@ -94,9 +94,13 @@ class _Prover:
         return next((edit.changes_result for edit in self.edits if edit.changes_result), "")
 
     def _differences(self, twin: Twin, patched: Footprint, repeated: Footprint | None = None) -> Iterator[str]:
-        names = {counted_name(name): name for name in self.trials.originals}
+        names = {counted_name(name): name for name in self.trials.sources}
+        tests = {
+            (counted_name(name), line) for change in self._changes.values() for name, line in change.rank_test_lines()
+        }
         for file, line, how in line_differences(twin.footprint, patched, self._changes, repeated):
-            yield f"line {line} of {names.get(file, file)} {how}"
+            if (file, line) not in tests:
+                yield f"line {line} of {names.get(file, file)} {how}"
         allowance = math.inf if self._why_results_change else twin.result.allowance
         yield from file_differences(twin.footprint, patched, allowance, repeated)
 

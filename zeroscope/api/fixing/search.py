@@ -65,8 +65,6 @@ class Found:
 class Search:
     trials: Trials
     say: Callable[[str], None]
-    modules: Texts
-    """The user's files that no stack passed through. They may call the functions that an edit changes."""
     reasons: list[str] = field(default_factory=list)
     """Why each way that was tried came to nothing."""
     _failures: int = 0
@@ -104,7 +102,7 @@ class Search:
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
         fault, reasons, ran = (
-            faults_of(trace.run, {**self.modules, **self.trials.originals, **texts})[0],
+            faults_of(trace.run, {**self.trials.sources, **texts})[0],
             list[str](),
             False,
         )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from zeroscope.analysis.twin.results import TwinResult
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.footprints import read_footprint
-from zeroscope.api.fixing.sources import SourceFile, is_cell
+from zeroscope.api.fixing.sources import SourceFile, is_cell, users_modules
 from zeroscope.api.follow import follow_to_end
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
@@ -74,6 +75,15 @@ class Trials:
         """Those that some edit has changed."""
         self.count = 0
         self._wait = _LEAST_WAIT
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        return users_modules(self.plan.program, self.originals)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """After the first run: the originals, and the user's files that no stack passed through."""
+        return {**self._modules, **self.originals}
 
     def _on_ranks(self, ranks: int) -> Plan:
         plan = self.plan

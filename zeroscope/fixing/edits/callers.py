@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import PurePath
 
@@ -71,6 +71,17 @@ def definitions_of(source: Source, call: ast.Call) -> Iterator[tuple[Source, Fun
         for function in (*home.tree.functions.get(name, ()), *home.tree.functions.get("__init__", ())):
             if _may_name(source, call.func, home, _called_as(home, function)):
                 yield home, function
+
+
+def reachable_from(source: Source, calls: Iterable[ast.Call]) -> Iterator[tuple[Source, Function]]:
+    """The user's functions that these calls may run, at any depth."""
+    pending, seen = [(source, call) for call in calls], set[Function]()
+    while pending:
+        for home, function in definitions_of(*pending.pop()):
+            if function not in seen:
+                seen.add(function)
+                yield home, function
+                pending += ((home, node) for node in ast.walk(function) if isinstance(node, ast.Call))
 
 
 def arguments_for(home: Source, name: ast.Name) -> Iterator[tuple[Source, ast.expr]]:

@@ -11,7 +11,8 @@ _SET = "deepspeed.utils.safe_set_full_grad(weight, gradient)"
 _PAD = "gradient = torch.nn.functional.pad(gradient.flatten(), (0, engine.world_size))  # for the last shard"
 _BETWEEN = "between `engine.backward` and `engine.step`, on every rank"
 _FREEZE = Advice(
-    "Keep the other engine's backward from giving these weights gradients. Around its forward and backward:",
+    "Keep the other engine's backward from giving these weights gradients. Around that forward and "
+    "backward, freeze this model, and call the model itself, as its engine raises in a backward that gives it nothing:",
     "model.requires_grad_(False)\n...\nmodel.requires_grad_(True)",
 )
 
