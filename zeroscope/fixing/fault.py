@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.fixing.edits.branches import branches_of
+from zeroscope.fixing.edits.callers import is_from_library
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
@@ -110,11 +112,14 @@ def faults_of(run: Run, other_sources: Mapping[str, str]) -> list[Fault]:
 def require_always_sharded(fault: Fault) -> None:
     """For an edit whose code works only on a model that is sharded or wrapped as this one was."""
     event, _ = given(fault.context.engine_of(fault.weight.model))
-    for level, spot in enumerate(spots(fault.context, event.stack)):
-        users = {id(statement) for user in fault.stack for statement in user.enclosing}
+    stack = spots(fault.context, event.stack)
+    why = "line {} decides whether the model is sharded this way, and the edit would break the program where it is not"
+    require(is_from_library(stack[0].source, stack[0].call.func), why.format(stack[0].frame.line))
+    at_fault = {statement for spot in fault.stack for statement in spot.enclosing}
+    for level, spot in enumerate(stack):
+        for above in spot.source.tree.above(spot.node or spot.statement):
+            require(not isinstance(above, ast.IfExp | ast.BoolOp), why.format(spot.frame.line))
         for guard in branches_of(spot, level):
-            require(
-                len(guard.region) > 1 or id(guard.branch) in users,
-                f"the model is sharded only under the branch at line {guard.branch.lineno}, and the edit would break "
-                "the program where it is not",
-            )
+            # A branch that keeps a run from the fault as well does no harm.
+            behind = spot.source.tree.block(guard.branch) if len(guard.region) > 1 else guard.region
+            require(not at_fault.isdisjoint(behind), why.format(guard.branch.lineno))

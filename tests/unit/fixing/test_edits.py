@@ -209,15 +209,15 @@ def test_a_caller_on_every_rank_keeps_its_effects():
 CLIP = """
     {before}
     config = {{"zero_optimization": {{"stage": 3}}}}
-    {branch}engine, *_ = «9 deepspeed.initialize(model=model, config=config)»
+    engine, *_ = «9 deepspeed.initialize(model=model, config=config)»
     def train({parameters}):
         «1 clip_grad_norm_(model.parameters(), {limit})»
         engine.step()
 """
 
 
-def clipping(limit, before="", parameters="", branch=""):
-    return Program(CLIP.format(limit=limit, before=before, parameters=parameters, branch=branch)).clip()
+def clipping(limit, before="", parameters=""):
+    return Program(CLIP.format(limit=limit, before=before, parameters=parameters)).clip()
 
 
 def test_a_flag_stays_a_flag():
@@ -229,5 +229,15 @@ def test_a_limit_that_the_engine_cannot_be_given_is_not_frozen(limit, parameters
     clipping(limit, parameters=parameters).assert_declined("is not known where the engine is made")
 
 
-def test_the_engine_does_not_take_over_what_a_run_without_it_needs():
-    clipping("1.0", branch="if args.deepspeed: ").assert_declined("sharded only under the branch")
+@pytest.mark.parametrize(
+    "making",
+    [
+        "if args.deepspeed: engine = «9 deepspeed.initialize(model=model, config=config)»",
+        "engine = model if args.plain else «9 deepspeed.initialize(model=model, config=config)»",
+        "def wrap():\n    if args.plain: return model\n    return «9 deepspeed.initialize(model=model, config=config)»",
+        "engine = «9 backends[args.backend].initialize(model=model, config=config)»",
+    ],
+)
+def test_the_engine_does_not_take_over_what_a_run_without_it_needs(making):
+    text = f"config = {{}}\n{making}\n«1 clip_grad_norm_(model.parameters(), 1.0)»\nengine.step()\n"
+    Program(text).clip().assert_declined("decides whether the model is sharded this way")
