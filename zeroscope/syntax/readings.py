@@ -216,9 +216,8 @@ class _Follower:
     def _compared(self, node: ast.AST, test: ast.Compare, value: Value) -> Reading | None:
         tree, others = self._tree, [side for side in (test.left, *test.comparators) if side is not node]
         if value.form is Form.DIMENSIONS:
-            if [constant(tree, other) for other in others] == [
-                0
-            ]:  # a placeholder is no scalar, like nearly every weight
+            # A placeholder is no scalar, like nearly every weight.
+            if [constant(tree, other) for other in others] == [0]:
                 return Reading.SHOWN
             both = tree.parents[test]
             parts = both.values if isinstance(both, ast.BoolOp) else []

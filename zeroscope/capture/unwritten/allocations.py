@@ -148,9 +148,7 @@ class Allocations:
                 context.models.mark_changed(module)  # `top` takes a wrapper for scanned
             slots = [] if self._is_watching else self._look(self._context.models.top(module))
             if slots and context.compiles and not LETS_COMPILE:
-                context.not_seen(
-                    "uses of uninitialized memory, which this torch release hides in a program that calls `torch.compile`"
-                )
+                context.not_seen("uses of uninitialized memory, which this torch release hides under `torch.compile`")
                 for slot in slots:
                     slot.called_as = ""
                 slots = []
