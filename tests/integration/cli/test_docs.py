@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import zeroscope
-from tests.support.manual import examples
+from tests.support.manual import commands, examples
 from tests.support.zero_program import PRELUDE
 from zeroscope.trace.events import Kind
 
@@ -47,7 +47,7 @@ def shell(folder, text):
 
 @pytest.fixture(scope="module")
 def shared(folder):
-    return shell(folder, *examples("sharing.md", "sh"))
+    return shell(folder, commands("sharing.md"))
 
 
 def test_sharing(folder, shared, monkeypatch, capsys):
@@ -71,7 +71,7 @@ def test_the_viewer_and_the_trace_format(folder, shared, monkeypatch):
 
 @pytest.mark.slow
 def test_comparing(folder):
-    compared = shell(folder, *examples("compare.md", "sh"))
+    compared = shell(folder, commands("compare.md"))
     assert compared.returncode == 0, compared.stderr
     assert "first difference  the weight `lm_head.weight` of `Sequential`, in step 1" in compared.stdout
 
