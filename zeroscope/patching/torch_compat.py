@@ -1,4 +1,4 @@
-"""Torch's private names in C, which capture uses nowhere else."""
+"""Private names from torch's C extension that several modules share."""
 
 from __future__ import annotations
 

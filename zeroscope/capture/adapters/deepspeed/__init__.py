@@ -1,4 +1,4 @@
-"""The DeepSpeed adapter. Each of DeepSpeed's private names appears in one of its files."""
+"""The DeepSpeed adapter."""
 
 from zeroscope.capture.uses.callers import CallerRole, declare_role
 
