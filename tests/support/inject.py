@@ -4,6 +4,9 @@ import os
 import sys
 from contextlib import contextmanager
 
+import torch
+import torch.distributed as dist
+
 import zeroscope.capture
 
 CAPTURE = os.path.dirname(zeroscope.capture.__file__)
@@ -61,10 +64,18 @@ def injecting():
         sys.settrace(None)
 
 
+def _on_any_rank(truth):
+    """Ranks hold different shards and so reach different sites, but must run the same number of rounds."""
+    if dist.is_initialized():
+        dist.all_reduce(flag := torch.tensor(int(truth)))
+        return bool(flag)
+    return truth
+
+
 def until_no_site_is_new(work):
     """`work` must give the same result with every round of faults. Returns the functions that were struck."""
     expected, before = work(), -1
-    while len(struck) > before:
+    while _on_any_rank(len(struck) > before):
         before = len(struck)
         with injecting():
             result = work()

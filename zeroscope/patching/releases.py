@@ -28,7 +28,7 @@ _ADDED_IN: dict[str, dict[str, Release]] = {
     },
     # Earlier releases build buffers with their values, and have no such step.
     "transformers": {"PreTrainedModel._move_missing_keys_from_meta_to_device": (5,)},
-    "torch": {"ProcessGroup.set_timeout": (2, 13), "cuda.get_memory_info": (2, 13)},
+    "torch": {"cuda.is_tf32_supported": (2, 8), "cuda.get_memory_info": (2, 13), "ProcessGroup.set_timeout": (2, 13)},
     "trl": {"commands.training": (1,)},
 }
 """The oldest release that is known to have each name. It may have come a few releases earlier."""
