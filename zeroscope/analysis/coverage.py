@@ -72,11 +72,14 @@ def watched(context: Context, run: Run) -> Iterator[str]:
 def watched_in_brief(run: Run) -> str:
     """One sentence for the end of a clean report. Of `watched` it keeps each part that limits the verdict."""
     counts = Counter(weight.system for weight in run.catalog.parameters if not weight.replaced)
-    weights = [f"{counted(count, 'weight')} {PROVIDERS[system].described}" for system, count in counts.items()]
+    weights = [
+        f"{counted(count, 'other weight' if index else 'weight')} {PROVIDERS[system].described}"
+        for index, (system, count) in enumerate(counts.items())
+    ]
     if not run.ranks or not weights:
         return ""
     steps = steps_of(run.ranks[0])
-    parts = [", ".join([*weights, counted(steps, "optimizer step")])]
+    parts = [", ".join([*weights, counted(steps, "step")])]
     if run.about.world_size == 1:
         parts.append("with one rank, faults between ranks cannot show")
     if steps and not _updates(run):
@@ -86,7 +89,7 @@ def watched_in_brief(run: Run) -> str:
         if not all_updated:
             parts.append(f"only {sentence}")
         if run.about.verification is None and run.about.dry is None:
-            parts.append("to check values too, add `--verify`")
+            parts.append("`--verify` compares with an unsharded run")
     return "; ".join(parts)
 
 
@@ -142,7 +145,8 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     if not _is_sharded(run):
         engines = dict.fromkeys(_engine_text(engine) for _, engine in context.engines)
         uses = f" (this program uses {' and '.join(engines)})" if engines else ""
-        yield f"No weight was partitioned{uses}, so the checks on sharded weights did not apply."
+        when = " before the program failed" if about.ending is Ending.FAILED and not engines else ""
+        yield f"No weight was partitioned{when}{uses}, so the checks on sharded weights did not apply."
     blind = [detail for detail in details if isinstance(detail, Blind) and not detail.child and not detail.gap]
     for what in dict.fromkeys(detail.what for detail in blind):
         yield f"Not seen: {what}."

@@ -128,7 +128,9 @@ class _Layout:
             return []
         at = len(stack) - 1 - stack[::-1].index(site)
         told = []
-        if below := stack[at + 1 :]:
+        below = stack[at + 1 :]
+        # The line of torch that ran an operator adds nothing to the user's own, unless it is all that explains a crash.
+        if below and (self.finding.kind == "crash" or not below[-1].is_in("torch")):
             told.append(("inside", summary.where(below[-1])))
         # A comprehension is called from its own line.
         if above := [frame for frame in reversed(stack[:at]) if frame.user and frame.place != site.place]:

@@ -105,7 +105,7 @@ def test_the_odd_rank_is_named_with_the_weights_of_both_sides(run_program):
     ran = run_program(program((3, EXPERTS.format(width=16, odd=2))), ranks=3)
     finding = alarms(ran)[0]
     assert [side.ranks for side in finding.sides] == [(2,), (0, 1)]
-    assert finding.title.startswith("rank 2 gathered different weights")
+    assert finding.title.startswith("rank 2 and ranks 0-1 tried to gather different weights")
     assert {"router.experts.0.weight", "router.experts.1.weight"} <= set(finding.parameters)
 
 

@@ -388,7 +388,7 @@ def test_memory_that_is_written_elsewhere_or_never_read_is_no_fault(run_program)
 
 def test_the_load_and_the_first_use_are_places(run_program):
     ran = run_program(program(FAULTS["renamed keys"].code))
-    assert places(alarms(ran)[0]) == {"loaded": ran.line("strict=False"), "first used": ran.line("# the use")}
+    assert places(alarms(ran)[0]) == {"not loaded": ran.line("strict=False"), "first used": ran.line("# the use")}
 
 
 def test_marking_is_told_draws_no_random_number_and_leaves_no_patch_on_calls(run_program):

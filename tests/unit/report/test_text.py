@@ -24,13 +24,22 @@ def test_notes_on_what_libraries_did_are_in_the_json_only():
     assert [(note["kind"], note["minor"]) for note in notes] == [("placeholder-shape", True), ("empty-save", True)]
 
 
+@pytest.mark.parametrize(
+    ("file", "raises", "shown"), [("torch/a.py", False, False), ("torch/a.py", True, True), ("peft/a.py", False, True)]
+)
+def test_a_line_inside_torch_is_shown_only_for_a_crash(file, raises, shown):
+    job, at = Job(), (12, library("work", file))
+    job.raises("KeyError", at) if raises else job.read("head.weight", at)
+    assert (f"{file}, line 100" in render(job.run(), job.verdict())) == shown
+
+
 def test_a_clean_run_ends_in_two_lines():
     job = Job()
     job.fact(Update((0, 1)))
     job.step()
     assert render(job.run(), job.verdict()).splitlines() == [
         "zeroscope: no errors or warnings; 2 ranks on CPU, finished",
-        "  watched: 2 weights partitioned by ZeRO-3, 1 optimizer step; to check values too, add `--verify`",
+        "  watched: 2 weights partitioned by ZeRO-3, 1 step; `--verify` compares with an unsharded run",
     ]
 
 
@@ -67,7 +76,7 @@ def test_a_count_is_of_the_times_that_the_line_ran_on_a_rank():
             job.read(weight, at=(caller, 12), operator="pow")
             job.read(weight, at=(caller, 12, library("describe")), operator="pow")
             job.size(weight, at=(caller, 12))
-    assert "ranks 0-1, step 0, 3 times\n" in render(job.run(), job.verdict())
+    assert "ranks 0-1, 3 times from step 0\n" in render(job.run(), job.verdict())
 
 
 def test_a_finding_reads_like_a_compilers_error():
@@ -80,7 +89,6 @@ error[unguarded-read]: `embedding.weight` was used while partitioned
  3 |         distance = (self.embedding.weight ** 2).sum(dim=1)
    |                     ^^^^^^^^^^^^^^^^^^^^^^^^^^ saw shape [0]; the weight is [512, 64]
    |
-   = inside         torch/_tensor.py, line 39, in wrapped
    = called from    train.py, line 6
    = partitioned    by `deepspeed.initialize`, train.py, line 6
    = last gathered  never
@@ -108,7 +116,7 @@ def test_a_clean_run_says_what_was_watched_after_what_was_not():
         "note[unguarded-read]: worth knowing (train.py, line 3)",
         "",
         "zeroscope: no errors or warnings in what was seen, 1 note, 1 ignored; 2 ranks on CPU, finished after 1.5 s",
-        "  watched: 1 weight partitioned by ZeRO-3, 2 optimizer steps; gradients and updates were not recorded",
+        "  watched: 1 weight partitioned by ZeRO-3, 2 steps; gradients and updates were not recorded",
         "   remark: A shim took effect.",
     ]
 

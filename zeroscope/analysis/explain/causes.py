@@ -26,7 +26,9 @@ SENTENCES: Final = {
         "this tensor was taken from the weight before the gather, while the weight was empty, and a later gather "
         "does not fill it"
     ),
-    FindingCause.NO_HOOKS_YET: "no engine has put hooks on {owner} yet, so nothing gathers its weights",
+    FindingCause.NO_HOOKS_YET: (
+        "nothing gathered the weights of {owner} for this line, and no engine has put hooks on that module yet"
+    ),
     FindingCause.PREFETCH_UNFINISHED: (
         "a prefetch had started to gather the weight, but only a call of {owner} waits for that gather to finish"
     ),
@@ -74,8 +76,8 @@ SENTENCES: Final = {
         "outside a forward, an FSDP2 weight is a DTensor that holds only this rank's shard"
     ),
     FindingCause.FSDP2_UNIT_NOT_CALLED: (
-        "FSDP2 gathers a unit (a module given to `fully_shard`) only while it is being called, and the unit of "
-        "{owner} was not being called"
+        "FSDP2 gathers a unit (a module given to `fully_shard`) only while that module is being called, and this "
+        "line ran outside a call of the unit that holds {owner}"
     ),
     FindingCause.TRANSFORMERS_LOADER: (
         "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
@@ -90,8 +92,8 @@ SENTENCES: Final = {
         "its weights are partitioned, but its engine runs ZeRO stage {stage}, which gathers nothing"
     ),
     FindingCause.NEVER_GIVEN_TO_ENGINE: (
-        "it was built under `zero.Init`, which partitioned its weights, and never given to an engine. Only "
-        "`deepspeed.initialize` adds the hooks that gather them"
+        "it was built under `zero.Init` (which Transformers enters by itself under ZeRO-3), and never given to an "
+        "engine. Only `deepspeed.initialize` adds the hooks that gather its weights"
     ),
     # lucky-use
     FindingCause.NOT_YET_RELEASED: "the weight was gathered {how} and not yet released",
@@ -118,7 +120,7 @@ SENTENCES: Final = {
     FindingCause.RELEASE_STORES_NOTHING: "releasing a gathered weight does not copy it back into the shards",
     FindingCause.TRANSFORMERS_UNAWARE_OF_ZERO: (
         "`zero.Init` partitions each layer as soon as it is built, and Transformers sets the initial values "
-        "afterwards. Transformers gathers the weights for that only when it knows that ZeRO-3 is on"
+        "afterwards. Transformers gathers the weights to initialise them only if it knows that ZeRO-3 is on"
     ),
     FindingCause.PARTITIONED_DURING_CONSTRUCTION: (
         "`zero.Init` partitions each layer as soon as its own `__init__` ends, so the weight is already empty in the "
@@ -277,11 +279,9 @@ SENTENCES: Final = {
     ),
     FindingCause.DIFFERENT_WEIGHTS: (
         "ranks match collectives by their order alone, and these are equal in size, so shards of different weights "
-        "were mixed with no error"
+        "were silently mixed"
     ),
-    FindingCause.DIFFERENT_COLLECTIVES: (
-        "ranks match collectives by their order alone, and these two differ in operation, size or dtype"
-    ),
+    FindingCause.DIFFERENT_COLLECTIVES: ("ranks match collectives by their order alone, and here that pairs {pair}"),
     FindingCause.COLLECTIVE_NOT_JOINED: "a collective ends only when every rank of its group has issued it",
     FindingCause.DIFFERENT_MODULE_ORDER: (
         "ZeRO-3 prefetches by the order of modules, and checks that the order is the same on all ranks"
@@ -326,7 +326,7 @@ SENTENCES: Final = {
         "start equal and get equal gradients"
     ),
     FindingCause.TP_GRADIENTS_DIFFER: (
-        "they started equal, so each rank must have given them a different update. Tensor parallelism does not "
+        "the copies started equal, so the ranks must have updated them differently. Tensor parallelism does not "
         "reduce the gradients of weights that it does not shard"
     ),
     FindingCause.DDP_WRAPPER_BYPASSED: (
@@ -344,8 +344,7 @@ SENTENCES: Final = {
     ),
     # wrong-gradient
     FindingCause.GRADIENT_MOVED: (
-        "during backward ZeRO moves each gradient out of `.grad` into the optimizer's partitions, and gathering the "
-        "weight does not bring the gradient back"
+        "during backward ZeRO moves each gradient out of `.grad` into the optimizer's partitions"
     ),
     FindingCause.GRADIENT_CONSUMED: "the engine's step applies the gradients and then clears them",
     FindingCause.GRADIENT_NOT_REDUCED_YET: (
@@ -378,8 +377,8 @@ SENTENCES: Final = {
     # never-trained
     FindingCause.FROZEN_WHEN_OPTIMIZER_BUILT: "they were frozen when the optimizer was built, so it was not given them",
     FindingCause.OPTIMIZER_HOLDS_GATHERED_COPIES: (
-        "the optimizer was built while the weights were gathered, and took those temporary tensors in place of the "
-        "shards"
+        "the optimizer was built while the weights were gathered, as they are after a forward with no backward, and "
+        "took those temporary tensors in place of the shards"
     ),
     FindingCause.OPTIMIZER_HOLDS_OTHER_TENSORS: (
         "backward gave gradients to these weights, and the optimizer was built from other tensors"
@@ -398,7 +397,8 @@ SENTENCES: Final = {
         "the engine updates at every `gradient_accumulation_steps`-th call of `step()`, and there were fewer calls"
     ),
     FindingCause.FROZEN_AT_INITIALIZE: (
-        "they were frozen at `deepspeed.initialize`, which takes only the weights that are trainable at that moment"
+        "they were frozen at `deepspeed.initialize`, and the engine trains only the weights that are trainable at "
+        "that moment"
     ),
     # uninitialized
     FindingCause.SKIPPED_BY_FROM_PRETRAINED: (

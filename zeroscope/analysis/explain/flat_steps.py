@@ -26,11 +26,10 @@ def describe(context: Context, evidence: Evidence) -> tuple[Severity, Wording, t
     need = "needs 2-D weights" if step.by_shape else f"takes the `{step.operator}` of each weight"
     wording = Wording(
         f"`{step.optimizer}` {need}, but was given a flat partition",
-        f"this takes `{step.operator}` of one flat vector, and not of each of "
-        f"{counted(len(evidence.weights), 'weight')}",
+        f"`{step.operator}` sees one 1-D buffer in place of {counted(len(evidence.weights), 'weight')}",
         because(FindingCause.FLAT_PARTITION),
         (
-            Advice("Use an optimizer that treats each element by itself, such as `AdamW`."),
+            Advice("Use an element-wise optimizer, such as `AdamW`."),
             Advice("Or train with DDP, or with FSDP2, where each weight keeps its shape."),
         ),
     )

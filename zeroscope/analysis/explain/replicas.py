@@ -42,12 +42,14 @@ def _beside_a_plan(plan: Event, started_equal: bool) -> Drift:
         )
         return Drift(plan.stack, label, why, (Advice(advice),))
     summed = Advice(
-        "If each rank applies these weights to its own slice, as between a column-wise and a row-wise layer, sum "
-        "their gradients after backward:",
+        "If these weights act on sharded activations, as between a column-wise and a row-wise layer, sum their "
+        "gradients after backward:",
         "torch.distributed.all_reduce(weight.grad, group=mesh.get_group())",
     )
     why = because(FindingCause.TP_GRADIENTS_DIFFER)
-    return Drift(plan.stack, label, why, (summed, Advice("Otherwise give all ranks of the group the same data.")))
+    return Drift(
+        plan.stack, label, why, (summed, Advice("If not, check that all tensor-parallel ranks get the same data."))
+    )
 
 
 def _under_ddp(context: Context, event: Event, bypass: Event | None, unaveraged: bool) -> Drift:
@@ -56,7 +58,7 @@ def _under_ddp(context: Context, event: Event, bypass: Event | None, unaveraged:
         line = statement(context, bypass.stack)
         code = line.replace(".module(", "(") if ".module(" in line else ""
         advice = Advice("Call the wrapper, not the model inside it.", code)
-        return Drift(bypass.stack, "this call goes around the DDP wrapper", why, (advice,))
+        return Drift(bypass.stack, "this call bypasses the DDP wrapper", why, (advice,))
     if unaveraged:
         advice = Advice("Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`.")
         why = because(FindingCause.GRADIENTS_NOT_AVERAGED)

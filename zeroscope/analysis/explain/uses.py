@@ -74,6 +74,8 @@ def places(context: Context, event: Event) -> tuple[Place, ...]:
     else:
         moment = last_change(context, event, State.GATHERED, State.IN_FLIGHT)
         found.append(Place("last gathered", cause_text(use.gathered_by), context.site(use.gathered_stack), moment))
+        if use.state is State.PARTITIONED:
+            found.reverse()  # into the order in which they happened
     if use.route is not Route.DIRECT and context.line(use.origin_stack) not in (context.line(event.stack), ("", 0)):
         label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
         source = (

@@ -11,7 +11,7 @@ from zeroscope.trace.events import Answer, Halt
 
 _MOST_LINES = 8
 _MADE_UP = {
-    Answer.VALUE: "True values: a dry run has none, so the program got a made-up value at {}.",
+    Answer.VALUE: "True values, which a dry run does not have. The program got dummy values at {}.",
     Answer.CHOICE: (
         "Choices that depend on values, such as routing to experts. They were spread evenly at {}; uneven routing "
         "needs more memory."

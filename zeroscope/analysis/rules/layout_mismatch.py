@@ -75,7 +75,9 @@ class LayoutMismatch(Rule):
         for event, plan in self._plans:
             if plan.module in lineage:
                 missed = ", ".join(f"`{entry}`" for entry in plan.unmatched)
-                text = f"{missed} matched no module" if missed else f"for `{self.context.module_name(plan.module)}`"
+                text = (
+                    f"{missed} matched no module" if missed else f"applied to `{self.context.module_name(plan.module)}`"
+                )
                 places.setdefault(plan.module, Place("plan", text, self.context.site(event.stack), Moment(*event[:2])))
         return list(places.values())
 

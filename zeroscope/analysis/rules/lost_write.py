@@ -67,7 +67,7 @@ class LostWrite(Rule):
         if lost.end is not None:
             what = "undone" if lost.loss is Loss.MASTER else "dropped"
             cause = uses.cause_text(getattr(lost.end.detail, "cause", Cause.NONE))
-            text = "at the end of the block" if lost.block and lost.loss is not Loss.MASTER else cause
+            text = "on leaving the `with` block" if lost.block and lost.loss is not Loss.MASTER else cause
             places.append(Place(what, text, context.site(lost.end.stack), Moment(lost.end.rank, lost.end.position)))
         title = f"a write to {names_text(self.names(evidence))} {wording.title}"
         severity = Severity.NOTE if lost.loss is Loss.SCRATCH else Severity.ERROR

@@ -125,7 +125,7 @@ class NeverTrained(Rule):
         )
         if fact.obstacle is Obstacle.FROZEN and in_engine:
             label, why, advice = _FROZEN_IN_ENGINE
-        built = Place("engine made" if in_engine else "optimizer built", "", context.site(fact.built_stack))
+        built = Place("engine created" if in_engine else "optimizer built", "", context.site(fact.built_stack))
         return self.make(
             evidence,
             Severity.WARNING if fact.obstacle in (Obstacle.NO_STEP, Obstacle.NO_BOUNDARY) else Severity.ERROR,

@@ -53,7 +53,7 @@ class NoEngine(Rule):
             evidence,
             Severity.ERROR,
             f"{label} was called while partitioned, with no engine to gather it",
-            label=f"{context.weight(event).name}: {self.provider(event).seen(context, event)}",
+            label=self.provider(event).seen(context, event),
             why=why,
             places=tuple(places),
             advice=advice,

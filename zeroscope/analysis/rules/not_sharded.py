@@ -84,11 +84,12 @@ class NotSharded(Rule):
                 what, severity, why, advice = _REASONS[detail.reason]
                 weights = [self.context.catalog.parameters[weight] for weight in evidence.weights]
                 size = bytes_text(sum(weight.nbytes for weight in weights))
+                when = " during forward and backward" if detail.reason is Reason.ONE_UNIT else ""
                 yield self.make(
                     evidence,
                     severity,
                     f"{uses.subject(self.names(evidence))} {what}",
-                    label=f"{size} stay whole on each rank",
+                    label=f"{size} are whole on each rank{when}",
                     why=why,
                     advice=(Advice(advice or PROVIDERS[weights[0].system].release_advice),),
                 )

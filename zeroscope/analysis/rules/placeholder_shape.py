@@ -98,9 +98,9 @@ class PlaceholderShape(Rule):
             (source, why), label = own, self.provider(event).seen(context, event)
         advice = self.provider(event).size_advice(context, evidence, "" if reader.user else reader.function)
         if reader.user:
-            title = f"the size of {names} was read from {source}"
+            title = f"the size of {names} was read while partitioned, from {source}"
         else:
-            title = f"`{reader.function}` read the size of {names} from {source}"
+            title = f"`{reader.function}` read the size of {names} while partitioned, from {source}"
         return self.make(
             evidence,
             severity,

@@ -257,13 +257,15 @@ class RankDivergence(Rule):
             why = because(FindingCause.EXTRA_COLLECTIVE)
         elif len(issued) == len(rank_sets) and len(set(map(outline, issued))) == 1:
             title = (
-                f"{who} {'reduced' if issued[0].purpose is Purpose.GRADIENTS else 'gathered'} different weights from "
-                f"{rest}"
+                f"{who} and {rest} tried to {'reduce' if issued[0].purpose is Purpose.GRADIENTS else 'gather'} "
+                "different weights"
             )
             why = because(FindingCause.DIFFERENT_WEIGHTS)
         elif len(issued) > 1:
             title = f"{who} and {ranks_text(rank_sets[1].events)} issued different collectives"
-            why = because(FindingCause.DIFFERENT_COLLECTIVES)
+            operations = dict.fromkeys(collective.operation for collective in issued)
+            pair = " and ".join(operations) if len(operations) > 1 else f"{issued[0].operation} calls that differ"
+            why = because(FindingCause.DIFFERENT_COLLECTIVES, pair=pair)
         elif issued:
             title = f"{who} issued a collective that {ranks_text(rank_sets[1].events)} never joined"
             why = because(FindingCause.COLLECTIVE_NOT_JOINED)
@@ -343,4 +345,4 @@ class RankDivergence(Rule):
                 before = run.event(event.rank, int(issued.positions[index - 1]))
                 frame = innermost_user_frame(self.context.frames(before.stack))
                 text = divergence.describe(self.context, before)
-                yield Place("last matched", f"the {text}", frame, Moment(before.rank, before.position))
+                yield Place("last in common", f"the {text}", frame, Moment(before.rank, before.position))

@@ -37,7 +37,7 @@ class ReplacedParameter(Rule):
         assert isinstance(swap, Replacement)
         for provider in PROVIDERS.values():
             if wording := provider.replaced(swap, self.names(evidence)):
-                held = Place("old one held", f"by {swap.holder}", self.context.site(swap.holder_stack))
+                held = Place("old weight held", f"by {swap.holder}", self.context.site(swap.holder_stack))
                 return self.worded(evidence, Severity.ERROR, wording, places=(held,))
         if swap.by == PARTITIONING:
             return self.make(
@@ -77,9 +77,9 @@ class ReplacedParameter(Rule):
         return self.make(
             evidence,
             Severity.ERROR,
-            f"{uses.subject(self.names(evidence))} {verb} after {holder} took the model",
+            f"{uses.subject(self.names(evidence))} {verb} after {holder} was given the model",
             label=label,
             why=why,
-            places=(Place("old one held", f"by {holder}", self.context.site(swap.holder_stack)),),
+            places=(Place("old weight held", f"by {holder}", self.context.site(swap.holder_stack)),),
             advice=(Advice(advice),),
         )

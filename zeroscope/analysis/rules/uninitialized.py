@@ -96,7 +96,7 @@ class Uninitialized(Rule):
             if loads and _fact(event).saved and _fact(event).name not in unwritten_despite_load
         ]
         causes = list(self._causes(events, left_out))
-        places = [Place("loaded", f"by `{first.loader}`", context.site(first.load_stack))] if first.loader else []
+        places = [Place("not loaded", f"by `{first.loader}`", context.site(first.load_stack))] if first.loader else []
         if left_out:
             load, fact = loads[0]
             text = f"on {ranks_text(loading)} only, by `{fact.by}`"
@@ -105,11 +105,12 @@ class Uninitialized(Rule):
         used = f"{first.name}, {how}" if many else how
         places.append(Place("first used", used, context.site(first.use_stack), Moment(*evidence.first[:2])))
         tied = [name for weight in evidence.weights for name in context.catalog.parameters[weight].names[1:]]
+        kind = "the buffer " if first.buffer and not many else ""
         values = "partly uninitialised" if partly else "uninitialised"
         draft = self.make(
             evidence,
             Severity.WARNING if partly else Severity.ERROR,
-            f"{_listed(facts)} {'were' if many else 'was'} used with {values} values",
+            f"{kind}{_listed(facts)} {'were' if many else 'was'} used with {values} values",
             label=f"`{first.by}` allocates memory and does not fill it",
             why=Why(causes[0][0].cause, "; ".join(why.text for why, _ in causes)),
             places=tuple(places),

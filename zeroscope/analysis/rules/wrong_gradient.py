@@ -34,7 +34,7 @@ _STATES = {
     ),
     Gradient.PART: (
         "using only this rank's shard",
-        "each rank gets a different result, and none is that of the whole gradient",
+        "each rank computes its own shard's result, not the global result",
         because(FindingCause.GRADIENT_IS_A_SHARD),
     ),
     Gradient.COPY: (
@@ -170,6 +170,8 @@ class WrongGradient(Rule):
         if use.state is Gradient.ACCUMULATED:
             why = because(FindingCause.ACCUMULATED_TWICE)
             return "both the loop and the engine accumulate gradients", "most of these calls update nothing", why
+        if use.state is Gradient.MOVED and use.intent is Intent.CLIP:
+            return f"clipping {gradient} did nothing", *_STATES[use.state][1:]
         when, label, why = _STATES.get(use.state, (f"while it was {use.state}", "", because(FindingCause.UNKNOWN)))
         return f"{gradient} was {_VERBS.get(use.intent, 'read')} {when}", label, why
 

@@ -34,12 +34,13 @@ class Wording(NamedTuple):
 
 
 def placeholder_seen(context: Context, event: Event) -> str:
-    return f"saw shape {shape_text(uses.use_of(event).seen)}; the weight is {spread(context.weight(event))}"
+    weight = context.weight(event)
+    return f"saw shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {spread(weight)}"
 
 
 def spread(weight: Parameter) -> str:
-    """`[512, 64], 1/2 on each rank`."""
-    parts = f"1/{weight.shards} on each rank" if weight.shards > 1 else "in a single shard"
+    """`[512, 64], sharded over 2 ranks`."""
+    parts = f"sharded over {weight.shards} ranks" if weight.shards > 1 else "in a single shard"
     return f"{shape_text(weight.shape)}, {parts}"
 
 

@@ -115,7 +115,9 @@ class Fsdp1(Provider):
     def gradient_advice(self, context: Context, use: GradientUse) -> tuple[Advice, ...]:
         if use.intent is Intent.CLIP:
             limit = use.limit if use.limit >= 0 else "max_norm"
-            return (Advice("Have the wrapper clip, on every rank:", f"norm = model.clip_grad_norm_({limit})"),)
+            return (
+                Advice("Use the FSDP wrapper's own clipping, on every rank:", f"norm = model.clip_grad_norm_({limit})"),
+            )
         return (
             Advice(
                 "The wrapper gives the norm of all gradients, and with this limit changes none. On every rank:",
@@ -265,7 +267,7 @@ class Fsdp1(Provider):
             )
         if swap.by == Cause.FSDP1:
             return Wording(
-                f"{subject} replaced after the `{swap.holder}` optimizer took the model",
+                f"{subject} replaced after the `{swap.holder}` optimizer was given the model",
                 f"{_WRAPPER} puts new parameters in the model",
                 because(FindingCause.OPTIMIZER_HOLDS_OLD, holder=f"the `{swap.holder}` optimizer"),
                 (Advice("Build the optimizer after wrapping, from the wrapper's `parameters()`."),),
@@ -280,7 +282,7 @@ class Fsdp1(Provider):
                 (Advice(before),),
             )
         return Wording(
-            f"{subject} {'added' if swap.added else 'replaced'} after FSDP1 took the model",
+            f"{subject} {'added' if swap.added else 'replaced'} after FSDP1 wrapped the model",
             "the model has a new parameter from here on",
             because(FindingCause.ADDED_AFTER_WRAPPING),
             (Advice(before),),

@@ -85,7 +85,11 @@ class Fsdp2(DTensors):
         whole = Advice("Outside forward, take the whole value on every rank:", f"{spelled}.full_tensor()")
         if _outside_forward(context, evidence.first):
             return (whole, Advice("Or make the other tensor from the sharded weight, so that it is a DTensor too."))
-        inside = "Leave this module out of `fully_shard`, so that the enclosing unit gathers it, or call the module."
+        owner = owner_name(context, context.weight(evidence.first))
+        inside = (
+            f"Call the module that was given to `fully_shard`. Or, if {owner} has its own `fully_shard` call, remove "
+            "that call so that the enclosing unit gathers the weight."
+        )
         return (Advice(inside), whole)
 
     def write_advice(self, context: Context, evidence: Evidence) -> Advice:

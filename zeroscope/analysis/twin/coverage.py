@@ -33,7 +33,7 @@ def counts(sharded: RunResult, twin: TwinResult, differing_lines: int) -> Counte
 def what_was_equal(compared: Mapping[Quantity, int], twin: TwinResult) -> str:
     *others, last = (counted(compared[kind], noun) for kind, noun in _NOUNS.items() if compared.get(kind))
     steps = max(notes.steps for notes in twin.notes)
-    extent = f"over {counted(steps, 'step')}" if steps else "with no optimizer step,"
+    extent = f"counted over {counted(steps, 'step')}" if steps else "with no optimizer step,"
     values = f"{', '.join(others)} and {last}" if others else last
     return f"up to rounding, the unsharded run has the same {values}, {extent} on {counted(len(twin.notes), 'rank')}"
 
@@ -68,8 +68,8 @@ def qualifications(sharded: RunResult, twin: TwinResult, has_findings: bool) -> 
         yield "the findings above therefore happen unsharded too, or changed no value in this run"
     if redrawn := max(notes.redrawn for notes in twin.notes):
         yield (
-            f"{counted(redrawn, 'weight')} drew random initial values in another order when sharded, so only the "
-            "distribution of those values was compared"
+            f"{counted(redrawn, 'weight')} got other random initial values when sharded, from the same distribution, "
+            "so both runs were started from the sharded run's values"
         )
     left_out = list(dict.fromkeys(what for notes in twin.notes for what in notes.left_out))
     if len(left_out) > _MOST_LEFT_OUT:

@@ -63,15 +63,13 @@ def notes(verdict: Verdict) -> list[Finding]:
 
 def where(frame: Frame) -> str:
     named = frame.function and frame.function != "<module>"
-    return f"{frame.place}, in {frame.function}" if named else frame.place
+    return f"{frame.place}, in {frame.function.partition('.<locals>.<')[0]}" if named else frame.place
 
 
 def scope(finding: Finding) -> str:
-    """`ranks 0-1, step 3, 40 times`."""
+    """`ranks 0-1, 40 times from step 3`."""
     parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
-    parts.append(f"step {finding.step}")
-    if finding.times > 1:
-        parts.append(f"{finding.times:,} times")
+    parts.append(f"{finding.times:,} times from step {finding.step}" if finding.times > 1 else f"step {finding.step}")
     if finding.repaired:
         parts.append("repaired")
     return ", ".join(parts)

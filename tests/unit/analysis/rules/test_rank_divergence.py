@@ -26,7 +26,7 @@ def test_different_collectives_are_blamed_on_the_fewer_ranks():
     assert job.found(Ending.DEADLOCK) == [("rank-divergence", "error", (), (0, 1, 2), 10)]
     finding = job.finding(Ending.DEADLOCK)
     assert sides(finding) == [((2,), "all_reduce of 4 float32 elements, step 0"), ((0, 1), "barrier, step 0")]
-    assert places(finding) == {"last matched": 5, "led to": None}
+    assert places(finding) == {"last in common": 5, "led to": None}
 
 
 def test_gathers_of_different_weights_of_one_size_are_found_though_nothing_fails():
@@ -34,7 +34,7 @@ def test_gathers_of_different_weights_of_one_size_are_found_though_nothing_fails
     job.on(0).collective("all_gather", at=10, numel=128, weights=["body.weight"], purpose=Purpose.WEIGHTS)
     job.on(1).collective("all_gather", at=12, numel=128, weights=["head.weight"], purpose=Purpose.WEIGHTS)
     assert job.found() == [("rank-divergence", "error", ("body.weight", "head.weight"), (0, 1), 10)]
-    assert "gathered different weights" in job.finding().title
+    assert "tried to gather different weights" in job.finding().title
 
 
 def test_a_collective_that_a_finished_rank_never_joined_explains_the_lost_connection():

@@ -19,7 +19,7 @@ def test_a_change_after_the_wrapper_took_the_model_is_an_error(how, verb):
     swap(job, "head", 12, "DDP", **how)
     assert job.found() == [("replaced-parameter", "error", ("head.weight",), (0, 1), 12)]
     assert f"{verb} after DDP" in job.finding().title
-    assert places(job.finding()) == {"old one held": 5}
+    assert places(job.finding()) == {"old weight held": 5}
 
 
 def test_sharding_after_the_optimizer_was_built_is_one_finding_for_all_its_lines():

@@ -9,7 +9,7 @@ def test_a_read_of_a_placeholder_is_an_error_at_the_users_line():
     job = Job()
     job.read("head.weight", at=(12, library("norm")))
     assert job.found() == [("unguarded-read", "error", ("head.weight",), (0, 1), 12)]
-    assert job.finding().label == "saw shape [0]; the weight is [8, 32], 1/2 on each rank"
+    assert job.finding().label == "saw shape [0]; head.weight is [8, 32], sharded over 2 ranks"
     assert places(job.finding()) == {"partitioned": 1, "last gathered": None}
 
 

@@ -17,7 +17,7 @@ def test_a_buffer_is_named_with_its_allocation_its_load_and_its_use():
     unwritten(job, "rope.rates", buffer=True, saved=False, loader="load_state_dict", load_stack=job.stack(7))
     assert job.found() == [("uninitialized", "error", ("rope.rates",), (0, 1), 5)]
     finding = job.finding()
-    assert finding.model == "Net" and places(finding) == {"loaded": 7, "first used": 20}
+    assert finding.model == "Net" and places(finding) == {"not loaded": 7, "first used": 20}
     assert "in no state dict" in finding.why and "model.rope.rates.copy_(" in advice(finding)
 
 
@@ -58,7 +58,7 @@ def test_a_load_on_other_ranks_is_blamed_only_for_what_it_filled_there():
 def test_no_load_is_told_of_where_none_was_recorded():
     job = Job(System.FSDP2)
     unwritten(job, "body.weight", ranks=(1,))
-    assert "load" not in job.finding().why and "loaded" not in places(job.finding())
+    assert "load" not in job.finding().why and not any("loaded" in label for label in places(job.finding()))
 
 
 def test_a_weight_that_is_partly_written_is_a_warning():

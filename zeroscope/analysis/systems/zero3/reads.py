@@ -122,7 +122,8 @@ def why_resident(context: Context, event: Event) -> tuple[Why, str] | None:
         limit = context.setting(weight.model, "stage3_param_persistence_threshold") or weight.numel
         return (
             because(FindingCause.PERSISTENT, numel=weight.numel, setting=setting("stage3_param_persistence_threshold")),
-            f"if the weight grows past {limit:,} elements, if the threshold is set below {weight.numel:,}, or if this "
+            f"if the weight grows past {limit:,} elements, if `stage3_param_persistence_threshold` is set below "
+            f"{weight.numel:,}, or if this "
             "line runs before the first optimizer step",
         )
     if use.gathered_by is Cause.PREFETCH:

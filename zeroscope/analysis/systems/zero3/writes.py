@@ -46,7 +46,8 @@ def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, Why, list
     if context.passes_through(event.stack, "_init_weights", "_initialize_weights", of="transformers"):
         why = because(FindingCause.TRANSFORMERS_UNAWARE_OF_ZERO)
         advice = Advice(
-            "Let Transformers enter `zero.Init` itself. Keep the first object alive while the model is built:",
+            "Remove your `zero.Init` block, and let Transformers enter it. Keep the `HfDeepSpeedConfig` in a "
+            "variable until the model is built:",
             "partitioning = transformers.integrations.HfDeepSpeedConfig(config)\n"
             "model = transformers.AutoModel.from_config(model_config)  # or from_pretrained",
         )
