@@ -129,8 +129,8 @@ class _Layout:
         at = len(stack) - 1 - stack[::-1].index(site)
         told = []
         below = stack[at + 1 :]
-        # The line of torch that ran an operator adds nothing to the user's own, unless it is all that explains a crash.
-        if below and (self.finding.kind == "crash" or not below[-1].is_in("torch")):
+        # A line inside torch or DeepSpeed adds nothing to the user's own, unless it is all that explains a crash.
+        if below and (self.finding.kind == "crash" or not below[-1].is_in("torch", "deepspeed")):
             told.append(("inside", summary.where(below[-1])))
         # A comprehension is called from its own line.
         if above := [frame for frame in reversed(stack[:at]) if frame.user and frame.place != site.place]:

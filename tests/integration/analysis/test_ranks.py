@@ -151,7 +151,8 @@ def test_the_rank_that_dies_is_the_only_finding(run_program, name):
     ran = run_program(program((3, code)))
     (finding,) = alarms(ran)
     assert (finding.kind, finding.ranks) == ("crash", (1,)) and finding.title.startswith(title), finding.title
-    assert any(place.label == "resident" and "head.weight" in place.text for place in finding.places)
+    resident = ["head.weight" in place.text for place in finding.places if place.label == "resident"]
+    assert resident == ([True] if name in ("is killed", "runs out of memory") else [])
     if name not in ("is killed", "exits"):
         assert finding.site.line == ran.line("#!")
 
