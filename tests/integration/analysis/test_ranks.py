@@ -110,7 +110,7 @@ def test_the_odd_rank_is_named_with_the_weights_of_both_sides(run_program):
     ran = run_program(program((3, EXPERTS.format(width=16, odd=2))), ranks=3)
     finding = alarms(ran)[0]
     assert [side.ranks for side in finding.sides] == [(2,), (0, 1)]
-    assert finding.title.startswith("rank 2 gathered different weights")
+    assert finding.title.startswith("rank 2 and ranks 0-1 tried to gather different weights")
     assert {"router.experts.0.weight", "router.experts.1.weight"} <= set(finding.parameters)
 
 
@@ -156,7 +156,8 @@ def test_the_rank_that_dies_is_the_only_finding(run_program, name):
     ran = run_program(program((3, code)))
     (finding,) = alarms(ran)
     assert (finding.kind, finding.ranks) == ("crash", (1,)) and finding.title.startswith(title), finding.title
-    assert any(place.label == "resident" and "head.weight" in place.text for place in finding.places)
+    resident = ["head.weight" in place.text for place in finding.places if place.label == "resident"]
+    assert resident == ([True] if name in ("is killed", "runs out of memory") else [])
     if name not in ("is killed", "exits"):
         assert finding.site.line == ran.line("#!")
 
