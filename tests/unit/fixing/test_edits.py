@@ -4,6 +4,7 @@ import re
 import textwrap
 
 import pytest
+from msgspec import structs
 
 from tests.support.builder import Job
 from zeroscope.fixing.edits.program import Edit
@@ -241,3 +242,18 @@ def test_a_limit_that_the_engine_cannot_be_given_is_not_frozen(limit, parameters
 def test_the_engine_does_not_take_over_what_a_run_without_it_needs(making):
     text = f"config = {{}}\n{making}\n«1 clip_grad_norm_(model.parameters(), 1.0)»\nengine.step()\n"
     Program(text).clip().assert_declined("decides whether the model is sharded this way")
+
+
+def test_no_gather_goes_around_a_lambda_that_is_called_later():
+    program = Program("nearest = lambda x: «2 model.head.weight @ x»\nprint(«1 nearest(x)»)\n")
+    program.at[2] = structs.replace(program.at[2], function="<lambda>")
+    program.read().assert_declined("runs later")
+
+
+def test_a_load_still_refuses_other_shapes_and_keys():
+    program = Program("«1 model.load_state_dict(state)»\n")
+    program.job.write("head.weight", program.stack, "copy_")
+    program.assert_becomes("if state.keys() != model.state_dict().keys():\n    raise RuntimeError")
+    program.assert_becomes(
+        "modifier_rank=0):\n        if state[name].shape != weight.shape:\n            raise Runtime"
+    )

@@ -51,7 +51,9 @@ def _moved(spot: Spot, source: Source, code: str) -> Spot:
         after = [after[before.index(_mark(spot))]]
     if len(after) != 1:
         raise Unfit
-    return Spot(source, spot.frame, source.tree.statement(after[0]), after[0] if spot.node or code else None)
+    return Spot(
+        source, spot.frame, source.tree.statement(after[0]), after[0] if spot.node or code else None, spot.is_deferred
+    )
 
 
 def _sources(splices: Sequence[Splice]) -> dict[str, Source]:

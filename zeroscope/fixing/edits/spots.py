@@ -15,6 +15,7 @@ from zeroscope.syntax.tree import Function, called, lines_of
 from zeroscope.trace.catalog import Frame
 
 _DEEPEST = 8
+_DEFERRABLE = ("<lambda>", "<genexpr>")
 _LOOK_UPS = ("parameters", "getattr", "unwrap_model")
 
 
@@ -29,6 +30,8 @@ class Spot(NamedTuple):
     statement: ast.stmt
     node: ast.expr | None
     """The running expression."""
+    is_deferred: bool = False
+    """It is in a lambda or a generator that ran after its statement had ended."""
 
     @property
     def scope(self) -> ast.AST:
@@ -85,7 +88,9 @@ def spots(context: Context, stack: int | Sequence[Frame]) -> list[Spot]:
             if (spot := _spot_of(context.tracker(Project.of), frame)) is None:
                 raise Unfit(f"the source of {frame.place} is not known")
             if not found or found[-1].statement is not spot.statement:
-                found.append(spot)
+                found.append(spot._replace(is_deferred=frame.name in _DEFERRABLE))
+            else:
+                found[-1] = found[-1]._replace(is_deferred=frame.name in _DEFERRABLE)
     if not found:
         raise Unfit
     return found

@@ -9,7 +9,7 @@ from zeroscope.fixing.edits.spots import sees_globals_of, spots
 from zeroscope.fixing.edits.weights import Weights, is_written
 from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.fixing.fixes.gathers import reaches_backward
-from zeroscope.fixing.fixes.placing import guarded, on_every_rank
+from zeroscope.fixing.fixes.placing import guarded, on_every_rank, require_in_statement
 from zeroscope.formatting import bytes_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Guard, Route
@@ -39,6 +39,7 @@ def summon_unit(fault: Fault) -> Edit:
     _require_outside_forward(fault)
     program, guard = guarded(fault, Program(fault.stack), fault.on_some_ranks)
     spot, made = program.stack[0], spots(context, given(context.engine_of(fault.weight.model))[0].stack)[0]
+    require_in_statement(spot)
     require(guard is None or (guard.level == 0 and not fault.writes))
     source, wrapper = spot.source, engine_variable(made)
     require(made.home == spot.home or (len(made.home) == 1 and sees_globals_of(spot, made.source, {wrapper})))

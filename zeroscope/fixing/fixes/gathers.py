@@ -15,7 +15,7 @@ from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, is_path
 from zeroscope.fixing.edits.weights import Weights, is_written
 from zeroscope.fixing.fault import Fault, given, require
-from zeroscope.fixing.fixes.placing import Gather, place
+from zeroscope.fixing.fixes.placing import Gather, place, require_in_statement
 from zeroscope.formatting import bytes_text
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Access, Cause, Guard, Route, State
@@ -89,6 +89,7 @@ def _named(fault: Fault, program: Program) -> tuple[Weights, list[ast.expr]]:
 
 def _gather_named(fault: Fault, program: Program) -> Edit:
     spot = program.stack[0]
+    require_in_statement(spot)
     _, found = _named(fault, program)
     looped = [(use, comprehension_of(spot, use)) for use in found]
     for node, comprehension in looped:

@@ -43,6 +43,13 @@ class Gather(NamedTuple):
         return self.weights[0] if len(self.weights) == 1 else f"[{', '.join(self.weights)}]"
 
 
+def require_in_statement(spot: Spot) -> None:
+    require(
+        not spot.is_deferred,
+        f"the lambda or generator at line {spot.frame.line} runs later, after a block around that line has ended",
+    )
+
+
 def guarded(fault: Fault, program: Program, on_some_ranks: bool) -> tuple[Program, Guard | None]:
     """The outermost branch that only some ranks take. An early return or a decorator is first written as an `if`."""
     program = undecorated(program, list(fault.evidence.firsts) == [0])
@@ -128,9 +135,11 @@ def _at_guard(
 
 def place(fault: Fault, program: Program, gather: Gather, title: str, caveat: str = "") -> Edit:
     on_some_ranks = fault.on_some_ranks and fault.origin[0].statement is fault.stack[0].statement
+    require_in_statement(program.stack[0])
     is_branched = guarded(fault, program, on_some_ranks)[1] is not None
     program, gather, guard = _at_guard(fault, program, gather, on_some_ranks)
     spot, context = program.stack[0], fault.context
+    require_in_statement(spot)
     source, run = spot.source, _run(context, spot, gather, guard)
     require(not context.tracker(ModelCalls).among(source, run) or fault.finding.kind == "no-engine")
     require(not names.read(ast.parse(gather.argument)) & names.bound(*run[:-1]))

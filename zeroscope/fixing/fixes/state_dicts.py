@@ -87,19 +87,21 @@ def load_one_at_a_time(fault: Fault) -> Edit:
     state, assignment = (source.expression(loaded), "") if is_path(loaded) else _in_variable(spot, loaded)[:2]
     name, weight = source.unused_name("name"), source.unused_name("weight")
     copy = f"{weight}.data.copy_({state}[{name}])"
+    # `load_state_dict` refuses other shapes, which `copy_` would broadcast, and if it is strict, other keys.
+    refusal = f'raise RuntimeError(f"size mismatch for {{{name}}}")\n'
+    body = source.nest(f"if {state}[{name}].shape != {weight}.shape:", refusal) + f"{copy}\n"
     if getattr(strict, "value", True):
-        # `load_state_dict` refuses other keys, which the loop would pass over.
-        assignment += f"assert {state}.keys() == {module}.state_dict().keys()\n"
-        body = f"{copy}\n"
+        refusal = 'raise RuntimeError("the state dict has other keys than the model")\n'
+        assignment += source.nest(f"if {state}.keys() != {module}.state_dict().keys():", refusal)
     else:
-        body = source.nest(f"if {name} in {state}:", f"{copy}\n")
-    copy_as = f"{weight}.data.copy_({state}[{name}].view_as({weight}))"
-    loop = source.nest(
-        f"for {name}, {weight} in {module}.state_dict(keep_vars=True).items():", body.replace(copy, copy_as)
-    )
-    program = Program(fault.stack).after([source.rewrite([spot.statement], assignment + loop)], now_at=copy_as)
+        body = source.nest(f"if {name} in {state}:", body)
+    loop = source.nest(f"for {name}, {weight} in {module}.state_dict(keep_vars=True).items():", body)
+    program = Program(fault.stack).after([source.rewrite([spot.statement], assignment + loop)], now_at=copy)
     return place(
-        fault, program, Gather([weight], writes=True), "Load one gathered weight at a time, with a `modifier_rank`"
+        fault,
+        program,
+        Gather([weight], writes=True, before=1),
+        "Load one gathered weight at a time, with a `modifier_rank`",
     )
 
 
