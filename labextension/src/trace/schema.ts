@@ -53,7 +53,7 @@ export interface Verification {
   not_finite: Difference | null;
 }
 
-export type FixOutcome = "proven" | "declined" | "nothing to fix";
+export type FixOutcome = "proven" | "runs clean" | "declined" | "nothing to fix";
 
 export interface Hunk {
   file: string;
