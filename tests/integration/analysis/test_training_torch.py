@@ -80,7 +80,7 @@ CASES = {
         """,
         "wrong-gradient",
         "total =",
-        "piece",
+        "own shard",
     ),
     "pieces that are not added up": Case(
         """
@@ -135,7 +135,7 @@ CASES = {
         """,
         "wrong-gradient",
         "norm = ",
-        "piece",
+        "own shard",
     ),
     "FSDP1 replicas with their own seeds": Case(
         """
