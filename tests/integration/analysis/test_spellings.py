@@ -10,6 +10,7 @@ from tests.support.misuses import DEFAULTS
 from tests.support.spellings import SIZES, STATUSES, rows
 from tests.support.zero_program import alarms, program
 from zeroscope.analysis.analyze import analyze
+from zeroscope.analysis.migration import migrate
 from zeroscope.syntax.tree import parse
 from zeroscope.trace.events import Access, Kind, Reading, Use
 
@@ -38,7 +39,8 @@ def as_recorded_before(run):
         for one in run.catalog.details
     ]
     run.catalog.details[:] = details
-    return run
+    run.format_version = 1
+    return migrate(run)
 
 
 def alarming(run, table):
