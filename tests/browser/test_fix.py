@@ -41,7 +41,7 @@ def test_the_button_proves_a_patch_and_applies_it_to_both_cells_as_undoable_edit
     lab.notebook(page, [MODEL, TRAIN])
     lab.run(page, 0)
     app = viewer_in(lab.run(page, 1))
-    expect(app.locator(".fix")).to_contain_text("This edit is unproven")
+    expect(app.locator(".fix")).to_contain_text("This edit is untested")
     app.get_by_role("button", name="Find a proven fix").click()
     apply = app.get_by_role("button", name="Apply to cell 1 and cell 2")
     expect(apply).to_be_visible(timeout=SEARCH_MS)

@@ -65,7 +65,7 @@ class Fixable:
 
 def apply_printed(report, source):
     """Edit `source` as a reader would, by the first numbered diff in a text report."""
-    diff = report.partition("runs it:\n")[2] if "runs it:\n" in report else re.split(r"runs\s+it:\n", report)[1]
+    diff = re.split(r"tests\s+it:\n", report)[1]
     old, new, done = source.splitlines(), [], 0
     for line in diff.splitlines():
         if line.strip() == ":":

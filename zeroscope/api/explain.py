@@ -15,7 +15,7 @@ _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."
 _NO_GPU = (
     "The program was written for a GPU, and torch has none here. `zeroscope run -n 2 train.py` runs it unedited on CPU "
     "ranks, with the CPU standing in for CUDA and gloo for NCCL. If the program asks whether there is a GPU, "
-    "`--emulate-cuda` answers yes."
+    "add `--emulate-cuda` to run its CUDA code."
 )
 
 

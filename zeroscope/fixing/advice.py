@@ -25,7 +25,7 @@ def _advice(fault: Fault, edit: Edit) -> Advice:
         for hunk in hunks_between(file, sources[file].removesuffix("\n") + "\n", text)
     ]
     prover = "%%zeroscope --fix" if any(file.startswith("<cell ") for file in edit.texts) else "zeroscope fix"
-    text = " ".join(filter(None, [f"{edit.title}.", edit.caveat, f"This edit is unproven; `{prover}` runs it:"]))
+    text = " ".join(filter(None, [f"{edit.title}.", edit.caveat, f"This edit is untested; `{prover}` tests it:"]))
     return Advice(text, "".join(textwrap.dedent(hunk.new) for hunk in hunks).strip("\n"), tuple(hunks))
 
 

@@ -402,7 +402,7 @@ def test_marking_is_told_draws_no_random_number_and_leaves_no_patch_on_calls(run
     """
     ran = run_program(program(code))
     assert_clean(ran)
-    assert any("marked the memory from `to_empty`" in remark for remark in ran.trace.run.about.remarks)
+    assert any("memory from `to_empty` with a marker" in remark for remark in ran.trace.run.about.remarks)
 
 
 def test_a_large_model_on_the_host_is_checked_without_touching_its_pages(run_program):

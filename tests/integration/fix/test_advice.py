@@ -15,7 +15,7 @@ def alarms(ran):
 def test_the_printed_edit_mends_the_program(run_program, name):
     case = FIXABLE[name]
     report = run_program(case.source).trace.report()
-    assert "This edit is unproven" in " ".join(report.split()), report
+    assert "This edit is untested" in " ".join(report.split()), report
     mended = run_program(apply_printed(report, case.source))
     assert not alarms(mended) and not mended.trace.verdict.failed, f"{mended.source}\n{mended.trace}"
     assert [text for text in case.has if text not in mended.source] == [], mended.source

@@ -109,7 +109,7 @@ class Allocations:
 
     def _remark(self, by: str) -> None:
         self._context.recorder.remark(
-            f"zeroscope marked the memory from `{by}`, whose contents are undefined, to see what stays unwritten."
+            f"zeroscope filled the uninitialised memory from `{by}` with a marker, to find weights that nothing sets."
         )
 
     def _join_compiler(self, library: ModuleType) -> None:

@@ -51,7 +51,7 @@ def call_on_every_rank(fault: Fault) -> Edit:
         swap = hoisting.swap_with_branch(fault.context, spot, given(guard))
         return program.edit("Enter the gather on every rank, and put the branch inside it", [swap])
     splices = hoisting.on_every_rank(fault.context, program.stack, given(guard), side.ranks)
-    title = "Make this call on every rank, as it is a collective, and branch only on what to do with the result"
+    title = "This call is a collective, so make it on every rank, and keep only the logging and saving under the `if`"
     return program.edit(title, splices)
 
 

@@ -32,7 +32,7 @@ def held_back_remarks(held_back: Sequence[HeldBack], guard: FileGuard) -> list[s
             was_not_started = effect is Effect.CHILD and guard is FileGuard.REDIRECT
             listed = " and ".join(filter(None, [", ".join(targets[:-1]), targets[-1]]))
             parts.append(("starting {}" if was_not_started else phrase).format(listed))
-    return [f"{HELD_BACK}, as this run is a trial: {'; '.join(parts)}."] if parts else []
+    return [f"{HELD_BACK}, so that this run changed nothing: {'; '.join(parts)}."] if parts else []
 
 
 def unguarded_remarks(guard: FileGuard, has_gate: bool) -> list[str]:

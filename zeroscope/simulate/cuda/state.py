@@ -17,13 +17,9 @@ from zeroscope.simulate.cuda.source import requires_gpu
 from zeroscope.simulate.cuda.statements import falls_back, running_stack
 from zeroscope.trace.streams.definitions import Definition, StandIn
 
-_TOOK_CPU_PATH = (
-    "The program asked for a GPU, was told that there is none, and took its own path for the CPU. "
-    "`--emulate-cuda` answers yes."
-)
+_TOOK_CPU_PATH = "The program found no GPU, so its code for the CPU ran. To run its CUDA code, add `--emulate-cuda`."
 _TOLD_NO_AT_FIRST = (
-    "The program asked for a GPU at {} and was told that there is none, but used one later. "
-    "`--emulate-cuda` answers yes from the start."
+    "The program found no GPU at {}, but used one later. To show it a GPU from the start, add `--emulate-cuda`."
 )
 
 

@@ -157,9 +157,9 @@ class StepChecks:
             return
         if (nearby := self._tapes.last_in(where.step)) is not None and bool(weight.gradient.any()):
             self._allow_for_overflow()
-            made = f"made, from a gradient of {norm_text(weight.gradient)}"
+            made = f"applied, with a gradient of {norm_text(weight.gradient)}"
             entry = Entry(update_of(weight.subject), nearby.where)
-            self._comparison.report(entry, "left out", made, needs_both_finished=True)
+            self._comparison.report(entry, "skipped", made, needs_both_finished=True)
 
     def check_all_were_stepped(self, step: int, at_end: bool) -> None:
         """Report a weight that the sharded run updated in this step, and the twin did not."""
@@ -175,8 +175,8 @@ class StepChecks:
                 continue
             if (gradient := self._tapes.own.values(entry)).any():
                 self._allow_for_overflow()
-                made, update = f"made, from a gradient of {norm_text(gradient)}", update_of(entry.subject)
-                self._comparison.report(Entry(update, entry.where), made, "left out", needs_both_finished=at_end)
+                made, update = f"applied, with a gradient of {norm_text(gradient)}", update_of(entry.subject)
+                self._comparison.report(Entry(update, entry.where), made, "skipped", needs_both_finished=at_end)
 
     def _allow_for_overflow(self) -> None:
         """For a loss scaler of the program's own, which `follow_overflow` does not see."""
