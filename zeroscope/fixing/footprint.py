@@ -49,6 +49,8 @@ def _comparable(file: str, change: Change, has_moves: bool) -> Iterator[_Line]:
     for before, after in change.kept:
         if not (isinstance(before, ast.stmt) and isinstance(after, ast.stmt)):
             continue
+        if isinstance(before, ast.Import | ast.ImportFrom):
+            continue  # The ranks run the imports of an earlier cell only when an edit has changed that cell.
         if change.before.has_own_lines([before]) and change.after.has_own_lines([after]):
             may_be_called = has_moves and isinstance(change.before.tree.scope(before), Function)
             yield _Line(file, before.lineno, after.lineno, before in moved or may_be_called)

@@ -31,12 +31,13 @@ jit_state = torch._C._get_tracing_state
 set_jit_state = getattr(torch._C, "_set_tracing_state")  # noqa: B009
 
 
-def skip_in_dynamo(code: CodeType) -> None:
+def skip_in_dynamo(code: CodeType, with_callees: bool = False) -> None:
     """Have Dynamo leave this code, and the code nested in it, uncompiled."""
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
         frames.set_code_exec_strategy(code, skip)
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
-                skip_in_dynamo(constant)
+                skip_in_dynamo(constant, with_callees)

@@ -190,3 +190,14 @@ def test_a_function_that_only_rank_0_calls_gets_a_proven_patch():
     found = fix(FIXABLE["a save in a function that only rank 0 calls"].body)
     assert found.outcome == "proven" and "equals the original" in found.patch.shown[1], found
     assert "(model.pt) got the same contents" in found.patch.shown[2] and "on 3 ranks" in found.patch.shown[3]
+
+
+@pytest.mark.slow
+def test_counting_lines_leaves_a_compiled_function_alone():
+    found = fix("""
+        squash = torch.compile(lambda values: values.tanh() * 2, backend="eager", fullgraph=True)
+        TRAINED
+        print(squash(x).sum().item())
+        print(model.head.bias.sum().item())
+    """)
+    assert found.outcome == "proven", found

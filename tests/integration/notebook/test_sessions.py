@@ -76,7 +76,7 @@ def test_each_cell_counts_its_own_steps_and_names_the_model_that_it_rebuilt(kern
     assert value(kernel, "run.peek('weight').shape") == (5, 3)
     assert value(kernel, "[(one.model, one.step) for one in run.finish().findings]") == [("Net (engine)", 3)]
     report = cell("train(2)").text
-    assert "2 optimizer steps checked" in report and value(kernel, "run.findings") == ()
+    assert "partitioned by ZeRO-3, 2 steps" in report and value(kernel, "run.findings") == ()
     assert value(kernel, "len(zeroscope.load(run.save('cell.zeroscope.json')).findings)") == 0
 
 

@@ -6,13 +6,14 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from zeroscope import capture, origins, patching
+from zeroscope import capture, origins, patching, privacy, syntax, trace
 from zeroscope.capture.context import Context
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import skip_in_dynamo
-from zeroscope.trace.streams import stream
 
-NOT_COMPILED = {module.__name__ for module in (capture, origins, patching, stream)}
+_SELF_CONTAINED = tuple(module.__name__ for module in (origins, privacy, syntax, trace))
+"""These never call the program, so Dynamo can also leave out all that they call, such as `pathlib`."""
+NOT_COMPILED = {capture.__name__, patching.__name__, *_SELF_CONTAINED}
 """The modules and packages that watch the program. A stand-in, which computes for it, is compiled with it."""
 _SYSTEMS = (
     (
@@ -55,4 +56,4 @@ def keep_out_of_compiler() -> None:
             for member in [member for scope in (module, *classes) for member in vars(scope).values()]:
                 function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
                 if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):
-                    skip_in_dynamo(function.__code__)
+                    skip_in_dynamo(function.__code__, name.startswith(_SELF_CONTAINED))

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 
 from zeroscope.analysis.explain.advice import receiver
 from zeroscope.fixing.edits import imports, names
-from zeroscope.fixing.edits.models import initialize_call
 from zeroscope.fixing.edits.program import Edit, edit
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, at_level, sees_globals_of
@@ -35,20 +33,19 @@ def _caller(fault: Fault) -> tuple[Spot, ast.Name]:
     raise Unfit
 
 
-def _trained_models_config(fault: Fault, spot: Spot) -> str:
+def _users_config(spot: Spot) -> str:
     """The variable, so that the new engine follows whatever flags set its precision and its offloading."""
-    for _, engine in fault.context.engines:
-        with contextlib.suppress(Unfit):
-            made = initialize_call(fault.context, fault.context.model_of(engine.module))[0]
-            config = names.argument(made.call, "config") or names.argument(made.call, "config_params")
-            if not isinstance(config, ast.Name):
-                continue
-            assignments = (node for node in made.source.tree.parents if isinstance(node, ast.Assign))
-            values = [node.value for node in assignments if config.id in names.bound(*node.targets)]
-            is_global = config.id not in names.local(made.scope) and sees_globals_of(spot, made.source, {config.id})
-            is_dict = bool(values) and all(isinstance(value, ast.Dict | ast.Call) for value in values)
-            if is_dict and (made.home == spot.home or is_global):
-                return config.id
+    source, tree = spot.source, spot.source.tree
+    for call in names.calls([tree.root], "initialize", "Init"):
+        config = next((keyword.value for keyword in call.keywords if (keyword.arg or "").startswith("config")), None)
+        if not isinstance(config, ast.Name):
+            continue
+        assignments = (node for node in tree.parents if isinstance(node, ast.Assign))
+        values = [node.value for node in assignments if config.id in names.bound(*node.targets)]
+        is_dict = bool(values) and all(isinstance(value, ast.Dict | ast.Call) for value in values)
+        is_global = config.id not in names.local(tree.scope(call)) and sees_globals_of(spot, source, {config.id})
+        if is_dict and (tree.scope(call) is spot.scope or is_global):
+            return config.id
     raise Unfit
 
 
@@ -66,7 +63,7 @@ def initialize_model(fault: Fault) -> Edit:
     first = outside[-1] if outside else spot.statement
     initialize, needed = imports.spell(source, first, "deepspeed.initialize")
     name = source.unused_name(f"{model.id}_config")
-    config = _trained_models_config(fault, spot)
+    config = _users_config(spot)
     code = f'{name} = {{key: value for key, value in {config}.items() if key not in ("optimizer", "scheduler")}}\n'
     code += f"{model.id}, *_ = {initialize}(model={model.id}, config={name})\n"
     # At another stage the model is whole, and is left as it is.

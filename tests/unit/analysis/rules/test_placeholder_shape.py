@@ -9,9 +9,9 @@ from zeroscope.trace.events import Access, Reading
 @pytest.mark.parametrize(
     ("operator", "seen", "cure"),
     [
-        ("shape", "saw shape [0]", "model.head.weight.ds_shape"),
-        ("numel", "head.weight has 256", "model.head.weight.ds_numel"),
-        ("ndim", "1 dimension", "len(model.head.weight.ds_shape)"),
+        ("shape", "saw shape [0]", 'getattr(model.head.weight, "ds_shape", model.head.weight.shape)'),
+        ("numel", "head.weight has 256", 'getattr(model.head.weight, "ds_numel", model.head.weight.numel())'),
+        ("ndim", "1 dimension", 'len(getattr(model.head.weight, "ds_shape", model.head.weight.shape))'),
     ],
 )
 def test_a_size_read_from_a_placeholder_is_a_warning_that_names_the_true_one(operator, seen, cure):
