@@ -25,8 +25,8 @@ def measure(ranks: int, program: list[str]) -> tuple[float, float, int]:
     while command.poll() is None:
         with contextlib.suppress(psutil.Error):
             processes = [command, *command.children(recursive=True)]
-            spent |= {one.pid: sum(one.cpu_times()[:2]) for one in processes}
-            most = max(most, sum(one.memory_info().rss for one in processes))
+            spent |= {process.pid: sum(process.cpu_times()[:2]) for process in processes}
+            most = max(most, sum(process.memory_info().rss for process in processes))
         time.sleep(0.2)
     if command.returncode:
         raise SystemExit(f"`{' '.join(words)}` failed")

@@ -109,7 +109,7 @@ def play(seed):
         trace = _run(folder, ranks, fault, victim, moment)
         outcome.seconds = time.time() - (folder / "struck").stat().st_mtime
         trace = zeroscope.load(trace.save(folder / "run.zeroscope.json.gz"))
-        serious = [(one.kind, one.ranks) for one in trace.findings if one.severity != "note"]
+        serious = [(finding.kind, finding.ranks) for finding in trace.findings if finding.severity != "note"]
         if serious != [("crash", (victim,))] or f"rank {victim}" not in trace.report():
             outcome.problem = f"the findings were {serious}:\n{trace.report()}"
         elif pids := _left_behind(folder):
@@ -130,9 +130,9 @@ def main():
             print(f"{outcome.story}: {outcome.problem}", file=sys.stderr, flush=True)
     print("| Fault | Rounds | Held | Seconds from fault to report: median | longest |\n|---|---|---|---|---|")
     for fault, rounds in outcomes.items():
-        seconds, held = [one.seconds for one in rounds], sum(not one.problem for one in rounds)
+        seconds, held = [round_.seconds for round_ in rounds], sum(not round_.problem for round_ in rounds)
         print(f"| {fault} | {len(rounds)} | {held} | {statistics.median(seconds):.1f} | {max(seconds):.1f} |")
-    return int(any(one.problem for rounds in outcomes.values() for one in rounds))
+    return int(any(round_.problem for rounds in outcomes.values() for round_ in rounds))
 
 
 if __name__ == "__main__":

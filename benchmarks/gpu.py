@@ -62,7 +62,7 @@ def unwatched(script: Path, device: str, steps: str) -> str:
             shared_environment(placement) | rank_environment(rank, 2, port, "plain", gpus) for rank in (0, 1)
         ]
         command = [sys.executable, str(script), steps]
-        ranks = [subprocess.Popen(command, env=one, stdout=log, stderr=log) for one in environments]
+        ranks = [subprocess.Popen(command, env=environment, stdout=log, stderr=log) for environment in environments]
         try:
             for rank in ranks:
                 rank.wait(100)

@@ -54,11 +54,11 @@ def estimated(setup: dict[str, Any], weights: list[Parameter], with_host: bool) 
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as stage3
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as stage2
 
-    total, offload = sum(one.numel for one in weights if not one.replaced), setup["offload"]
+    total, offload = sum(weight.numel for weight in weights if not weight.replaced), setup["offload"]
     if setup["stage"] == 2:
         host, device = stage2(total, 2, 1, offload, 1)
     elif setup["stage"] == 3:
-        host, device, _ = stage3(total, max(one.numel for one in weights), 2, 1, offload, offload, True, 1)
+        host, device, _ = stage3(total, max(weight.numel for weight in weights), 2, 1, offload, offload, True, 1)
     else:
         return None
     return int(device + host // 2 * (offload and with_host))

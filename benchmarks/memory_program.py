@@ -48,7 +48,7 @@ def build(with_dtype: torch.dtype) -> Any:
 
 def adam(model: Any) -> Any:
     """With the kernels that a GPU would choose, so that the real run and the dry one use the same."""
-    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], foreach=True)
+    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], foreach=True)
 
 
 def batches() -> Any:
@@ -82,7 +82,7 @@ def train_with_deepspeed() -> None:
 def train_with_fsdp2() -> None:
     model, mesh = build(torch.float32), init_device_mesh(device.type, (dist.get_world_size(),))
     offload = CPUOffloadPolicy(pin_memory=False) if setup["offload"] else OffloadPolicy()
-    layers = next(one for one in model.modules() if isinstance(one, torch.nn.ModuleList))
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     for unit in (*layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype), offload_policy=offload)
     optimizer = adam(model)

@@ -45,7 +45,7 @@ def test_the_report_reaches_its_cell_after_a_reload_and_after_the_tab_was_closed
     expect(panel).to_have_count(0)
     expect(viewer_in(output)).to_contain_text("crash")
     lab.command(page, "docmanager:save")
-    saved = [one.data for one in nbformat.read(path, 4).cells[1].outputs]
+    saved = [output.data for output in nbformat.read(path, 4).cells[1].outputs]
     assert "error[crash]" in saved[-1]["text/plain"] and "widget-view" not in str([list(one) for one in saved])
 
 

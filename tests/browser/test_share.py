@@ -58,12 +58,12 @@ def test_a_cell_that_holds_a_part_of_a_run_shares_all_of_it_while_its_kernel_run
     for choice in (TRACE, PAGE):
         assert count_events(file.load(saved(app, choice, tmp_path))[0]) == count_events(run)
     slices = json.loads(saved(app, PERFETTO, tmp_path).read_text())["traceEvents"]
-    assert {one["args"]["step"] for one in slices if one["name"] == "forward"} == set(range(40))
+    assert {event["args"]["step"] for event in slices if event["name"] == "forward"} == set(range(40))
     expect(page.locator(".jp-InputPrompt").first).to_have_text("[1]:")
 
     lab.end_kernels(page)
     for choice in (TRACE, PAGE):
         part = zeroscope.load(path := saved(app, choice, tmp_path))
         assert re.search(r"-part\.zeroscope\.", path.name) and count_events(part.run) < count_events(run)
-        assert [one.title for one in part.findings] == [one.title for one in verdict.findings]
+        assert [finding.title for finding in part.findings] == [finding.title for finding in verdict.findings]
         expect(app.locator(".popup").get_by_role("status")).to_contain_text("the part of the run that this output has")

@@ -120,7 +120,7 @@ def test_the_widget_and_a_comparison_hold_no_mark(trace):
 def test_suggested_code_writes_where_the_program_did_once_the_home_folder_is_put_back(trace, folder):
     loaded = zeroscope.load(trace.save(folder / "run.zeroscope.json.gz"))
     findings = json.loads(loaded.report("json"))["findings"]
-    snippet = next(one["code"] for one in findings[0]["advice"] if "total.pt" in one["code"])
+    snippet = next(finding["code"] for finding in findings[0]["advice"] if "total.pt" in finding["code"])
     assert snippet.startswith("# Put back what was hidden here: ~ (your home folder)\n") and str(folder) not in snippet
     snippet = snippet.replace("~/", f"{folder}/")
     program = (folder / "train.py").read_text()

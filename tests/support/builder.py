@@ -86,7 +86,10 @@ def advice(finding):
 
 def briefs(findings):
     """The kind, severity, weights, ranks and line of each."""
-    return [(one.kind, one.severity.value, one.parameters, one.ranks, one.site and one.site.line) for one in findings]
+    return [
+        (finding.kind, finding.severity.value, finding.parameters, finding.ranks, finding.site and finding.site.line)
+        for finding in findings
+    ]
 
 
 def _frames(at):
@@ -352,7 +355,7 @@ class Job(Ranks):
 
     def shard(self, number, rank):
         weight = self.catalog.parameters[number]
-        dim = next((one.dim for one in weight.placements if one.dim is not None), -1)
+        dim = next((placement.dim for placement in weight.placements if placement.dim is not None), -1)
         size = (weight.numel if dim < 0 else weight.shape[dim]) // weight.shards
         shape = tuple(size if index == dim else side for index, side in enumerate(weight.shape))
         start = rank % weight.shards * size

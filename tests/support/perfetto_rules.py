@@ -13,8 +13,8 @@ def _refuse(constant: str):
 def checked_tracks(text: str) -> dict[tuple[str, str], list[dict]]:
     """Slices and instants by the names of their process and thread."""
     events = json.loads(text, parse_constant=_refuse)["traceEvents"]
-    processes = {one["pid"]: one["args"]["name"] for one in events if one["name"] == "process_name"}
-    named = [one for one in events if one["name"] == "thread_name"]
+    processes = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    named = [event for event in events if event["name"] == "thread_name"]
     threads = {one["tid"]: (processes[one["pid"]], one["args"]["name"]) for one in named}
     assert len(threads) == len(named) and not threads.keys() & processes.keys() and 0 not in processes
     tracks, open_until = defaultdict(list), defaultdict(list)

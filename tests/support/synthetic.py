@@ -61,7 +61,7 @@ class _Script:
         self.rows.append((0, subject, self.numbers[detail], line - 1, kind))
 
     def collective(self, operation, weights):
-        nbytes = sum(self.catalog.parameters[one].nbytes for one in weights)
+        nbytes = sum(self.catalog.parameters[weight].nbytes for weight in weights)
         for kind in (Kind.COLLECTIVE, Kind.WAIT, Kind.DONE):
             self.emit(kind, self.collectives, Collective(0, operation, nbytes // 8, "float32", nbytes, -1, weights))
         self.collectives += 1

@@ -58,7 +58,7 @@ def _by_text(source: Source) -> dict[object, list[Node]]:
     return found
 
 
-class Change:
+class FileChange:
     def __init__(self, project: Project, edited: Project, name: str) -> None:
         before, after = project.source(name), edited.source(name)
         if before is None or after is None:

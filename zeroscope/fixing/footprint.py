@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from zeroscope.analysis.twin.printed import numbers_differ, words_and_numbers
-from zeroscope.fixing.changes import Change
+from zeroscope.fixing.changes import FileChange
 from zeroscope.formatting import counted
 from zeroscope.syntax.tree import Function
 
@@ -43,7 +43,7 @@ class _Line(NamedTuple):
     """Ranks that ran it less than others may catch up."""
 
 
-def _comparable(file: str, change: Change, has_moves: bool) -> Iterator[_Line]:
+def _comparable(file: str, change: FileChange, has_moves: bool) -> Iterator[_Line]:
     """Statements that have lines of their own in both texts, and so give the same events each time that they run."""
     moved = {kept.before for kept in change.moved}
     for before, after in change.kept:
@@ -56,7 +56,7 @@ def _comparable(file: str, change: Change, has_moves: bool) -> Iterator[_Line]:
             yield _Line(file, before.lineno, after.lineno, before in moved or may_be_called)
 
 
-def _lines(reference: Footprint, patched: Footprint, changes: Mapping[str, Change]) -> Iterator[_Line]:
+def _lines(reference: Footprint, patched: Footprint, changes: Mapping[str, FileChange]) -> Iterator[_Line]:
     has_moves = any(change.moved for change in changes.values())
     for file, change in changes.items():
         yield from _comparable(file, change, has_moves)
@@ -66,7 +66,7 @@ def _lines(reference: Footprint, patched: Footprint, changes: Mapping[str, Chang
 
 
 def line_differences(
-    reference: Footprint, patched: Footprint, changes: Mapping[str, Change], repeated: Footprint | None = None
+    reference: Footprint, patched: Footprint, changes: Mapping[str, FileChange], repeated: Footprint | None = None
 ) -> Iterator[tuple[str, int, str]]:
     """The file, the line and how it differs. What differs in `repeated`, the reference run again, is left out."""
     for line in _lines(reference, patched, changes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from zeroscope.analysis.context import Context
-from zeroscope.fixing.changes import Change, conditions_of
+from zeroscope.fixing.changes import FileChange, conditions_of
 from zeroscope.fixing.edits import names
 from zeroscope.fixing.edits.callers import definitions_of
 from zeroscope.fixing.edits.effects import acts_outside
@@ -23,7 +23,7 @@ _WRITTEN_COLLECTIVES = (
 """The collectives that edits write."""
 
 
-def _keeps_its_tests(change: Change) -> None:
+def _keeps_its_tests(change: FileChange) -> None:
     """A statement may lose a test of the rank, and no other: what ran at every fifth step still does."""
     for kept, before, after in change.rebranched:
         if after.others < before.others:
@@ -33,14 +33,14 @@ def _keeps_its_tests(change: Change) -> None:
             )
 
 
-def _is_even(context: Context, change: Change) -> None:
+def _is_even(context: Context, change: FileChange) -> None:
     added = [node for node in change.added if called(node) in _WRITTEN_COLLECTIVES]
     places = [*added, *(kept.after for kept in change.moved if isinstance(kept.after, ast.Call))]
     if why := why_uneven(context, [spot_at(change.after, node) for node in places]):
         raise Unfit(f"every rank must reach a collective equally often, and with the edit {why}")
 
 
-def _repeats_no_effect(context: Context, change: Change) -> None:
+def _repeats_no_effect(context: Context, change: FileChange) -> None:
     """What runs on every rank now, and all that it calls, prints and saves only under a test of the rank."""
     runs, seen = context.tracker(ModelCalls), set[ast.AST]()
     pending: list[tuple[Source, ast.Call]] = [
@@ -64,7 +64,7 @@ def _repeats_no_effect(context: Context, change: Change) -> None:
                 pending += ((home, inner) for inner in calls if not conditions_of(home, inner).by_rank)
 
 
-def _keeps_other_callers(context: Context, change: Change) -> None:
+def _keeps_other_callers(context: Context, change: FileChange) -> None:
     """A test of the rank that is put into a function must not hold back a caller that every rank has."""
     for kept in change.narrowed:
         for caller in callers_of(spot_at(change.before, kept.before)):
@@ -80,7 +80,7 @@ def review(context: Context, edit: Edit) -> None:
     project = context.tracker(Project.of)
     edited = project.edited(edit.texts)
     for name in edit.texts:
-        change = Change(project, edited, name)
+        change = FileChange(project, edited, name)
         _keeps_its_tests(change)
         _is_even(context, change)
         _repeats_no_effect(context, change)

@@ -92,8 +92,10 @@ class Panel:
 
     def _browser_changed(self, shown: bool) -> None:
         if shown:  # It may have been away, and have the outputs as they were when the notebook was saved.
-            for output in (self._screen.output, *((self._below, self._above) if self._concluded else ())):
-                output.send()
+            self._screen.output.send()
+            if self._concluded:
+                self._below.send()
+                self._above.send()
         elif self._concluded:
             controls.close(self._box)
             controls.close(self._viewer)

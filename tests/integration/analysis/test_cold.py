@@ -22,7 +22,10 @@ def test_both_starts_give_the_same_findings_and_numbers(run_program):
     warm, cold = (run_program(PRELUDE + "".join(parts), cold=cold) for cold in (False, True))
 
     def found(ran):
-        return sorted((one.site.line, one.kind, one.severity, one.parameters, one.ranks) for one in ran.trace.findings)
+        return sorted(
+            (finding.site.line, finding.kind, finding.severity, finding.parameters, finding.ranks)
+            for finding in ran.trace.findings
+        )
 
     assert found(cold) == found(warm)
     assert {case.kind for case in cases} <= {kind for _, kind, *_ in found(cold)}

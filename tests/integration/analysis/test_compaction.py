@@ -16,7 +16,7 @@ from zeroscope.trace.events import Blind, Cause, Change, Checksum, Kind, Phase, 
 
 def gaps(run, rank=0):
     facts = run.events(run.rank(rank), run.rank(rank).positions(Kind.FACT))
-    return [(one.detail.first_step, one.detail.last_step) for one in facts if isinstance(one.detail, Skipped)]
+    return [(event.detail.first_step, event.detail.last_step) for event in facts if isinstance(event.detail, Skipped)]
 
 
 def compacted(run):
@@ -70,7 +70,9 @@ def test_a_saved_long_run_is_small_and_keeps_its_counts(tmp_path):
     trace = zeroscope.Trace(make_run(steps=20_000, faulty=range(7_000, 20_000, 10)))
     loaded = zeroscope.load(trace.save(tmp_path / "long.zeroscope.json"))
     assert (tmp_path / "long.zeroscope.json").stat().st_size < 20_000 and len(trace.events) > 500_000
-    assert [(one.kind, one.step, one.count) for one in loaded.findings] == [("unguarded-read", 7_001, 2_600)]
+    assert [(finding.kind, finding.step, finding.count) for finding in loaded.findings] == [
+        ("unguarded-read", 7_001, 2_600)
+    ]
     assert "not seen" in loaded.report()
 
 
@@ -103,8 +105,8 @@ def test_a_real_run_is_judged_the_same_without_its_steady_steps(run_program, fau
     assert gaps(short) and gaps(short, 0) == gaps(short, 1)
     again = analyze_stored(short, verdict).findings
     assert [one.kind for one in again if one.severity != "note"] == kinds
-    assert [(one.site, one.count) for one in again] == [(one.site, one.count) for one in whole.findings]
-    assert [one.moments for one in again] == [one.moments for one in verdict.findings]
+    assert [(one.site, one.count) for one in again] == [(finding.site, finding.count) for finding in whole.findings]
+    assert [one.moments for one in again] == [finding.moments for finding in verdict.findings]
 
 
 @pytest.mark.parametrize("wrapper", ["torch.nn.parallel.DistributedDataParallel", "fully_shard"])
@@ -143,7 +145,9 @@ def test_a_loop_with_no_optimizer_step_loses_its_steady_iterations_and_keeps_its
     assert sum(event.detail == PhaseChange(Phase.FORWARD) for event in short.events(short.ranks[0])) == 16 + steps
     assert verdict.unseen == ("44 steady iterations were checked and then left out of this trace.",)
     again = analyze_stored(short, verdict)
-    assert [(one.kind, one.site.line, one.count) for one in again.findings] == [(kind, ran.line("#!"), 62)]
+    assert [(finding.kind, finding.site.line, finding.count) for finding in again.findings] == [
+        (kind, ran.line("#!"), 62)
+    ]
     assert again.findings == verdict.findings and again.watched == whole.watched
     assert state_at(short, 0).states == state_at(ran.trace.run, 0).states
 

@@ -58,7 +58,7 @@ def test_the_command_tells_whether_a_fix_worked(tmp_path, capsys):
     assert main(["compare", str(before), str(after)]) == 0
     assert "  gone     error[unguarded-read]: " in capsys.readouterr().out
     assert main(["compare", str(after), str(before), "--format", "json"]) == 0
-    assert [one["kind"] for one in json.loads(capsys.readouterr().out)["new"]] == ["unguarded-read"]
+    assert [finding["kind"] for finding in json.loads(capsys.readouterr().out)["new"]] == ["unguarded-read"]
 
 
 PROGRAM = """
@@ -87,6 +87,6 @@ def test_it_works_under_zero2_so_why_not_under_zero3(run_program):
     assert healthy.divergence is None and healthy.compared > 20 and "equal up to rounding" in str(healthy)
     faulty = trace(2, True).compare(trace(3, True))
     assert Setting("zero_optimization.stage", "2", "3") in faulty.settings
-    assert [one.kind for one in faulty.new if one.severity == "error"] == ["lost-write"]
+    assert [finding.kind for finding in faulty.new if finding.severity == "error"] == ["lost-write"]
     assert (faulty.divergence.weight, faulty.divergence.step) == ("2.weight", 1)
     assert "first difference  the weight `2.weight` of `Sequential`, in step 1 on rank 0" in str(faulty)

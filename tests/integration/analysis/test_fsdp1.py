@@ -68,13 +68,13 @@ def test_weights_keep_their_names_shapes_and_shards(run_program, originals):
         cuts = [(shard.start, shard.stop) for rank in run.ranks for shard in rank.shards if shard.parameter == number]
         assert [index for cut in cuts for index in range(*cut)] == list(range(weight.numel))
     details = run.catalog.details
-    changes = {(one.state.value, one.cause.value) for one in details if isinstance(one, Change)}
+    changes = {(detail.state.value, detail.cause.value) for detail in details if isinstance(detail, Change)}
     assert changes >= {("partitioned", "FullyShardedDataParallel"), ("partitioned", "backward hook")}
     assert changes >= {("gathered", "forward hook"), ("partitioned", "forward hook"), ("gathered", "prefetch")}
     for operation, purpose in (("all_gather", "weights"), ("reduce_scatter", "gradients")):
-        issued = [one for one in details if isinstance(one, Collective) and one.purpose == purpose]
-        assert {one.operation for one in issued} == {operation}
-        assert {weights[number].name for one in issued for number in one.parameters} == set(NAMES)
+        issued = [detail for detail in details if isinstance(detail, Collective) and detail.purpose == purpose]
+        assert {event.operation for event in issued} == {operation}
+        assert {weights[number].name for event in issued for number in event.parameters} == set(NAMES)
     assert len(run.ranks[0].positions(Kind.ENTER)) == len(run.ranks[0].positions(Kind.EXIT))
 
 

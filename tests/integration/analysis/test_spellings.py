@@ -35,8 +35,8 @@ def run_table(run_program, table, before="", after="", **options):
 
 def as_recorded_before(run):
     details = [
-        structs.replace(one, reading=Reading.UNKNOWN, reaches=()) if isinstance(one, Use) else one
-        for one in run.catalog.details
+        structs.replace(detail, reading=Reading.UNKNOWN, reaches=()) if isinstance(detail, Use) else detail
+        for detail in run.catalog.details
     ]
     run.catalog.details[:] = details
     run.format_version = 1
@@ -44,7 +44,7 @@ def as_recorded_before(run):
 
 
 def alarming(run, table):
-    files = {one.site.file for one in analyze(run).findings if one.severity != "note"}
+    files = {finding.site.file for finding in analyze(run).findings if finding.severity != "note"}
     return [code for number, (code, _) in enumerate(rows(table)) if f"spelling{number}.py" in files]
 
 

@@ -268,7 +268,7 @@ def test_a_fault_is_found(run_program, name, stage):
     case = CASES[name]
     ran = run(run_program, case, stage)
     report = ran.trace.report("text")
-    assert [one.kind for one in alarms(ran)] == [case.kind], report
+    assert [finding.kind for finding in alarms(ran)] == [case.kind], report
     (found,) = alarms(ran)
     assert "# here" not in case.code or found.site.line == ran.line("# here"), report
     follow_advice(run_program, ran, case.advice, name in EDITED)

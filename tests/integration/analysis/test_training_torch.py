@@ -351,7 +351,7 @@ def test_a_fault_is_found_and_its_mended_form_is_clean(run_program, name):
     case = CASES[name]
     ran = run_program(without(case.code, "# right"), case.ranks)
     report = ran.trace.report("text")
-    assert [(one.kind, one.site.line) for one in alarms(ran)] == [(case.kind, ran.line(case.at))], report
+    assert [(finding.kind, finding.site.line) for finding in alarms(ran)] == [(case.kind, ran.line(case.at))], report
     assert case.why in alarms(ran)[0].why and "itself failed" not in report
     assert_clean(run_program(without(case.code, "# wrong"), case.ranks))
 

@@ -43,7 +43,7 @@ def test_gradients_that_are_averaged_by_hand_and_a_single_rank_are_not(run_progr
 
 def test_a_misspelt_stage_is_an_error(run_program):
     ran = run_program(program((3, "config['zero_optimisation'] = config.pop('zero_optimization')\ninitialize(Net())")))
-    assert [(one.kind, one.severity) for one in alarms(ran)] == [("not-sharded", "error")]
+    assert [(finding.kind, finding.severity) for finding in alarms(ran)] == [("not-sharded", "error")]
 
 
 @pytest.mark.parametrize("strict", [False, True])

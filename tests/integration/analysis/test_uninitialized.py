@@ -414,4 +414,6 @@ def test_a_large_model_on_the_host_is_checked_without_touching_its_pages(run_pro
         model(torch.ones(1 << 14))
     """
     ran = run_program(program(code))
-    assert [(one.parameters, one.severity) for one in ran.trace.findings] == [(("weight",), "error")], ran.output
+    assert [(finding.parameters, finding.severity) for finding in ran.trace.findings] == [(("weight",), "error")], (
+        ran.output
+    )

@@ -164,7 +164,7 @@ def test_peeked_values_equal_full_tensor(debug, ranks):
 def test_a_finding_pauses_before_its_operator_and_an_exception_after_it(debug):
     live = debug(["finding", "exception"], args=["fault"])
     positions = live.where()
-    assert [(one.state, one.site.line) for one in positions] == [("paused", line("fault"))] * 2
+    assert [(position.state, position.site.line) for position in positions] == [("paused", line("fault"))] * 2
     assert positions[0].reason.startswith("error[unguarded-read]: head.weight")
     assert live.eval("(rank * scale, 'penalty' in globals())") == [(0, False), (3, False)]
     assert (live.trace.run.about.ending, live.trace.findings[0].kind) == (Ending.PAUSED, "unguarded-read")
@@ -191,7 +191,7 @@ def test_stepping_and_looking(debug):
     before = len(live.trace.run.ranks[0].positions(*TIMELESS))
     live.step()
     assert len(live.trace.run.ranks[0].positions(*TIMELESS)) == before + 1
-    assert [(one.reason, one.step) for one in live.step("step")] == [("step 1 begins", 1)] * 2
+    assert [(position.reason, position.step) for position in live.step("step")] == [("step 1 begins", 1)] * 2
     for wrong, message in [
         (lambda: live.eval("1 / rank"), "^rank 0: ZeroDivisionError"),
         (lambda: live.eval("1", ranks=[2]), "there is no rank 2"),
@@ -223,7 +223,7 @@ print("done")
 def test_the_other_ranks_halt_or_wait_and_no_time_out_trips(debug):
     live = debug([], ONE_PAUSES, ranks=3, hang_after=1.5, timeout=3)
     expected = [("paused", "breakpoint()", 6), ("waiting", "in barrier", 9), ("paused", "another rank paused", 8)]
-    assert [(one.state, one.reason, one.site.line) for one in live.where()] == expected
+    assert [(position.state, position.reason, position.site.line) for position in live.where()] == expected
     assert live.eval("time.sleep(2) or open('go', 'w').close() or rank") == [0, 1, 2]
     assert live.peek("weight").shape == (2, 2)
     trace = live.finish()
@@ -249,15 +249,17 @@ def test_an_expression_that_blocks_can_be_interrupted(debug):
 def test_an_interrupt_pauses_ranks_that_were_resumed(debug):
     live = debug([], "import torch\nlayer = torch.nn.Linear(1, 1)\nbreakpoint()\nwhile True: layer(torch.ones(1))")
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    assert [(one.state, one.reason, one.site.line) for one in live.resume()] == [("paused", "on request", 4)] * 2
+    assert [(position.state, position.reason, position.site.line) for position in live.resume()] == [
+        ("paused", "on request", 4)
+    ] * 2
 
 
 def test_a_rank_that_is_lost_during_a_pause(debug):
     live = debug(["line:4"], ONE_PAUSES)
     with pytest.raises(LiveError, match="rank 1: the rank is gone"):
         live.eval("os.kill(os.getpid(), 9)", ranks=1)
-    assert [one.state for one in live.where()] == ["paused", "gone"]
-    assert [(one.kind, one.ranks) for one in live.finish().findings] == [("crash", (1,))]
+    assert [position.state for position in live.where()] == ["paused", "gone"]
+    assert [(finding.kind, finding.ranks) for finding in live.finish().findings] == [("crash", (1,))]
 
 
 def test_a_function_and_a_huge_weight(monkeypatch):
@@ -327,5 +329,5 @@ def test_a_loop_with_no_events_pauses_even_on_the_way_to_the_finish(debug, body)
     live.release("finish")
     live.supervisor.pause()
     live.supervisor.wait()
-    assert [(one.state, one.reason) for one in live.where()] == [("paused", "on request")] * 2
+    assert [(position.state, position.reason) for position in live.where()] == [("paused", "on request")] * 2
     assert live.eval("globals().get('count')") == live.eval("globals().get('count')")

@@ -80,7 +80,9 @@ def test_an_exception_at_every_site_changes_no_result(run_program, tmp_path, wor
 
 def test_a_placeholder_is_still_found_after_a_fault(run_program):
     ran = run_program(program((3, "    initialize(Net())" + BREAK_ONE + "    train()\n    model.head.weight.sum()")))
-    assert [(one.kind, one.site.line) for one in alarms(ran)] == [("unguarded-read", ran.line("head.weight.sum()"))]
+    assert [(finding.kind, finding.site.line) for finding in alarms(ran)] == [
+        ("unguarded-read", ran.line("head.weight.sum()"))
+    ]
     assert "(TypeError in its parameters.py" in ran.trace.verdict.unseen[0]
 
 
@@ -159,7 +161,7 @@ def test_ranks_sizes_and_names_of_any_type_are_recorded(run_program, tmp_path):
     assert not ran.trace.verdict.unseen
     ran.trace.save(tmp_path / "run.zeroscope.json")
     modifiers = {
-        one.get("modifier_rank") for one in json.loads((tmp_path / "run.zeroscope.json").read_text())["details"]
+        detail.get("modifier_rank") for detail in json.loads((tmp_path / "run.zeroscope.json").read_text())["details"]
     }
     assert modifiers == {None, 1}
 

@@ -41,7 +41,9 @@ def test_a_deadlock_is_proven_and_placed_at_the_collective(run_program, way):
     """
     ran = run_program(program((3, LIKE_NCCL + WAYS[way] + code)), timeout=60)
     assert ran.trace.run.about.ending == "deadlock"
-    assert [(one.kind, one.site.line) for one in ran.trace.findings] == [("rank-divergence", ran.line("# unmatched"))]
+    assert [(finding.kind, finding.site.line) for finding in ran.trace.findings] == [
+        ("rank-divergence", ran.line("# unmatched"))
+    ]
 
 
 def test_a_collective_that_nothing_waits_for_yet_does_not_make_a_slow_rank_deadlocked(run_program):
@@ -70,7 +72,9 @@ def test_a_stuck_collective_is_not_hidden_by_a_later_one_that_all_ranks_issued(r
     """
     ran = run_program(program((3, LIKE_NCCL + "    import types" + code)), timeout=60)
     assert ran.trace.run.about.ending == "deadlock"
-    assert [(one.kind, one.site.line) for one in ran.trace.findings] == [("rank-divergence", ran.line("# unmatched"))]
+    assert [(finding.kind, finding.site.line) for finding in ran.trace.findings] == [
+        ("rank-divergence", ran.line("# unmatched"))
+    ]
 
 
 def test_a_mark_is_on_the_tensors_device_and_is_not_asked_while_a_graph_is_captured(run_program):

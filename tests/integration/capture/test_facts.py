@@ -85,7 +85,9 @@ def test_calls_have_shapes_and_steps_have_phases(run):
 
 def test_each_gather_names_the_weights_that_it_carries(run):
     gathers = [
-        one for event, one in details(run, Collective) if one.purpose == "weights" and one.operation == "all_gather"
+        detail
+        for event, detail in details(run, Collective)
+        if detail.purpose == "weights" and detail.operation == "all_gather"
     ]
     assert gathers
     for gather in gathers:
@@ -102,7 +104,9 @@ def test_the_effective_configuration_versions_and_memory(run):
     )
     assert {"python", "torch", "deepspeed", "zeroscope"} <= dict(run.about.versions).keys()
     models = run.catalog.models
-    weights = [one for one in run.catalog.parameters if models[one.model].label == "Tied" and not one.replaced]
+    weights = [
+        weight for weight in run.catalog.parameters if models[weight.model].label == "Tied" and not weight.replaced
+    ]
     # Its own shard of each, and all three shards, with their padding, of a persistent weight.
     elements = sum(-(-weight.numel // 3) * (1 + 3 * weight.persistent) for weight in weights)
     assert details(run, Memory)[0][1].parameters == 4 * elements

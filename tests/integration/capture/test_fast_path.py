@@ -51,7 +51,9 @@ def test_a_hook_that_raises_leaves_the_weights_watched(run_program):
     weight.sum()
     """
     ran = run_program(program((3, INSIDE_A_HOOK + body), zero=RELEASING))
-    assert [(one.kind, one.site.line) for one in alarms(ran)] == [("unguarded-read", ran.line("weight.sum()"))]
+    assert [(finding.kind, finding.site.line) for finding in alarms(ran)] == [
+        ("unguarded-read", ran.line("weight.sum()"))
+    ]
 
 
 def test_a_weight_with_its_own_torch_function_still_gets_deepspeeds_calls(run_program):
@@ -85,7 +87,7 @@ def test_a_slot_that_is_set_behind_the_modules_back_is_found_after_steady_steps(
     engine.step()
     """
     ran = run_program(program((3, body)))
-    assert ("replaced-parameter", ("head.bias",)) in [(one.kind, one.parameters) for one in alarms(ran)]
+    assert ("replaced-parameter", ("head.bias",)) in [(finding.kind, finding.parameters) for finding in alarms(ran)]
 
 
 THE_LONG_WAY = "zeroscope.capture.uses.use_recorder.UseRecorder.guarded_weights.__code__ = (lambda *_: None).__code__"

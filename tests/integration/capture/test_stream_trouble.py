@@ -43,7 +43,7 @@ def test_misuses_after_the_stop_are_still_found(run_program):
     train()
     """
     ran = run_program(program((3, FILL.format(full=(0, 1)) + late)))
-    found = [(one.kind, one.parameters, one.step) for one in alarms(ran)]
+    found = [(finding.kind, finding.parameters, finding.step) for finding in alarms(ran)]
     assert found == [("unguarded-read", ("head.weight",), 5), ("lost-write", ("body.bias",), 5)]
 
 
@@ -74,6 +74,8 @@ def test_bytes_that_are_not_utf8_lose_nothing(tmp_path):
     assert command(tmp_path, "record", "-o", "streams", name, name).returncode == 1
     for stored in ("run.zeroscope.json", "streams"):
         trace = zeroscope.load(tmp_path / stored)
-        assert [(one.title, one.site.line) for one in trace.findings] == [("rank 0 raised ValueError: caf?", 2)]
+        assert [(finding.title, finding.site.line) for finding in trace.findings] == [
+            ("rank 0 raised ValueError: caf?", 2)
+        ]
         for kind in ("text", "json", "markdown", "html", "svg", "perfetto"):
             assert trace.report(kind).encode()

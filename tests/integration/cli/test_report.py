@@ -64,7 +64,7 @@ def test_the_file_itself_is_safe_and_fits_the_schema(saved):
 def test_the_picture_and_the_perfetto_export_are_well_formed(saved, report):
     assert ElementTree.fromstring(report(saved, "-f", "svg")).tag.endswith("svg")
     track = checked_tracks(report(saved, "-f", "perfetto"))["rank 1", "Sequential: 0.weight"]
-    assert {"gathered", "read: norm"} <= {one["name"] for one in track}
+    assert {"gathered", "read: norm"} <= {event["name"] for event in track}
 
 
 def test_a_shared_page_loads_back_as_the_trace(saved, report, tmp_path):

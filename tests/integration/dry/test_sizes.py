@@ -48,7 +48,7 @@ def test_a_rank_keeps_its_share_and_the_program_can_ask_for_it(run_program):
     assert memory.fits and memory.parts.parameters == pytest.approx(4 * NUMEL / 1024, rel=0.01)
     assert memory.parts.optimizer == pytest.approx(8 * NUMEL / 1024, rel=0.01)
     assert memory.parts.gathered >= 4 * WIDTH * WIDTH and int(ran.printed(0)[-1]) == memory.peak_bytes
-    reduced = [one.nbytes for one in memory.traffic if one.last_step == 1 and "reduce" in one.operation]
+    reduced = [traffic.nbytes for traffic in memory.traffic if traffic.last_step == 1 and "reduce" in traffic.operation]
     assert sum(reduced) == pytest.approx(4 * NUMEL, rel=0.01)
 
 
@@ -75,10 +75,10 @@ def test_out_of_memory_stands_at_its_line_and_its_advice_holds(run_program, tmp_
 def test_a_read_is_an_error_on_a_large_weight_and_quiet_on_a_persistent_one(run_program):
     code = "train(1)\nmodel.layers[0].norm.weight.sum()\nmodel.layers[0].linear.weight.sum()"
     ran = run_program(large(code), 64, dry=True)
-    found = [(one.kind, one.severity, one.parameters) for one in alarms(ran)]
+    found = [(finding.kind, finding.severity, finding.parameters) for finding in alarms(ran)]
     assert found == [("unguarded-read", "error", ("layers.0.linear.weight",))]
     toy = run_program(program((3, "initialize(Net())\ntrain()\nmodel.head.bias.sum()"), zero=ZERO), 64, dry=True)
-    assert [one.kind for one in alarms(toy)] == ["lucky-use"]
+    assert [finding.kind for finding in alarms(toy)] == ["lucky-use"]
 
 
 @pytest.mark.parametrize(("steps", "words"), [(None, "as the steps repeat"), (2, "after 2 steps, as `--steps` asks")])

@@ -22,7 +22,7 @@ def test_tokens_and_counts_are_real_and_made_up_values_are_listed(run_program):
     """
     ran = dry(run_program, code)
     assert_clean(ran)
-    [sentence] = [one for one in ran.trace.verdict.unseen if one.startswith("True values")]
+    [sentence] = [sentence for sentence in ran.trace.verdict.unseen if sentence.startswith("True values")]
     assert ran.printed(0)[-1] == "40" and sentence.count("line") == 1 and f"line {ran.line('# asks')}" in sentence
 
 

@@ -368,7 +368,9 @@ def stood_in(ran):
 def test_an_idiom_runs_and_is_named_in_one_line(run_program, name):
     ran = run_program(source(IDIOMS[name]), 1 if name in ALONE else 2)
     assert_clean(ran)
-    assert len([one for one in ran.trace.run.about.remarks if "`to_empty`" not in one]) == len(stood_in(ran)) == 1
+    assert (
+        len([remark for remark in ran.trace.run.about.remarks if "`to_empty`" not in remark]) == len(stood_in(ran)) == 1
+    )
 
 
 def test_a_device_from_the_command_line_or_an_imported_file(run_program):
@@ -456,8 +458,8 @@ def test_an_early_answer_of_no_is_reported_when_the_gpu_is_used_after_all(run_pr
     files = {"job.py": job}
     code = "import job, torch\ntorch.cuda.set_device(0)\ndef share():\n    print(8 // job.Job().gpus)\nshare()"
     assert any(
-        "job.py, line 4" in one and "`--emulate-cuda`" in one
-        for one in run_program(code, files=files).trace.run.about.remarks
+        "job.py, line 4" in remark and "`--emulate-cuda`" in remark
+        for remark in run_program(code, files=files).trace.run.about.remarks
     )
     assert run_program(code, files=files, emulate_cuda=True).output == "4"
 
@@ -557,4 +559,4 @@ def test_what_has_no_stand_in_is_this_machines_limit(run_program, code, named, a
 )
 def test_a_users_own_error_beside_cuda_is_still_a_crash(run_program, code):
     trace = run_program(f"import torch\n{code}\nimport missing").trace
-    assert [(one.kind, one.site.line) for one in trace.findings] == [("crash", 2)]
+    assert [(finding.kind, finding.site.line) for finding in trace.findings] == [("crash", 2)]

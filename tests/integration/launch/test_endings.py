@@ -37,7 +37,7 @@ def test_a_time_out_that_the_program_catches_is_no_deadlock(run_program, name):
         text = text.replace('"gloo"', '"gloo", timeout=2 * soon')
     ran = run_program(text, ranks=3 if name == "monitored_barrier" else 2)
     assert (ran.printed(0), ran.printed(1)) == (["caught", "done"], ["done"])
-    assert [(one.severity, one.site.line) for one in ran.trace.findings] == [("note", ran.line("#!"))]
+    assert [(finding.severity, finding.site.line) for finding in ran.trace.findings] == [("note", ran.line("#!"))]
     assert not ran.trace.verdict.failed
 
 
@@ -54,12 +54,12 @@ def test_a_time_out_that_the_program_catches_is_no_deadlock(run_program, name):
 def test_a_deadlock_with_a_long_time_out_is_ended(run_program, wait):
     ran = run_program("\n    from contextlib import suppress" + PROBE.replace("WAIT", wait))
     assert ran.trace.run.about.ending is Ending.DEADLOCK
-    assert [(one.kind, one.severity) for one in ran.trace.findings] == [("rank-divergence", "error")]
+    assert [(finding.kind, finding.severity) for finding in ran.trace.findings] == [("rank-divergence", "error")]
 
 
 def test_a_time_out_that_nothing_catches_is_put_down_to_the_deadlock_or_the_late_rank(run_program):
     text = PROBE.replace("WAIT", "dist.barrier(limited)").replace("RuntimeError", "KeyError")
-    assert [one[:2] for one in briefs(run_program(text).trace.findings)] == [("rank-divergence", "error")]
+    assert [finding[:2] for finding in briefs(run_program(text).trace.findings)] == [("rank-divergence", "error")]
     ran = run_program(text.replace("dist.barrier(rest)", "__import__('time').sleep(600)"))
     assert briefs(ran.trace.findings) == [("crash", "error", (), (1,), ran.line("sleep"))]
 

@@ -81,7 +81,7 @@ def test_a_deepspeed_section_that_the_file_does_not_switch_on_is_told(run_progra
 
 def test_a_file_that_the_script_never_uses_is_an_error(run_program):
     ran = run_program(f"{DDP}train()", 2, {"cluster.yaml": FSDP2}, config_file="cluster.yaml")
-    assert [(one.kind, one.severity, one.site.line) for one in alarms(ran)] == [
+    assert [(finding.kind, finding.severity, finding.site.line) for finding in alarms(ran)] == [
         ("not-sharded", "error", ran.line(".step()"))
     ]
 
@@ -129,7 +129,7 @@ def test_a_launchers_worker_runs_on_our_ranks(folder, line, printed):
     command, *words = line.split()
     trace = zeroscope.run(command, 2, args=words, quiet=True, timeout=120)
     assert not trace.verdict.failed and trace.verdict.checked, str(trace)
-    assert printed in [one.text for one in trace.run.output if 1 in one.ranks]
+    assert printed in [line.text for line in trace.run.output if 1 in line.ranks]
     assert any("started no processes" in remark for remark in trace.run.about.remarks)
 
 
@@ -152,7 +152,7 @@ def test_a_launchers_complaint_is_wrong_usage(folder, line, message):
 def test_a_complaint_of_the_script_under_a_launcher_is_its_crash(folder):
     (folder / "parser.py").write_text(f"{PARSER}p.parse_args()")
     trace = zeroscope.run("torchrun", 2, args=["parser.py", "--bogus"], quiet=True, timeout=120)
-    assert [one.kind for one in trace.findings] == ["crash"]
+    assert [finding.kind for finding in trace.findings] == ["crash"]
 
 
 def test_variables_and_a_scheduler_before_the_launcher(folder):

@@ -45,7 +45,7 @@ def test_a_stalled_rank_is_named_while_the_job_runs_and_after_it_is_killed(tmp_p
         job.send_signal(signal.SIGTERM)
         job.communicate(timeout=120)
     trace = zeroscope.load(tmp_path / "streams")
-    assert [(one.ranks, one.site.line) for one in trace.findings] == [((1,), 5)]
+    assert [(finding.ranks, finding.site.line) for finding in trace.findings] == [((1,), 5)]
     assert seconds_waited(tmp_path / "streams") >= seen and "no errors or warnings" not in trace.report()
 
 
@@ -128,7 +128,7 @@ def test_each_launch_on_one_store_has_its_own_word_whatever_the_agents_have_coun
         launch(store, (1, 1), (0, 0)),
         launch(store, (2, 0), (0, 0), (1, 1), size=3),
     ]
-    assert [len(one) for one in words] == [1] * 4 and len(set().union(*words)) == 4
+    assert [len(word) for word in words] == [1] * 4 and len(set().union(*words)) == 4
 
 
 def test_a_rank_does_not_take_the_place_that_it_left_empty_before_its_restart():

@@ -87,20 +87,20 @@ def test_a_traceback_that_all_ranks_share_appears_once(run_program):
     ran = run_program(program("time.sleep(rank / 2)\nraise ValueError('bad batch')"))
     assert ran.output.count("Traceback") == 1 and "zeroscope/launch" not in ran.output
     assert [line.ranks for line in ran.trace.run.output if line.text == "ValueError: bad batch"] == [(0, 1)]
-    assert [(one.kind, one.ranks) for one in ran.trace.findings] == [("crash", (0, 1))]
+    assert [(finding.kind, finding.ranks) for finding in ran.trace.findings] == [("crash", (0, 1))]
 
 
 def test_the_peers_of_a_rank_that_raises_are_ended_by_the_launcher(run_program):
     ran = run_program(program("if rank == 1: sys.exit(3)\ndist.barrier()"))
     assert exits(ran) == [(None, "SIGKILL", True), (3, "", False)]
-    assert [(one.kind, one.ranks) for one in ran.trace.findings] == [("crash", (1,))]
+    assert [(finding.kind, finding.ranks) for finding in ran.trace.findings] == [("crash", (1,))]
 
 
 @pytest.mark.parametrize("name", ["SIGSEGV", "SIGKILL", "SIGSTOP"])
 def test_a_signal_is_told_and_the_lost_connection_is_folded_away(run_program, name):
     ran = run_program(program(f"if rank == 1: os.kill(os.getpid(), signal.{name})\ndist.barrier()"))
     assert exits(ran)[1] == (None, name, False)
-    assert [(one.kind, one.ranks) for one in ran.trace.findings] == [("crash", (1,))]
+    assert [(finding.kind, finding.ranks) for finding in ran.trace.findings] == [("crash", (1,))]
     assert "Traceback" not in ran.output
 
 

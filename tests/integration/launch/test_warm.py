@@ -70,7 +70,9 @@ def test_warm_cold_and_torchrun_agree_bit_for_bit(tmp_path, monkeypatch):
             assert (found["losses"], found["threads"]) == (wanted["losses"], wanted["threads"])
             assert wanted["environment"].items() - found["environment"].items() <= from_the_agent(wanted)
     timeless = set(Kind) - {Kind.WAIT, Kind.DONE, Kind.FACT}
-    warm, cold = ([rank.rows["kind"][rank.positions(*timeless)].tolist() for rank in one.run.ranks] for one in traces)
+    warm, cold = (
+        [rank.rows["kind"][rank.positions(*timeless)].tolist() for rank in trace.run.ranks] for trace in traces
+    )
     assert warm == cold and traces[0].findings == traces[1].findings == ()
 
 

@@ -25,6 +25,6 @@ def test_a_pages_examples_run_as_a_notebook(kernel, page):
 def test_a_recipe_trains_a_partitioned_model_with_no_finding(run_program, index):
     ran = run_program(examples("recipes.md")[index])
     assert not ran.trace.verdict.failed, ran.output
-    assert [one.title for one in ran.trace.findings if one.severity != "note"] == []
+    assert [finding.title for finding in ran.trace.findings if finding.severity != "note"] == []
     assert {(weight.system, weight.shards) for weight in ran.trace.run.catalog.parameters} == {("zero3", 2)}
     assert ran.trace.state_at(1).step == 2

@@ -209,4 +209,4 @@ def test_a_lost_rank_ends_its_session_and_no_rank_outlives_a_killed_kernel(kerne
     assert len(family) >= 4
     process.kill()
     _, alive = psutil.wait_procs(family, 10)
-    assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

@@ -22,7 +22,7 @@ def test_another_model_or_another_file_is_not_folded_in():
     job.read("head.weight", at=12)
     job.write("encoder.weight", at=12)
     job.write("head.weight", at=line(12, file="model.py"))
-    found = [(one.model, one.site.file) for one in job.verdict().findings]
+    found = [(finding.model, finding.site.file) for finding in job.verdict().findings]
     assert found == [("Net", "train.py"), ("Teacher", "train.py"), ("Net", "model.py")]
 
 
@@ -33,7 +33,7 @@ def test_findings_are_in_order_of_severity_then_time_with_a_crash_after_the_othe
     job.on(1).raises("KeyError", at=11)
     job.on(0).write("head.weight", at=13)
     job.on(0).read("head.weight", at=12)
-    assert [(one.kind, one.severity) for one in job.verdict().findings] == [
+    assert [(finding.kind, finding.severity) for finding in job.verdict().findings] == [
         ("lost-write", "error"),
         ("unguarded-read", "error"),
         ("crash", "error"),

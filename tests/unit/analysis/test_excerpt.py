@@ -22,8 +22,10 @@ def test_findings_point_at_the_same_events_and_the_result_is_a_sound_trace():
     assert sum(len(rank.rows) for rank in part.ranks) < 9000
     assert [rank.rank for rank in part.ranks] == [0, 1]
     for short, whole in zip(verdict.findings, VERDICT.findings, strict=True):
-        assert [gist(part, one) for one in short.moments] == [gist(RUN, one) for one in whole.moments[:2]]
-        assert [gist(part, one.moment) for one in short.places] == [gist(RUN, one.moment) for one in whole.places]
+        assert [gist(part, moment) for moment in short.moments] == [gist(RUN, moment) for moment in whole.moments[:2]]
+        assert [gist(part, place.moment) for place in short.places] == [
+            gist(RUN, place.moment) for place in whole.places
+        ]
     assert file.encode(RUN, VERDICT) == before
 
 

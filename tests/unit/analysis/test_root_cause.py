@@ -9,7 +9,7 @@ from zeroscope.trace.events import Access, Raised, Reading
 
 def ends(job):
     """Each finding's kind and line, and the line of what it led to."""
-    return [(one.kind, one.site.line, places(one).get("led to")) for one in job.verdict().findings]
+    return [(finding.kind, finding.site.line, places(finding).get("led to")) for finding in job.verdict().findings]
 
 
 def test_the_misuse_that_raised_takes_the_exception_from_an_earlier_one():

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from zeroscope.api.fixing.proof import other_sizes
-from zeroscope.fixing.changes import Change
+from zeroscope.fixing.changes import FileChange
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.footprint import Contents, Footprint, file_differences, line_differences, unread_differences
 
@@ -19,7 +19,7 @@ def ran(*ranks, file="train.py"):
 
 def differing_lines(patched, reference=None, repeated=None):
     project = Project({"train.py": BEFORE})
-    changes = {"train.py": Change(project, project.edited({"train.py": AFTER}), "train.py")}
+    changes = {"train.py": FileChange(project, project.edited({"train.py": AFTER}), "train.py")}
     return list(line_differences(reference or ran({2: 2, 3: 2, 4: 10}, {4: 10}), patched, changes, repeated))
 
 
@@ -97,4 +97,4 @@ def test_a_helper_that_only_picks_ranks_may_be_asked_more_often():
     start = "from helpers import is_main, work\n"
     project = Project({"helpers.py": helpers, "train.py": f"{start}if is_main():\n    a = 1\n    work()\n    b = 2\n"})
     edited = project.edited({"train.py": f"{start}if is_main():\n    a = 1\nwork()\nif is_main():\n    b = 2\n"})
-    assert set(Change(project, edited, "train.py").rank_test_lines()) == {("helpers.py", 1), ("helpers.py", 2)}
+    assert set(FileChange(project, edited, "train.py").rank_test_lines()) == {("helpers.py", 1), ("helpers.py", 2)}

@@ -8,7 +8,7 @@ from zeroscope.trace.verdict import Verdict
 
 
 def spans(track):
-    return [(one["name"], one["ts"], one.get("dur")) for one in track]
+    return [(event["name"], event["ts"], event.get("dur")) for event in track]
 
 
 def test_each_rank_is_a_process_and_each_weight_a_track():
@@ -23,7 +23,7 @@ def test_each_rank_is_a_process_and_each_weight_a_track():
 def test_backward_calls_that_overlap_get_lanes_of_their_own():
     calls = [(kind, module, Call(backward=True), -1) for kind in (Kind.ENTER, Kind.EXIT) for module in (0, 1)]
     tracks = checked_tracks(render(make_run(steps=1, extra=lambda step: calls), VERDICT))
-    assert len({one["tid"] for one in tracks["rank 0", "backward"]}) == 2
+    assert len({event["tid"] for event in tracks["rank 0", "backward"]}) == 2
 
 
 def test_a_wait_that_never_ends_lasts_to_the_end_of_the_run():

@@ -143,8 +143,8 @@ def test_redaction_keeps_no_free_text_however_harmless_it_looks():
     assert shared_text(run, verdict).count(word) > 10 and word not in shared_text(run, verdict, redact=True)
 
     shared, told = scrub(run, verdict, redact=True)
-    assert [(one.kind, one.severity, one.ranks) for one in told.findings] == [
-        (one.kind, one.severity, one.ranks) for one in verdict.findings
+    assert [(finding.kind, finding.severity, finding.ranks) for finding in told.findings] == [
+        (finding.kind, finding.severity, finding.ranks) for finding in verdict.findings
     ]
     assert told.findings[0].title == verdict.findings[0].title and told.failed
     assert "Not seen: a hook, after TypeError." in told.unseen

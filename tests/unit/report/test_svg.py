@@ -12,7 +12,7 @@ from zeroscope.trace.verdict import Moment, Side
 
 def texts(run, verdict):
     root = ElementTree.fromstring(svg.render(run, verdict))
-    assert {one.tag.rpartition("}")[2] for one in root.iter()} <= {
+    assert {element.tag.rpartition("}")[2] for element in root.iter()} <= {
         "svg",
         "title",
         "defs",
@@ -21,7 +21,7 @@ def texts(run, verdict):
         "path",
         "text",
     }
-    return [one.text for one in root.iter("{http://www.w3.org/2000/svg}text")]
+    return [element.text for element in root.iter("{http://www.w3.org/2000/svg}text")]
 
 
 def test_it_shows_the_finding_its_line_and_its_weight_in_the_tree():

@@ -7,7 +7,7 @@ from importlib.resources import files
 from zeroscope.report.viewer_payload import asset
 
 EXTENSION = files("zeroscope") / "labextension"
-SCRIPTS = {one.name: one.read_bytes() for one in (EXTENSION / "static").iterdir() if one.name.endswith(".js")}
+SCRIPTS = {file.name: file.read_bytes() for file in (EXTENSION / "static").iterdir() if file.name.endswith(".js")}
 
 
 def test_each_scripts_name_holds_the_hash_of_its_content():

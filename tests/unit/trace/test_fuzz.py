@@ -48,7 +48,7 @@ def damage_bytes(data: bytes, chance: random.Random) -> bytes:
 def damage_values(data: bytes, chance: random.Random) -> bytes:
     document = json.loads(data)
     for _ in range(chance.choice([1, 1, 3])):
-        section = chance.choice([one for one in document.values() if isinstance(one, list | dict) and one])
+        section = chance.choice([value for value in document.values() if isinstance(value, list | dict) and value])
         holder, key = chance.choice(list(slots(section)))
         if chance.random() < 0.25:
             del holder[key]

@@ -32,7 +32,11 @@ def test_a_sample_opens_whole(version):
     assert holds(json.loads(file.encode(*file.load(path))), stored)
 
     trace = zeroscope.load(path)
-    found = [(one.kind, one.parameters[0], one.site.line) for one in trace.findings if one.severity == "error"]
+    found = [
+        (finding.kind, finding.parameters[0], finding.site.line)
+        for finding in trace.findings
+        if finding.severity == "error"
+    ]
     assert found == [
         ("lost-write", "2.bias", 22),
         ("unguarded-read", "0.weight", 28),

@@ -45,7 +45,7 @@ def died_in_setup(run: Run) -> bool:
     return run.about.ending is Ending.FAILED and PhaseChange(Phase.FORWARD) not in run.catalog.details
 
 
-def _doubt(run: Run, facts: MemoryFacts) -> str:
+def _why_more_may_be_needed(run: Run, facts: MemoryFacts) -> str:
     """Why the job may need more than the run showed."""
     rank = run.ranks[0]
     steps = int(rank.rows["subject"][rank.positions(Kind.PHASE)].max(initial=0))
@@ -61,18 +61,21 @@ def _doubt(run: Run, facts: MemoryFacts) -> str:
 
 
 def _headline(run: Run, facts: MemoryFacts, peak: int, limit: int) -> tuple[str, bool | None]:
-    needs, doubt = f"each of {counted(run.about.world_size, 'rank')} needs {bytes_text(peak)}", _doubt(run, facts)
+    needs, caveat = (
+        f"each of {counted(run.about.world_size, 'rank')} needs {bytes_text(peak)}",
+        _why_more_may_be_needed(run, facts),
+    )
     needs = needs.replace("each of 1 rank", "the one rank")
     if died_in_setup(run) and not 0 < limit < peak:
         return "not measured, because the program failed before its first forward pass", None
     if not limit:
-        return f"{needs} of GPU memory at its peak{f'; {doubt}' if doubt else ''}", None
+        return f"{needs} of GPU memory at its peak{f'; {caveat}' if caveat else ''}", None
     if peak > limit:
         return f"does not fit, by {bytes_text(peak - limit)}: {needs} and has {bytes_text(limit)}", False
     if facts.growth:
-        doubt += f", which fills the GPU in about {counted((limit - peak) // facts.growth + 1, 'more step')}"
-    if doubt:
-        return f"{bytes_text(peak)} of {bytes_text(limit)} so far; {doubt}", None
+        caveat += f", which fills the GPU in about {counted((limit - peak) // facts.growth + 1, 'more step')}"
+    if caveat:
+        return f"{bytes_text(peak)} of {bytes_text(limit)} so far; {caveat}", None
     return f"fits, with {bytes_text(limit - peak)} to spare: {needs} of its {bytes_text(limit)}", True
 
 

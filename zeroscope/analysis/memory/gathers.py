@@ -69,7 +69,9 @@ def _in_generate(run: Run) -> NDArray[np.bool_]:
     """For each stack, and last for no stack."""
     frames = {number for number, frame in enumerate(run.catalog.frames) if frame.name == "generate"}
     inside = np.zeros(len(run.catalog.stacks) + 1, np.bool_)
-    for number, stack in enumerate(run.catalog.stacks if frames else ()):
+    if not frames:
+        return inside
+    for number, stack in enumerate(run.catalog.stacks):
         inside[number] = inside[stack.parent] or not frames.isdisjoint(stack.frames)
     return inside
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.analysis.tracking.writes import Loss, Lost, Writes
+from zeroscope.analysis.tracking.writes import Loss, LostWrites, Writes
 from zeroscope.formatting import names_text
 from zeroscope.trace.events import Access, Cause, Event, Route, Use
 from zeroscope.trace.verdict import Moment, Place, Severity
@@ -60,7 +60,7 @@ class LostWrite(Rule):
     def drafts(self) -> Iterator[Draft]:
         return (self._draft(lost) for lost in self._writes.by_line() if lost.loss is not Loss.LUCKY)
 
-    def _draft(self, lost: Lost) -> Draft:
+    def _draft(self, lost: LostWrites) -> Draft:
         context, evidence, event = self.context, lost.evidence, lost.evidence.first
         wording = self.provider(event).lost_write(context, lost)
         places = list(uses.places(context, event))

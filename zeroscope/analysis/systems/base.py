@@ -11,7 +11,7 @@ from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import receiver, running_call
 from zeroscope.analysis.explain.causes import Why, because
-from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.analysis.tracking.writes import LostWrites
 from zeroscope.formatting import shape_text
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
@@ -104,7 +104,7 @@ class Provider:
     def write_advice(self, context: Context, evidence: Evidence) -> Advice:
         return Advice("Write before the model is sharded.")
 
-    def lost_write(self, context: Context, lost: Lost) -> Wording:
+    def lost_write(self, context: Context, lost: LostWrites) -> Wording:
         """The title follows "a write to NAME"."""
         why, advice = because(FindingCause.RELEASE_STORES_NOTHING), self.write_advice(context, lost.evidence)
         return Wording("was dropped when the weight was released", "this changes a gathered copy only", why, (advice,))

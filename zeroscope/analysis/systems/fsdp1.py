@@ -11,7 +11,7 @@ from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.advice import statement
 from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import Provider, Wording
-from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.analysis.tracking.writes import Loss, LostWrites
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.catalog import Parameter, Shape, System
 from zeroscope.trace.causes import FindingCause
@@ -202,7 +202,7 @@ class Fsdp1(Provider):
             f"{_SUMMON}(model), torch.no_grad():\n    {statement(context, evidence.first.stack)}",
         )
 
-    def lost_write(self, context: Context, lost: Lost) -> Wording:
+    def lost_write(self, context: Context, lost: LostWrites) -> Wording:
         event, advice = lost.evidence.first, (self.write_advice(context, lost.evidence),)
         use, has_originals = uses.use_of(event), context.config(context.weight(event).model).get("use_orig_params")
         if (

@@ -17,7 +17,7 @@ from zeroscope.analysis.systems.base import (
     spread,
 )
 from zeroscope.analysis.systems.dtensor import DTensors
-from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.analysis.tracking.writes import LostWrites
 from zeroscope.syntax.tree import called
 from zeroscope.trace.catalog import Frame, Parameter, Shape, System
 from zeroscope.trace.causes import FindingCause
@@ -97,7 +97,7 @@ class Fsdp2(DTensors):
             "Write after the step, when the weight is its sharded DTensor again, or keep such state in a buffer."
         )
 
-    def lost_write(self, context: Context, lost: Lost) -> Wording:
+    def lost_write(self, context: Context, lost: LostWrites) -> Wording:
         return (
             super().lost_write(context, lost)._replace(why=because(FindingCause.RESHARD_STORES_NOTHING, system="FSDP2"))
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.systems.base import Provider, Wording
-from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.analysis.tracking.writes import Loss, LostWrites
 from zeroscope.trace.catalog import System
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
@@ -29,7 +29,7 @@ class Replicated(Provider):
             ),
         )
 
-    def lost_write(self, context: Context, lost: Lost) -> Wording:
+    def lost_write(self, context: Context, lost: LostWrites) -> Wording:
         if lost.loss is not Loss.MASTER:
             return super().lost_write(context, lost)
         return Wording(

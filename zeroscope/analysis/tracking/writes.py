@@ -26,7 +26,7 @@ class Loss(Enum):
 
 
 @dataclass
-class Lost:
+class LostWrites:
     loss: Loss
     evidence: Evidence = field(default_factory=Evidence)
     block: Event | None = None
@@ -49,7 +49,7 @@ class _Gather:
 class Writes:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._lost: dict[tuple[object, ...], Lost] = {}
+        self._lost: dict[tuple[object, ...], LostWrites] = {}
         self._open: dict[tuple[int, int], _Gather] = {}
         self._blocks: dict[tuple[int, int], tuple[Event, int]] = {}
         self._served: dict[tuple[int, int], tuple[_Gather, Event]] = {}
@@ -109,29 +109,31 @@ class Writes:
 
     def _lose(
         self,
-        into: dict[tuple[object, ...], Lost],
+        into: dict[tuple[object, ...], LostWrites],
         loss: Loss,
         write: Event,
         block: Event | None = None,
         end: Event | None = None,
     ) -> None:
         key = (loss, write.subject, self._context.line(write.stack), is_allowed(write))
-        into.setdefault(key, Lost(loss, Evidence(), block, end)).evidence.add(write)
+        into.setdefault(key, LostWrites(loss, Evidence(), block, end)).evidence.add(write)
 
-    def by_line(self) -> list[Lost]:
+    def by_line(self) -> list[LostWrites]:
         """The lost writes of each line and model."""
-        context, lines = self._context, dict[tuple[object, ...], Lost]()
+        context, lines = self._context, dict[tuple[object, ...], LostWrites]()
         for lost in sorted(self._by_weight(), key=lambda lost: lost.evidence.first[:2]):
             event = lost.evidence.first
             # While it builds a model, a library may write what it is about to load over.
             if context.run is not None or context.engines or context.innermost(event.stack).user:
                 key = (lost.loss, context.weight(event).model, context.line(event.stack), is_allowed(event))
-                lines.setdefault(key, Lost(lost.loss, block=lost.block, end=lost.end)).evidence.absorb(lost.evidence)
+                lines.setdefault(key, LostWrites(lost.loss, block=lost.block, end=lost.end)).evidence.absorb(
+                    lost.evidence
+                )
         return list(lines.values())
 
-    def _by_weight(self) -> Iterator[Lost]:
+    def _by_weight(self) -> Iterator[LostWrites]:
         """Each weight's lost writes, by line, but for those that a later write replaced."""
-        late: dict[tuple[object, ...], Lost] = {}
+        late: dict[tuple[object, ...], LostWrites] = {}
         for gather, end in self._served.values():
             self._lose(late, Loss.SCRATCH, gather.first, gather.block, end)
         for writers in self._kept.values():
@@ -161,7 +163,7 @@ class Writes:
         others = [rank for rank in run.ranks if rank.rank not in writers and rank.rank not in self._context.raised]
         return any(shard.parameter == weight and shard.stop > shard.start for rank in others for shard in rank.shards)
 
-    def _was_replaced(self, lost: Lost) -> bool:
+    def _was_replaced(self, lost: LostWrites) -> bool:
         first, last = lost.evidence.first, max(event.time for event in lost.evidence.lasts.values())
         if self._context.weight(first).replaced and lost.loss is Loss.PLACEHOLDER:
             return True

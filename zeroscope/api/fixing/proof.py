@@ -10,7 +10,7 @@ from itertools import count, islice
 
 from zeroscope.api.fixing.trials import Compared, Texts, Trials, Twin
 from zeroscope.api.trace import Trace
-from zeroscope.fixing.changes import Change
+from zeroscope.fixing.changes import FileChange
 from zeroscope.fixing.edits.program import Edit
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.footprint import Footprint, file_differences, line_differences, unread_differences
@@ -85,9 +85,9 @@ class _Prover:
     edits: Sequence[Edit]
 
     @cached_property
-    def _changes(self) -> dict[str, Change]:
+    def _changes(self) -> dict[str, FileChange]:
         project = Project(self.trials.sources)
-        return {counted_name(name): Change(project, project.edited(self.texts), name) for name in self.texts}
+        return {counted_name(name): FileChange(project, project.edited(self.texts), name) for name in self.texts}
 
     @property
     def _why_results_change(self) -> str:

@@ -13,7 +13,7 @@ from zeroscope.fixing.edits.variation import is_rank_only, names_rank, varies
 from zeroscope.syntax.tree import called
 
 
-class Guard(NamedTuple):
+class RankBranch(NamedTuple):
     level: int
     """Its place in the stack."""
     branch: ast.If
@@ -21,7 +21,7 @@ class Guard(NamedTuple):
     """The branch; or from a branch that leaves early to the statement that it keeps some ranks from."""
 
 
-def branches_of(spot: Spot, level: int) -> Iterator[Guard]:
+def branches_of(spot: Spot, level: int) -> Iterator[RankBranch]:
     """Innermost first."""
     source = spot.source
     for statement in spot.enclosing:
@@ -30,14 +30,14 @@ def branches_of(spot: Spot, level: int) -> Iterator[Guard]:
             while source.is_elif(head):
                 head = source.tree.statement(source.tree.parents[head])
             if "__name__" not in names.read(statement.test):
-                yield Guard(level, statement, [head])
+                yield RankBranch(level, statement, [head])
         block = source.siblings(statement)
         for earlier in reversed(block[: block.index(statement)]):
             if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Return | ast.Continue):
-                yield Guard(level, earlier, source.run(earlier, statement))
+                yield RankBranch(level, earlier, source.run(earlier, statement))
 
 
-def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> Guard | None:
+def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> RankBranch | None:
     """`on_some_ranks`: the run showed that there is one, whatever the tests look like."""
     guards = [guard for level, spot in enumerate(stack) for guard in branches_of(spot, level)]
     by_rank = [guard for guard in guards if _is_guard(stack[guard.level].source, guard)]
@@ -48,7 +48,7 @@ def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> Guard | None:
     return guards[0]
 
 
-def _is_guard(source: Source, guard: Guard) -> bool:
+def _is_guard(source: Source, guard: RankBranch) -> bool:
     """A training loop that skips a step on its data is the loop's own affair: its collectives are skipped too."""
     trains = bool(names.calls(guard.region, "backward", "step"))
     return varies(source, guard.branch.test) and (not trains or names_rank(guard.branch.test))

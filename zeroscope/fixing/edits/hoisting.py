@@ -8,7 +8,7 @@ from itertools import groupby
 
 from zeroscope.analysis.context import Context
 from zeroscope.fixing.edits import imports, names
-from zeroscope.fixing.edits.branches import Guard, split_test
+from zeroscope.fixing.edits.branches import RankBranch, split_test
 from zeroscope.fixing.edits.effects import is_output, may_be_output, opens_output
 from zeroscope.fixing.edits.models import ModelCalls
 from zeroscope.fixing.edits.source import Splice, Unfit
@@ -26,7 +26,7 @@ def _is_empty_start(statement: ast.stmt) -> bool:
     return value is not None and (ast.unparse(value) in ("[]", "{}", "0", "0.0") or called(value) == "state_dict")
 
 
-def as_branch(spot: Spot, guard: Guard) -> Splice:
+def as_branch(spot: Spot, guard: RankBranch) -> Splice:
     """`if rank != 0: return` and what follows it, as `if rank == 0:` around what follows."""
     source, branch = spot.source, guard.branch
     leave, around = branch.body[0], source.tree.parents[branch]
@@ -80,7 +80,9 @@ def _split_output(spot: Spot, test: str) -> str:
 class _Hoist:
     """Rewrites one branch so that every rank reaches a statement in it."""
 
-    def __init__(self, context: Context, spot: Spot, guard: Guard, target: Sequence[ast.stmt], needs: set[str]) -> None:
+    def __init__(
+        self, context: Context, spot: Spot, guard: RankBranch, target: Sequence[ast.stmt], needs: set[str]
+    ) -> None:
         self.source, branch = spot.source, guard.branch
         self.target, self.branch = target, branch
         if guard.region != [branch] or branch.orelse:
@@ -155,7 +157,7 @@ class _Hoist:
 
 
 def branch_inside(
-    context: Context, spot: Spot, guard: Guard, run: Sequence[ast.stmt], header: str, tail: str
+    context: Context, spot: Spot, guard: RankBranch, run: Sequence[ast.stmt], header: str, tail: str
 ) -> Splice:
     """Every rank enters a block, and the branch's test goes inside that, around `run`. `tail` follows the block."""
     source = spot.source
@@ -163,7 +165,7 @@ def branch_inside(
     return hoist.splice(source.nest(header, source.nest(f"if {hoist.test}:", source.code(run))) + tail)
 
 
-def swap_with_branch(context: Context, spot: Spot, guard: Guard) -> Splice:
+def swap_with_branch(context: Context, spot: Spot, guard: RankBranch) -> Splice:
     """The same, for a `with` that is there already."""
     block, source = spot.statement, spot.source
     if not isinstance(block, ast.With) or is_output(block):
@@ -207,7 +209,7 @@ def _calls_any_function(caller: Spot, callee: Spot) -> bool:
 
 
 def on_every_rank(
-    context: Context, stack: Sequence[Spot], guard: Guard, ranks: Sequence[int], start: int = 0, held: bool = False
+    context: Context, stack: Sequence[Spot], guard: RankBranch, ranks: Sequence[int], start: int = 0, held: bool = False
 ) -> list[Splice]:
     """Every rank makes the call that is under the guard, and so runs the functions from level `start` up to it.
 

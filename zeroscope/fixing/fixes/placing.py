@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.systems.zero3.snippets import GATHER, SET_MASTER, has_master
 from zeroscope.fixing.edits import hoisting, imports, names
-from zeroscope.fixing.edits.branches import Guard, chosen_rank, outermost_guard
+from zeroscope.fixing.edits.branches import RankBranch, chosen_rank, outermost_guard
 from zeroscope.fixing.edits.decorators import undecorated
 from zeroscope.fixing.edits.evenness import callers_of, uneven_loops, why_uneven
 from zeroscope.fixing.edits.models import ModelCalls
@@ -50,7 +50,7 @@ def require_in_statement(spot: Spot) -> None:
     )
 
 
-def guarded(fault: Fault, program: Program, on_some_ranks: bool) -> tuple[Program, Guard | None]:
+def guarded(fault: Fault, program: Program, on_some_ranks: bool) -> tuple[Program, RankBranch | None]:
     """The outermost branch that only some ranks take. An early return or a decorator is first written as an `if`."""
     program = undecorated(program, list(fault.evidence.firsts) == [0])
     for _ in range(_MOST_GUARDS):
@@ -83,7 +83,7 @@ def set_master(spot: Spot, gather: Gather) -> tuple[str, list[Splice]]:
     return call if is_single else spot.source.nest(f"for {name} in {gather.argument}:", call), needed
 
 
-def _run(context: Context, spot: Spot, gather: Gather, guard: Guard | None) -> list[ast.stmt]:
+def _run(context: Context, spot: Spot, gather: Gather, guard: RankBranch | None) -> list[ast.stmt]:
     """The block goes around a loop whose length may differ between ranks, and around a second branch."""
     loops = uneven_loops(context, spot)
     around = [
@@ -107,7 +107,7 @@ def _at_caller(program: Program, gather: Gather, level: int) -> tuple[Program, G
 
 def _at_guard(
     fault: Fault, program: Program, gather: Gather, on_some_ranks: bool
-) -> tuple[Program, Gather, Guard | None]:
+) -> tuple[Program, Gather, RankBranch | None]:
     """The gather moves out to the function that has the branch, or else every rank is made to call in."""
     for _ in range(_MOST_GUARDS):
         program, guard = guarded(fault, program, on_some_ranks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from zeroscope.analysis.systems.zero3.snippets import has_master
-from zeroscope.analysis.tracking.writes import Loss, Lost, Writes
+from zeroscope.analysis.tracking.writes import Loss, LostWrites, Writes
 from zeroscope.fixing.edits import names
 from zeroscope.fixing.edits.branches import chosen_rank
 from zeroscope.fixing.edits.models import initialize_call
@@ -19,7 +19,7 @@ from zeroscope.fixing.fixes.placing import MASTER_UNDOES, Gather, set_master
 from zeroscope.trace.events import Guard
 
 
-def lost_by(fault: Fault) -> Lost:
+def lost_by(fault: Fault) -> LostWrites:
     for lost in fault.context.tracker(Writes).by_line():
         if lost.evidence.first == fault.event:
             return lost

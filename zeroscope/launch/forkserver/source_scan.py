@@ -187,7 +187,8 @@ class _Scan(ast.NodeVisitor):
             self._set(first, second, replaces=False)
         elif on_environ and name == "update" and isinstance(first, ast.Dict | None):
             pairs = [(ast.Constant(keyword.arg), keyword.value) for keyword in node.keywords]
-            for key, value in [*(zip(first.keys, first.values, strict=True) if first else ()), *pairs]:
+            given = list(zip(first.keys, first.values, strict=True)) if first else []
+            for key, value in [*given, *pairs]:
                 self._set(key, value)
         elif (on_environ and name in ("pop", "update", "clear")) or name in ("putenv", "unsetenv"):
             self._set(first, None)

@@ -37,7 +37,7 @@ def test_a_job_that_fits_says_so_first_and_its_parts_add_up():
     assert memory["peak_bytes"] == sum(memory["parts"].values()) == 44 * GB and memory["host_peak_bytes"] == GB
     assert (memory["module"], memory["site"]["line"]) == ("head", 12)
     assert "each of steps 0-1: all_gather 1 GB in 1 call" in str(trace) and "CUDA context" in str(trace)
-    stacked = [one.y[0] for one in trace.charts.memory().data if one.stackgroup]
+    stacked = [series.y[0] for series in trace.charts.memory().data if series.stackgroup]
     assert sum(stacked) == 44 * GB
 
 
@@ -58,7 +58,7 @@ def test_a_saving_gets_no_credit_for_a_peak_that_moves_elsewhere():
 
 
 def test_changes_are_added_until_the_job_fits():
-    first, second, *_ = (one.text for one in dry(10).finding().advice)
+    first, second, *_ = (advice.text for advice in dry(10).finding().advice)
     assert first.startswith("Checkpoint") and "fits" not in first
     assert second.startswith("Then keep the optimizer on the host") and second.endswith("which fits.")
 

@@ -94,4 +94,6 @@ def test_every_step_since_the_replicas_were_last_equal_is_looked_at_and_no_other
             job.collective("all_reduce", at=25, numel=768, purpose=Purpose.GRADIENTS)
         step_to(job, step + 1, digests)
     assert cause in job.finding().why
-    assert [one.text for one in job.finding().places if one.label == "not averaged"] == ["in step 2"] * bool(unreduced)
+    assert [place.text for place in job.finding().places if place.label == "not averaged"] == ["in step 2"] * bool(
+        unreduced
+    )

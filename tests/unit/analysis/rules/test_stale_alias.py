@@ -27,7 +27,7 @@ def test_reads_are_counted_by_the_line_that_took_the_alias():
     job = Job()
     for at, origin in [(20, 10), (21, 10), (22, 11)]:
         job.read("head.weight", at=at, route=Route.STALE_ALIAS, origin=origin)
-    assert [(one.site.line, one.count) for one in job.verdict().findings] == [(20, 4), (22, 2)]
+    assert [(finding.site.line, finding.count) for finding in job.verdict().findings] == [(20, 4), (22, 2)]
 
 
 def test_an_alias_that_shares_the_shards_memory_follows_the_weight():

@@ -87,7 +87,7 @@ def naming_deepspeed(findings):
 @pytest.mark.parametrize("system", [system for system in System if system is not System.ZERO3])
 def test_a_weight_of_another_system_gets_no_advice_on_deepspeed(system):
     findings = findings_of_many_faults(system)
-    assert {one.site.line for one in findings} >= {10, 11, 12, 14, 15, 17, 21, 23, 24, 25, 26, 27, 30, 40}
+    assert {finding.site.line for finding in findings} >= {10, 11, 12, 14, 15, 17, 21, 23, 24, 25, 26, 27, 30, 40}
     assert naming_deepspeed(findings) == []
 
 

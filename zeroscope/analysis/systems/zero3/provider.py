@@ -10,7 +10,7 @@ from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.causes import Why
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.zero3 import engines, gradients, reads, snippets, writes
-from zeroscope.analysis.tracking.writes import Lost
+from zeroscope.analysis.tracking.writes import LostWrites
 from zeroscope.trace.catalog import Parameter, Shape, System
 from zeroscope.trace.events import (
     Collective,
@@ -64,7 +64,7 @@ class Zero3(Provider):
     def write_advice(self, context: Context, evidence: Evidence) -> Advice:
         return Advice("Write inside a gather that keeps it:", snippets.gathered(context, evidence, writes.KEEP))
 
-    def lost_write(self, context: Context, lost: Lost) -> Wording:
+    def lost_write(self, context: Context, lost: LostWrites) -> Wording:
         return writes.lost_write(context, lost)
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:

@@ -9,7 +9,7 @@ from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.systems.base import Wording, placeholder_seen
 from zeroscope.analysis.systems.zero3 import snippets
 from zeroscope.analysis.systems.zero3.reads import why_no_hook
-from zeroscope.analysis.tracking.writes import Loss, Lost
+from zeroscope.analysis.tracking.writes import Loss, LostWrites
 from zeroscope.formatting import ranks_text
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import (
@@ -29,7 +29,7 @@ _MASTER_TOO = Advice(
 )
 
 
-def _keeping(context: Context, lost: Lost) -> Advice:
+def _keeping(context: Context, lost: LostWrites) -> Advice:
     evidence = lost.evidence
     if uses.on_some_ranks(context, evidence):
         modifier = f", modifier_rank={min(evidence.firsts)}"
@@ -40,7 +40,7 @@ def _keeping(context: Context, lost: Lost) -> Advice:
     )
 
 
-def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+def _into_placeholder(context: Context, lost: LostWrites) -> tuple[str, str, Why, list[Advice]]:
     event = lost.evidence.first
     why, advice = why_no_hook(context, event), _keeping(context, lost)
     if context.passes_through(event.stack, "_init_weights", "_initialize_weights", of="transformers"):
@@ -56,12 +56,12 @@ def _into_placeholder(context: Context, lost: Lost) -> tuple[str, str, Why, list
     return "went into the empty placeholder, and was lost", placeholder_seen(context, event), why, [advice]
 
 
-def _into_old_gather(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+def _into_old_gather(context: Context, lost: LostWrites) -> tuple[str, str, Why, list[Advice]]:
     why = because(FindingCause.WRITE_TO_OLD_GATHER)
     return "went into a released copy", "this tensor is no longer the weight", why, [_keeping(context, lost)]
 
 
-def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+def _on_other_rank(context: Context, lost: LostWrites) -> tuple[str, str, Why, list[Advice]]:
     modifier = getattr(lost.block.detail, "modifier_rank", 0) if lost.block else 0
     writers = ranks_text(lost.evidence.firsts)
     head = snippets.gathered(context, lost.evidence, f", modifier_rank={min(lost.evidence.firsts)}")
@@ -73,7 +73,7 @@ def _on_other_rank(context: Context, lost: Lost) -> tuple[str, str, Why, list[Ad
     )
 
 
-def _under_master(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+def _under_master(context: Context, lost: LostWrites) -> tuple[str, str, Why, list[Advice]]:
     weight = expression(context, lost.evidence) if len(lost.evidence.weights) == 1 else "weight"
     return (
         "was undone by the next optimizer step",
@@ -89,7 +89,7 @@ def _under_master(context: Context, lost: Lost) -> tuple[str, str, Why, list[Adv
     )
 
 
-def _dropped(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]:
+def _dropped(context: Context, lost: LostWrites) -> tuple[str, str, Why, list[Advice]]:
     guard, advice = uses.use_of(lost.evidence.first).guard, _keeping(context, lost)
     if guard is Guard.CONTEXT:
         why = because(FindingCause.NO_MODIFIER_RANK)
@@ -111,7 +111,7 @@ def _dropped(context: Context, lost: Lost) -> tuple[str, str, Why, list[Advice]]
     return "was dropped when the weight was released", "this changes a gathered copy only", why, [advice]
 
 
-def lost_write(context: Context, lost: Lost) -> Wording:
+def lost_write(context: Context, lost: LostWrites) -> Wording:
     event = lost.evidence.first
     title, label, why, advice = {
         Loss.PLACEHOLDER: _into_placeholder,
