@@ -22,13 +22,13 @@ tests=(
     tests/integration/analysis/test_ranks.py
     tests/integration/analysis/test_libraries.py::test_wrong_use_is_found_at_the_users_line
     tests/integration/capture/test_patches_land.py
-    tests/integration/dry/test_sizes.py::test_a_rank_keeps_its_share_and_the_program_can_ask_for_it
-    tests/integration/dry/test_sizes.py::test_the_trainer_needs_only_a_models_configuration
+    tests/integration/dry/test_sizes.py::test_a_read_is_an_error_on_a_large_weight_and_quiet_on_a_persistent_one
+    tests/integration/dry/test_sizes.py::test_from_pretrained_needs_only_a_models_configuration
     tests/integration/verify/test_twin.py::test_a_finding_says_what_it_cost
     tests/integration/verify/test_twin.py::test_a_fault_that_no_rule_knows
     tests/integration/fix/test_fix.py::test_the_demo_gets_the_patch_that_the_readme_shows
     tests/integration/emulation/test_shims.py::test_deepspeeds_adam_makes_torchs_updates
-    tests/integration/emulation/test_libraries.py::test_the_trainer_shards_and_computes_as_it_was_asked_to
+    tests/integration/emulation/test_libraries.py::test_deepspeed_in_fp16_skips_a_step_that_overflows
 )
 failed=0
 for packages in "${sets[@]}"; do

@@ -144,3 +144,22 @@ def test_the_trainer_needs_only_a_models_configuration(run_program):
     squares = 32 * 8192**2 * 2  # what attention would hold without a fused kernel
     assert 8192 * 8192 * 4 < ran.trace.memory.parts.activations < squares
     assert "read the configuration only" in " ".join(ran.trace.run.about.remarks)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_from_pretrained_needs_only_a_models_configuration(run_program, stage):
+    code = f"""
+        import deepspeed, torch
+        from transformers import AutoModelForCausalLM
+        from transformers.integrations import HfDeepSpeedConfig
+
+        config = {{"zero_optimization": {{"stage": {stage}}}, "train_micro_batch_size_per_gpu": 1}}
+        keep_alive = HfDeepSpeedConfig(config)
+        model, info = AutoModelForCausalLM.from_pretrained(".", dtype="auto", output_loading_info=True)
+        print(list(info["missing_keys"]), model.lm_head.weight is model.model.embed_tokens.weight)
+        print(sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()))
+    """
+    shape = '"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 8192, "tie_word_embeddings": true'
+    ran = run_program(code, 8, {"config.json": f"{{{shape}}}"}, dry=True)
+    assert_clean(ran)
+    assert ran.printed(0)[-2:] == ["[] True", str(8192 * 4096 + 4 * 4096**2 + 3 * 4096 * 11008 + 3 * 4096)]
