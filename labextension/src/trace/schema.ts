@@ -309,6 +309,8 @@ export type Route = "direct" | "alias" | "empty alias" | "empty copy" | "release
 
 export type Reading = "" | "taken" | "paired" | "tested" | "shown";
 
+export type Excuse = "" | "combined" | "fitted" | "compared" | "asserted";
+
 export interface Use {
   type: "Use";
   access: Access;
@@ -339,6 +341,7 @@ export interface Use {
   copied_by: string;
   named_by: number;
   method: string;
+  excuse: Excuse;
 }
 
 export interface Resaved {
@@ -604,6 +607,7 @@ export interface Blind {
   child: boolean;
   command: string;
   gap: Gap;
+  missed_patch: boolean;
 }
 
 export interface Unrepaired {
@@ -779,7 +783,7 @@ export const RECORDS: Record<string, Fields> = {
   Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
   PhaseChange: {"phase": ["str"]},
   Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""], "timeout": ["float", 0.0], "own_timeout": ["bool", false], "raised": ["bool", false]},
-  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false], "reading": ["str", ""], "reaches": [{"list": "int"}, []], "copied_by": ["str", ""], "named_by": [{"id": "modules"}, -1], "method": ["str", ""]},
+  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false], "reading": ["str", ""], "reaches": [{"list": "int"}, []], "copied_by": ["str", ""], "named_by": [{"id": "modules"}, -1], "method": ["str", ""], "excuse": ["str", ""]},
   Resaved: {},
   GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false], "by": ["str", "GatheredParameters"]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},
@@ -808,7 +812,7 @@ export const RECORDS: Record<string, Fields> = {
   LargeTensors: {"part": ["str"], "count": ["int"], "nbytes": ["int"], "shape": [{"list": "int"}, []], "dtype": ["str", ""], "module": [{"id": "modules"}, -1]},
   Asked: {"operator": ["str"], "answer": ["str"]},
   Halted: {"why": ["str"], "count": ["int"], "growth": ["int", 0]},
-  Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""]},
+  Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""], "missed_patch": ["bool", false]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},
   Finished: {"by": ["str", ""]},
