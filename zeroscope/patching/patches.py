@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import SourceFileLoader, all_suffixes
+from types import ModuleType
 from typing import Any
 
+from zeroscope.origins import is_users
 from zeroscope.patching.importers import IMPORTERS
 from zeroscope.patching.imports import IMPORT_HOOK, ModuleCallback, ModuleProvider
 from zeroscope.patching.layers import Layer
@@ -16,6 +19,7 @@ from zeroscope.patching.misses import MISSES, Miss
 from zeroscope.patching.releases import dotted_name, is_declared_absent, release_name
 
 _ABSENT = object()
+_MODULE_ENDINGS = ("", *all_suffixes())
 Function = Callable[..., Any]
 MakeWrapper = Callable[[Function], Function]
 
@@ -106,7 +110,17 @@ class Patches:
         self._undo.append(undo)
 
     def when_imported(self, name: str, callback: ModuleCallback) -> None:
+        """If the module's package is imported and has no such module, that is a miss."""
         IMPORT_HOOK.after_import(name, self.layer, self, callback)
+        if "." in name and name not in sys.modules:
+            IMPORT_HOOK.after_import(name.partition(".")[0], self.layer, self, functools.partial(self._expect, name))
+
+    def _expect(self, name: str, package: ModuleType) -> None:
+        """It looks at the files alone, as finding a module would import the packages above it."""
+        stems = [os.path.join(folder, *name.split(".")[1:]) for folder in vars(package).get("__path__", ())]
+        is_there = name in sys.modules or any(os.path.exists(stem + end) for stem in stems for end in _MODULE_ENDINGS)
+        if not is_there and not is_declared_absent(name) and not is_users(getattr(package, "__file__", None) or "<>"):
+            MISSES.record(Miss(self.layer, release_name(package.__name__), name))
 
     def provide_modules(self, provider: ModuleProvider) -> None:
         IMPORT_HOOK.provide(self, provider)

@@ -36,6 +36,23 @@ def test_gradients_with_a_common_factor_differ(run_program, factor, dtype, ranks
     assert float(first.measure.split()[2]) - 1 == pytest.approx(factor - 1, rel=0.2), first.measure
 
 
+CANCELLING = """
+net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+[nn.init.normal_(weight, std=0.02) for weight in net.parameters()]
+initialize(net)
+torch.manual_seed(rank)
+labels = torch.tensor([[0, 0, 0, 0], [0, 1, 1, 1], [0, 1, 1, 1]][rank])
+for _ in range(3):
+    engine.backward(F.cross_entropy(engine(0.01 * torch.randn(4, 8).to(x.dtype)).float(), labels))
+    engine.step()
+"""
+
+
+def test_the_rounding_of_gradients_that_cancel_between_ranks_is_no_fault(run_program):
+    verification = run_program(program((3, CANCELLING), extra=BF16), 3, verify=True).trace.verification
+    assert verification.outcome == "inconclusive" and "magnifies rounding" in verification.summary, verification
+
+
 def test_accumulated_rounding_has_no_common_factor(run_program):
     assert_equal(accumulating(run_program, 1, BF16, 3))
 

@@ -107,3 +107,12 @@ def test_a_wrapped_classmethod_still_gets_the_subclass():
     assert Derived.load() == "patched Derived"
     patches.undo()
     assert Derived.load() == "Derived"
+
+
+def test_a_module_that_its_package_lacks_is_a_miss(misses, kit, tmp_path):
+    (tmp_path / "present.py").touch()
+    kit.__path__, patches = [str(tmp_path)], Patches(Layer.CAPTURE)
+    for name in ("kit.present", "kit.renamed.inner"):
+        patches.when_imported(name, print)
+    patches.undo()
+    assert [miss.reason for miss in misses.recorded] == ["kit 2.1.0+cpu has no `kit.renamed.inner`"]

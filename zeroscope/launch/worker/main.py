@@ -128,9 +128,9 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
     except OSError as full:
         channel.send(LaunchError(f"cannot record in {job.folder.parent}: {full.strerror}; set TMPDIR to another disk"))
         os._exit(2)
-    stand_ins = StandIns(job, capture)
-    debugger = Debugger(job, capture, channel)
     try:
+        stand_ins = StandIns(job, capture)
+        debugger = Debugger(job, capture, channel)
         capture.start()
         stand_ins.configure()
     except (UnsupportedVersion, LaunchError) as refusal:

@@ -12,6 +12,9 @@ from typing import Final, NamedTuple
 FLOAT32_ROUNDOFF: Final = 2.0**-24
 _SIGMAS: Final = 4.0
 """Rounding errors add up like a random walk. This many standard deviations of the walk still count as rounding."""
+_CANCELLATION: Final = 64
+"""The ranks' gradients may be this many times larger than their sum, at no more cost than float32's rounding."""
+_FEWEST_FOR_FACTOR: Final = 16
 
 
 class Distance(NamedTuple):
@@ -62,6 +65,8 @@ class Allowance:
         the error goes by the size of the terms. `typical`, the root mean square of all gradients, stands for that.
         """
         cancelled = 2 * _SIGMAS * self._output_error * typical * math.sqrt(count)
+        if self._ranks > 2:  # Two terms give the same sum in either order.
+            cancelled += _SIGMAS * FLOAT32_ROUNDOFF * math.sqrt(self._ranks) * _CANCELLATION * size
         return self.relative(self._ranks * max(passes, 1)) * (size + typical) + cancelled
 
     def is_common_factor(self, distance: Distance, allowed_error: float, roundoff: float, passes: int) -> bool:
@@ -72,6 +77,9 @@ class Allowance:
         vanish from a long sum of passes.
         """
         if not abs(distance.factor - 1) * distance.size > distance.residual:
+            return False
+        # Terms that cancel leave large errors. In a few elements, as in a bias `[g, -g]`, those can fit a factor.
+        if distance.effective_count < _FEWEST_FOR_FACTOR and self._ranks * max(passes, 1) > 2:
             return False
         averaged = allowed_error / distance.size / math.sqrt(distance.effective_count)
         scalars = self._coarsest + _SIGMAS * roundoff

@@ -40,6 +40,8 @@ class Checking:
         self._call_has_differed = False
         self.has_tensor_parallelism = False
         """If so, an output of the sharded run may be a slice."""
+        self._perturbed_weights: dict[int, Any] = {}
+        self._signs = torch.Generator().manual_seed(comparison.rank)
         self._wait_for(0)
 
     def _wait_for(self, step: int) -> None:
@@ -136,7 +138,23 @@ class Checking:
             self._notes.outputs_identical = False
             self._allowance.saw_output_error(distance.error / distance.size if distance.size else 0.0)
 
-    def perturbed(self, output: Any) -> Any:
+    def _perturb_terms(self, weight: Any) -> None:
+        """Change the last bits of each rank's and each pass's gradient. Where those cancel, their sum moves far."""
+
+        def perturb(gradient: Any) -> Any:
+            if type(gradient) is not torch.Tensor or gradient.is_sparse:
+                return None
+            signs = torch.randint(2, gradient.shape, generator=self._signs, device="cpu").to(gradient) * 2 - 1
+            return gradient + gradient * signs * 2 * measuring.roundoff(gradient.dtype)
+
+        if weight.requires_grad and weight.is_leaf and id(weight) not in self._perturbed_weights:
+            self._perturbed_weights[id(weight)] = weight
+            weight.register_hook(perturb)
+
+    def perturbed(self, module: Any, output: Any) -> Any:
+        if self._comparison.role is Role.PERTURBED:
+            for weight in module.parameters(recurse=False):
+                self._perturb_terms(weight)
         is_plain = type(output) is torch.Tensor and output.is_floating_point() and not output.is_nested
         if self._comparison.role is not Role.PERTURBED or not is_plain:
             return output

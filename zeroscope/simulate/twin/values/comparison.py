@@ -67,7 +67,7 @@ def _finiteness(values: Any) -> str:
 
 class Comparison:
     def __init__(self, folder: Path, tape_folder: Path, role: Role, rank: int, ranks: int) -> None:
-        self._folder, self._tape_folder, self._rank = folder, tape_folder, rank
+        self._folder, self._tape_folder, self.rank = folder, tape_folder, rank
         self.role, self.ranks = role, ranks
         self.tapes, self.allowance, self.notes = Tapes(tape_folder, rank, ranks), Allowance(ranks), Notes()
         self.is_over = False
@@ -76,7 +76,7 @@ class Comparison:
         self._to_confirm = next((found for found in earlier if found.strength is not Strength.NEEDS_FINDING), None)
 
     def write_notes(self) -> None:
-        write_notes(self._folder, self.role, self._rank, self.notes)
+        write_notes(self._folder, self.role, self.rank, self.notes)
 
     def cannot_reproduce(self, why: str) -> None:
         if why not in self.notes.limits and not self.is_over:
@@ -141,8 +141,8 @@ class Comparison:
         subject, where = entry.subject, entry.where
         name = "" if subject.quantity is Quantity.INPUT else subject.name
         difference = Difference(
-            subject.quantity, self._rank, where.step, sharded, unsharded, subject.model, subject.module, name,
-            subject.file, measure, where.site, Moment(self._rank, where.position),
+            subject.quantity, self.rank, where.step, sharded, unsharded, subject.model, subject.module, name,
+            subject.file, measure, where.site, Moment(self.rank, where.position),
         )  # fmt: skip
         return Mismatch(difference, where.time, subject.key, **more)
 

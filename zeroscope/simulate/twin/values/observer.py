@@ -34,7 +34,7 @@ class Observer(Protocol):
     def output(self, subject: Subject, piece: TensorPiece, sum_length: int, where: Where) -> None:
         """`sum_length` is that of the longest sum in the module itself."""
 
-    def perturbed(self, output: Any) -> Any:
+    def perturbed(self, module: Any, output: Any) -> Any:
         """What the program gets in place of a module's output."""
 
     def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:

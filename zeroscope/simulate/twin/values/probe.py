@@ -129,7 +129,7 @@ class Probe:
                 self._note_outputs(root, module, output, call_key, self.where(local.anchor_stack))
                 if outermost:
                     self.observer.share_random_state(self.nth(f"after {call_key}"), where)
-            return self.observer.perturbed(output) if own_parameters(module) else output
+            return self.observer.perturbed(module, output) if own_parameters(module) else output
 
         return call
 

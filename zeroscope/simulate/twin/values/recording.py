@@ -46,7 +46,7 @@ class Recording:
         stored = self._writer.store(sample(piece.values))
         self._writer.write(Entry(subject, where, region=piece.region, stored=stored, sampled=True))
 
-    def perturbed(self, output: Any) -> Any:
+    def perturbed(self, module: Any, output: Any) -> Any:
         return output
 
     def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:
