@@ -188,6 +188,6 @@ def prove(trials: Trials, patched: Trace, texts: Texts, edits: Sequence[Edit], s
     say("comparing it with the original run unsharded")
     prover.check(trials.against_twin(texts, {}, about.world_size), proof)
     prover.check_other_size(proof, say)
-    proof.not_shown += (f"not seen: {_sentence(text)}" for text in unseen(verdict))
+    proof.not_shown += map(_sentence, unseen(verdict))
     proof.not_shown += dict.fromkeys(f"that it fits a larger model. {edit.caveat}" for edit in edits if edit.caveat)
     return proof

@@ -111,7 +111,10 @@ def _parts(node: ast.expr, strength: Hint) -> Iterator[_Given]:
     match node:
         case ast.BoolOp(values=parts) | ast.List(elts=parts) | ast.Tuple(elts=parts) | ast.Set(elts=parts):
             yield from ((strength, part) for part in parts)
-        case ast.IfExp(body=first, orelse=second) | ast.BinOp(left=first, op=ast.Add() | ast.Mod(), right=second):
+        case (
+            ast.IfExp(body=first, orelse=second)
+            | ast.BinOp(left=first, op=ast.Add() | ast.Mod() | ast.Mult(), right=second)
+        ):
             yield from ((strength, first), (strength, second))
         case ast.Dict(values=values):
             yield from ((min(strength, Hint.LIKELY), value) for value in values)

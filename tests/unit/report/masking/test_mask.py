@@ -42,6 +42,7 @@ def in_code(code):
         "password = '''\n$\nand more\n'''",
         'password = (\n    "first"\n    "$"\n)',
         'password = "head" + "$"',
+        'os.environ["WANDB_API_KEY"] = "$" * 2 + "tail"',
         'password = os.getenv("PASSWORD") or "$"',
         'x = os.getenv("DB_PASSWORD", "$")',
         'x = os.environ.get("HF_TOKEN", default="$")',
