@@ -16,7 +16,10 @@ config = {
     "train_micro_batch_size_per_gpu": 4,
     "gradient_clipping": 0,
     "optimizer": {"type": "Adam", "params": settings | {"adam_w_mode": DECOUPLED}},
-    "zero_optimization": {"stage": 3, "offload_optimizer": {"device": OFFLOAD}},
+    # Over gloo, older DeepSpeed may use persistent weights before their gather has ended.
+    "zero_optimization": {
+        "stage": 3, "offload_optimizer": {"device": OFFLOAD}, "stage3_param_persistence_threshold": 0
+    },
 }
 engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 optimizer = (torch.optim.AdamW if DECOUPLED else torch.optim.Adam)(reference.parameters(), **settings)
