@@ -1,1 +1,1 @@
-"""What a syntax tree tells of a running expression. Capture records it; analysis needs it for older traces."""
+"""Finds the expression that a frame is running, and follows a value through the source."""

@@ -53,6 +53,18 @@ def test_the_rounding_of_gradients_that_cancel_between_ranks_is_no_fault(run_pro
     assert verification.outcome == "inconclusive" and "magnifies rounding" in verification.summary, verification
 
 
+@slow
+def test_the_twin_takes_a_padded_gradient(run_program):
+    code = """
+initialize(Net())
+engine.backward(engine(x).square().mean())
+gradient = deepspeed.utils.safe_get_full_grad(model.head.bias) * 3
+deepspeed.utils.safe_set_full_grad(model.head.bias, F.pad(gradient, (0, 2)))
+engine.step()
+"""
+    assert_equal(run_program(program((3, code)), verify=True))
+
+
 def test_accumulated_rounding_has_no_common_factor(run_program):
     assert_equal(accumulating(run_program, 1, BF16, 3))
 

@@ -61,12 +61,12 @@ def intercept(patches: Patches, module: ModuleType, launch: Callable[[Any], None
         raise ValueError("it is for TPUs or SageMaker")
 
     patches.wrap(module, "_validate_launch_command", on_this_machine)
-    patches.set(environments, "is_port_in_use", lambda *_: False)
-    patches.set(module, "multi_gpu_launcher", launcher(environments.prepare_multi_gpu_env))
-    patches.set(module, "deepspeed_launcher", launcher(environments.prepare_deepspeed_cmd_env))
-    patches.set(module, "simple_launcher", launcher(environments.prepare_simple_launcher_cmd_env))
+    patches.replace(environments, "is_port_in_use", lambda *_: False)
+    patches.replace(module, "multi_gpu_launcher", launcher(environments.prepare_multi_gpu_env))
+    patches.replace(module, "deepspeed_launcher", launcher(environments.prepare_deepspeed_cmd_env))
+    patches.replace(module, "simple_launcher", launcher(environments.prepare_simple_launcher_cmd_env))
     for name in ("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"):
-        patches.set(module, name, refuse)
+        patches.replace(module, name, refuse)
 
 
 def apply_config_file(path: str) -> Any:

@@ -126,7 +126,7 @@ class InPlace:
             self._run("torchrun", ["python" if entry == sys.executable else entry, *words])
             return {}
 
-        self._patches.set(module.elastic_launch, "__call__", call)
+        self._patches.replace(module.elastic_launch, "__call__", call)
 
     def _patch_spawn(self, module: ModuleType) -> None:
         def make(original: Function) -> Function:
@@ -159,7 +159,7 @@ class InPlace:
             local_rank = [] if options.no_local_rank else [f"--local_rank={self._variables['LOCAL_RANK']}"]
             self._run("deepspeed", [options.user_script, *local_rank, *options.user_args], options.module)
 
-        self._patches.set(module, "main", main)
+        self._patches.replace(module, "main", main)
 
     def _patch_accelerate(self, module: ModuleType) -> None:
         def launch(options: Any) -> None:

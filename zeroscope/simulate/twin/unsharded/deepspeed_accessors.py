@@ -79,4 +79,5 @@ class Accessors:
         return gradient / dist.get_world_size(group)
 
     def _set_gradient(self, param: Any, value: Any) -> None:
-        param.grad.copy_(value.view(param.shape))
+        """ZeRO-3 takes a flat gradient with padding at its end too."""
+        param.grad.copy_(value.reshape(-1)[: param.numel()].view(param.shape))
