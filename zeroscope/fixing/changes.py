@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from zeroscope.fixing.edits.branches import early_exits
 from zeroscope.fixing.edits.callers import reachable_from
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Source, Unfit
@@ -37,10 +38,8 @@ def _tests(spot: Spot) -> Iterator[ast.expr]:
         branch = spot.source.tree.parents[statement]
         if isinstance(branch, ast.If):
             yield from parts_of(branch.test, statement in branch.body)
-        block = spot.source.siblings(statement)
-        for earlier in block[: block.index(statement)]:
-            if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Return | ast.Continue):
-                yield from parts_of(earlier.test, False)
+        for earlier in early_exits(spot.source, statement):
+            yield from parts_of(earlier.test, False)
 
 
 def conditions_of(source: Source, node: Node) -> Conditions:

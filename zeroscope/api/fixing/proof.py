@@ -87,7 +87,13 @@ class _Prover:
     @cached_property
     def _changes(self) -> dict[str, FileChange]:
         project = Project(self.trials.sources)
-        return {counted_name(name): FileChange(project, project.edited(self.texts), name) for name in self.texts}
+        edited = project.edited(self.texts)
+        return {counted_name(name): FileChange(project, edited, name) for name in self.texts}
+
+    @cached_property
+    def _rank_tests(self) -> set[tuple[str, int]]:
+        changes = self._changes.values()
+        return {(counted_name(name), line) for change in changes for name, line in change.rank_test_lines()}
 
     @property
     def _why_results_change(self) -> str:
@@ -95,11 +101,8 @@ class _Prover:
 
     def _differences(self, twin: Twin, patched: Footprint, repeated: Footprint | None = None) -> Iterator[str]:
         names = {counted_name(name): name for name in self.trials.sources}
-        tests = {
-            (counted_name(name), line) for change in self._changes.values() for name, line in change.rank_test_lines()
-        }
         for file, line, how in line_differences(twin.footprint, patched, self._changes, repeated):
-            if (file, line) not in tests:
+            if (file, line) not in self._rank_tests:
                 yield f"line {line} of {names.get(file, file)} {how}"
         allowance = math.inf if self._why_results_change else twin.result.allowance
         yield from file_differences(twin.footprint, patched, allowance, repeated)

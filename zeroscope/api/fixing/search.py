@@ -101,11 +101,8 @@ class Search:
 
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
-        fault, reasons, ran = (
-            faults_of(trace.run, {**self.trials.sources, **texts})[0],
-            list[str](),
-            False,
-        )
+        fault = faults_of(trace.run, {**self.trials.sources, **texts})[0]
+        reasons, ran = list[str](), False
         for edit in edits_for(fault):
             if isinstance(edit, str):
                 reasons.append(edit)

@@ -21,6 +21,13 @@ class RankBranch(NamedTuple):
     """The branch; or from a branch that leaves early to the statement that it keeps some ranks from."""
 
 
+def early_exits(source: Source, statement: ast.stmt) -> list[ast.If]:
+    """The branches before a statement, in its block, that return or continue. In the order of the source."""
+    block = source.siblings(statement)
+    branches = (earlier for earlier in block[: block.index(statement)] if isinstance(earlier, ast.If))
+    return [branch for branch in branches if isinstance(branch.body[-1], ast.Return | ast.Continue)]
+
+
 def branches_of(spot: Spot, level: int) -> Iterator[RankBranch]:
     """Innermost first."""
     source = spot.source
@@ -31,10 +38,8 @@ def branches_of(spot: Spot, level: int) -> Iterator[RankBranch]:
                 head = source.tree.statement(source.tree.parents[head])
             if "__name__" not in names.read(statement.test):
                 yield RankBranch(level, statement, [head])
-        block = source.siblings(statement)
-        for earlier in reversed(block[: block.index(statement)]):
-            if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Return | ast.Continue):
-                yield RankBranch(level, earlier, source.run(earlier, statement))
+        for earlier in reversed(early_exits(source, statement)):
+            yield RankBranch(level, earlier, source.run(earlier, statement))
 
 
 def outermost_guard(stack: Sequence[Spot], on_some_ranks: bool) -> RankBranch | None:
@@ -54,17 +59,17 @@ def _is_guard(source: Source, guard: RankBranch) -> bool:
     return varies(source, guard.branch.test) and (not trains or names_rank(guard.branch.test))
 
 
+def _and_operands(test: ast.expr) -> list[ast.expr]:
+    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+
+
 def split_test(source: Source, branch: ast.If) -> tuple[str, str]:
     """`step % 10 == 0` and `rank == 0`, of a test that is both. The first is empty if there is no such part."""
-    test = branch.test
-    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    parts = _and_operands(branch.test)
     own = [part for part in parts if varies(source, part)]
     # A later part is evaluated only by the ranks that pass the earlier ones, so it may work only there.
-    own += (
-        [part for part in parts[parts.index(own[0]) :] if own and not _is_plain(part) and part not in own]
-        if own
-        else []
-    )
+    if own:
+        own += [part for part in parts[parts.index(own[0]) :] if not _is_plain(part) and part not in own]
     common = [part for part in parts if part not in own] if own and not branch.orelse else []
 
     def joined(chosen: list[ast.expr]) -> str:
@@ -81,11 +86,9 @@ def _is_plain(test: ast.expr) -> bool:
 
 def chosen_rank(spot: Spot, branch: ast.If) -> ast.expr | None:
     """`N`, if the spot is in the body of `if rank == N`."""
-    test = branch.test
-    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
     if not any(statement in branch.body for statement in spot.enclosing):
         return None
-    for part in parts:
+    for part in _and_operands(branch.test):
         if isinstance(part, ast.Compare) and len(part.ops) == 1 and isinstance(part.ops[0], ast.Eq):
             sides = sorted([part.left, part.comparators[0]], key=lambda side: called(side) != "get_rank")
             if is_rank_only(spot.source, sides[0]):

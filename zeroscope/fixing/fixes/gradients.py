@@ -32,6 +32,11 @@ def _store(spot: Spot, after: ast.stmt, weight: str, gradient: str) -> list[Spli
     return [spot.source.after(after, code), *needed, *for_pad, *for_ranks]
 
 
+def _occurrences(attribute: ast.AST, statement: ast.stmt) -> list[ast.Attribute]:
+    text = ast.unparse(attribute)
+    return [part for part in ast.walk(statement) if isinstance(part, ast.Attribute) and ast.unparse(part) == text]
+
+
 def ask_for_gradient(fault: Fault) -> Edit:
     use = fault.detail(GradientUse)
     require(
@@ -46,11 +51,7 @@ def ask_for_gradient(fault: Fault) -> Edit:
     require(isinstance(node, ast.Attribute) and node.attr == "grad" and is_path(node))
     weight, tree = source.expression(getattr(node, "value", node)), source.tree
     getter, needed = imports.spell(source, spot.statement, "deepspeed.utils.safe_get_full_grad")
-    same = [
-        part
-        for part in ast.walk(spot.statement)
-        if isinstance(part, ast.Attribute) and ast.unparse(part) == ast.unparse(node)
-    ]
+    same = _occurrences(node, spot.statement)
     title = "Ask DeepSpeed for the gradient, one weight at a time and on every rank"
     if isinstance(next(names.loops_around(tree, node), None), ast.comprehension) or source.is_elif(spot.statement):
         require(use.intent is not Intent.EDIT)
@@ -58,11 +59,7 @@ def ask_for_gradient(fault: Fault) -> Edit:
     for later in tree.block(spot.statement):
         if names.calls([later], "backward", "step") or names.bound(later) & names.read(node):
             break
-        same += [
-            part
-            for part in ast.walk(later)
-            if isinstance(part, ast.Attribute) and ast.unparse(part) == ast.unparse(node)
-        ]
+        same += _occurrences(node, later)
     name = source.unused_name("gradient")
     splices = [
         source.before(spot.statement, f"{name} = {getter}({weight})\n"),
