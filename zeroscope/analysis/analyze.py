@@ -13,10 +13,12 @@ from zeroscope.analysis.explain import event_text, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
+from zeroscope.analysis.rehearsal.checklist import checklist
 from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
+from zeroscope.analysis.rules.resume_mismatch import ResumeMismatch
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
@@ -125,6 +127,11 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
         and rule_set.sets_aside(Draft(findings[0], Evidence()))
     ):
         findings, set_aside = findings[1:], (*set_aside, findings[0])
+    for finding in ResumeMismatch(context).findings():
+        if rule_set.sets_aside(Draft(finding, Evidence())):
+            set_aside = (*set_aside, finding)
+        else:
+            findings = tuple(sorted((*findings, finding), key=lambda found: _SEVERITY_ORDER[found.severity]))
     fatal = (Severity.ERROR, Severity.WARNING) if run.about.strict else (Severity.ERROR,)
     ended_well = run.about.ending in (Ending.FINISHED, Ending.PAUSED)
     checked = coverage.checked(run)
@@ -141,4 +148,5 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
         checked,
         stopped,
         memory=account(context, run),
+        checklist=checklist(run, findings),
     )

@@ -37,7 +37,8 @@ class Context:
         if isinstance(event.detail, Engine):
             self.engines.append((event, event.detail))
         elif isinstance(event.detail, Raised):
-            (self.at_limit if event.detail.is_limit else self.raised)[event.rank] = (event, event.detail)
+            is_limit = event.detail.is_limit or bool(self.about.rehearsal and self.about.rehearsal.limit)
+            (self.at_limit if is_limit else self.raised)[event.rank] = (event, event.detail)
 
     def tracker(self, kind: Callable[[Context], T]) -> T:
         """The run's one instance of some state that several rules read."""

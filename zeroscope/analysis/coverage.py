@@ -9,6 +9,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
+from zeroscope.analysis.rehearsal.stages import halt_sentences
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
@@ -129,6 +130,7 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)
     yield from _limits(context)
+    yield from halt_sentences(context, run)
     if about.dry:
         yield from dry.sentences(context)
     yield from _children(run)
@@ -186,14 +188,15 @@ def _gaps(context: Context, run: Run) -> Iterator[str]:
 def _limits(context: Context) -> Iterator[str]:
     stops = [(raised, context.site(event.stack)) for event, raised in context.at_limit.values()]
     for raised, site in stops[:1]:
-        if raised.stopped_by_trial:
-            place = f" at {site.place}," if site else ""
+        place = f" at {site.place}," if site else ""
+        if (rehearsal := context.about.rehearsal) is not None and rehearsal.limit:
+            how = "stopped" if rehearsal.limit == raised.message else f"raised {raised.type_name}"
+            yield f"The rest of the program. It {how}{place.removesuffix(',')}. {rehearsal.limit}"
+        elif raised.stopped_by_trial:
             yield (
                 f"The rest of the program. It raised {raised.type_name}{place} after this trial had held back "
-                f"{raised.stopped_by_trial}. A trial (a run for `--dry`, `--verify` or `fix`) changes nothing outside "
-                "itself, "
-                "so that is no sign of a fault. "
-                "For this check, leave that step out."
+                f"{raised.stopped_by_trial}. A trial (a run for `--rehearse`, `--dry`, `--verify` or `fix`) changes "
+                "nothing outside itself, so that is no sign of a fault. For this check, leave that step out."
             )
     places = {(raised.needs_gpu, site) for raised, site in stops if raised.needs_gpu}
     for what, site in sorted(places, key=str)[:4]:

@@ -72,12 +72,12 @@ def run_in_terminal(
     # Only now, so that these imports and the fork server's are made at the same time.
     from zeroscope.api.display.screen import Terminal
     from zeroscope.api.run import write
-    from zeroscope.api.verify import verify
+    from zeroscope.api.several_runs import run_several
     from zeroscope.report import text
 
     interrupt_on_signals()
     screen = Terminal(arguments.chatter)
-    trace = verify(plan, screen) if plan.options.verify else _run_with_prompts(plan, screen)
+    trace = run_several(plan, screen) if plan.options.runs_several else _run_with_prompts(plan, screen)
     try:
         show(("\n" if trace.run.output else "") + text.render(trace.run, trace.verdict, *terminal_style()))
     finally:

@@ -13,6 +13,7 @@ from typing import Any
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen, Terminal
 from zeroscope.api.follow import follow
+from zeroscope.api.several_runs import run_several
 from zeroscope.api.trace import Trace, write_report
 from zeroscope.errors import LaunchError
 from zeroscope.launch.options import FLAGS, Options
@@ -84,10 +85,8 @@ def run(
     shown, and the output is in `trace.run.output`.
     """
     plan = plan_for(target, ranks, args, (), options)
-    if plan.options.verify:
-        from zeroscope.api.verify import verify
-
-        return verify(plan, screen_here(quiet))
+    if plan.options.runs_several:
+        return run_several(plan, screen_here(quiet))
     supervisor = Supervisor(plan)
     follow(supervisor, screen_here(quiet))
     return Trace(supervisor.snapshot())

@@ -17,7 +17,7 @@ from zeroscope.trace import file
 from zeroscope.trace.run import Run
 from zeroscope.trace.streams.discovery import read_folders
 from zeroscope.trace.streams.stream import is_stream
-from zeroscope.trace.verdict import Finding, MemoryAccount, Verdict
+from zeroscope.trace.verdict import Checklist, Finding, MemoryAccount, Verdict
 from zeroscope.trace.verification import Verification
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class Trace:
     def memory(self) -> MemoryAccount | None:
         """The result of `dry=True`: a rank's `peak_bytes`, its `parts`, and whether that `fits`."""
         return self.verdict.memory
+
+    @property
+    def checklist(self) -> Checklist | None:
+        """The result of `rehearse=True`: its `checks`, one for each stage, and the lines that `never_ran`."""
+        return self.verdict.checklist
 
     @cached_property
     def parameters(self) -> Parameters:

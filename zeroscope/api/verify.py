@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Final
@@ -13,15 +13,14 @@ from msgspec import structs
 
 from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, suspects, without_twin
 from zeroscope.analysis.twin.results import RunResult, TwinResult
-from zeroscope.api.display.screen import Screen
+from zeroscope.api.display.screen import Screen, StatusOnly
 from zeroscope.api.follow import follow_to_end
 from zeroscope.api.trace import Trace
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.private_folder import PrivateFolder
-from zeroscope.launch.supervisor.progress import Status
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.simulate.twin.unsharded.files import differing_files
-from zeroscope.trace.run import Ending, Line, Run
+from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.twin_notes import (
     Role,
     Verifying,
@@ -38,22 +37,9 @@ OnTwin = Callable[[TwinResult, Path], None]
 """Is shown the twin's result and its scratch folder, before that is removed."""
 STORED_BYTES: Final = 256 * 2**20
 """The bytes of values that the user's run stores, beside the initial weights. Later values are stored as digests."""
+_TWIN: Final = "unsharded twin"
 _SLOWDOWN_IN_TURNS: Final = 3
 """Two runs that take turns wait for each other, so their time limits are this much longer."""
-
-
-class _StatusOnly(Screen):
-    """The twin prints what the run has printed, so only its progress is shown."""
-
-    def __init__(self, screen: Screen, shown: Sequence[Line], on_update: Callable[[], object]) -> None:
-        self._screen, self._shown, self._on_update = screen, shown, on_update
-
-    def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
-        self._on_update()
-        self._screen.update((), (), replace(status, headline=f"unsharded twin: {status.headline}"))
-
-    def rest(self, whole: Sequence[Line]) -> None:
-        self._screen.rest(self._shown)
 
 
 def _with(run: Run, **about: object) -> Run:
@@ -112,7 +98,7 @@ class _Twins:
             result = self._run_twin(_with_more_time(self._twin), verifying, sharded, watch_replay)
             ended_marker(tapes, is_twin=True).touch()
             if result.run.about.ending is Ending.FINISHED:
-                follow_to_end(replay, _StatusOnly(self._screen, sharded.run.output, lambda: None))
+                follow_to_end(replay, StatusOnly(self._screen, _TWIN, sharded.run.output))
         finally:
             replay.stop()
         result = replace(result, replay=_result(replay))
@@ -130,7 +116,7 @@ class _Twins:
             if not verifying.replay and replay_marker(self._folder).exists():
                 twin.interrupt()
 
-        follow_to_end(twin, _StatusOnly(self._screen, sharded.run.output, on_update))
+        follow_to_end(twin, StatusOnly(self._screen, _TWIN, sharded.run.output, on_update))
         notes = [read_notes(self._folder, verifying.role, rank) for rank in ranks]
         assert twin.plan.scratch is not None
         compared = {path for own in notes for path in own.saved_paths}

@@ -83,6 +83,19 @@ class Options:
     verify: bool = _option(
         False, "--verify", "also run the program unsharded, and name the first value that differs", at_start=True
     )
+    rehearse: bool = _option(
+        False,
+        "--rehearse",
+        "run the job's whole life with a small model and a short schedule, and resume it; it changes no file",
+        at_start=True,
+    )
+    resume_args: str | None = _option(
+        None,
+        "--resume-args",
+        "with --rehearse: the arguments that make the job resume; {checkpoint} stands for its checkpoint",
+        "ARGS",
+        at_start=True,
+    )
     breaks: tuple[str, ...] = _option(
         (),
         "--break",
@@ -110,7 +123,7 @@ class Options:
     steps: int | None = _option(
         None,
         "--steps",
-        "with --dry: stop after N optimizer steps (default: when steps repeat)",
+        "stop training after N optimizer steps",
         "N",
         int,
         at_start=True,
@@ -144,8 +157,13 @@ class Options:
             if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
                 raise LaunchError(f"{name} takes a number of seconds above 0, not {seconds!r}")
         self._check_dry()
-        if self.verify and self.breaks:
-            raise LaunchError("--verify runs the program twice without a pause, so it cannot go with --break")
+        self._check_resume_args()
+        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
+            raise LaunchError(f"--steps takes a whole number from 1, not {self.steps!r}")
+        if self.runs_several and self.breaks:
+            raise LaunchError(
+                f"{self.runs_several} runs the program twice without a pause, so it cannot go with --break"
+            )
         try:
             for spec in self.breaks:
                 parse(spec)
@@ -156,11 +174,25 @@ class Options:
         except ValueError as error:
             raise LaunchError(str(error)) from None
 
+    @property
+    def runs_several(self) -> str:
+        """The option that runs the program more than once, if there is one."""
+        return "--rehearse" if self.rehearse else "--verify" if self.verify else ""
+
+    def _check_resume_args(self) -> None:
+        if self.resume_args is None:
+            return
+        if not self.rehearse or self.dry:
+            raise LaunchError("--resume-args goes with --rehearse, and not with --dry, which resumes nothing")
+        try:
+            shlex.split(self.resume_args)
+        except (ValueError, AttributeError):
+            raise LaunchError(f"--resume-args takes words as a shell does, not {self.resume_args!r}") from None
+
     def _check_dry(self) -> None:
         if not self.dry:
-            for name in ("steps", "gpu_memory"):
-                if getattr(self, name) is not None:
-                    raise LaunchError(f"{FLAGS[name].name} goes with --dry")
+            if self.gpu_memory is not None:
+                raise LaunchError("--gpu-memory goes with --dry")
             return
         for name in _NEED_VALUES:
             if getattr(self, name):
@@ -169,8 +201,6 @@ class Options:
             raise LaunchError("--dry counts what a GPU would hold without using one, so leave --device cuda out")
         if (self.ranks or 0) > _MOST_DRY_RANKS:
             raise LaunchError(f"--dry simulates at most {_MOST_DRY_RANKS:,} ranks")
-        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
-            raise LaunchError(f"--steps takes a whole number from 1, not {self.steps!r}")
         if self.gpu_memory is not None:
             size_in_bytes(self.gpu_memory)
 
@@ -183,7 +213,10 @@ class Options:
             items = value if isinstance(value, tuple) else (value,)
             for item in items:
                 text = f"{item:g}" if isinstance(item, float) else str(item)
-                words += [FLAGS[name].name, text] if FLAGS[name].metavar else [FLAGS[name].name]
+                if text.startswith("-") and " " not in text:  # It would be taken for an option.
+                    words.append(f"{FLAGS[name].name}={text}")
+                else:
+                    words += [FLAGS[name].name, text] if FLAGS[name].metavar else [FLAGS[name].name]
         return shlex.join(words)
 
 

@@ -14,6 +14,7 @@ from zeroscope.launch.options import Options, size_in_bytes
 from zeroscope.launch.process.messages import Needs
 from zeroscope.launch.program.targets import Cell, Function, Program, check_exists
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.rehearsal_notes import Rehearsing
 from zeroscope.trace.twin_notes import Verifying
 
 
@@ -31,6 +32,7 @@ class Plan:
     scratch: Path | None = None
     """A folder that takes whatever the ranks write, in place of the user's files."""
     verifying: Verifying | None = None
+    rehearsing: Rehearsing | None = None
 
     @property
     def processes(self) -> int:
@@ -51,7 +53,8 @@ class Plan:
         if isinstance(self.program, Cell):
             return f"%%zeroscope {options}"
         if isinstance(self.program, Function):
-            return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks}{', dry=True' * self.options.dry})"
+            modes = "".join(f", {name}=True" for name in ("rehearse", "dry") if getattr(self.options, name))
+            return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks}{modes})"
         return f"zeroscope run {' '.join([options, *map(shlex.quote, self.variables)])} {self.program.words}"
 
 

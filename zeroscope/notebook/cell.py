@@ -98,8 +98,8 @@ def run_cell(shell: Any, line: str, body: str) -> None:
                 raise UsageError("--fix runs the cell several times from its start, so it cannot go with --session")
             _deliver(shell, _RUNS.fix(shell, name, text, options).trace, arguments.name, output)
             return
-        if options.verify and arguments.session is None:
-            _deliver(shell, _RUNS.verify(shell, name, text, options, screen), arguments.name, output)
+        if options.runs_several and arguments.session is None:
+            _deliver(shell, _RUNS.run_several(shell, name, text, options, screen), arguments.name, output)
             return
         live = _RUNS.start(shell, name, text, options, arguments.session, screen)
         if arguments.name:

@@ -34,6 +34,8 @@ def render(run: Run, verdict: Verdict) -> str:
         "run": about | {"versions": dict(run.about.versions), "ranks": [rank.rank for rank in run.ranks]},
         "analyser": verdict.analyser,
     }
+    if verdict.checklist is not None:
+        report["checklist"] = in_full(verdict.checklist)
     if verdict.memory is not None:
         report["memory"] = in_full(verdict.memory)
     # The standard encoder writes ASCII only, so no text of a trace can steer a terminal.

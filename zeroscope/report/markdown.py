@@ -17,7 +17,7 @@ from zeroscope.trace.edits import FixOutcome, Hunk, Patch
 from zeroscope.trace.events import Engine
 from zeroscope.trace.hunks import unified
 from zeroscope.trace.run import Run
-from zeroscope.trace.verdict import Finding, MemoryAccount, Severity, Verdict
+from zeroscope.trace.verdict import Checklist, Finding, MemoryAccount, Severity, Verdict
 
 LIMIT: Final = 60_000
 """Bytes. GitHub takes 65,536 characters, and the reporter will want some for their own words."""
@@ -90,14 +90,17 @@ def _excerpt(finding: Finding, site: Frame, source: str) -> str:
     return _fence([*numbered[: len(above) + 1], *marks, *numbered[len(above) + 1 :]], "python")
 
 
+def _row(*cells: str) -> str:
+    """A bar ends a cell even inside a code span."""
+    return "| " + " | ".join(cell.replace("\\|", "|").replace("|", "\\|") for cell in cells) + " |"
+
+
 def _sides(finding: Finding) -> str:
     rows = ["| Ranks | What they did | Where |", "|---|---|---|"]
     for side in finding.sides[:_MOST_LINES]:
         frame = innermost_user_frame(side.stack)
         where = f"{prose(frame.place)}: {code(frame.text.strip())}".removesuffix(": ") if frame else ""
-        cells = (shorten(ranks_text(side.ranks), 100), prose(side.text), where)
-        # A bar ends a cell even inside a code span.
-        rows.append("| " + " | ".join(cell.replace("\\|", "|").replace("|", "\\|") for cell in cells) + " |")
+        rows.append(_row(shorten(ranks_text(side.ranks), 100), prose(side.text), where))
     return "\n".join(rows)
 
 
@@ -173,6 +176,15 @@ def _memory(run: Run, account: MemoryAccount) -> list[str]:
     return [headline, "\n".join(table), _fold("Peak and traffic", _list(told))]
 
 
+def _checklist(checklist: Checklist) -> list[str]:
+    rows = [_row(check.stage, check.result, prose(check.detail)) for check in checklist.checks]
+    blocks = ["\n".join(["| Rehearsal | Result | |", "|---|---|---|", *rows])]
+    blocks += [f"**{prose(label.capitalize())}:** {prose(text)}" for label, text in checklist.changes]
+    lines = [f"{prose(frame.place)}: {code(frame.text.strip())}" for frame in checklist.never_ran]
+    lines += [f"and {counted(checklist.more_never_ran, 'more line')}"] if checklist.more_never_ran else []
+    return [*blocks, f"**Never ran:**\n\n{_list(lines)}"] if lines else blocks
+
+
 def _within(blocks: Iterable[str], room: int) -> str:
     """As many of the first blocks as fit. A block is never cut, so no fence is left open."""
     kept = []
@@ -186,6 +198,7 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 def render(run: Run, verdict: Verdict) -> str:
     opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
+    opening += _checklist(verdict.checklist) if verdict.checklist else []
     opening += _memory(run, verdict.memory) if verdict.memory else []
     if (told := run.about.verification) is not None:
         opening.append(f"**Against the unsharded twin: {told.outcome}.** {prose(told.summary)}")

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard
+from zeroscope.trace.rehearsal import Cut, Rehearsal, ResumeDifference, ShrunkModel
 from zeroscope.trace.run import About, Catalog, Exit, Rank, Run
 from zeroscope.trace.verdict import Advice, Finding, Label, Place, Verdict
 from zeroscope.trace.verification import Difference
@@ -23,6 +24,11 @@ REMOVED: Final = "<removed>"
 _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     About: {"device", "ignore", "versions"},
     Difference: {"model", "module", "name"},
+    Finding: {"kind", "model", "parameters"},
+    Rehearsal: {"limit"},
+    Cut: {"what"},
+    ShrunkModel: {"class_name"},
+    ResumeDifference: {"subject", "went_on", "resumed", "model", "names"},
     Exit: {"signal"},
     Model: {"label"},
     Module: {"path", "class_name"},

@@ -8,7 +8,7 @@ from typing import Final
 
 from zeroscope.analysis.coverage import watched_in_brief
 from zeroscope.formatting import bytes_text, counted, ranks_text
-from zeroscope.report.pieces import memory, patch, summary
+from zeroscope.report.pieces import checklist, memory, patch, summary
 from zeroscope.report.pieces.terminal import Styler, length, shorten, visible
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.edits import Hunk
@@ -232,7 +232,8 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler)
 def render(run: Run, verdict: Verdict, color: bool = False, width: int = 100) -> str:
     styler = Styler(color, width)
     serious = [finding for finding in verdict.findings if finding.severity is not Severity.NOTE]
-    blocks = [_headline(verdict.memory, styler)] if verdict.memory else []
+    blocks = checklist.blocks(verdict.checklist, styler) if verdict.checklist else []
+    blocks += [_headline(verdict.memory, styler)] if verdict.memory else []
     blocks += [
         [line for sentence in summary.unseen(verdict) for line in styler.hang("not seen: ", sentence, "warning")]
     ]

@@ -191,6 +191,13 @@ class FindingCause(OpenEnum):
     FIRST_DIFFERENCE = auto()
     PEAK_EXCEEDS_GPU = auto()
 
+    # resume-mismatch
+    WEIGHTS_NOT_RESTORED = auto()
+    OPTIMIZER_NOT_RESTORED = auto()
+    STEP_COUNT_NOT_RESTORED = auto()
+    SCHEDULE_NOT_RESTORED = auto()
+    DATA_POSITION_NOT_RESTORED = auto()
+
     # crash
     EXCEPTION = auto()
     FATAL_SIGNAL = auto()

@@ -730,15 +730,34 @@ class Halt(StrEnum):
     REPEATS = "steps repeat"
     CALLS = "calls repeat"
     """A model was called many times with no backward."""
+    NO_WAY_OUT = "no way out"
+    """A rehearsal has seen enough of a loop that it cannot leave."""
 
 
 class Halted(Detail, frozen=True):
-    """A dry run ends the program, after `count` steps or calls."""
+    """zeroscope ends the program, after `count` steps or calls."""
 
     why: Halt
     count: int
     growth: int = 0
     """Bytes that each of the last steps left on the device, beyond what the one before did."""
+
+
+class JobStage(StrEnum):
+    BUILD = "build"
+    TRAIN = "train"
+    EVALUATE = "evaluate"
+    SAVE = "save"
+    RESUME = "resume"
+    """That is another run, so no event has it."""
+    EXPORT = "export"
+    """All the code after training."""
+
+
+class StageChange(Detail, frozen=True):
+    """Recorded where zeroscope shortens or ends the program. A stage lasts until the next begins."""
+
+    stage: JobStage
 
 
 ANY_SOURCE = "a receive from any rank: sends and receives were not matched"
@@ -832,6 +851,7 @@ AnyDetail = (
     | LargeTensors
     | Asked
     | Halted
+    | StageChange
     | Blind
     | Unrepaired
     | Skipped

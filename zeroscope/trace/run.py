@@ -16,6 +16,7 @@ from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Reco
 from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.rehearsal import Rehearsal
 from zeroscope.trace.trial import HeldBack
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
@@ -63,6 +64,7 @@ class About(Record, frozen=True):
     dry: Dry | None = None
     held_back: tuple[HeldBack, ...] = ()
     """What a trial tried to change outside itself."""
+    rehearsal: Rehearsal | None = None
 
     @property
     def processes(self) -> int:

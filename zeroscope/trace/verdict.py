@@ -7,7 +7,7 @@ from enum import StrEnum
 from zeroscope.trace.catalog import Frame, Record, Shape
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.edits import Hunk
-from zeroscope.trace.events import Phase, Sample
+from zeroscope.trace.events import JobStage, Phase, Sample
 from zeroscope.trace.memory import Part, Parts
 
 
@@ -138,6 +138,28 @@ class MemoryAccount(Record, frozen=True, omit_defaults=False):
     samples: tuple[Sample, ...] = ()
 
 
+class CheckResult(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_REACHED = "not reached"
+
+
+class Check(Record, frozen=True, omit_defaults=False):
+    stage: JobStage
+    result: CheckResult
+    detail: str
+
+
+class Checklist(Record, frozen=True, omit_defaults=False):
+    """What a rehearsal ran."""
+
+    checks: tuple[Check, ...]
+    changes: tuple[tuple[str, str], ...]
+    """What was made smaller: labels with their sentences."""
+    never_ran: tuple[Frame, ...]
+    more_never_ran: int
+
+
 class Verdict(Record, frozen=True, omit_defaults=False):
     analyser: str
     """The version of zeroscope that analysed the run."""
@@ -158,3 +180,4 @@ class Verdict(Record, frozen=True, omit_defaults=False):
     stopped: bool = False
     """Recording stopped before the program did."""
     memory: MemoryAccount | None = None
+    checklist: Checklist | None = None

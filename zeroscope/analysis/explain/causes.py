@@ -421,6 +421,22 @@ SENTENCES: Final = {
     # unsharded-mismatch and out-of-memory
     FindingCause.FIRST_DIFFERENCE: "this is the first value that differs{measure}",
     FindingCause.PEAK_EXCEEDS_GPU: "a rank needs {peak} at its peak, {excess} too much",
+    # resume-mismatch
+    FindingCause.WEIGHTS_NOT_RESTORED: (
+        "the job read its checkpoint, but its first step began with other values than those that it had when it saved"
+    ),
+    FindingCause.OPTIMIZER_NOT_RESTORED: (
+        "the weights were restored, but the optimizer's first step began without the state that it had built up"
+    ),
+    FindingCause.STEP_COUNT_NOT_RESTORED: (
+        "the optimizer's state was restored, but not its count of steps, by which Adam scales that state"
+    ),
+    FindingCause.SCHEDULE_NOT_RESTORED: (
+        "the weights and the optimizer were restored, but not the position in the learning rate's schedule"
+    ),
+    FindingCause.DATA_POSITION_NOT_RESTORED: (
+        "the position in the data was not restored, so each restart repeats or skips batches"
+    ),
     # crash. Where the title says it all, there is no sentence
     FindingCause.EXCEPTION: "",
     FindingCause.FATAL_SIGNAL: "",

@@ -194,7 +194,8 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "LargeTensors": {"": "held {count:number} tensors of {nbytes:bytes} at that moment, among its {part}"},
     "Asked": {"": "gets a made-up {answer} from `{operator}`, as a dry run has no values"},
-    "Halted": {"": "ends the program here, as the dry run has seen enough"},
+    "Halted": {"": "is ended here, as zeroscope has seen enough"},
+    "StageChange": {"": "begins the job's stage `{stage}`"},
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},
     "Skipped": {

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.memory.facts import MemoryFacts
-from zeroscope.formatting import counted
-from zeroscope.trace.events import Answer, Halt
+from zeroscope.trace.events import Answer
 
 _MOST_LINES = 8
 _MADE_UP = {
@@ -32,17 +31,6 @@ def _made_up(context: Context, facts: MemoryFacts, answer: Answer) -> list[str]:
 
 def sentences(context: Context) -> Iterator[str]:
     facts = context.tracker(MemoryFacts)
-    if facts.halted is not None:
-        event, halted = facts.halted
-        at = f" at {site.place}," if (site := context.site(event.stack)) else ""
-        yield (
-            f"The rest of the program. The dry run ended it{at} "
-            + {
-                Halt.ASKED: f"after {counted(halted.count, 'step')}, as `--steps` asks.",
-                Halt.REPEATS: f"after {counted(halted.count, 'step')}, as the steps repeat; `--steps N` runs N.",
-                Halt.CALLS: f"after {counted(halted.count, 'call')} of a model with no backward; `--steps N` goes on.",
-            }[halted.why]
-        )
     needs_real_run = (
         "Faults that show only in values, such as uninitialised memory or a write that the optimizer overwrites, "
         "need a real run."

@@ -23,8 +23,8 @@ class LuckyUse(Rule):
         "prefetched. In a small model that is nearly all of them, so a use with no gather works in the notebook and "
         "fails on the cluster.\n\n"
         "Gather the weight as if it were partitioned. To make such lines fail at once, set the threshold and the "
-        "reuse distance to 0. `--strict` makes this warning fail the run. `--dry` checks the model at its true size: "
-        "there the use is an error on a large weight, and is not reported on a weight that stays persistent.",
+        "reuse distance to 0. `--strict` makes this warning fail the run. `--rehearse` and `--dry` go by the true "
+        "sizes: there the use is an error on a large weight, and is not reported on a weight that stays persistent.",
         wrong="train_one_step()  # with the default settings\nnorm = model.head.weight.norm()",
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.norm()",
@@ -69,9 +69,9 @@ class LuckyUse(Rule):
         return True
 
     def _stays_whole(self, event: Event) -> bool:
-        """A dry run has the model at its true size, unless most of it is persistent, as only a toy is."""
-        weight = self.context.weight(event)
-        if self.context.about.dry is None or not weight.persistent:
+        """In a dry run or a rehearsal a weight is persistent as at the true size, unless most are, as in a toy."""
+        weight, about = self.context.weight(event), self.context.about
+        if (about.dry is None and about.rehearsal is None) or not weight.persistent:
             return False
         if weight.model not in self._is_large:
             own = [other for other in self.context.catalog.parameters if other.model == weight.model]

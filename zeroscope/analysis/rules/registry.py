@@ -19,6 +19,7 @@ from zeroscope.analysis.rules.rank_divergence import RankDivergence
 from zeroscope.analysis.rules.released_before_backward import ReleasedBeforeBackward
 from zeroscope.analysis.rules.replaced_parameter import ReplacedParameter
 from zeroscope.analysis.rules.replica_mismatch import ReplicaMismatch
+from zeroscope.analysis.rules.resume_mismatch import ResumeMismatch
 from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 from zeroscope.analysis.rules.uninitialized import Uninitialized
@@ -48,6 +49,7 @@ RULES: tuple[type[Rule], ...] = (
     OutOfMemory,  # takes no event
     RankDivergence,
     UnshardedMismatch,  # takes no event: it reads the outcome of the comparison
+    ResumeMismatch,  # takes no event either
     Crash,
 )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TextIO
 
 from rich.cells import set_cell_size
@@ -48,6 +49,22 @@ class Screen:
 
     def rest(self, whole: Sequence[Line]) -> None:
         """The ranks have paused or ended, so the status goes. `whole` is all of the output so far."""
+
+
+class StatusOnly(Screen):
+    """For a further run of a program whose output has been `shown`. Only its progress appears, under its `name`."""
+
+    def __init__(
+        self, screen: Screen, name: str, shown: Sequence[Line], on_update: Callable[[], object] = lambda: None
+    ) -> None:
+        self._screen, self._name, self._shown, self._on_update = screen, name, shown, on_update
+
+    def update(self, lines: Sequence[Line], unfinished: Sequence[Line], status: Status) -> None:
+        self._on_update()
+        self._screen.update((), (), replace(status, headline=f"{self._name}: {status.headline}"))
+
+    def rest(self, whole: Sequence[Line]) -> None:
+        self._screen.rest(self._shown)
 
 
 class Terminal(Screen):

@@ -13,10 +13,12 @@ from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.search import Search, serious
 from zeroscope.api.fixing.sources import SourceFile, is_cell, write_all
 from zeroscope.api.fixing.trials import Trials
+from zeroscope.api.rehearse import Rehearser
 from zeroscope.api.run import plan_for
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
 from zeroscope.launch.plan import Plan
+from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.report.pieces.patch import render
 from zeroscope.trace.edits import FixOutcome, Patch
 from zeroscope.trace.hunks import hunks_between, unified
@@ -79,8 +81,14 @@ def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None) -> Fix:
     if plan.options.breaks or plan.options.keep_going:
         raise LaunchError("a fix runs the program as it is, to its end: leave out --break and --keep-going")
     if plan.options.dry:
-        raise LaunchError("a fix is proven by the values of real runs: leave out --dry, and use a small model")
-    trials = Trials(plan, Screen())
+        raise LaunchError("a fix is proven by the values of real runs: use --rehearse in place of --dry")
+    if not plan.options.rehearse:
+        return _search(Trials(plan, Screen()), say)
+    with PrivateFolder("zeroscope-rehearse-") as folder:
+        return _search(Trials(plan, Screen(), Rehearser(folder)), say)
+
+
+def _search(trials: Trials, say: Callable[[str], None]) -> Fix:
     say("running the program as it is")
     original = trials.run({})
     if not serious(original):

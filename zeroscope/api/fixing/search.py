@@ -22,6 +22,7 @@ _MOST_FAILURES = 8
 _MOST_EDITS = 30
 _MADE_WORSE = ("rank-divergence", "crash", "released-before-backward")
 _DESIGN = "mending it is a design choice: see its advice"
+_WHEN_RESUMED = "it shows only when the job resumes, for which there is no edit: see its advice"
 _NO_EDIT = {
     "crash": "no finding explains it, so there is no edit to try. `zeroscope run --verify` tells whether it also "
     "happens unsharded",
@@ -33,7 +34,9 @@ _NO_EDIT = {
 
 
 def serious(trace: Trace) -> list[Finding]:
-    return [finding for finding in trace.findings if finding.severity is not Severity.NOTE]
+    """Those of a resumed run come last: its events are not in the trace, so no edit is made for them."""
+    findings = [finding for finding in trace.findings if finding.severity is not Severity.NOTE]
+    return sorted(findings, key=lambda finding: trace.checklist is not None and not finding.moments)
 
 
 def _identity(finding: Finding) -> Hashable:
@@ -101,9 +104,9 @@ class Search:
 
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
-        fault = faults_of(trace.run, {**self.trials.sources, **texts})[0]
-        reasons, ran = list[str](), False
-        for edit in edits_for(fault):
+        faults = faults_of(trace.run, {**self.trials.sources, **texts})
+        finding, reasons, ran = faults[0].finding if faults else serious(trace)[0], list[str](), False
+        for edit in edits_for(faults[0]) if faults else [_WHEN_RESUMED]:
             if isinstance(edit, str):
                 reasons.append(edit)
             elif self._failures >= _MOST_FAILURES or len(edits) >= _MOST_EDITS:
@@ -116,6 +119,6 @@ class Search:
         if reasons or not ran:
             self._failures += bool(edits)
             lead = f"after {counted(len(edits), 'edit')}, the edited program still has " if edits else "there is "
-            why = reasons[0] if reasons else _NO_EDIT.get(fault.finding.kind, _DESIGN)
-            self.reasons.append(f"{lead}{told(fault.finding)}, and {why}")
+            why = reasons[0] if reasons else _NO_EDIT.get(finding.kind, _DESIGN)
+            self.reasons.append(f"{lead}{told(finding)}, and {why}")
         return None

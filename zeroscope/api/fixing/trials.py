@@ -14,6 +14,7 @@ from zeroscope.api.display.screen import Screen
 from zeroscope.api.fixing.footprints import read_footprint
 from zeroscope.api.fixing.sources import SourceFile, is_cell, users_modules
 from zeroscope.api.follow import follow_to_end
+from zeroscope.api.rehearse import Rehearser
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
 from zeroscope.fixing.footprint import Footprint
@@ -67,8 +68,8 @@ def _saved_paths(twin: TwinResult) -> set[str]:
 
 
 class Trials:
-    def __init__(self, plan: Plan, screen: Screen) -> None:
-        self.plan, self._screen = plan, screen
+    def __init__(self, plan: Plan, screen: Screen, rehearser: Rehearser | None = None) -> None:
+        self.plan, self._screen, self._rehearser = plan, screen, rehearser
         self.originals: dict[str, str] = {}
         """The text of each file and cell as it was first seen."""
         self.files: dict[str, SourceFile] = {}
@@ -106,13 +107,18 @@ class Trials:
         with PrivateFolder("zeroscope-fix-") as folder:
             files = (file for name, file in self.files.items() if name in texts)
             put_sources(folder, {file.path: file.encode(texts[file.name]) for file in files})
+            plan = self._rehearser.repeating(plan) if self._rehearser else plan
             yield replace(plan, scratch=folder), folder
 
     def run(self, texts: Texts) -> Trace:
         self.count += 1
         with self._planned(texts, self.plan.placement.ranks) as (plan, _):
-            follow_to_end(supervisor := Supervisor(plan), self._screen)
-            trace = _whole(Trace(supervisor.snapshot()))
+            if self._rehearser is not None:
+                trace = self._rehearser.run(replace(plan, options=replace(plan.options, verify=False)), self._screen)
+            else:
+                follow_to_end(supervisor := Supervisor(plan), self._screen)
+                trace = Trace(supervisor.snapshot())
+        _whole(trace)
         self.originals = {**trace.run.catalog.sources, **self.originals}
         self._wait = max(self._wait, 2 * trace.run.about.seconds) if not texts else self._wait
         return trace

@@ -12,6 +12,7 @@ from zeroscope.api.follow import follow
 from zeroscope.api.kernel.held import HELD, Held
 from zeroscope.api.kernel.session import Session, describe
 from zeroscope.api.live import Live
+from zeroscope.api.several_runs import run_several
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
 from zeroscope.launch.options import Options
@@ -37,11 +38,9 @@ class CellRuns:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
 
-    def verify(self, shell: Any, name: str, text: str, options: Options, screen: Screen) -> Trace:
-        from zeroscope.api.verify import verify
-
+    def run_several(self, shell: Any, name: str, text: str, options: Options, screen: Screen) -> Trace:
         plan = partial(_plan, shell, name, text, options)
-        trace = verify(plan(), screen)
+        trace = run_several(plan(), screen)
         remember(trace.run.about.run_id, plan)
         return trace
 

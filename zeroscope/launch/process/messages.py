@@ -11,6 +11,7 @@ from zeroscope.trace.twin_notes import Verifying
 if TYPE_CHECKING:
     from zeroscope.launch.program.targets import Program
     from zeroscope.simulate.sandbox.settings import Sandbox
+    from zeroscope.trace.rehearsal_notes import Rehearsing
     from zeroscope.trace.run import About
 
 
@@ -35,6 +36,9 @@ class Job:
     sandbox: Sandbox | None = None
     """Set for a trial."""
     verifying: Verifying | None = None
+    rehearsing: Rehearsing | None = None
+    steps: int = 0
+    """What `--steps` asks for."""
 
     @property
     def stays_alive(self) -> bool:

@@ -8,17 +8,12 @@ import linecache
 import marshal
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _codes(constant)
+from zeroscope.patching.user_code import codes_in, recompiled
 
 
 def unpack(data: bytes, namespace: dict[str, Any], edited: Sequence[CodeType] = ()) -> dict[str, Any]:
@@ -27,7 +22,7 @@ def unpack(data: bytes, namespace: dict[str, Any], edited: Sequence[CodeType] = 
     def load_code(packed: bytes) -> CodeType:
         old: CodeType = marshal.loads(packed)
         same = [code for code in edited if (code.co_filename, code.co_qualname) == (old.co_filename, old.co_qualname)]
-        return min(same, key=lambda code: abs(code.co_firstlineno - old.co_firstlineno), default=old)
+        return recompiled(min(same, key=lambda code: abs(code.co_firstlineno - old.co_firstlineno), default=old))
 
     class Unpacker(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -71,7 +66,7 @@ class Pickled:
         codes: list[CodeType] = []
         for name in self.edited:
             tree = ast.parse(self.sources[name])
-            codes += _codes(compile(tree, name, "exec", dont_inherit=True))
+            codes += codes_in(compile(tree, name, "exec", dont_inherit=True))
             imports: list[ast.stmt] = [
                 statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)
             ]

@@ -21,6 +21,7 @@ from typing import Any
 
 from zeroscope.errors import LaunchError
 from zeroscope.launch.program.pickled import Pickled
+from zeroscope.patching.user_code import compiled
 
 _replaced: list[types.ModuleType] = []
 """Earlier `__main__` modules, whose frames are still running."""
@@ -62,7 +63,7 @@ class Script:
         namespace = new_main()
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         namespace.update(__file__=path, __cached__=None, __loader__=loader)
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+        exec(compiled(loader.get_data(path), path), namespace)
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Cell:
         last = tree.body[-1] if tree.body and not text.rstrip().endswith(";") else None
         if isinstance(last, ast.Expr):
             tree.body.pop()
-        exec(compile(tree, self.name, "exec", dont_inherit=True), namespace)
+        exec(compiled(text, self.name, tree), namespace)
         if isinstance(last, ast.Expr):
             return eval(compile(ast.Expression(last.value), self.name, "eval", dont_inherit=True), namespace)
         return None

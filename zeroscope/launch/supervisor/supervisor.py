@@ -25,6 +25,7 @@ from zeroscope.launch.supervisor.session_view import since
 from zeroscope.launch.supervisor.termination import Termination
 from zeroscope.launch.supervisor.workers import Workers
 from zeroscope.trace.events import Kind, Raised
+from zeroscope.trace.rehearsal import Rehearsal
 from zeroscope.trace.run import About, Ending, Line, Run
 from zeroscope.trace.streams.merge import merge
 
@@ -43,10 +44,12 @@ class Stage(Enum):
 class Supervisor:
     def __init__(self, plan: Plan, attended: bool = False, session: bool = False, keyboard: bool = False) -> None:
         """`attended`: someone can resume a pause. `keyboard`: the ranks share this process's standard input."""
-        if plan.options.verify and (attended or session):
+        if (option := plan.options.runs_several) and (attended or session):
             raise LaunchError(
-                "--verify runs the program twice from its start, so it cannot go with a session or a pause"
+                f"{option} runs the program twice from its start, so it cannot go with a session or a pause"
             )
+        if plan.options.steps and session and not plan.options.dry:
+            raise LaunchError("--steps ends the program by itself, so it cannot go with --session")
         if plan.options.dry and session:
             raise LaunchError("--dry ends the program by itself and keeps no values, so it cannot go with --session")
         attended = attended and not plan.options.dry  # There is nothing to peek at.
@@ -57,14 +60,14 @@ class Supervisor:
         self.about = About(
             str(uuid.uuid4()), placement.ranks, command=plan.command, device=placement.device, started=time.time(),
             strict=options.strict, ignore=options.ignore, keep_going=options.keep_going, checksums=options.checksums,
-            remarks=placement.remarks, dry=plan.dry,
+            remarks=placement.remarks, dry=plan.dry, rehearsal=Rehearsal() if options.rehearse else None,
         )  # fmt: skip
         self._folder = PrivateFolder("zeroscope-")
         job = Job(
             self.about, self._folder.path, os.getcwd(), plan.environment, os.getpid(),
             attended, attended and (bool(options.breaks) or plan.needs.pauses or session), session,
             os.fspath(options.config_file or ""), options.emulate_cuda, placement.gpus * (placement.device == "cuda"),
-            verifying=plan.verifying,
+            verifying=plan.verifying, rehearsing=plan.rehearsing, steps=options.steps or 0,
         )  # fmt: skip
         self.workers: Workers = Workers(job, lambda rank, message: self.pauses.receive(rank, message))
         self.pauses = Pauses(self.workers, self.changed)
@@ -106,8 +109,9 @@ class Supervisor:
 
     def _start(self) -> None:
         plan, workers, folder = self.plan, self.workers, self._folder.path
-        if scratch := (folder / "scratch" if plan.options.dry else plan.scratch):
+        if scratch := plan.scratch or (folder / "scratch" if plan.options.dry else None):
             own = [folder, *([plan.verifying.folder] if plan.verifying else [])]
+            own += [plan.rehearsing.shared] if plan.rehearsing else []
             workers.sandbox(Trial(scratch, own, plan.environment, getattr(plan.program, "arguments", ())))
         reason = workers.start(plan.needs, plan.options.cold, self._keyboard, lambda: self._interrupted)
         workers.read_until(lambda: workers.started, 600)

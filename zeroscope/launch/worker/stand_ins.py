@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from zeroscope.capture.session import Capture
@@ -16,17 +17,20 @@ from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda import limits
 from zeroscope.simulate.cuda.install import Installer
 from zeroscope.simulate.dry.install import DryRun
-from zeroscope.simulate.dry.limits import Enough
 from zeroscope.simulate.launchers.accelerate_launch import apply_config_file
 from zeroscope.simulate.launchers.in_place import InPlace
 from zeroscope.simulate.launchers.local_rank import supply_local_rank
 from zeroscope.simulate.launchers.rendezvous import meet_at_our_store
+from zeroscope.simulate.rehearsal.install import RankRehearsal
 from zeroscope.simulate.sandbox.caches import compiler_caches, hub_cache
 from zeroscope.simulate.sandbox.install import enter_as_rank
 from zeroscope.simulate.sandbox.limits import held_back_for
 from zeroscope.simulate.sandbox.line_counts import counting_lines
 from zeroscope.simulate.sandbox.redirect import Redirect
+from zeroscope.simulate.stopping import Enough, Stop
 from zeroscope.simulate.twin.unsharded.install import join_comparison
+from zeroscope.trace.rehearsal_notes import Part
+from zeroscope.trace.twin_notes import Role
 
 
 class StandIns:
@@ -43,15 +47,35 @@ class StandIns:
         meet_at_our_store(patches, recorder.remark)
         supply_local_rank(patches)
         self._launchers = InPlace(patches, recorder.remark, self._find_worker, self._configured, PER_RANK)
-        shows_gpu = job.emulate_cuda or job.about.dry is not None
+        shows_gpu = job.emulate_cuda or job.about.dry is not None or job.rehearsing is not None
         self._emulation = emulation = Installer(patches, recorder, shows_gpu) if job.about.device == "cpu" else None
         self._dry = None
         if job.about.dry is not None and emulation is not None:
             assert job.sandbox is not None
             self._dry = DryRun(patches, capture.context, job.about, job.sandbox.scratch, emulation)
+        self._shorten(patches)
         self._twin: Callable[[], None] = lambda: None
         if job.verifying is not None:
             self._twin = join_comparison(job.verifying, job.about.world_size, capture)
+
+    def _shorten(self, patches: Patches) -> None:
+        """A rehearsal shortens the program. A dry run and `--steps` end it, and say which stages it had reached."""
+        job, context = self._job, self._capture.context
+
+        def follow_stages(_: object) -> None:
+            from zeroscope.simulate.stages import Stages
+
+            Stages(context, patches)
+
+        if (rehearsing := job.rehearsing) is not None:
+            assert job.sandbox is not None
+            if job.verifying is not None and (job.verifying.role is not Role.SHARDED or job.verifying.replay):
+                rehearsing = replace(rehearsing, part=Part.REPEATED)
+            RankRehearsal(patches, context, job.about, rehearsing, job.sandbox.scratch, job.steps)
+        elif job.steps or job.about.dry is not None:
+            patches.when_imported("torch", follow_stages)
+            if job.about.dry is None:
+                Stop(context, patches).after_steps(job.steps)
 
     def configure(self) -> None:
         """Call this after capture has started."""

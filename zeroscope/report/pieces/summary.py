@@ -33,13 +33,15 @@ def setting(run: Run) -> str:
     device = _DEVICES.get(about.device, about.device)
     limits = [detail for detail in run.catalog.details if isinstance(detail, Raised) and detail.is_limit]
     ending = _ENDINGS[about.ending]
-    if limits and limits[0].stopped_by_trial:
+    if about.rehearsal is not None and about.rehearsal.limit:
+        ending = "stopped at a limit of the rehearsal"
+    elif limits and limits[0].stopped_by_trial:
         ending = "stopped at a limit of the trial"
     elif limits:
         ending = "stopped at its limit" if about.dry else "stopped for want of a GPU"
     if about.dry is not None:
         return f"a dry run of {counted(about.world_size, 'rank')}, {ending}{took}"
-    return f"{counted(about.world_size, 'rank')} on {device}, {ending}{took}"
+    return f"{'a rehearsal of ' * bool(about.rehearsal)}{counted(about.world_size, 'rank')} on {device}, {ending}{took}"
 
 
 def tally(verdict: Verdict) -> str:

@@ -50,7 +50,7 @@ class DryRun:
         files.leave_holes(storages, patches)
         Places(storages, patches, self._emulation.tensors)
         self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
-        Stopping(context, account, patches, lambda: mode.calls, dry.steps)
+        Stopping(context, account, patches, lambda: mode.calls, None if about.rehearsal else dry.steps)
         if not dry.cpu_kernels:
             kernels.choose_as_on_gpus(patches)
         others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)

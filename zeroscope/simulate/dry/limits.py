@@ -19,10 +19,6 @@ class CannotSimulate(RuntimeError):
     """A dry run cannot go on from here. The message is the name of what it lacks."""
 
 
-class Enough(BaseException):
-    """Ends the program once a dry run has seen what it was to see."""
-
-
 def missing_for(error: BaseException, given_invented_values: Collection[CodeType]) -> str:
     """What the dry run lacks, if that may be why the program ended."""
     if isinstance(error, CannotSimulate):

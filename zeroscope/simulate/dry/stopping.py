@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
-
-import torch
 
 from zeroscope.capture.context import Context
-from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.dry.limits import Enough
+from zeroscope.patching.patches import Patches
 from zeroscope.simulate.dry.memory.account import Account
-from zeroscope.trace.catalog import NO_MODULE
+from zeroscope.simulate.stopping import Stop
 from zeroscope.trace.events import Event, Halt, Halted, Kind, Phase
 
 _SLOW = 150_000
@@ -25,9 +21,11 @@ _SETTLED = 3
 
 class Stopping:
     def __init__(
-        self, context: Context, account: Account, patches: Patches, calls: Callable[[], int], steps: int
+        self, context: Context, account: Account, patches: Patches, calls: Callable[[], int], steps: int | None
     ) -> None:
-        self._context, self._account, self._patches, self._calls, self._steps = context, account, patches, calls, steps
+        """`steps` is 0 to stop when the steps repeat, and None in a rehearsal, which ends its own loops."""
+        self._context, self._account, self._calls, self._steps = context, account, calls, steps
+        self._stop = Stop(context, patches).before_next_step
         self._called: set[int] = set()
         self._known = 0
         """The number of modules that had been called before this step."""
@@ -36,8 +34,6 @@ class Stopping:
         self._last_backward = self._last_written = 0
         self._forwards = 0
         """Calls of a model since the last backward."""
-        self._due: Halted | None = None
-        self._is_over = False
         context.after_step.append(self._after_step)
         context.recorder.listen(lambda event: self._called.add(event.subject), [Kind.ENTER])
         context.recorder.listen(self._at_phase, [Kind.PHASE])
@@ -72,30 +68,5 @@ class Stopping:
         if self._steps:
             if steps >= self._steps:
                 self._stop(Halted(Halt.ASKED, steps, growth))
-        elif repeats and spent > (_SLOW if steps >= _SETTLED else _VERY_SLOW):
+        elif self._steps == 0 and repeats and spent > (_SLOW if steps >= _SETTLED else _VERY_SLOW):
             self._stop(Halted(Halt.REPEATS, steps, growth))
-
-    def _stop(self, halted: Halted) -> None:
-        """At the next forward of training, so that what follows a step is still checked."""
-        context = self._context
-
-        def stopping(original: Function) -> Function:
-            def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-                assert self._due is not None
-                is_outermost = context.local.module == NO_MODULE and context.phase is Phase.BETWEEN
-                if is_outermost and (self._due.why is Halt.CALLS or _trains(module)) and not context.local.inspecting:
-                    if not self._is_over:
-                        context.recorder.fact(self._due, context.stacks.take())
-                    self._is_over = True
-                    raise Enough
-                return original(module, *args, **kwargs)
-
-            return call
-
-        if self._due is None:
-            self._patches.wrap(torch.nn.Module, "__call__", stopping)
-        self._due = halted
-
-
-def _trains(module: Any) -> bool:
-    return bool(torch.is_grad_enabled()) and next(module.parameters(), None) is not None

@@ -39,7 +39,7 @@ class Overlay:
         except OSError as error:
             return error.errno == errno.ENOTDIR  # A folder above it has a marker.
 
-    def _hide(self, path: str) -> None:
+    def hide(self, path: str) -> None:
         if not self._is_hidden(path):
             marker = Path(self._hidden + path)
             shutil.rmtree(marker, ignore_errors=True)
@@ -110,7 +110,7 @@ class Overlay:
         if os.path.lexists(own):
             (os.rmdir if folder else os.remove)(own)
         if os.path.lexists(path):
-            self._hide(path)
+            self.hide(path)
 
     def to_move(self, path: str) -> str:
         """Bring a file or a whole tree in, and hide the real one."""
@@ -121,7 +121,7 @@ class Overlay:
             for name in self.entries(path):
                 self.to_move(os.path.join(path, name))
         if os.path.lexists(path):
-            self._hide(path)
+            self.hide(path)
         return own
 
     def preserve(self, path: str) -> None:
@@ -133,4 +133,4 @@ class Overlay:
             if os.path.lexists(path):
                 self.to_move(path)
             else:
-                self._hide(path)
+                self.hide(path)

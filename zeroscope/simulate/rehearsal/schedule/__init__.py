@@ -1,0 +1,1 @@
+"""Shortens a job to a few steps, in which it does each thing that it is configured to do."""
