@@ -85,6 +85,11 @@ def _of_resumed_run(finding: Finding, step: int) -> Finding:
     )
 
 
+def _with(trace: Trace, remarks: tuple[str, ...] = (), **fields: str) -> Trace:
+    about = structs.replace(trace.run.about, remarks=(*remarks, *trace.run.about.remarks), **fields)
+    return Trace(replace(trace.run, about=about), trace.verdict)
+
+
 @contextlib.contextmanager
 def _taking_snapshots(folder: Path, scratch: Path) -> Iterator[None]:
     is_over = threading.Event()
@@ -149,10 +154,12 @@ class Rehearser:
             if doubts.too_large(again.run) or again.run.about.ending is Ending.TIMEOUT:
                 self._rehearsing = replace(self._rehearsing, kept=kept)
                 lack = "too large for this machine" if doubts.too_large(again.run) else "too slow"
-                limit = f"That may come of what was cut, and a rehearsal with {retry.what} kept was {lack}."
-                return plan, trace, f"{limit} `--dry --rehearse` checks the job at full size."
-            about = structs.replace(again.run.about, command=trace.run.about.command)
-            plan, trace = longer, Trace(replace(again.run, about=about), again.verdict)
+                doubt = (
+                    f"The exception may come of what was cut, and a rehearsal with {retry.what} kept was {lack}. "
+                    "`--dry --rehearse` checks the job at full size."
+                )
+                return (plan, trace, doubt) if retry.is_named else (plan, _with(trace, remarks=(doubt,)), "")
+            plan, trace = longer, _with(again, command=trace.run.about.command)
 
     def _resume(self, plan: Plan, first: Trace, screen: Screen) -> tuple[Resume, list[Notes]]:
         assert plan.rehearsing is not None

@@ -36,6 +36,7 @@ class Kept:
     sizes: frozenset[int] = frozenset()
     depth: bool = False
     data: bool = False
+    length: bool = False
 
 
 @dataclass(frozen=True)

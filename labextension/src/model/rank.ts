@@ -26,6 +26,7 @@ export class Rank {
   readonly shards: Map<number, Shard>;
   /** Positions of events, by what they are. */
   readonly phases: number[] = [];
+  readonly stages: number[] = [];
   readonly collectives: number[] = [];
   readonly facts: number[] = [];
   readonly training: Training = new Training(this);
@@ -54,6 +55,7 @@ export class Rank {
       else if (kind[at] === Kind.FACT) {
         const { type } = this.detail(at);
         if (MARKED_FACTS.has(type)) this.facts.push(at);
+        else if (type === "StageChange") this.stages.push(at);
         else if (TRAINING_FACTS.has(type)) this.training.add(at);
         else if (type === "GradientUse" && subject[at] >= 0) indexEvent(this.uses, at);
       }

@@ -1,7 +1,7 @@
 // A trace that has been read, with everything that the panes derive from it once.
 import type { Bytes } from "../trace/bytes";
 import { type Events, read } from "../trace/read";
-import type { Document, Finding, Frame, Moment } from "../trace/schema";
+import type { Document, Finding, Frame, JobStage, Moment, StageChange } from "../trace/schema";
 import { type Axis, type AxisMode, orderAxis, timeAxis } from "./axis";
 import { foldRanks, type Lane } from "./lanes";
 import { Rank } from "./rank";
@@ -53,6 +53,24 @@ export class Trace {
   get firstDifference(): Moment | undefined {
     const moment = this.document.about.verification?.first?.moment;
     return moment && this.has(moment) ? moment : undefined;
+  }
+
+  /** Where a stage of the job first begins. The resumed run's events are not kept, so it begins at its checkpoint. */
+  startOf(stage: JobStage): Moment | undefined {
+    for (const rank of this.ranks) {
+      const position = rank.stages.find((at) =>
+        stage === "resume" ? this.resumesAt(rank, at) : rank.detail<StageChange>(at).stage === stage,
+      );
+      if (position !== undefined) return { rank: rank.number, position };
+    }
+    return undefined;
+  }
+
+  /** Whether this change of stage begins the save that a rehearsal started the job again on. */
+  resumesAt(rank: Rank, position: number): boolean {
+    const resume = this.document.about.rehearsal?.resume;
+    const isSave = rank.detail<StageChange>(position).stage === "save";
+    return isSave && resume?.outcome === "compared" && rank.stepAt(position).step === resume.step;
   }
 
   tell(rank: Rank, position: number): string {

@@ -21,7 +21,13 @@ function Label({ row }: { row: Row }) {
   const store = useStore();
   const { node, lane, kind } = row;
   const ranks = ranksText(lane.ranks.map((rank) => rank.number));
-  const names = { head: ranks, calls: row.depth ? "" : "modules", collectives: "collectives", weights: "weights" };
+  const names = {
+    head: ranks,
+    stages: "job",
+    calls: row.depth ? "" : "modules",
+    collectives: "collectives",
+    weights: "weights",
+  };
   const text = node ? (row.pinned ? node.path : node.label) : names[kind as keyof typeof names];
   const toggle = () => (node ? store.toggle(node) : store.flip(row.key));
   const pick = () => {

@@ -48,6 +48,7 @@ export function hitTest(trace: Trace, scale: Scale, row: Row, marks: PlacedMark[
     return { text: mark.text || sentence, detail: mark.text && sentence, moment: mark.moment, finding: mark.finding };
   }
   if (row.kind === "head") return intervalHit(rank.phases);
+  if (row.kind === "stages") return intervalHit(rank.stages);
   if (row.kind === "calls") return spanHit(rank.calls[row.depth]);
   if (row.kind === "collectives") return spanHit(rank.waits) ?? pointHit(rank.collectives);
   const weight = soleWeightOf(trace, row);

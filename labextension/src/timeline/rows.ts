@@ -7,7 +7,7 @@ import type { TreeNode } from "../model/tree";
 import type { Store } from "../store";
 
 export interface Row {
-  kind: "head" | "calls" | "collectives" | "weights" | "node";
+  kind: "head" | "stages" | "calls" | "collectives" | "weights" | "node";
   key: string;
   lane: Lane;
   /** The rank whose events stand for the lane. */
@@ -31,7 +31,7 @@ export interface Layout {
   height: number;
 }
 
-const HEIGHTS = { head: 25, calls: 16, collectives: 18, weights: 24, node: 19 };
+const HEIGHTS = { head: 25, stages: 18, calls: 16, collectives: 18, weights: 24, node: 19 };
 const MAX_PINNED = 4;
 
 /** The weight whose states a row shows: its own, or the only one in a closed module. Otherwise -1. */
@@ -79,6 +79,7 @@ export function layOut(store: Store): Layout {
     const open = isOpen(keyOf("head"), index < 16);
     add("head", "head", { open });
     if (!open) return;
+    if (rank.stages.length) add("stages", "stages");
     const initialDepths = lanes.length > 2 ? 2 : 3;
     const depths = rank.calls.length;
     const allDepthsOpen = depths > initialDepths + 1 ? isOpen(keyOf("calls 0"), false) : undefined;

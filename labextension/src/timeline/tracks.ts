@@ -6,7 +6,7 @@ import { type DisplayState, displayStateOf } from "../model/text/displayState";
 import { moduleName, phaseText } from "../model/text/formatting";
 import type { Trace } from "../model/trace";
 import type { TreeNode } from "../model/tree";
-import type { Call, Change, Collective, Phase } from "../trace/schema";
+import type { Call, Change, Collective, Phase, StageChange } from "../trace/schema";
 import type { Fill, Painter } from "./painter";
 import type { Colour } from "./palette";
 import { type Row, soleWeightOf } from "./rows";
@@ -20,6 +20,12 @@ const FILLS: Partial<Record<DisplayState, Fill>> = {
   prefetching: { colour: "prefetch-wash", hatch: { colour: "prefetch", slant: -1 } },
 };
 const PHASES: Phase[] = ["setup", "forward", "backward", "optimizer"];
+const STAGE_COLOURS = new Map<string, Colour>([
+  ["build", "setup"],
+  ["train", "gathered-wash"],
+  ["evaluate", "prefetch-wash"],
+  ["save", "flight-wash"],
+]);
 
 const SHORT_PHASE_NAMES = new Map(Object.entries({ forward: "fwd", backward: "bwd", optimizer: "opt" }));
 
@@ -58,6 +64,15 @@ export function drawPhases(painter: Painter, rank: Rank, top: number, height: nu
     draw(0, painter.scale.pixelOf(rank, 0), painter.scale.pixelOf(rank, rank.phases[0] ?? OPEN_END), false);
   }
   eachInterval(painter, rank, rank.phases, draw);
+}
+
+function drawStages(painter: Painter, trace: Trace, { rank, y, height }: Row): void {
+  eachInterval(painter, rank, rank.stages, (start, left, right) => {
+    const { stage } = rank.detail<StageChange>(start);
+    painter.box(STAGE_COLOURS.get(stage) ?? "between", left, withGap(left, right), y, height - 3);
+    const choices = trace.resumesAt(rank, start) ? ["save, and resume from here", "save, resume", stage] : [stage];
+    painter.caption(() => [...choices, stage.replace("evaluate", "eval")], "text", left, right, y + height / 2 - 1);
+  });
 }
 
 function drawCalls(
@@ -158,7 +173,8 @@ export function drawTrack(painter: Painter, trace: Trace, row: Row): void {
     painter.font(600);
     drawPhases(painter, rank, y + 4, height - 7, true);
     painter.font();
-  } else if (row.kind === "calls") drawCalls(painter, trace, rank, rank.calls[row.depth], y, height - 1, true);
+  } else if (row.kind === "stages") drawStages(painter, trace, row);
+  else if (row.kind === "calls") drawCalls(painter, trace, rank, rank.calls[row.depth], y, height - 1, true);
   else if (row.kind === "collectives") drawCollectives(painter, row);
   else if (row.node) drawNode(painter, trace, row, row.node);
   else painter.area(rank, rank.resident, rank.resident.peak, y + 3, height - 5);

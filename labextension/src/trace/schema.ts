@@ -83,24 +83,40 @@ export interface HeldBack {
   target: string;
 }
 
-export interface About {
-  run_id: string;
-  world_size: number;
-  ending: Ending;
-  command: string;
-  device: string;
-  started: number;
-  seconds: number;
-  strict: boolean;
-  ignore: string[];
-  keep_going: boolean;
-  checksums: boolean;
-  versions: string[][];
-  remarks: string[];
-  verification: Verification | null;
-  patch: Patch | null;
-  dry: Dry | null;
-  held_back: HeldBack[];
+export interface Cut {
+  what: string;
+  true: number;
+  used: number;
+}
+
+export interface ShrunkModel {
+  class_name: string;
+  true_numel: number;
+  numel: number;
+  widths: Cut[];
+  depths: Cut[];
+}
+
+export type LoopEnd = "all seen" | "budget" | "asked";
+
+export interface EndedLoop {
+  site: Frame;
+  steps: number;
+  why: LoopEnd;
+}
+
+export type ResumeOutcome = "not tried" | "starts over" | "no step" | "compared";
+
+export type Restored = "weights" | "optimizer state" | "step count" | "learning rate" | "batches" | "shuffling" | "random state";
+
+export interface ResumeDifference {
+  what: Restored;
+  ranks: number[];
+  subject: string;
+  went_on: string;
+  resumed: string;
+  model: string;
+  names: string[];
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -125,7 +141,7 @@ export interface Advice {
   hunks: Hunk[];
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "ended_while_busy";
 
 export interface Finding {
   kind: string;
@@ -149,6 +165,50 @@ export interface Finding {
   cause: FindingCause;
   times: number;
   minor: boolean;
+}
+
+export interface Resume {
+  outcome: ResumeOutcome;
+  step: number;
+  steps_compared: number;
+  checkpoint: string;
+  saved_at: Frame | null;
+  loaded_at: Frame | null;
+  differences: ResumeDifference[];
+  findings: Finding[];
+  unseen: string[];
+  under_trainer: boolean;
+}
+
+export interface Rehearsal {
+  shrunk: ShrunkModel[];
+  cuts: Cut[];
+  ended_loops: EndedLoop[];
+  taken_early: Frame[];
+  resume: Resume;
+  never_ran: Frame[];
+  limit: string;
+}
+
+export interface About {
+  run_id: string;
+  world_size: number;
+  ending: Ending;
+  command: string;
+  device: string;
+  started: number;
+  seconds: number;
+  strict: boolean;
+  ignore: string[];
+  keep_going: boolean;
+  checksums: boolean;
+  versions: string[][];
+  remarks: string[];
+  verification: Verification | null;
+  patch: Patch | null;
+  dry: Dry | null;
+  held_back: HeldBack[];
+  rehearsal: Rehearsal | null;
 }
 
 export interface Parts {
@@ -209,6 +269,23 @@ export interface MemoryAccount {
   samples: Sample[];
 }
 
+export type JobStage = "build" | "train" | "evaluate" | "save" | "resume" | "export";
+
+export type CheckResult = "passed" | "failed" | "not reached";
+
+export interface Check {
+  stage: JobStage;
+  result: CheckResult;
+  detail: string;
+}
+
+export interface Checklist {
+  checks: Check[];
+  changes: string[][];
+  never_ran: Frame[];
+  more_never_ran: number;
+}
+
 export interface Verdict {
   analyser: string;
   findings: Finding[];
@@ -220,6 +297,7 @@ export interface Verdict {
   checked: boolean;
   stopped: boolean;
   memory: MemoryAccount | null;
+  checklist: Checklist | null;
 }
 
 export interface Model {
@@ -595,13 +673,18 @@ export interface Asked {
   answer: Answer;
 }
 
-export type Halt = "asked" | "steps repeat" | "calls repeat";
+export type Halt = "asked" | "steps repeat" | "calls repeat" | "no way out";
 
 export interface Halted {
   type: "Halted";
   why: Halt;
   count: number;
   growth: number;
+}
+
+export interface StageChange {
+  type: "StageChange";
+  stage: JobStage;
 }
 
 export type Gap = "" | "fault" | "full";
@@ -668,6 +751,7 @@ export type Detail =
   | LargeTensors
   | Asked
   | Halted
+  | StageChange
   | Blind
   | Unrepaired
   | Skipped
@@ -759,8 +843,8 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "rehearsal": [{"optional": {"record": "Rehearsal"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
@@ -769,16 +853,24 @@ export const RECORDS: Record<string, Fields> = {
   Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
   Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false]},
   HeldBack: {"effect": ["str"], "target": ["str"]},
-  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null]},
+  Rehearsal: {"shrunk": [{"list": {"record": "ShrunkModel"}}, []], "cuts": [{"list": {"record": "Cut"}}, []], "ended_loops": [{"list": {"record": "EndedLoop"}}, []], "taken_early": [{"list": {"record": "Frame"}}, []], "resume": [{"record": "Resume"}, {}], "never_ran": [{"list": {"record": "Frame"}}, []], "limit": ["str", ""]},
+  ShrunkModel: {"class_name": ["str"], "true_numel": ["int"], "numel": ["int"], "widths": [{"list": {"record": "Cut"}}, []], "depths": [{"list": {"record": "Cut"}}, []]},
+  Cut: {"what": ["str"], "true": ["int"], "used": ["int"]},
+  EndedLoop: {"site": [{"record": "Frame"}], "steps": ["int"], "why": ["str"]},
+  Resume: {"outcome": ["str", "not tried"], "step": ["int", 0], "steps_compared": ["int", 0], "checkpoint": ["str", ""], "saved_at": [{"optional": {"record": "Frame"}}, null], "loaded_at": [{"optional": {"record": "Frame"}}, null], "differences": [{"list": {"record": "ResumeDifference"}}, []], "findings": [{"list": {"record": "Finding"}}, []], "unseen": [{"list": "str"}, []], "under_trainer": ["bool", false]},
+  ResumeDifference: {"what": ["str"], "ranks": [{"list": "int"}], "subject": ["str"], "went_on": ["str"], "resumed": ["str"], "model": ["str", ""], "names": [{"list": "str"}, []]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false], "cause": ["str", ""], "times": ["int", 0], "minor": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Side: {"ranks": [{"list": "int"}], "text": ["str"], "stack": [{"list": {"record": "Frame"}}, []], "moment": [{"optional": {"record": "Moment"}}, null]},
   Advice: {"text": ["str"], "code": ["str", ""], "hunks": [{"list": {"record": "Hunk"}}, []]},
+  Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null], "checklist": [{"optional": {"record": "Checklist"}}, null]},
   MemoryAccount: {"headline": ["str"], "peak_bytes": ["int"], "parts": [{"record": "Parts"}], "host_peak_bytes": ["int"], "host_parts": [{"record": "Parts"}], "gpu_memory": [{"optional": "int"}], "fits": [{"optional": "bool"}], "step": ["int"], "phase": ["str"], "time": ["int"], "module": ["str"], "site": [{"optional": {"record": "Frame"}}], "largest": [{"list": {"record": "Largest"}}], "traffic": [{"list": {"record": "Traffic"}}], "left_out": ["str"], "samples": [{"list": {"record": "Sample"}}, []]},
   Parts: {"parameters": ["int", 0], "gathered": ["int", 0], "gradients": ["int", 0], "optimizer": ["int", 0], "activations": ["int", 0], "buffers": ["int", 0]},
   Largest: {"part": ["str"], "count": ["int"], "nbytes": ["int"], "shape": [{"list": "int"}], "dtype": ["str"], "module": ["str"], "site": [{"optional": {"record": "Frame"}}]},
   Traffic: {"first_step": ["int"], "last_step": ["int"], "operation": ["str"], "calls": ["int"], "nbytes": ["int"]},
   Sample: {"time": ["int"], "phase": ["str"], "device": [{"record": "Parts"}], "host": [{"record": "Parts"}], "in_layers": ["int", 0]},
+  Checklist: {"checks": [{"list": {"record": "Check"}}], "changes": [{"list": {"list": "str"}}], "never_ran": [{"list": {"record": "Frame"}}], "more_never_ran": ["int"]},
+  Check: {"stage": ["str"], "result": ["str"], "detail": ["str"]},
   Model: {"label": ["str"]},
   Module: {"model": [{"id": "models"}], "path": ["str"], "class_name": ["str"], "parent": [{"id": "modules"}, -1]},
   Parameter: {"key": ["str"], "model": [{"id": "models"}], "names": [{"list": "str"}], "owners": [{"list": {"id": "modules"}}], "shape": [{"list": "int"}], "dtype": ["str"], "itemsize": ["int"], "system": ["str"], "shards": ["int", 1], "trainable": ["bool", true], "persistent": ["bool", false], "offload": ["str", ""], "placement": ["str", ""], "gathered_shards": ["int", 1], "replaced": ["bool", false], "unit": [{"id": "modules"}, -1]},
@@ -817,6 +909,7 @@ export const RECORDS: Record<string, Fields> = {
   LargeTensors: {"part": ["str"], "count": ["int"], "nbytes": ["int"], "shape": [{"list": "int"}, []], "dtype": ["str", ""], "module": [{"id": "modules"}, -1]},
   Asked: {"operator": ["str"], "answer": ["str"]},
   Halted: {"why": ["str"], "count": ["int"], "growth": ["int", 0]},
+  StageChange: {"stage": ["str"]},
   Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""], "missed_patch": ["bool", false]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},

@@ -15,6 +15,7 @@ from zeroscope.trace.verdict import Finding, Severity
 
 _ABOUT_SIZES = ("RuntimeError", "IndexError", "KeyError", "AttributeError", "ValueError", "AssertionError")
 _ABOUT_ROWS = ("IndexError", "AssertionError", "StopIteration")
+_NO_ROWS = re.compile(r"num_samples=0|empty|no (samples|examples|rows)", re.IGNORECASE)
 _TOO_LARGE = "TooLargeToRehearse"
 _LEAST_TELLING = 16
 """A smaller number in a message says nothing of where it came from."""
@@ -24,6 +25,8 @@ class Retry(NamedTuple):
     kept: Kept
     what: str
     """What is kept this time, in words."""
+    is_named: bool = False
+    """The exception's message names something that was cut."""
 
 
 def _ending_exception(run: Run) -> tuple[Raised, bool] | None:
@@ -51,10 +54,13 @@ def retry_for(
     numbers = {number for number in map(int, re.findall(r"\d{1,18}", raised.message)) if number >= _LEAST_TELLING}
     named = [cut for model in rehearsal.shrunk for cut in model.widths if cut.true in numbers - kept.sizes]
     if named and raised.type_name in _ABOUT_SIZES:
-        return Retry(replace(kept, sizes=kept.sizes | {cut.true for cut in named}), f"`{named[0].what}`")
+        return Retry(replace(kept, sizes=kept.sizes | {cut.true for cut in named}), f"`{named[0].what}`", True)
     keep_data = Retry(replace(kept, data=True), "all the data") if data and not kept.data else None
     if keep_data and numbers & {count for cut in data for count in (cut.true, cut.used)}:
-        return keep_data
+        return keep_data._replace(is_named=True)
+    # A trainer drops the rows whose prompt fills them.
+    if any(cut.what == "max_length" for cut in rehearsal.cuts) and _NO_ROWS.search(raised.message):
+        return Retry(replace(kept, length=True), "`max_length`", True)
     if not kept.depth and any(model.depths for model in rehearsal.shrunk) and raised.type_name in _ABOUT_SIZES:
         return Retry(replace(kept, depth=True), "all the layers")
     return keep_data if raised.type_name in _ABOUT_ROWS else None

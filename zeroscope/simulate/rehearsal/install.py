@@ -74,7 +74,7 @@ class RankRehearsal:
         context, patches, rehearsing, notes = self._context, self._patches, self._rehearsing, self._notes
         stages, stop = Stages(context, patches), Stop(context, patches)
         batches = Batches(context, patches, notes, stages, rehearsing.kept.data)
-        shortening = Shortening(context, patches, notes, self._files, stages, batches, self._steps)
+        shortening = Shortening(context, patches, notes, self._files, stages, batches, rehearsing.kept, self._steps)
         trainer.install(shortening)
         lightning.install(shortening)
         generation.install(patches, notes, context.has_values)
@@ -92,7 +92,7 @@ class RankRehearsal:
 
     def _shrink_models(self) -> None:
         from zeroscope.simulate.rehearsal.size import fsdp, zero3
-        from zeroscope.simulate.rehearsal.size.memory import MemoryGuard
+        from zeroscope.simulate.rehearsal.size.memory import MemoryGuard, reuse_freed_memory
         from zeroscope.simulate.rehearsal.size.pretrained import Pretrained
         from zeroscope.simulate.rehearsal.size.true_sizes import TrueSize
 
@@ -101,6 +101,7 @@ class RankRehearsal:
         zero3.install(self._patches, true_size)
         fsdp.install(self._patches, true_size)
         if self._on_cpu:
+            reuse_freed_memory()
             MemoryGuard(self._context, self._patches)
 
     def _note_lines(self) -> None:

@@ -7,6 +7,7 @@ import type { Finding } from "../../trace/schema";
 import { useStore, ViewerContext } from "../context";
 import { Icon } from "../controls/Icon";
 import { Prose } from "../controls/Prose";
+import { ChecklistBanner } from "./Checklist";
 import { FindingCard } from "./FindingCard";
 import { MemoryBanner } from "./MemoryBanner";
 import { VerificationBanner } from "./Verification";
@@ -85,7 +86,7 @@ function CleanSummary() {
 
 export function Findings({ style }: { style?: CSSProperties }) {
   const { store, payload } = useContext(ViewerContext);
-  const { unseen, findings, ignored, memory } = store.trace.document.verdict;
+  const { unseen, findings, ignored, memory, checklist } = store.trace.document.verdict;
   const { verification } = store.trace.document.about;
   const all = useSignal(findings.length <= INITIALLY_LISTED + 1);
   const banner = (label: string, text: string, severity: "warning" | "note") => (
@@ -98,6 +99,7 @@ export function Findings({ style }: { style?: CSSProperties }) {
   );
   return (
     <section class="findings" aria-label="Findings" style={style}>
+      {checklist && <ChecklistBanner checklist={checklist} />}
       {memory && <MemoryBanner memory={memory} />}
       {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
       {payload.note && banner("Part of the run:", payload.note, "note")}

@@ -13,6 +13,7 @@ from zeroscope.simulate.rehearsal.files import OwnFiles
 from zeroscope.simulate.rehearsal.notes import NoteWriter
 from zeroscope.simulate.rehearsal.schedule.batches import Batches, most_batches
 from zeroscope.simulate.stages import Stages
+from zeroscope.trace.rehearsal_notes import Kept
 
 MOST_ACCUMULATION: Final = 2
 INTERVAL: Final = 2
@@ -27,6 +28,7 @@ class Shortening:
     files: OwnFiles
     stages: Stages
     batches: Batches
+    kept: Kept
     steps: int
     """What `--steps` asks for; 0 without it."""
     trainer: Any = None

@@ -19,7 +19,8 @@ from zeroscope.trace.rehearsal_notes import STEPS_COMPARED
 declare_role(__name__, CallerRole.DISPATCH)
 
 _MOST_BATCH: Final = 2
-_MOST_LENGTH: Final = 512
+_MOST_LENGTH: Final = 128
+"""Tokens in a row. The vocabulary stays whole, so the logits take most of a step's time."""
 _STEPS_IN_EPOCH: Final = 4
 """At most, once the data is cut."""
 _FOLLOW_ARGUMENTS: Final = {
@@ -45,7 +46,8 @@ def _cut_arguments(shortening: Shortening, arguments: Any) -> None:
         return  # A dry run sizes the true batch.
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         cut(name, _MOST_BATCH)
-    cut("max_length", _MOST_LENGTH)
+    if not shortening.kept.length:
+        cut("max_length", _MOST_LENGTH)
     if hasattr(arguments, "num_generations"):  # A batch holds whole groups of completions.
         for name in ("num_generations", "num_generations_eval"):
             cut(name, _MOST_BATCH)

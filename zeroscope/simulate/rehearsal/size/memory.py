@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import weakref
@@ -18,6 +19,15 @@ from zeroscope.patching.torch_compat import without_torch_function
 _TRAINING_BYTES = 12
 """For each element, over all ranks: a gradient and Adam's two moments, in float32."""
 _WORTH_COUNTING = 10_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_REUSED_BYTES = 1 << 30
+
+
+def reuse_freed_memory() -> None:
+    """The logits of a whole vocabulary are large. glibc would ask the kernel for fresh pages for each of them."""
+    if (set_option := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        set_option(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        set_option(_M_TRIM_THRESHOLD, _REUSED_BYTES)
 
 
 class TooLargeToRehearse(BaseException):
