@@ -14,6 +14,7 @@ from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
 from zeroscope.analysis.rehearsal.checklist import checklist
+from zeroscope.analysis.rehearsal.hints import with_hint
 from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
@@ -96,6 +97,7 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
         if not is_doubtful(draft.evidence, faults):
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
+        draft.finding = with_hint(context, draft.finding)
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
 

@@ -124,6 +124,7 @@ class Rehearser:
         self._rehearsing = replace(self._rehearsing, attempt=self._rehearsing.attempt + 1, kept=kept)
         self._rehearsing.folder.mkdir(parents=True)
         scratch = self._folder / f"scratch-{self._rehearsing.attempt}"
+        scratch.mkdir()
         if plan.scratch is not None:
             copy_changes(plan.scratch, scratch)
         return replace(plan, scratch=scratch, rehearsing=replace(self._rehearsing, part=Part.FIRST))

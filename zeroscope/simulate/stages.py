@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,7 +17,6 @@ import torch
 from zeroscope.capture.context import Context
 from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.stopping import trains
 from zeroscope.trace.events import JobStage, Phase, StageChange
 
 declare_role(__name__, CallerRole.DISPATCH)
@@ -56,6 +56,7 @@ class Stages:
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._depth = context, _Depth()
+        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stage = JobStage.BUILD
         self.on_training_call: list[Callable[[Any, Any], None]] = []
         """Called with a model and its arguments, before an outermost call that can train."""
@@ -94,15 +95,17 @@ class Stages:
     def _before_call(self, module: Any, arguments: Any) -> bool:
         """Returns whether the call is a part of an evaluation."""
         with self._context.inspecting():
-            is_trained = any(weight.requires_grad for weight in module.parameters())
-        if is_trained and trains(module):
+            can_train = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+        if can_train:
+            if module not in self._trained:
+                self._trained.update(module.modules())
             self.enter(JobStage.TRAIN)
             for callback in self.on_training_call:
                 callback(module, arguments)
             return False
         self.other_calls += 1
-        # A reference model is frozen, and a trainer that samples from its policy leaves it in training mode.
-        return is_trained and not all(part.training for part in (module, *module.children()))
+        # A reference model never trains, and a trainer that samples from its policy leaves it in training mode.
+        return any(part in self._trained and not part.training for part in (module, *module.children()))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -38,7 +38,7 @@ class Stop:
             def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 assert self._due is not None
                 is_outermost = context.local.module == NO_MODULE and context.phase is Phase.BETWEEN
-                if is_outermost and (self._due.why is Halt.CALLS or trains(module)) and not context.local.inspecting:
+                if is_outermost and (self._due.why is Halt.CALLS or _trains(module)) and not context.local.inspecting:
                     if not self._is_over:
                         context.recorder.fact(self._due, context.stacks.take())
                     self._is_over = True
@@ -52,6 +52,6 @@ class Stop:
         self._due = halted
 
 
-def trains(module: Any) -> bool:
+def _trains(module: Any) -> bool:
     """Whether a call of this module, made now, can be the forward of a training step."""
     return bool(sys.modules["torch"].is_grad_enabled()) and next(module.parameters(), None) is not None

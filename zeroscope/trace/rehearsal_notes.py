@@ -130,8 +130,8 @@ class State(Note, frozen=True):
     rates: tuple[float, ...]
     scheduled: int
     """The sum of the schedulers' counts."""
-    later_rates: dict[int, tuple[float, ...]]
-    """By the number of further steps of the schedulers."""
+    later_rates: tuple[float, ...]
+    """On rank 0, right after a checkpoint: the highest rate after each further step of the schedulers."""
 
 
 class Lines(Note, frozen=True):

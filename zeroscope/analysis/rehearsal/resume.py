@@ -36,8 +36,10 @@ def _same_rates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     return len(ours) != len(theirs) or all(map(math.isclose, ours, theirs))
 
 
-def _rate_texts(ours: Sequence[float], theirs: Sequence[float]) -> tuple[str, str]:
-    return next((f"{own:.4g}", f"{other:.4g}") for own, other in zip(ours, theirs, strict=True) if own != other)
+def _texts(ours: float, theirs: float) -> tuple[str, str]:
+    """With enough digits to tell them apart."""
+    texts = [(f"{ours:.{digits}g}", f"{theirs:.{digits}g}") for digits in range(4, 11)]
+    return next((pair for pair in texts if pair[0] != pair[1]), texts[0])
 
 
 @dataclass
@@ -61,9 +63,7 @@ class _Rank:
         self, what: Restored, subject: str, ours: Mapping[str, Values], theirs: Mapping[str, Values]
     ) -> Iterator[ResumeDifference]:
         if keys := _differing(ours, theirs):
-            norms = ours[keys[0]].norm, theirs[keys[0]].norm
-            digits = next((digits for digits in range(4, 10) if len({f"{norm:.{digits}g}" for norm in norms}) > 1), 4)
-            own, other = (f"norm {norm:.{digits}g}" for norm in norms)
+            own, other = (f"norm {norm}" for norm in _texts(ours[keys[0]].norm, theirs[keys[0]].norm))
             state = keys[0].partition("/")[2]
             yield self._difference(what, subject.format(_name(keys[0]), state), (own, other), *keys)
 
@@ -85,12 +85,13 @@ class _Rank:
         for ordinal, (ours, theirs) in zip(_ORDINALS, states, strict=False):
             if not _same_rates(ours.rates, theirs.rates):
                 subject = f"the learning rate of the {ordinal} step"
-                yield self._difference(Restored.LEARNING_RATE, subject, _rate_texts(ours.rates, theirs.rates))
-        ours, theirs = states[-1]
-        for steps, rates in ours.later_rates.items():
-            if not _same_rates(rates, later := theirs.later_rates.get(steps, ())):
+                pair = next(pair for pair in zip(ours.rates, theirs.rates, strict=True) if not math.isclose(*pair))
+                yield self._difference(Restored.LEARNING_RATE, subject, _texts(*pair))
+        for steps, (own, other) in enumerate(zip(*(state.later_rates for state in states[0]), strict=False), 1):
+            if not _same_rates([own], [other]):
                 subject = f"the learning rate {counted(steps, 'step')} of the scheduler later"
-                yield self._difference(Restored.LEARNING_RATE, subject, _rate_texts(rates, later))
+                yield self._difference(Restored.LEARNING_RATE, subject, _texts(own, other))
+                return
 
     def _batches(self) -> Iterator[ResumeDifference]:
         by_step, step = {batches.step: batches for batches in self.first.of(Batches)}, self.saved.step

@@ -65,17 +65,19 @@ class ResumeMismatch(Rule):
         "Batches that are only repeated or skipped are a warning. Shuffling and dropout that start afresh are a note.",
         wrong="""\
 if os.path.isdir("last"):
-    engine.load_checkpoint("last", load_optimizer_states=False)
-for step in range(engine.global_steps, 3000):
+    engine.load_checkpoint("last")
+for step in range(3000):  # from 0 again, so a resumed job warms up again
+    engine.optimizer.param_groups[0]["lr"] = 0.01 * min(step / 100, 1)
     train_one_step()
-    if (step + 1) % 4 == 0:
+    if (step + 1) % 20 == 0:
         engine.save_checkpoint("last")""",
         right="""\
 if os.path.isdir("last"):
     engine.load_checkpoint("last")
 for step in range(engine.global_steps, 3000):
+    engine.optimizer.param_groups[0]["lr"] = 0.01 * min(step / 100, 1)
     train_one_step()
-    if (step + 1) % 4 == 0:
+    if (step + 1) % 20 == 0:
         engine.save_checkpoint("last")""",
     )
 

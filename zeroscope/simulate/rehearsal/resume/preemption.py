@@ -78,7 +78,8 @@ class FirstRun:
         if is_new or ((self._folder / f"saved-{finished}").exists() and self._checkpoints < _MOST_CHECKPOINTS):
             self._checkpoints += 1
             self._note_until = finished + STEPS_COMPARED
-        batches, state = self._meter.finish_step(finished, finished < self._note_until)
+        looks_ahead = self._note_until == finished + STEPS_COMPARED and not self._context.recorder.rank
+        batches, state = self._meter.finish_step(finished, finished < self._note_until, looks_ahead)
         self._shortening.notes.write(batches)
         if state is not None:
             self._shortening.notes.write(state)
@@ -140,7 +141,8 @@ class ResumedRun:
         if finished == self._step or self._noted >= STEPS_COMPARED:
             return
         # `torch.distributed.checkpoint` takes a step with no forward, to have the optimizer make its state.
-        batches, state = self._meter.finish_step(finished, with_state=self._meter.has_trained)
+        looks_ahead = not self._noted and not self._context.recorder.rank
+        batches, state = self._meter.finish_step(finished, self._meter.has_trained, looks_ahead)
         if state is not None:
             self._is_watching, self._noted = False, self._noted + 1
             self._shortening.notes.write(batches)

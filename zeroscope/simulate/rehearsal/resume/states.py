@@ -27,7 +27,7 @@ from zeroscope.simulate.rehearsal.schedule.batches import Batches as Loaders
 from zeroscope.simulate.stages import Stages
 from zeroscope.trace.rehearsal_notes import Batches, State, Values
 
-_LATER_STEPS: Final = (10, 100, 1_000, 10_000)
+_LATER_STEPS: Final = 10_000
 
 
 def _bytes(tensor: Any) -> Any:
@@ -81,20 +81,19 @@ class Schedulers:
     def count(self) -> int:
         return sum(int(getattr(scheduler, "last_epoch", 0)) for scheduler in self._outermost())
 
-    def later_rates(self) -> dict[int, tuple[float, ...]]:
+    def later_rates(self) -> tuple[float, ...]:
         schedulers = self._outermost()
 
-        def run_ahead() -> dict[int, tuple[float, ...]]:
-            rates = {}
+        def run_ahead() -> tuple[float, ...]:
+            rates = []
             with contextlib.suppress(Exception):  # It is past its end, or wants a metric.
-                for steps in range(1, max(_LATER_STEPS) + 1):
+                for _ in range(_LATER_STEPS):
                     for scheduler in schedulers:
                         scheduler.step()
-                    if steps in _LATER_STEPS:
-                        rates[steps] = tuple(rate for scheduler in schedulers for rate in _rates(scheduler.optimizer))
-            return rates
+                    rates.append(max(rate for scheduler in schedulers for rate in _rates(scheduler.optimizer)))
+            return tuple(rates)
 
-        return in_fork(self._context, run_ahead) if schedulers and not self._is_told_the_step else {}
+        return in_fork(self._context, run_ahead) if schedulers and not self._is_told_the_step else ()
 
 
 class StepMeter:
@@ -169,7 +168,7 @@ class StepMeter:
         """This step has had a forward."""
         return bool(self._random_at_call)
 
-    def finish_step(self, step: int, with_state: bool) -> tuple[Batches, State | None]:
+    def finish_step(self, step: int, with_state: bool, looks_ahead: bool) -> tuple[Batches, State | None]:
         drew_random = self._random_at_step not in ("", self._random_at_call)
         batches = Batches(
             step, self._inputs.hexdigest(), self._random_at_call, self._from_loader, self._starts_epoch, drew_random
@@ -178,7 +177,7 @@ class StepMeter:
         if with_state:
             state = State(
                 step, self._weights, self._master_copies, self._optimizer, tuple(sorted(self._counts)),
-                tuple(self._rates), self._schedulers.count(), self._schedulers.later_rates(),
+                tuple(self._rates), self._schedulers.count(), self._schedulers.later_rates() if looks_ahead else (),
             )  # fmt: skip
         self._epochs, self._random_at_step = self._loaders.epochs, _random_state()
         self._begin_step()

@@ -27,8 +27,8 @@ _MAPPED_ROWS: Final = 512
 
 
 def most_batches(accumulation: int) -> int:
-    """For each rank in an epoch: enough for three steps."""
-    return 6 if accumulation > 1 else 4
+    """For each rank in an epoch: enough for three steps. An evaluation, whose accumulation is 0, needs fewer."""
+    return {0: 3, 1: 4}.get(accumulation, 6)
 
 
 class Batches:

@@ -58,7 +58,7 @@ def _patch(shortening: Shortening, module: ModuleType) -> None:
                 ckpt_path = shortening.files.in_place_of(ckpt_path)
             if trainer.state.fn != "fit":
                 _cut_loaders(trainer, ("val", "test", "predict"))
-                with stages.evaluating(), shortening.under(trainer, 1):
+                with stages.evaluating(), shortening.under(trainer, 0):
                     return original(trainer, model, ckpt_path, **kwargs)
             _cut_schedule(shortening, trainer)
             _cut_loaders(trainer, ("train", "val"))

@@ -66,6 +66,8 @@ class Loops:
         self._step = self._first_step = self._owed_until = 0
         self._began = 0.0
         self._taken_early_at = -1
+        self._ways_out: set[int] = set()
+        self._has_hidden_loop = False
         self._context.after_step.append(self._after_step)
 
     def run_on(self, steps: int) -> None:
@@ -98,7 +100,13 @@ class Loops:
         if loop.end_at < math.inf and not any(outer.end_at < math.inf for outer in self._open):
             ended = EndedLoop(self._sites.all[loop.site].frame, self._step - self._first_step, loop.why)
             self._shortening.notes.write(LoopEnded(ended))
-        if not any(outer.steps for outer in self._open):
+        if loop.steps < 2 or any(outer.steps for outer in self._open):
+            return
+        # If it comes back by the same way, then a loop with no probe is around it.
+        way = self._context.stacks.take()
+        self._has_hidden_loop |= way in self._ways_out
+        self._ways_out.add(way)
+        if not self._has_hidden_loop:
             self._first_step, self._began, self._taken_early_at = self._step, 0.0, -1
             self._shortening.stages.enter(JobStage.EXPORT)
 
@@ -161,7 +169,7 @@ class Loops:
     def _end(self, why: LoopEnd) -> None:
         """The first time, an inner loop ends alone: the end of an epoch may save, and steps must follow that."""
         shortening, repeating = self._shortening, [loop for loop in self._open if loop.steps > 1]
-        if not self._open:
+        if not repeating or self._has_hidden_loop:
             self._stop.before_next_step(Halted(Halt.ASKED if why is LoopEnd.ASKED else Halt.NO_WAY_OUT, self._step))
             return
         is_first_epoch = len(repeating) > 1 and repeating[-2].turns == 1 and why is not LoopEnd.ASKED
@@ -170,5 +178,5 @@ class Loops:
         shortening.batches.skip_to_last()
         shortening.has_short_epoch = True
         for loop in ending:
-            is_inside_epoch = bool(repeating) and self._open.index(loop) >= self._open.index(repeating[-1])
+            is_inside_epoch = self._open.index(loop) >= self._open.index(repeating[-1])
             loop.end_at, loop.why = self._step + to_last_batch * is_inside_epoch, why

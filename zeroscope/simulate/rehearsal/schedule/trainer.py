@@ -137,7 +137,7 @@ def _patch_trainer(shortening: Shortening, module: ModuleType) -> None:
 
     def evaluating(original: Function) -> Function:
         def evaluate(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            with stages.evaluating(), shortening.under(trainer, 1):
+            with stages.evaluating(), shortening.under(trainer, 0):
                 return original(trainer, *args, **kwargs)
 
         return evaluate

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Final
 
 import torch
 
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.rehearsal.size.true_sizes import LEFT_OUT, TrueSize
 
+declare_role(__name__, CallerRole.RUNTIME)
+
 _TRUE_NUMEL: Final = "zeroscope_true_numel"
 _PRIVATE: Final = "_PartitionedParameterCoordinator__"
+_Sides = dict[int, tuple[int, int]]
+"""For each module in a shortened list of layers: the list, and the elements left out if it is in the last layer."""
 
 
 class _SameAsSmall:
@@ -56,29 +62,33 @@ class _LeftOut:
         return []
 
 
-def _with_left_out(order: Any, start: int, sides: dict[int, tuple[int, int]]) -> list[Any]:
-    """The true model runs the missing layers whenever it passes between its last layer and an earlier one."""
-    result, last_side = list(order[:start]), dict[int, int]()
-    for position, module in enumerate(order):
+def _crossings(order: Sequence[Any], start: int, sides: _Sides) -> dict[int, int]:
+    """The true model runs the missing layers whenever it passes between its last layer and an earlier one.
+
+    This gives those places in the order of modules, from `start` on, each with the elements of those layers.
+    """
+    found, last_side = {}, dict[int, int]()
+    for position, module in enumerate(order if sides else ()):
         if id(module) in sides:
-            stack, left_out = sides[id(module)]
-            if position >= start and last_side.get(stack, left_out) != left_out:
-                result.append(_LeftOut(left_out or last_side[stack]))
-            last_side[stack] = left_out
-        if position >= start:
-            result.append(module)
-    return result
+            layers, left_out = sides[id(module)]
+            if position >= start and last_side.get(layers, left_out) != left_out:
+                found[position] = left_out or last_side[layers]
+            last_side[layers] = left_out
+    return found
 
 
-def _patch_coordinator(patches: Patches, sides: dict[int, tuple[int, int]], module: ModuleType) -> None:
+def _patch_coordinator(patches: Patches, sides: _Sides, module: ModuleType) -> None:
     coordinator = module.PartitionedParameterCoordinator
     for method in vars(coordinator).values():
         _count_true_numel(module, method)
 
     def releasing(original: Function) -> Function:
         def params_to_release(self: Any, submodule: Any, step_id: int) -> Any:
-            order = getattr(self, f"{_PRIVATE}submodule_order")
-            setattr(self, f"{_PRIVATE}submodule_order", _with_left_out(order, step_id, sides) if sides else order)
+            """The missing layers count towards the distance at which a weight is used again."""
+            whole = list(order := getattr(self, f"{_PRIVATE}submodule_order"))
+            for position, numel in reversed(_crossings(order, step_id, sides).items()):
+                whole.insert(position, _LeftOut(numel))
+            setattr(self, f"{_PRIVATE}submodule_order", whole)
             try:
                 return original(self, submodule, step_id)
             finally:
@@ -86,12 +96,37 @@ def _patch_coordinator(patches: Patches, sides: dict[int, tuple[int, int]], modu
 
         return params_to_release
 
+    def fetching(original: Function) -> Function:
+        def fetch_sub_module(self: Any, *args: Any, **kwargs: Any) -> Any:
+            """A prefetch does not see past missing layers that it could not have gathered by now."""
+            order, queue, step_id, bucket, most_live = (
+                getattr(self, _PRIVATE + name)
+                for name in (
+                    "submodule_order",
+                    "param_queue",
+                    "step_id",
+                    "prefetch_bucket_sz",
+                    "max_n_available_params",
+                )
+            )
+            reach, hidden = min(bucket * (step_id + 1), most_live), []
+            crossings = _crossings(order, step_id + 1, sides) if self.is_complete_trace() else {}
+            limit = next((position for position, numel in crossings.items() if numel > reach), math.inf)
+            while queue and queue[-1].step_id_last_used_at >= limit:
+                hidden.append(queue.pop())
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                if hidden:
+                    queue.extend(reversed(hidden))
+
+        return fetch_sub_module
+
     patches.wrap(coordinator, f"{_PRIVATE}params_to_release", releasing, optional=True)
+    patches.wrap(coordinator, "fetch_sub_module", fetching, optional=True)
 
 
-def _patch_offload(
-    patches: Patches, true_size: TrueSize, sides: dict[int, tuple[int, int]], module: ModuleType
-) -> None:
+def _patch_offload(patches: Patches, true_size: TrueSize, sides: _Sides, module: ModuleType) -> None:
     from deepspeed.runtime.zero.partition_parameters import Init
 
     def marking(original: Function) -> Function:
@@ -133,8 +168,7 @@ def _patch_engine(patches: Patches, true_size: TrueSize, module: ModuleType) -> 
 
 
 def install(patches: Patches, true_size: TrueSize) -> None:
-    sides: dict[int, tuple[int, int]] = {}
-    """For each module in a shortened list of layers: the list, and the elements left out if it is in the last layer."""
+    sides: _Sides = {}
     patches.set(torch.Tensor, _TRUE_NUMEL, _SameAsSmall())
     zero = "deepspeed.runtime.zero"
     patches.when_imported(f"{zero}.partitioned_param_coordinator", partial(_patch_coordinator, patches, sides))
