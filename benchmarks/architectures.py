@@ -70,15 +70,18 @@ ARCHITECTURES: dict[str, tuple[str, str, dict[str, Any]]] = {
 }  # fmt: skip
 
 
-def batch(auto_class: str, seed: int) -> dict[str, Any]:
+def batch(auto_class: str, seed: int, config: Any = None) -> dict[str, Any]:
+    """Images and spectrograms have the size that `config` asks for, or else that of the tiny configurations."""
     import torch
 
     data = torch.Generator().manual_seed(seed)
     tokens, classes = torch.randint(3, 96, (2, 6), generator=data), torch.randint(2, (2,), generator=data)
+    side, bins = getattr(config, "image_size", 32), getattr(config, "num_mel_bins", 8)
     if auto_class == _IMAGE:
-        return {"pixel_values": torch.randn(2, 3, 32, 32, generator=data), "labels": classes}
+        return {"pixel_values": torch.randn(2, 3, side, side, generator=data), "labels": classes}
     if auto_class == _AUDIO:
-        return {"input_values": torch.randn(2, 400, generator=data), "labels": classes}
+        return {"input_values": torch.randn(2, 400 if config is None else 8000, generator=data), "labels": classes}
     if auto_class == "AutoModelForSpeechSeq2Seq":
-        return {"input_features": torch.randn(2, 8, 20, generator=data), "labels": tokens}
+        frames = 2 * getattr(config, "max_source_positions", 10)
+        return {"input_features": torch.randn(2, bins, frames, generator=data), "labels": tokens}
     return {"input_ids": tokens, "labels": tokens}

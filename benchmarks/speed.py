@@ -13,13 +13,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import overhead
+import rehearse
 import scale
 import start
 import verify
 import weights
 from rows import Row
 
-PARTS = ("start", "overhead", "weights", "verify", "scale")
+PARTS = ("start", "overhead", "weights", "verify", "rehearse", "scale")
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -35,6 +36,8 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     if "verify" in parts:
         yield from verify.weights()
         yield from verify.model()
+    if "rehearse" in parts:
+        yield from rehearse.rehearsals(options.rounds)
     for table in (scale.steps, scale.events, scale.ranks) if "scale" in parts else ():
         with tempfile.TemporaryDirectory() as folder:
             yield table(Path(folder))

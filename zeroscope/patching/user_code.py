@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import linecache
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
 from types import CodeType
@@ -48,18 +47,23 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-@lru_cache(maxsize=64)
-def _functions(text: str, name: str) -> list[CodeType]:
-    try:
-        return list(codes_in(compiled(text, name)))
-    except SyntaxError:  # a cell with a magic in it
-        return []
+def _first_line(function: ast.FunctionDef) -> int:
+    return min(node.lineno for node in (function, *function.decorator_list))
 
 
 def recompiled(code: CodeType) -> CodeType:
     """A function's code that was compiled in another process, with the edits if its source is at hand."""
-    if not _edits or not is_users(code.co_filename) or code.co_name.startswith("<"):
+    name = code.co_filename
+    if not _edits or not is_users(name) or code.co_name.startswith("<"):
         return code
-    functions = _functions("".join(linecache.getlines(code.co_filename)), code.co_filename)
+    try:
+        tree = ast.parse(text := "".join(linecache.getlines(name)))
+    except SyntaxError:  # a cell with a magic in it
+        return code
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    own: list[ast.stmt] = [function for function in functions if _first_line(function) == code.co_firstlineno]
+    for edit in _edits:
+        edit(ast.Module(own, []), name, text)
     identity = code.co_qualname, code.co_firstlineno, code.co_freevars
-    return next((new for new in functions if (new.co_qualname, new.co_firstlineno, new.co_freevars) == identity), code)
+    codes = codes_in(compile(tree, name, "exec", dont_inherit=True))
+    return next((new for new in codes if (new.co_qualname, new.co_firstlineno, new.co_freevars) == identity), code)

@@ -60,6 +60,8 @@ class Stages:
         self.stage = JobStage.BUILD
         self.on_training_call: list[Callable[[Any, Any], None]] = []
         """Called with a model and its arguments, before an outermost call that can train."""
+        self.after_call: list[Callable[[], None]] = []
+        """Called after any outermost call of a module."""
         self.on_save: list[Callable[[str], None]] = []
         """Called with the file or folder, before an outermost save."""
         self.other_calls = 0
@@ -89,6 +91,8 @@ class Stages:
                     return original(module, *args, **kwargs)
             finally:
                 depth.calls -= 1
+                for callback in self.after_call:
+                    context.boundary.guard(callback)()
 
         return call
 

@@ -110,7 +110,7 @@ class Batches(Note, frozen=True):
     from_loader: bool
     starts_epoch: bool
     drew_random: bool
-    """The global generators were used since the step before."""
+    """The global generators were used since the last call of a model, as to draw this batch."""
 
 
 class Values(Record, frozen=True):

@@ -71,6 +71,12 @@ def test_dropout_that_starts_afresh_is_a_note(run_program):
     assert [(found.kind, found.severity) for found in ran.trace.findings] == [("resume-mismatch", "note")]
 
 
+def test_batches_that_are_drawn_at_random_start_afresh_with_a_note(run_program):
+    job = ddp().replace(", generator=torch.Generator().manual_seed((step) * 2 + dist.get_rank())", "")
+    [finding] = run_program(job, rehearse=True).trace.findings
+    assert finding.severity == "note" and "other batches" in finding.title
+
+
 def test_a_job_that_starts_over_is_told_so_and_arguments_make_it_resume(run_program):
     job = ddp().replace('os.path.exists("last.pt")', '"--resume" in __import__("sys").argv')
     ran = run_program(job, rehearse=True)

@@ -42,10 +42,9 @@ def _resume_check(run: Run, resume: Resume, findings: Sequence[Finding], has_sav
         return _PASSED, f"started again from {checkpoint}, and compared in {counted(resume.steps_compared, 'step')}"
     if resume.outcome is ResumeOutcome.STARTS_OVER:
         flag = "--resume_from_checkpoint" if resume.under_trainer else "--resume"
-        return _NOT_REACHED, (
-            f"the job does not resume by itself: started again, it did not read {checkpoint}. If arguments make it "
-            f"resume, give them, as in `--resume-args '{flag} {{checkpoint}}'`"
-        )
+        told = f"the job does not resume by itself: started again, it did not read {checkpoint}"
+        advice = f". If arguments make it resume, give them, as in `--resume-args '{flag} {{checkpoint}}'`"
+        return _NOT_REACHED, told if run.about.command.startswith("%%") else told + advice
     if resume.outcome is ResumeOutcome.NO_STEP:
         return _NOT_REACHED, " ".join([f"started again on {checkpoint}, the job took no step.", *resume.unseen])
     if run.about.dry is not None:

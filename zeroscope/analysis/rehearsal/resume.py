@@ -69,11 +69,12 @@ class _Rank:
 
     def _tensors(self, ours: State, theirs: State) -> Iterator[ResumeDifference]:
         yield from self._values(Restored.WEIGHTS, "`{}`", ours.weights, theirs.weights)
-        yield from self._values(Restored.WEIGHTS, "the master copy of `{}`", ours.master_copies, theirs.master_copies)
         if ours.optimizer and not theirs.optimizer:
             kinds = " and ".join(f"`{kind}`" for kind in dict.fromkeys(key.partition("/")[2] for key in ours.optimizer))
             yield self._difference(Restored.OPTIMIZER_STATE, "the optimizer's state", (kinds, "none"))
         yield from self._values(Restored.OPTIMIZER_STATE, "`{1}` of `{0}`", ours.optimizer, theirs.optimizer)
+        masters = ours.master_copies, theirs.master_copies
+        yield from self._values(Restored.OPTIMIZER_STATE, "the float32 master copy of `{}`", *masters)
         if ours.counts and theirs.counts and max(ours.counts) != max(theirs.counts):
             counts = str(max(ours.counts)), str(max(theirs.counts))
             yield self._difference(Restored.STEP_COUNT, "the optimizer's count of steps", counts)
@@ -93,12 +94,17 @@ class _Rank:
                 yield self._difference(Restored.LEARNING_RATE, subject, _texts(own, other))
                 return
 
+    def _draws_batches(self) -> bool:
+        """In most steps. One that follows an evaluation may have drawn its batch before that."""
+        drew = [batches.drew_random for batches in self.first.of(Batches)]
+        return 2 * sum(drew) > len(drew)
+
     def _batches(self) -> Iterator[ResumeDifference]:
         by_step, step = {batches.step: batches for batches in self.first.of(Batches)}, self.saved.step
         ours, theirs = by_step[step], self.resumed.of(Batches)[0]
         if ours.digest != theirs.digest:
             same = next((other for other, batches in by_step.items() if batches.digest == theirs.digest), None)
-            is_shuffled = ours.starts_epoch if ours.from_loader else ours.drew_random
+            is_shuffled = ours.starts_epoch if ours.from_loader else self._draws_batches()
             what = (
                 Restored.SHUFFLING if same is None or is_shuffled or self.saved.after_short_epoch else Restored.BATCHES
             )

@@ -111,19 +111,19 @@ class ResumedRun:
         self._training_began = (rehearsing.folder / _TRAINING_BEGAN).stat().st_mtime
         self._context.after_step.insert(0, self._after_step)
         sys.addaudithook(self._audit)
-        shortening.patches.when_imported("safetensors.torch", self._watch_safetensors)
+        shortening.patches.when_imported("safetensors", self._watch_safetensors)
 
     def _watch_safetensors(self, module: ModuleType) -> None:
         """It opens its files from native code."""
 
-        def loading(original: Function) -> Function:
-            def load_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        def opening(original: Function) -> Function:
+            def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
                 self._reading(filename)
                 return original(filename, *args, **kwargs)
 
-            return load_file
+            return safe_open
 
-        self._shortening.patches.wrap_everywhere(module.__name__, "load_file", loading)
+        self._shortening.patches.wrap_everywhere(module.__name__, "safe_open", opening)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._is_watching and not arguments[2] & (os.O_WRONLY | os.O_RDWR):

@@ -42,8 +42,9 @@ def _values(tensor: Any) -> Values:
 def _random_state() -> str:
     on_gpu = torch.cuda.is_initialized() and torch.version.cuda is not None
     generators = [torch.default_generator.get_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
-    states = [random.getstate(), np.random.get_state(), [state.numpy().tobytes() for state in generators]]
-    return xxhash.xxh3_64_hexdigest(repr(states[0]).encode() + pickle.dumps(states[1:]))
+    with without_torch_function(), without_torch_dispatch():
+        states = [random.getstate()[1], np.random.get_state(), [state.numpy().tobytes() for state in generators]]
+    return xxhash.xxh3_64_hexdigest(pickle.dumps(states))
 
 
 def _rates(optimizer: Any) -> list[float]:
@@ -102,15 +103,16 @@ class StepMeter:
     def __init__(self, context: Context, patches: Patches, stages: Stages, loaders: Loaders) -> None:
         self._context, self._loaders = context, loaders
         self._schedulers = Schedulers(context, patches)
-        self._epochs, self._random_at_step = 0, ""
+        self._epochs, self._random_after_call = 0, ""
         self._begin_step()
         stages.on_training_call.append(self._before_call)
+        stages.after_call.append(lambda: setattr(self, "_random_after_call", _random_state()))
         when_gradients_are_final(context, self._before_update)
 
     def _begin_step(self) -> None:
         self._inputs = xxhash.xxh3_64()
         self._random_at_call = ""
-        self._starts_epoch = self._from_loader = False
+        self._starts_epoch = self._from_loader = self._drew_random = False
         self._weights: dict[str, Values] = {}
         self._master_copies: dict[str, Values] = {}
         self._optimizer: dict[str, Values] = {}
@@ -126,6 +128,7 @@ class StepMeter:
         if not self._random_at_call:
             self._context.models.number(model)
             self._random_at_call = _random_state()
+            self._drew_random = self._random_after_call != self._random_at_call
             self._from_loader = bool(self._loaders.open_epochs) or self._loaders.epochs > self._epochs
             self._starts_epoch = max(self._loaders.open_epochs, default=0) > self._epochs
             with self._unobserved():
@@ -169,9 +172,13 @@ class StepMeter:
         return bool(self._random_at_call)
 
     def finish_step(self, step: int, with_state: bool, looks_ahead: bool) -> tuple[Batches, State | None]:
-        drew_random = self._random_at_step not in ("", self._random_at_call)
         batches = Batches(
-            step, self._inputs.hexdigest(), self._random_at_call, self._from_loader, self._starts_epoch, drew_random
+            step,
+            self._inputs.hexdigest(),
+            self._random_at_call,
+            self._from_loader,
+            self._starts_epoch,
+            self._drew_random,
         )
         state = None
         if with_state:
@@ -179,6 +186,6 @@ class StepMeter:
                 step, self._weights, self._master_copies, self._optimizer, tuple(sorted(self._counts)),
                 tuple(self._rates), self._schedulers.count(), self._schedulers.later_rates() if looks_ahead else (),
             )  # fmt: skip
-        self._epochs, self._random_at_step = self._loaders.epochs, _random_state()
+        self._epochs = self._loaders.epochs
         self._begin_step()
         return batches, state

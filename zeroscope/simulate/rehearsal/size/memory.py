@@ -72,8 +72,8 @@ class MemoryGuard:
             self._needed = sum(sum(slots.values()) for slots in self._slots.values())
         if self._needed > self._available:
             raise TooLargeToRehearse(
-                f"The model is too large for this machine: to train just the weights built so far on "
-                f"{counted(self._ranks, 'rank')} would take {bytes_text(self._needed)}, and "
-                f"{bytes_text(self._available)} is free. A rehearsal shrinks only what `from_pretrained` and "
-                "`from_config` build. `--dry --rehearse` checks the job at full size, with no values."
+                f"The model is too large for this machine: to train it on {counted(self._ranks, 'rank')} would take "
+                f"more than the {bytes_text(self._available)} that is free. A rehearsal shrinks only what "
+                "`from_pretrained` and `from_config` build. `--dry --rehearse` checks the job at full size, with no "
+                "values."
             )
