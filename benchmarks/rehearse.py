@@ -66,7 +66,7 @@ def rehearsals(rounds: int) -> Iterator[Row]:
     memory = {size: max(cost[size].memory for cost in costs) / 1e9 for size in SIZES}
     yield Row(
         "[Rehearsing](rehearse.md) a 7B job of 3,000 steps, with its resume",
-        f"{seconds['7B'] / seconds['by hand']:.2f} times the peer's time ({seconds['7B']:.0f} s); {memory['7B']:.1f} GB",
+        f"{seconds['7B'] / seconds['by hand']:.2f} times the peer's ({seconds['7B']:.0f} s); {memory['7B']:.1f} GB",
         f"The job shrunk and shortened by hand, under torchrun, with no resume: {seconds['by hand']:.0f} s",
     )
     yield Row(

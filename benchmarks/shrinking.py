@@ -1,4 +1,4 @@
-"""Rehearses each architecture of the sweep from its full-size configuration: `python benchmarks/shrinking.py [NAME ...]`.
+"""Rehearses the sweep's architectures from their full-size configurations: `python benchmarks/shrinking.py [NAME ...]`.
 
 The same program also runs, with no rehearsal, on the sweep's tiny configuration, which was written by hand. Both must
 end with the same kind of finding, or with none.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -41,6 +42,7 @@ from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Place, Severity
 
 _LEAST_RETRY_SECONDS: Final = 120.0
+_SNAPSHOT: Final = "snapshot"
 _CHECKPOINT: Final = "{checkpoint}"
 
 
@@ -97,7 +99,10 @@ def _taking_snapshots(folder: Path, scratch: Path) -> Iterator[None]:
     def serve() -> None:
         while not is_over.wait(0.02):
             if (wanted := folder / SNAPSHOT_WANTED).exists():
-                copy_changes(scratch, folder / "snapshot")
+                try:
+                    copy_changes(scratch, folder / _SNAPSHOT)
+                except OSError:  # A job that resumed on a part of its files would fail for no fault of its own.
+                    shutil.rmtree(folder / _SNAPSHOT, ignore_errors=True)
                 wanted.unlink()
 
     thread = threading.Thread(target=serve, name="zeroscope snapshots", daemon=True)
@@ -167,6 +172,8 @@ class Rehearser:
         notes, program = _notes(plan), plan.program
         if not (checkpoints := resume.checkpoints(notes)) or first.run.about.ending is Ending.INTERRUPTED:
             return Resume(), []
+        if not (plan.rehearsing.folder / _SNAPSHOT).exists():
+            return Resume(unseen=("its checkpoint could not be copied; set `TMPDIR` to a disk with more room",)), []
         if plan.options.resume_args and not isinstance(program, Cell):
             words = [word.replace(_CHECKPOINT, checkpoints[0].path) for word in shlex.split(plan.options.resume_args)]
             program = replace(program, arguments=(*program.arguments, *words))
@@ -174,7 +181,7 @@ class Rehearser:
             plan,
             program=program,
             options=replace(plan.options, verify=False),
-            scratch=plan.rehearsing.folder / "snapshot",
+            scratch=plan.rehearsing.folder / _SNAPSHOT,
             rehearsing=replace(plan.rehearsing, part=Part.RESUMED),
         )
         follow_to_end(supervisor := Supervisor(again), StatusOnly(screen, "started again", first.run.output))

@@ -25,6 +25,7 @@ def _advice(fault: Fault, edit: Edit) -> Advice:
         for hunk in hunks_between(file, sources[file].removesuffix("\n") + "\n", text)
     ]
     prover = "%%zeroscope --fix" if any(file.startswith("<cell ") for file in edit.texts) else "zeroscope fix"
+    prover += " --rehearse" if fault.context.about.rehearsal else ""
     text = " ".join(filter(None, [f"{edit.title}.", edit.caveat, f"This edit is untested; `{prover}` tests it:"]))
     return Advice(text, "".join(textwrap.dedent(hunk.new) for hunk in hunks).strip("\n"), tuple(hunks))
 

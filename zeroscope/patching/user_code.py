@@ -48,7 +48,7 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _first_line(function: ast.FunctionDef) -> int:
-    return min(node.lineno for node in (function, *function.decorator_list))
+    return min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
 
 
 def recompiled(code: CodeType) -> CodeType:

@@ -80,9 +80,9 @@ class Stages:
         context, depth = self._context, self._depth
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if depth.calls or context.phase is Phase.BACKWARD or context.local.inspecting:
+            if torch.compiler.is_compiling() or depth.calls or depth.evaluations:
                 return original(module, *args, **kwargs)
-            if torch.compiler.is_compiling() or depth.evaluations:
+            if context.phase is Phase.BACKWARD or context.local.inspecting:
                 return original(module, *args, **kwargs)
             evaluates = context.boundary.guard(self._before_call)(module, (args, kwargs))
             depth.calls += 1

@@ -32,10 +32,12 @@ class Stop:
 
     def before_next_step(self, halted: Halted) -> None:
         """At the next forward of training, so that what follows a step is still checked."""
-        context = self._context
+        context, torch = self._context, sys.modules["torch"]
 
         def stopping(original: Function) -> Function:
             def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling():
+                    return original(module, *args, **kwargs)
                 assert self._due is not None
                 is_outermost = context.local.module == NO_MODULE and context.phase is Phase.BETWEEN
                 if is_outermost and (self._due.why is Halt.CALLS or _trains(module)) and not context.local.inspecting:
@@ -48,7 +50,7 @@ class Stop:
             return call
 
         if self._due is None:
-            self._patches.wrap(sys.modules["torch"].nn.Module, "__call__", stopping)
+            self._patches.wrap(torch.nn.Module, "__call__", stopping)
         self._due = halted
 
 

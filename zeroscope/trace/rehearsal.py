@@ -85,7 +85,7 @@ class Resume(Record, frozen=True):
     findings: tuple[Finding, ...] = ()
     """The errors and warnings of the run that was started again. Its events are not kept."""
     unseen: tuple[str, ...] = ()
-    """Why that run ended early, if no finding says so."""
+    """Why that run was not made or ended early, if no finding says so."""
     under_trainer: bool = False
     """Transformers' `Trainer` wrote the checkpoint."""
 

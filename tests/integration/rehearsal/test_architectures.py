@@ -25,10 +25,12 @@ tell("gemma3", model, [model.config.layer_types, tied, len(model.lm_head.weight)
 model = build(T.AutoModelForCausalLM, "deepseek_v3", vocab_size=1000)
 tell("deepseek", model, [[type(layer.mlp).__name__ for layer in model.model.layers], model.config.n_routed_experts])
 
-model = build(T.AutoModelForCausalLM, "llama", vocab_size=1000, hidden_size=8192, num_attention_heads=64, num_key_value_heads=8)
+heads = dict(num_attention_heads=64, num_key_value_heads=8)
+model = build(T.AutoModelForCausalLM, "llama", vocab_size=1000, hidden_size=8192, **heads)
 tell("grouped", model, [model.config.num_attention_heads, model.config.num_key_value_heads])
 
-model = build(T.AutoModelForImageTextToText, "llava", text_config=dict(model_type="llama", vocab_size=1000), image_token_index=9)
+text = dict(model_type="llama", vocab_size=1000)
+model = build(T.AutoModelForImageTextToText, "llava", text_config=text, image_token_index=9)
 tell("llava", model, [], input_ids=torch.tensor([[1] + [9] * 576]), pixel_values=torch.randn(1, 3, 336, 336).bfloat16())
 
 text = dict(vocab_size=1000, rope_parameters=dict(rope_type="default", mrope_section=[16, 24, 24]))

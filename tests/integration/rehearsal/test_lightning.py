@@ -25,13 +25,15 @@ class Tuned(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=1e-4)
-        return [optimizer], [dict(scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=99), interval="step")]
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=99)
+        return [optimizer], [dict(scheduler=schedule, interval="step")]
 
 L.seed_everything(0)
 loader = torch.utils.data.DataLoader(torch.randint(2000, (50_001, 16)), batch_size=4, shuffle=True)
 trainer = L.Trainer(
     accelerator="gpu", devices=8, strategy={strategy!r}, max_epochs=100, accumulate_grad_batches=16, logger=False,
-    check_val_every_n_epoch=5, enable_progress_bar=False, callbacks=[ModelCheckpoint("out", save_last=True, every_n_epochs=5)],
+    check_val_every_n_epoch=5, enable_progress_bar=False,
+    callbacks=[ModelCheckpoint("out", save_last=True, every_n_epochs=5)],
 )
 trainer.fit(Tuned(), loader, loader, ckpt_path="last")
 """

@@ -49,7 +49,7 @@ def _resume_check(run: Run, resume: Resume, findings: Sequence[Finding], has_sav
         return _NOT_REACHED, " ".join([f"started again on {checkpoint}, the job took no step.", *resume.unseen])
     if run.about.dry is not None:
         return _NOT_REACHED, "a dry run has no values to compare"
-    return _NOT_REACHED, "no step came after a checkpoint" if has_saved else ""
+    return _NOT_REACHED, " ".join(resume.unseen) or "no step came after a checkpoint" * has_saved
 
 
 def _checks(run: Run, rehearsal: Rehearsal, findings: Sequence[Finding]) -> Iterator[Check]:

@@ -76,6 +76,11 @@ def limit_for(run: Run, findings: Sequence[Finding], rehearsal: Rehearsal) -> st
     """For an exception that no further run can clear up."""
     if (ending := _ending_exception(run)) is None or not _is_unexplained(findings) or not ending[1]:
         return too_large(run)
-    if rehearsal.ended_loops and ending[0].type_name in ("AssertionError", "NameError", "UnboundLocalError"):
+    raised, changed = ending[0], [cut.what for cut in rehearsal.cuts]
+    if rehearsal.ended_loops and raised.type_name in ("AssertionError", "NameError", "UnboundLocalError"):
         return "The rehearsal had ended its loop early, and this line may count on the steps that were left out."
-    return too_large(run)
+    if named := [name for name in changed if name in raised.message]:
+        return f"The rehearsal had lowered `{named[0]}`, which that exception names."
+    if raised.type_name == "AssertionError" and (changed or rehearsal.shrunk):
+        return "That assertion may count on the true model's values, or on a setting that the rehearsal had lowered."
+    return ""

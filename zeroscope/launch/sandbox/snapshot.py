@@ -30,7 +30,7 @@ def copy_changes(scratch: Path, copy: Path) -> None:
             continue
         os.makedirs(os.path.dirname(target.own(path)), exist_ok=True)
         if os.path.isdir(source.own(path)) and not os.path.islink(source.own(path)):
-            with contextlib.suppress(FileNotFoundError, shutil.Error):
+            with contextlib.suppress(FileNotFoundError):
                 shutil.copytree(source.own(path), target.own(path), True, copy_function=_copy_file, dirs_exist_ok=True)
         else:
             _copy_file(source.own(path), target.own(path))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import fcntl
 import os
 import pickle
+import re
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -18,12 +20,12 @@ from zeroscope.simulate.rehearsal.forks import ForkFailed, in_fork
 from zeroscope.simulate.rehearsal.notes import NoteWriter
 from zeroscope.simulate.rehearsal.size import configs
 from zeroscope.simulate.rehearsal.size.true_sizes import TrueSize
-from zeroscope.trace.rehearsal import ShrunkModel
 from zeroscope.trace.rehearsal_notes import Rehearsing, Shrunk
 
 declare_role(__name__, CallerRole.DISPATCH)
 
 T = TypeVar("T")
+_READS_ONLY_THE_TYPE = re.compile(r"transformers/.*(tokenization|processing|feature_extraction)_\w+\.py$")
 
 
 class Pretrained:
@@ -36,8 +38,6 @@ class Pretrained:
         self._files, self._true_size = files, true_size
         self._ranks = int(os.environ["WORLD_SIZE"])
         self._is_building = False
-        self._summaries: dict[str, ShrunkModel] = {}
-        """By model type, until a model of that type is built. A tokenizer reads the configuration too."""
 
     def install(self, patches: Patches) -> None:
         def patch_configurations(module: ModuleType) -> None:
@@ -49,6 +49,7 @@ class Pretrained:
             patches.wrap(module.PreTrainedModel, "from_pretrained", self._building)
             patches.wrap(module.PreTrainedModel, "_from_config", self._shrinking_first)
             patches.wrap(module.PreTrainedModel, "_from_config", self._building)
+            patches.wrap(module.PreTrainedModel, "post_init", self._constructing)
 
         patches.when_imported("transformers.configuration_utils", patch_configurations)
         patches.when_imported("transformers.modeling_utils", patch_models)
@@ -86,7 +87,7 @@ class Pretrained:
         if found is not None:
             configs.apply(config, found.changes)
             self._true_size.add_widths(found.summary.widths)
-            self._summaries |= {part.model_type: found.summary for part in configs.parts_of(config).values()}
+            self._notes.write(Shrunk(found.summary))
 
     def _reading_config(self, original: Function) -> Function:
         def get_config_dict(kind: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
@@ -104,7 +105,9 @@ class Pretrained:
     def _making_config(self, original: Function) -> Function:
         def from_dict(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            self._shrink(result[0] if isinstance(result, tuple) else result)
+            callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+            if not any(map(_READS_ONLY_THE_TYPE.search, callers)):
+                self._shrink(result[0] if isinstance(result, tuple) else result)
             return result
 
         return from_dict
@@ -146,10 +149,17 @@ class Pretrained:
 
         return build
 
+    def _constructing(self, original: Function) -> Function:
+        def post_init(model: Any) -> Any:
+            """For a model whose class the program calls itself, with a configuration that it has read."""
+            if not self._is_building and not self._context.local.inspecting:
+                self._mark(model)
+            return original(model)
+
+        return post_init
+
     def _mark(self, model: Any) -> None:
         config, model_class = model.config, type(model)
-        if (summary := self._summaries.get(config.model_type)) is not None:
-            self._notes.write(Shrunk(summary))
         if any(vars(part).get(configs.TRUE_VALUES) for part in configs.parts_of(config).values()):
             key = f"sizes-{configs.fingerprint(config, model_class.__name__)}"
             try:
