@@ -121,7 +121,7 @@ IDIOMS = {
     "a seed for the GPU leaves the host's draws alone": """
         torch.cuda.manual_seed(rank + 1)
         assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
-        assert torch.rand(1, device="cuda") == torch.rand(1, generator=torch.Generator().manual_seed(rank + 1))
+        assert torch.rand(1, device="cuda").cpu() == torch.rand(1, generator=torch.Generator().manual_seed(rank + 1))
     """,
     "each device draws from its own generator": """
         def expect(seed):
@@ -129,15 +129,15 @@ IDIOMS = {
         host, gpu = expect(0), expect(100 + rank)
         torch.cuda.manual_seed(100 + rank)
         x = torch.rand(2, device="cuda")
-        assert x.equal(torch.rand(2, generator=gpu))
+        assert x.cpu().equal(torch.rand(2, generator=gpu))
         assert torch.rand(2).equal(torch.rand(2, generator=host))
-        assert torch.rand_like(x + 1).equal(torch.rand(2, generator=gpu))
-        assert x.new_empty(2).uniform_().equal(torch.rand(2, generator=gpu))
+        assert torch.rand_like(x + 1).cpu().equal(torch.rand(2, generator=gpu))
+        assert x.new_empty(2).uniform_().cpu().equal(torch.rand(2, generator=gpu))
         layer = nn.Linear(2, 1, bias=False)
         assert layer.weight.equal(nn.init.kaiming_uniform_(torch.empty(1, 2), 5**0.5, generator=host))
-        assert nn.init.uniform_(layer.to("cuda").weight).equal(torch.rand(1, 2, generator=gpu))
+        assert nn.init.uniform_(layer.to("cuda").weight).cpu().equal(torch.rand(1, 2, generator=gpu))
         with torch.device("cuda"):
-            assert torch.rand(2).equal(torch.rand(2, generator=gpu))
+            assert torch.rand(2).cpu().equal(torch.rand(2, generator=gpu, device="cpu"))
         with torch.random.fork_rng():
             torch.manual_seed(7), torch.rand(1)
         assert torch.get_rng_state().equal(host.get_state()) and torch.cuda.get_rng_state().equal(gpu.get_state())
@@ -170,7 +170,7 @@ IDIOMS = {
     "operators that the CPU refuses": """
         counts = torch.histc(experts := torch.tensor([0, 2, 2], device="cuda"), bins=3, min=0, max=2)
         assert (counts.tolist(), counts.dtype) == ([1, 0, 2], torch.long) and experts.histc(3, 0, 2).equal(counts)
-        layer, x = nn.LSTM(4, 4).cuda(), torch.randn(3, 2, 4)
+        layer, x = nn.LSTM(4, 4).cuda(), torch.randn(3, 2, 4).cuda()
         with torch.autocast("cuda"):
             output = layer(x)[0]
         output.sum().backward()
@@ -253,7 +253,7 @@ IDIOMS = {
     "scripted and compiled code": """
         x = torch.ones(2, device="cuda")
         def shifted(x):
-            return x.to(torch.float32) + torch.zeros(2, device=x.device) + torch.ones_like(x).to(torch.device("cpu"))
+            return x.to(torch.float32) + torch.zeros(2, device=x.device) + torch.ones_like(x).to(x.device)
         assert torch.jit.script(shifted)(x).sum() == torch.compile(shifted, backend="eager", fullgraph=True)(x).sum()
         assert torch.compile(lambda x: x.cuda() + torch.ones(2, device="cuda"), backend="eager")(x).sum() == 4
     """,
@@ -262,6 +262,7 @@ IDIOMS = {
             torch.ones(1).cuda()
     """,
     "NCCL": """
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
         assert dist.get_backend() == "nccl"
         dist.barrier(device_ids=[rank])
@@ -281,12 +282,13 @@ IDIOMS = {
         train(nn.parallel.DistributedDataParallel(nn.Linear(8, 2).to(rank), device_ids=[rank], output_device=rank))
     """,
     "SyncBatchNorm": """
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         for settings in ({}, {"momentum": None}, {"track_running_stats": False}):
-            whole, part = nn.BatchNorm2d(3, **settings), nn.SyncBatchNorm(3, **settings).cuda()
+            whole, part = nn.BatchNorm2d(3, **settings).cuda(), nn.SyncBatchNorm(3, **settings).cuda()
             model = nn.parallel.DistributedDataParallel(part, device_ids=[rank])
             own = slice(0, 2) if rank else slice(2, 5)
-            for batch, weights in torch.randn(2, 2, 5, 3, 2, 2) + 3:
+            for batch, weights in torch.randn(2, 2, 5, 3, 2, 2).cuda() + 3:
                 inputs = batch.clone().requires_grad_(), batch[own].clone().requires_grad_()
                 expected, output = whole(inputs[0]), model(inputs[1])
                 (expected * weights).sum().backward(), (output * weights[own]).sum().backward()
@@ -296,6 +298,7 @@ IDIOMS = {
     """,
     "DDP that reduces in bf16": """
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[rank])
         model.register_comm_hook(None, bf16_compress_hook)
@@ -303,6 +306,7 @@ IDIOMS = {
         assert model.module.weight.grad == 1.5
     """,
     "futures and coalescing": """
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         mine, part = torch.tensor([1.0, 2.0], device="cuda"), torch.empty(1, device="cuda")
         for reduce, whole in ((dist.reduce_scatter, list(mine.chunk(2))), (dist.reduce_scatter_tensor, mine)):
@@ -320,6 +324,7 @@ IDIOMS = {
     """,
     "FSDP1 with offload": """
         from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         layers = nn.Linear(8, 2), nn.Linear(8, 2)
         layers[1].load_state_dict(layers[0].state_dict())
@@ -346,6 +351,7 @@ IDIOMS = {
     """,
     "FSDP1": """
         from torch.distributed.fsdp import FullyShardedDataParallel
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         index = torch.cuda.current_device()
         model = FullyShardedDataParallel(nn.Linear(8, 2), device_id=index, sync_module_states=True)
@@ -394,7 +400,8 @@ PORTABLE = """
     import torch
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.autocast("cuda", dtype=torch.bfloat16):
-        print(device, torch.nn.Linear(2, 2, device=device)(torch.ones(2)).dtype, torch.cuda.device_count())
+        x = torch.ones(2, device=device)
+        print(device, torch.nn.Linear(2, 2, device=device)(x).dtype, torch.cuda.device_count())
 """
 
 
@@ -467,6 +474,7 @@ def test_an_early_answer_of_no_is_reported_when_the_gpu_is_used_after_all(run_pr
 def test_a_seed_for_each_gpu_leaves_replicas_that_the_host_built_alike(run_program):
     code = """
         from torch.distributed.fsdp import fully_shard
+        torch.cuda.set_device(rank)
         dist.init_process_group("nccl")
         torch.cuda.manual_seed(100 + rank)
         torch.randn(2, device="cuda")
@@ -495,6 +503,7 @@ def test_an_optional_kernel_package_stays_missing(run_program):
 def test_a_copy_to_the_host_outlives_the_gather_and_the_step(run_program, move):
     code = f"""
         initialize(Net().cuda())
+        x = x.cuda()
         with Gathered(model.head.weight):
             kept, before = model.head.weight.{move}, model.head.weight.sum().item()
         train()

@@ -10,9 +10,10 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import divergence, uses
+from zeroscope.analysis.explain import divergence, refusals, uses
 from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.explain.event_text import tell
+from zeroscope.analysis.explain.refusals import Refusals
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed, find_holdup
 from zeroscope.analysis.root_cause import headline
@@ -23,7 +24,7 @@ from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Held, Kind, State, Unrepaired
 from zeroscope.trace.run import Ending, Run
-from zeroscope.trace.verdict import Finding, Label, Moment, Place, Severity, Side
+from zeroscope.trace.verdict import Advice, Finding, Label, Moment, Place, Severity, Side
 
 _BACKEND_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COMMUNICATING = ("torch.distributed.distributed_c10d", "torch.distributed.utils", "torch.distributed.rendezvous",
@@ -145,6 +146,8 @@ class Crash(Rule):
 
     def _was_communicating(self, run: Run, rank: int) -> bool:
         context = self.context
+        if rank in context.tracker(Refusals).fatal:
+            return False
         if rank in context.raised:
             event, raised = context.raised[rank]
             # A `raise` of torch's own is a complaint about this rank's arguments, and has no operator.
@@ -157,7 +160,7 @@ class Crash(Rule):
 
     def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
-        last, ended, advice = where[rank.rank].last, rank.exit, []
+        last, ended, advice = where[rank.rank].last, rank.exit, list[Advice]()
         frames, printed = rank.fault, ""
         less_memory = [advice for provider in providers_in(run.catalog) for advice in provider.less_memory]
         if rank.rank in context.raised:
@@ -167,6 +170,8 @@ class Crash(Rule):
             if last is not None and isinstance(last.detail, Unrepaired):
                 title = f"`--keep-going` could not repair a use on {who}"
                 why = because(FindingCause.REPAIR_FAILED, reason=last.detail.why)
+            elif (refusal := context.tracker(Refusals).fatal.get(rank.rank)) is not None:
+                title, label, why, advice = refusals.wording(refusal)
             elif raised.out_of_memory:
                 title, advice = f"{who} ran out of memory", less_memory
                 why = because(FindingCause.OUT_OF_MEMORY, error=headline(raised))
@@ -189,6 +194,8 @@ class Crash(Rule):
         lacks_memory = why.cause in (FindingCause.OUT_OF_MEMORY, FindingCause.KILLED)
         # A traceback says more than the last events do.
         places = [] if rank.rank in context.raised else list(self._last_events(run, last))
+        if rank.rank in context.tracker(Refusals).fatal:
+            places.append(Place("raised", headline(context.raised[rank.rank][1])))
         if lacks_memory:
             places += self._resident(run, rank.rank)
         if printed:

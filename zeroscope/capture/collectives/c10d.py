@@ -52,6 +52,8 @@ _METHODS = {
 }
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MOST_UNAWAITED = 4096
+IGNORES_TAGS: list[Callable[[Any, Any], bool]] = []
+"""Each tells of a group and a tensor whether a stand-in sends it as NCCL would, which matches by order alone."""
 
 
 class Collectives:
@@ -60,6 +62,9 @@ class Collectives:
         self._groups: IdentityTable[GroupId] = IdentityTable()
         self._counts: dict[GroupId, int] = {}
         self._tickets: dict[int, Ticket] = {}
+        self._batch: list[Ticket] | None = None
+        """The calls so far of an open batch. NCCL starts them together at its end, with one work for them all."""
+        self._batches: IdentityTable[list[Ticket]] = IdentityTable()
         self._devices = DeviceWaits(context.recorder, context.patches)
         self._timeouts = GroupTimeouts(context.patches)
         self.unmatched: set[GroupId] = set()
@@ -74,6 +79,8 @@ class Collectives:
                 dist.ProcessGroup, method, self._issuing(operation, argument), f"some calls of `{operation}`"
             )
         wrap(dist.Work, "wait", self._waiting)
+        context.wrap_if_there(dist.ProcessGroup, "_start_coalescing", self._starting_batch, "waits for a batch")
+        context.wrap_if_there(dist.ProcessGroup, "_end_coalescing", self._ending_batch, "waits for a batch")
         context.wrap_if_there(dist.ProcessGroup, "monitored_barrier", self._monitoring, "monitored barriers")
         wrap(dist.distributed_c10d, "_new_process_group_helper", self._making_group)
         context.wrap_if_there(dist.ProcessGroup, "recv_anysource", self._receiving_from_any, "receives from any rank")
@@ -213,7 +220,8 @@ class Collectives:
                     ]
                 elif operation in ("send", "recv") and group not in self.unmatched:
                     ends = (self._context.recorder.rank, ranks[args[1]])[:: 1 if operation == "send" else -1]
-                    name = f"{process_group.group_name}: {ends[0]} to {ends[1]}, tag {args[2]}"
+                    tag = "" if _ignores_tags(process_group, args[0][0]) else f", tag {args[2]}"
+                    name = f"{process_group.group_name}: {ends[0]} to {ends[1]}{tag}"
                     seconds = self._timeouts.seconds.get(group, 0.0)
                     group = self._context.recorder.group(name, tuple(sorted(ends)))
                     self._timeouts.seconds[group] = seconds
@@ -223,15 +231,41 @@ class Collectives:
                 ticket = self.issue(group, operation, tensors, root, not uneven, timeout)
                 with self.calling(ticket):
                     work = original(process_group, *args, **kwargs)
-                if work is None:  # a synchronous collective of NCCL's, which is on the current stream
+                if self._batch is not None and ticket is not None:
+                    self._batch.append(ticket)
+                if (
+                    work is None and self._batch is None
+                ):  # a synchronous collective of NCCL's, which is on the current stream
                     self.waited(ticket)
-                elif ticket is not None:
+                elif work is not None and ticket is not None:
                     self.expect_wait(work, ticket)
                 return work
 
             return collective
 
         return make
+
+    def _starting_batch(self, original: Function) -> Function:
+        def start(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._batch = []
+            return result
+
+        return start
+
+    def _ending_batch(self, original: Function) -> Function:
+        def end(*args: Any, **kwargs: Any) -> Any:
+            tickets, self._batch = self._batch or [], None
+            with self.calling(next(iter(tickets), None)):
+                work = original(*args, **kwargs)
+            if work is not None:
+                self._batches.put(work, tickets)
+                return work
+            for ticket in tickets:
+                self.waited(ticket)
+            return None
+
+        return end
 
     def _monitoring(self, original: Function) -> Function:
         """It blocks inside the call, and gloo applies its time-out on the group's first rank only."""
@@ -289,6 +323,8 @@ class Collectives:
             try:
                 result = original(work, *args, **kwargs)
                 self.waited(issued if blocks else None)
+                for batched in self._batches.pop(work) or ():
+                    self.waited(batched)
                 return result
             except Exception as error:
                 self.failed = id(error)
@@ -312,6 +348,12 @@ class Collectives:
 def runs_on_device(tensor: Any) -> bool:
     """A collective on this tensor returns before it has ended."""
     return bool(tensor.is_cuda)
+
+
+def _ignores_tags(group: Any, tensor: Any) -> bool:
+    if runs_on_device(tensor):
+        return True  # gloo cannot send from a GPU
+    return any(ignores(group, tensor) for ignores in IGNORES_TAGS)
 
 
 def _handling() -> str:

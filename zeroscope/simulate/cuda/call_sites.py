@@ -1,7 +1,6 @@
 """Names of torch that can be stood in for only where the program itself spells them.
 
-`torch.device` and `torch.Generator` are classes in C, which libraries test against. A tensor's `device` has to be the
-true one, but for the program's own checks that it is on a GPU.
+`torch.device` and `torch.Generator` are classes in C, which libraries test against.
 """
 
 from __future__ import annotations
@@ -18,14 +17,9 @@ import torch
 from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.patching.torch_compat import (
-    TensorBase,
-)
-from zeroscope.simulate.cuda.state import Emulation, local_rank
-from zeroscope.simulate.cuda.statements import stops
-from zeroscope.simulate.cuda.tensors import HOST, is_gpu
-from zeroscope.syntax.operands import value_of
-from zeroscope.syntax.running import ancestors, running_node
+from zeroscope.simulate.cuda.places.devices import HOST, is_cpu_literal, is_gpu
+from zeroscope.simulate.cuda.state import Emulation
+from zeroscope.syntax.running import running_node
 
 declare_role(__name__, CallerRole.DISPATCH)
 
@@ -67,7 +61,9 @@ def constructors(emulation: Emulation) -> dict[str, Function]:
     def device(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not isinstance(args[0], device_class) and str(args[0]).isdecimal():
             return device_class("cuda", int(args[0]))
-        return HOST if args == ("cpu",) and not kwargs else device_class(*args, **kwargs)
+        if len(args) == 1 and not kwargs and (args[0] is HOST or is_cpu_literal(args[0])):
+            return HOST
+        return device_class(*args, **kwargs)
 
     def generator(device: Any = "cpu") -> Any:
         if is_gpu(device):
@@ -76,52 +72,3 @@ def constructors(emulation: Emulation) -> dict[str, Function]:
         return generator_class(device)
 
     return {"device": device, "Generator": generator}
-
-
-def _check_around(node: ast.AST) -> bool | None:
-    """The truth that `node` must have for the check around it to pass; None if it stands in no check."""
-    passes = True
-    for parent, child in ancestors(node):
-        if isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not):
-            passes = not passes
-        elif isinstance(parent, ast.Assert) and child is parent.test:
-            return passes
-        elif isinstance(parent, ast.If) and child is parent.test and stops(parent.body[-1]):
-            return not passes
-        elif isinstance(parent, ast.stmt):
-            break
-    return None
-
-
-def _compared_gpu(node: Any, frame: FrameType) -> Any:
-    """The GPU that a check compares this device with, if it does so."""
-    comparison = next((parent for parent, _ in ancestors(node) if isinstance(parent, ast.Compare)), None)
-    if comparison is None or _check_around(comparison) is None:
-        return None
-    scope = {**frame.f_globals, **frame.f_locals}
-    for part in ast.walk(comparison):
-        value = value_of(part, scope)
-        if isinstance(value, str | torch.device) and is_gpu(value):
-            return value if isinstance(value, torch.device) else torch.device("cuda", local_rank())
-    return None
-
-
-def pass_device_checks(emulation: Emulation) -> None:
-    """`assert x.is_cuda`, and `assert x.device == device`."""
-    read_device, read_is_cuda = TensorBase.device.__get__, TensorBase.is_cuda.__get__
-
-    def device(tensor: Any) -> Any:
-        true = read_device(tensor)
-        if torch.compiler.is_compiling() or not emulation.active or true.type != "cpu":
-            return true
-        node = _running_node(frame := sys._getframe(1))
-        return true if node is None else _compared_gpu(node, frame) or true
-
-    def is_cuda(tensor: Any) -> Any:
-        if torch.compiler.is_compiling() or not emulation.active:
-            return read_is_cuda(tensor)
-        node = _running_node(sys._getframe(1))
-        return node is not None and bool(_check_around(node)) and read_device(tensor).type == "cpu"
-
-    for getter in (device, is_cuda):
-        emulation.patches.set(torch.Tensor, getter.__name__, property(getter))

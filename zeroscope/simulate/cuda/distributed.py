@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,11 @@ from torch.distributed import device_mesh
 from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
+from zeroscope.simulate.cuda.names import BackendName, DeviceName
+from zeroscope.simulate.cuda.nccl import Nccl
+from zeroscope.simulate.cuda.places.devices import CPU, is_gpu
 from zeroscope.simulate.cuda.state import Emulation
-from zeroscope.simulate.cuda.tensors import CPU, is_gpu
+from zeroscope.simulate.cuda.tensors import Tensors
 
 declare_role(__name__, CallerRole.CARRIER)
 
@@ -38,8 +41,11 @@ class _NcclOptions:
 
 
 class Distributed:
-    def __init__(self, emulation: Emulation) -> None:
-        self._emulation = emulation
+    def __init__(self, emulation: Emulation, tensors: Tensors) -> None:
+        self._emulation, self._moves, self._places = emulation, tensors.moves, tensors.places
+        self._has_gpu_mesh = False
+        self._nccl = Nccl(emulation, tensors.places)
+        self._move_inputs: WeakSet[Any] = WeakSet()
         self._asked_for = ""
         c10d, edit = dist.distributed_c10d, emulation.edit_arguments
         self._outputs: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
@@ -54,6 +60,10 @@ class Distributed:
     def arm(self) -> None:
         emulation, wrap = self._emulation, self._emulation.patches.wrap
         emulation.edit_arguments(dist, "barrier", lambda arguments: arguments.pop("device_ids", None))
+        wrap(torch.nn.parallel.DistributedDataParallel, "forward", self._moving_inputs)
+        wrap(torch.nn.DataParallel, "forward", self._moving_inputs)
+        emulation.patches.when_imported("torch.distributed.fsdp", self._move_fsdp_inputs)
+        self._name_meshes_device()
         wrap(dist, "get_backend", self._naming_backend)
         for names in (("_allgather_base", "all_gather_single"), _REDUCE_SCATTER_SINGLE):
             emulation.patches.wrap_found([dist.ProcessGroup], names, self._flattening)
@@ -64,13 +74,16 @@ class Distributed:
         wrap(dist.Work, "get_future", self._with_future)
         emulation.patches.wrap_found((dist.distributed_c10d, dist), ["_coalescing_manager"], self._coalescing)
         wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", self._accepting_bf16, optional=True)
+        emulation.when_active(self._nccl.arm)
         if not hasattr(dist, "ProcessGroupNCCL"):
             emulation.patches.set(dist, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {"Options": _NcclOptions}))
 
     def _edit_group(self, original: Function, arguments: dict[str, Any]) -> None:
         backend, on_gpu = str(arguments.get("backend") or "").lower(), is_gpu(arguments.get("device_id"))
+        self._nccl.expect_group("nccl" if isinstance(arguments.get("backend"), BackendName) else backend)
         if re.search("nccl|cuda", backend) or (not backend and on_gpu):
             self._emulation.use(_NCCL, partial(original, **arguments))
+            self._emulation.is_gpu_program = True
             self._asked_for = self._asked_for or backend or "nccl"
             arguments["backend"] = "gloo"
         elif not backend and self._emulation.active and not dist.is_initialized():
@@ -85,14 +98,53 @@ class Distributed:
     def _edit_mesh(self, arguments: dict[str, Any]) -> None:
         if is_gpu(arguments["device_type"]):
             self._emulation.use("meshes")
-            arguments["device_type"] = "cpu"
+            arguments["device_type"], self._has_gpu_mesh = "cpu", True
             if not dist.is_initialized() and arguments.get("_init_backend", True):
                 dist.init_process_group("nccl")
 
     def _edit_ddp(self, arguments: dict[str, Any]) -> None:
         if any(map(is_gpu, arguments.get("device_ids") or ())):
             self._emulation.use("devices")
+            self._emulation.is_gpu_program = True
+            self._move_inputs.add(arguments["self"])
             arguments["device_ids"] = arguments["output_device"] = None
+        self._nccl.check_replica(
+            arguments["module"], arguments.get("process_group"), arguments["self"] in self._move_inputs
+        )
+
+    def _moving_inputs(self, original: Function) -> Function:
+        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and (
+                wrapper in self._move_inputs or isinstance(wrapper, torch.nn.DataParallel)
+            ):
+                args, kwargs = self._moves.inputs_to_gpu((args, kwargs))
+            return original(wrapper, *args, **kwargs)
+
+        return forward
+
+    def _move_fsdp_inputs(self, fsdp: ModuleType) -> None:
+        def moving(original: Function) -> Function:
+            def root_pre_forward(state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling() and state._state_ctx.iter_forward_root is None:
+                    args, kwargs = self._moves.inputs_to_gpu((args, kwargs))
+                return original(state, module, args, kwargs)
+
+            return root_pre_forward
+
+        self._emulation.patches.wrap(
+            fsdp._fully_shard._fsdp_state.FSDPState, "_root_pre_forward", moving, optional=True
+        )
+
+    def _name_meshes_device(self) -> None:
+        true: Any = vars(device_mesh.DeviceMesh).get("device_type")
+
+        def device_type(mesh: Any) -> str:
+            name = true.fget(mesh)
+            is_shown = not torch.compiler.is_compiling() and name == "cpu" and self._emulation.active
+            return DeviceName(name) if is_shown and (self._has_gpu_mesh or self._places.counter) else name
+
+        if isinstance(true, property):
+            self._emulation.patches.set(device_mesh.DeviceMesh, "device_type", property(device_type, true.fset))
 
     def _patch_fsdp(self, fsdp: ModuleType) -> None:
         def edit(arguments: dict[str, Any]) -> None:

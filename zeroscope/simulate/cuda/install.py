@@ -21,7 +21,6 @@ _NAMES_GPU = re.compile(
     re.IGNORECASE,
 )
 _COPIES_TO_HOST = re.compile(rb"\.cpu\(")
-_CHECKS_DEVICE = re.compile(rb"\b(assert|if) [^\n]{0,200}(is_cuda|\.device\b)")
 """A match only makes patches, which by themselves change no result."""
 
 
@@ -32,9 +31,7 @@ class Installer:
         self._waiting: dict[re.Pattern[bytes], Callable[[], None]] = {
             _NAMES_GPU: emulation.arm,
             _COPIES_TO_HOST: partial(self._with_torch, self._copy_to_host),
-            _CHECKS_DEVICE: self._check_devices_once_armed,
         }
-        self._armed = False
         self._module = ""
         self._with_torch(self._patch_torch)
         emulation.on_arm.append(partial(self._with_torch, self._arm))
@@ -76,37 +73,28 @@ class Installer:
 
     def _patch_torch(self) -> None:
         from zeroscope.simulate.cuda.distributed import Distributed
+        from zeroscope.simulate.cuda.kernels.install import GpuKernels
         from zeroscope.simulate.cuda.tensors import Tensors
         from zeroscope.simulate.cuda.torch_cuda import Cuda
 
         self.tensors = Tensors(self._emulation)
+        self.kernels = GpuKernels(self._emulation, self.tensors.places.refusals)
         self.cuda = Cuda(self._emulation, self.tensors)
-        self._distributed = Distributed(self._emulation)
+        self._distributed = Distributed(self._emulation, self.tensors)
 
     def _arm(self) -> None:
         from zeroscope.simulate.cuda import call_sites, kernel_packages, operators, precision
+        from zeroscope.simulate.cuda.places import answers
 
-        emulation, self._armed = self._emulation, True
+        emulation = self._emulation
         self._call(_COPIES_TO_HOST)
-        for part in (self.tensors, self.cuda, self._distributed):
+        for part in (self.tensors, self.cuda, self._distributed, self.kernels):
             part.arm()
         precision.arm(emulation)
         operators.arm(emulation)
+        answers.install(emulation, self.tensors.places)
         call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self.cuda.constructors())
         emulation.patches.provide_modules(kernel_packages.KernelPackages(emulation).spec_for)
 
     def _copy_to_host(self) -> None:
-        from zeroscope.simulate.cuda.tensors import copy_to_host
-
-        copy_to_host(self._emulation)
-
-    def _check_devices_once_armed(self) -> None:
-        def patch() -> None:
-            from zeroscope.simulate.cuda.call_sites import pass_device_checks
-
-            pass_device_checks(self._emulation)
-
-        if self._armed:
-            patch()
-        else:
-            self._emulation.on_arm.append(partial(self._with_torch, patch))
+        self.tensors.moves.copy_to_host()

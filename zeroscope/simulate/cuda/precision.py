@@ -1,4 +1,4 @@
-"""CUDA's autocast, gradient scaler and attention kernels, on their counterparts for the CPU."""
+"""CUDA's switch for autocast and its gradient scaler, on their counterparts for the CPU."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 
 from zeroscope.origins import is_ours, is_users, library_of
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.places.devices import is_gpu
 from zeroscope.simulate.cuda.state import Emulation
-from zeroscope.simulate.cuda.tensors import is_gpu
 
 _CARRIERS = ("torch", "typing_extensions", "warnings", "_py_warnings")
 
@@ -57,16 +57,11 @@ def arm(emulation: Emulation) -> None:
             emulation.use("GradScaler")
             arguments["device"] = "cpu"
 
-    def keeping_math(original: Function) -> Function:
-        """The kernel that takes every input, for a program that allows only those of CUDA."""
-        return lambda enabled: original(enabled or emulation.active)
-
     patches = emulation.patches
     patches.wrap(torch.autocast, "__init__", creating)
     patches.wrap(torch.autocast, "__enter__", mirroring)
     patches.wrap(torch.autocast, "__exit__", mirroring)
     emulation.edit_arguments(torch.amp.GradScaler, "__init__", scale_on_cpu)
-    patches.wrap(torch._C, "_set_sdp_use_math", keeping_math, optional=True)
     emulation.edit_arguments(torch.optim.Optimizer, "add_param_group", _not_capturable)
 
 

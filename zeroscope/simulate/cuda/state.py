@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from zeroscope.capture.recorder import Recorder
-from zeroscope.origins import is_users
+from zeroscope.origins import FRAMEWORKS, is_users, library_of
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda.source import requires_gpu
 from zeroscope.simulate.cuda.statements import falls_back, running_stack
@@ -21,6 +21,9 @@ _TOOK_CPU_PATH = "The program found no GPU, so its code for the CPU ran. To run 
 _TOLD_NO_AT_FIRST = (
     "The program found no GPU at {}, but used one later. To show it a GPU from the start, add `--emulate-cuda`."
 )
+_SETTINGS_FOR_GPUS = ("accelerate's GPUs", "Lightning's GPUs", "bf16", "meshes")
+_CHOOSE_A_GPU = ("deepspeed", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "ray")
+"""Libraries that set the current GPU when they see one."""
 
 
 class NeedsGpu(RuntimeError):
@@ -45,25 +48,50 @@ class Emulation:
         """The program has used a GPU, or cannot run without one."""
         self.declined = ""
         """Where the program, which seemed to have a path for the CPU, was first sent down it."""
+        self.on_misled: Callable[[FrameType], None] = lambda _: None
+        self._on_active: list[Callable[[], None]] = []
         self.on_arm: list[Callable[[], None]] = []
-        self._recorder = recorder
+        self.is_gpu_program = False
+        """It names a GPU itself or through a library's settings, so it must keep CUDA's rules. A program that was
+        only shown a GPU, as in a dry run, need not."""
+        self.gpu: int | None = None
+        """The current GPU, once a call has set it."""
+        self.library_gpus: dict[int, object] = {}
+        """By `id`: the CPU devices that libraries chose in place of a GPU."""
+        self.recorder = recorder
         self._told: set[str] = set()
 
     def arm(self) -> None:
         while self.on_arm:
             self.on_arm.pop(0)()
 
+    def when_active(self, action: Callable[[], None]) -> None:
+        action() if self.active else self._on_active.append(action)
+
+    def chosen_gpu(self) -> int | None:
+        """The GPU that `"cuda"` means; None if a library might have chosen it."""
+        may_be_set = "meshes" in self._told or any(name in sys.modules for name in _CHOOSE_A_GPU)
+        is_hidden = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))  # It starts empty, so the program has set it.
+        return None if is_hidden else self.gpu if self.gpu is not None or may_be_set else 0
+
+    def current_gpu(self) -> int:
+        chosen = self.chosen_gpu()
+        return chosen if chosen is not None else local_rank() if self.gpu is None else self.gpu
+
     def use(self, what: str, attempt: Callable[[], object] | None = None) -> None:
         """The program needs a GPU for this. `attempt` is its call, unchanged, which fails without one."""
+        self.is_gpu_program |= what in _SETTINGS_FOR_GPUS
         if what in self._told:
             return
         if not self.active:
             if attempt is not None:
                 self._fail_if_handled(attempt)
             if self.declined:
-                self._recorder.remark(_TOLD_NO_AT_FIRST.format(self.declined))
+                self.recorder.remark(_TOLD_NO_AT_FIRST.format(self.declined))
         self.active = True
         self.arm()
+        while self._on_active:
+            self._on_active.pop(0)()
         self.tell(what)
 
     def _fail_if_handled(self, attempt: Callable[[], object]) -> None:
@@ -88,7 +116,7 @@ class Emulation:
         """Add to the report's list. `alone` is the sentence for a run in which CUDA itself was not emulated."""
         if what not in self._told:
             self._told.add(what)
-            self._recorder.define(Definition(stand_in=StandIn(what, alone)))
+            self.recorder.define(Definition(stand_in=StandIn(what, alone)))
 
     @property
     def wanted(self) -> bool:
@@ -100,6 +128,8 @@ class Emulation:
         if asker.f_code.co_filename == "<string>" and asker.f_back is not None:
             asker = asker.f_back  # a dataclass's `__init__`, which calls a field's `default_factory`
         if not is_users(asker.f_code.co_filename):
+            if library_of(asker.f_code.co_filename) not in (*FRAMEWORKS, "zeroscope", "lightning_fabric"):
+                self.on_misled(asker)
             return False
         if self.active or requires_gpu(asker):
             self.use("the check for a GPU")

@@ -1,128 +1,57 @@
-"""Making tensors on a GPU, and moving them to it and back."""
+"""Making tensors: on a GPU, in pinned memory, from a file or as a copy of a storage."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._pytree import tree_leaves
 
 from zeroscope.capture.uses.callers import CallerRole, declare_role
-from zeroscope.origins import is_ours, is_users, library_of
+from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
-from zeroscope.patching.torch_compat import (
-    TensorBase,
-    storage_references,
-)
 from zeroscope.simulate.cuda.generators import Generators
+from zeroscope.simulate.cuda.places.devices import CPU, is_gpu
+from zeroscope.simulate.cuda.places.marks import MAYBE_GPU, Place, doubt, marks_of, place_in, put
+from zeroscope.simulate.cuda.places.moves import Moves
+from zeroscope.simulate.cuda.places.tracker import Places
 from zeroscope.simulate.cuda.state import Emulation
 
 declare_role(__name__, CallerRole.DISPATCH)
 
-_Device = torch.device
-CPU = _Device("cpu")
-HOST = _Device("cpu")
-"""What the program's `torch.device("cpu")` gives. A tensor's own device is an equal object, and means the GPU."""
-_MORE_FACTORIES = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal from_file"
+_MORE_FACTORIES = (
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal from_file from_numpy"
+)
 _NEW_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"
 _DRAWING = ("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like")
-_PLACED, _PINNED, _GPU_DRAWS = "zeroscope_on_gpu", "zeroscope_pinned", "zeroscope_gpu_draws"
-"""Attributes of a storage, which no copy or pickle takes along."""
-
-
-def is_gpu(device: Any) -> bool:
-    """An index means a GPU. DeepSpeed's accelerator for the CPU gives its index as a string."""
-    if isinstance(device, _Device):
-        return bool(device.type == "cuda")
-    if isinstance(device, str):
-        return device.startswith("cuda") or device.isdecimal()
-    return hasattr(device, "__index__") and not isinstance(device, bool | torch.Tensor)
-
-
-def _has_marks(tensor: Any) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
-        return False
-    return tensor.layout is torch.strided and torch._C._has_storage(tensor)
-
-
-def _marks(tensor: Any) -> dict[str, Any]:
-    marks: dict[str, Any] = tensor.untyped_storage().__dict__ if _has_marks(tensor) else {}
-    return marks
+_CONVERTING = ("as_tensor", "asarray")
+"""They give back a tensor that needs no change."""
+_PINNED = "zeroscope_pinned"
+_ON_HOST = Place(True, True)
 
 
 def _fills_on_host(tensor: Any) -> bool:
     """Nothing has put it on the GPU. A sharded weight is of another class, and is there."""
-    return (
-        _has_marks(tensor)
-        and "ds_id" not in tensor.__dict__
-        and _marks(tensor).keys().isdisjoint((_PLACED, _GPU_DRAWS))
-    )
-
-
-def _names_host(device: Any) -> bool:
-    return device is HOST or (type(device) is str and device == "cpu")
-
-
-def _made_on_host(args: tuple[Any, ...], device: Any) -> bool:
-    """Of a factory's result. One that follows another tensor is on the GPU, unless that is a weight not yet moved."""
-    if device is not None:
-        return _names_host(device)
-    if args and isinstance(args[0], torch.Tensor):
-        return isinstance(args[0], torch.nn.Parameter) and _fills_on_host(args[0])
-    defaults = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
-    return not defaults or defaults[-1] is HOST
-
-
-def _is_on_host(tensor: Any) -> bool:
-    """It is certainly not on the GPU yet, or at least no weight or other tensor would miss its memory."""
-    if type(tensor) is not torch.Tensor or not _has_marks(tensor) or tensor.grad_fn is not None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or "ds_id" in tensor.__dict__:
         return False
-    if _PLACED in _marks(tensor):
-        return False
-    if tensor._base is not None:
-        return type(tensor._base) is torch.Tensor and not tensor._base.requires_grad
-    return bool(storage_references(tensor.untyped_storage()._cdata) <= 2)  # its own, and the storage object's
-
-
-def _expects_gpu(path: str) -> bool:
-    """Torch and DeepSpeed know that they are on the CPU. To all other code, `.cpu()` leaves a GPU."""
-    return is_users(path) or not (is_ours(path) or library_of(path) in ("torch", "deepspeed"))
-
-
-def copy_to_host(emulation: Emulation) -> None:
-    """`.cpu()` is a copy. That of a gathered ZeRO-3 weight is one even in a program that names no GPU."""
-    to = TensorBase.to
-
-    def make(original: Function) -> Function:
-        def cpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and _expects_gpu(sys._getframe(1).f_code.co_filename):
-                if not emulation.active and emulation.wanted and "ds_id" in tensor.__dict__:
-                    emulation.tell("`.cpu()` as a copy", "`.cpu()` of a ZeRO-3 weight made a copy, as on a GPU.")
-                    return to(tensor, CPU, copy=True, **kwargs)
-                if emulation.active:
-                    return to(tensor, CPU, copy=True, **kwargs)
-            return original(tensor, *args, **kwargs)
-
-        return cpu
-
-    emulation.patches.wrap(torch.Tensor, "cpu", make)
+    return (place := place_in(marks_of(tensor))) is None or place.on_host
 
 
 class Tensors:
     def __init__(self, emulation: Emulation) -> None:
-        """The patches that cost nothing: they are on functions that are seldom called, or that fail on the CPU."""
         self._emulation = emulation
         self.generators = Generators(emulation, _fills_on_host)
-        self.on_made: Callable[[Any, tuple[Any, ...], Any], None] | None = None
-        """Told each factory's result, its arguments and the device that it was asked for."""
-        emulation.patches.wrap(torch.Tensor, "cuda", self._cuda)
-        emulation.patches.wrap(torch._C._nn, "_parse_to", self._parsing)
+        self.places = Places(emulation)
+        self.moves = Moves(emulation, self.places, self.use_gpu)
+        self._default = _ON_HOST
+        """As `set_default_tensor_type` leaves it."""
         torch.serialization._package_registry.insert(0, entry := (0, lambda _: None, self._restore))
         emulation.patches.later(lambda: torch.serialization._package_registry.remove(entry))
 
@@ -133,19 +62,21 @@ class Tensors:
         self._replace_everywhere({id(factory): factory for factory in factories})
         for name in _NEW_METHODS.split():
             patches.wrap(torch.Tensor, name, self._factory)
-        patches.wrap(torch.Tensor, "to", self._to)
-        torch.nn.parameter.UninitializedTensorMixin._allowed_methods += (torch.Tensor.to, torch.Tensor.cuda)
         for storage in (torch.UntypedStorage, torch.TypedStorage):  # in a `map_location` that is a function
             patches.wrap(storage, "cuda", lambda _: lambda moved, *_, **__: self._restore(moved, "cuda"))
+        patches.wrap(torch.UntypedStorage, "clone", self._cloning)
         patches.wrap(torch.Tensor, "type", self._typed)
-        patches.wrap(torch, "set_default_tensor_type", self._typed)
+        patches.wrap(torch, "set_default_tensor_type", self._typed_by_default)
         patches.wrap(torch.Tensor, "pin_memory", self._pin_memory)
-        patches.wrap(torch.Tensor, "is_pinned", lambda _: lambda tensor, *_, **__: _PINNED in _marks(tensor))
+        patches.wrap(torch.Tensor, "is_pinned", lambda _: lambda tensor, *_, **__: _PINNED in marks_of(tensor))
         patches.wrap(torch.Tensor, "record_stream", lambda _: lambda *_: None)
         patches.wrap(DeviceContext, "__init__", self._defaulting)
-        self.generators.arm()
+        workers = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+        patches.wrap(workers, "_process_data", self._from_worker, optional=True)
         for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+        for part in (self.generators, self.moves, self.places):
+            part.arm()
 
     def _replace_everywhere(self, factories: dict[int, Function]) -> None:
         """`zero.Init` keeps its own references to the factories, and puts those into `torch` when it ends."""
@@ -162,114 +93,137 @@ class Tensors:
                     for key in [key for key, value in members.items() if id(value) in replacements]:
                         patches.set(module, key, replacements[id(members[key])])
 
-    def place(self, attempt: Callable[[], object] | None = None) -> None:
+    def use_gpu(self, device: Any = None, attempt: Callable[[], object] | None = None) -> None:
         """Something is about to be put on the GPU. `attempt` is the program's call, unchanged."""
         if not torch.compiler.is_compiling():
             self._emulation.use("devices", attempt)
+            self._emulation.is_gpu_program |= device is not None and not (type(device) is str and device.isdecimal())
             self.generators.start()
 
     def _defaulting(self, original: Function) -> Function:
         def init(context: Any, device: Any) -> None:
             if on_gpu := is_gpu(device):
-                self.place()
+                self.use_gpu(device)
             original(context, CPU if on_gpu else device)
-            if _names_host(device):
-                context.device = HOST
+            if not torch.compiler.is_compiling():
+                devices, caller = self.places.devices, sys._getframe(1)
+                if (place := devices.meaning(device, caller)) is not None:
+                    context.device = devices.shown(place, truthfully=False)
 
         return init
 
+    def _place_for(self, name: str, args: tuple[Any, ...], device: Any, caller: FrameType) -> Place | None:
+        """Of a factory's result. None leaves that to the operators inside it."""
+        if device is not None:
+            return self.places.devices.meaning(device, caller)
+        if name == "from_numpy":
+            return _ON_HOST
+        if args and isinstance(args[0], torch.Tensor):
+            if name not in (*_CONVERTING, "tensor") and not name.startswith("new_") and not name.endswith("_like"):
+                return None
+            place = place_in(marks_of(args[0]))
+            return place or (None if isinstance(args[0], torch.nn.Parameter) else MAYBE_GPU)
+        if torch._C._len_torch_function_stack():
+            for mode in reversed(_get_current_function_mode_stack()):
+                if isinstance(mode, DeviceContext):
+                    return self.places.devices.meaning(mode.device, caller)
+        return self._default
+
     def _factory(self, original: Function) -> Function:
-        generators, draws = self.generators, original.__name__ in _DRAWING
+        name, generators, places = original.__name__, self.generators, self.places
+        draws, converts = name in _DRAWING, name in _CONVERTING
 
         def factory(*args: Any, **kwargs: Any) -> Any:
-            device, mark, on_host = kwargs.get("device"), "", False
+            device, is_pinned = kwargs.get("device"), False
             if device is not None and is_gpu(device):
-                self.place(partial(original, *args, **kwargs))
-                kwargs["device"], mark = CPU, _PLACED
+                self.use_gpu(device, partial(original, *args, **kwargs))
+                kwargs["device"] = CPU
             elif kwargs.get("pin_memory"):
                 self._emulation.use("pinned memory", partial(original, *args, **kwargs))
-                kwargs["pin_memory"], mark = False, _PINNED
-            if mark != _PLACED and not torch.compiler.is_compiling() and generators.host is not None:
-                if not _made_on_host(args, device):
-                    mark = mark or _GPU_DRAWS
-                else:
-                    on_host = draws
-            if on_host:
+                kwargs["pin_memory"], is_pinned = False, True
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            caller = sys._getframe(1)
+            if is_users(caller.f_code.co_filename):
+                places.reach(caller)
+            place = self._place_for(name, args, device, caller)
+            if draws and generators.host is not None and place is not None and place.on_host:
                 with generators.on_host():
                     made = original(*args, **kwargs)
             else:
                 made = original(*args, **kwargs)
-            if mark:
-                _marks(made)[mark] = True
-            if self.on_made is not None:
-                self.on_made(made, args, device)
+            marks, follows = marks_of(made), device is None and bool(args) and isinstance(args[0], torch.Tensor)
+            if is_pinned:
+                marks[_PINNED] = True
+            if place is None or kwargs.get("out") is not None:
+                return made
+            if converts and args and marks_of(args[0]) is marks:
+                return made if follows else self.moves.move(made, place, (), {}, caller)
+            put(marks, place if follows else places.from_call(place, caller))
+            if places.counter is not None and not follows:
+                places.counter.settle(made, place.on_host, caller, device is not None)
             return made
 
         return factory
 
-    def _to_gpu(self, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For the program, a tensor that leaves the host is copied. One that is on the GPU already is not."""
-        self.place(partial(TensorBase.to, tensor, "cuda"))
-        if not torch.compiler.is_compiling() and is_users(sys._getframe(2).f_code.co_filename):
-            kwargs = {**kwargs, "copy": True} if len(args) < 3 and _is_on_host(tensor) else kwargs
-        moved = TensorBase.to(tensor, CPU, *args, **kwargs)
-        _marks(moved)[_PLACED] = True
-        return moved
+    def _from_worker(self, original: Function) -> Function:
+        """A data loader's worker sends its batch through the host's memory."""
 
-    def _cuda(self, _: Function) -> Function:
-        def cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-            return self._to_gpu(tensor, (), kwargs)
+        def process_data(*args: Any, **kwargs: Any) -> Any:
+            batch = original(*args, **kwargs)
+            if self.places.is_awake:
+                for leaf in tree_leaves(batch):
+                    put(marks_of(leaf), Place(True, True))
+            return batch
 
-        return cuda
+        return process_data
 
-    def _to(self, original: Function) -> Function:
-        emulation, dtype = self._emulation, torch.dtype
+    def _place_storage(self, storage: Any, place: Place | None, source: Any = None) -> None:
+        """`source` is the storage that it is a copy of."""
+        if place is not None:
+            put(vars(storage), place)
+        if (counter := self.places.counter) is not None:
+            over = [torch._C._VariableFunctions.empty(0, dtype=torch.uint8, device=CPU) for _ in range(2)]
+            on_host = source is not None and bool(counter.is_on_host(over[0].set_(source)))
+            counter.settle(over[1].set_(storage), on_host, sys._getframe(), False)
 
-        def to(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-            device = args[0] if args else kwargs.get("device")
-            if device is None or type(device) is dtype:
-                return original(tensor, *args, **kwargs)
-            if type(device) is _Device and device is not HOST and device is not CPU and device == CPU:
-                return original(tensor, *args, **kwargs)  # a tensor's own device, as libraries pass it
-            if is_gpu(device):
-                return self._to_gpu(tensor, args[1:], {key: value for key, value in kwargs.items() if key != "device"})
-            to_host = emulation.active and _names_host(device)
-            if to_host and len(args) < 4 and not torch.compiler.is_compiling():
-                kwargs = {**kwargs, "copy": True} if is_users(sys._getframe(1).f_code.co_filename) else kwargs
-            moved = original(tensor, *args, **kwargs)
-            if device is CPU:
-                _marks(moved)[_GPU_DRAWS] = True
-            return moved
+    def _cloning(self, original: Function) -> Function:
+        """`deepcopy` of a tensor copies its storage, with no factory."""
 
-        return to
+        def clone(storage: Any) -> Any:
+            copy = original(storage)
+            if copy.device.type == "cpu":
+                self._place_storage(copy, place_in(vars(storage)), storage)
+            return copy
 
-    def _parsing(self, original: Function) -> Function:
-        """`Module.to` reads its arguments with this, and hands the device to each weight's `to`."""
-
-        def parse(*args: Any, **kwargs: Any) -> Any:
-            device = args[0] if args else kwargs.get("device")
-            if not is_gpu(device):
-                return original(*args, **kwargs)
-            self.place(partial(TensorBase.to, torch.empty(0), device))
-            parsed = original(CPU, *args[1:], **kwargs) if args else original(**{**kwargs, "device": CPU})
-            return (CPU, *parsed[1:])
-
-        return parse
+        return clone
 
     def _typed(self, original: Function) -> Function:
+        """CUDA's tensor types are the CPU's here, so a type does not tell the place."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[-1], str) and ".cuda." in args[-1]:
-                self.place()
+                self.use_gpu("cuda")
                 args = (*args[:-1], args[-1].replace(".cuda.", "."))
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            if not torch.compiler.is_compiling() and not isinstance(args[-1], torch.dtype):
+                doubt(result)
+            return result
 
         return call
+
+    def _typed_by_default(self, original: Function) -> Function:
+        def set_default_tensor_type(kind: Any) -> None:
+            self._default = Place(True)
+            self._typed(original)(kind)
+
+        return set_default_tensor_type
 
     def _pin_memory(self, original: Function) -> Function:
         def pin_memory(tensor: Any, device: Any = None) -> Any:
             self._emulation.use("pinned memory", partial(original, tensor))
-            pinned = tensor if _PINNED in _marks(tensor) else tensor.clone()
-            _marks(pinned)[_PINNED] = True
+            pinned = tensor if _PINNED in marks_of(tensor) else tensor.clone()
+            marks_of(pinned)[_PINNED] = True
             return pinned
 
         return pin_memory
@@ -278,5 +232,7 @@ class Tensors:
         """`torch.load` of a file that was saved from a GPU, or with one as its `map_location`."""
         if not location.startswith("cuda"):
             return None
-        self.place()
+        self.use_gpu()
+        untyped = getattr(storage, "_untyped_storage", storage)
+        self._place_storage(untyped, Place(False, self._emulation.is_gpu_program))
         return storage

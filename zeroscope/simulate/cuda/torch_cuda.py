@@ -15,8 +15,9 @@ import torch
 
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.places.devices import is_gpu
 from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, local_rank, local_ranks
-from zeroscope.simulate.cuda.tensors import Tensors, is_gpu
+from zeroscope.simulate.cuda.tensors import Tensors
 
 _NAME, _CAPABILITY = "CPU standing in for a GPU", (8, 0)
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 0)
@@ -102,6 +103,13 @@ def _properties(*_: Any, **__: Any) -> Any:
     return SimpleNamespace(name=_NAME, major=major, minor=minor, total_memory=total, multi_processor_count=cores)
 
 
+def _index_of(device: Any) -> int | None:
+    if isinstance(device, str):
+        device = int(device) if device.isdecimal() else torch.device(device)
+    index = getattr(device, "index", device)
+    return None if index is None or index < 0 else int(index)
+
+
 def _no_graphs(*_: Any, **__: Any) -> NoReturn:
     raise NeedsGpu("a CUDA graph")
 
@@ -118,12 +126,12 @@ class _Runtime:
 class Cuda:
     def __init__(self, emulation: Emulation, tensors: Tensors) -> None:
         self._emulation, self._tensors = emulation, tensors
-        self._index = 0
         self._command(torch.cuda, "devices", set_device=self._set_device)
 
     def _set_device(self, device: Any) -> None:
-        index = torch.device(device).index if isinstance(device, str) else getattr(device, "index", device)
-        self._index = self._index if index is None or index < 0 else int(index)
+        if (index := _index_of(device)) is not None:
+            self._emulation.gpu = index
+        self._emulation.is_gpu_program = True
 
     def _replace(self, owners: object, stand_ins: dict[str, Function], applies: Function) -> None:
         """Each gets a function object of its own, as Dynamo files them by identity.
@@ -200,10 +208,15 @@ class Cuda:
         self._emulation.patches.set(torch.version, "__getattr__", read)
 
     def _stand_in_for_devices(self) -> None:
-        def index() -> int:
-            return self._index
+        def remember(block: Any, device: Any) -> None:
+            block.other = _index_of(device) if is_gpu(device) else None
+            block.swaps = block.other is not None
 
-        cuda, setter = torch.cuda, self._set_device
+        def swap(block: Any, *_: Any) -> None:
+            if getattr(block, "swaps", False):
+                block.other, self._emulation.gpu = self._emulation.gpu, block.other
+
+        cuda, setter, index = torch.cuda, self._set_device, self._emulation.current_gpu
         self._command(
             cuda, "devices", current_device=index, init=_nothing, synchronize=_nothing, ipc_collect=_nothing,
             get_device_name=lambda *_, **__: _NAME, get_device_capability=lambda *_, **__: _CAPABILITY,
@@ -223,7 +236,7 @@ class Cuda:
         self._command(cuda.nvtx, "profiler marks", **marks, range=_idle_block)
         self._emulation.edit_arguments(torch.profiler.profile, "__init__", self._profile_the_cpu)
         for owner, name in self._emulation.patches.find((cuda, torch.accelerator), ("device", "device_index")):
-            self._command(getattr(owner, name), "devices", __init__=_nothing, __enter__=_nothing, __exit__=_nothing)
+            self._command(getattr(owner, name), "devices", __init__=remember, __enter__=swap, __exit__=swap)
 
     def _profile_the_cpu(self, arguments: dict[str, Any]) -> None:
         if list(arguments.get("activities") or ()) == [torch.profiler.ProfilerActivity.CUDA]:
@@ -278,11 +291,11 @@ class Cuda:
         generators, default = tensors.generators, torch.default_generator
 
         def state(*_: Any, **__: Any) -> Any:
-            tensors.place()
+            tensors.use_gpu()
             return default.get_state()
 
         def change(action: Callable[[], object], **_: Any) -> None:
-            tensors.place()
+            tensors.use_gpu()
             generators.change_gpus(action)
 
         def set_state(new_state: Any, *_: Any, **__: Any) -> None:
@@ -290,11 +303,11 @@ class Cuda:
 
         def set_states(states: Any) -> None:
             """A library that sees no GPU has saved none."""
-            for own in list(states)[self._index :][:1]:
+            for own in list(states)[emulation.current_gpu() :][:1]:
                 set_state(own)
 
         def initial_seed() -> int:
-            tensors.place()
+            tensors.use_gpu()
             return int(default.initial_seed())
 
         def is_for_gpu_alone(caller: Any, _: object) -> bool:

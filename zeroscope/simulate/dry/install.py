@@ -30,7 +30,7 @@ class DryRun:
         from zeroscope.simulate.dry.memory.parts import BlockLabeller
         from zeroscope.simulate.dry.memory.statistics import CountedMemory
         from zeroscope.simulate.dry.mode import DryMode
-        from zeroscope.simulate.dry.places import Places
+        from zeroscope.simulate.dry.places import PlaceCounter
         from zeroscope.simulate.dry.questions import Questions
         from zeroscope.simulate.dry.stopping import Stopping
         from zeroscope.simulate.dry.storages import Storages
@@ -41,18 +41,21 @@ class DryRun:
         ledger, parts = Ledger(context), BlockLabeller(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
-        mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
+        places = self._emulation.tensors.places
+        mode = DryMode(context, storages, parts, questions, places, self._emulation.kernels, dry.cpu_kernels)
         self._given_invented_values = questions.given_invented_values
         collectives.simulate_groups(patches)
         storages.follow_resizes(patches)
         parts.watch(storages, patches)
         questions.watch_direct_reads(patches)
         files.leave_holes(storages, patches)
-        Places(storages, patches, self._emulation.tensors)
+        places.count_with(PlaceCounter(storages, patches))
         self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
-        if not dry.cpu_kernels:
-            kernels.choose_as_on_gpus(patches)
+        if dry.cpu_kernels:
+            self._emulation.kernels.keep_the_cpus()
+        else:
+            kernels.choose_as_on_gpus(patches, self._emulation.kernels)
         others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)

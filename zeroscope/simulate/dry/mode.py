@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroscope.capture.context import Context
 from zeroscope.patching.torch_compat import without_torch_function
+from zeroscope.simulate.cuda.kernels.install import GpuKernels
+from zeroscope.simulate.cuda.places.tracker import Places
 from zeroscope.simulate.dry.collectives import exchange
 from zeroscope.simulate.dry.limits import CannotSimulate
 from zeroscope.simulate.dry.memory.parts import BlockLabeller
-from zeroscope.simulate.dry.overloads import COMPOSITE, Handling, Overload
+from zeroscope.simulate.dry.overloads import Handling, Overload
 from zeroscope.simulate.dry.questions import Questions
 from zeroscope.simulate.dry.real_kernels import RealKernels
 from zeroscope.simulate.dry.results import OperatorCall, Results
@@ -51,10 +53,17 @@ class DryMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, context: Context, storages: Storages, parts: BlockLabeller, questions: Questions, as_gloo: bool
+        self,
+        context: Context,
+        storages: Storages,
+        parts: BlockLabeller,
+        questions: Questions,
+        places: Places,
+        kernels: GpuKernels,
+        as_gloo: bool,
     ) -> None:
         super().__init__()
-        self._as_gloo = as_gloo
+        self._places, self._kernels, self._as_gloo = places, kernels, as_gloo
         self._context, self._storages, self._parts, self._questions = context, storages, parts, questions
         self._results = Results(storages, parts, questions)
         self._real_kernels = RealKernels(self, storages, self._results, questions)
@@ -89,13 +98,18 @@ class DryMode(TorchDispatchMode):
                 return func(*args, **kwargs)
             if handling is Handling.COMPOSITE:
                 with self:
-                    return func._op_dk(COMPOSITE, *args, **kwargs)
+                    return self._kernels.decompose(func, args, kwargs)
             if handling is Handling.LITERAL:
                 self._storages.of(args[0])
                 return func(*args, **kwargs)
             if handling is Handling.COLLECTIVE:
                 return exchange(func, args, kwargs, self._storages, self._as_gloo)
-            return self._operate(operator, args, kwargs)
+            if not self._places.is_due():
+                return self._operate(operator, args, kwargs)
+            place = self._places.check(func, args, kwargs)
+            result = self._operate(operator, args, kwargs)
+            self._places.pass_on(place, result)
+            return result
 
     def _operate(self, operator: Overload, args: Any, kwargs: dict[str, Any]) -> Any:
         function, table = operator.function, self._storages.by_address

@@ -18,8 +18,9 @@ from zeroscope.capture.uses.callers import CallerRole, caller_roles, declare_rol
 from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
+from zeroscope.simulate.cuda.places.marks import local_tensor
 from zeroscope.simulate.dry.invention import SMALL, stand_ins
-from zeroscope.simulate.dry.storages import Content, Storage, Storages, local_tensor
+from zeroscope.simulate.dry.storages import Content, Storage, Storages
 from zeroscope.syntax.running import running_statements
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Answer, Asked

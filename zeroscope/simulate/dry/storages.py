@@ -14,6 +14,7 @@ import torch
 
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
+from zeroscope.simulate.cuda.places.marks import local_tensor
 from zeroscope.simulate.dry.memory.ledger import Block, Ledger
 
 _MAPPED = 1 << 18
@@ -68,14 +69,6 @@ def untouched(shape: Any, stride: Any, dtype: Any, nbytes: int) -> Any:
     else:
         flat = factories.frombuffer(mmap.mmap(-1, nbytes, _FLAGS), dtype=torch.uint8)
     return factories.empty(0, dtype=dtype, device=CPU).set_(flat.untyped_storage(), 0, shape, stride)
-
-
-def local_tensor(tensor: Any) -> Any:
-    """The ordinary CPU tensor that holds this one's memory, or None."""
-    while isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        tensor = getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))  # a DTensor, or a collective's result
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided
-    return tensor if is_dense and not tensor.is_nested and torch._C._has_storage(tensor) else None
 
 
 class Storages:

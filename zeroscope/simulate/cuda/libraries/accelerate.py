@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.patching.patches import Function, Patches
+from zeroscope.simulate.cuda.names import BackendName
 from zeroscope.simulate.cuda.state import Emulation
 
 _GLOO = "CPU shim: accelerate found no GPU backend and was given gloo."
@@ -25,7 +26,7 @@ def _patch_state(emulation: Emulation, module: ModuleType) -> None:
                 return backend, kind
             if backend is None:
                 emulation.tell("accelerate's backend (by gloo)", _GLOO)
-            return backend or "gloo", kinds.MULTI_CPU
+            return backend or BackendName("gloo"), kinds.MULTI_CPU
 
         return prepare_backend
 
@@ -38,6 +39,15 @@ def _patch_state(emulation: Emulation, module: ModuleType) -> None:
                 emulation.use("accelerate's GPUs")
                 state.distributed_type = kinds.MULTI_GPU
 
+    def noting_device(original: Function) -> Function:
+        def init(state: Any, *arguments: Any, **keywords: Any) -> None:
+            original(state, *arguments, **keywords)
+            if not state._cpu and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
+                emulation.library_gpus[id(state.device)] = state.device
+
+        return init
+
+    emulation.patches.wrap(module.PartialState, "__init__", noting_device)
     emulation.patches.wrap(module.PartialState, "_prepare_backend", over_gloo, optional=True)
     emulation.edit_arguments(module.AcceleratorState, "__init__", sharding)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.names import BackendName, DeviceName
 from zeroscope.simulate.cuda.state import Emulation
 
 _KERNEL = (
@@ -72,6 +73,9 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
 
     accelerator = module.CPU_Accelerator
     emulation.patches.wrap(accelerator, "is_fp16_supported", supporting)
+    for name in ("current_device_name", "device_name"):
+        emulation.patches.replace(accelerator, name, lambda *_, **__: DeviceName("cpu"))
+    emulation.patches.wrap(accelerator, "communication_backend_name", lambda name: lambda own: BackendName(name(own)))
     for name in ("Event", "Stream"):
         emulation.patches.set(accelerator, name, for_program(name, vars(accelerator)[name]))
 
@@ -85,6 +89,14 @@ def _patch_engine(emulation: Emulation, module: ModuleType) -> None:
 
         return check
 
+    def noting_device(original: Function) -> Function:
+        def set_distributed_vars(engine: Any, *arguments: Any) -> None:
+            original(engine, *arguments)
+            emulation.library_gpus[id(engine.device)] = engine.device
+
+        return set_distributed_vars
+
+    emulation.patches.wrap(module.DeepSpeedEngine, "_set_distributed_vars", noting_device, optional=True)
     emulation.patches.wrap(module.DeepSpeedEngine, "_do_sanity_check", checking, optional=True)
 
 

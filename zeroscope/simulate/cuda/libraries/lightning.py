@@ -17,10 +17,12 @@ _CONNECTORS = {
 }
 
 
-def _devices(*_: Any) -> list[Any]:
+def _devices(emulation: Emulation, *_: Any) -> list[Any]:
     import torch
 
-    return [torch.device("cpu", index) for index in range(local_ranks())]
+    devices = [torch.device("cpu", index) for index in range(local_ranks())]
+    emulation.library_gpus.update({id(device): device for device in devices})
+    return devices
 
 
 def _patch_connector(emulation: Emulation, module: ModuleType) -> None:
@@ -39,7 +41,7 @@ def _patch_connector(emulation: Emulation, module: ModuleType) -> None:
         patches.replace(cuda, "setup_device", lambda *_: None)
         patches.replace(cuda, "is_available", staticmethod(lambda: True))
         patches.replace(cuda, "parse_devices", staticmethod(lambda _: list(range(local_ranks()))))
-        patches.replace(cuda, "get_parallel_devices", staticmethod(_devices))
+        patches.replace(cuda, "get_parallel_devices", staticmethod(partial(_devices, emulation)))
 
     emulation.edit_arguments(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", choose)
 
@@ -50,7 +52,7 @@ def _patch_deepspeed_strategy(emulation: Emulation, module: ModuleType) -> None:
 
     def with_a_device_for_each_rank(original: Function) -> Function:
         def configure_launcher(self: Any) -> None:
-            self.parallel_devices = _devices()  # `devices="auto"` means every GPU, but only one CPU
+            self.parallel_devices = _devices(emulation)  # `devices="auto"` means every GPU, but only one CPU
             original(self)
 
         return configure_launcher

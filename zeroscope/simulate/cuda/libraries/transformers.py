@@ -27,7 +27,8 @@ def _patch_arguments(emulation: Emulation, module: ModuleType) -> None:
 
 
 def _patch_models(emulation: Emulation, module: ModuleType) -> None:
-    from zeroscope.simulate.cuda.tensors import is_gpu
+    from zeroscope.simulate.cuda.places.devices import is_gpu
+    from zeroscope.simulate.cuda.places.marks import doubt
 
     def without_flash(arguments: dict[str, Any]) -> None:
         """With no choice made, a model takes SDPA if it has that."""
@@ -48,7 +49,12 @@ def _patch_models(emulation: Emulation, module: ModuleType) -> None:
                 kwargs["device_map"] = (
                     {key: on_cpu(place) for key, place in places.items()} if is_table else on_cpu(places)
                 )
-            return original(*args, **kwargs)
+            model = original(*args, **kwargs)
+            if places is not None or kwargs.get("tp_plan") or kwargs.get("device_mesh"):
+                loaded = model[0] if isinstance(model, tuple) else model
+                for tensor in (*loaded.parameters(), *loaded.buffers()):
+                    doubt(tensor)
+            return model
 
         return from_pretrained
 

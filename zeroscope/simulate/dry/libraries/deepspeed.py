@@ -18,7 +18,6 @@ from zeroscope.simulate.cuda import optimizer_kernels
 from zeroscope.simulate.cuda.libraries import deepspeed as emulated
 from zeroscope.simulate.dry.limits import CannotSimulate
 from zeroscope.simulate.dry.memory.parts import BlockLabeller
-from zeroscope.simulate.dry.places import DeviceName
 from zeroscope.simulate.dry.storages import Storages
 from zeroscope.trace.memory import Part
 
@@ -29,10 +28,7 @@ def _patch_accelerator(patches: Patches, storages: Storages, module: ModuleType)
     def on_accelerator(_: Any, tensor: Any) -> bool:
         return (storage := storages.of(tensor)) is not None and not storage.on_host
 
-    accelerator = module.CPU_Accelerator
-    for name in ("current_device_name", "device_name"):
-        patches.replace(accelerator, name, lambda *_, **__: DeviceName("cpu"))
-    patches.replace(accelerator, "on_accelerator", on_accelerator)
+    patches.replace(module.CPU_Accelerator, "on_accelerator", on_accelerator)
 
 
 class _WholeWeights:

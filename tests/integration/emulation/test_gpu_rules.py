@@ -1,0 +1,100 @@
+"""What CUDA and NCCL refuse is refused, with a finding that names the tensor, and what they accept runs."""
+
+import textwrap
+
+import pytest
+
+from tests.support.gpu_rules import ACCEPTED, PRELUDE, REFUSED, checking_program
+from tests.support.zero_program import alarms, assert_clean
+
+
+@pytest.mark.parametrize("options", [{}, {"dry": True}], ids=["real", "dry"])
+def test_each_call_is_refused_or_accepted_as_on_a_gpu(run_program, options):
+    ran = run_program(checking_program(with_peers=not options), **options)
+    assert_clean(ran)
+    told = dict(line.split(": ", 1) for line in ran.printed(0) if ": " in line)
+    assert {name: outcome for name, outcome in told.items() if outcome != "as expected"} == {}
+    assert len(told) >= len(REFUSED) + len(ACCEPTED)
+
+
+def finding_of(run_program, code):
+    ran = run_program(PRELUDE + textwrap.dedent(code))
+    (finding,) = alarms(ran)
+    assert ran.trace.verdict.failed and finding.site.line == ran.line("# raises")
+    return ran, finding
+
+
+def test_a_table_that_the_model_leaves_behind_is_named_with_the_line_that_made_it(run_program):
+    ran, finding = finding_of(
+        run_program,
+        """
+        class Positions(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table = torch.arange(8.0).sin()  # made
+            def forward(self, x):
+                return x + self.table[:4] * 2  # raises
+        nn.Sequential(nn.Linear(4, 4), Positions()).cuda()(gpu)
+        """,
+    )
+    assert (finding.kind, finding.ranks, finding.parameters) == ("device-mismatch", (0, 1), ("1.table",))
+    assert finding.places[0].frame.line == ran.line("# made") and "register_buffer" in finding.advice[0].code
+
+
+def test_code_that_first_runs_after_many_steps_is_checked(run_program):
+    _, finding = finding_of(
+        run_program,
+        """
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4).cuda())
+        optimizer, branches = torch.optim.SGD(model.parameters(), 0.1), set()
+        for step in range(8):
+            output = model(gpu)
+            branches.add((output + 1).is_cuda)
+            output.sum().backward(), optimizer.step()
+        assert branches == {True} and not torch._C._len_torch_dispatch_stack()
+        with torch.no_grad():
+            model(gpu).argmax(0).numpy()  # raises
+        """,
+    )
+    assert finding.kind == "device-mismatch" and ".cpu()" in finding.advice[0].code
+
+
+def test_ranks_that_all_use_the_first_gpu(run_program):
+    ran = run_program(
+        """
+        import torch
+        torch.distributed.init_process_group("nccl")
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
+        """
+    )
+    (finding,) = alarms(ran)
+    assert (finding.kind, finding.title, finding.site.line) == ("device-mismatch", "two ranks use cuda:0", 3)
+    assert "set_device" in finding.advice[0].code
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("dist.all_reduce(gpu[::2])  # raises", "contiguous"),
+        (
+            "sent, got = torch.ones(2, 1 << 21, device='cuda')\n"
+            "[work.wait() for work in (dist.isend(sent, 1 - rank), dist.irecv(got, 1 - rank))]  # raises",
+            "batch_isend_irecv",
+        ),
+    ],
+)
+def test_another_refusal_is_a_crash_with_advice(run_program, code, advice):
+    _, finding = finding_of(run_program, code)
+    assert finding.kind == "crash" and advice in finding.advice[0].code
+
+
+def test_a_program_that_is_only_shown_a_gpu_need_not_move_its_batch(run_program):
+    code = """
+        import deepspeed, torch
+        model = torch.nn.Linear(4, 4)
+        config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3}}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+        engine.backward(loss := engine(torch.ones(2, 4)).sum())
+        torch.distributed.all_reduce(torch.ones(2)), loss.detach().numpy()
+    """
+    assert_clean(run_program(code, emulate_cuda=True))
