@@ -191,6 +191,9 @@ class FindingCause(OpenEnum):
     FIRST_DIFFERENCE = auto()
     PEAK_EXCEEDS_GPU = auto()
 
+    # device-mismatch
+    BREAKS_GPU_RULE = auto()
+
     # crash
     EXCEPTION = auto()
     FATAL_SIGNAL = auto()

@@ -623,6 +623,49 @@ class Raised(Detail, frozen=True):
         return bool(self.needs_gpu or self.stopped_by_trial)
 
 
+class GpuRule(OpenEnum):
+    """What CUDA or NCCL asks of a program, and the CPU and gloo do not."""
+
+    ONE_DEVICE = "one device"
+    """An operator's tensors are all on the host, or all on the GPU."""
+    ONE_GPU = "one GPU"
+    NUMPY = "NumPy on the host"
+    COLLECTIVE_ON_GPU = "collective on the GPU"
+    WEIGHTS_ON_GPU = "weights on the GPU"
+    OWN_GPU = "a GPU for each rank"
+    CONTIGUOUS = "contiguous"
+    BATCHED = "crossing sends are batched"
+    AUTOCAST = "safe to autocast"
+    ATTENTION_KERNEL = "an attention kernel is allowed"
+
+
+class Holder(OpenEnum):
+    """What a tensor's name names."""
+
+    NONE = ""
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    ATTRIBUTE = "attribute"
+    VARIABLE = "variable"
+
+
+class Refusal(Detail, frozen=True):
+    """The stand-in for CUDA raises what a GPU would. The rest is about the tensor at fault, if there is one."""
+
+    rule: GpuRule
+    message: str
+    operator: str
+    name: str = ""
+    holder: Holder = Holder.NONE
+    shape: Shape = ()
+    device: str = ""
+    origin_stack: StackId = NO_STACK
+    """The call that made it, or moved it to that device."""
+    other_device: str = ""
+    """Of the operand that it met."""
+    other_stack: StackId = NO_STACK
+
+
 class Stall(Detail, frozen=True):
     """The rank has recorded nothing for a while. The stack is where its main thread stands.
 
@@ -823,6 +866,7 @@ AnyDetail = (
     | Load
     | Unrestored
     | Raised
+    | Refusal
     | Stall
     | Checksum
     | Memory

@@ -14,7 +14,7 @@ PROGRAM = """
     # Some stand-ins are made only for a program that has lines like these.
     if (ones := torch.ones(2, device="cuda")).is_cuda:
         ones.cpu()
-    torch.nn.Linear(2, 2)(ones)  # for the twin to compare
+    torch.nn.Linear(2, 2).cuda()(ones)  # for the twin to compare
     tried = set()
     while awaited := sorted(set(IMPORT_HOOK.awaited()) - tried):
         tried.add(name := awaited[0])

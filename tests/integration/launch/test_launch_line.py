@@ -213,7 +213,8 @@ def test_a_file_that_is_no_script_is_refused(folder, name, what):
 
 @pytest.mark.slow
 def test_record_emulates_cuda_when_it_is_told_to(folder):
-    (folder / "gpu.py").write_text(DDP.replace("gloo", "nccl").replace("(2, 2)", "(2, 2).cuda()") + "train()")
+    on_gpus = "torch.set_default_device(int(os.environ['LOCAL_RANK']))\ntrain()"
+    (folder / "gpu.py").write_text(DDP.replace("gloo", "nccl") + on_gpus)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     record = ["-m", "zeroscope", "record", "--emulate-cuda", "-o", "runs", "gpu.py"]
     subprocess.run([sys.executable, *torchrun, *record], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)

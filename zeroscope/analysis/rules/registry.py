@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from zeroscope.analysis.rules.base import KindDoc, Rule
 from zeroscope.analysis.rules.crash import Crash
+from zeroscope.analysis.rules.device_mismatch import DeviceMismatch
 from zeroscope.analysis.rules.empty_save import EmptySave
 from zeroscope.analysis.rules.excused_use import ExcusedUse
 from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
@@ -45,6 +46,7 @@ RULES: tuple[type[Rule], ...] = (
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
     NeedlessGather,  # takes only facts of its own
+    DeviceMismatch,  # takes no event
     OutOfMemory,  # takes no event
     RankDivergence,
     UnshardedMismatch,  # takes no event: it reads the outcome of the comparison
