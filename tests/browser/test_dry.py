@@ -16,7 +16,8 @@ def test_the_memory_chart_follows_the_cursor_and_a_weight_shows_all_its_shards(p
     expect(app.get_by_title("1,023 more shards").first).to_be_visible()
     app.get_by_role("button", name="peak").click()
     expect(app.locator(".readout")).to_contain_text(f"At the cursor {bytes_text(trace.memory.peak_bytes)}")
-    expect(app.locator(".chart")).to_contain_text("a GPU of 24 GB")
+    expect(app.locator(".chart")).to_contain_text("a GPU of 25.4 GB")
+    expect(app.locator(".banner.clean")).to_contain_text("to spare: on batches of [4, 1024, 16384]")
     at_peak = app.locator(".chart-cursor").bounding_box()["x"]
     on_store(app, "(store) => store.jump({rank: 0, position: 20})")
     expect(app.locator(".readout")).to_contain_text("optimizer 0 B")

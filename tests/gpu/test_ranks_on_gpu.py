@@ -1,5 +1,6 @@
 """What only a GPU can show. One is enough, as the ranks share it. Each program also runs with the CPU standing in."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import zeroscope
 from benchmarks import memory
+from tests.support.gpu_rules import PRELUDE, checking_program
 from tests.support.misuses import MISUSES, OFFLOAD
 from tests.support.zero_program import alarms, assert_clean, program
 from zeroscope.launch.environment import count_gpus
@@ -22,6 +24,29 @@ model = fully_shard(torch.nn.Linear(8, 4).cuda())
 model(torch.ones(2, 8, device="cuda")).sum().backward()
 torch.optim.SGD(model.parameters()).step()
 model.forward(torch.ones(2, 8, device="cuda"))
+"""
+HOLDING = """
+import copy, json, torch, torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+def added(make):
+    make()  # the first call may allocate a library's workspace
+    before, held = torch.cuda.memory_allocated(), make()
+    return torch.cuda.memory_allocated() - before
+half = torch.ones(1, 32, 2048, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+whole, attend = half.float(), F.scaled_dot_product_attention
+sizes = {
+    "a copy": added(lambda: copy.deepcopy({"weight": whole.detach()})),
+    "flash": added(lambda: attend(half, half[:, :8], half[:, :8], enable_gqa=True)),
+    "grouped in 32 bits": added(lambda: attend(whole, whole[:, :8], whole[:, :8], enable_gqa=True)),
+    "a norm": added(lambda: F.rms_norm(half, (128,))),
+    "dropout": added(lambda: F.dropout(half)),
+}
+for kernel in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(kernel):
+        sizes[kernel.name] = added(lambda: attend(half, half, half))
+with torch.autocast("cuda", torch.bfloat16):
+    sizes["autocast"] = added(lambda: F.layer_norm(half, (128,)).softmax(-1))
+print(json.dumps({**sizes, "reserved": torch.cuda.max_memory_reserved()}))
 """
 
 
@@ -95,6 +120,31 @@ def test_a_peek_gives_the_whole_weight(device, tmp_path):
         assert live.peek("head.weight").tolist() == live.eval("whole")[0]
     finally:
         live.stop()
+
+
+def test_a_card_refuses_and_accepts_the_calls_that_the_stand_in_does(run_program, device):
+    ran = run_program(checking_program(), device=device)
+    assert_clean(ran)
+    assert [line for line in ran.printed(0) if ": " in line and not line.endswith("as expected")] == []
+
+
+def test_crossing_sends_deadlock_on_nccl_and_are_refused_by_the_stand_in(run_program, device):
+    code = "sent, got = torch.ones(2, 1 << 24, device='cuda')\n"
+    code += "[work.wait() for work in (dist.isend(sent, 1 - rank), dist.irecv(got, 1 - rank))]\nprint(got.sum().item())"
+    trace = run_program(PRELUDE + code, device=device, timeout=30).trace
+    if device == "cuda":
+        assert trace.run.about.ending not in (Ending.FINISHED, Ending.FAILED)
+    else:
+        assert "deadlock on NCCL" in trace.findings[0].title
+
+
+def test_the_dry_run_holds_and_reserves_what_a_card_does(run_program, device):
+    if device == "cpu":
+        pytest.skip("the CPU has no such figures")
+    runs = run_program(HOLDING, 1, device=device), run_program(HOLDING, 1, dry=True)
+    real, dry = (json.loads(ran.printed(0)[-1]) for ran in runs)
+    assert dry.pop("reserved") == pytest.approx(real.pop("reserved"), rel=0.1)
+    assert dry == pytest.approx(real, rel=0.03)
 
 
 def test_the_dry_peak_is_within_5_percent_of_the_allocators(device):

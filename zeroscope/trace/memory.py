@@ -21,6 +21,30 @@ class Dry(Record, frozen=True):
     """The optimizer steps to end after; 0 lets the run decide."""
     cpu_kernels: bool = False
     """Operators and collectives were counted as on CPU ranks, and not as on GPUs."""
+    card: str = ""
+    """Such as `H100` or `80GB`, where `gpu_memory` is what torch sees on such a card."""
+    capability: tuple[int, int] = (8, 0)
+
+
+class Reserved(Record, frozen=True):
+    """What a rank takes of its GPU, as far as the run has come."""
+
+    by_allocator: int
+    """The most that torch's allocator holds: the tensors, and its cache."""
+    overhead: int
+    """An estimate for the CUDA context and NCCL's buffers."""
+    when_full: int = 0
+    """The most that the allocator still needed after it had to empty its cache; 0 if it never had to."""
+    expandable: bool = False
+    """The allocator was set to `expandable_segments`."""
+
+
+class Fit(StrEnum):
+    UNKNOWN = ""
+    FITS = "fits"
+    TIGHT = "tight"
+    """It fits, but by less than the count can be trusted for."""
+    DOES_NOT_FIT = "does not fit"
 
 
 class Part(StrEnum):

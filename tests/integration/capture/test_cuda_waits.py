@@ -46,6 +46,23 @@ def test_a_deadlock_is_proven_and_placed_at_the_collective(run_program, way):
     ]
 
 
+def test_the_wait_for_a_batch_is_placed_at_its_send(run_program):
+    code = """
+    sends, whole = [], dist.Work.__new__(type("Whole", (dist.Work,), {"is_completed": lambda _: False}))
+    beneath(dist.ProcessGroup.send, lambda issue: lambda *args: sends.append(issue(*args)))
+    beneath(dist.ProcessGroup._start_coalescing, lambda _: lambda *args: None)
+    beneath(dist.ProcessGroup._end_coalescing, lambda _: lambda *args: whole)
+    beneath(dist.Work.wait, lambda _: stream.append)
+    with dist._coalescing_manager(groups[0], x.device, async_ops=True) as batch:
+        dist.isend(x, 1 - rank, groups[0])  # unmatched
+    batch.wait()
+    time.sleep(100)
+    """
+    ran = run_program(program((3, LIKE_NCCL + code)), timeout=60)
+    assert ran.trace.run.about.ending == "deadlock"
+    assert [finding.site.line for finding in ran.trace.findings] == [ran.line("# unmatched")]
+
+
 def test_a_collective_that_nothing_waits_for_yet_does_not_make_a_slow_rank_deadlocked(run_program):
     code = """
     if rank == 0:

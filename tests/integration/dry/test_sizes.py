@@ -1,5 +1,6 @@
 """Dry runs of models that would not fit on this machine."""
 
+import json
 import re
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def test_out_of_memory_stands_at_its_line_and_its_advice_holds(run_program, tmp_
     [finding] = alarms(ran)
     assert (finding.kind, finding.site.line) == ("out-of-memory", ran.line(".sin()"))
     assert finding.advice[0].text.startswith("Checkpoint") and ran.trace.memory.module.startswith("layers.5")
-    estimate = float(re.search(r"peak of ([\d.]+) GB, which fits", finding.advice[0].text)[1]) * 1e9
+    estimate = float(re.search(r"peak of ([\d.]+) GB, which may be enough", finding.advice[0].text)[1]) * 1e9
     mended = run_program(large(tokens=8192, checkpoints=True), 64, dry=True, gpu_memory="48GB").trace.memory
     assert mended.fits and mended.peak_bytes == pytest.approx(estimate, rel=0.2)
     for redact in (False, True):
@@ -163,3 +164,65 @@ def test_from_pretrained_needs_only_a_models_configuration(run_program, stage):
     ran = run_program(code, 8, {"config.json": f"{{{shape}}}"}, dry=True)
     assert_clean(ran)
     assert ran.printed(0)[-2:] == ["[] True", str(8192 * 4096 + 4 * 4096**2 + 3 * 4096 * 11008 + 3 * 4096)]
+
+
+def test_memory_is_counted_as_cuda_holds_it(run_program):
+    code = """
+        import copy, json, torch, torch.nn.functional as F
+        from flash_attn import flash_attn_func
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.attention.flex_attention import flex_attention
+
+        def added(make):
+            before, held = torch.cuda.memory_allocated(), make()
+            return round((torch.cuda.memory_allocated() - before) / 2**26)
+
+        layer = torch.nn.Linear(4096, 4096, bias=False).cuda()
+        torch.nn.init.trunc_normal_(layer.weight, std=0.02, a=-0.06, b=0.06)
+        error = 1.0
+        while error > 0.5:
+            error = layer.weight.std().item()
+        torch.save(layer.state_dict(), "layer.pt")
+        half = torch.empty(1, 32, 8192, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        whole, by_token = half.float(), half.transpose(1, 2)
+        sizes = {
+            "a copy": added(lambda: copy.deepcopy(layer.state_dict())),
+            "a file": added(lambda: torch.load("layer.pt")),
+            "a file for the host": added(lambda: torch.load("layer.pt", map_location="cpu")),
+            "grouped in 32 bits": added(
+                lambda: F.scaled_dot_product_attention(whole, whole[:, :8], whole[:, :8], enable_gqa=True)
+            ),
+            "flash_attn": added(lambda: flash_attn_func(by_token, by_token, by_token, window_size=(64, 0))),
+            "flex": added(lambda: torch.compile(flex_attention)(half, half, half)),
+            "a norm": added(lambda: F.rms_norm(half, (128,))),
+        }
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            sizes["cuDNN"] = added(lambda: F.scaled_dot_product_attention(half, half, half))
+        with torch.autocast("cuda", torch.bfloat16):
+            sizes["softmax"] = added(lambda: half.softmax(-1))
+        card = torch.cuda.get_device_properties(0)
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_allocated() <= torch.cuda.memory_reserved() < torch.cuda.max_memory_reserved()
+        print(json.dumps([sizes, card.name, card.major, round(card.total_memory / 2**30, 1)]))
+    """
+    ran = run_program(code, 1, dry=True, gpu_memory="H100")
+    assert_clean(ran)
+    sizes, *card = json.loads(ran.printed(0)[-1])
+    assert card == ["NVIDIA H100", 9, 79.1] and sizes.pop("grouped in 32 bits") > 32 * 8192**2 * 4 / 2**26
+    assert {name: size for name, size in sizes.items() if size != 1} == {"a file for the host": 0, "softmax": 2}
+
+
+def test_the_longest_rows_are_sized_though_the_run_ends_before_them(run_program):
+    code = """
+        import torch
+        from torch.nn.utils.rnn import pad_sequence
+
+        rows = [torch.zeros(4096 if number == 900 else 50 + number % 10, dtype=torch.long) for number in range(1000)]
+        model = torch.nn.Embedding(8, 65536).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in torch.utils.data.DataLoader(rows, 8, collate_fn=lambda rows: pad_sequence(rows, True)):
+            model(batch.cuda()).square().sum().backward()
+            optimizer.step()
+    """
+    memory = run_program(code, 1, dry=True, gpu_memory="8GB", steps=3).trace.memory
+    assert (memory.fits, memory.batch) == (False, (8, 4096))

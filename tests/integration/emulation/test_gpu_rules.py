@@ -98,3 +98,38 @@ def test_a_program_that_is_only_shown_a_gpu_need_not_move_its_batch(run_program)
         torch.distributed.all_reduce(torch.ones(2)), loss.detach().numpy()
     """
     assert_clean(run_program(code, emulate_cuda=True))
+
+
+def test_a_fused_optimizer_refuses_weights_on_the_host(run_program):
+    _, finding = finding_of(
+        run_program,
+        """
+        from apex.optimizers import FusedAdam
+        model = nn.Linear(4, 4)
+        model(host).sum().backward()
+        FusedAdam(model.parameters()).step()  # raises
+        """,
+    )
+    assert finding.kind == "device-mismatch" and "`FusedAdam` needs them on the GPU" in finding.title
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["dist.all_reduce(gpu.to(torch.float8_e5m2))", "F.group_norm(gpu.half()[None], 1, gpu.bfloat16())"],
+    ids=["gloo", "a kernel"],
+)
+def test_an_error_of_gloo_or_of_a_cpu_kernel_is_not_the_programs_crash(run_program, code):
+    trace = run_program(PRELUDE + code).trace
+    assert not trace.findings and "not at a fault" in trace.verdict.unseen[0], trace
+
+
+def test_a_launcher_that_the_program_starts_runs_its_worker_on_the_ranks(run_program):
+    code = """
+        import os, subprocess
+        line = "torchrun --nproc-per-node 8 worker.py 7".split()
+        print(subprocess.run(line, env={**os.environ, "WORD": "given"}, check=True).returncode, os.environ["RANK"])
+    """
+    worker = PRELUDE + "import sys\nprint(dist.get_world_size(), sys.argv[1], os.environ['WORD'])"
+    ran = run_program(code, files={"worker.py": worker})
+    assert_clean(ran)
+    assert ran.printed(1) == ["2 7 given", "0 1"]

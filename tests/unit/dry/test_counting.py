@@ -7,6 +7,7 @@ import torch
 
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.dry.memory.account import Account
+from zeroscope.simulate.dry.memory.card import Card
 from zeroscope.simulate.dry.memory.ledger import Block, Ledger
 from zeroscope.simulate.dry.memory.statistics import CountedMemory
 from zeroscope.simulate.dry.shapes import infer
@@ -25,7 +26,7 @@ class Rank:
         self.facts = []
         recorder = SimpleNamespace(fact=lambda detail, stack: self.facts.append(detail), catalog=None)
         self.context = SimpleNamespace(phase=Phase.FORWARD, recorder=recorder)
-        self.ledger = Ledger(self.context)
+        self.ledger = Ledger(self.context, Card(Dry(gpu_memory)))
         about = About("job", 2, dry=Dry(gpu_memory))
         self.account = Account(self.context, about, self.ledger, SimpleNamespace(take_stock=lambda: None))
         self.storages = Storages(self.ledger, lambda nbytes, on_host, _: Block(nbytes, on_host, Part.ACTIVATIONS))
@@ -104,8 +105,8 @@ def test_like_tensors_at_the_peak_are_one_entry():
 
 
 def test_the_program_reads_the_same_count_across_steps():
-    rank = Rank()
-    memory = CountedMemory(rank.ledger, 1000)
+    rank = Rank(1000)
+    memory = CountedMemory(rank.ledger)
     rank.allocate(100)
     rank.ledger.release(rank.allocate(50))
     rank.account.write(0)
@@ -146,3 +147,14 @@ def test_only_a_result_with_memory_of_its_own_is_new():
     assert infer(aten.add_.Tensor, (left, left), {}).result.operand >= 0
     row = infer(aten.select.int, (left, 0, 2), {}).result
     assert (row.operand, row.offset) == (0, 8)
+
+
+def test_a_card_runs_out_where_its_free_memory_is_in_pieces():
+    rank, gib = Rank(gpu_memory=5 << 30), 1 << 30
+    rank.ledger.release(rank.allocate(4 * gib))
+    first, _, last = rank.allocate(gib), rank.allocate(2 * gib), rank.allocate(gib)
+    rank.ledger.release(first), rank.ledger.release(last)
+    rank.allocate(2 * gib - 1)
+    assert [(peak.request, peak.sample.device.total) for peak in rank.write(0, Peak) if peak.fails] == [
+        (2 * gib - 1, 4 * gib - 1)
+    ]

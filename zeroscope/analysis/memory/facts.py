@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from zeroscope.analysis.context import Context
 from zeroscope.trace.events import Asked, Event, Footprint, Halted, Kind, LargeTensors, Peak, Sample
+from zeroscope.trace.memory import Reserved
 
 
 class PeakFacts(NamedTuple):
@@ -42,6 +43,10 @@ class MemoryFacts:
     @property
     def samples(self) -> list[Sample]:
         return [sample for footprint in self.footprints for sample in footprint.samples]
+
+    @property
+    def reserved(self) -> Reserved | None:
+        return self.footprints[-1].reserved if self.footprints else None
 
     @property
     def growth(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.memory.batches import Batches
 from zeroscope.analysis.memory.facts import MemoryFacts
 from zeroscope.formatting import counted
 from zeroscope.trace.events import Answer, Halt
@@ -43,6 +44,8 @@ def sentences(context: Context) -> Iterator[str]:
                 Halt.CALLS: f"after {counted(halted.count, 'call')} of a model with no backward; `--steps N` goes on.",
             }[halted.why]
         )
+    if context.run is not None and Batches(context.run).has_longest_rows:
+        yield "The data's own first batches. Rows vary in length, so the first two steps were given the longest."
     needs_real_run = (
         "Faults that show only in values, such as uninitialised memory or a write that the optimizer overwrites, "
         "need a real run."

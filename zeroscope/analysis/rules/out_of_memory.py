@@ -10,6 +10,7 @@ from msgspec import structs
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.memory.facts import MemoryFacts
+from zeroscope.analysis.memory.fit import card_text
 from zeroscope.analysis.memory.savings import Saving, Savings, peak_with
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import bytes_text
@@ -20,8 +21,13 @@ from zeroscope.trace.verdict import Advice, Place, Severity
 
 _WORTH_NAMING = 0.02
 """The part of the peak that a change has to save."""
-_ROOM = 0.97
-"""An estimate counts as fitting up to this part of the GPU."""
+_ROOM = 0.85
+"""The part of the GPU that an estimate of the tensors may take. The allocator's cache needs the rest."""
+_ENOUGH = ", which may be enough: run `--dry` again to measure it"
+_EXPAND = Advice(
+    "Let the allocator's segments grow, so that free pieces join. Run `--dry` again to measure it.",
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+)
 _DURING = {
     Phase.SETUP: "while the model is set up",
     Phase.FORWARD: "in forward",
@@ -37,7 +43,7 @@ def _split(parts: Parts) -> str:
 
 
 def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
-    """First a set of changes that fits, in the order of their cost; then what else would help."""
+    """First a set of changes that may be enough, in the order of their cost; then what else would help."""
     changes, samples, now = savings.changes(), savings.samples, peak
     plan: list[Saving] = []
     while now > limit * _ROOM:
@@ -46,7 +52,7 @@ def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
         after, change = enough[0] if enough else min(gains, key=lambda pair: pair[0], default=(now, None))
         if change is None or now - after < _WORTH_NAMING * now:
             break
-        outcome = f"{bytes_text(after)}{', which fits' if after <= limit * _ROOM else ''}"
+        outcome = bytes_text(after) + (_ENOUGH if after <= limit * _ROOM else "")
         text = f"Then {change.text[0].lower()}{change.text[1:]}" if plan else change.text
         yield Advice(f"{text}. Estimate: saves {bytes_text(now - after)}, for a peak of {outcome}.", change.code)
         plan, now = [*plan, change], after
@@ -57,8 +63,8 @@ def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     if ranks is not None and base:
         after = peak_with(samples, [*base, ranks])
         yield Advice(
-            f"Then {ranks.text.lower()}. Estimate: saves {bytes_text(now - after)}, for a peak of {bytes_text(after)}, "
-            "which fits."
+            f"Then {ranks.text.lower()}. Estimate: saves {bytes_text(now - after)}, for a peak of {bytes_text(after)}"
+            f"{_ENOUGH}."
         )
     for change in [
         *(saving for saving in changes if saving not in plan),
@@ -66,7 +72,7 @@ def _advice(savings: Savings, peak: int, limit: int) -> Iterator[Advice]:
     ]:
         after = peak_with(samples, [change])
         if peak - after >= _WORTH_NAMING * peak and not (ranks is not None and base and change in more_ranks):
-            outcome = f"{bytes_text(after)}, {'which fits' if after <= limit * _ROOM else 'so not enough'}"
+            outcome = bytes_text(after) + (_ENOUGH if after <= limit * _ROOM else ", which leaves too little room")
             text = f"Or {change.text[0].lower()}{change.text[1:]}" if plan else change.text
             yield Advice(f"{text}. Estimate, alone: saves {bytes_text(peak - after)}, for {outcome}.", change.code)
     if not is_enough and ranks is None:
@@ -77,11 +83,11 @@ class OutOfMemory(Rule):
     doc = KindDoc(
         "out-of-memory",
         "With `--dry` and `--gpu-memory`: the run does not fit",
-        "A dry run counts every tensor that a rank would keep on its GPU. This finding points at the first allocation "
-        "that has no room. The run goes on past it, so the report also has the peak that the job would reach.\n\n"
+        "A dry run counts every tensor that a rank would keep on its GPU, and replays the allocations by the rules of "
+        "torch's allocator. This finding points at the first allocation that has no room. The run goes on past it, so "
+        "the report also has the peak that the job would reach.\n\n"
         "Each change in the advice comes with an estimate, which is worked out from this run's own memory over "
-        "time. To measure it, make the change and run `--dry` again. Leave a few GB for the CUDA context and "
-        "fragmentation, which are not counted.",
+        "time. To measure it, make the change and run `--dry` again.",
         wrong="x = torch.randn(2**24, 16)  # with --dry --gpu-memory 4GB\ntrain_one_step()",
         right="x = torch.randn(2**20, 16)\ntrain_one_step()",
     )
@@ -102,15 +108,23 @@ class OutOfMemory(Rule):
         if peak > held.total:
             when = f"{_DURING[highest.sample.phase]}, step {highest.step}"
             places.append(Place("peak", f"{bytes_text(peak)} {when}: {_split(highest.sample.device)}"))
-        free = dry.gpu_memory - held.total + failing.request
+        overhead = facts.reserved.overhead if facts.reserved else 0
+        room, advice, expands = dry.gpu_memory - overhead, [], facts.reserved is not None and facts.reserved.expandable
+        if overhead:
+            places.append(Place("outside torch", f"{bytes_text(overhead)} for the CUDA context and NCCL's buffers"))
+        free = max(room - held.total + failing.request, 0)
+        label = f"asks for {bytes_text(failing.request)}, with {bytes_text(free)} free"
+        if peak > room:
+            needs = peak + overhead
+            why = because(FindingCause.PEAK_EXCEEDS_GPU, peak=bytes_text(needs), excess=bytes_text(peak - room))
+        else:
+            why, advice = because(FindingCause.FRAGMENTED, peak=bytes_text(peak)), [_EXPAND] * (not expands)
         yield self.make(
             evidence,
             Severity.ERROR,
-            f"a GPU of {bytes_text(dry.gpu_memory)} runs out {_DURING[failing.sample.phase]}{module}",
-            label=f"asks for {bytes_text(failing.request)}, with {bytes_text(max(free, 0))} free",
-            why=because(
-                FindingCause.PEAK_EXCEEDS_GPU, peak=bytes_text(peak), excess=bytes_text(max(peak - dry.gpu_memory, 0))
-            ),
+            f"a GPU of {card_text(dry)} runs out {_DURING[failing.sample.phase]}{module}",
+            label=label + (" in smaller pieces" if held.total <= room else ""),
+            why=why,
             places=tuple(places),
-            advice=tuple(_advice(Savings(context, run), peak, dry.gpu_memory)),
+            advice=(*advice, *_advice(Savings(context, run), peak, min(room, peak))),
         )

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec import structs
 
-from zeroscope.analysis.memory.account import died_in_setup
+from zeroscope.analysis.memory.fit import died_in_setup
 from zeroscope.formatting import bytes_text, counted, shape_text
 from zeroscope.report.pieces import summary
 from zeroscope.trace.events import Phase

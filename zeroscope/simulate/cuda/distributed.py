@@ -96,6 +96,7 @@ class Distributed:
                 arguments[name] = None
 
     def _edit_mesh(self, arguments: dict[str, Any]) -> None:
+        self._emulation.library_chose_gpu = True
         if is_gpu(arguments["device_type"]):
             self._emulation.use("meshes")
             arguments["device_type"], self._has_gpu_mesh = "cpu", True

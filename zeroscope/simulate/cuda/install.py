@@ -48,6 +48,12 @@ class Installer:
     def use(self, what: str) -> None:
         self._emulation.use(what)
 
+    def show_card(self, name: str, capability: tuple[int, int]) -> None:
+        """The program is told of this card, and gets its kernels."""
+        self._emulation.capability = capability
+        if name and not name[0].isdigit():
+            self._emulation.card = f"NVIDIA {name}"
+
     def read(self, text: bytes, module: str = "") -> None:
         """Take in some of the program before it runs: source, arguments or pickled values. `module` runs as it."""
         self._module = module or self._module
@@ -84,7 +90,7 @@ class Installer:
 
     def _arm(self) -> None:
         from zeroscope.simulate.cuda import call_sites, kernel_packages, operators, precision
-        from zeroscope.simulate.cuda.places import answers
+        from zeroscope.simulate.cuda.places import answers, optimizers
 
         emulation = self._emulation
         self._call(_COPIES_TO_HOST)
@@ -93,6 +99,7 @@ class Installer:
         precision.arm(emulation)
         operators.arm(emulation)
         answers.install(emulation, self.tensors.places)
+        emulation.when_active(partial(optimizers.install, emulation.patches, self.tensors.places))
         call_sites.replace_constructors(emulation, call_sites.constructors(emulation) | self.cuda.constructors())
         emulation.patches.provide_modules(kernel_packages.KernelPackages(emulation).spec_for)
 

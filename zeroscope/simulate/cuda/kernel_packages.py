@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from zeroscope.origins import is_ours, is_users
-from zeroscope.simulate.cuda.state import Emulation, NeedsGpu
+from zeroscope.simulate.cuda.state import FLASH_ATTENTION, Emulation, NeedsGpu
 from zeroscope.simulate.cuda.statements import is_caught
 from zeroscope.syntax.running import running_statements
 
@@ -32,11 +32,19 @@ def flash_attn_func(
     """Each is (batch, length, heads, size). Where the lengths differ, the last query lines up with the last key."""
     if given := [name for name, value in more.items() if torch.is_tensor(value) or value]:
         raise NeedsGpu(f"flash attention's `{given[0]}`")
-    behind = torch.arange(q.shape[1])[:, None] + (k.shape[1] - q.shape[1]) - torch.arange(k.shape[1])
-    left, right = window_size[0], 0 if causal else window_size[1]
-    mask = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+    is_plain = tuple(window_size) == (-1, -1) and (not causal or q.shape[1] == k.shape[1])
+    mask = None if is_plain else window_mask(q, k, window_size[0], 0 if causal else window_size[1])
     q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout_p, causal and is_plain, scale=softmax_scale, enable_gqa=True
+    ).transpose(1, 2)
+
+
+def window_mask(q: Any, k: Any, left: int, right: int) -> Any:
+    """The keys that each query sees. A side that is negative has no limit."""
+    queries, keys = (torch.arange(operand.shape[1], device=q.device) for operand in (q, k))
+    behind = queries[:, None] + (k.shape[1] - q.shape[1]) - keys
+    return ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
 
 
 def flash_attn_varlen_func(
@@ -88,9 +96,9 @@ class FusedAdam(torch.optim.Adam):
 
 _ATTENTION = [value for name, value in globals().items() if name.startswith("flash_attn_")]
 _MODULES: dict[str, tuple[str, Sequence[Any]]] = {
-    "flash_attn": ("flash attention (as SDPA)", _ATTENTION),
-    "flash_attn.flash_attn_interface": ("flash attention (as SDPA)", _ATTENTION),
-    "flash_attn.bert_padding": ("flash attention (as SDPA)", (index_first_axis, unpad_input, pad_input)),
+    "flash_attn": (FLASH_ATTENTION, _ATTENTION),
+    "flash_attn.flash_attn_interface": (FLASH_ATTENTION, _ATTENTION),
+    "flash_attn.bert_padding": (FLASH_ATTENTION, (index_first_axis, unpad_input, pad_input)),
     "apex": ("apex's FusedAdam", ()),
     "apex.optimizers": ("apex's FusedAdam", (FusedAdam,)),
 }

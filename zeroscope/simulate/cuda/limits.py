@@ -29,6 +29,12 @@ _NO_OPERATOR = re.compile(
     r"on CPU only supports|(is|are) not supported on (the )?CPU|only (supported|available) (on|for) (CUDA|GPU)",
 )
 """How torch says that an operator, or a dtype of one, exists for GPUs only. Most have no integer form on either."""
+_OF_THE_CPU = re.compile(r"mixed dtype \(CPU\)|on CPU does not|for CPU backend|(?i:\b(mkldnn|onednn|dnnl)\b)")
+"""The CPU's kernels have rules of their own, which CUDA's need not share."""
+_OF_GLOO = re.compile(
+    r"with Gloo|in Gloo|(?i:gloo\)? does not support)|ProcessGroupGloo::\w+: (unsupported|does not support)|"
+    r"^Invalid scalar type|Backend doesn.t support"
+)
 _MISSING = (ImportError, OSError, RuntimeError, AssertionError, NotImplementedError, AttributeError)
 
 
@@ -43,6 +49,11 @@ def missing_for(error: BaseException, emulating: bool = True) -> str:
     """
     if isinstance(error, NeedsGpu):
         return str(error)
+    if emulating and isinstance(error, RuntimeError | ValueError | TypeError):
+        if _OF_GLOO.search(str(error)):
+            return "this use of NCCL or of a stream"
+        if _OF_THE_CPU.search(str(error)):
+            return "CUDA's form of this operator"
     if not isinstance(error, _MISSING):
         return ""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -21,9 +21,10 @@ _TOOK_CPU_PATH = "The program found no GPU, so its code for the CPU ran. To run 
 _TOLD_NO_AT_FIRST = (
     "The program found no GPU at {}, but used one later. To show it a GPU from the start, add `--emulate-cuda`."
 )
+FLASH_ATTENTION = "flash attention (as SDPA)"
 _SETTINGS_FOR_GPUS = ("accelerate's GPUs", "Lightning's GPUs", "bf16", "meshes")
-_CHOOSE_A_GPU = ("deepspeed", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "ray")
-"""Libraries that set the current GPU when they see one."""
+_KNOWN = (*FRAMEWORKS, "zeroscope", "lightning_fabric")
+"""What these libraries would do with a GPU is known, and stood in for."""
 
 
 class NeedsGpu(RuntimeError):
@@ -36,6 +37,15 @@ def local_rank() -> int:
 
 def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
+def _is_importing(frame: Any) -> bool:
+    """A library's module is being loaded, inside the user's innermost call."""
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Emulation:
@@ -54,8 +64,11 @@ class Emulation:
         self.is_gpu_program = False
         """It names a GPU itself or through a library's settings, so it must keep CUDA's rules. A program that was
         only shown a GPU, as in a dry run, need not."""
+        self.card, self.capability = "CPU standing in for a GPU", (8, 0)
         self.gpu: int | None = None
         """The current GPU, once a call has set it."""
+        self.library_chose_gpu = False
+        """A library would have set the current GPU, or might have, had it seen one."""
         self.library_gpus: dict[int, object] = {}
         """By `id`: the CPU devices that libraries chose in place of a GPU."""
         self.recorder = recorder
@@ -65,14 +78,16 @@ class Emulation:
         while self.on_arm:
             self.on_arm.pop(0)()
 
+    def has_used(self, what: str) -> bool:
+        return what in self._told
+
     def when_active(self, action: Callable[[], None]) -> None:
         action() if self.active else self._on_active.append(action)
 
     def chosen_gpu(self) -> int | None:
         """The GPU that `"cuda"` means; None if a library might have chosen it."""
-        may_be_set = "meshes" in self._told or any(name in sys.modules for name in _CHOOSE_A_GPU)
         is_hidden = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))  # It starts empty, so the program has set it.
-        return None if is_hidden else self.gpu if self.gpu is not None or may_be_set else 0
+        return None if is_hidden else self.gpu if self.gpu is not None or self.library_chose_gpu else 0
 
     def current_gpu(self) -> int:
         chosen = self.chosen_gpu()
@@ -128,7 +143,8 @@ class Emulation:
         if asker.f_code.co_filename == "<string>" and asker.f_back is not None:
             asker = asker.f_back  # a dataclass's `__init__`, which calls a field's `default_factory`
         if not is_users(asker.f_code.co_filename):
-            if library_of(asker.f_code.co_filename) not in (*FRAMEWORKS, "zeroscope", "lightning_fabric"):
+            if library_of(asker.f_code.co_filename) not in _KNOWN and not _is_importing(asker):
+                self.library_chose_gpu = True
                 self.on_misled(asker)
             return False
         if self.active or requires_gpu(asker):

@@ -19,10 +19,9 @@ from zeroscope.simulate.cuda.places.devices import is_gpu
 from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, local_rank, local_ranks
 from zeroscope.simulate.cuda.tensors import Tensors
 
-_NAME, _CAPABILITY = "CPU standing in for a GPU", (8, 0)
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 0)
 _STREAMS, _MEMORY = "streams and events", "memory figures (the process's own)"
-_MEMORY_KEYS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+_MEMORY_KEYS = ("allocated_bytes", "active_bytes", "requested_bytes")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -82,6 +81,15 @@ class Memory:
     def peak(self, *_: Any, **__: Any) -> int:
         return max(self.now(), self._peak)
 
+    def reserved(self, *_: Any, **__: Any) -> int:
+        return self.now()
+
+    def peak_reserved(self, *_: Any, **__: Any) -> int:
+        return self.peak()
+
+    def empty_cache(self) -> None:
+        """The process has no cache."""
+
     def reset(self, *_: Any, **__: Any) -> None:
         self._peak = 0
 
@@ -91,16 +99,11 @@ class Memory:
     def stats(self, *_: Any, **__: Any) -> dict[str, int]:
         figures = {"current": self.now(), "peak": self.peak()}
         named = {f"{key}.all.{kind}": size for key in _MEMORY_KEYS for kind, size in figures.items()}
+        named |= {"reserved_bytes.all.current": self.reserved(), "reserved_bytes.all.peak": self.peak_reserved()}
         return {**named, "num_alloc_retries": 0, "num_ooms": 0}
 
     def summary(self, *_: Any, **__: Any) -> str:
-        return f"{_NAME}: {self.now():,} bytes in use, {self.peak():,} at the peak"
-
-
-def _properties(*_: Any, **__: Any) -> Any:
-    major, minor = _CAPABILITY
-    total, cores = psutil.virtual_memory().total, psutil.cpu_count()
-    return SimpleNamespace(name=_NAME, major=major, minor=minor, total_memory=total, multi_processor_count=cores)
+        return f"{self.now():,} bytes in use, {self.peak():,} at the peak"
 
 
 def _index_of(device: Any) -> int | None:
@@ -126,7 +129,15 @@ class _Runtime:
 class Cuda:
     def __init__(self, emulation: Emulation, tensors: Tensors) -> None:
         self._emulation, self._tensors = emulation, tensors
+        self._memory: Memory | None = None
         self._command(torch.cuda, "devices", set_device=self._set_device)
+
+    def _properties(self, *_: Any, **__: Any) -> Any:
+        (major, minor), total = self._emulation.capability, (self._memory or Memory()).free_and_total()[1]
+        return SimpleNamespace(
+            name=self._emulation.card, major=major, minor=minor, total_memory=total,
+            multi_processor_count=psutil.cpu_count(),
+        )  # fmt: skip
 
     def _set_device(self, device: Any) -> None:
         if (index := _index_of(device)) is not None:
@@ -219,8 +230,9 @@ class Cuda:
         cuda, setter, index = torch.cuda, self._set_device, self._emulation.current_gpu
         self._command(
             cuda, "devices", current_device=index, init=_nothing, synchronize=_nothing, ipc_collect=_nothing,
-            get_device_name=lambda *_, **__: _NAME, get_device_capability=lambda *_, **__: _CAPABILITY,
-            get_device_properties=_properties, utilization=lambda *_, **__: 0, set_sync_debug_mode=_nothing,
+            get_device_name=lambda *_, **__: self._emulation.card,
+            get_device_capability=lambda *_, **__: self._emulation.capability,
+            get_device_properties=self._properties, utilization=lambda *_, **__: 0, set_sync_debug_mode=_nothing,
             can_device_access_peer=lambda *_: True,
         )  # fmt: skip
         self._command(
@@ -245,10 +257,15 @@ class Cuda:
 
     def _stand_in_for_streams(self) -> None:
         cuda, emulation, default = torch.cuda, self._emulation, Stream()
+
+        def on_stream(stream: Any) -> Any:
+            """A dry run's allocator tells streams apart by the CPU's current one."""
+            return torch.cpu.stream(torch.cpu._default_cpu_stream if stream is default else stream)
+
         self._command(
             (cuda, torch.accelerator), _STREAMS,
             current_stream=lambda *_, **__: default, default_stream=lambda *_, **__: default,
-            set_stream=_nothing, stream=_idle_block, is_current_stream_capturing=lambda: False,
+            set_stream=_nothing, stream=on_stream, is_current_stream_capturing=lambda: False,
         )  # fmt: skip
         for kind, original in ((Stream, cuda.Stream), (Event, cuda.Event)):
 
@@ -273,13 +290,15 @@ class Cuda:
         return {name: choosing(name, getattr(torch, name)) for name in ("Stream", "Event")}
 
     def stand_in_for_memory(self, memory: Memory) -> None:
-        current = dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached"), memory.now)
-        peaks = {f"max_{name}": memory.peak for name in current}
+        self._memory = memory
+        current = {"memory_allocated": memory.now, "memory_reserved": memory.reserved, "memory_cached": memory.reserved}
+        peaks = dict.fromkeys(("max_memory_reserved", "max_memory_cached"), memory.peak_reserved)
+        peaks["max_memory_allocated"] = memory.peak
         resets = dict.fromkeys(
             ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), memory.reset
         )
         owners = (torch.cuda, torch.cuda.memory, torch.accelerator)
-        self._reading(owners, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=_nothing)
+        self._reading(owners, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=memory.empty_cache)
         self._command(
             owners, _MEMORY, **resets, reset_accumulated_memory_stats=_nothing, memory_summary=memory.summary,
             mem_get_info=memory.free_and_total, get_memory_info=memory.free_and_total,

@@ -83,6 +83,17 @@ def exchange(operator: Any, args: Any, kwargs: dict[str, Any], storages: Storage
     return (None, work, (args[0], work))[len(schema.returns)]
 
 
+def group_of(operator: Any, args: Any) -> str | None:
+    """The name of the group that a collective uses, if that has other ranks."""
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+    group = given.get("group_name") or given.get("process_group")
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)
+    elif group is not None and not isinstance(group, dist.ProcessGroup):
+        group = dist.ProcessGroup.unbox(group)
+    return group.group_name if group is not None and group.size() > 1 else None
+
+
 def _finished(result: list[Any] | None) -> Any:
     """DDP takes its averaged gradients from the work's future."""
     if result is None:

@@ -25,7 +25,9 @@ class DryRun:
     def _start(self, _: ModuleType) -> None:
         from zeroscope.simulate.dry import collectives, files, kernels
         from zeroscope.simulate.dry.libraries import deepspeed, torch_distributed, transformers
+        from zeroscope.simulate.dry.longest_rows import LongestRows
         from zeroscope.simulate.dry.memory.account import Account
+        from zeroscope.simulate.dry.memory.card import Card
         from zeroscope.simulate.dry.memory.ledger import Ledger
         from zeroscope.simulate.dry.memory.parts import BlockLabeller
         from zeroscope.simulate.dry.memory.statistics import CountedMemory
@@ -38,7 +40,7 @@ class DryRun:
         context, patches, about = self._context, self._patches, self._about
         dry = about.dry
         assert dry is not None
-        ledger, parts = Ledger(context), BlockLabeller(context)
+        ledger, parts = Ledger(context, Card(dry)), BlockLabeller(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
         places = self._emulation.tensors.places
@@ -50,12 +52,15 @@ class DryRun:
         questions.watch_direct_reads(patches)
         files.leave_holes(storages, patches)
         places.count_with(PlaceCounter(storages, patches))
-        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
+        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger))
+        self._emulation.show_card(dry.card, dry.capability)
+        LongestRows(context, patches)
         Stopping(context, account, patches, lambda: mode.calls, dry.steps)
         if dry.cpu_kernels:
             self._emulation.kernels.keep_the_cpus()
         else:
             kernels.choose_as_on_gpus(patches, self._emulation.kernels)
+        kernels.fuse_flex_attention(patches)
         others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)

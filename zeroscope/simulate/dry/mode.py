@@ -11,7 +11,7 @@ from zeroscope.capture.context import Context
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.simulate.cuda.kernels.install import GpuKernels
 from zeroscope.simulate.cuda.places.tracker import Places
-from zeroscope.simulate.dry.collectives import exchange
+from zeroscope.simulate.dry.collectives import exchange, group_of
 from zeroscope.simulate.dry.limits import CannotSimulate
 from zeroscope.simulate.dry.memory.parts import BlockLabeller
 from zeroscope.simulate.dry.overloads import Handling, Overload
@@ -92,6 +92,8 @@ class DryMode(TorchDispatchMode):
                 operator = self._operators[func] = Overload(func)
             self.calls += 1
             handling = operator.handling
+            if operator.communicates and (group := group_of(func, args)) is not None:
+                self._storages.ledger.card.connect(group)
             if handling is Handling.NATIVE or not self.is_on:
                 if operator.name == "detach":
                     self._parts.note_gradient(self._storages.of, args[0])

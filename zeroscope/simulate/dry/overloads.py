@@ -48,6 +48,7 @@ class Overload:
         self.resizes = self.name in ("resize_", "resize_as_") or any(argument.is_out for argument in schema.arguments)
         self.ignores_floats = torch.Tag.pointwise in tags or self.name.startswith(("_foreach_", "_fused_"))
         """Its scalars do not bear on shapes. A learning rate would make every step's calls new ones."""
+        self.communicates = function.namespace in ("c10d", "_c10d_functional")
         self.is_copy = self.name in _COPIES
         self.takes_shape_only = self.name.startswith("new_") or self.name.endswith("_like")
         self.handling = self._handling(function)

@@ -20,6 +20,7 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
 from zeroscope.simulate.cuda.places.marks import local_tensor
 from zeroscope.simulate.dry.invention import SMALL, stand_ins
+from zeroscope.simulate.dry.loops import Loops
 from zeroscope.simulate.dry.storages import Content, Storage, Storages
 from zeroscope.syntax.running import running_statements
 from zeroscope.syntax.tree import called
@@ -63,6 +64,7 @@ def _only_shows(statement: ast.AST | None) -> bool:
 class Questions:
     def __init__(self, context: Context, storages: Storages) -> None:
         self._context, self._storages = context, storages
+        self._loops = Loops(context)
         self._told: set[tuple[int, Answer]] = set()
         self.given_invented_values: set[CodeType] = set()
         """The functions that got an invented value, and may have done more with it than print it."""
@@ -88,6 +90,7 @@ class Questions:
             value = operator(*args, **kwargs)
         else:
             value = args[0].shape == args[1].shape
+        value = self._loops.vary(value)
         if type(value) is not bool or frame is None or not is_users(frame.f_code.co_filename):
             return value
         if isinstance(statement := _statement(frame), ast.Assert) and not isinstance(statement.test, ast.BoolOp):
@@ -102,6 +105,7 @@ class Questions:
                 storage = self._storages.of(tensor)
                 if storage is not None and storage.content is not Content.REAL and not _is_printing():
                     self.note(name, Answer.VALUE)
+                    self._loops.vary(None)
                     with without_torch_function(), without_torch_dispatch():
                         local = local_tensor(tensor)
                         if storage.content >= Content.UNIFORM and local.numel() <= SMALL and all(local.stride()):

@@ -75,7 +75,7 @@ class Storages:
     def __init__(self, ledger: Ledger, new_block: Callable[[int, bool, Any], Block]) -> None:
         """`new_block` describes an allocation that is made now, from its size, its place and its tensor."""
         self.by_address: dict[int, Storage] = {}
-        self._ledger, self._new_block = ledger, new_block
+        self.ledger, self._new_block = ledger, new_block
 
     def add(self, tensor: Any, content: Content, on_host: bool, is_mapped: bool = False) -> Storage:
         memory, storage = tensor.untyped_storage(), Storage(content, on_host)
@@ -104,10 +104,10 @@ class Storages:
     def resize(self, storage: Storage, nbytes: int, tensor: Any = None) -> None:
         old, storage.block = storage.block, None
         if old is not None:
-            self._ledger.release(old)
+            self.ledger.release(old)
         if nbytes:
             storage.block = self._new_block(nbytes, storage.on_host, tensor)
-            self._ledger.allocate(storage.block)
+            self.ledger.allocate(storage.block)
 
     def bring_to_device(self, storage: Storage, tensor: Any) -> None:
         """The job computes with it, so it is on the device from now on, though no call has moved it there."""

@@ -14,7 +14,7 @@ from typing import Any
 from zeroscope.errors import LaunchError
 from zeroscope.formatting import counted
 from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.launchers import accelerate_launch
+from zeroscope.simulate.launchers import accelerate_launch, child_launchers
 
 _LAUNCHERS = {
     "torch.distributed.run": "torchrun",
@@ -77,6 +77,7 @@ class InPlace:
         patches.when_imported("torch.multiprocessing", self._patch_spawn)
         patches.when_imported("deepspeed.launcher.runner", self._patch_deepspeed)
         patches.when_imported("accelerate.commands.launch", self._patch_accelerate)
+        child_launchers.intercept(patches, self._run_child)
         patches.when_imported("trl.cli.commands.training", self._patch_trl)
 
     def check_refusal(self, error: BaseException) -> None:
@@ -107,6 +108,14 @@ class InPlace:
             raise WrongLaunch(str(refusal)) from None
         self._begin(launcher)
         run_worker()
+
+    def _run_child(self, words: Sequence[str]) -> None:
+        """The launcher's own code runs here, and comes to one of the patches below."""
+        try:
+            run_launcher = self._find_worker(words, False)
+        except LaunchError as refusal:
+            raise WrongLaunch(str(refusal)) from None
+        run_launcher()
 
     def _patch_count(self, module: ModuleType) -> None:
         """`--nproc-per-node gpu` is refused where there is none."""

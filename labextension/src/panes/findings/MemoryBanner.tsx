@@ -10,7 +10,8 @@ import { asSentence, Prose } from "../controls/Prose";
 export function MemoryBanner({ memory }: { memory: MemoryAccount }) {
   const store = useStore();
   const [rank] = store.trace.ranks;
-  const look = memory.fits === null ? "note" : memory.fits ? "clean" : "error";
+  const undecided = memory.outcome === "tight" ? "warning" : "note";
+  const look = memory.fits === null ? undecided : memory.fits ? "clean" : "error";
   const position = rank && positionAt(rank, memory.time);
   const where = [`step ${memory.step}`, phaseText(memory.phase), memory.module && `in \`${memory.module}\``];
   const go = () => {

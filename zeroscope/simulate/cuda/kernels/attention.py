@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ def _is_malformed(query: Any, key: Any, value: Any, mask: Any, causal: bool) -> 
 
 
 def attend(
-    capability: Callable[[], tuple[int, int]],
+    capability: tuple[int, int],
     refusals: Refusals,
     query: Any,
     key: Any,
@@ -68,7 +67,7 @@ def attend(
         return aten.scaled_dot_product_attention.default._op_dk(
             composite, *operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    kernel = choose(*operands, mask, is_causal, enable_gqa, capability())
+    kernel = choose(*operands, mask, is_causal, enable_gqa, capability)
     if kernel is None:
         error = RuntimeError("No available kernel. Aborting execution.")
         refusals.refuse(GpuRule.ATTENTION_KERNEL, error, "scaled_dot_product_attention")

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.kernels import attention, autocast, fused_attention
 from zeroscope.simulate.cuda.places.refusals import Refusals
-from zeroscope.simulate.cuda.state import Emulation
+from zeroscope.simulate.cuda.state import FLASH_ATTENTION, Emulation
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 aten = torch.ops.aten
@@ -31,7 +31,8 @@ class GpuKernels:
         self._libraries: list[Any] = []
         self._composites: dict[Any, Function] = {}
         self._is_wanted, self._has_autocast = True, False
-        self.capability = (8, 0)
+        self.has_values = True
+        """Without them, the masks that stand in for flash attention's own are left out, as it keeps none."""
         emulation.patches.later(self.keep_the_cpus)
 
     def arm(self) -> None:
@@ -47,9 +48,21 @@ class GpuKernels:
         if not self._is_wanted:
             return
         self.register("CPU", fused_attention.KERNELS)
-        attend = partial(attention.attend, lambda: self.capability, self._refusals)
-        self.replace_composites({aten.dropout.default: _dropout, aten.scaled_dot_product_attention.default: attend})
+        self.replace_composites(
+            {aten.dropout.default: _dropout, aten.scaled_dot_product_attention.default: self._attend}
+        )
         self._emulation.patches.wrap(torch.autocast, "__enter__", self._with_table)
+
+    def _attend(self, query: Any, key: Any, value: Any, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        emulation = self._emulation
+        if (
+            not self.has_values
+            and emulation.has_used(FLASH_ATTENTION)
+            and mask is not None
+            and mask.dtype is torch.bool
+        ):
+            mask = None
+        return attention.attend(emulation.capability, self._refusals, query, key, value, mask, *args, **kwargs)
 
     def _with_table(self, original: Function) -> Function:
         """Registering it takes a while, which a program with no autocast is spared."""

@@ -44,6 +44,7 @@ def _patch_state(emulation: Emulation, module: ModuleType) -> None:
             original(state, *arguments, **keywords)
             if not state._cpu and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
                 emulation.library_gpus[id(state.device)] = state.device
+                emulation.library_chose_gpu = True
 
         return init
 

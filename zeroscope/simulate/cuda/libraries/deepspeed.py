@@ -73,6 +73,7 @@ def _patch_accelerator(emulation: Emulation, module: ModuleType) -> None:
 
     accelerator = module.CPU_Accelerator
     emulation.patches.wrap(accelerator, "is_fp16_supported", supporting)
+    emulation.patches.replace(accelerator, "set_device", lambda *_: setattr(emulation, "library_chose_gpu", True))
     for name in ("current_device_name", "device_name"):
         emulation.patches.replace(accelerator, name, lambda *_, **__: DeviceName("cpu"))
     emulation.patches.wrap(accelerator, "communication_backend_name", lambda name: lambda own: BackendName(name(own)))

@@ -22,6 +22,7 @@ def _devices(emulation: Emulation, *_: Any) -> list[Any]:
 
     devices = [torch.device("cpu", index) for index in range(local_ranks())]
     emulation.library_gpus.update({id(device): device for device in devices})
+    emulation.library_chose_gpu = True
     return devices
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from zeroscope.patching.patches import Function
-from zeroscope.simulate.cuda.state import Emulation
+from zeroscope.simulate.cuda.state import FLASH_ATTENTION, Emulation
 
 
 def _patch_arguments(emulation: Emulation, module: ModuleType) -> None:
@@ -33,7 +33,7 @@ def _patch_models(emulation: Emulation, module: ModuleType) -> None:
     def without_flash(arguments: dict[str, Any]) -> None:
         """With no choice made, a model takes SDPA if it has that."""
         if "flash" in (arguments.get("attn_implementation") or ""):
-            emulation.use("flash attention (as SDPA)")
+            emulation.use(FLASH_ATTENTION)
             arguments["attn_implementation"] = None
 
     def on_cpu(device: Any) -> Any:

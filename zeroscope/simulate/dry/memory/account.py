@@ -35,9 +35,8 @@ def _table(blocks: list[Block], changes: list[int]) -> Any:
 
 class Account:
     def __init__(self, context: Context, about: About, ledger: Ledger, parts: BlockLabeller) -> None:
-        assert about.dry is not None
         self._context, self._ledger, self._parts = context, ledger, parts
-        self._limit = about.dry.gpu_memory
+        self._has_failed = False
         self._shift = time.time_ns() - time.monotonic_ns() - int(about.started * 1e9)
         self._highest = -1
         self.held = 0
@@ -53,7 +52,7 @@ class Account:
         table = _table(blocks, [entry[1] for entry in entries]).cumsum(0)
         table += _table(before, [block.nbytes for block in before]).sum(0) if before else 0
         device, host = table[:, :_PARTS].sum(1), table[:, _PARTS:-1].sum(1)
-        self.held = int(device[-1])
+        self.held, card = int(device[-1]), self._ledger.card
 
         def sample(at: int) -> Sample:
             row, (_, _, when, phase) = table[at].tolist(), entries[at]
@@ -63,10 +62,11 @@ class Account:
         chosen = {*self._highest_in_windows(device, entries, step), int(host.argmax()), int((device + host).argmax())}
         layers = len({block.layer for block in blocks} - {NO_MODULE})
         samples = tuple(map(sample, sorted({*chosen, len(entries) - 1})))
-        self._context.recorder.fact(Footprint(step, samples, layers), NO_STACK)
+        self._context.recorder.fact(Footprint(step, samples, layers, card.summary()), NO_STACK)
         moments = [(int(device.argmax()), False)] if device.max() > self._highest else []
-        if self._limit and self._highest <= self._limit < device.max():
-            moments.insert(0, (int((device > self._limit).argmax()), True))
+        if isinstance(card.failed, Block) and not self._has_failed:
+            self._has_failed = True
+            moments.insert(0, (blocks.index(card.failed), True))
         for at, fails in moments:
             block = blocks[at]
             self._context.recorder.fact(Peak(step, sample(at), block.module, block.nbytes, fails), block.stack)

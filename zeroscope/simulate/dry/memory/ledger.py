@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from time import monotonic_ns
 from typing import Any
 
+from zeroscope.simulate.dry.memory.card import Card
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, ModuleId, StackId
 from zeroscope.trace.events import Phase
 from zeroscope.trace.memory import Part
@@ -13,7 +15,7 @@ from zeroscope.trace.memory import Part
 class Block:
     """One stretch of memory, from its allocation to its release, in one place."""
 
-    __slots__ = ("dtype", "layer", "module", "nbytes", "on_host", "part", "shape", "stack")
+    __slots__ = ("dtype", "layer", "module", "nbytes", "on_host", "part", "shape", "stack", "stream")
 
     def __init__(self, nbytes: int, on_host: bool, part: Part) -> None:
         self.nbytes, self.on_host, self.part = nbytes, on_host, part
@@ -23,6 +25,7 @@ class Block:
         """The repeated layer whose forward made it, for as long as no other forward has read it."""
         self.shape: Any = ()
         self.dtype: Any = ""
+        self.stream: Hashable = None
 
 
 Entry = tuple[Block, int, int, Phase]
@@ -30,8 +33,8 @@ Entry = tuple[Block, int, int, Phase]
 
 
 class Ledger:
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, context: Any, card: Card) -> None:
+        self._context, self.card = context, card
         self.entries: list[Entry] = []
         self._alive: dict[Block, None] = {}
         """As of the first of the entries."""
@@ -50,6 +53,10 @@ class Ledger:
             if not block.on_host:
                 self._held += change
                 self._peak = max(self._peak, self._held)
+                if change > 0:
+                    self.card.allocate(block, change, block.stream, self._held)
+                else:
+                    self.card.free(block)
         self._peak = self._held if restart else self._peak
         return self._held, self._peak
 

@@ -6,7 +6,7 @@ import re
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ _BY_FUNCTION = (
     (re.compile(r"gather|unshard|fetch"), Part.GATHERED),
 )
 """For a runtime's allocation, the innermost of its functions that one of these matches decides."""
+_COORDINATOR, _NEAR = "deepspeed.runtime.zero.partitioned_param_coordinator", 16
 _LISTS = ("ModuleList", "Sequential", "ModuleDict")
 
 
@@ -42,6 +43,8 @@ class BlockLabeller:
         self._is_over = False
         self._last_module = NO_MODULE
         self._by_stack: dict[StackId, Part] = {}
+        self._is_deepspeeds: dict[StackId, bool] = {}
+        self._default_stream = torch.cpu.current_stream()
         self._layers: dict[ModuleId, ModuleId] = {NO_MODULE: NO_MODULE}
         self._first_nodes: list[int] = []
         self._callers: list[ModuleId] = []
@@ -57,6 +60,7 @@ class BlockLabeller:
         stack, module = context.stacks.take(sys._getframe(2)), context.local.module
         part = self._by_stack.get(stack) or self._by_stack.setdefault(stack, self._part_at(stack))
         block = Block(nbytes, on_host, part)
+        block.stream = self._stream_at(stack, part)
         if module != NO_MODULE:
             if not self._callers or self._callers[-1] != module:
                 self._first_nodes.append(next_sequence_number() - 1)
@@ -76,6 +80,15 @@ class BlockLabeller:
         if tensor is not None:
             block.shape, block.dtype = tensor.shape, tensor.dtype
         return block
+
+    def _stream_at(self, stack: StackId, part: Part) -> Hashable:
+        """FSDP and the program switch streams here too. DeepSpeed does not: on a GPU, ZeRO-3 gathers on its own."""
+        if (stream := torch.cpu.current_stream()) is not self._default_stream:
+            return id(stream)
+        if part is Part.GATHERED and stack not in self._is_deepspeeds:
+            frames = self._context.recorder.catalog.stack(stack)
+            self._is_deepspeeds[stack] = any(frame.is_in(_COORDINATOR) for frame in frames[-_NEAR:])
+        return _COORDINATOR if part is Part.GATHERED and self._is_deepspeeds[stack] else None
 
     def _part_at(self, stack: StackId) -> Part:
         part = Part.ACTIVATIONS
