@@ -12,7 +12,7 @@ from zeroscope.analysis.memory import unseen as dry
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Engine, Gap, Kind, Replica, Skipped, Update
+from zeroscope.trace.events import Blind, Collective, Engine, EngineName, Gap, Kind, Replica, Skipped, Update
 from zeroscope.trace.run import Ending, Rank, Run
 
 _INSTEAD = {
@@ -80,6 +80,8 @@ def watched_in_brief(run: Run) -> str:
         return ""
     steps = steps_of(run.ranks[0])
     parts = [", ".join([*weights, counted(steps, "step")])]
+    if any(isinstance(detail, Engine) and detail.name is EngineName.TENSOR_PARALLEL for detail in run.catalog.details):
+        parts.append("with tensor parallelism")
     if run.about.world_size == 1:
         parts.append("with one rank, faults between ranks cannot show")
     if steps and not _updates(run):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from zeroscope.errors import LaunchError
+from zeroscope.launch.cards import CARDS, card_for
 
 DEVICES = ("auto", "cpu", "cuda")
 _NEED_VALUES = ("verify", "keep_going", "checksums", "breaks")
@@ -23,7 +24,8 @@ def size_in_bytes(size: str | int) -> int:
     if found is not None:
         count = round(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
     if not 1000 <= int(count) < 2**60:
-        raise LaunchError(f"--gpu-memory takes a size with its unit, such as 80GB or 24GiB, not {size!r}")
+        cards = ", ".join(card.name for card in CARDS)
+        raise LaunchError(f"--gpu-memory takes a size with its unit, such as 80GB, or a card, not {size!r}: {cards}")
     return int(count)
 
 
@@ -118,7 +120,7 @@ class Options:
     gpu_memory: str | int | None = _option(
         None,
         "--gpu-memory",
-        "with --dry: check the peak against a GPU of this size, such as 80GB",
+        "with --dry: check the peak against this GPU, such as 80GB or H100",
         "SIZE",
         at_start=True,
     )
@@ -171,7 +173,7 @@ class Options:
             raise LaunchError(f"--dry simulates at most {_MOST_DRY_RANKS:,} ranks")
         if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
             raise LaunchError(f"--steps takes a whole number from 1, not {self.steps!r}")
-        if self.gpu_memory is not None:
+        if self.gpu_memory is not None and card_for(self.gpu_memory) is None:
             size_in_bytes(self.gpu_memory)
 
     def words(self, ranks: int) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zeroscope.errors import LaunchError
+from zeroscope.launch.cards import Card, card_for
 from zeroscope.launch.environment import Placement, count_gpus, place, shared_environment
 from zeroscope.launch.forkserver.source_scan import scan_source
 from zeroscope.launch.options import Options, size_in_bytes
@@ -39,8 +40,9 @@ class Plan:
     @property
     def dry(self) -> Dry | None:
         options = self.options
-        size = 0 if options.gpu_memory is None else size_in_bytes(options.gpu_memory)
-        return Dry(size, options.steps or 0, options.device == "cpu") if options.dry else None
+        asked = options.gpu_memory
+        name, size, capability = Card("", 0) if asked is None else card_for(asked) or Card("", size_in_bytes(asked))
+        return Dry(size, options.steps or 0, options.device == "cpu", name, capability) if options.dry else None
 
     @property
     def command(self) -> str:

@@ -190,6 +190,7 @@ class FindingCause(OpenEnum):
     # unsharded-mismatch and out-of-memory
     FIRST_DIFFERENCE = auto()
     PEAK_EXCEEDS_GPU = auto()
+    FRAGMENTED = auto()
 
     # device-mismatch
     BREAKS_GPU_RULE = auto()

@@ -123,6 +123,9 @@ def check_catalog(catalog: Catalog) -> None:
                 sizes = (*msgspec.structs.astuple(sample.device), *msgspec.structs.astuple(sample.host))
                 fits = all(0 <= size <= _LARGEST for size in (sample.time, sample.in_layers, *sizes))
                 _require(fits, "a sample of memory is impossible")
+            if isinstance(detail, events.Footprint) and detail.reserved is not None:
+                fits = all(0 <= size <= _LARGEST for size in msgspec.structs.astuple(detail.reserved))
+                _require(fits, "a sample of memory is impossible")
 
 
 def _within(column: np.ndarray[typing.Any, typing.Any], lowest: int, end: int) -> bool:

@@ -17,7 +17,7 @@ from zeroscope.trace.catalog import (
     Shape,
     StackId,
 )
-from zeroscope.trace.memory import Part, Parts
+from zeroscope.trace.memory import Part, Parts, Reserved
 
 
 class Kind(IntEnum):
@@ -725,6 +725,17 @@ class Footprint(Detail, frozen=True):
     samples: tuple[Sample, ...]
     layers: int = 0
     """The number of repeated layers that ran."""
+    reserved: Reserved | None = None
+    """None where only tensors were counted."""
+
+
+class Rows(Detail, frozen=True):
+    """What a dry run found of a data loader's rows. If it read all and they vary, the longest went into a batch."""
+
+    were_all_read: bool
+    vary: bool
+    most_tokens: int = 0
+    """What the trainer's configuration allows in a row; 0 if that is not known."""
 
 
 class Peak(Detail, frozen=True):
@@ -872,6 +883,7 @@ AnyDetail = (
     | Memory
     | OrderDropped
     | Footprint
+    | Rows
     | Peak
     | LargeTensors
     | Asked

@@ -8,7 +8,7 @@ from zeroscope.trace.catalog import Frame, Record, Shape
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.edits import Hunk
 from zeroscope.trace.events import Phase, Sample
-from zeroscope.trace.memory import Part, Parts
+from zeroscope.trace.memory import Fit, Part, Parts
 
 
 class Severity(StrEnum):
@@ -126,7 +126,7 @@ class MemoryAccount(Record, frozen=True, omit_defaults=False):
     host_parts: Parts
     gpu_memory: int | None
     fits: bool | None
-    """None without `gpu_memory`, and where the run ended too early to tell."""
+    """None without `gpu_memory`, where the run does not tell, and where it is tight."""
     step: int
     phase: Phase
     time: int
@@ -136,6 +136,13 @@ class MemoryAccount(Record, frozen=True, omit_defaults=False):
     traffic: tuple[Traffic, ...]
     left_out: str
     samples: tuple[Sample, ...] = ()
+    outcome: Fit = Fit.UNKNOWN
+    reserved_bytes: int | None = None
+    """The allocator's peak, with its cache. None where only tensors were counted."""
+    overhead_bytes: int = 0
+    """The CUDA context and NCCL's buffers."""
+    batch: tuple[int, ...] = ()
+    """The shape of the model's largest first input."""
 
 
 class Verdict(Record, frozen=True, omit_defaults=False):

@@ -421,6 +421,7 @@ SENTENCES: Final = {
     # unsharded-mismatch and out-of-memory
     FindingCause.FIRST_DIFFERENCE: "this is the first value that differs{measure}",
     FindingCause.PEAK_EXCEEDS_GPU: "a rank needs {peak} at its peak, {excess} too much",
+    FindingCause.FRAGMENTED: "the tensors take {peak}, but the allocator's free memory lies in pieces between them",
     FindingCause.BREAKS_GPU_RULE: "{rule}",
     # crash. Where the title says it all, there is no sentence
     FindingCause.EXCEPTION: "",
