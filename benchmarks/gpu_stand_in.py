@@ -1,6 +1,7 @@
 """What the stand-in for CUDA costs in steady steps, against the same script ported by hand: `gpu_stand_in.py [ROUNDS]`.
 
-Both run under zeroscope on two CPU ranks, in turn. A run's figure is the median of rank 0's later steps.
+Both run under zeroscope on two CPU ranks, in turn. A run's figure is the median processor time of rank 0's
+later steps.
 """
 
 from __future__ import annotations
@@ -39,12 +40,12 @@ if system == "ZeRO-3":
     backward, step = model.backward, model.step
 seconds = []
 for _ in range(40):
-    began = time.perf_counter()
+    began = time.process_time()
     tokens = torch.randint(512, (4, 64)).to(DEVICE)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=mixed):
         loss = model(input_ids=tokens, labels=tokens).loss
     backward(loss), step(), optimizer.zero_grad()
-    seconds.append(time.perf_counter() - began)
+    seconds.append(time.process_time() - began)
 if torch.distributed.get_rank() == 0:
     print("result", statistics.median(seconds[8:]))
 """

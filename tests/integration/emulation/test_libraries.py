@@ -89,6 +89,45 @@ def test_trl_with_its_default_bf16_a_device_map_and_lora(run_program):
     assert "computed in torch.bfloat16" in ran.printed(0)
 
 
+LIBRARIES = """
+import datasets, peft, tokenizers, transformers, trl
+torch.cuda.set_device(int(__import__("os").environ["LOCAL_RANK"]))
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(64)}, "0"))
+words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
+small |= {"eval_strategy": "steps", "eval_steps": 2, "report_to": [], **SETTINGS}
+texts = [{"prompt": "3 4 " * (1 + n % 2), "chosen": "5 6 7", "rejected": "8 9"} for n in range(8)]
+pairs, prompts = (datasets.Dataset.from_list(rows) for rows in (texts, [{"prompt": row["prompt"]} for row in texts]))
+def given():
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1)
+    return {"model": AutoModelForCausalLM.from_config(shape), "processing_class": tokenizer, "peft_config": lora}
+"""
+TRAINERS = {
+    "DPO": "trl.DPOTrainer(args=trl.DPOConfig('out', **small), train_dataset=pairs, eval_dataset=pairs, **given())",
+    "GRPO": "trl.GRPOTrainer(args=trl.GRPOConfig('out', **small, num_generations=2, max_completion_length=4), "
+    "reward_funcs=lambda completions, **_: [float(len(text)) for text in completions], "
+    "train_dataset=prompts, eval_dataset=prompts, **given())",
+}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings"),
+    [
+        ("GRPO", {}),
+        pytest.param("DPO", {}, marks=pytest.mark.slow),
+        pytest.param("DPO", FSDP[2], marks=pytest.mark.slow),
+        pytest.param("GRPO", {"deepspeed": ZERO3}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_libraries_own_moves_draw_no_device_mismatch(run_program, trainer, settings):
+    code = f"(trainer := {TRAINERS[trainer]}).train()\n"
+    code += "if not SETTINGS:\n    trainer.train(resume_from_checkpoint=True)\n"
+    code += "    batch = tokenizer(['3 4'], return_tensors='pt').to(trainer.model.device)\n"
+    code += "    trainer.model.generate(**batch, max_new_tokens=2).cpu().numpy()"
+    assert_clean(run_program((LLAMA + LIBRARIES + code).replace("SETTINGS", repr(settings)), emulate_cuda=True))
+
+
 def test_quantised_weights_are_this_machines_limit(run_program):
     code = """
     from transformers import BitsAndBytesConfig

@@ -146,6 +146,8 @@ class Tensors:
             caller = sys._getframe(1)
             if is_users(caller.f_code.co_filename):
                 places.reach(caller)
+            elif places.is_idle and generators.host is None and not (is_pinned or converts):
+                return original(*args, **kwargs)
             place = self._place_for(name, args, device, caller)
             if draws and generators.host is not None and place is not None and place.on_host:
                 with generators.on_host():

@@ -109,6 +109,8 @@ class Memory:
 def _index_of(device: Any) -> int | None:
     if isinstance(device, str):
         device = int(device) if device.isdecimal() else torch.device(device)
+    if getattr(device, "type", "") == "cpu":  # a library's, in place of this rank's GPU
+        return local_rank()
     index = getattr(device, "index", device)
     return None if index is None or index < 0 else int(index)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.cuda.names import BackendName
-from zeroscope.simulate.cuda.state import Emulation
+from zeroscope.simulate.cuda.state import Emulation, local_rank
 
 _GLOO = "CPU shim: accelerate found no GPU backend and was given gloo."
 
@@ -43,6 +43,8 @@ def _patch_state(emulation: Emulation, module: ModuleType) -> None:
         def init(state: Any, *arguments: Any, **keywords: Any) -> None:
             original(state, *arguments, **keywords)
             if not state._cpu and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
+                if emulation.active and state.device.index not in (None, local_rank()):
+                    state.device = type(state.device)("cpu", local_rank())  # A program may use the index as a GPU's.
                 emulation.library_gpus[id(state.device)] = state.device
                 emulation.library_chose_gpu = True
 

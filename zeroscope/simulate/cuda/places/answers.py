@@ -20,6 +20,8 @@ from zeroscope.simulate.cuda.statements import stops
 from zeroscope.syntax.operands import value_of
 from zeroscope.syntax.running import ancestors, running_node
 
+_INDEX_THE_CPU = ("accelerate.", "lightning", "pytorch_lightning")
+
 
 def _check_around(node: ast.AST) -> bool | None:
     """The truth that `node` must have for the check around it to pass; None if it stands in no check."""
@@ -69,6 +71,20 @@ def _compares_tensors(comparison: ast.Compare, frame: FrameType) -> bool:
     return all(map(is_of_tensor, (comparison.left, *comparison.comparators)))
 
 
+def _library_device(comparison: ast.Compare, frame: FrameType) -> Any:
+    """The device with an index that accelerate or Lightning has in place of a GPU, if the comparison names one."""
+    scope = {**frame.f_globals, **frame.f_locals}
+    for operand in (comparison.left, *comparison.comparators):
+        device = value_of(operand, scope)
+        if isinstance(operand, ast.Attribute) and operand.attr == "device":
+            owner = value_of(operand.value, scope)
+            if any(kind.__module__.startswith(_INDEX_THE_CPU) for kind in type(owner).__mro__):
+                device = owner.device
+        if isinstance(device, Device) and device.type == "cpu" and device.index is not None:
+            return device
+    return None
+
+
 @cache
 def _may_skip_a_move(code: CodeType) -> bool:
     """A library that compares a host tensor's device with its own finds them equal. Torch's layers move nothing."""
@@ -114,7 +130,9 @@ class _Answers:
         if (comparison := _comparison_around(self._node(asker))) is not None:
             named = _named_devices(comparison, asker)
             if not named and not _compares_tensors(comparison, asker):  # with a library's, which is the CPU
-                return shown(self._for_library(tensor, asker), truthfully=False)
+                place = self._for_library(tensor, asker)
+                theirs = None if place.on_host else _library_device(comparison, asker)
+                return theirs or shown(place, truthfully=False)
             if (passes := _check_around(comparison)) is not None:
                 if not named and not _all_certain(comparison, asker):
                     return CPU

@@ -105,9 +105,11 @@ class Moves:
     def move(self, tensor: Any, target: Place, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         """`args` and `kwargs` are those of `Tensor.to`, but for the device."""
         places, marks = self._places, marks_of(tensor)
+        source = place_in(marks)
         if is_users(caller.f_code.co_filename):
             places.reach(caller)
-        source = place_in(marks)
+        elif places.is_idle and not target.on_host and (source is None or not source.on_host):
+            return _to(tensor, CPU, *args, **kwargs)
         if self.must_copy(tensor, source, target, caller):
             args, kwargs = args[:2], {**kwargs, "copy": True}
         moved = _to(tensor, CPU, *args, **kwargs)
@@ -187,7 +189,7 @@ class Moves:
         def type_as(tensor: Any, other: Any) -> Any:
             if torch.compiler.is_compiling():
                 self._note_compiled()
-            elif isinstance(other, torch.Tensor) and (self._places.is_awake or self._places.counter is not None):
+            elif isinstance(other, torch.Tensor) and not self._places.is_idle:
                 return self._move_like(tensor, other, (), {}, sys._getframe(1))
             return original(tensor, other)
 

@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroscope.origins import is_users, library_of
+from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import current_backward, without_torch_function
 from zeroscope.simulate.cuda.places import rules
 from zeroscope.simulate.cuda.places.devices import Devices
@@ -101,8 +102,29 @@ class Places:
         self._emulation.recorder.listen(self._at_phase, [Kind.PHASE])
         self._emulation.patches.later(self._stop)
         self._emulation.on_misled = self._note_misled
+        self._emulation.when_active(self._skip_scripts)
         os.register_at_fork(after_in_child=self._stop)  # a data loader's worker
         self._switch(True)
+
+    def _skip_scripts(self) -> None:
+        """A move inside TorchScript is not seen, so nothing is known of what a script does with a host tensor."""
+
+        def make(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if not self.is_awake or torch.compiler.is_compiling():
+                    return original(*args, **kwargs)
+                self.is_awake = False
+                try:
+                    result = original(*args, **kwargs)
+                finally:
+                    self.is_awake = not self._is_over
+                for tensor in rules.tensors_among((result,)):
+                    doubt(tensor)
+                return result
+
+            return call
+
+        self._emulation.patches.wrap_found((torch._C.ScriptFunction, torch._C.ScriptMethod), ["__call__"], make)
 
     def count_with(self, counter: Counter) -> None:
         was_awake = self.is_awake
@@ -151,6 +173,11 @@ class Places:
     def _note_misled(self, asker: FrameType) -> None:
         """A library was told that there is no GPU, so it may skip a move during this call of the user's."""
         self._misled.add(users_site(asker))
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing needs the places of the tensors that libraries make now."""
+        return not self.is_awake and self.counter is None
 
     @property
     def checks(self) -> bool:
