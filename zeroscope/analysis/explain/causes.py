@@ -421,6 +421,8 @@ SENTENCES: Final = {
     # unsharded-mismatch and out-of-memory
     FindingCause.FIRST_DIFFERENCE: "this is the first value that differs{measure}",
     FindingCause.PEAK_EXCEEDS_GPU: "a rank needs {peak} at its peak, {excess} too much",
+    FindingCause.FRAGMENTED: "the tensors take {peak}, but the allocator's free memory lies in pieces between them",
+    FindingCause.BREAKS_GPU_RULE: "{rule}",
     # resume-mismatch
     FindingCause.WEIGHTS_NOT_RESTORED: (
         "the job read its checkpoint, but its first step began with other values than those that it had when it saved"

@@ -15,13 +15,13 @@ import torch
 
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function
+from zeroscope.simulate.cuda.places.devices import is_gpu
 from zeroscope.simulate.cuda.state import Emulation, NeedsGpu, local_rank, local_ranks
-from zeroscope.simulate.cuda.tensors import Tensors, is_gpu
+from zeroscope.simulate.cuda.tensors import Tensors
 
-_NAME, _CAPABILITY = "CPU standing in for a GPU", (8, 0)
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 0)
 _STREAMS, _MEMORY = "streams and events", "memory figures (the process's own)"
-_MEMORY_KEYS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+_MEMORY_KEYS = ("allocated_bytes", "active_bytes", "requested_bytes")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -81,6 +81,15 @@ class Memory:
     def peak(self, *_: Any, **__: Any) -> int:
         return max(self.now(), self._peak)
 
+    def reserved(self, *_: Any, **__: Any) -> int:
+        return self.now()
+
+    def peak_reserved(self, *_: Any, **__: Any) -> int:
+        return self.peak()
+
+    def empty_cache(self) -> None:
+        """The process has no cache."""
+
     def reset(self, *_: Any, **__: Any) -> None:
         self._peak = 0
 
@@ -90,16 +99,20 @@ class Memory:
     def stats(self, *_: Any, **__: Any) -> dict[str, int]:
         figures = {"current": self.now(), "peak": self.peak()}
         named = {f"{key}.all.{kind}": size for key in _MEMORY_KEYS for kind, size in figures.items()}
+        named |= {"reserved_bytes.all.current": self.reserved(), "reserved_bytes.all.peak": self.peak_reserved()}
         return {**named, "num_alloc_retries": 0, "num_ooms": 0}
 
     def summary(self, *_: Any, **__: Any) -> str:
-        return f"{_NAME}: {self.now():,} bytes in use, {self.peak():,} at the peak"
+        return f"{self.now():,} bytes in use, {self.peak():,} at the peak"
 
 
-def _properties(*_: Any, **__: Any) -> Any:
-    major, minor = _CAPABILITY
-    total, cores = psutil.virtual_memory().total, psutil.cpu_count()
-    return SimpleNamespace(name=_NAME, major=major, minor=minor, total_memory=total, multi_processor_count=cores)
+def _index_of(device: Any) -> int | None:
+    if isinstance(device, str):
+        device = int(device) if device.isdecimal() else torch.device(device)
+    if getattr(device, "type", "") == "cpu":  # a library's, in place of this rank's GPU
+        return local_rank()
+    index = getattr(device, "index", device)
+    return None if index is None or index < 0 else int(index)
 
 
 def _no_graphs(*_: Any, **__: Any) -> NoReturn:
@@ -118,12 +131,20 @@ class _Runtime:
 class Cuda:
     def __init__(self, emulation: Emulation, tensors: Tensors) -> None:
         self._emulation, self._tensors = emulation, tensors
-        self._index = 0
+        self._memory: Memory | None = None
         self._command(torch.cuda, "devices", set_device=self._set_device)
 
+    def _properties(self, *_: Any, **__: Any) -> Any:
+        (major, minor), total = self._emulation.capability, (self._memory or Memory()).free_and_total()[1]
+        return SimpleNamespace(
+            name=self._emulation.card, major=major, minor=minor, total_memory=total,
+            multi_processor_count=psutil.cpu_count(),
+        )  # fmt: skip
+
     def _set_device(self, device: Any) -> None:
-        index = torch.device(device).index if isinstance(device, str) else getattr(device, "index", device)
-        self._index = self._index if index is None or index < 0 else int(index)
+        if (index := _index_of(device)) is not None:
+            self._emulation.gpu = index
+        self._emulation.is_gpu_program = True
 
     def _replace(self, owners: object, stand_ins: dict[str, Function], applies: Function) -> None:
         """Each gets a function object of its own, as Dynamo files them by identity.
@@ -200,14 +221,20 @@ class Cuda:
         self._emulation.patches.set(torch.version, "__getattr__", read)
 
     def _stand_in_for_devices(self) -> None:
-        def index() -> int:
-            return self._index
+        def remember(block: Any, device: Any) -> None:
+            block.other = _index_of(device) if is_gpu(device) else None
+            block.swaps = block.other is not None
 
-        cuda, setter = torch.cuda, self._set_device
+        def swap(block: Any, *_: Any) -> None:
+            if getattr(block, "swaps", False):
+                block.other, self._emulation.gpu = self._emulation.gpu, block.other
+
+        cuda, setter, index = torch.cuda, self._set_device, self._emulation.current_gpu
         self._command(
             cuda, "devices", current_device=index, init=_nothing, synchronize=_nothing, ipc_collect=_nothing,
-            get_device_name=lambda *_, **__: _NAME, get_device_capability=lambda *_, **__: _CAPABILITY,
-            get_device_properties=_properties, utilization=lambda *_, **__: 0, set_sync_debug_mode=_nothing,
+            get_device_name=lambda *_, **__: self._emulation.card,
+            get_device_capability=lambda *_, **__: self._emulation.capability,
+            get_device_properties=self._properties, utilization=lambda *_, **__: 0, set_sync_debug_mode=_nothing,
             can_device_access_peer=lambda *_: True,
         )  # fmt: skip
         self._command(
@@ -223,7 +250,7 @@ class Cuda:
         self._command(cuda.nvtx, "profiler marks", **marks, range=_idle_block)
         self._emulation.edit_arguments(torch.profiler.profile, "__init__", self._profile_the_cpu)
         for owner, name in self._emulation.patches.find((cuda, torch.accelerator), ("device", "device_index")):
-            self._command(getattr(owner, name), "devices", __init__=_nothing, __enter__=_nothing, __exit__=_nothing)
+            self._command(getattr(owner, name), "devices", __init__=remember, __enter__=swap, __exit__=swap)
 
     def _profile_the_cpu(self, arguments: dict[str, Any]) -> None:
         if list(arguments.get("activities") or ()) == [torch.profiler.ProfilerActivity.CUDA]:
@@ -232,10 +259,15 @@ class Cuda:
 
     def _stand_in_for_streams(self) -> None:
         cuda, emulation, default = torch.cuda, self._emulation, Stream()
+
+        def on_stream(stream: Any) -> Any:
+            """A dry run's allocator tells streams apart by the CPU's current one."""
+            return torch.cpu.stream(torch.cpu._default_cpu_stream if stream is default else stream)
+
         self._command(
             (cuda, torch.accelerator), _STREAMS,
             current_stream=lambda *_, **__: default, default_stream=lambda *_, **__: default,
-            set_stream=_nothing, stream=_idle_block, is_current_stream_capturing=lambda: False,
+            set_stream=_nothing, stream=on_stream, is_current_stream_capturing=lambda: False,
         )  # fmt: skip
         for kind, original in ((Stream, cuda.Stream), (Event, cuda.Event)):
 
@@ -260,13 +292,15 @@ class Cuda:
         return {name: choosing(name, getattr(torch, name)) for name in ("Stream", "Event")}
 
     def stand_in_for_memory(self, memory: Memory) -> None:
-        current = dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached"), memory.now)
-        peaks = {f"max_{name}": memory.peak for name in current}
+        self._memory = memory
+        current = {"memory_allocated": memory.now, "memory_reserved": memory.reserved, "memory_cached": memory.reserved}
+        peaks = dict.fromkeys(("max_memory_reserved", "max_memory_cached"), memory.peak_reserved)
+        peaks["max_memory_allocated"] = memory.peak
         resets = dict.fromkeys(
             ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), memory.reset
         )
         owners = (torch.cuda, torch.cuda.memory, torch.accelerator)
-        self._reading(owners, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=_nothing)
+        self._reading(owners, _MEMORY, **current, **peaks, memory_stats=memory.stats, empty_cache=memory.empty_cache)
         self._command(
             owners, _MEMORY, **resets, reset_accumulated_memory_stats=_nothing, memory_summary=memory.summary,
             mem_get_info=memory.free_and_total, get_memory_info=memory.free_and_total,
@@ -278,11 +312,11 @@ class Cuda:
         generators, default = tensors.generators, torch.default_generator
 
         def state(*_: Any, **__: Any) -> Any:
-            tensors.place()
+            tensors.use_gpu()
             return default.get_state()
 
         def change(action: Callable[[], object], **_: Any) -> None:
-            tensors.place()
+            tensors.use_gpu()
             generators.change_gpus(action)
 
         def set_state(new_state: Any, *_: Any, **__: Any) -> None:
@@ -290,11 +324,11 @@ class Cuda:
 
         def set_states(states: Any) -> None:
             """A library that sees no GPU has saved none."""
-            for own in list(states)[self._index :][:1]:
+            for own in list(states)[emulation.current_gpu() :][:1]:
                 set_state(own)
 
         def initial_seed() -> int:
-            tensors.place()
+            tensors.use_gpu()
             return int(default.initial_seed())
 
         def is_for_gpu_alone(caller: Any, _: object) -> bool:

@@ -25,12 +25,14 @@ class DryRun:
     def _start(self, _: ModuleType) -> None:
         from zeroscope.simulate.dry import collectives, files, kernels
         from zeroscope.simulate.dry.libraries import deepspeed, torch_distributed, transformers
+        from zeroscope.simulate.dry.longest_rows import LongestRows
         from zeroscope.simulate.dry.memory.account import Account
+        from zeroscope.simulate.dry.memory.card import Card
         from zeroscope.simulate.dry.memory.ledger import Ledger
         from zeroscope.simulate.dry.memory.parts import BlockLabeller
         from zeroscope.simulate.dry.memory.statistics import CountedMemory
         from zeroscope.simulate.dry.mode import DryMode
-        from zeroscope.simulate.dry.places import Places
+        from zeroscope.simulate.dry.places import PlaceCounter
         from zeroscope.simulate.dry.questions import Questions
         from zeroscope.simulate.dry.stopping import Stopping
         from zeroscope.simulate.dry.storages import Storages
@@ -38,21 +40,27 @@ class DryRun:
         context, patches, about = self._context, self._patches, self._about
         dry = about.dry
         assert dry is not None
-        ledger, parts = Ledger(context), BlockLabeller(context)
+        ledger, parts = Ledger(context, Card(dry)), BlockLabeller(context)
         storages = Storages(ledger, parts.new_block)
         questions, account = Questions(context, storages), Account(context, about, ledger, parts)
-        mode = DryMode(context, storages, parts, questions, dry.cpu_kernels)
+        places = self._emulation.tensors.places
+        mode = DryMode(context, storages, parts, questions, places, self._emulation.kernels, dry.cpu_kernels)
         self._given_invented_values = questions.given_invented_values
         collectives.simulate_groups(patches)
         storages.follow_resizes(patches)
         parts.watch(storages, patches)
         questions.watch_direct_reads(patches)
         files.leave_holes(storages, patches)
-        Places(storages, patches, self._emulation.tensors)
-        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger, dry.gpu_memory))
+        places.count_with(PlaceCounter(storages, patches))
+        self._emulation.cuda.stand_in_for_memory(CountedMemory(ledger))
+        self._emulation.show_card(dry.card, dry.capability)
+        LongestRows(context, patches)
         Stopping(context, account, patches, lambda: mode.calls, None if about.rehearsal else dry.steps)
-        if not dry.cpu_kernels:
-            kernels.choose_as_on_gpus(patches)
+        if dry.cpu_kernels:
+            self._emulation.kernels.keep_the_cpus()
+        else:
+            kernels.choose_as_on_gpus(patches, self._emulation.kernels)
+        kernels.fuse_flex_attention(patches)
         others = files.OtherRanksFiles(patches, self._scratch, about.world_size, context.recorder.remark)
         deepspeed.install(patches, storages, parts, others.stand_in)
         transformers.install(patches, context.recorder, parts)

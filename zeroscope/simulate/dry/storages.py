@@ -14,6 +14,7 @@ import torch
 
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
+from zeroscope.simulate.cuda.places.marks import local_tensor
 from zeroscope.simulate.dry.memory.ledger import Block, Ledger
 
 _MAPPED = 1 << 18
@@ -70,19 +71,11 @@ def untouched(shape: Any, stride: Any, dtype: Any, nbytes: int) -> Any:
     return factories.empty(0, dtype=dtype, device=CPU).set_(flat.untyped_storage(), 0, shape, stride)
 
 
-def local_tensor(tensor: Any) -> Any:
-    """The ordinary CPU tensor that holds this one's memory, or None."""
-    while isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        tensor = getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))  # a DTensor, or a collective's result
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided
-    return tensor if is_dense and not tensor.is_nested and torch._C._has_storage(tensor) else None
-
-
 class Storages:
     def __init__(self, ledger: Ledger, new_block: Callable[[int, bool, Any], Block]) -> None:
         """`new_block` describes an allocation that is made now, from its size, its place and its tensor."""
         self.by_address: dict[int, Storage] = {}
-        self._ledger, self._new_block = ledger, new_block
+        self.ledger, self._new_block = ledger, new_block
 
     def add(self, tensor: Any, content: Content, on_host: bool, is_mapped: bool = False) -> Storage:
         memory, storage = tensor.untyped_storage(), Storage(content, on_host)
@@ -111,10 +104,10 @@ class Storages:
     def resize(self, storage: Storage, nbytes: int, tensor: Any = None) -> None:
         old, storage.block = storage.block, None
         if old is not None:
-            self._ledger.release(old)
+            self.ledger.release(old)
         if nbytes:
             storage.block = self._new_block(nbytes, storage.on_host, tensor)
-            self._ledger.allocate(storage.block)
+            self.ledger.allocate(storage.block)
 
     def bring_to_device(self, storage: Storage, tensor: Any) -> None:
         """The job computes with it, so it is on the device from now on, though no call has moved it there."""
