@@ -57,7 +57,7 @@ ACCEPTED = {
     "torch.optim.Adam([w]).step(); w.grad.numpy()",
     "weights on both": "ws = [nn.Parameter(x.clone()) for x in (host, gpu)]; [w.sum().backward() for w in ws]\n"
     "nn.utils.clip_grad_norm_(ws, 1.0); torch.optim.AdamW(ws, foreach=True).step()",
-    "a move in TorchScript": "unit = torch.jit.CompilationUnit('def add(x, y): return x + y.to(x.device)')\n"
+    "a move in TorchScript": "unit = torch.jit.CompilationUnit('def add(x, y):\\n  return x + y.to(x.device)\\n')\n"
     "unit.add(gpu, torch.ones(4)) + gpu",
     "a file": "torch.save(gpu, file := io.BytesIO()); torch.load(io.BytesIO(file.getvalue())) + gpu",
     "DDP moves its inputs": "ids = [torch.cuda.current_device()]\n"

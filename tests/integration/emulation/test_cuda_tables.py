@@ -46,7 +46,7 @@ def gpu_kernels():
         raise error
 
     patches = Patches()
-    emulation = SimpleNamespace(patches=patches, when_active=lambda action: action())
+    emulation = SimpleNamespace(patches=patches, capability=(8, 0), when_active=lambda action: action())
     GpuKernels(emulation, SimpleNamespace(refuse=refuse)).arm()
     yield
     patches.undo()

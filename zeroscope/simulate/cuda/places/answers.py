@@ -13,7 +13,7 @@ import torch
 from zeroscope.origins import is_ours, is_users, module_of
 from zeroscope.patching.torch_compat import TensorBase
 from zeroscope.simulate.cuda.places.devices import CPU, HOST, Device, is_gpu
-from zeroscope.simulate.cuda.places.marks import Place, Site, certain_place, doubt
+from zeroscope.simulate.cuda.places.marks import Place, Site, certain_place, doubt, doubt_gpu, marks_of
 from zeroscope.simulate.cuda.places.tracker import Places
 from zeroscope.simulate.cuda.state import Emulation
 from zeroscope.simulate.cuda.statements import stops
@@ -117,9 +117,9 @@ class _Answers:
 
     def _for_library(self, tensor: Any, asker: FrameType) -> Place:
         place = self._places.place_or_guess(tensor)
-        if place.on_host and place.certain and _may_skip_a_move(asker.f_code):
-            doubt(tensor)
-            return Place(True)
+        if place.certain and (place.on_host or place.gpu is not None) and _may_skip_a_move(asker.f_code):
+            doubt(tensor) if place.on_host else doubt_gpu(marks_of(tensor))
+            return Place(True) if place.on_host else self._places.place_or_guess(tensor)
         return place
 
     def device(self, tensor: Any, asker: FrameType) -> Any:

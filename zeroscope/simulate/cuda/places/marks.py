@@ -77,3 +77,9 @@ def doubt(tensor: Any) -> None:
     """Something may have moved it on a GPU, and did not here."""
     if (place := place_in(marks := marks_of(tensor))) is not None and place.certain:
         put(marks, MAYBE_HOST if place.on_host else MAYBE_GPU)
+
+
+def doubt_gpu(marks: dict[str, Any]) -> None:
+    """A library may have moved it from another rank's GPU to this rank's."""
+    if (place := place_in(marks)) is not None and place.gpu is not None and place.gpu != local_rank():
+        put(marks, place._replace(gpu=None))

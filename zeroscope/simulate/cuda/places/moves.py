@@ -17,7 +17,16 @@ from zeroscope.origins import FRAMEWORKS, is_ours, is_users, library_of
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import TensorBase, storage_references, without_torch_function
 from zeroscope.simulate.cuda.places.devices import CPU, is_gpu
-from zeroscope.simulate.cuda.places.marks import MAYBE_GPU, Place, certain_place, doubt, marks_of, place_in, put
+from zeroscope.simulate.cuda.places.marks import (
+    MAYBE_GPU,
+    Place,
+    certain_place,
+    doubt,
+    doubt_gpu,
+    marks_of,
+    place_in,
+    put,
+)
 from zeroscope.simulate.cuda.places.tracker import Places
 from zeroscope.simulate.cuda.state import Emulation
 from zeroscope.trace.events import GpuRule
@@ -105,6 +114,8 @@ class Moves:
     def move(self, tensor: Any, target: Place, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         """`args` and `kwargs` are those of `Tensor.to`, but for the device."""
         places, marks = self._places, marks_of(tensor)
+        if target.gpu is None and not target.on_host:
+            doubt_gpu(marks)
         source = place_in(marks)
         if is_users(caller.f_code.co_filename):
             places.reach(caller)
@@ -138,7 +149,9 @@ class Moves:
                     member.data if isinstance(member, UserDict) else getattr(member, "__dict__", {})
                 ).values():
                     doubt(value)
-        if not any(place and place.on_host for place in map(certain_place, tree_leaves(inputs))):
+        for leaf in (leaves := tree_leaves(inputs)):
+            doubt_gpu(marks_of(leaf))
+        if not any(place and place.on_host for place in map(certain_place, leaves)):
             return inputs
         return tree_map_only(torch.Tensor, move, inputs)
 
