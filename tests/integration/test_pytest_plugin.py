@@ -42,6 +42,16 @@ def test_unguarded():
 def test_ignored():
     partitioned(8).weight.norm()
 
+@pytest.mark.zeroscope(1, rehearse=True)
+def test_rehearsed():
+    import torch
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(10**9):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    raise KeyError("after the loop")
+
 @pytest.mark.zeroscope(3)
 class TestMethods:
     def test_asserts(self):
@@ -92,6 +102,7 @@ def test_a_silent_misuse_fails_with_the_report_and_leaves_its_trace(suite):
     ("name", "outcome", "words"),
     [
         ("test_asserts", "failure", ["AssertionError", "rank 2", 'os.environ["RANK"] != "2"']),
+        ("test_rehearsed", "failure", ["KeyError", "after the loop", "export     failed"]),
         ("test_skips", "skipped", ["not today"]),
         ("test_fixture", "failure", ["cannot be sent to the ranks", "lock"]),
         ("test_unit", "error", ["not unittest or async ones"]),

@@ -727,6 +727,10 @@ class Footprint(Detail, frozen=True):
     """The number of repeated layers that ran."""
     reserved: Reserved | None = None
     """None where only tensors were counted."""
+    step_growth: int = 0
+    """In a rehearsal: bytes that each of the latest steps has kept."""
+    call_growth: int = 0
+    """The same for the calls of a model in an evaluation."""
 
 
 class Rows(Detail, frozen=True):

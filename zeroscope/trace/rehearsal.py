@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from typing import Final
 
 from zeroscope.trace.catalog import Frame, Record
 from zeroscope.trace.verdict import Finding
+
+GENERATED_TOKENS: Final = "generated tokens"
+LOADER_ROWS: Final = "rows of a data loader"
 
 
 class Cut(Record, frozen=True):

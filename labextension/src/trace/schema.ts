@@ -678,6 +678,8 @@ export interface Footprint {
   samples: Sample[];
   layers: number;
   reserved: Reserved | null;
+  step_growth: number;
+  call_growth: number;
 }
 
 export interface Rows {
@@ -948,7 +950,7 @@ export const RECORDS: Record<string, Fields> = {
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
   OrderDropped: {"module": [{"id": "modules"}, -1]},
-  Footprint: {"step": ["int"], "samples": [{"list": {"record": "Sample"}}], "layers": ["int", 0], "reserved": [{"optional": {"record": "Reserved"}}, null]},
+  Footprint: {"step": ["int"], "samples": [{"list": {"record": "Sample"}}], "layers": ["int", 0], "reserved": [{"optional": {"record": "Reserved"}}, null], "step_growth": ["int", 0], "call_growth": ["int", 0]},
   Reserved: {"by_allocator": ["int"], "overhead": ["int"], "when_full": ["int", 0], "expandable": ["bool", false]},
   Rows: {"were_all_read": ["bool"], "vary": ["bool"], "most_tokens": ["int", 0]},
   Peak: {"step": ["int"], "sample": [{"record": "Sample"}], "module": [{"id": "modules"}, -1], "request": ["int", 0], "fails": ["bool", false]},

@@ -122,6 +122,41 @@ def test_a_function_is_rehearsed_too():
     assert [line.text for line in trace.run.output if not line.chatter] == ["after"]
 
 
+GROWS = """
+import torch
+from torch.utils.data import DataLoader
+model, kept = torch.nn.Linear(4096, 4096).cuda(), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(10**6):
+    output = model(torch.ones(256, 4096, device="cuda"))
+    output.sum().backward()
+    optimizer.step()
+    {in_training}
+model.eval()
+with torch.no_grad():
+    for batch in DataLoader(torch.empty(10**6, 4096), 256):
+        output = model(batch.cuda())
+        {in_evaluation}
+"""
+
+
+@pytest.mark.parametrize(
+    ("in_training", "in_evaluation", "words"),
+    [
+        ("", "", "fits, with"),
+        ("kept.append(output)", "", "no verdict, as each step keeps 4.19 MB more"),
+        (
+            "",
+            "kept.append(output)",
+            "no verdict, as the evaluation was shortened, and each of its batches keeps 4.19 MB",
+        ),
+    ],
+)
+def test_a_dry_rehearsal_says_fits_only_where_memory_does_not_grow(run_program, in_training, in_evaluation, words):
+    source = GROWS.format(in_training=in_training, in_evaluation=in_evaluation)
+    assert words in run_program(source, 1, rehearse=True, dry=True, gpu_memory="24GB").trace.memory.headline
+
+
 def test_a_compiled_region_is_seen(run_program):
     code = """
     norm = torch.compile(lambda: model.head.weight.norm(), backend="eager")

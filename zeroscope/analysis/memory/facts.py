@@ -50,6 +50,15 @@ class MemoryFacts:
 
     @property
     def growth(self) -> int:
-        """Bytes by which each step outgrew the one before, where that is more than a list of losses would."""
-        growth = self.halted[1].growth if self.halted else 0
+        """Bytes by which each step outgrew the one before."""
+        in_rehearsal = self.footprints[-1].step_growth if self.footprints else 0
+        return self._if_large(max(self.halted[1].growth if self.halted else 0, in_rehearsal))
+
+    @property
+    def call_growth(self) -> int:
+        """The same for the batches of a rehearsal's evaluation."""
+        return self._if_large(self.footprints[-1].call_growth if self.footprints else 0)
+
+    def _if_large(self, growth: int) -> int:
+        """More than a list of losses would take."""
         return growth if self.highest and growth * 10_000 > self.highest.peak.sample.device.total else 0

@@ -7,6 +7,7 @@ from zeroscope.analysis.memory.facts import MemoryFacts
 from zeroscope.formatting import bytes_text, counted, shape_text
 from zeroscope.trace.events import Halt, Kind, Phase, PhaseChange
 from zeroscope.trace.memory import Dry, Fit, Reserved
+from zeroscope.trace.rehearsal import GENERATED_TOKENS, LOADER_ROWS
 from zeroscope.trace.run import Ending, Run
 
 _SAFE_MARGIN = 0.05
@@ -39,7 +40,13 @@ def _why_more_may_be_needed(run: Run, facts: MemoryFacts, batches: Batches) -> s
         return "no optimizer stepped, and its state would need more"
     if facts.growth:
         return f"each step keeps {bytes_text(facts.growth)} more than the one before"
-    return batches.doubt() if facts.halted or run.about.ending is not Ending.FINISHED else ""
+    cuts = {cut.what: cut for cut in run.about.rehearsal.cuts} if run.about.rehearsal else {}
+    if tokens := cuts.get(GENERATED_TOKENS):
+        return f"generation was cut from {tokens.true:,} tokens to {tokens.used}, and its cache grows with each"
+    if facts.call_growth and LOADER_ROWS in cuts:
+        return f"the evaluation was shortened, and each of its batches keeps {bytes_text(facts.call_growth)} more"
+    is_whole = run.about.ending is Ending.FINISHED and not facts.halted and run.about.rehearsal is None
+    return "" if is_whole else batches.doubt()
 
 
 def _needs(run: Run, batches: Batches, peak: int, reserved: Reserved | None) -> str:

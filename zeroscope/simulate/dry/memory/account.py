@@ -41,6 +41,7 @@ class Account:
         self._highest = -1
         self.held = 0
         """Bytes on the device when the account was last written."""
+        self.step_growth = self.call_growth = 0
 
     def write(self, step: int) -> None:
         """All that has happened since the last call, which was a part of `step`."""
@@ -62,7 +63,8 @@ class Account:
         chosen = {*self._highest_in_windows(device, entries, step), int(host.argmax()), int((device + host).argmax())}
         layers = len({block.layer for block in blocks} - {NO_MODULE})
         samples = tuple(map(sample, sorted({*chosen, len(entries) - 1})))
-        self._context.recorder.fact(Footprint(step, samples, layers, card.summary()), NO_STACK)
+        footprint = Footprint(step, samples, layers, card.summary(), self.step_growth, self.call_growth)
+        self._context.recorder.fact(footprint, NO_STACK)
         moments = [(int(device.argmax()), False)] if device.max() > self._highest else []
         if isinstance(card.failed, Block) and not self._has_failed:
             self._has_failed = True

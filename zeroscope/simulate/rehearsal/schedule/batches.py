@@ -17,6 +17,7 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.rehearsal.notes import NoteWriter
 from zeroscope.simulate.stages import Stages
 from zeroscope.trace.events import JobStage
+from zeroscope.trace.rehearsal import LOADER_ROWS
 
 _PERIOD: Final = 2
 """A rank loses a multiple of this many batches. So ranks whose counts differ by one still differ, and a step that
@@ -45,7 +46,7 @@ class Batches:
         patches.wrap(BatchSampler, "__len__", self._measuring)
         patches.wrap(BatchSampler, "__iter__", self._iterating)
         patches.wrap(_IterableDatasetFetcher, "fetch", self._fetching)
-        if not keeps_data:
+        if context.has_values and not keeps_data:  # A dry run looks for the longest rows in all of the data.
             patches.when_imported("datasets.arrow_dataset", lambda module: self._patch_datasets(patches, module))
 
     @contextmanager
@@ -109,7 +110,7 @@ class Batches:
     def _leave_out(self, sampler: Any, start: int) -> int:
         if middle := self._middle(sampler, start):
             rows = len(sampler.sampler)
-            self._notes.cut("rows of a data loader", rows, rows - middle * sampler.batch_size, is_data=True)
+            self._notes.cut(LOADER_ROWS, rows, rows - middle * sampler.batch_size, is_data=True)
         return middle
 
     def _fetching(self, original: Function) -> Function:

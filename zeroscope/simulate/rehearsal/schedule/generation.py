@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.rehearsal.notes import NoteWriter
+from zeroscope.trace.rehearsal import GENERATED_TOKENS
 
 MOST_TOKENS: Final = 8
 _SPREAD: Final = 4
@@ -19,7 +20,7 @@ def install(patches: Patches, notes: NoteWriter, has_values: bool) -> None:
             config, given = original(*args, **kwargs), kwargs.get("input_ids_length")
             if given is None or config.max_length - given <= MOST_TOKENS:
                 return config
-            tokens = notes.cut("generated tokens", config.max_length - given, MOST_TOKENS)
+            tokens = notes.cut(GENERATED_TOKENS, config.max_length - given, MOST_TOKENS)
             # Random weights never say that a text is over. Trained ones do, at a point that depends on the prompt.
             if has_values and config.eos_token_id is not None and (config.min_length or 0) < config.max_length:
                 tokens -= zlib.crc32(repr(kwargs["inputs_tensor"].flatten()[-64:].tolist()).encode()) % _SPREAD
