@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 
 from zeroscope.trace import events
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard
+from zeroscope.trace.outside import Outside
 from zeroscope.trace.run import About, Catalog, Exit, Rank, Run
 from zeroscope.trace.verdict import Advice, Finding, Label, Place, Verdict
 from zeroscope.trace.verification import Difference
@@ -38,6 +39,8 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.BeforeSharding: {"digest"},
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
+    events.Sighting: {"module_class"},
+    Outside: {"ended_by"},
     events.Checksum: {"dtype"},
     events.LargeTensors: {"dtype"},
     events.Asked: {"operator"},

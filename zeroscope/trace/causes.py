@@ -129,6 +129,7 @@ class FindingCause(OpenEnum):
     COLLECTIVE_NOT_JOINED = auto()
     DIFFERENT_MODULE_ORDER = auto()
     DIFFERENT_BACKWARD_GRAPHS = auto()
+    WAITING_IN_DIFFERENT_PLACES = auto()
 
     # layout-mismatch
     CODE_EXPECTS_FULL_WIDTH = auto()
@@ -206,4 +207,7 @@ class FindingCause(OpenEnum):
     KILLED = auto()
     EXITED_EARLY = auto()
     VANISHED = auto()
+    SILENT_WHILE_OTHERS_WAIT = auto()
+    ALL_IN_ONE_COLLECTIVE = auto()
+    ENDED_FROM_OUTSIDE = auto()
     ENDED_WHILE_BUSY = auto()

@@ -630,6 +630,21 @@ class Stall(Detail, frozen=True):
     """
 
 
+class Sighting(Detail, frozen=True):
+    """Where a rank stood, as seen from outside. The stack is its main thread's, if that is known."""
+
+    module_class: str = ""
+    """The class of the innermost module that was being called or gathered."""
+    seconds: float = 0.0
+    """For how long it was sampled; 0 for a single look."""
+    moved: bool = False
+    """The samples differed."""
+    ran: bool = False
+    """Its main thread ran between the samples, if only to poll."""
+    stopped: bool = False
+    """A signal or a debugger has stopped its process."""
+
+
 class Checksum(Detail, frozen=True):
     """The size of a module's output, or of a weight (subject) as that module saw it."""
 
@@ -824,6 +839,7 @@ AnyDetail = (
     | Unrestored
     | Raised
     | Stall
+    | Sighting
     | Checksum
     | Memory
     | OrderDropped

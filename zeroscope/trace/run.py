@@ -16,6 +16,7 @@ from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Reco
 from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.outside import Outside
 from zeroscope.trace.trial import HeldBack
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Verification
@@ -63,6 +64,8 @@ class About(Record, frozen=True):
     dry: Dry | None = None
     held_back: tuple[HeldBack, ...] = ()
     """What a trial tried to change outside itself."""
+    outside: Outside | None = None
+    """For a job that was not recorded. `command` is then the one that records it."""
 
     @property
     def processes(self) -> int:

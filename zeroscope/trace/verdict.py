@@ -77,6 +77,7 @@ class Finding(Record, frozen=True, omit_defaults=False):
     sides: tuple[Side, ...] = ()
     advice: tuple[Advice, ...] = ()
     step: int = 0
+    """-1 where it is not known."""
     count: int = 1
     """Its events, over all weights and ranks."""
     moments: tuple[Moment, ...] = ()

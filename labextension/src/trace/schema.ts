@@ -83,6 +83,14 @@ export interface HeldBack {
   target: string;
 }
 
+export type Source = "stacks" | "log" | "flight recorder";
+
+export interface Outside {
+  source: Source;
+  unnumbered: number[];
+  ended_by: string;
+}
+
 export interface About {
   run_id: string;
   world_size: number;
@@ -101,6 +109,7 @@ export interface About {
   patch: Patch | null;
   dry: Dry | null;
   held_back: HeldBack[];
+  outside: Outside | null;
 }
 
 export type Severity = "error" | "warning" | "note";
@@ -125,7 +134,7 @@ export interface Advice {
   hunks: Hunk[];
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
 
 export interface Finding {
   kind: string;
@@ -535,6 +544,15 @@ export interface Stall {
   type: "Stall";
 }
 
+export interface Sighting {
+  type: "Sighting";
+  module_class: string;
+  seconds: number;
+  moved: boolean;
+  ran: boolean;
+  stopped: boolean;
+}
+
 export interface Checksum {
   type: "Checksum";
   module: number;
@@ -660,6 +678,7 @@ export type Detail =
   | Unrestored
   | Raised
   | Stall
+  | Sighting
   | Checksum
   | Memory
   | OrderDropped
@@ -759,8 +778,8 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Checksum", "Memory", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
-  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Stall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "outside": [{"optional": {"record": "Outside"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
   Frame: {"file": ["str"], "line": ["int"], "function": ["str", ""], "user": ["bool", false], "text": ["str", ""], "column": ["int", 0], "end_column": ["int", 0], "module": ["str", ""]},
@@ -769,6 +788,7 @@ export const RECORDS: Record<string, Fields> = {
   Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
   Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false]},
   HeldBack: {"effect": ["str"], "target": ["str"]},
+  Outside: {"source": ["str"], "unnumbered": [{"list": "int"}, []], "ended_by": ["str", ""]},
   Verdict: {"analyser": ["str"], "findings": [{"list": {"record": "Finding"}}, []], "ignored": [{"list": {"record": "Finding"}}, []], "watched": [{"list": "str"}, []], "unseen": [{"list": "str"}, []], "failed": ["bool", false], "sentences": [{"list": "str"}, []], "checked": ["bool", true], "stopped": ["bool", false], "memory": [{"optional": {"record": "MemoryAccount"}}, null]},
   Finding: {"kind": ["str"], "severity": ["str"], "title": ["str"], "ranks": [{"list": "int"}], "model": [{"optional": "str"}, null], "parameters": [{"list": "str"}, []], "site": [{"optional": {"record": "Frame"}}, null], "stack": [{"list": {"record": "Frame"}}, []], "label": ["str", ""], "why": ["str", ""], "places": [{"list": {"record": "Place"}}, []], "sides": [{"list": {"record": "Side"}}, []], "advice": [{"list": {"record": "Advice"}}, []], "step": ["int", 0], "count": ["int", 1], "moments": [{"list": {"record": "Moment"}}, []], "parameter_ids": [{"list": "int"}, []], "repaired": ["bool", false], "cause": ["str", ""], "times": ["int", 0], "minor": ["bool", false]},
   Place: {"label": ["str"], "text": ["str"], "frame": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -809,6 +829,7 @@ export const RECORDS: Record<string, Fields> = {
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""], "stopped_by_trial": ["str", ""]},
   Stall: {},
+  Sighting: {"module_class": ["str", ""], "seconds": ["float", 0.0], "moved": ["bool", false], "ran": ["bool", false], "stopped": ["bool", false]},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
   Memory: {"module": [{"id": "modules"}], "parameters": ["int"], "gradients": ["int"], "master": ["int"], "optimizer": ["int"], "buffers": ["int", 0]},
   OrderDropped: {"module": [{"id": "modules"}, -1]},

@@ -283,6 +283,9 @@ SENTENCES: Final = {
     ),
     FindingCause.DIFFERENT_COLLECTIVES: ("ranks match collectives by their order alone, and here that pairs {pair}"),
     FindingCause.COLLECTIVE_NOT_JOINED: "a collective ends only when every rank of its group has issued it",
+    FindingCause.WAITING_IN_DIFFERENT_PLACES: (
+        "a collective ends only when every rank of its group has issued it, and these ranks {wait} in different ones"
+    ),
     FindingCause.DIFFERENT_MODULE_ORDER: (
         "ZeRO-3 prefetches by the order of modules, and checks that the order is the same on all ranks"
     ),
@@ -437,6 +440,14 @@ SENTENCES: Final = {
     FindingCause.OUT_OF_MEMORY: "{error}",
     FindingCause.KILLED: "unless somebody sent this signal, the system ended the rank for lack of memory",
     FindingCause.EXITED_EARLY: "the process ended at once, with no exception and no exit handler",
+    FindingCause.SILENT_WHILE_OTHERS_WAIT: (
+        "the ranks that report a failed collective are those that joined it, so the suspect is a rank that does not"
+    ),
+    FindingCause.ALL_IN_ONE_COLLECTIVE: (
+        "no rank that was seen stands apart. That leaves a rank that was not seen, the network or a GPU, and ranks "
+        "that reach this collective with different tensors or after a different number of others"
+    ),
+    FindingCause.ENDED_FROM_OUTSIDE: "no rank had failed before that",
     FindingCause.VANISHED: (
         "the rank's record stops with no exception and no exit, as after a kill, and then a collective failed"
     ),

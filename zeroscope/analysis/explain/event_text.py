@@ -174,6 +174,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Load": {"": "loads values into `{module:module}` with `{by}`"},
     "Unrestored": {"": "steps `{optimizer}` without a part of what its checkpoint has for it"},
     "Raised": {"": "raises `{type_name}`: {message}"},
+    "Sighting": {"moved=true": "is seen from outside, and is getting on", "": "is seen here from outside"},
     "Stall": {"": "has recorded nothing for a while"},
     "Checksum": {
         "gradient=true": f"takes a checksum of the gradient of {_WEIGHT}",
