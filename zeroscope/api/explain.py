@@ -1,15 +1,23 @@
-"""What a kind of finding means, or what may have caused an error message, as text for a terminal."""
+"""What a kind of finding means, or what a log or an error message shows, as text for a terminal."""
 
 from __future__ import annotations
 
 import difflib
+import os
 import re
+from collections.abc import Sequence
+from typing import IO
 
 from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
+from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
+from zeroscope.readers.log.reader import read_log
 from zeroscope.report.pieces.terminal import Styler
+from zeroscope.report.privacy import scrub
+from zeroscope.trace.events import Raised
+from zeroscope.trace.limits import TraceError
 
 _RUN_IT = "`zeroscope run train.py` finds the weight and the line, with no GPU."
 _NO_GPU = (
@@ -17,6 +25,11 @@ _NO_GPU = (
     "ranks, with the CPU standing in for CUDA and gloo for NCCL. If the program asks whether there is a GPU, "
     "add `--emulate-cuda` to run its CUDA code."
 )
+_NOT_KNOWN = (
+    f"This is not a message that sharding is known to cause. If it is the cause, {_RUN_IT} "
+    "For a job that hangs now and has printed no error, run `zeroscope attach` on its node."
+)
+_LOG_NAME = re.compile(r"\S+\.(?:log|out|err|txt)|[./~]\S*/\S+")
 
 
 def _kind(doc: KindDoc, styler: Styler) -> list[str]:
@@ -47,22 +60,56 @@ def _causes(text: str, styler: Styler) -> list[str]:
     if message := lack_of_gpu_in(text):
         advice = [*styler.hang("message: ", message, "bold", "bold"), *styler.wrap(_NO_GPU, styler.width)]
         lines = [*advice, "", *lines] if lines else advice
-    if lines:
-        return lines
-    if re.fullmatch(r"[\w-]+", text):
-        near = difflib.get_close_matches(text, KINDS, 1)
-        hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
-        raise LaunchError(f"there is no kind of finding called {text!r}; {hint}")
-    return styler.wrap(
-        f"This is not a message that sharding is known to cause. If it is the cause, {_RUN_IT}", styler.width
-    )
+    return lines
 
 
-def explain(text: str, color: bool, width: int) -> str:
-    """`text` is a kind, a message or a traceback. With none, it lists the kinds."""
+def explain_word(text: str, color: bool, width: int) -> str | None:
+    """Describe a kind, or with no text list the kinds. None for a text that can be a message."""
     styler, column = Styler(color, width), max(map(len, KINDS)) + 2
     if not text:
         lines = [line for name, doc in KINDS.items() for line in styler.hang(f"{name:<{column}}", doc.summary, "bold")]
+    elif text in KINDS:
+        lines = _kind(KINDS[text], styler)
+    elif re.fullmatch(r"[\w-]+", text) and not _causes(text, styler):
+        near = difflib.get_close_matches(text, KINDS, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
+        raise LaunchError(f"there is no kind of finding called {text!r}; {hint}")
     else:
-        lines = _kind(KINDS[text], styler) if text in KINDS else _causes(text, styler)
+        return None
     return "\n".join(lines) + "\n"
+
+
+def are_logs(words: Sequence[str]) -> bool:
+    """A word that only looks like a log's name counts too, so that a mistyped one is not taken for a message."""
+    named = (word not in KINDS and (os.path.exists(word) or _LOG_NAME.fullmatch(word)) for word in words)
+    return bool(words) and all(named)
+
+
+def _first_failures(trace: Trace) -> str:
+    """The exceptions and last words behind the first finding, with their functions, and not those of the cascade."""
+    run, told = trace.run, []
+    for moment in trace.findings[0].moments[:1] if trace.findings else ():
+        event, ended = run.event(moment.rank, moment.position), run.rank(moment.rank).exit
+        if isinstance(raised := event.detail, Raised) and not raised.in_collective:
+            told += [f"in {frame.name}" for frame in run.catalog.stack(event.stack)]
+            told.append(f"{raised.type_name}: {raised.message}")
+        elif ended is not None and "Watchdog" not in ended.last_words:
+            told.append(ended.last_words)
+    return "\n".join(told)
+
+
+def explain_log(files: Sequence[IO[bytes]], color: bool, width: int) -> tuple[str, Trace | None]:
+    """The report on the logs of one job, and their trace. A text with no rank's failure in it is only looked up."""
+    styler = Styler(color, width)
+    try:
+        run, end = read_log(files)
+    except TraceError as error:
+        raise TraceError(f"cannot read the log: {error}") from None
+    if run is None:
+        if not end.strip():
+            raise LaunchError("the input is empty; give `zeroscope explain` a log, a traceback or an error message")
+        lines = _causes(end.strip(), styler) or styler.wrap(_NOT_KNOWN, width)
+        return "\n".join(lines) + "\n", None
+    trace = Trace(*scrub(run, Trace(run).verdict))
+    causes = _causes(_first_failures(trace), styler)
+    return trace.report(color=color, width=width) + "".join(f"\n{line}" for line in causes) + "\n" * bool(causes), trace

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 from zeroscope.analysis.migration import migrate
 from zeroscope.analysis.state import Snapshot, state_at
+from zeroscope.readers.flight_recorder import is_dump
+from zeroscope.readers.folders import read_unrecorded
 from zeroscope.report import privacy, text
 from zeroscope.report.dataframes import Events, Parameters
 from zeroscope.report.pieces import summary
@@ -155,12 +157,13 @@ def update_widget(viewer: Viewer, trace: Trace) -> None:
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str | None = None) -> Trace:
-    """Open a trace file, a shared page, or folders of streams. The events are analysed by this version's rules.
+    """Open a trace file, a shared page, or folders. The events are analysed by this version's rules.
 
+    The folders hold the streams of `record`, the stacks of `attach`, or the dumps of PyTorch's flight recorder.
     Where the folders hold several runs, `run` names one: by the start of its id, or as `latest`.
     """
     paths = [Path(given).expanduser() for given in (path, *more)]
-    if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]):
+    if not more and not os.path.isdir(paths[0]) and not is_stream(paths[0]) and not is_dump(paths[0]):
         from zeroscope.analysis.reduce.excerpt import EXCERPT
         from zeroscope.analysis.reduce.steps import analyze_stored
         from zeroscope.fixing.advice import with_edit
@@ -170,6 +173,8 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str], run: str |
         # Without the source lines the rules would do worse than they did, and an excerpt's gaps could look like faults.
         lacking = {privacy.REDACTED, EXCERPT} & set(stored.about.remarks)
         return Trace(stored, verdict if lacking else analyze_stored(stored, verdict, with_edit))
+    if (unrecorded := read_unrecorded(paths, run)) is not None:
+        return Trace(*privacy.scrub(unrecorded, _analyze(unrecorded)))
     merged, machines = read_folders(paths, run)
     merged = migrate(merged)
     return Trace(*privacy.scrub(merged, _analyze(merged), others=machines))

@@ -14,9 +14,10 @@ VERBS = {
     "run": "run a script on several ranks of this machine, and report what went wrong",
     "fix": "find a patch for what went wrong, and prove it by running it",
     "record": "run a script as one rank under any launcher, and record it",
-    "report": "render a trace",
+    "attach": "say where the ranks of a running job stand, and why it hangs",
+    "report": "render a trace, or the dumps of PyTorch's flight recorder",
     "compare": "tell how two runs differ",
-    "explain": "describe a kind of finding, or give the likely causes of an error message",
+    "explain": "find the first failure in a job's log, or describe an error message or a kind of finding",
     "demo": "run a small faulty program, and show its report and its patch",
     "doctor": "check this installation",
 }
@@ -27,7 +28,9 @@ def _parser(chosen: str | None) -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"zeroscope {__version__}")
     verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
     for verb, summary in VERBS.items():
-        verb_parser = verbs.add_parser(verb, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        verb_parser = verbs.add_parser(
+            verb, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
         if verb == chosen:
             importlib.import_module(f"zeroscope.cli.{verb}").configure(verb_parser)
     return parser

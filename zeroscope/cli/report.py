@@ -1,26 +1,17 @@
-"""`zeroscope report`: render a trace file, a shared page or folders of streams."""
+"""`zeroscope report`: render a trace file, a shared page, or folders of streams, stacks or flight-recorder dumps."""
 
 from __future__ import annotations
 
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from zeroscope.api.display.console import show, terminal_style
-
-_ENDINGS = {
-    ".zeroscope.json": "trace",
-    ".gz": "trace",
-    ".perfetto.json": "perfetto",
-    ".json": "json",
-    ".md": "markdown",
-    ".html": "html",
-    ".svg": "svg",
-}
+from zeroscope.cli.output import implied_format, refuse_to_overwrite, write
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="FILE|DIR", help="a trace, a shared page, or folders of streams")
+    help = "a trace or a shared page; or folders from `record`, from `attach`, or of PyTorch's flight recorder"
+    parser.add_argument("paths", nargs="+", metavar="FILE|DIR", help=help)
     parser.add_argument(
         "-f",
         "--format",
@@ -34,21 +25,17 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     from zeroscope.api.errors import TraceError
-    from zeroscope.api.trace import load, write_report
+    from zeroscope.api.trace import load
 
     output: Path | None = arguments.output
-    implied = (format for ending, format in _ENDINGS.items() if output and output.name.lower().endswith(ending))
-    format = arguments.format or next(implied, "text")
+    format = arguments.format or (implied_format(output) if output else None) or "text"
     if output is None and format == "trace":
         raise TraceError("--format trace writes a file; name it with -o NAME.zeroscope.json.gz")
-    if output and output.is_file() and any(os.path.isfile(path) and output.samefile(path) for path in arguments.paths):
-        raise TraceError(f"{output} is the trace that is being read; give -o another name")
+    refuse_to_overwrite(output, arguments.paths, "trace")
     trace = load(*arguments.paths, run=arguments.run)
     if output is None:
         color, width = terminal_style()
         show(trace.report(format, arguments.redact, color=color, width=width))
-    elif format == "trace":
-        trace.save(output, arguments.redact)
     else:
-        write_report(trace, output, format, arguments.redact)
+        write(trace, output, format, arguments.redact)
     return 0

@@ -15,6 +15,19 @@ from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Ki
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
 
+GENERATE_ON_EVERY_RANK = Advice(
+    "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
+    "model.generate(..., synced_gpus=True)",
+)
+SAVE_ON_EVERY_RANK = Advice(
+    "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
+)
+SAME_LOSS_GRAPH = Advice(
+    "Have the loss depend on the same module calls on every rank. Keep an output that is only padding, "
+    "or is not needed, in the loss with a factor of 0:",
+    "loss = loss + 0.0 * unused_output.sum()",
+)
+
 
 class Action(StrEnum):
     ISSUES = "issues"
@@ -66,7 +79,7 @@ def describe(context: Context, event: Event) -> str:
         return f"{collective.operation} of the gradients{f' of {names}' if names else ''}{size}"
     sends = collective.operation in ("broadcast", "scatter") and collective.root >= 0
     root = f" from rank {collective.root}" if sends else ""
-    elements = counted(collective.numel, f"{collective.dtype} element")
+    elements = counted(collective.numel, f"{collective.dtype} element".lstrip())
     what = f" of {names}" if names else f" of {elements}" if collective.numel > 0 else ""
     return f"{collective.operation}{what}{root}{size if names else ''}"
 
@@ -85,9 +98,10 @@ def tell(context: Context, rank_set: RankSet) -> str:
         text += f" in `{context.module_name(rank_set.collective.module)}`"
     if rank_set.collective.handling:
         text += f", while handling a `{rank_set.collective.handling}`"
-    return (
-        f"waits in another group's {text}" if rank_set.action == Action.WAITS else f"{text}, step {rank_set.first.step}"
-    )
+    if rank_set.action == Action.WAITS:
+        return f"waits in another group's {text}"
+    when = f"number {rank_set.first.subject:,}" if context.about.outside else f"step {rank_set.first.step}"
+    return f"{text}, {when}"
 
 
 def _calls(context: Context, rank_sets: list[RankSet]) -> list[Event]:
@@ -208,20 +222,11 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
             ),
         )
     if passes_through("generate", of="transformers"):
-        return (
-            Advice(
-                "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
-                "model.generate(..., synced_gpus=True)",
-            ),
-        )
+        return (GENERATE_ON_EVERY_RANK,)
     if passes_through(
         "save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"
     ):
-        return (
-            Advice(
-                "Saving and loading are collectives. Make this call on every rank, with no test of the rank around it."
-            ),
-        )
+        return (SAVE_ON_EVERY_RANK,)
     for system, provider in PROVIDERS.items():
         issued = [rank_set.first for rank_set in active if system in _systems(context, rank_set)]
         if advice := provider.divergence_advice(context, issued):
@@ -229,13 +234,7 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     if any(collective.operation == "new_group" for collective in collectives):
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     if in_one_backward(context, rank_sets):
-        return (
-            Advice(
-                "Have the loss depend on the same module calls on every rank. Keep an output that is only padding, "
-                "or is not needed, in the loss with a factor of 0:",
-                "loss = loss + 0.0 * unused_output.sum()",
-            ),
-        )
+        return (SAME_LOSS_GRAPH,)
     calls = _calls(context, rank_sets)
     if router := _router(context, calls):
         same = Advice(

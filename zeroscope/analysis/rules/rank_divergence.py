@@ -24,6 +24,7 @@ from zeroscope.formatting import ranks_text, seconds_text
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
+from zeroscope.trace.outside import Source
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
 
@@ -67,6 +68,8 @@ class RankDivergence(Rule):
         run = self.context.run
         if run is None or len(run.ranks) < 2:
             return
+        if run.about.outside and run.about.outside.source is not Source.FLIGHT_RECORDER:
+            return  # A log or a stack has no history of collectives to line up.
         matching, where = Matching(run), self.context.final_states
         stuck = stuck_ranks(run, matching, where)
         if run.about.ending is not Ending.DEADLOCK:  # streams of a job that still runs end at different moments

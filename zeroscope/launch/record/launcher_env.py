@@ -11,25 +11,12 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Final
 
 import psutil
 
 from zeroscope.errors import LaunchError
+from zeroscope.readers.rank_variables import JOB, rank_in
 from zeroscope.trace.streams.stream import stream_path
-
-_RANKS: Final = (
-    ("RANK", "WORLD_SIZE"),  # torchrun, deepspeed, accelerate
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
-_JOB: Final = (
-    *("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
-    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE"),
-)
-"""Variables that are as a rule equal on all ranks of a run, and often differ between runs."""
 
 
 def own_rank(environment: Mapping[str, str]) -> tuple[int, int]:
@@ -37,13 +24,7 @@ def own_rank(environment: Mapping[str, str]) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    for rank_name, size_name in _RANKS:
-        if rank_name in environment and size_name in environment:
-            rank, size = environment[rank_name].strip(), environment[size_name].strip()
-            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-                raise LaunchError(f"{rank_name}={rank!r} and {size_name}={size!r} name no rank")
-            return int(rank), int(size)
-    return 0, 1
+    return rank_in(environment) or (0, 1)
 
 
 def _digest(*parts: object) -> str:
@@ -52,7 +33,7 @@ def _digest(*parts: object) -> str:
 
 def job_id(environment: Mapping[str, str], block: int) -> str:
     """An id that ranks of one job share even with no process group. `block` counts this process's recordings."""
-    return _digest(block, *(environment.get(name) for name in _JOB))
+    return _digest(block, *(environment.get(name) for name in JOB))
 
 
 def restarts(environment: Mapping[str, str]) -> int:

@@ -56,7 +56,7 @@ class _Recording:
         return f"{self.name} ({started}, {len(self.streams)} of {self.first.about.world_size} ranks)"
 
 
-def _find(path: Path, depth: int = 0) -> Iterator[Path]:
+def files_under(path: Path, depth: int = 0) -> Iterator[Path]:
     try:
         entries = sorted(os.scandir(path), key=lambda entry: entry.name)
     except OSError as error:
@@ -64,10 +64,10 @@ def _find(path: Path, depth: int = 0) -> Iterator[Path]:
             raise TraceError(f"cannot read {path}: {error.strerror or error}") from None
         return
     for entry in entries:
-        if entry.is_file() and entry.name.endswith(SUFFIX) and not entry.name.startswith("._"):
+        if entry.is_file() and not entry.name.startswith("._"):
             yield Path(entry.path)
         elif entry.is_dir() and depth < _DEPTH:
-            yield from _find(Path(entry.path), depth + 1)
+            yield from files_under(Path(entry.path), depth + 1)
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
@@ -75,9 +75,12 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if os.path.isfile(path) and not is_stream(path):
             raise TraceError(f"cannot merge {path}: it is not a rank's stream; a trace file is reported on its own")
-        streams = [path] if os.path.isfile(path) else list(_find(path))
+        streams = [path] if os.path.isfile(path) else [file for file in files_under(path) if file.name.endswith(SUFFIX)]
         if not streams:
-            raise TraceError(f"cannot read {path}: it holds no stream (*{SUFFIX}) of `zeroscope record`")
+            raise TraceError(
+                f"cannot read {path}: it holds no stream (*{SUFFIX}) of `zeroscope record`, "
+                "no stacks of `zeroscope attach` and no dump of the flight recorder"
+            )
         found += streams
     return list({path.resolve(): path for path in found}.values())
 

@@ -1,0 +1,99 @@
+"""Finds where two stacks part, and the branch or the loop of the user's code that holds only one of them."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec import structs
+
+from zeroscope.formatting import ranks_text
+from zeroscope.trace.catalog import Frame, innermost_user_frame
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_Arm = tuple[ast.stmt, str]
+"""A compound statement, and the field of it that holds a line."""
+
+
+class Way(Enum):
+    BRANCH = auto()
+    LOOP = auto()
+    """One side is still in a loop that the other has left."""
+    LINES = auto()
+    INSIDE_CALL = auto()
+    """The user's lines are the same."""
+
+
+class Parting(NamedTuple):
+    way: Way
+    site: Frame
+    text: str
+    side: int = 0
+    """Which of the two is in the branch or the loop, or on the line."""
+
+
+def _arms(source: str, line: int) -> list[_Arm]:
+    """Those around a line, outermost first, from its function's body on."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    arms: list[_Arm] = []
+    while holder := next((node for node in statements if node.lineno <= line <= (node.end_lineno or 0)), None):
+        fields = {name: getattr(holder, name, []) for name in ("body", "orelse", "finalbody")}
+        fields |= {f"except {at}": handler.body for at, handler in enumerate(getattr(holder, "handlers", ()))}
+        name = next(
+            (name for name, body in fields.items() if body and body[0].lineno <= line <= body[-1].end_lineno), ""
+        )
+        arms = [] if isinstance(holder, ast.FunctionDef | ast.AsyncFunctionDef) else [*arms, (holder, name)]
+        statements = fields.get(name, [])
+    return arms
+
+
+def _statement(source: str, lines: Sequence[int]) -> tuple[Way, int, int] | None:
+    """The way, the side and the line. A loop that both are inside may have brought one side back above the other."""
+    arms = [_arms(source, line) for line in lines]
+    repeats = any(isinstance(node, _LOOPS) for node, name in arms[0] if (node, name) in arms[1])
+    found = []
+    for side in (0, 1):
+        for node, name in (arm for arm in arms[side] if arm not in arms[1 - side]):
+            if isinstance(node, _LOOPS) and not repeats and lines[1 - side] > (node.end_lineno or 0):
+                found.append((Way.LOOP, side, node.lineno))
+            elif isinstance(node, ast.If) and name:
+                found.append((Way.BRANCH, side, node.lineno))
+            elif isinstance(node, ast.Try) and name.startswith("except"):
+                found.append((Way.BRANCH, side, node.handlers[int(name.split()[1])].lineno))
+    return min(found, key=lambda candidate: candidate[0] is not Way.LOOP, default=None)
+
+
+def parting(
+    stacks: Sequence[Sequence[Frame]], ranks: Sequence[Sequence[int]], sources: Mapping[str, str]
+) -> Parting | None:
+    """For two sets of ranks, the odd one first. None where one of them has no stack."""
+    pairs = list(zip(*stacks, strict=False))
+    if not pairs:
+        return None
+    depth = next(
+        (at for at, (ours, theirs) in enumerate(pairs) if (ours.name, ours.line) != (theirs.name, theirs.line)), None
+    )
+    frames, who = pairs[-1 if depth is None else depth], [ranks_text(members) for members in ranks]
+    if depth is None or not (frames[0].user and frames[1].user and frames[0].name == frames[1].name):
+        site = innermost_user_frame(tuple(stacks[0][: None if depth is None else depth])) or frames[0]
+        shared = depth is not None and frames[0].name == frames[1].name and not frames[0].is_in("torch", "deepspeed")
+        inside = f", at {frames[0].place} and line {frames[1].line}" if shared else ""
+        same = depth is None and len(stacks[0]) == len(stacks[1])
+        text = "both sides are in this call" if same else f"the ranks' paths part inside this call{inside}"
+        return Parting(Way.INSIDE_CALL, site, text)
+    source = sources.get(frames[0].file, "")
+    if (statement := _statement(source, [frame.line for frame in frames])) is not None:
+        way, side, line = statement
+        site = structs.replace(frames[side], line=line, text="".join(source.split("\n")[line - 1 : line]).rstrip())
+        if way is Way.LOOP:
+            return Parting(way, site, f"{who[1 - side]} left this loop, and {who[side]} did not", side)
+        return Parting(way, site, f"{who[side]} took this branch, and {who[1 - side]} did not", side)
+    side = int(frames[1].line < frames[0].line and len(ranks[0]) == len(ranks[1]))
+    return Parting(Way.LINES, frames[side], f"{who[side]} here, {who[1 - side]} on line {frames[1 - side].line}", side)

@@ -1,0 +1,1 @@
+"""Reads the log of a whole job, as launchers write it."""
