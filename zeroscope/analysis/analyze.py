@@ -13,6 +13,7 @@ from zeroscope.analysis.explain import event_text, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
+from zeroscope.analysis.outside.findings import with_outside_findings, without_step
 from zeroscope.analysis.root_cause import link
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.crash import Crash
@@ -90,7 +91,7 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
     drafts: list[Draft] = []
     ignored: list[Draft] = []
     faults = first_gaps(run, Gap.FAULT)
-    for draft in rule_set.drafts():
+    for draft in with_outside_findings(context, rule_set.drafts()):
         if not is_doubtful(draft.evidence, faults):
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
@@ -116,6 +117,7 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
     rule_set = RuleSet(context)
     drafts, ignored = _drafts(rule_set, run)
     findings = tuple(_advised(context, draft, place, advisor) for place, draft in enumerate(drafts))
+    findings = findings if run.about.outside is None else tuple(map(without_step, findings))
     faults = first_gaps(run, Gap.FAULT)
     set_aside = tuple(draft.finding for draft in ignored)
     findings = UnshardedMismatch(context).add_to(findings, set_aside)

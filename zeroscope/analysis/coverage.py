@@ -9,6 +9,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
+from zeroscope.analysis.outside import coverage as outside
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
@@ -33,6 +34,8 @@ def _is_sharded(run: Run) -> bool:
 
 def checked(run: Run) -> bool:
     """Whether anything happened that a clean report would vouch for."""
+    if run.about.outside:
+        return bool(run.ranks)
     was_cut_short = run.about.ending in (Ending.INTERRUPTED, Ending.TIMEOUT)
     return any(map(steps_of, run.ranks)) or (_is_sharded(run) and not was_cut_short)
 
@@ -42,6 +45,9 @@ def _engine_text(engine: Engine) -> str:
 
 
 def watched(context: Context, run: Run) -> Iterator[str]:
+    if run.about.outside:
+        yield outside.watched(run)
+        return
     weights = [weight for weight in run.catalog.parameters if not weight.replaced]
     counts = Counter((weight.model, weight.system) for weight in weights)
     sizes: Counter[tuple[int, System]] = Counter()
@@ -125,6 +131,9 @@ def _training(run: Run) -> str:
 
 
 def unseen(context: Context, run: Run) -> Iterator[str]:
+    if run.about.outside:
+        yield from outside.unseen(run)
+        return
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)

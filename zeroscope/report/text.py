@@ -226,6 +226,8 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler)
         lines += styler.hang("   remark: ", remark, "dim", "dim")
     if serious:
         lines += styler.hang("     more: ", f"zeroscope explain {serious[0].kind}", "dim", "dim")
+    if run.about.outside and run.about.command:  # on one line, to be copied
+        lines.append(f"{styler.paint('     next: ', 'good')}{visible(run.about.command)}")
     return lines
 
 

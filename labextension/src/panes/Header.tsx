@@ -82,7 +82,8 @@ export function Header() {
   const engines = details.flatMap((one) =>
     one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
   );
-  const summary = [
+  const seen = about.outside && [`${counted(about.world_size, "rank")}, seen only in the ${about.outside.source}`];
+  const summary = seen || [
     ...new Set(engines),
     about.dry
       ? `a dry run of ${counted(about.world_size, "rank")}`

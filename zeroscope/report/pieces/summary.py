@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Final
 
+from zeroscope.analysis.outside import coverage as outside
 from zeroscope.formatting import counted, ranks_text
 from zeroscope.report.pieces.terminal import shorten
 from zeroscope.trace.catalog import Frame
@@ -29,6 +30,8 @@ _DEVICES: Final = {"cpu": "CPU", "cuda": "CUDA"}
 def setting(run: Run) -> str:
     """`2 ranks on CPU, finished after 4.2 s`."""
     about = run.about
+    if about.outside:
+        return outside.setting(run)
     took = f" after {about.seconds:,.1f} s" if about.seconds else ""
     device = _DEVICES.get(about.device, about.device)
     limits = [detail for detail in run.catalog.details if isinstance(detail, Raised) and detail.is_limit]
@@ -69,7 +72,8 @@ def where(frame: Frame) -> str:
 def scope(finding: Finding) -> str:
     """`ranks 0-1, 40 times from step 3`."""
     parts = [shorten(ranks_text(finding.ranks), 60)] if finding.ranks else []
-    parts.append(f"{finding.times:,} times from step {finding.step}" if finding.times > 1 else f"step {finding.step}")
+    if finding.step >= 0:
+        parts.append(f"{f'{finding.times:,} times from ' if finding.times > 1 else ''}step {finding.step}")
     if finding.repaired:
         parts.append("repaired")
     return ", ".join(parts)

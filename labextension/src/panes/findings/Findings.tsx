@@ -18,7 +18,7 @@ function scopeText({ ranks, step, times, repaired, model, title }: Finding, many
   const parts = [
     manyModels && model && !title.includes(model) && model,
     ranks.length && ranksText(ranks),
-    times > 1 ? `${numberText(times)} times from step ${step}` : `step ${step}`,
+    step >= 0 && (times > 1 ? `${numberText(times)} times from step ${step}` : `step ${step}`),
   ];
   return [...parts, repaired && "repaired"].filter(Boolean).join(" · ");
 }
