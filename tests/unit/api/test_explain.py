@@ -44,7 +44,8 @@ def test_a_traceback_from_standard_input(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(TRACEBACK.encode() + b"\xff")))
     assert main(["explain", "-"]) == 0
     output = capsys.readouterr().out
-    assert output.index("released-before-backward") < output.index("rank-divergence")
+    assert "rank 3 raised RuntimeError: mat2" in output and "rank-divergence" not in output
+    assert output.index("released-before-backward") < output.index("unguarded-read")
 
 
 @pytest.mark.parametrize("separator", [" ", "\n    "])
