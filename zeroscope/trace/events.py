@@ -115,6 +115,8 @@ class Purpose(OpenEnum):
     ORDER_CHECK = "order check"
     UNIT_CHECK = "unit check"
     """FSDP1 asks whether every rank is about to gather the same unit."""
+    LIGHT = "light"
+    """Not known: it was issued inside a `LightCall`."""
 
 
 class Collective(Detail, frozen=True):
@@ -630,6 +632,10 @@ class Stall(Detail, frozen=True):
     """
 
 
+class LightCall(Detail, frozen=True):
+    """The first call in this step of whose inside only the collectives were recorded."""
+
+
 class Sighting(Detail, frozen=True):
     """Where a rank stood, as seen from outside. The stack is its main thread's, if that is known."""
 
@@ -839,6 +845,7 @@ AnyDetail = (
     | Unrestored
     | Raised
     | Stall
+    | LightCall
     | Sighting
     | Checksum
     | Memory

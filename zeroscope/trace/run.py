@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Record, Shard, Stack, StackId
 from zeroscope.trace.edits import Patch
 from zeroscope.trace.events import AnyDetail, Event, Kind
+from zeroscope.trace.light import Light
 from zeroscope.trace.memory import Dry
 from zeroscope.trace.outside import Outside
 from zeroscope.trace.trial import HeldBack
@@ -66,6 +67,7 @@ class About(Record, frozen=True):
     """What a trial tried to change outside itself."""
     outside: Outside | None = None
     """For a job that was not recorded. `command` is then the one that records it."""
+    light: Light | None = None
 
     @property
     def processes(self) -> int:

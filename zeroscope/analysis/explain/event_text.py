@@ -175,6 +175,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Unrestored": {"": "steps `{optimizer}` without a part of what its checkpoint has for it"},
     "Raised": {"": "raises `{type_name}`: {message}"},
     "Sighting": {"moved=true": "is seen from outside, and is getting on", "": "is seen here from outside"},
+    "LightCall": {"": "runs a light step: only the collectives inside forward and backward are recorded"},
     "Stall": {"": "has recorded nothing for a while"},
     "Checksum": {
         "gradient=true": f"takes a checksum of the gradient of {_WEIGHT}",
