@@ -24,7 +24,9 @@ SIZES = {"small": ("compute-bound", 24), "tiny": ("hook-bound", 100)}
 """What each model stands for, and the steps of a round."""
 WARM_UP = 3
 PROFILED_STEPS = 10
-PARTS = ("zero3", "fsdp2", "stand-in")
+LIGHT_AFTER = 8
+"""Steps. Before them, `--light` watches in full."""
+PARTS = ("zero3", "fsdp2", "light", "stand-in")
 PLAIN, WATCHED = (*TORCHRUN, PEER), ("-m", "zeroscope", "run", "-n", "2", "--device", "cpu", PEER)
 FOR_A_GPU = {
     "deepspeed.init_distributed()": 'deepspeed.init_distributed("nccl")\ntorch.cuda.set_device(dist.get_rank())',
@@ -62,12 +64,12 @@ def launched(words: Sequence[str]) -> Iterator[Callable[[], float]]:
             run.wait()
 
 
-def ratio(base: Sequence[str], other: Sequence[str], size: str, steps: int) -> float:
+def ratio(base: Sequence[str], other: Sequence[str], size: str, steps: int, warm_up: int = WARM_UP) -> float:
     """The median, over the steps, of one command's time against the other's."""
     with ExitStack() as runs:
-        first, second = (runs.enter_context(launched((*one, size, str(steps + 2)))) for one in (base, other))
-        pairs = [(first(), second()) for _ in range(WARM_UP + steps)]
-    return statistics.median(ours / theirs for theirs, ours in pairs[WARM_UP:])
+        first, second = (runs.enter_context(launched((*one, size, str(warm_up + steps)))) for one in (base, other))
+        pairs = [(first(), second()) for _ in range(warm_up + steps)]
+    return statistics.median(ours / theirs for theirs, ours in pairs[warm_up:])
 
 
 def _told(each: list[float], against: str) -> str:
@@ -82,6 +84,15 @@ def watching(system: str, program: Path, rounds: int, profiler: bool) -> Iterato
         peer = "`torch.profiler` with shapes and stacks {:.2f}"
         peers = peer.format(ratio(plain, profiled, size, PROFILED_STEPS)) if profiler else ""
         yield Row(f"Step time under {system}, {name} model", _told(each, "unwatched"), peers)
+
+
+def light(rounds: int) -> Iterator[Row]:
+    name, steps = SIZES["tiny"]
+    for system, program in (("ZeRO-3", PROGRAM), ("FSDP2", PROGRAM.with_name("fsdp2_step_program.py"))):
+        with tempfile.TemporaryDirectory() as folder:
+            recorded = (*TORCHRUN, "-m", "zeroscope", "record", "--light", "-o", folder, PEER, str(program))
+            each = [ratio((*PLAIN, str(program)), recorded, "tiny", steps, LIGHT_AFTER) for _ in range(rounds)]
+        yield Row(f"Step time under {system} with `record --light`, {name} model", _told(each, "unwatched"))
 
 
 def stand_in(rounds: int) -> Row:
@@ -105,6 +116,8 @@ def overhead(
         yield from watching("ZeRO-3", program, rounds, profiler)
     if "fsdp2" in parts:
         yield from watching("FSDP2", PROGRAM.with_name("fsdp2_step_program.py"), rounds, False)
+    if "light" in parts:
+        yield from light(rounds)
     if "stand-in" in parts:
         yield stand_in(rounds)
 

@@ -31,17 +31,17 @@ def _announce(directory: str, rank: int, finding: Finding, sources: dict[str, st
         sys.stderr.flush()
 
 
-def record(directory: str | os.PathLike[str], **options: Any) -> AbstractContextManager[None]:
+def record(directory: str | os.PathLike[str], *, light: bool = False, **options: Any) -> AbstractContextManager[None]:
     """Write this rank's events to a stream in `directory` for the length of a `with` block.
 
     Enter it before the model is built. `zeroscope.load(directory)` merges the ranks' streams.
     The keywords are the options of `zeroscope record`.
     """
     chosen = Options.of(options, RECORD_OPTIONS)
-    return recording(Path(directory), shlex.join(sys.argv), chosen, partial(_announce, os.fspath(directory)))
+    return recording(Path(directory), shlex.join(sys.argv), chosen, light, partial(_announce, os.fspath(directory)))
 
 
-def record_program(directory: str, program: Script | Module, words: str, options: Options) -> int:
+def record_program(directory: str, program: Script | Module, words: str, options: Options, light: bool) -> int:
     """Run a script or module as `__main__`, recorded, and end as it would have ended by itself."""
     if isinstance(program, Script):
         open(program.path, "rb").close()  # A mistyped name should leave no stream behind.
@@ -49,7 +49,7 @@ def record_program(directory: str, program: Script | Module, words: str, options
         del sys.path[0]  # The interpreter put it there for zeroscope, and it could shadow the program's imports.
     begun = False
     try:
-        with recording(Path(directory), words, options, partial(_announce, directory), program.text()):
+        with recording(Path(directory), words, options, light, partial(_announce, directory), program.text()):
             begun = True
             call_with_room(program.execute)
             join_threads()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from zeroscope.capture.boundary import Boundary, GuardedPatches
+from zeroscope.capture.light.switch import Switch
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import Models
 from zeroscope.capture.recorder import Recorder
@@ -19,7 +20,7 @@ from zeroscope.patching.layers import Layer
 from zeroscope.patching.misses import Miss
 from zeroscope.patching.patches import Function, Patches, UnsupportedVersion
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, PhaseChange, State, WriteFate
+from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, State, WriteFate
 
 _STATE, _PARTITIONED = Kind.STATE, State.PARTITIONED
 _MOST_FAULTS = 20
@@ -36,6 +37,7 @@ class Context:
         self.patches = GuardedPatches(self.boundary)
         self.unguarded_patches = Patches(Layer.CAPTURE)
         """Those that let a watched tensor pass for a plain one. Leaving one out would change the program's result."""
+        self.light = Switch()
         self.phase = Phase.SETUP
         self.first_step = 0
         """That of a session's latest cell."""
@@ -68,7 +70,7 @@ class Context:
 
     def enter_phase(self, phase: Phase, stack: StackId = NO_STACK) -> None:
         self.phase = phase
-        self.recorder.emit(Kind.PHASE, self.recorder.step, PhaseChange(phase), stack)
+        self.recorder.enter_phase(phase, stack)
 
     def stepped(self, optimizer: Any) -> None:
         """An optimizer finished a step. With several, the one that is furthest counts."""

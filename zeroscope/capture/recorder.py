@@ -6,16 +6,37 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection
+from pathlib import Path
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
 from zeroscope.capture.overflow import NEVER_REPEATED, Overflow
 from zeroscope.trace.catalog import NO_MODULE, NO_STACK, Group, GroupId, ModuleId, StackId
-from zeroscope.trace.events import AnyDetail, Blind, Cause, Event, Gap, Kind, Purpose
+from zeroscope.trace.events import (
+    AnyDetail,
+    Blind,
+    Cause,
+    Event,
+    Gap,
+    Gradients,
+    Kind,
+    LightCall,
+    Phase,
+    PhaseChange,
+    Purpose,
+    Stall,
+    Update,
+)
 from zeroscope.trace.run import Catalog
 from zeroscope.trace.streams.definitions import checked, encode
+from zeroscope.trace.streams.recent import Pages
 from zeroscope.trace.streams.stream import Definition, StreamWriter, enter, pack_row
+
+_ROUTINE = (Stall, LightCall)
+_WEIGHT_SETS = (Gradients, Update)
+_MOST_WEIGHT_SETS = 200
+"""In a bounded stream. With experts, nearly every step gives gradients to another set of weights."""
 
 
 class Local(threading.local):
@@ -46,6 +67,11 @@ class Recorder:
         self.step = 0
         self.count = 0
         self.writer = writer
+        self._rows = writer
+        """Where events go: the stream, or the newest page of a light one."""
+        self._pages: Pages | None = None
+        self._phase = (PhaseChange(Phase.SETUP), NO_STACK)
+        self._weight_sets = 0
         self._overflow: Overflow | None = None
         self._began = monotonic_ns()
         self._details: dict[AnyDetail, int] = {}
@@ -65,12 +91,36 @@ class Recorder:
 
     def _notice_if_full(self) -> None:
         with self.lock:
-            if self.writer.error is not None and self._overflow is None:
-                self._overflow = Overflow(self.writer)
-                cause = self.writer.error.strerror or str(self.writer.error)
+            if (error := self.writer.error or self._rows.error) is not None and self._overflow is None:
+                self._overflow = Overflow(self._rows)
+                cause = error.strerror or str(error)
                 self.fact(Blind(cause, gap=Gap.FULL))
                 with contextlib.suppress(OSError):  # The log may be on the same disk.
                     os.write(2, f"zeroscope: rank {self.rank} stopped recording: {cause}\n".encode())
+
+    def stay_bounded(self, path: Path) -> None:
+        """Drop old steps in which nothing new happened. `path` is the stream's."""
+        self._pages = Pages(path, self.writer, lambda number: isinstance(self.catalog.details[number], _ROUTINE))
+
+    @property
+    def is_bounded(self) -> bool:
+        return self._pages is not None
+
+    def _turn_page(self) -> None:
+        with self.lock:
+            if self._pages is not None and self._pages.is_due(full := self._rows, self.step):
+                phase, stack = self._phase
+                try:
+                    self._rows = self._pages.begin(
+                        pack_row(monotonic_ns(), self.step, self.number(phase), stack, Kind.PHASE)
+                    )
+                    self._pages.retire(full)
+                except OSError as error:
+                    self._rows.error = error
+
+    def enter_phase(self, phase: Phase, stack: StackId) -> None:
+        self._phase = (PhaseChange(phase), stack)
+        self.emit(Kind.PHASE, self.step, *self._phase)
 
     def number(self, detail: AnyDetail) -> int:
         number = self._details.get(detail)
@@ -99,9 +149,10 @@ class Recorder:
             self._overflow.offer(row, kind, (subject, detail, stack), self.step)
         else:
             try:
-                self.writer.window.write(row)  # a call less, for every event
+                self._rows.window.write(row)  # a call less, for every event
             except ValueError:
-                self.writer.write(row)
+                self._rows.write(row)
+                self._turn_page()
                 self._notice_if_full()
         self.count += 1
         if self._listeners and kind in self._listeners:
@@ -113,6 +164,10 @@ class Recorder:
                 listener(event)
 
     def fact(self, detail: AnyDetail, stack: StackId = NO_STACK, subject: int = -1) -> None:
+        if self._pages is not None and isinstance(detail, _WEIGHT_SETS) and detail not in self._details:
+            self._weight_sets += 1
+            if self._weight_sets > _MOST_WEIGHT_SETS:
+                return
         if self._overflow is None or not isinstance(detail, NEVER_REPEATED):
             self.emit(Kind.FACT, subject, detail, stack)
 
@@ -134,4 +189,15 @@ class Recorder:
         """In a forked child: record nothing, and trust no lock that a thread of the parent may have held."""
         self.lock = threading.RLock()
         self.silence()
-        self.writer.abandon()
+        self._pages = None
+        for writer in {self.writer, self._rows}:
+            writer.abandon()
+
+    def flush(self) -> None:
+        for writer in {self.writer, self._rows}:
+            writer.flush()
+
+    def close(self) -> None:
+        self._pages = None
+        for writer in {self.writer, self._rows}:
+            writer.close()

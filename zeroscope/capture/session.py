@@ -63,6 +63,8 @@ class Capture:
         self.recorder = Recorder(StreamWriter(self._path), rank)
         header = Header(VERSION, rank, about, time.time_ns() - time.monotonic_ns(), _clock_name())
         self.recorder.define(Definition(header=header))
+        if about.light:
+            self.recorder.stay_bounded(self._path)
         self._context = Context(self.recorder, may_refuse=supervised)
         self._context.has_values = about.dry is None
         self._watchdog = Watchdog(self._context, flush=not supervised)
@@ -121,6 +123,8 @@ class Capture:
 
         repairs = self._path.parent if self._about.keep_going and self._supervised else None
         self._adapters = Adapters(self._context, self._watchdog, repairs, self._about.checksums, self.before_adapters)
+        if self._about.light:
+            self._adapters.allow_light_steps()
 
     def _leave_to_parent(self) -> None:
         """A forked data loader shares the stream's memory with the rank."""
@@ -218,4 +222,4 @@ class Capture:
         finally:
             self._context.patches.undo()
             self._context.unguarded_patches.undo()
-            self.recorder.writer.close()
+            self.recorder.close()

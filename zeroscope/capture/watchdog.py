@@ -54,5 +54,5 @@ class Watchdog:
                 if quiet >= due:
                     due = quiet + quiet // _REPEAT_SHARE
                     if self._flush:
-                        recorder.writer.flush()
+                        recorder.flush()
             seen = recorder.count

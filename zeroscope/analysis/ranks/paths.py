@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zeroscope.analysis.ranks.light import is_incomplete
 from zeroscope.trace.events import Event, Kind, Phase, PhaseChange
 from zeroscope.trace.run import Run
 
@@ -16,7 +17,7 @@ def _calls(run: Run, number: int, start: int, end: int) -> Any:
     sharded = {weight.model for weight in run.catalog.parameters if weight.shards > 1}
     counts = np.array([module.model in sharded for module in run.catalog.modules] or [False])
     chosen = rank.positions(Kind.ENTER)
-    chosen = chosen[(chosen >= start) & (chosen <= end)]
+    chosen = chosen[(chosen >= start) & (chosen <= end) & ~is_incomplete(run, rank.steps(chosen))]
     return chosen[counts[rank.rows["subject"][chosen]]]
 
 
@@ -64,10 +65,13 @@ def was_made_by(run: Run, rank: int, call: Event) -> bool:
     return bool(((rows["kind"] == Kind.ENTER) & (rows["stack"] == call.stack)).any())
 
 
-def backwards_before(run: Run, event: Event) -> tuple[int, bool]:
-    """How many backward passes the event's rank had started, and whether it was inside a backward."""
+def backwards_before(run: Run, event: Event) -> tuple[tuple[int, int], bool]:
+    """The step of the last backward that the event's rank had started and its count there; and whether it runs."""
     rank = run.rank(event.rank)
     phases = rank.positions(Kind.PHASE)
     backward = np.array([detail == PhaseChange(Phase.BACKWARD) for detail in run.catalog.details])
-    began = backward[rank.rows["detail"][phases[phases <= event.position]]]
-    return int(began.sum()), bool(began[-1:].any())
+    rows = rank.rows[phases[phases <= event.position]]
+    began = backward[rows["detail"]]
+    steps = rows["subject"][began]
+    last = int(steps.max(initial=0))
+    return (last, int((steps == last).sum())), bool(began[-1:].any())

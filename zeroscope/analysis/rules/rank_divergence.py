@@ -15,6 +15,7 @@ from zeroscope.analysis.explain.divergence import Action
 from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed
+from zeroscope.analysis.ranks.light import comparable
 from zeroscope.analysis.ranks.matching import POINT_TO_POINT, Matching, meaning, outline
 from zeroscope.analysis.ranks.paths import first_different_call
 from zeroscope.analysis.ranks.waits import failed_waits, has_short_timeout
@@ -70,6 +71,7 @@ class RankDivergence(Rule):
             return
         if run.about.outside and run.about.outside.source is not Source.FLIGHT_RECORDER:
             return  # A log or a stack has no history of collectives to line up.
+        run = comparable(run)
         matching, where = Matching(run), self.context.final_states
         stuck = stuck_ranks(run, matching, where)
         if run.about.ending is not Ending.DEADLOCK:  # streams of a job that still runs end at different moments

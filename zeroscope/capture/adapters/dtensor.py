@@ -130,6 +130,7 @@ class DTensors:
     def _saving(self, original: Function) -> Function:
         def reduce(tensor: Any, protocol: int) -> Any:
             if not self._context.local.inspecting:
+                self._context.light.catch_up()
                 with self._context.inspecting():
                     weight = self._by_memory().get(storage_of(tensor._local_tensor))
                 if weight is not None and weight.state is not State.GATHERED:

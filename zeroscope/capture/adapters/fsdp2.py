@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
@@ -112,6 +112,32 @@ class Fsdp2:
             wrap(FSDPParamGroup, name, lambda original: self._hook(original, Cause.FORWARD, None))
         wrap(FSDPParamGroup, "pre_backward", lambda original: self._hook(original, Cause.BACKWARD, Kind.ENTER))
         wrap(FSDPParamGroup, "post_backward", lambda original: self._hook(original, Cause.BACKWARD, Kind.EXIT))
+        hooks = ("pre_forward", "post_forward", "pre_backward", "post_backward")
+        context.light.lifts(FSDPParamGroup, *hooks, "unshard", "_prefetch_unshard")
+        context.light.lifts(FSDPParam, "to_unsharded", "to_sharded", "to_sharded_post_forward")
+        context.light.lifts(FSDPState, "_lazy_init")
+        context.light.state_readers.append(self._read_states)
+        if context.recorder.is_bounded:
+            for name in ("_to_sharded", "_to_unsharded"):
+                context.patches.wrap_unguarded(FSDPParamGroup, name, self._ending_light)
+
+    def _ending_light(self, original: Function) -> Function:
+        """The program's own `unshard` or `reshard` between two light calls."""
+        light, go_full = self._context.light, self._context.boundary.guard(self._context.light.go_full)
+
+        def move(group: Any) -> Any:
+            if light.is_light and not light.inside:
+                go_full()
+            return original(group)
+
+        return move
+
+    def _read_states(self, cause: Cause, stack: StackId) -> None:
+        managers = self._weights.keys()
+        for managed in managers:
+            state = State.GATHERED if managed.sharded_state is ShardedState.UNSHARDED else State.PARTITIONED
+            if (weight := self._weights.by_id[id(managed)]).state is not state:
+                self._context.change(weight, state, cause, stack)
 
     def _making_unit(self, original: Function) -> Function:
         def init(state: Any, *args: Any, **kwargs: Any) -> Any:

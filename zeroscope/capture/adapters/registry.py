@@ -16,6 +16,7 @@ from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_f
 from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
@@ -74,6 +75,9 @@ class Adapters:
         ):
             context.patches.when_imported(module, partial(self._join, join))
         context.patches.when_imported("torch._dynamo.eval_frame", self._join_compiler)
+
+    def allow_light_steps(self) -> None:
+        LightSteps(self._context)
 
     def _join(self, join: Callable[[ModuleType], None], library: ModuleType) -> None:
         try:

@@ -141,7 +141,8 @@ class Calls:
                 context.backward_stack = context.stacks.orphans_parent = stack
                 context.enter_phase(Phase.BACKWARD, stack)
             try:
-                result = original(*args, **kwargs)
+                with context.light.unwatched(stack):
+                    result = original(*args, **kwargs)
                 while context.after_backward:
                     context.after_backward.pop()()
                 if accumulates and phase is not Phase.BACKWARD:

@@ -57,7 +57,9 @@ class Digests:
         self._context.at_end.append(lambda: None if self._context.recorder.step else self._record(0, NO_STACK))
 
     def record_if_due(self, step: int, stack: StackId | None = None) -> None:
-        if step <= _EARLY or step % _THEN_EVERY == 0:  # not always, as reading values waits for the GPU
+        rounds, since = divmod(step, _THEN_EVERY)  # not always, as reading values waits for the GPU
+        thinned = self._context.recorder.is_bounded and rounds.bit_count() > 1
+        if step <= _EARLY or not (since or thinned):
             self._record(step, self._context.stacks.take() if stack is None else stack)
 
     def _record(self, step: int, stack: StackId) -> None:

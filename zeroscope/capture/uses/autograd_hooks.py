@@ -76,7 +76,7 @@ class AutogradHooks:
 
         def before_node(_: Any) -> None:
             for operand in traced:
-                if operand.weight.state is not State.GATHERED:
+                if operand.weight.state is not State.GATHERED and not self._context.light.inside:
                     self._record_guarded(operand, operator, first, mark, module, is_allowed)
 
         node.register_prehook(before_node)

@@ -54,8 +54,9 @@ class UseRecorder:
     def identify(self, tensor: Any) -> Operand | None:
         alias = self.aliases.get(tensor)
         weight = alias.weight if alias is not None else self._context.models.weights.get(tensor)
-        if weight is None or weight.layout.is_watched_apart(weight, tensor):
+        if weight is None or self._context.light.inside or weight.layout.is_watched_apart(weight, tensor):
             return None
+        self._context.light.catch_up()
         if alias is None and weight.layout.capabilities.frees_aliases and weight.state is not State.GATHERED:
             return Operand(tensor, weight, None, Route.STALE_ALIAS, weight.state, Guard.NONE)  # kept from a gather
         if alias is None:
@@ -69,6 +70,8 @@ class UseRecorder:
 
     def guarded_weights(self, values: tuple[Any, ...]) -> list[Operand] | None:
         """The usual case: each watched operand is a guarded weight, and reading it tells nothing new."""
+        if self._context.light.missed is not None:
+            return None
         traced, weights, aliases = [], self._context.models.weights.by_id, self.aliases.by_id
         for value in values:
             if type(type(value)) is TracingType:

@@ -19,11 +19,13 @@ from msgspec import structs
 from zeroscope.analysis.online import OnlineAnalysis
 from zeroscope.capture.process.secret_variables import watch_secret_variables
 from zeroscope.capture.session import Capture
+from zeroscope.errors import LaunchError
 from zeroscope.launch.options import Options
 from zeroscope.launch.record import launcher_env, meeting
 from zeroscope.patching.patches import Patches
 from zeroscope.simulate.cuda.limits import missing_for
 from zeroscope.trace.events import Event, Kind
+from zeroscope.trace.light import Light
 from zeroscope.trace.run import About, Exit
 from zeroscope.trace.streams.stream import Definition, StreamReader, stream_path
 from zeroscope.trace.verdict import Finding
@@ -45,7 +47,7 @@ def _open(directory: Path, rank: int, about: About) -> tuple[Capture, Path]:
 
 
 class _RecordedRank:
-    def __init__(self, directory: Path, words: str, options: Options, announce: Announce) -> None:
+    def __init__(self, directory: Path, words: str, options: Options, light: bool, announce: Announce) -> None:
         self.rank, size = launcher_env.own_rank(os.environ)
         self.about = About(
             launcher_env.job_id(os.environ, next(_blocks)),
@@ -55,6 +57,7 @@ class _RecordedRank:
             strict=options.strict,
             ignore=options.ignore,
             checksums=options.checksums,
+            light=Light() if light else None,
         )
         self.capture, self.path = _open(directory, self.rank, self.about)
         self.patches = Patches()
@@ -137,15 +140,19 @@ class _RecordedRank:
 
 
 @contextlib.contextmanager
-def recording(directory: Path, words: str, options: Options, announce: Announce, text: bytes = b"") -> Iterator[None]:
+def recording(
+    directory: Path, words: str, options: Options, light: bool, announce: Announce, text: bytes = b""
+) -> Iterator[None]:
     """Watch this process until the block ends. `words` are the program and its arguments, as they are typed."""
+    if light and options.checksums:
+        raise LaunchError("--checksums measures every module in every step, so it cannot go with --light")
     pid = os.getpid()
     if pid in _recording or "zeroscope.launch.worker.main" in sys.modules:
         print(f"zeroscope: this rank is already watched, so nothing is recorded in {directory}", file=sys.stderr)
         yield
         return
     try:
-        recorded = _RecordedRank(directory.expanduser().absolute(), words, options, announce)
+        recorded = _RecordedRank(directory.expanduser().absolute(), words, options, light, announce)
     except OSError as refusal:
         if refusal.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

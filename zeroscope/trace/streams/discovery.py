@@ -18,7 +18,7 @@ from zeroscope.trace import checks
 from zeroscope.trace.events import Finished, Kind, Raised
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import Ending, Exit, Run
-from zeroscope.trace.streams import clocks
+from zeroscope.trace.streams import clocks, recent
 from zeroscope.trace.streams.merge import merge
 from zeroscope.trace.streams.stream import SUFFIX, Header, StreamError, StreamReader, fault_text, is_stream
 
@@ -94,8 +94,9 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path) -> StreamReader:
-    stream = StreamReader(path)
+    stream, pages = StreamReader(path), recent.read_pages(path)
     stream.poll()
+    stream.rows = recent.with_pages(stream.rows, pages)
     if (header := stream.header) is not None:
         with _blaming(path):
             checks.check_about(header.about)
@@ -223,6 +224,7 @@ def read_folders(paths: Sequence[Path], wanted: str | None = None) -> tuple[Run,
         run_id=recording.name,
         device=next((shard.device.partition(":")[0] for shard in shards if shard.device != "cpu"), about.device),
         ending=_ending(run),
+        light=recent.light_steps(run) if any(header.about.light for header in headers) else None,
         started=headers[0].about.started,
         seconds=max((int(rank.rows["time"][-1]) for rank in run.ranks if len(rank.rows)), default=0) / 1e6,
         remarks=(*run.about.remarks, *remarks),

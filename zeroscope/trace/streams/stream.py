@@ -315,3 +315,7 @@ class StreamReader:
         if len(self._chunks) != 1:
             self._chunks = [np.concatenate([np.empty(0, ROW), *self._chunks])]
         return self._chunks[0]
+
+    @rows.setter
+    def rows(self, rows: Rows) -> None:
+        self._chunks = [rows]

@@ -183,7 +183,11 @@ class Engines:
             measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
             self._parameters.stack = stack
             try:
-                with context.because(Cause.STEP), self._flat_steps.watching(engine.basic_optimizer, first):
+                with (
+                    context.because(Cause.STEP),
+                    self._flat_steps.watching(engine.basic_optimizer, first),
+                    context.light.unwatched(stack),
+                ):
                     result = original(engine, *args, **kwargs)
             finally:
                 self._parameters.stack = None

@@ -51,6 +51,7 @@ class FastPath:
         for owner, name in _INTERNALS:
             if context.patches.find([owner], [name], only_slower=True):
                 context.patches.wrap_unguarded(owner, name, self.untraced)
+                context.light.lifts(owner, name)
 
     def register(self, tensor: Any) -> None:
         """Prepare for a weight that has just got its tracing class."""

@@ -36,6 +36,10 @@ class Hooks:
             coordinator, "_invalidate_trace", self._dropping_order, "when DeepSpeed drops its prefetch order"
         )
         wrap(parameter_offload.ZeROOrderedDict, "__getitem__", self._fetching)
+        hooks = [f"{when}_sub_module_{way}_function" for when in ("pre", "post") for way in ("forward", "backward")]
+        context.light.lifts(offload, *hooks, "release_backward_leftovers")
+        context.light.lifts(coordinator, "reset_step", "_invalidate_trace")
+        context.light.lifts(parameter_offload.ZeROOrderedDict, "__getitem__")
 
     def _hook(self, original: Function, cause: Cause, kind: Any) -> Function:
         context, local, nodes = self._context, self._context.local, self._context.models.nodes.by_id

@@ -86,6 +86,7 @@ def name_reductions(context: Context) -> None:
     context.wrap_if_there(
         DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads", make, "which gradients each reduction carries"
     )
+    context.light.lifts(DeepSpeedZeroOptimizer_Stage3, f"{_PRIVATE}avg_scatter_grads")
     context.wrap_if_there(
         DeepSpeedEngine, "allreduce_gradients", measuring, "the gradients' size at the end of backward"
     )

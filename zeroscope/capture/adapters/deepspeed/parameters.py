@@ -55,6 +55,7 @@ class Parameters:
         """Where the changes of state that are under way come from, if a patch has looked."""
         self.is_wanted: Callable[[Weight], bool] = lambda _: True
         """Whether the running hook gathers a weight for its own module, and not ahead of time."""
+        self._states = {id(zero.ZeroParamStatus[name]): state for name, state in _STATES.items()}
         set_status = self._status_setter()
         self.fast_path = FastPath(context, tracer.members, set_status)
         members = {
@@ -73,6 +74,17 @@ class Parameters:
         wrap(zero.GatheredParameters, "__exit__", lambda original: self._crossing_block(original, False))
         context.patches.hook(register_optimizer_step_pre_hook, self._before_foreign_step)
         context.at_end.append(self._record_unreleased)
+        context.light.lifts(zero.Init, "_all_gather", "_partition")
+        context.light.state_readers.append(self._read_states)
+
+    def _read_states(self, cause: Cause, stack: StackId) -> None:
+        weights, states = self._context.models.weights, self._states
+        tensors = weights.keys() if self._groups else []
+        for tensor in tensors:
+            state, weight = states.get(id(tensor.__dict__.get("ds_status"))), weights.by_id[id(tensor)]
+            if state is not None and state is not weight.state and isinstance(weight.layout, Zero3):
+                weight.layout.held = False
+                self._context.change(weight, state, cause, stack)
 
     def _asked(self, name: str, put: Callable[[Any, Any], None] | None = None) -> property:
         """An attribute that tells when somebody other than DeepSpeed reads it."""
@@ -96,10 +108,12 @@ class Parameters:
 
     def _status_setter(self) -> Callable[[Any, Any], None]:
         context, local, weights = self._context, self._context.local, self._context.models.weights.by_id
-        states = {id(zero.ZeroParamStatus[name]): state for name, state in _STATES.items()}
+        states, light, catch_up = self._states, context.light, context.boundary.guard(context.light.catch_up)
         partitioned, in_flight, none, manual = State.PARTITIONED, State.IN_FLIGHT, Cause.NONE, Cause.MANUAL
 
         def put(tensor: Any, status: Any) -> None:
+            if light.missed is not None:
+                catch_up()
             tensor.__dict__["ds_status"] = status
             try:  # a guard in line, as this runs for every change of state
                 weight, state = weights[id(tensor)], states[id(status)]
@@ -245,7 +259,7 @@ class Parameters:
 
     def _before_foreign_step(self, optimizer: Any, *_: Any) -> None:
         """An engine's optimizer has taken the gradients, so another optimizer skips these weights in silence."""
-        if self._context.local.cause is Cause.NONE:
+        if self._groups and self._context.local.cause is Cause.NONE:
             for tensor in [tensor for group in optimizer.param_groups for tensor in group["params"]]:
                 operand = self._use_recorder.identify(tensor)
                 if (
