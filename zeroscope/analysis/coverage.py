@@ -10,6 +10,7 @@ from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
 from zeroscope.analysis.outside import coverage as outside
+from zeroscope.analysis.ranks import light
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
@@ -137,6 +138,7 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)
+    yield from light.unseen(run)
     yield from _limits(context)
     if about.dry:
         yield from dry.sentences(context)
