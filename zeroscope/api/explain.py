@@ -25,10 +25,12 @@ _NO_GPU = (
     "ranks, with the CPU standing in for CUDA and gloo for NCCL. If the program asks whether there is a GPU, "
     "add `--emulate-cuda` to run its CUDA code."
 )
-_NOT_KNOWN = (
-    f"This is not a message that sharding is known to cause. If it is the cause, {_RUN_IT} "
-    "For a job that hangs now and has printed no error, run `zeroscope attach` on its node."
+_NOT_KNOWN = f"This is not a message that sharding is known to cause. If it is the cause, {_RUN_IT}"
+_NO_FAILURE = (
+    "The log shows no failure of a rank: no time-out, no exit, and no traceback near its end. If the job still hangs, "
+    "run `zeroscope attach` on its node. If it has died, give its standard error too."
 )
+_LINES_OF_A_LOG = 10
 _LOG_NAME = re.compile(r"\S+\.(?:log|out|err|txt)|[./~]\S*/\S+")
 
 
@@ -108,7 +110,9 @@ def explain_log(files: Sequence[IO[bytes]], color: bool, width: int) -> tuple[st
     if run is None:
         if not end.strip():
             raise LaunchError("the input is empty; give `zeroscope explain` a log, a traceback or an error message")
-        lines = _causes(end.strip(), styler) or styler.wrap(_NOT_KNOWN, width)
+        lines = _causes(end.strip(), styler) or styler.wrap(
+            _NO_FAILURE if end.count("\n") > _LINES_OF_A_LOG else _NOT_KNOWN, width
+        )
         return "\n".join(lines) + "\n", None
     trace = Trace(*scrub(run, Trace(run).verdict))
     causes = _causes(_first_failures(trace), styler)

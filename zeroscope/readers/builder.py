@@ -17,7 +17,10 @@ R = TypeVar("R", bound=Record)
 
 def record_command(stacks: Iterable[Sequence[Frame]]) -> str:
     """The command that records the job, as far as its stacks tell. Only a plain file name is taken from them."""
-    names = (frame.file.rpartition("/")[2] for stack in stacks for frame in stack[:3] if frame.user)
+    outermost = [frame for stack in stacks for frame in stack[:8]]
+    if any(frame.is_in("torch.multiprocessing.spawn") for frame in outermost):
+        return 'with zeroscope.record("runs", light=True):  # around the body of the function that you spawn'
+    names = (frame.file.rpartition("/")[2] for frame in outermost if frame.user)
     script = next((name for name in names if name.endswith(".py") and name[:-3].isidentifier()), "SCRIPT")
     return f"torchrun OPTIONS -m zeroscope record --light -o runs {script} ARGS"
 

@@ -204,6 +204,15 @@ def test_backward_on_a_gpu_goes_on_in_another_thread():
 
 def test_a_healthy_log_has_no_run():
     assert read(["dist_world_size=8", "Process 12: started", "step 1: loss 2.0", "Watchdog is on"]) is None
+    caught = [*traceback(5, "upload()", "ConnectionError: refused"), *["step"] * 2000]
+    assert read(caught) is None
+    assert first(caught, torchrun(1, 1)) == ("crash", (1,), 5)
+
+
+def test_ranks_that_were_interrupted_show_where_they_stood():
+    waiting = of_rank(1, 17, "dist.barrier()", "KeyboardInterrupt", "barrier")
+    (finding,) = read(of_rank(0, 16, "dist.all_reduce(x)", "KeyboardInterrupt", "all_reduce"), waiting).findings
+    assert (finding.severity, finding.title) == ("warning", "rank 0 and rank 1 wait in different collectives")
 
 
 def test_a_log_is_shared_without_its_secrets_and_reads_no_file(tmp_path, capsys):

@@ -95,3 +95,11 @@ def test_one_node_proves_no_deadlock_and_all_nodes_do(tmp_path):
 def test_a_program_that_is_installed_is_the_users():
     paths = ("bin/kit", "lib/python3.12/site-packages/kit/run.py", "lib/python3.12/site-packages/torch/optim/sgd.py")
     assert [frame.user for frame in frames_of([PrintedFrame(f"/env/{path}", 1, "f") for path in paths])] == [0, 1, 0]
+
+
+def test_a_callback_that_only_one_rank_is_in():
+    def in_trainer(line, *below):
+        return at(12, ("/env/site-packages/transformers/trainer.py", line, "train"), *below)
+
+    trace = job(in_trainer(20, REDUCE), in_trainer(30, ("train.py", 8, "on_log"), BARRIER))
+    assert (trace.findings[0].site.line, trace.findings[0].label) == (8, "rank 1 here, rank 0 outside this function")

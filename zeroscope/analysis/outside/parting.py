@@ -82,6 +82,11 @@ def parting(
     )
     frames, who = pairs[-1 if depth is None else depth], [ranks_text(members) for members in ranks]
     if depth is None or not (frames[0].user and frames[1].user and frames[0].name == frames[1].name):
+        # A library such as a trainer has called back into the user's code on one side only.
+        below = [[frame for frame in stack[depth:] if frame.user] if depth is not None else [] for stack in stacks]
+        if bool(below[0]) != bool(below[1]):
+            side = int(bool(below[1]))
+            return Parting(Way.LINES, below[side][-1], f"{who[side]} here, {who[1 - side]} outside this function", side)
         site = innermost_user_frame(tuple(stacks[0][: None if depth is None else depth])) or frames[0]
         shared = depth is not None and frames[0].name == frames[1].name and not frames[0].is_in("torch", "deepspeed")
         inside = f", at {frames[0].place} and line {frames[1].line}" if shared else ""

@@ -14,8 +14,6 @@ import psutil
 from zeroscope.errors import LaunchError
 from zeroscope.readers.rank_variables import JOB, rank_in
 
-_HELPERS: Final = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "compile_worker", "wandb")
-"""Parts of the command lines of Python processes that a job starts, and that are no ranks."""
 _SPAWNED: Final = "--multiprocessing-fork"
 
 
@@ -57,10 +55,10 @@ def _pythons(processes: Sequence[psutil.Process], given: bool) -> Iterator[RankP
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     for process in processes:
         try:
-            if process.pid not in ours and _is_python(process):
-                words = " ".join(process.cmdline()[:4])
-                if not any(helper in words for helper in _HELPERS) and "zeroscope attach" not in words:
-                    yield _describe(process)
+            if process.pid in ours or not _is_python(process):
+                continue
+            if "zeroscope attach" not in " ".join(process.cmdline()[:4]):  # `srun` gives it a rank too.
+                yield _describe(process)
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
@@ -94,7 +92,7 @@ def _ancestors(member: RankProcess) -> list[int]:
     return []
 
 
-def _numbered(pythons: list[RankProcess]) -> list[RankProcess]:
+def _numbered(pythons: list[RankProcess], pids: Sequence[int]) -> list[RankProcess]:
     """A rank's data loaders inherit its variables. A launcher can have some too, as from Slurm, and sets others."""
     by_pid = {member.process.pid: member for member in pythons if member.rank is not None}
 
@@ -104,8 +102,12 @@ def _numbered(pythons: list[RankProcess]) -> list[RankProcess]:
     left_out = set()
     for pid, member in by_pid.items():
         for above in filter(by_pid.__contains__, _ancestors(member)):
-            left_out.add(pid if role(by_pid[above]) == role(member) else above)
-    return [member for pid, member in by_pid.items() if pid not in left_out]
+            is_a_rank = role(by_pid[above]) == role(member) or "TORCHELASTIC_RUN_ID" in by_pid[above].environment
+            left_out.add(pid if is_a_rank else above)
+    ranks = [member for pid, member in by_pid.items() if pid not in left_out]
+    if len(ranks) > len(set(map(role, ranks))) and all(member.process.pid in pids for member in ranks):
+        return [member._replace(rank=None, world_size=0) for member in ranks]  # Their parent had the variables.
+    return ranks
 
 
 def _started_by_rank_zero(pythons: list[RankProcess]) -> list[RankProcess]:
@@ -141,7 +143,7 @@ def find_ranks(pids: Sequence[int]) -> list[RankProcess]:
     first = _started_by_rank_zero(pythons)
     taken = {member.process.pid for member in first}
     rest = [member for member in pythons if taken.isdisjoint((member.process.pid, *_ancestors(member)))]
-    ranks = [*first, *_numbered(rest)] or _unnumbered(pythons, pids)
+    ranks = [*first, *_numbered(rest, pids)] or _unnumbered(pythons, pids)
     if not ranks and pids:
         raise LaunchError(f"there is no Python process in or under {', '.join(map(str, pids))}")
     if not ranks:

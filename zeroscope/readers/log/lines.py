@@ -68,6 +68,7 @@ class LogFiles:
         self._files = files
         self.end = b""
         """The last part of what was read."""
+        self.line_count = 0
 
     def _chunks(self) -> Iterator[bytes]:
         size = 0
@@ -99,4 +100,4 @@ class LogFiles:
                         )
                     yield from _pieces(number, chunk[at:end], chunk[max(at - 2 * _LONGEST_HEADING, 0) : at])
                     at = end
-            number += chunk.count(b"\n", at)
+            number = self.line_count = number + chunk.count(b"\n", at)

@@ -75,6 +75,7 @@ class _Log:
             if line.rank is None:
                 self.launchers.see(line)
                 self.dumps.see(line)
+        self.line_count = files.line_count
         parser.finish()
         self.watchdog.finish()
         self.unranked.sort(key=lambda traceback: traceback.number)
@@ -100,7 +101,7 @@ class _Log:
             *(end.line for end in exits),
             *(self.launchers.ended_by or ())[:1],
         ]
-        edge = min(ends, default=self.unranked[-1].number if self.unranked else 0)
+        edge = min(ends, default=self.line_count)
         near = []
         for traceback in reversed(self.unranked):
             if traceback.number >= edge - _FAR:
@@ -109,6 +110,7 @@ class _Log:
         # A launcher that names a failed rank gives the status 1 for an exception.
         unexplained = any(end.exit.status and end.rank not in self.ranked for end in exits)
         raised = unexplained or not (exits or self.ranked or self.launchers.ended_by)
+        near = near or (self.unranked[-1:] if unexplained else [])
         kept = [traceback for traceback in reversed(near) if raised or traceback.signal]
         self.passed_over += len(self.unranked) - len(kept)
         return kept
@@ -247,7 +249,8 @@ def _run_of(log: _Log) -> Run | None:
         raise TraceError(f"it tells of more than the limit of {limits.RANKS:,} ranks")
     if log.passed_over:
         builder.not_seen(f"{log.passed_over:,} more of the log's tracebacks, which did not seem to end a rank first")
-    failed = bool(ended_by or builder.exits or log.watchdog.timeouts or log.watchdog.errors or ranks.tracebacks)
+    raised = any(isinstance(detail, Raised) for detail in builder.catalog.details)
+    failed = bool(ended_by or builder.exits or log.watchdog.timeouts or raised)
     return builder.run(
         About(
             "log",

@@ -44,6 +44,7 @@ class Watchdog:
         self.last_words = ""
         """What C++ wrote before it first aborted a process."""
         self.fewest_ranks = 0
+        self._told: set[tuple[int, int]] = set()
         self._cut: LogLine | None = None
         """A time-out's line that a terminal has wrapped before its end."""
 
@@ -84,19 +85,14 @@ class Watchdog:
 
     def _add_timeout(self, line: LogLine, found: re.Match[str]) -> None:
         rank_in_group, number, numel_in, numel_out, limit = (int(found[at] or 0) for at in (1, 2, 4, 5, 6))
-        if line.rank is None and self._in_group(rank_in_group, number) is not None:
+        if line.rank is None and (rank_in_group, number) in self._told:
             return  # The abort repeats the message, with the rank in the group alone.
+        self._told.add((rank_in_group, number))
         timeout = Timeout(line.number, rank_in_group, number, found[3], numel_in, limit / 1000)
         self.timeouts.setdefault(rank_in_group if line.rank is None else line.rank, timeout)
         small, large = sorted((numel_in, numel_out))
         if found[3] in ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE") and small and not large % small:
             self.fewest_ranks = max(self.fewest_ranks, large // small)
-
-    def _in_group(self, rank_in_group: int, number: int) -> Timeout | None:
-        candidates = (self.timeouts.get(rank_in_group), *reversed(self.timeouts.values()))
-        return next(
-            (one for one in candidates if one and (one.rank_in_group, one.number) == (rank_in_group, number)), None
-        )
 
     def _see_group(self, line: LogLine, group: re.Match[str]) -> None:
         rank_in_group = int(group[3])

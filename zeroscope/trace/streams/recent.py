@@ -37,8 +37,8 @@ def _page_path(stream: Path, number: int) -> Path:
 def _events_in(path: Path) -> Rows:
     rows: Rows = np.fromfile(path, ROW)
     rows = rows[: len(rows) if rows["kind"].all() else int((rows["kind"] == 0).argmax())]
-    rows = rows[rows["kind"] != TEXT]
-    return rows
+    events: Rows = rows[rows["kind"] != TEXT]
+    return events
 
 
 def _steps_of(rows: Rows) -> NDArray[np.int32]:
