@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
+from zeroscope.analysis.outside import coverage as outside
+from zeroscope.analysis.ranks import light
 from zeroscope.analysis.rehearsal.stages import halt_sentences
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
@@ -34,6 +38,8 @@ def _is_sharded(run: Run) -> bool:
 
 def checked(run: Run) -> bool:
     """Whether anything happened that a clean report would vouch for."""
+    if run.about.outside:
+        return bool(run.ranks)
     was_cut_short = run.about.ending in (Ending.INTERRUPTED, Ending.TIMEOUT)
     return any(map(steps_of, run.ranks)) or (_is_sharded(run) and not was_cut_short)
 
@@ -43,6 +49,9 @@ def _engine_text(engine: Engine) -> str:
 
 
 def watched(context: Context, run: Run) -> Iterator[str]:
+    if run.about.outside:
+        yield outside.watched(run)
+        return
     weights = [weight for weight in run.catalog.parameters if not weight.replaced]
     counts = Counter((weight.model, weight.system) for weight in weights)
     sizes: Counter[tuple[int, System]] = Counter()
@@ -128,9 +137,13 @@ def _training(run: Run) -> str:
 
 
 def unseen(context: Context, run: Run) -> Iterator[str]:
+    if run.about.outside:
+        yield from outside.unseen(run)
+        return
     about, details = run.about, run.catalog.details
     present = {rank.rank for rank in run.ranks}
     yield from _gaps(context, run)
+    yield from light.unseen(run)
     yield from _limits(context)
     yield from halt_sentences(context, run)
     if about.dry:
@@ -158,7 +171,9 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield "This run was repaired: `--keep-going` gathered weights that the program did not, so its results differ."
     skipped = {code: detail for code, detail in enumerate(details) if isinstance(detail, Skipped)}
     if gaps := {(gap.first_step, gap.last_step) for gap in skipped.values() if not gap.iterations}:
-        yield _left_out(sum(last - first + 1 for first, last in gaps), "steady step")
+        steps = np.concatenate([np.arange(first, last + 1, dtype=np.int32) for first, last in gaps])
+        if checked := int(np.count_nonzero(~light.is_incomplete(run, steps))):
+            yield _left_out(checked, "steady step")
     if loops := {code: gap.iterations for code, gap in skipped.items() if gap.iterations}:
         facts = (rank.rows["detail"][rank.positions(Kind.FACT)].tolist() for rank in run.ranks)
         yield _left_out(max((sum(loops.get(code, 0) for code in own) for own in facts), default=0), "steady iteration")

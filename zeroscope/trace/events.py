@@ -115,6 +115,8 @@ class Purpose(OpenEnum):
     ORDER_CHECK = "order check"
     UNIT_CHECK = "unit check"
     """FSDP1 asks whether every rank is about to gather the same unit."""
+    LIGHT = "light"
+    """Not known: it was issued inside a `LightCall`."""
 
 
 class Collective(Detail, frozen=True):
@@ -673,6 +675,25 @@ class Stall(Detail, frozen=True):
     """
 
 
+class LightCall(Detail, frozen=True):
+    """The first call in this step of whose inside only the collectives were recorded."""
+
+
+class Sighting(Detail, frozen=True):
+    """Where a rank stood, as seen from outside. The stack is its main thread's, if that is known."""
+
+    module_class: str = ""
+    """The class of the innermost module that was being called or gathered."""
+    seconds: float = 0.0
+    """For how long it was sampled; 0 for a single look."""
+    moved: bool = False
+    """The samples differed."""
+    ran: bool = False
+    """Its main thread ran between the samples, if only to poll."""
+    stopped: bool = False
+    """A signal or a debugger has stopped its process."""
+
+
 class Checksum(Detail, frozen=True):
     """The size of a module's output, or of a weight (subject) as that module saw it."""
 
@@ -902,6 +923,8 @@ AnyDetail = (
     | Raised
     | Refusal
     | Stall
+    | LightCall
+    | Sighting
     | Checksum
     | Memory
     | OrderDropped

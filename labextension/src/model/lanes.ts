@@ -73,7 +73,9 @@ export function foldRanks(ranks: Rank[], document: Document): Lane[] {
   });
   const alike = new Map<string, Rank[]>();
   for (const rank of ranks) {
-    const key = `${outcomeOf(rank, document)} ${hashEvents(rank, detailKeys)}`;
+    // Seen from outside, ranks may differ in nothing but where they stand.
+    const stacks = document.about.outside ? rank.events.stack.join() : "";
+    const key = `${outcomeOf(rank, document)} ${hashEvents(rank, detailKeys)} ${stacks}`;
     alike.set(key, [...(alike.get(key) ?? []), rank]);
   }
   const groups = [...alike.values()];

@@ -82,11 +82,12 @@ export function Header() {
   const engines = details.flatMap((one) =>
     one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
   );
-  const summary = [
+  const seen = about.outside && [`${counted(about.world_size, "rank")}, seen only in the ${about.outside.source}`];
+  const summary = seen || [
     ...new Set(engines),
     about.dry
       ? `a dry run of ${counted(about.world_size, "rank")}`
-      : `${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
+      : `${about.rehearsal ? "a rehearsal of " : ""}${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
     `${ENDINGS.get(about.ending) ?? about.ending}${about.seconds ? ` after ${durationText(about.seconds * 1e6)}` : ""}`,
   ];
   return (

@@ -186,9 +186,11 @@ export function TreeRows() {
     event.stopPropagation();
   };
   const active = current < 0 ? undefined : `node-${encodeURIComponent(rows[current].node.key)}`;
+  const { outside } = trace.document.about;
+  const noModules = outside ? `Modules cannot be seen in the ${outside.source}.` : "The program built no module.";
   return (
     <>
-      {!rows.length && <p class="empty">{query.value ? "Nothing matches." : "The program built no module."}</p>}
+      {!rows.length && <p class="empty">{query.value ? "Nothing matches." : noModules}</p>}
       <VirtualList
         count={rows.length}
         height={24}

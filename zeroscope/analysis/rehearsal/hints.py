@@ -19,7 +19,7 @@ _REHEARSE = Advice(
 
 def with_hint(context: Context, crash: Finding) -> Finding:
     about = context.about
-    if about.rehearsal is not None or about.dry is not None or not crash.ranks:
+    if about.rehearsal or about.dry or about.outside or not crash.ranks:
         return crash
     lacks_memory = crash.cause in (FindingCause.OUT_OF_MEMORY, FindingCause.KILLED) and about.device == "cpu"
     _, raised = context.raised.get(crash.ranks[0], (None, None))

@@ -18,7 +18,7 @@ from zeroscope.trace import checks
 from zeroscope.trace.events import Finished, Kind, Raised
 from zeroscope.trace.limits import TraceError
 from zeroscope.trace.run import Ending, Exit, Run
-from zeroscope.trace.streams import clocks
+from zeroscope.trace.streams import clocks, recent
 from zeroscope.trace.streams.merge import merge
 from zeroscope.trace.streams.stream import SUFFIX, Header, StreamError, StreamReader, fault_text, is_stream
 
@@ -56,7 +56,7 @@ class _Recording:
         return f"{self.name} ({started}, {len(self.streams)} of {self.first.about.world_size} ranks)"
 
 
-def _find(path: Path, depth: int = 0) -> Iterator[Path]:
+def files_under(path: Path, depth: int = 0) -> Iterator[Path]:
     try:
         entries = sorted(os.scandir(path), key=lambda entry: entry.name)
     except OSError as error:
@@ -64,10 +64,10 @@ def _find(path: Path, depth: int = 0) -> Iterator[Path]:
             raise TraceError(f"cannot read {path}: {error.strerror or error}") from None
         return
     for entry in entries:
-        if entry.is_file() and entry.name.endswith(SUFFIX) and not entry.name.startswith("._"):
+        if entry.is_file() and not entry.name.startswith("._"):
             yield Path(entry.path)
         elif entry.is_dir() and depth < _DEPTH:
-            yield from _find(Path(entry.path), depth + 1)
+            yield from files_under(Path(entry.path), depth + 1)
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
@@ -75,9 +75,12 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if os.path.isfile(path) and not is_stream(path):
             raise TraceError(f"cannot merge {path}: it is not a rank's stream; a trace file is reported on its own")
-        streams = [path] if os.path.isfile(path) else list(_find(path))
+        streams = [path] if os.path.isfile(path) else [file for file in files_under(path) if file.name.endswith(SUFFIX)]
         if not streams:
-            raise TraceError(f"cannot read {path}: it holds no stream (*{SUFFIX}) of `zeroscope record`")
+            raise TraceError(
+                f"cannot read {path}: it holds no stream (*{SUFFIX}) of `zeroscope record`, "
+                "no stacks of `zeroscope attach` and no dump of the flight recorder"
+            )
         found += streams
     return list({path.resolve(): path for path in found}.values())
 
@@ -91,8 +94,9 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path) -> StreamReader:
-    stream = StreamReader(path)
+    stream, pages = StreamReader(path), recent.read_pages(path)
     stream.poll()
+    stream.rows = recent.with_pages(stream.rows, pages)
     if (header := stream.header) is not None:
         with _blaming(path):
             checks.check_about(header.about)
@@ -220,6 +224,7 @@ def read_folders(paths: Sequence[Path], wanted: str | None = None) -> tuple[Run,
         run_id=recording.name,
         device=next((shard.device.partition(":")[0] for shard in shards if shard.device != "cpu"), about.device),
         ending=_ending(run),
+        light=recent.light_steps(run) if any(header.about.light for header in headers) else None,
         started=headers[0].about.started,
         seconds=max((int(rank.rows["time"][-1]) for rank in run.ranks if len(rank.rows)), default=0) / 1e6,
         remarks=(*run.about.remarks, *remarks),
