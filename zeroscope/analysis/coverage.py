@@ -146,6 +146,8 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     yield from light.unseen(run)
     yield from _limits(context)
     yield from halt_sentences(context, run)
+    for site in about.rehearsal.passed_over if about.rehearsal else ():
+        yield f"The assertion at {site.place}. It failed on the shortened data, and the rehearsal went on."
     if about.dry:
         yield from dry.sentences(context)
     yield from _children(run)
@@ -172,8 +174,8 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
     skipped = {code: detail for code, detail in enumerate(details) if isinstance(detail, Skipped)}
     if gaps := {(gap.first_step, gap.last_step) for gap in skipped.values() if not gap.iterations}:
         steps = np.concatenate([np.arange(first, last + 1, dtype=np.int32) for first, last in gaps])
-        if checked := int(np.count_nonzero(~light.is_incomplete(run, steps))):
-            yield _left_out(checked, "steady step")
+        if whole := int(np.count_nonzero(~light.is_incomplete(run, steps))):
+            yield _left_out(whole, "steady step")
     if loops := {code: gap.iterations for code, gap in skipped.items() if gap.iterations}:
         facts = (rank.rows["detail"][rank.positions(Kind.FACT)].tolist() for rank in run.ranks)
         yield _left_out(max((sum(loops.get(code, 0) for code in own) for own in facts), default=0), "steady iteration")

@@ -33,6 +33,7 @@ from zeroscope.trace.rehearsal_notes import (
     LoopEnded,
     Notes,
     Part,
+    PassedOver,
     Rehearsing,
     Shortened,
     Shrunk,
@@ -71,6 +72,7 @@ def _changes(notes: Sequence[Notes]) -> Rehearsal:
         _cuts(notes[0]),
         tuple({note.loop.site: note.loop for note in notes[0].of(LoopEnded)}.values()),
         tuple(dict.fromkeys(note.site for own in notes for note in own.of(TakenEarly))),
+        tuple(dict.fromkeys(note.site for own in notes for note in own.of(PassedOver))),
     )
 
 

@@ -55,6 +55,14 @@ def _clock_name() -> str:
         return ""
 
 
+def _message(exception: BaseException) -> str:
+    """That of torch's `CheckpointException` begins with whole tracebacks, and has the cause at its end."""
+    if type(exception).__name__ != "CheckpointException" or not (failures := getattr(exception, "failures", None)):
+        return str(exception)
+    rank, (cause, _) = min(failures.items())
+    return f"{type(cause).__name__} on rank {rank}: {cause}"
+
+
 class Capture:
     def __init__(self, directory: Path, rank: int, about: About, supervised: bool) -> None:
         self._path = stream_path(directory, rank)
@@ -171,7 +179,7 @@ class Capture:
         module, in_collective = self._adapters.trace_back(chain) if self._adapters else (NO_MODULE, False)
         try:
             with self.inspecting():
-                message = shorten(str(exception), _LONGEST_MESSAGE).encode(errors="replace").decode()
+                message = shorten(_message(exception), _LONGEST_MESSAGE).encode(errors="replace").decode()
         except Exception:
             message = "(its message could not be made)"
         name = type(exception).__name__

@@ -19,6 +19,7 @@ from zeroscope.fixing.edits.callers import is_from_library
 from zeroscope.fixing.edits.project import Project
 from zeroscope.fixing.edits.source import Unfit
 from zeroscope.fixing.edits.spots import Spot, spots
+from zeroscope.formatting import bytes_text
 from zeroscope.trace.catalog import Parameter
 from zeroscope.trace.events import Access, Event, Kind, Route, Use
 from zeroscope.trace.run import Run
@@ -77,6 +78,13 @@ class Fault:
         """Where the tensor that was misused was taken from the weight."""
         taken = self.use.route in (Route.EMPTY_ALIAS, Route.EMPTY_COPY) and self.use.origin_stack >= 0
         return spots(self.context, self.use.origin_stack) if taken else self.stack
+
+    def cost(self, nbytes: int) -> str:
+        """Of gathering that much."""
+        shrunk = self.context.about.rehearsal.shrunk if self.context.about.rehearsal else ()
+        times = max((model.true_numel // max(model.numel, 1) for model in shrunk), default=1)
+        true = f", and the true model is {times:,} times as large" if times > 1 else ""
+        return f"{bytes_text(nbytes)} on each rank here{true}"
 
     @property
     def on_some_ranks(self) -> bool:

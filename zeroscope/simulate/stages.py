@@ -36,6 +36,7 @@ _SAVERS = (
     _Saver("torch", "", "save", 1, "f"),
     _Saver("safetensors.torch", "", "save_file", 1, "filename"),
     _Saver("torch.distributed.checkpoint.filesystem", "FileSystemWriter", "__init__", 1, "path"),
+    _Saver("torch.distributed.checkpoint.state_dict_saver", "", "async_save", 1, "checkpoint_id"),
     _Saver("deepspeed.runtime.engine", "DeepSpeedEngine", "save_checkpoint", 1, "save_dir"),
     _Saver("accelerate.accelerator", "Accelerator", "save_state", 1, "output_dir"),
     _Saver("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", 1, "save_directory"),
@@ -57,6 +58,8 @@ class Stages:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._depth = context, _Depth()
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._path = ""
+        """Of the last save, which another thread may finish."""
         self.stage = JobStage.BUILD
         self.on_training_call: list[Callable[[Any, Any], None]] = []
         """Called with a model and its arguments, before an outermost call that can train."""
@@ -126,7 +129,11 @@ class Stages:
 
     @contextmanager
     def saving(self, path: str) -> Iterator[None]:
-        if not self._depth.saves and self._context.recorder.step and self.stage is not JobStage.EXPORT:
+        is_begun = self._depth.saves or (
+            path == self._path and threading.current_thread() is not threading.main_thread()
+        )
+        if not is_begun and self._context.recorder.step and self.stage is not JobStage.EXPORT:
+            self._path = path
             self.enter(JobStage.SAVE)
             for callback in self.on_save:
                 self._context.boundary.guard(callback)(path)

@@ -633,6 +633,7 @@ class GpuRule(OpenEnum):
     ONE_GPU = "one GPU"
     NUMPY = "NumPy on the host"
     COLLECTIVE_ON_GPU = "collective on the GPU"
+    HOST_BACKEND = "a backend for the host"
     WEIGHTS_ON_GPU = "weights on the GPU"
     OWN_GPU = "a GPU for each rank"
     CONTIGUOUS = "contiguous"

@@ -101,6 +101,8 @@ class Rehearsal(Record, frozen=True):
     ended_loops: tuple[EndedLoop, ...] = ()
     taken_early: tuple[Frame, ...] = ()
     """Periodic branches that were taken once before their step."""
+    passed_over: tuple[Frame, ...] = ()
+    """Assertions on a length that failed once the data had been cut."""
     resume: Resume = Resume()
     never_ran: tuple[Frame, ...] = ()
     """The user's lines that touch a model, a checkpoint or a collective, and that no rank ran."""

@@ -78,6 +78,10 @@ class TakenEarly(Note, frozen=True):
     site: Frame
 
 
+class PassedOver(Note, frozen=True):
+    site: Frame
+
+
 class Saved(Note, frozen=True):
     """A save after `step` optimizer steps."""
 
@@ -141,7 +145,7 @@ class Lines(Note, frozen=True):
     others: tuple[Frame, ...]
 
 
-AnyNote = Shrunk | Shortened | LoopEnded | TakenEarly | Saved | Snapshot | Loaded | Batches | State | Lines
+AnyNote = Shrunk | Shortened | LoopEnded | TakenEarly | PassedOver | Saved | Snapshot | Loaded | Batches | State | Lines
 N = TypeVar("N", bound=Note)
 
 

@@ -187,6 +187,7 @@ export interface Rehearsal {
   cuts: Cut[];
   ended_loops: EndedLoop[];
   taken_early: Frame[];
+  passed_over: Frame[];
   resume: Resume;
   never_ran: Frame[];
   limit: string;
@@ -637,7 +638,7 @@ export interface Raised {
   stopped_by_trial: string;
 }
 
-export type GpuRule = "one device" | "one GPU" | "NumPy on the host" | "collective on the GPU" | "weights on the GPU" | "a GPU for each rank" | "contiguous" | "crossing sends are batched" | "safe to autocast" | "an attention kernel is allowed";
+export type GpuRule = "one device" | "one GPU" | "NumPy on the host" | "collective on the GPU" | "a backend for the host" | "weights on the GPU" | "a GPU for each rank" | "contiguous" | "crossing sends are batched" | "safe to autocast" | "an attention kernel is allowed";
 
 export type Holder = "" | "weight" | "buffer" | "attribute" | "variable";
 
@@ -933,7 +934,7 @@ export const RECORDS: Record<string, Fields> = {
   Hunk: {"file": ["str"], "line": ["int"], "old": ["str"], "new": ["str"]},
   Dry: {"gpu_memory": ["int", 0], "steps": ["int", 0], "cpu_kernels": ["bool", false], "card": ["str", ""], "capability": [{"list": "int"}, [8, 0]]},
   HeldBack: {"effect": ["str"], "target": ["str"]},
-  Rehearsal: {"shrunk": [{"list": {"record": "ShrunkModel"}}, []], "cuts": [{"list": {"record": "Cut"}}, []], "ended_loops": [{"list": {"record": "EndedLoop"}}, []], "taken_early": [{"list": {"record": "Frame"}}, []], "resume": [{"record": "Resume"}, {}], "never_ran": [{"list": {"record": "Frame"}}, []], "limit": ["str", ""]},
+  Rehearsal: {"shrunk": [{"list": {"record": "ShrunkModel"}}, []], "cuts": [{"list": {"record": "Cut"}}, []], "ended_loops": [{"list": {"record": "EndedLoop"}}, []], "taken_early": [{"list": {"record": "Frame"}}, []], "passed_over": [{"list": {"record": "Frame"}}, []], "resume": [{"record": "Resume"}, {}], "never_ran": [{"list": {"record": "Frame"}}, []], "limit": ["str", ""]},
   ShrunkModel: {"class_name": ["str"], "true_numel": ["int"], "numel": ["int"], "widths": [{"list": {"record": "Cut"}}, []], "depths": [{"list": {"record": "Cut"}}, []]},
   Cut: {"what": ["str"], "true": ["int"], "used": ["int"]},
   EndedLoop: {"site": [{"record": "Frame"}], "steps": ["int"], "why": ["str"]},

@@ -15,6 +15,7 @@ from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Ki
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Advice, Moment, Place
 
+_SAVES = ("save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor")
 GENERATE_ON_EVERY_RANK = Advice(
     "Call `generate` on every rank, and keep ranks that have finished in step with the rest:",
     "model.generate(..., synced_gpus=True)",
@@ -189,6 +190,15 @@ def _systems(context: Context, rank_set: RankSet) -> set[System]:
     return carried or {weight.system for weight in weights if weight.capabilities.manages} or set(System)
 
 
+def _generates(context: Context, event: Event) -> bool:
+    """Its rank is in `generate`, or has only just left it. If not, the others only went on to it from a save."""
+    assert context.run is not None
+    rank = context.run.rank(event.rank)
+    issued = rank.positions(Kind.COLLECTIVE)
+    stacks = [event.stack, *rank.rows["stack"][issued[issued < event.position][-1:]].tolist()]
+    return any(context.passes_through(stack, "generate", of="transformers") for stack in stacks)
+
+
 def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
     active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
     collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
@@ -221,11 +231,10 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "skip a batch or clean up without the others."
             ),
         )
-    if passes_through("generate", of="transformers"):
+    saves = passes_through(*_SAVES)
+    if passes_through("generate", of="transformers") and (not saves or _generates(context, rank_sets[0].first)):
         return (GENERATE_ON_EVERY_RANK,)
-    if passes_through(
-        "save_checkpoint", "save_16bit_model", "load_checkpoint", "save_model", "save_state", "full_tensor"
-    ):
+    if saves:
         return (SAVE_ON_EVERY_RANK,)
     for system, provider in PROVIDERS.items():
         issued = [rank_set.first for rank_set in active if system in _systems(context, rank_set)]

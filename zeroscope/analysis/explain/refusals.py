@@ -34,6 +34,10 @@ _WORDS = {
         "{tensor} is on the host, and NCCL's `{operator}` needs it on the GPU",
         "a group with the `nccl` backend has no way to send a tensor from the host",
     ),
+    GpuRule.HOST_BACKEND: (
+        "`{operator}` needs a backend for the host, and the process group has only NCCL",
+        "the thread that saves exchanges its plans through the host",
+    ),
     GpuRule.WEIGHTS_ON_GPU: (
         "the weights are on the host, and `{operator}` needs them on the GPU",
         "it works only on weights that are on a GPU, and does not move them",
@@ -103,6 +107,8 @@ def _advice(refusal: Refusal) -> Advice:
             return _MOVE_MODEL
         case GpuRule.COLLECTIVE_ON_GPU if refusal.operator == "DistributedDataParallel":
             return _MOVE_MODEL
+        case GpuRule.HOST_BACKEND:
+            return Advice("Give the group both backends:", 'dist.init_process_group("cpu:gloo,cuda:nccl")')
         case GpuRule.CONTIGUOUS:
             text = "Pass a contiguous copy. If the collective writes to it, read the result from that copy:"
             return Advice(text, f"{name} = {name}.contiguous()")

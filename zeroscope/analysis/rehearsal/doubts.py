@@ -61,6 +61,8 @@ def retry_for(
     # A trainer drops the rows whose prompt fills them.
     if any(cut.what == "max_length" for cut in rehearsal.cuts) and _NO_ROWS.search(raised.message):
         return Retry(replace(kept, length=True), "`max_length`", True)
+    if keep_data and ending[1] and raised.type_name in _ABOUT_ROWS and any(finding.step for finding in findings):
+        return keep_data  # A line that names a missing layer has mostly raised before the first step.
     if not kept.depth and any(model.depths for model in rehearsal.shrunk) and raised.type_name in _ABOUT_SIZES:
         return Retry(replace(kept, depth=True), "all the layers")
     return keep_data if raised.type_name in _ABOUT_ROWS else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from zeroscope.analysis.explain.causes import because
@@ -43,6 +44,7 @@ _ADVICE = {
     Restored.BATCHES: "Save the number of batches that this epoch has had, and skip as many after the load, as "
     "accelerate's `skip_first_batches` does. Or save the loader's state, with torchdata's `StatefulDataLoader`.",
 }
+_LEAVES_OUT = re.compile(r"load_(optimizer|lr_scheduler)_states\s*=\s*False|load_module_only\s*=\s*True")
 _UNDER_TRAINER = {
     Restored.WEIGHTS: "The `Trainer` restores the model that it was given. Check for code that edits the weights after "
     "its load, as in `on_train_begin`, and for a model or a module that it does not save.",
@@ -105,6 +107,8 @@ for step in range(engine.global_steps, 3000):
             places.append(Place("also differs", ", ".join(difference.what for difference in lost[1:])))
         why = because(_CAUSES[first.what])
         advice = (_UNDER_TRAINER if resume.under_trainer else _ADVICE).get(first.what, _ADVICE[first.what])
+        if site and first.what not in (Restored.WEIGHTS, Restored.BATCHES) and (word := _LEAVES_OUT.search(site.text)):
+            advice = f"Remove `{word[0]}`, which has the load leave that out."
         return Finding(
             self.doc.name,
             Severity.WARNING if first.what is Restored.BATCHES else Severity.ERROR,

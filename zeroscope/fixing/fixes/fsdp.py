@@ -10,7 +10,6 @@ from zeroscope.fixing.edits.weights import Weights, is_written
 from zeroscope.fixing.fault import Fault, given, require, require_always_sharded
 from zeroscope.fixing.fixes.gathers import reaches_backward
 from zeroscope.fixing.fixes.placing import guarded, on_every_rank, require_in_statement
-from zeroscope.formatting import bytes_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Access, Guard, Route
 
@@ -49,7 +48,7 @@ def summon_unit(fault: Fault) -> Edit:
         arguments = f"{path_from(wrapper, context.catalog.modules[fault.weight.unit].path)}, recurse=False"
     else:
         size = sum(weight.nbytes for weight in context.catalog.weights_of(fault.weight.model))
-        arguments, caveat = wrapper, f"It gathers all of `{wrapper}` at once: {bytes_text(size)} on each rank here."
+        arguments, caveat = wrapper, f"It gathers all of `{wrapper}` at once: {fault.cost(size)}."
     fsdp, needed = imports.spell(
         source, spot.statement, "torch.distributed.fsdp.FullyShardedDataParallel", by_name=True
     )

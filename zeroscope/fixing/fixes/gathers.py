@@ -16,7 +16,6 @@ from zeroscope.fixing.edits.spots import Spot, is_path
 from zeroscope.fixing.edits.weights import Weights, is_written
 from zeroscope.fixing.fault import Fault, given, require
 from zeroscope.fixing.fixes.placing import Gather, place, require_in_statement
-from zeroscope.formatting import bytes_text
 from zeroscope.syntax.tree import called
 from zeroscope.trace.events import Access, Cause, Guard, Route, State
 
@@ -172,9 +171,7 @@ def _holders(fault: Fault, spot: Spot) -> Iterator[str]:
 
 
 def _gather_many(fault: Fault, spot: Spot, weights: str, size: int) -> Edit:
-    caveat = (
-        f"It gathers `{weights}` at once, as this one statement needs them all: {bytes_text(size)} on each rank here."
-    )
+    caveat = f"It gathers `{weights}` at once, as this one statement needs them all: {fault.cost(size)}."
     title = "Gather the weights for this call" + ", with a `modifier_rank` that stores its writes" * fault.writes
     program = Program(fault.origin[fault.origin.index(spot) :])
     return place(fault, program, Gather([weights], fault.writes, many=True), title, caveat)

@@ -45,6 +45,9 @@ _METHODS = {
     "recv": ("recv", ()),
 }
 _NO_BACKEND = "No backend type associated with device type cpu"
+_NO_HOST_BACKEND = "A CPU backend must be enabled for async save"
+_NCCL_ALONE = ("nccl", "cuda:nccl")
+_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _DUPLICATE = "ncclInvalidUsage: Duplicate GPU detected : rank {} and rank {} both on CUDA device {}"
 _HOST_MODULE = (
     "DistributedDataParallel device_ids and output_device arguments only work with single-device/multiple-device GPU "
@@ -82,15 +85,35 @@ class Nccl:
         patches = self._emulation.patches
         for names, (operation, contiguous) in _METHODS.items():
             patches.wrap_found([dist.ProcessGroup], names.split(), self._checking(operation, contiguous))
+        patches.when_imported(_SAVER, lambda _: patches.wrap_everywhere(_SAVER, "async_save", self._saving_apart))
         IGNORES_TAGS.append(self._carries)
         patches.later(lambda: IGNORES_TAGS.remove(self._carries))
+
+    def _saving_apart(self, original: Function) -> Function:
+        """Its thread uses the group's gloo backend while training uses NCCL. One gloo group would mix up their calls."""
+        for_host: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+        def async_save(*args: Any, process_group: Any = None, **kwargs: Any) -> Any:
+            group = process_group or dist.group.WORLD
+            backend = self._backends.get(group, "gloo") if group is not None else "gloo"
+            if self._emulation.is_gpu_program and backend in _NCCL_ALONE:
+                self._places.refusals.refuse(GpuRule.HOST_BACKEND, AssertionError(_NO_HOST_BACKEND), "async_save")
+            if self._emulation.is_gpu_program and (not backend or "nccl" in backend):
+                if group not in for_host:
+                    ranks = dist.get_process_group_ranks(group)
+                    is_some = len(ranks) < dist.get_world_size()
+                    for_host[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_some)
+                process_group = for_host[group]
+            return original(*args, process_group=process_group, **kwargs)
+
+        return async_save
 
     def _carries(self, group: Any, tensor: Any) -> bool:
         """NCCL would carry this tensor for the group."""
         backend = self._backends.get(group, "gloo")
         if not self._emulation.is_gpu_program or (backend and "nccl" not in backend):
             return False
-        return backend in ("nccl", "cuda:nccl") or ((place := certain_place(tensor)) is not None and not place.on_host)
+        return backend in _NCCL_ALONE or ((place := certain_place(tensor)) is not None and not place.on_host)
 
     def _checking(self, operation: str, contiguous: tuple[int, ...]) -> Any:
         def make(original: Function) -> Function:

@@ -16,7 +16,7 @@ from zeroscope.simulate.rehearsal.notes import NoteWriter
 from zeroscope.simulate.rehearsal.schedule import probes
 from zeroscope.simulate.rehearsal.schedule.periodic import PeriodicTests
 from zeroscope.simulate.stopping import Stop
-from zeroscope.trace.rehearsal_notes import Lines, Part, Rehearsing
+from zeroscope.trace.rehearsal_notes import Lines, Part, PassedOver, Rehearsing
 from zeroscope.trace.run import About
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ def is_due(site: int, count: Any, period: Any, remainder: Any, asks_equal: bool,
     return count % period == remainder if asks_equal else count % period != remainder
 
 
+def lacks_rows(site: int) -> bool:
+    return _rank is not None and _rank.passes_over(site)
+
+
 class RankRehearsal:
     def __init__(
         self, patches: Patches, context: Context, about: About, rehearsing: Rehearsing, scratch: str, steps: int
@@ -56,11 +60,18 @@ class RankRehearsal:
         self.ran: set[int] = set()
         self.loops: Loops | None = None
         self.tests = PeriodicTests(context, self._notes, self._sites)
-        for name, probe in ((probes.RAN, ran), (probes.TURNS, turns), (probes.IS_DUE, is_due)):
+        calls = {probes.RAN: ran, probes.TURNS: turns, probes.IS_DUE: is_due, probes.LACKS_ROWS: lacks_rows}
+        for name, probe in calls.items():
             patches.set(builtins, name, probe)
         edit_user_code(patches, self._sites.add_probes)
         context.at_any_end.append(self._note_lines)
         patches.when_imported("torch", self._start)
+
+    def passes_over(self, site: int) -> bool:
+        """An assertion on a length has failed. It cannot hold once rows are missing."""
+        if self._notes.has_cut_data:
+            self._notes.write(PassedOver(self._sites.all[site].frame))
+        return self._notes.has_cut_data
 
     def _start(self, torch: ModuleType) -> None:
         from zeroscope.simulate.rehearsal.resume.preemption import FirstRun, ResumedRun

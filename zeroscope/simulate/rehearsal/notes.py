@@ -16,6 +16,7 @@ class NoteWriter:
     def __init__(self, context: Context, rehearsing: Rehearsing) -> None:
         self._context, self._rehearsing, self._process = context, rehearsing, os.getpid()
         self._cuts: set[Cut] = set()
+        self.has_cut_data = False
 
     def write(self, note: AnyNote) -> None:
         if self._rehearsing.part is not Part.REPEATED and os.getpid() == self._process:
@@ -26,6 +27,7 @@ class NoteWriter:
         """The smaller of the two counts. If that is not the true one, the report says so."""
         if most < true and (cut := Cut(what, int(true), most)) not in self._cuts:
             self._cuts.add(cut)
+            self.has_cut_data |= is_data
             self.write(Shortened(cut, is_data))
         return min(true, most)
 

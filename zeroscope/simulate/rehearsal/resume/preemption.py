@@ -8,6 +8,7 @@ import sys
 import time
 import zlib
 from concurrent.futures import wait
+from functools import partial
 from types import ModuleType
 from typing import Any, Final
 
@@ -29,6 +30,8 @@ from zeroscope.trace.rehearsal_notes import (
 _TRAINING_BEGAN: Final = "training-began"
 _NO_TENSORS: Final = (".py", ".pyc", ".json", ".jsonl", ".txt", ".log", ".csv", ".yaml", ".md", ".arrow", ".lock")
 """A job that reads only its log again has not resumed."""
+_NATIVE_READERS: Final = {"safetensors": "safe_open", "torch": "PyTorchFileReader"}
+"""They open their files with no audit event."""
 _WAIT_SECONDS: Final = 120
 _MOST_CHECKPOINTS: Final = 8
 """Whose next steps are noted, beside the first of each line that saves."""
@@ -111,19 +114,18 @@ class ResumedRun:
         self._training_began = (rehearsing.folder / _TRAINING_BEGAN).stat().st_mtime
         self._context.after_step.insert(0, self._after_step)
         sys.addaudithook(self._audit)
-        shortening.patches.when_imported("safetensors", self._watch_safetensors)
+        for module, name in _NATIVE_READERS.items():
+            shortening.patches.when_imported(module, partial(self._watch_reader, name))
 
-    def _watch_safetensors(self, module: ModuleType) -> None:
-        """It opens its files from native code."""
-
+    def _watch_reader(self, name: str, module: ModuleType) -> None:
         def opening(original: Function) -> Function:
-            def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            def open_(filename: Any, *args: Any, **kwargs: Any) -> Any:
                 self._reading(filename)
                 return original(filename, *args, **kwargs)
 
-            return safe_open
+            return open_
 
-        self._shortening.patches.wrap_everywhere(module.__name__, "safe_open", opening)
+        self._shortening.patches.wrap_everywhere(module.__name__, name, opening)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._is_watching and not arguments[2] & (os.O_WRONLY | os.O_RDWR):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class Batches:
         self._ranks = int(os.environ["WORLD_SIZE"])
         self._most = 0
         """Under a trainer: the batches that a rank gets from any loader."""
-        self._hurried = 0
+        self._hurried, self._period = 0, _PERIOD
         self.epochs = 0
         """Counts the passes over a loader that have begun."""
         self.open_epochs: set[int] = set()
@@ -52,27 +53,28 @@ class Batches:
     @contextmanager
     def at_most(self, batches: int) -> Iterator[None]:
         """Inside, every loader is this short, and says so when asked for its length. 0 leaves loaders whole."""
-        outer, self._most = self._most, 0 if self._keeps_data else batches
+        outer, self._most = self._most, batches
         try:
             yield
         finally:
             self._most = outer
 
     def skip_to_last(self) -> None:
-        """Have the passes that are under way go on at their last batches."""
+        """Have the passes that are under way go on at their last batches. They lose whole steps."""
         self._hurried = self.epochs
+        self._period = math.lcm(_PERIOD, round(self._context.backward_passes / self._context.recorder.step) or 1)
 
     def _sharers(self, sampler: Any) -> int:
         """A sampler of the whole data set has its batches dealt out to the ranks, as accelerate does."""
         return 1 if hasattr(sampler.sampler, "num_replicas") else self._ranks
 
-    def _middle(self, sampler: Any, start: int) -> int:
+    def _middle(self, sampler: Any, start: int, period: int = _PERIOD) -> int:
         """The number of batches to leave out from `start` on."""
         try:
             left = self._true_length(sampler) - start
         except TypeError:  # a stream
             return 0
-        period = _PERIOD * self._sharers(sampler)
+        period *= self._sharers(sampler)
         return int(max(left - 1, 0) // period * period)
 
     def _start_under_trainer(self, sampler: Any) -> int:
@@ -101,14 +103,14 @@ class Batches:
                 for given, batch in enumerate(batches, 1):
                     yield batch
                     if is_due(given):
-                        yield from islice(batches, self._leave_out(sampler, given), None)
+                        yield from islice(batches, self._leave_out(sampler, given, epoch), None)
             finally:
                 self.open_epochs.remove(epoch)
 
         return iterate
 
-    def _leave_out(self, sampler: Any, start: int) -> int:
-        if middle := self._middle(sampler, start):
+    def _leave_out(self, sampler: Any, start: int, epoch: int) -> int:
+        if middle := self._middle(sampler, start, self._period if epoch <= self._hurried else _PERIOD):
             rows = len(sampler.sampler)
             self._notes.cut(LOADER_ROWS, rows, rows - middle * sampler.batch_size, is_data=True)
         return middle

@@ -1,4 +1,4 @@
-"""Puts three calls into the user's syntax tree: around loops, in periodic tests, and before lines worth running."""
+"""Puts calls into the user's syntax tree: around loops, in periodic tests and assertions, and before some lines."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ TURNS: Final = "__zeroscope_turns__"
 IS_DUE: Final = "__zeroscope_is_due__"
 """`IS_DUE(site, step, period, remainder, ...)` stands for `step % period == remainder`, or for `!=`."""
 RAN: Final = "__zeroscope_ran__"
+LACKS_ROWS: Final = "__zeroscope_lacks_rows__"
+"""`assert test or LACKS_ROWS(site)`, where the test compares a length with a number that is not written out."""
 
 _TOUCHES: Final = re.compile(
     r"model|engine|optimi[sz]er|trainer|accelerator\.(?!print)|state_dict|parameters|\.weight|checkpoint|ckpt|"
@@ -46,6 +48,14 @@ def _touches(statement: ast.stmt) -> bool:
         if not _ONLY_TALKS.search(function) and any(map(_TOUCHES.search, [function, *names])):
             return True
     return False
+
+
+def _compares_lengths(test: ast.expr) -> bool:
+    if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Eq):
+        return False
+    sides = [test.left, *test.comparators]
+    is_length = (isinstance(side, ast.Call) and ast.unparse(side.func) == "len" for side in sides)
+    return any(is_length) and not any(isinstance(side, ast.Constant) for side in sides)
 
 
 def _is_remainder(node: ast.AST) -> bool:
@@ -126,6 +136,11 @@ class _Probing(ast.NodeTransformer):
         self._may_take_early, node.test = outer, ast.Constant(True)
         self.generic_visit(node)
         node.test = test
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        if _compares_lengths(node.test):
+            node.test = ast.copy_location(ast.BoolOp(ast.Or(), [node.test, self._call(LACKS_ROWS, node)]), node.test)
         return node
 
     def _as_comparison(self, test: ast.expr) -> ast.expr:

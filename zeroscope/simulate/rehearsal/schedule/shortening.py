@@ -38,9 +38,10 @@ class Shortening:
 
     @contextmanager
     def under(self, trainer: Any, accumulation: int) -> Iterator[None]:
+        """An evaluation has an `accumulation` of 0. Training is cut even where the data is kept, so that it saves."""
         outer, self.trainer = self.trainer, trainer
         try:
-            with self.batches.at_most(most_batches(accumulation)):
+            with self.batches.at_most(0 if self.kept.data and not accumulation else most_batches(accumulation)):
                 yield
         finally:
             self.trainer = outer

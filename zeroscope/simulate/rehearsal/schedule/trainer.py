@@ -44,8 +44,9 @@ def _cut_arguments(shortening: Shortening, arguments: Any) -> None:
         os.environ[variable] = str(min(int(os.environ[variable]), MOST_ACCUMULATION))
     if not shortening.context.has_values:
         return  # A dry run sizes the true batch.
-    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-        cut(name, _MOST_BATCH)
+    cut("per_device_train_batch_size", _MOST_BATCH)
+    if not shortening.kept.data:
+        cut("per_device_eval_batch_size", _MOST_BATCH)
     if not shortening.kept.length:
         cut("max_length", _MOST_LENGTH)
     if hasattr(arguments, "num_generations"):  # A batch holds whole groups of completions.
