@@ -90,7 +90,7 @@ class Nccl:
         patches.later(lambda: IGNORES_TAGS.remove(self._carries))
 
     def _saving_apart(self, original: Function) -> Function:
-        """Its thread uses the group's gloo backend while training uses NCCL. One gloo group would mix up their calls."""
+        """Its thread uses gloo while training uses NCCL. One gloo group for both would mix up their calls."""
         for_host: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
         def async_save(*args: Any, process_group: Any = None, **kwargs: Any) -> Any:
