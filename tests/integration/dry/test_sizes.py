@@ -212,6 +212,24 @@ def test_memory_is_counted_as_cuda_holds_it(run_program):
     assert {name: size for name, size in sizes.items() if size != 1} == {"a file for the host": 0, "softmax": 2}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("streams", "words"), [(False, "batches of [2, 900] with"), (True, "rows of 4,096 tokens")])
+def test_a_trainers_table_is_searched_and_its_stream_gets_no_verdict(run_program, streams, words):
+    code = f"""
+        import datasets, tokenizers, transformers, trl
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({{str(n): n for n in range(64)}}, "0"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
+        data = datasets.Dataset.from_list([{{"input_ids": [3] * (900 if n == 700 else 60)}} for n in range(800)])
+        data = data.to_iterable_dataset() if {streams} else data.shuffle(seed=0)
+        arguments = trl.SFTConfig("out", max_length=4096, max_steps=99, per_device_train_batch_size=2, report_to=[])
+        model = transformers.AutoModelForCausalLM.from_pretrained(".")
+        trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()
+    """
+    files = {"config.json": '{"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 64}'}
+    memory = run_program(code, 2, files, dry=True, gpu_memory="24GB", steps=3).trace.memory
+    assert words in memory.headline and memory.fits is (None if streams else True)
+
+
 def test_the_longest_rows_are_sized_though_the_run_ends_before_them(run_program):
     code = """
         import torch
