@@ -62,6 +62,7 @@ def test_the_stored_tag_of_every_detail_is_fixed():
         "PhaseChange", "Plan", "Raised", "Replacement", "Replica", "Skipped", "Stall", "Unrepaired", "Unsharded", "Use",
         "WriteFate", "Load", "Unrestored", "Unwritten", "FlatStep", "GradientUse", "Gradients", "Untrained", "Update",
         "Resaved", "BeforeSharding", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted",
+        "Refusal", "Rows",
     ]  # fmt: skip
     for details in (Detail.__subclasses__(), get_args(AnyDetail)):
         assert sorted(detail.__struct_config__.tag for detail in details) == sorted(tags)

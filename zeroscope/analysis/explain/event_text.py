@@ -194,6 +194,8 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "LargeTensors": {"": "held {count:number} tensors of {nbytes:bytes} at that moment, among its {part}"},
     "Asked": {"": "gets a made-up {answer} from `{operator}`, as a dry run has no values"},
+    "Rows": {"": "looks for the longest rows of a data set"},
+    "Refusal": {"": "is refused `{operator}`, as it would be on a GPU"},
     "Halted": {"": "ends the program here, as the dry run has seen enough"},
     "Blind": {"": "runs something that cannot be watched: {what}"},
     "Unrepaired": {"": "cannot go on: {why}"},
