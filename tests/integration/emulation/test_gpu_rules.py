@@ -100,6 +100,15 @@ def test_a_program_that_is_only_shown_a_gpu_need_not_move_its_batch(run_program)
     assert_clean(run_program(code, emulate_cuda=True))
 
 
+def test_a_program_on_its_path_for_the_cpu_has_no_operator_checked(run_program):
+    code = """
+        import torch
+        torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu")
+        print(torch._C._len_torch_dispatch_stack())
+    """
+    assert run_program(code, 1).output == "0"
+
+
 def test_a_fused_optimizer_refuses_weights_on_the_host(run_program):
     _, finding = finding_of(
         run_program,

@@ -27,6 +27,8 @@ from zeroscope.trace.events import Event, GpuRule, Kind, Phase, PhaseChange
 
 _WATCHED_FORWARDS = 3
 """Of training, and as many without gradients."""
+_MOST_OPERATORS = 100_000
+"""After a waking. A loop that calls no module has no forward passes to count."""
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -95,7 +97,7 @@ class Places:
         self._mode = _Mode(self)
         self._seen: set[Site] = set()
         self._forwards = {True: 0, False: 0}
-        self._forwards_due = 0
+        self._forwards_due = self._operators = 0
         self._misled: set[Site | None] = set()
 
     def arm(self) -> None:
@@ -134,6 +136,7 @@ class Places:
     def _switch(self, awake: bool) -> None:
         """Modes are a stack, and backward restores its own. So the mode may come or go only at a later call."""
         self.is_awake = awake = awake and not self._is_over
+        self._operators = 0
         if self.counter is not None or threading.current_thread() is not threading.main_thread():
             return
         depth = torch._C._len_torch_dispatch_stack()
@@ -164,11 +167,15 @@ class Places:
 
     def reach(self, caller: FrameType) -> None:
         """The user's code makes or moves a tensor. If that call is new, so may be the code around it."""
-        if (site := (caller.f_code, caller.f_lasti)) not in self._seen:
+        emulation, site = self._emulation, (caller.f_code, caller.f_lasti)
+        if emulation.is_gpu_program and site not in self._seen:
             self._seen.add(site)
-            if self._emulation.is_gpu_program:
-                self._forwards_due = 1
-                self._switch(True)
+            self._forwards_due = 1
+            self._switch(True)
+        elif self.is_awake and (
+            self._operators > _MOST_OPERATORS or not (emulation.wanted or emulation.is_gpu_program)
+        ):
+            self._switch(False)
 
     def _note_misled(self, asker: FrameType) -> None:
         """A library was told that there is no GPU, so it may skip a move during this call of the user's."""
@@ -195,6 +202,7 @@ class Places:
 
     def check(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Place | None:
         """The place of the operator's results."""
+        self._operators += 1
         verdict = rules.judge(operator, args, kwargs)
         if not isinstance(verdict, rules.Conflict):
             return verdict
