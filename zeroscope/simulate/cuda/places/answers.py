@@ -166,10 +166,16 @@ def _all_certain(comparison: ast.Compare, frame: FrameType) -> bool:
 
 
 def install(emulation: Emulation, places: Places) -> None:
+    """Each getter is a descriptor's `__get__`, and gives torch's own descriptor when the class is asked.
+
+    Subclasses such as `ShardedTensor` file their handlers under `torch.Tensor.device.__get__`, so that must not change.
+    """
     answers, is_compiling, get_frame = _Answers(emulation, places), torch.compiler.is_compiling, sys._getframe
     read_device, read_is_cpu = TensorBase.device.__get__, TensorBase.is_cpu.__get__
 
-    def device(tensor: Any) -> Any:
+    def device(_: property, tensor: Any, owner: Any = None) -> Any:
+        if tensor is None:
+            return TensorBase.device
         true = read_device(tensor)
         if is_compiling() or true != CPU:
             return true
@@ -178,11 +184,16 @@ def install(emulation: Emulation, places: Places) -> None:
             return answers.device(tensor, asker)
         return true
 
-    def is_cuda(tensor: Any) -> Any:
+    def is_cuda(_: property, tensor: Any, owner: Any = None) -> Any:
+        if tensor is None:
+            return TensorBase.is_cuda
         return not is_compiling() and read_is_cpu(tensor) and answers.is_on_gpu(tensor, get_frame(1), True)
 
-    def is_cpu(tensor: Any) -> Any:
+    def is_cpu(_: property, tensor: Any, owner: Any = None) -> Any:
+        if tensor is None:
+            return TensorBase.is_cpu
         return read_is_cpu(tensor) and (is_compiling() or not answers.is_on_gpu(tensor, get_frame(1), False))
 
     for getter in (device, is_cuda, is_cpu):
-        emulation.patches.set(torch.Tensor, getter.__name__, property(getter))
+        descriptor = type(getter.__name__, (property,), {"__get__": getter})
+        emulation.patches.set(torch.Tensor, getter.__name__, descriptor(getattr(TensorBase, getter.__name__).__get__))

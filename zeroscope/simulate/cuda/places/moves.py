@@ -34,6 +34,8 @@ from zeroscope.trace.events import GpuRule
 _NO_NUMPY = "can't convert {} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
 _PASS_THE_CALL_ON = ("__array__", "read", "numpy")
 """Torch's conversion for NumPy, and our own wrappers of `Tensor.numpy`."""
+_REUSES_BUFFER = "fsdp/_optim_utils.py"
+"""It gathers each of an optimizer's states into the same buffer, and counts on `.cpu()` to copy it out."""
 _to = TensorBase.to
 
 
@@ -105,7 +107,7 @@ class Moves:
         if places.counter is not None:
             return places.counter.is_on_host(tensor) is (not target.on_host)
         if not target.certain:
-            return False
+            return target.on_host and caller.f_code.co_filename.endswith(_REUSES_BUFFER)
         if target.on_host:
             return _expects_gpu(caller.f_code.co_filename)
         is_watched = places.is_awake or is_users(caller.f_code.co_filename)
