@@ -77,6 +77,10 @@ def test_ranks_that_all_use_the_first_gpu(run_program):
     [
         ("dist.all_reduce(gpu[::2])  # raises", "contiguous"),
         (
+            "from torch.distributed.checkpoint import async_save\nasync_save({}, checkpoint_id='x')  # raises",
+            "cpu:gloo",
+        ),
+        (
             "sent, got = torch.ones(2, 1 << 21, device='cuda')\n"
             "[work.wait() for work in (dist.isend(sent, 1 - rank), dist.irecv(got, 1 - rank))]  # raises",
             "batch_isend_irecv",
@@ -142,3 +146,29 @@ def test_a_launcher_that_the_program_starts_runs_its_worker_on_the_ranks(run_pro
     ran = run_program(code, files={"worker.py": worker})
     assert_clean(ran)
     assert ran.printed(1) == ["2 7 given", "0 1"]
+
+
+def test_fsdp1s_optimizer_states_do_not_share_memory_and_its_shards_have_a_device(run_program):
+    code = """
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, StateDictType
+        model = FSDP(nn.Linear(4, 4), device_id=rank, use_orig_params=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(gpu).sum().backward(), optimizer.step()
+        for state in FSDP.optim_state_dict(model, optimizer)["state"].values():
+            print("moments", *(round(state[name].max().item(), 4) for name in ("exp_avg", "exp_avg_sq")))
+        with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+            model.state_dict()["weight"].device
+        """
+    early = "import torch.distributed._shard.sharded_tensor\n"
+    ran = run_program(early + PRELUDE + textwrap.dedent(code))
+    assert_clean(ran)
+    assert ran.printed(0).count("moments 0.1 0.001") == 2
+
+
+def test_a_failed_load_of_a_distributed_checkpoint_names_its_cause(run_program):
+    code = """
+        import torch.distributed.checkpoint as dcp
+        dcp.save(dict(old=gpu), checkpoint_id="saved")
+        dcp.load(dict(new=gpu), checkpoint_id="saved")  # raises
+        """
+    assert "Missing key in checkpoint state_dict: new" in finding_of(run_program, code)[1].title

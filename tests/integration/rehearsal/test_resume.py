@@ -135,3 +135,32 @@ def test_a_checkpoint_at_the_end_of_an_epoch_is_resumed(run_program):
     assert not ran.trace.findings and results(ran)["resume"] == "passed"
     forgetful = run_program(EPOCHS.replace('schedule.load_state_dict(saved["schedule"])', "pass"), rehearse=True)
     assert [finding.cause for finding in alarms(forgetful)] == ["schedule_not_restored"]
+
+
+def test_a_save_in_the_background_does_not_mix_with_training(run_program):
+    job = EPOCHS.replace('"nccl"', '"cpu:gloo,cuda:nccl"').replace("    dcp.save(", "    saving = dcp.async_save(")
+    ran = run_program(job + "saving.result()\n", rehearse=True)
+    assert_clean(ran)
+    assert results(ran)["resume"] == "passed"
+    assert ran.trace.run.about.rehearsal.resume.saved_at.line == ran.line("async_save")
+
+
+def test_an_epoch_loses_whole_steps_and_an_assertion_on_its_length_is_passed_over(run_program):
+    job = """
+import torch
+model, seen = torch.nn.Linear(2, 2), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = torch.utils.data.DataLoader(torch.ones(7000, 2))
+for index, batch in enumerate(loader, 1):
+    model(batch).sum().backward()
+    seen.append(batch)
+    if index % 7 == 0:
+        optimizer.step()
+assert len(seen) == len(loader)
+print("left over", len(seen) % 7)
+"""
+    ran = run_program(job, 1, rehearse=True)
+    assert "left over 0" in ran.printed(0) and not ran.trace.verdict.failed
+    assert any(
+        f"line {ran.line('assert')}. It failed on the shortened data" in text for text in ran.trace.verdict.unseen
+    )
