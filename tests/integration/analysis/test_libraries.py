@@ -170,3 +170,14 @@ def test_lightning_has_a_twin(run_program):
 def test_the_twin_compares_what_save_pretrained_wrote(run_program):
     told = run_program(text(WRONG["save_pretrained of placeholders"][1]), verify=True).trace.verification
     assert told.outcome == "different" and "in model.safetensors is of shape [0]" in told.summary, told.summary
+
+
+def test_a_rank_that_saves_alone_is_not_told_of_the_generation_that_the_others_went_on_to(run_program):
+    code = """
+engine = train(AutoModelForCausalLM.from_pretrained("base"))
+if dist.get_rank() == 0:
+    engine.save_checkpoint("out")
+engine.module.generate(input_ids=tokens[:1], max_new_tokens=3, synced_gpus=True, pad_token_id=0)
+"""
+    (finding,) = alarms(run_program(PRELUDE.replace("THRESHOLD", "0") + code))
+    assert finding.advice[0].text.startswith("Saving and loading are collectives")
