@@ -26,13 +26,8 @@ WARM_UP = 3
 PROFILED_STEPS = 10
 LIGHT_AFTER = 8
 """Steps. Before them, `--light` watches in full."""
-PARTS = ("zero3", "fsdp2", "light", "stand-in")
+PARTS = ("zero3", "fsdp2", "light")
 PLAIN, WATCHED = (*TORCHRUN, PEER), ("-m", "zeroscope", "run", "-n", "2", "--device", "cpu", PEER)
-FOR_A_GPU = {
-    "deepspeed.init_distributed()": 'deepspeed.init_distributed("nccl")\ntorch.cuda.set_device(dist.get_rank())',
-    ".to(engine.device)": ".pin_memory().cuda(non_blocking=True)",
-    "loss.item()": "torch.cuda.synchronize()\n    loss.detach().cpu().item()",
-}
 
 
 @contextmanager
@@ -95,20 +90,6 @@ def light(rounds: int) -> Iterator[Row]:
         yield Row(f"Step time under {system} with `record --light`, {name} model", _told(each, "unwatched"))
 
 
-def stand_in(rounds: int) -> Row:
-    """The hook-bound model, whose many small calls give the stand-in the most to do."""
-    text = PROGRAM.read_text()
-    for on_cpu, on_gpu in FOR_A_GPU.items():
-        assert on_cpu in text
-        text = text.replace(on_cpu, on_gpu)
-    with tempfile.TemporaryDirectory() as folder:
-        (script := Path(folder, "on_gpu.py")).write_text(text)
-        # The stand-in reads the program that it is given, which here is the peer. So it is told outright.
-        emulated = (*WATCHED[:-1], "--emulate-cuda", PEER, str(script))
-        each = [ratio((*WATCHED, str(PROGRAM)), emulated, "tiny", SIZES["tiny"][1]) for _ in range(rounds)]
-    return Row("Step time of a GPU script on CPU ranks", _told(each, "its hand-ported copy, both watched"))
-
-
 def overhead(
     rounds: int, program: Path = PROGRAM, parts: Sequence[str] = PARTS, profiler: bool = True
 ) -> Iterator[Row]:
@@ -118,8 +99,6 @@ def overhead(
         yield from watching("FSDP2", PROGRAM.with_name("fsdp2_step_program.py"), rounds, False)
     if "light" in parts:
         yield from light(rounds)
-    if "stand-in" in parts:
-        yield stand_in(rounds)
 
 
 if __name__ == "__main__":

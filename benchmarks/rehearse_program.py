@@ -8,6 +8,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from accelerate import PartialState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -31,8 +32,9 @@ zero3 = {
 true = {"max_steps": 3000, "gradient_accumulation_steps": 8, "eval_steps": 500, "save_steps": 500}
 short = {"max_steps": 4, "gradient_accumulation_steps": 2, "eval_steps": 2, "save_steps": 2}
 if by_hand:  # No GPU stands in under torchrun.
-    os.environ["ACCELERATE_USE_CPU"] = "false"
-    deepspeed.init_distributed("gloo")
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    PartialState(backend="gloo")
+    short["accelerator_config"] = {"use_configured_state": True}
     sys.modules["transformers.training_args"].is_torch_bf16_gpu_available = lambda: True
 args = TrainingArguments(
     "out", per_device_train_batch_size=2, warmup_steps=100, bf16=True, gradient_checkpointing=True,

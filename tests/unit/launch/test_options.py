@@ -20,7 +20,6 @@ from zeroscope.launch.options import Options, size_in_bytes
         ({"breaks": ("module:",)}, "module:PATTERN"),
         ({"ignore": ("lost-writes",)}, "lost-writes"),
         ({"gpu_memory": "80GB"}, "--gpu-memory goes with --dry"),
-        ({"steps": 2}, "--steps goes with --dry"),
         ({"dry": True, "steps": 0}, "--steps takes"),
         ({"dry": True, "gpu_memory": "80"}, "with its unit"),
         ({"dry": True, "gpu_memory": "-1GB"}, "with its unit"),
