@@ -105,6 +105,22 @@ CASES = {
         "# the step",
         "frozen",
     ),
+    "local steps that are never averaged": Case(
+        """
+        ddp = DistributedDataParallel(Net())
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
+        with ddp.no_sync():
+            for _ in range(3):
+                ddp(x + rank).square().sum().backward()
+                optimizer.step()  # alone
+        for weight in ddp.parameters():
+            dist.all_reduce(weight.data)  # right
+            weight.data /= 2
+        """,
+        "replica-mismatch",
+        "# alone",
+        "averaged",
+    ),
     "a head outside DDP": Case(
         """
         ddp, head = DistributedDataParallel(Net()), nn.Linear(6, 1)
@@ -361,3 +377,21 @@ def test_correct_training_is_clean(run_program, name):
     ran = run_program(PRELUDE + textwrap.dedent(CORRECT[name]))
     assert_clean(ran)
     assert "itself failed" not in ran.trace.report("text")
+
+
+def test_zero3_over_one_rank_is_meant_where_all_ranks_are_one_tensor_parallel_group(run_program):
+    source = """
+import deepspeed, torch
+specs = [dict(patterns=[rf".*{at}\\\\.weight$"], partition_type=cut) for at, cut in enumerate(("column", "row"))]
+parallel = dict(autotp_size=2, partition_config=dict(use_default_specs=False, layer_specs=specs))
+config = dict(train_micro_batch_size_per_gpu=4, zero_optimization=dict(stage=3), tensor_parallel=parallel)
+deepspeed.init_distributed()
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(16, 32, False), torch.nn.Linear(32, 16, False)))
+engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)
+engine.backward(engine(torch.ones(4, 16)).square().mean())
+engine.step()
+"""
+    ran = run_program(source)
+    assert_clean(ran)
+    assert {weight.shards for weight in ran.trace.run.catalog.parameters if weight.system == "zero3"} == {1}

@@ -50,4 +50,6 @@ def test_a_healthy_job_passes_every_stage(run_program, strategy):
 def test_a_fault_after_validation_is_found(run_program):
     read = "self.global_step and self.log('norm', self.model.lm_head.weight.norm())"
     ran = run_program(JOB.format(strategy="deepspeed_stage_3", after_validation=read), files=FILES, rehearse=True)
-    assert [finding.kind for finding in alarms(ran)] == ["unguarded-read"] and results(ran)["evaluate"] == "failed"
+    # In the first run a prefetch has the weight gathered. The resumed run validates before any has been made.
+    assert [finding.kind for finding in alarms(ran)] == ["unguarded-read", "lucky-use"]
+    assert results(ran) == but(evaluate="failed", resume="failed")

@@ -43,7 +43,8 @@ class ReplicaMismatch(Rule):
         "update. A shape that depends on a rank's own data, such as a vocabulary, fails DDP's first check with an "
         "error that names no weight. A forward that goes around the wrapper, or an update that only some ranks make, "
         "fails nothing: the replicas drift apart, and the checkpoint is one rank's private model.\n\n"
-        "Values are compared after each of the first 20 steps, and then after every hundredth.",
+        "Values are compared after each of the first 20 steps, and then after every hundredth. Replicas that step "
+        "under `no_sync` and are made equal again, as in local SGD, are no finding.",
         wrong="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
         "ddp.module(x).sum().backward()\noptimizer.step()",
         right="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
@@ -91,8 +92,19 @@ class ReplicaMismatch(Rule):
         for key, evidence in shapes.items():
             assert isinstance(key, tuple)
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
-        yield from (self._of_values(evidence) for model, evidence in values.items() if model not in self._unfinished)
+        for model, evidence in values.items():
+            if model not in self._unfinished and not self._is_local_sgd(evidence):
+                yield self._of_values(evidence)
         yield from self._of_loads()
+
+    def _is_local_sgd(self, evidence: Evidence) -> bool:
+        """The replicas drifted in steps that averaged no gradients, and were later made equal again."""
+        first, is_equal = _replica(evidence.first), dict[int, bool]()
+        for (group, step, weight), events in self._copies.items():
+            if group == first.group and step > first.step and weight in evidence.weights:
+                is_same = len(events) > 1 and len({_replica(event).digest for event in events.values()}) == 1
+                is_equal[step] = is_equal.get(step, True) and is_same
+        return any(is_equal.values()) and self._unreduced_step(evidence.first) is not None
 
     def _of_shapes(self, evidence: Evidence, ranks: set[int]) -> Draft:
         context, weight = self.context, next(iter(evidence.weights))

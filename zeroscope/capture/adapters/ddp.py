@@ -57,9 +57,16 @@ class Replicas(WrappedModel):
         ]
         self.unfinished: tuple[tuple[ParameterId, ...], StackId] | None = None
         """The weights that the last backward left the reducer waiting for. Another backward may still reach them."""
-        Digests(self._context, group, self._compared).after_each_step().is_unreduced = lambda weight: (
-            weight not in reduced
-        )
+        self._digests = Digests(self._context, group, self._compared).after_each_step()
+        self._digests.is_unreduced = lambda weight: weight not in reduced
+        self.unsynced_in = -1
+        """The step of the last training forward, if that was under `no_sync`."""
+
+    def compare_after_local_step(self) -> None:
+        """Local SGD steps under `no_sync`, and makes the replicas equal again before a later forward."""
+        if 0 <= self.unsynced_in < self._context.recorder.step:
+            self.unsynced_in = -1
+            self._digests.record_changes()
 
     def begin_forward(self, stack: StackId) -> None:
         super().begin_forward(stack)
@@ -103,6 +110,11 @@ class Ddp:
         wrap(dist, "_verify_params_across_processes", self._verifying)
         wrap(dist, "_broadcast_coalesced", self._broadcasting)
         context.after_step.append(self._after_step)
+        context.at_end.append(self._at_end)
+
+    def _at_end(self) -> None:
+        for replicas in list(self._replicas.values()):
+            replicas.compare_after_local_step()
 
     def _after_step(self) -> None:
         for replicas in list(self._replicas.values()):
@@ -170,6 +182,9 @@ class Ddp:
             if replicas is None:
                 return original(wrapper, *args, **kwargs)
             replicas.record_unfinished()
+            replicas.compare_after_local_step()
+            if torch.is_grad_enabled():
+                replicas.unsynced_in = -1 if wrapper.require_backward_grad_sync else self._context.recorder.step
             replicas.wrapped = True
             try:
                 output = original(wrapper, *args, **kwargs)

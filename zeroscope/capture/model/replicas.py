@@ -11,7 +11,7 @@ import torch
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.patching.torch_compat import without_tracing
-from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
+from zeroscope.trace.catalog import NO_STACK, GroupId, ParameterId, StackId
 from zeroscope.trace.events import Replica
 
 _SAMPLE = 1 << 16
@@ -39,6 +39,7 @@ class Digests:
         self._group = group
         self._weights = weights
         self._recorded = -1
+        self._latest: dict[ParameterId, Replica] = {}
 
     def after_each_step(self) -> Digests:
         self._context.after_step.append(lambda: self.record_if_due(self._context.recorder.step))
@@ -62,14 +63,22 @@ class Digests:
         if step <= _EARLY or not (since or thinned):
             self._record(step, self._context.stacks.take() if stack is None else stack)
 
+    def record_changes(self) -> None:
+        """Since this step's record, if it has one. What is recorded now stands in its place."""
+        if self._recorded == self._context.recorder.step:
+            self._write(self._recorded, NO_STACK)
+
     def _record(self, step: int, stack: StackId) -> None:
-        recorder = self._context.recorder
-        if step == self._recorded or not self._context.has_values:
-            return
-        self._recorded = step
+        if step != self._recorded and self._context.has_values:
+            self._recorded = step
+            self._write(step, stack)
+
+    def _write(self, step: int, stack: StackId) -> None:
         for weight in self._weights():
             with self._context.inspecting(), without_tracing():
                 values = weight.local("weight")
             if has_values(values):
                 replica = Replica(self._group, tuple(values.shape), step, digest(values), self.is_unreduced(weight))
-                recorder.fact(replica, stack, weight.id)
+                if self._latest.get(weight.id) != replica:
+                    self._latest[weight.id] = replica
+                    self._context.recorder.fact(replica, stack, weight.id)

@@ -112,7 +112,9 @@ def idle_engine(context: Context, engine: Engine) -> tuple[Severity, Wording, li
             (Advice("Set the stage here:", '"zero_optimization": {"stage": 3}'),),
         )
         return Severity.ERROR if misspelt or misplaced else Severity.WARNING, wording, list(weights)
-    if sharded and context.about.world_size > 1 and all(weight.shards == 1 for weight in sharded):
+    tensor_parallel = config.get("tensor_parallel")
+    slices = tensor_parallel.get("autotp_size") if isinstance(tensor_parallel, dict) else None
+    if sharded and context.about.world_size not in (1, slices) and all(weight.shards == 1 for weight in sharded):
         wording = Wording(
             f"{label} is partitioned over one rank, of {context.about.world_size}",
             everywhere,
