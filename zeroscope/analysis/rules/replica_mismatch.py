@@ -92,8 +92,8 @@ class ReplicaMismatch(Rule):
         for key, evidence in shapes.items():
             assert isinstance(key, tuple)
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
-        for model, evidence in values.items():
-            if model not in self._unfinished and not self._is_local_sgd(evidence):
+        for key, evidence in values.items():
+            if key not in self._unfinished and not self._is_local_sgd(evidence):
                 yield self._of_values(evidence)
         yield from self._of_loads()
 
