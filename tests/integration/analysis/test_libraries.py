@@ -180,4 +180,5 @@ if dist.get_rank() == 0:
 engine.module.generate(input_ids=tokens[:1], max_new_tokens=3, synced_gpus=True, pad_token_id=0)
 """
     (finding,) = alarms(run_program(PRELUDE.replace("THRESHOLD", "0") + code))
-    assert finding.advice[0].text.startswith("Saving and loading are collectives")
+    advice = finding.advice[0].text
+    assert "collective" in advice and "on every rank" in advice and "in step" not in advice

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.zero_program import alarms, assert_clean, program
+from zeroscope.origins import is_ours
 
 PRELUDE = """\
 import io, os, threading
@@ -536,7 +537,7 @@ def test_a_finding_stands_at_the_users_line(run_program, use, kind):
     ran = run_program(program((3, f"with partitioning():\n    net = Net().cuda()\ninitialize(net)\nvalue = {use}")))
     (finding,) = alarms(ran)
     assert (finding.kind, finding.site.line) == (kind, ran.line("value = "))
-    assert not any("zeroscope" in frame.file for frame in finding.stack)
+    assert not any(is_ours(frame.file) or frame.is_in("zeroscope") for frame in finding.stack)
 
 
 @pytest.mark.parametrize(

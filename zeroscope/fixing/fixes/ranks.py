@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from zeroscope.analysis.explain.divergence import GENERATE_ON_EVERY_RANK
 from zeroscope.fixing.edits import hoisting, names
 from zeroscope.fixing.edits.branches import outermost_guard
 from zeroscope.fixing.edits.decorators import undecorated
@@ -56,6 +57,7 @@ def call_on_every_rank(fault: Fault) -> Edit:
 
 
 def generate_in_step(fault: Fault) -> Edit:
+    require(GENERATE_ON_EVERY_RANK in fault.finding.advice)
     for side, stack in _sides(fault):
         inside = any(frame.name == "generate" and frame.is_in("transformers") for frame in side.stack)
         if inside and called(stack[0].node) == "generate" and outermost_guard(stack, False) is None:
