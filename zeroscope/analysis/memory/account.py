@@ -64,7 +64,7 @@ def account(context: Context, run: Run) -> MemoryAccount | None:
     event, peak, _ = facts.highest
     limit, device = run.about.dry.gpu_memory, peak.sample.device
     host = max((sample.host for sample in (peak.sample, *facts.samples)), key=lambda parts: parts.total)
-    batches, reserved = Batches(run), facts.reserved
+    batches, reserved = context.tracker(Batches), facts.reserved
     outcome, headline = judge(run, facts, batches, device.total)
     return MemoryAccount(
         headline, device.total, device, host.total, host, limit or None, _FITS.get(outcome), peak.step,

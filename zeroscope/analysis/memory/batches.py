@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from zeroscope.analysis.context import Context
 from zeroscope.formatting import shape_text
 from zeroscope.trace.catalog import Shape
 from zeroscope.trace.events import Call, Kind, Phase, PhaseChange, Rows
@@ -31,7 +32,9 @@ def _first_inputs(run: Run) -> list[tuple[int, Shape, bool]]:
 
 
 class Batches:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, context: Context) -> None:
+        run = context.run
+        assert run is not None
         inputs = _first_inputs(run)
         self._by_step: dict[int, set[Shape]] = defaultdict(set)
         for step, shape, _ in [entry for entry in inputs if entry[2]] or inputs:

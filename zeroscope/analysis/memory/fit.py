@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from zeroscope.analysis.coverage import steps_of
 from zeroscope.analysis.memory.batches import Batches
 from zeroscope.analysis.memory.facts import MemoryFacts
 from zeroscope.formatting import bytes_text, counted, shape_text
-from zeroscope.trace.events import Halt, Kind, Phase, PhaseChange
+from zeroscope.trace.events import Halt, Phase, PhaseChange
 from zeroscope.trace.memory import Dry, Fit, Reserved
 from zeroscope.trace.rehearsal import GENERATED_TOKENS, LOADER_ROWS
 from zeroscope.trace.run import Ending, Run
@@ -28,8 +29,7 @@ def card_text(dry: Dry) -> str:
 
 def _why_more_may_be_needed(run: Run, facts: MemoryFacts, batches: Batches) -> str:
     """Why the job may need more than the run showed."""
-    rank = run.ranks[0]
-    steps = int(rank.rows["subject"][rank.positions(Kind.PHASE)].max(initial=0))
+    steps = steps_of(run.ranks[0])
     if run.about.ending is not Ending.FINISHED and steps < 2:
         return "the run ended before its second step was over, so the job may need more"
     if facts.halted and facts.halted[1].why is Halt.CALLS:

@@ -32,7 +32,7 @@ def _made_up(context: Context, facts: MemoryFacts, answer: Answer) -> list[str]:
 
 def sentences(context: Context) -> Iterator[str]:
     facts = context.tracker(MemoryFacts)
-    if context.run is not None and Batches(context.run).has_longest_rows:
+    if context.run is not None and context.tracker(Batches).has_longest_rows:
         yield "The data's own first batches. Rows vary in length, so the first two steps were given the longest."
     needs_real_run = (
         "Faults that show only in values, such as uninitialised memory or a write that the optimizer overwrites, "

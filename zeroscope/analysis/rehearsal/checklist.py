@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from zeroscope.analysis.coverage import steps_of
 from zeroscope.analysis.rehearsal.stages import JobStages
 from zeroscope.formatting import counted
-from zeroscope.trace.events import JobStage, Kind
+from zeroscope.trace.events import JobStage
 from zeroscope.trace.rehearsal import Cut, LoopEnd, Rehearsal, Resume, ResumeOutcome, ShrunkModel
 from zeroscope.trace.rehearsal_notes import BUDGET_SECONDS
 from zeroscope.trace.run import Ending, Run
@@ -60,7 +61,7 @@ def _checks(run: Run, rehearsal: Rehearsal, findings: Sequence[Finding]) -> Iter
         is_resume = finding.kind == "resume-mismatch" or (not finding.moments and (finding.kind, finding.site) in own)
         by_stage.setdefault(JobStage.RESUME if is_resume else stage, []).append(finding)
     is_whole = run.about.ending is Ending.FINISHED and stages.halt is None
-    steps = max((int(rank.rows["subject"][rank.positions(Kind.PHASE)].max(initial=0)) for rank in run.ranks), default=0)
+    steps = max(map(steps_of, run.ranks), default=0)
     for stage in JobStage:
         step, found = stages.first_step(stage), by_stage.get(stage, [])
         if stage is JobStage.RESUME:

@@ -233,9 +233,8 @@ class Collectives:
                     work = original(process_group, *args, **kwargs)
                 if self._batch is not None and ticket is not None:
                     self._batch.append(ticket)
-                if (
-                    work is None and self._batch is None
-                ):  # a synchronous collective of NCCL's, which is on the current stream
+                # With no work, it is a synchronous collective of NCCL's, which is on the current stream.
+                if work is None and self._batch is None:
                     self.waited(ticket)
                 elif work is not None and ticket is not None:
                     self.expect_wait(work, ticket)
