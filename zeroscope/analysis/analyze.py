@@ -22,6 +22,7 @@ from zeroscope.analysis.rules.crash import Crash
 from zeroscope.analysis.rules.registry import RULES
 from zeroscope.analysis.rules.resume_mismatch import ResumeMismatch
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
+from zeroscope.analysis.rules.world_size_mismatch import WorldSizeMismatch
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
@@ -131,7 +132,7 @@ def analyze(run: Run, advisor: Advisor | None = None) -> Verdict:
         and rule_set.sets_aside(Draft(findings[0], Evidence()))
     ):
         findings, set_aside = findings[1:], (*set_aside, findings[0])
-    for finding in ResumeMismatch(context).findings():
+    for finding in (*WorldSizeMismatch(context).findings(), *ResumeMismatch(context).findings()):
         if rule_set.sets_aside(Draft(finding, Evidence())):
             set_aside = (*set_aside, finding)
         else:

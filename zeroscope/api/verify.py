@@ -1,4 +1,4 @@
-"""`--verify`: runs the program, then its unsharded twin, and adds the comparison to the first run's `Trace`."""
+"""`--verify`: runs the program, then its unsharded twin and the program on one rank, and adds the outcome."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from typing import Final
 
 from msgspec import structs
 
+from zeroscope.analysis.one_rank.outcome import OneRankJudge, not_compared, steps_needed
+from zeroscope.analysis.one_rank.samples import are_finite
+from zeroscope.analysis.twin.coverage import is_sharded
 from zeroscope.analysis.twin.outcome import INTERRUPTED, Judge, suspects, without_twin
 from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.api.display.screen import Screen, StatusOnly
@@ -21,7 +24,9 @@ from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.simulate.twin.unsharded.files import differing_files
 from zeroscope.trace.run import Ending, Run
+from zeroscope.trace.step_notes import StepNotes, read_step_notes, step_notes_path
 from zeroscope.trace.twin_notes import (
+    Feeding,
     Role,
     Verifying,
     ended_marker,
@@ -31,13 +36,15 @@ from zeroscope.trace.twin_notes import (
     read_printed,
     replay_marker,
 )
-from zeroscope.trace.verification import Verification
+from zeroscope.trace.verdict import Verdict
+from zeroscope.trace.verification import Outcome, Verification
 
 OnTwin = Callable[[TwinResult, Path], None]
 """Is shown the twin's result and its scratch folder, before that is removed."""
 STORED_BYTES: Final = 256 * 2**20
 """The bytes of values that the user's run stores, beside the initial weights. Later values are stored as digests."""
 _TWIN: Final = "unsharded twin"
+_ONE_RANK: Final = "on one rank"
 _SLOWDOWN_IN_TURNS: Final = 3
 """Two runs that take turns wait for each other, so their time limits are this much longer."""
 
@@ -61,7 +68,7 @@ def _with_more_time(plan: Plan) -> Plan:
     return replace(plan, options=replace(plan.options, timeout=timeout, hang_after=hang_after))
 
 
-class _Twins:
+class _References:
     """The runs that follow the user's own. All are trials."""
 
     def __init__(self, folder: Path, plan: Plan, twin: Plan, screen: Screen, on_twin: OnTwin | None) -> None:
@@ -105,6 +112,25 @@ class _Twins:
         shutil.rmtree(tapes, ignore_errors=True)
         return result
 
+    def step_notes(self) -> list[StepNotes]:
+        """Those of the user's own run."""
+        ranks = range(self._plan.placement.ranks)
+        return [read_step_notes(step_notes_path(self._folder, Role.SHARDED, rank)) for rank in ranks]
+
+    def run_on_one_rank(self, sharded: Run, steps: int | None, feeding: Feeding) -> tuple[Run, StepNotes]:
+        plan, notes = self._twin, step_notes_path(self._folder, Role.ONE_RANK, 0)
+        notes.unlink(missing_ok=True)
+        verifying = Verifying(self._folder, Role.ONE_RANK, ranks=plan.placement.ranks, feeding=feeding)
+        timeout = plan.options.timeout and plan.options.timeout * plan.placement.ranks
+        options = replace(plan.options, ranks=1, timeout=timeout, steps=None if plan.rehearsing else steps)
+        alone = self._start(
+            replace(plan, placement=replace(plan.placement, ranks=1), options=options), verifying, self._sharded_files
+        )
+        follow_to_end(alone, StatusOnly(self._screen, _ONE_RANK, sharded.output))
+        assert alone.plan.scratch is not None
+        shutil.rmtree(alone.plan.scratch, ignore_errors=True)
+        return alone.snapshot(), read_step_notes(notes)
+
     def _run_twin(self, plan: Plan, verifying: Verifying, sharded: RunResult, poll: Callable[[], None]) -> TwinResult:
         ranks, began = range(plan.placement.ranks), time.time()
         for rank in ranks:
@@ -129,13 +155,36 @@ class _Twins:
         return result
 
 
-def _compare(twins: _Twins, sharded: RunResult, is_same_program: bool) -> Verification:
-    verdict = Trace(sharded.run).verdict
+def _against_twin(references: _References, sharded: RunResult, verdict: Verdict, is_same_program: bool) -> Verification:
     suspected = suspects(verdict.findings)
-    judge = Judge(sharded, verdict, twins.run(Role.TWIN, sharded, suspected), is_same_program)
+    judge = Judge(sharded, verdict, references.run(Role.TWIN, sharded, suspected), is_same_program)
     if (role := judge.second_twin_needed()) is not None:
-        judge = replace(judge, second_twin=twins.run(role, sharded, suspected))
+        judge = replace(judge, second_twin=references.run(role, sharded, suspected))
     return judge.conclude()
+
+
+def _against_one_rank(references: _References, run: Run, verdict: Verdict, ranks: list[StepNotes]) -> OneRankJudge:
+    def judged(feeding: Feeding) -> OneRankJudge:
+        return OneRankJudge(run, verdict, ranks, *references.run_on_one_rank(run, steps_needed(run, ranks), feeding))
+
+    judge = judged(Feeding.TOGETHER)
+    return judge if (feeding := judge.better_feeding()) is None else judged(feeding)
+
+
+def _compare(references: _References, sharded: RunResult, is_same_program: bool) -> Verification:
+    run, verdict = sharded.run, Trace(sharded.run).verdict
+    if not is_same_program or run.about.world_size == 1:
+        return _against_twin(references, sharded, verdict, is_same_program)
+    ranks, twin = references.step_notes(), None
+    never_stepped = sharded.finished and not any(notes.rates for notes in ranks)
+    # With nothing sharded, the twin is the same program. It is then good only for finding the first NaN.
+    if is_sharded(run) or never_stepped or not all(map(are_finite, ranks)):
+        twin = _against_twin(references, sharded, verdict, is_same_program)
+        if twin.outcome is Outcome.DIFFERENT or not sharded.finished:
+            return twin
+        if never_stepped:
+            return not_compared(twin, "no optimizer took a step")
+    return _against_one_rank(references, run, verdict, ranks).conclude(twin)
 
 
 def verify(plan: Plan, screen: Screen, twin: Plan | None = None, on_twin: OnTwin | None = None) -> Trace:
@@ -144,12 +193,13 @@ def verify(plan: Plan, screen: Screen, twin: Plan | None = None, on_twin: OnTwin
     After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
     """
     with PrivateFolder("zeroscope-verify-") as folder:
-        twins = _Twins(folder, plan, twin or replace(plan, scratch=None), screen, on_twin)
-        supervisor = Supervisor(replace(plan, verifying=Verifying(folder, budget=STORED_BYTES)))
+        references = _References(folder, plan, twin or replace(plan, scratch=None), screen, on_twin)
+        ranks = plan.placement.ranks if twin is None and plan.placement.ranks > 1 else 0
+        supervisor = Supervisor(replace(plan, verifying=Verifying(folder, budget=STORED_BYTES, ranks=ranks)))
         try:
             follow_to_end(supervisor, screen)
             sharded = _result(supervisor)
-            outcome = without_twin(sharded.run) or _compare(twins, sharded, is_same_program=twin is None)
+            outcome = without_twin(sharded.run) or _compare(references, sharded, is_same_program=twin is None)
         except KeyboardInterrupt:
             supervisor.stop()
             return Trace(_with(supervisor.snapshot(), ending=Ending.INTERRUPTED, verification=INTERRUPTED))

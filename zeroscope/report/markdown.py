@@ -201,7 +201,7 @@ def render(run: Run, verdict: Verdict) -> str:
     opening += _checklist(verdict.checklist) if verdict.checklist else []
     opening += _memory(run, verdict.memory) if verdict.memory else []
     if (told := run.about.verification) is not None:
-        opening.append(f"**Against the unsharded twin: {told.outcome}.** {prose(told.summary)}")
+        opening.append(f"**Verification: {prose(told.headline)}.** {prose(told.summary)}")
     opening += [f"> **Not seen:** {prose(sentence)}" for sentence in summary.unseen(verdict)[:_MOST_LINES]]
     notes = [
         f"{code(note.kind)}: {prose(note.title)}" + (f" ({prose(note.site.place)})" if note.site else "")

@@ -16,7 +16,7 @@ from zeroscope.trace.outside import Outside
 from zeroscope.trace.rehearsal import Cut, Rehearsal, ResumeDifference, ShrunkModel
 from zeroscope.trace.run import About, Catalog, Exit, Rank, Run
 from zeroscope.trace.verdict import Advice, Finding, Label, Place, Verdict
-from zeroscope.trace.verification import Difference
+from zeroscope.trace.verification import Difference, Verification
 
 T = TypeVar("T")
 
@@ -25,6 +25,7 @@ REMOVED: Final = "<removed>"
 _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     About: {"device", "ignore", "versions"},
     Difference: {"model", "module", "name"},
+    Verification: {"against"},
     Finding: {"kind", "model", "parameters"},
     Rehearsal: {"limit"},
     Cut: {"what"},

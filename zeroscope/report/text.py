@@ -221,7 +221,7 @@ def _closing(run: Run, verdict: Verdict, serious: list[Finding], styler: Styler)
         lines += styler.hang("  watched: ", watched, "dim")
     if (told := run.about.verification) is not None:
         tone = {Outcome.EQUAL: "good", Outcome.DIFFERENT: "error"}.get(told.outcome, "warning")
-        lines += styler.hang("   verify: ", f"{told.outcome}. {told.summary}", tone)
+        lines += styler.hang("   verify: ", f"{told.headline}. {told.summary}", tone)
     for remark in run.about.remarks:
         lines += styler.hang("   remark: ", remark, "dim", "dim")
     if serious:

@@ -193,6 +193,20 @@ class FindingCause(OpenEnum):
     PEAK_EXCEEDS_GPU = auto()
     FRAGMENTED = auto()
 
+    # world-size-mismatch
+    RANKS_DIVIDE_BY_OWN_COUNTS = auto()
+    GLOBAL_COUNT_THEN_AVERAGED = auto()
+    LOSS_DIVIDED_BY_RANKS = auto()
+    LOSS_MULTIPLIED_BY_RANKS = auto()
+    SUM_THEN_AVERAGED = auto()
+    GRADIENTS_ADDED = auto()
+    GRADIENTS_DIVIDED_AGAIN = auto()
+    GRADIENT_SCALED = auto()
+    SOME_GRADIENTS_SCALED = auto()
+    SCHEDULER_MOVES_FOR_EACH_RANK = auto()
+    SCHEDULE_TOO_SHORT = auto()
+    SCHEDULE_TOO_LONG = auto()
+
     # device-mismatch
     BREAKS_GPU_RULE = auto()
 

@@ -26,6 +26,19 @@ class Role(IntEnum):
     """The twin again, with the last bits of its values changed. It shows how far rounding alone moves a value."""
     REPEATED = 3
     """The twin again, unchanged. It shows which values change from run to run."""
+    ONE_RANK = 4
+    """The program on one rank, with the batches of all ranks."""
+
+
+class Feeding(Enum):
+    """How the one rank gets its batches."""
+
+    TOGETHER = "together"
+    """Each is the batches of all ranks, joined."""
+    IN_TURN = "in turn"
+    """Rank 0's, then rank 1's: for a program that accumulates more batches when it has fewer ranks."""
+    OWN = "own"
+    """It gets what the program gives it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,9 @@ class Verifying:
     """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
     budget: int = 0
     """The bytes of values that the user's own run may store, beside its initial weights."""
+    ranks: int = 0
+    """Those of the user's own run, if that is also compared with one rank."""
+    feeding: Feeding = Feeding.TOGETHER
 
     @property
     def tape_folder(self) -> Path:

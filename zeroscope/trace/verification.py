@@ -1,4 +1,4 @@
-"""What came of comparing a run with its unsharded twin."""
+"""What came of comparing a run with its unsharded twin, and with the program on one rank."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from enum import StrEnum
 from msgspec import structs
 
 from zeroscope.trace.catalog import Frame, Record
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.verdict import Moment
 
 
@@ -29,10 +30,11 @@ class Quantity(StrEnum):
     PRINTED = "printed"
     SAVED = "saved"
     ENDING = "ending"
+    SCHEDULE = "schedule"
 
 
 class Difference(Record, frozen=True):
-    """One quantity at one place of the sharded run, with its value there and in the twin."""
+    """One quantity at one place of the sharded run, with its value there and in the run that it is compared with."""
 
     quantity: Quantity
     rank: int
@@ -49,6 +51,10 @@ class Difference(Record, frozen=True):
     """How far apart the two are, and how far rounding could have put them."""
     site: Frame | None = None
     moment: Moment | None = None
+    on_one_rank: bool = False
+    """The other run is the program on one rank, and not the twin."""
+    cause: FindingCause = FindingCause.UNKNOWN
+    """If it is known, the difference is a `world-size-mismatch`, and `measure` is the cause's sentence."""
 
 
 class Verification(Record, frozen=True):
@@ -60,6 +66,15 @@ class Verification(Record, frozen=True):
     """The first printed line that differs, from `first` on."""
     not_finite: Difference | None = None
     """The sharded run's first NaN or infinity."""
+    schedule: Difference | None = None
+    """How the learning rate differs on one rank, if that is not `first`."""
+    against: str = "the unsharded run"
+    """What the outcome is about, in words that follow "equal to"."""
+
+    @property
+    def headline(self) -> str:
+        words = {Outcome.EQUAL: f"equal to {self.against}", Outcome.DIFFERENT: f"different from {self.against}"}
+        return words.get(self.outcome, self.outcome)
 
     @property
     def differences(self) -> dict[str, Difference]:

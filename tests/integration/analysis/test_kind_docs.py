@@ -22,7 +22,9 @@ def example(kind, code):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_wrong_example_is_found_and_the_right_one_is_clean(run_program, kind):
-    run_program = partial(run_program, verify=kind == "unsharded-mismatch", rehearse=kind == "resume-mismatch")
+    run_program = partial(
+        run_program, verify=kind in ("unsharded-mismatch", "world-size-mismatch"), rehearse=kind == "resume-mismatch"
+    )
     if kind == "out-of-memory":
         run_program = partial(run_program, dry=True, gpu_memory="4GB")
     wrong, right = (run_program(example(kind, code)) for code in (KINDS[kind].wrong, KINDS[kind].right))

@@ -426,6 +426,33 @@ SENTENCES: Final = {
     FindingCause.PEAK_EXCEEDS_GPU: "a rank needs {peak} at its peak, {excess} too much",
     FindingCause.FRAGMENTED: "the tensors take {peak}, but the allocator's free memory lies in pieces between them",
     FindingCause.BREAKS_GPU_RULE: "{rule}",
+    # world-size-mismatch
+    FindingCause.RANKS_DIVIDE_BY_OWN_COUNTS: (
+        "the ranks divide their losses by different counts, {counts}, and then the ranks are averaged. One rank "
+        "divides by {total}. So a token or sample on rank {lightest} counts {times} times as much as one on rank "
+        "{heaviest}"
+    ),
+    FindingCause.GLOBAL_COUNT_THEN_AVERAGED: "the loss is divided by the global count, and then the ranks are averaged",
+    FindingCause.LOSS_DIVIDED_BY_RANKS: (
+        "each rank's mean loss is divided by the number of ranks, and then the ranks are averaged"
+    ),
+    FindingCause.LOSS_MULTIPLIED_BY_RANKS: (
+        "the loss is multiplied by the number of ranks, though averaging the ranks would give the mean without that"
+    ),
+    FindingCause.SUM_THEN_AVERAGED: "the loss is a sum over each rank's samples, and the ranks are averaged, not added",
+    FindingCause.GRADIENTS_ADDED: "each rank's loss is its own mean, and the ranks' gradients are added, not averaged",
+    FindingCause.GRADIENTS_DIVIDED_AGAIN: (
+        "the loss is right, but the gradients are divided by the number of ranks once more than averaging takes"
+    ),
+    FindingCause.GRADIENT_SCALED: "the number of ranks enters the loss or its gradients once too often, or too seldom",
+    FindingCause.SOME_GRADIENTS_SCALED: (
+        "the other weights' gradients are right, so the factor comes in on the way back from the loss to these weights"
+    ),
+    FindingCause.SCHEDULER_MOVES_FOR_EACH_RANK: "the scheduler moves {times} for each move on one rank, and {effect}",
+    FindingCause.SCHEDULE_TOO_SHORT: "the schedule is sized for fewer steps than the ranks take: the rate {effect}",
+    FindingCause.SCHEDULE_TOO_LONG: (
+        "the schedule is sized for the {alone} steps that one rank takes, and the ranks take only {steps}"
+    ),
     # resume-mismatch
     FindingCause.WEIGHTS_NOT_RESTORED: (
         "the job read its checkpoint, but its first step began with other values than those that it had when it saved"

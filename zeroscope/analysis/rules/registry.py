@@ -25,6 +25,7 @@ from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 from zeroscope.analysis.rules.uninitialized import Uninitialized
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
+from zeroscope.analysis.rules.world_size_mismatch import WorldSizeMismatch
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
@@ -51,6 +52,7 @@ RULES: tuple[type[Rule], ...] = (
     OutOfMemory,  # takes no event
     RankDivergence,
     UnshardedMismatch,  # takes no event: it reads the outcome of the comparison
+    WorldSizeMismatch,  # reads that outcome too
     ResumeMismatch,  # takes no event either
     Crash,
 )

@@ -71,10 +71,11 @@ engine.step()""",
             verification is None
             or verification.outcome is not Outcome.DIFFERENT
             or (first := verification.first) is None
+            or first.cause is not FindingCause.UNKNOWN  # a `world-size-mismatch`
         ):
             return findings
         cause = explaining((*findings, *ignored), first)
-        if cause is None and first.quantity is not Quantity.ENDING:
+        if cause is None and first.quantity is not Quantity.ENDING and not first.on_one_rank:
             return (self._finding(first, verification.printed), *findings)
         cause = cause or next(iter(findings), None)
         effects = _places("effect", first) + _places("later effect", verification.printed)

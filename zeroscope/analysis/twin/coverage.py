@@ -61,14 +61,14 @@ def smaller_file(twin: TwinResult) -> str:
     return ""
 
 
-def _is_sharded(run: Run) -> bool:
+def is_sharded(run: Run) -> bool:
     has_zero = any(isinstance(detail, Engine) and detail.stage > 0 for detail in run.catalog.details)
     return has_zero or any(weight.capabilities.shards for weight in run.catalog.parameters)
 
 
 def qualifications(sharded: RunResult, twin: TwinResult, has_findings: bool) -> Iterator[str]:
     """Sentences that narrow an `equal`."""
-    if not _is_sharded(sharded.run):
+    if not is_sharded(sharded.run):
         yield "nothing is sharded, so this shows only that the program computes the same when it runs again"
     elif has_findings:
         yield "the findings above therefore happen unsharded too, or changed no value in this run"

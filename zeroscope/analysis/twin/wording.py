@@ -1,4 +1,4 @@
-"""Sentences on a difference between a run and its unsharded twin."""
+"""Sentences on a difference between a run and its unsharded twin, or the program on one rank."""
 
 from __future__ import annotations
 
@@ -23,10 +23,21 @@ def subject(difference: Difference) -> str:
         Quantity.PRINTED: "what the program prints",
         Quantity.SAVED: f"{name if difference.name else 'the tensor'} in {difference.file}",
         Quantity.ENDING: "how the program ends",
+        Quantity.SCHEDULE: "the learning rate",
     }[difference.quantity]
 
 
+def _against_one_rank(difference: Difference) -> str:
+    if difference.quantity is Quantity.GRADIENT:
+        what = subject(difference) if difference.name else "the gradient"
+        return f"{what} is {difference.sharded} the one-rank gradient"
+    what = "the program" if difference.quantity is Quantity.ENDING else subject(difference)
+    return f"{what} {difference.sharded}; on one rank it {difference.unsharded}"
+
+
 def both_values(difference: Difference) -> str:
+    if difference.on_one_rank:
+        return _against_one_rank(difference)
     if difference.quantity is Quantity.PRINTED:
         return f"the program prints {difference.sharded}; unsharded it prints {difference.unsharded}"
     if difference.quantity is Quantity.ENDING:

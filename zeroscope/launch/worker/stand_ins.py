@@ -28,7 +28,7 @@ from zeroscope.simulate.sandbox.limits import held_back_for
 from zeroscope.simulate.sandbox.line_counts import counting_lines
 from zeroscope.simulate.sandbox.redirect import Redirect
 from zeroscope.simulate.stopping import Enough, Stop
-from zeroscope.simulate.twin.unsharded.install import join_comparison
+from zeroscope.simulate.twin.install import join_comparison
 from zeroscope.trace.rehearsal_notes import Part
 from zeroscope.trace.twin_notes import Role
 

@@ -11,10 +11,15 @@ from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.state import Emulation, local_ranks
 
 _STRATEGY = "CPU shim: Lightning's DeepSpeedStrategy ran with one CPU device for each rank, and no check for CUDA."
-_CONNECTORS = {
+CONNECTORS = {
     **dict.fromkeys(("lightning.pytorch", "pytorch_lightning"), "trainer.connectors.accelerator_connector"),
     **dict.fromkeys(("lightning.fabric", "lightning_fabric"), "connector"),
 }
+
+
+def connector_in(module: ModuleType) -> Any:
+    """The class that takes `accelerator` and `devices`, in one of `CONNECTORS`."""
+    return getattr(module, "_AcceleratorConnector", None) or module._Connector
 
 
 def _devices(emulation: Emulation, *_: Any) -> list[Any]:
@@ -44,7 +49,7 @@ def _patch_connector(emulation: Emulation, module: ModuleType) -> None:
         patches.replace(cuda, "parse_devices", staticmethod(lambda _: list(range(local_ranks()))))
         patches.replace(cuda, "get_parallel_devices", staticmethod(partial(_devices, emulation)))
 
-    emulation.edit_arguments(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", choose)
+    emulation.edit_arguments(connector_in(module), "__init__", choose)
 
 
 def _patch_deepspeed_strategy(emulation: Emulation, module: ModuleType) -> None:
@@ -68,6 +73,6 @@ def _patch_deepspeed_strategy(emulation: Emulation, module: ModuleType) -> None:
 
 def install(emulation: Emulation) -> None:
     when_imported = emulation.patches.when_imported
-    for package, connector in _CONNECTORS.items():
+    for package, connector in CONNECTORS.items():
         when_imported(f"{package}.{connector}", partial(_patch_connector, emulation))
         when_imported(f"{package}.strategies.deepspeed", partial(_patch_deepspeed_strategy, emulation))

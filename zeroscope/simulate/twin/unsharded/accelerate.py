@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 
 
 def transformers_would_shard() -> bool:
@@ -20,7 +20,7 @@ def _stage(plugin: Any) -> Any:
     return vars(plugin).get("zero_stage") if sys._getframe(1).f_code.co_name == "__post_init__" else 0
 
 
-def switch_off(patches: Patches, checking: Checking) -> None:
+def switch_off(patches: Patches, checking: Reference) -> None:
     def deny(_: Function) -> Function:
         def is_zero3(_: Any) -> bool:
             if transformers_would_shard():

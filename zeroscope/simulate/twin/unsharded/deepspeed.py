@@ -17,7 +17,7 @@ from zeroscope.simulate.twin.unsharded.deepspeed_accessors import Accessors
 from zeroscope.simulate.twin.unsharded.deepspeed_checkpoints import Checkpoints
 from zeroscope.simulate.twin.unsharded.deepspeed_stage_zero import StageZero, configured_stage
 from zeroscope.simulate.twin.unsharded.shard_access import add_attributes, reads_shard, replaced_by
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
 _KEPT_SETTINGS = ("stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save")
@@ -29,12 +29,12 @@ _LOSSY_SETTINGS = (
 )
 
 
-def switch_off(patches: Patches, checking: Checking) -> None:
+def switch_off(patches: Patches, checking: Reference) -> None:
     _Twin(patches, checking)
 
 
 class _Twin:
-    def __init__(self, patches: Patches, checking: Checking) -> None:
+    def __init__(self, patches: Patches, checking: Reference) -> None:
         from deepspeed.runtime import config
         from deepspeed.runtime.engine import DeepSpeedEngine
         from deepspeed.runtime.zero import partition_parameters

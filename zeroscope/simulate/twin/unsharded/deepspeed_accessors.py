@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.twin.unsharded.deepspeed_stage_zero import configured_stage, stepped_places
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
 _MODULE = "deepspeed.utils.tensor_fragment"
 
 
 class Accessors:
-    def __init__(self, patches: Patches, checking: Checking, engines: Iterable[Any]) -> None:
+    def __init__(self, patches: Patches, checking: Reference, engines: Iterable[Any]) -> None:
         self._checking, self._engines = checking, engines
         self._places: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, int]]] = weakref.WeakKeyDictionary()
         for kind, replacement in (

@@ -17,12 +17,12 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.patching.torch_compat import current_backward, without_torch_function
 from zeroscope.simulate.twin.unsharded.broadcasting import broadcast
 from zeroscope.simulate.twin.unsharded.shard_access import add_dtensor_methods, replaced_by
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 
 _IMPLEMENTATION = "torch.distributed.fsdp._fully_shard._fully_shard"
 
 
-def switch_off(patches: Patches, checking: Checking) -> None:
+def switch_off(patches: Patches, checking: Reference) -> None:
     library = sys.modules["torch.distributed.fsdp"]
 
     def unsharded(original: Function) -> Function:
@@ -45,7 +45,7 @@ def switch_off(patches: Patches, checking: Checking) -> None:
         _Fsdp2(patches, checking, library)
 
 
-def replicate(checking: Checking, tensor: Any, groups: list[Any]) -> None:
+def replicate(checking: Reference, tensor: Any, groups: list[Any]) -> None:
     """As DDP does. Sharding keeps a part of each rank's own values, which is another draw if their seeds differ."""
     if not tensor.is_meta:
         for group in groups:
@@ -114,7 +114,7 @@ class _Unit:
 
 
 class _Fsdp2:
-    def __init__(self, patches: Patches, checking: Checking, library: Any) -> None:
+    def __init__(self, patches: Patches, checking: Reference, library: Any) -> None:
         self._patches, self._checking = patches, checking
         self._units: list[_Unit] = []
         self._unit_of: IdentityTable[_Unit] = IdentityTable()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 
 from zeroscope.patching.patches import Patches
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 
 
-def switch_off(patches: Patches, checking: Checking) -> None:
+def switch_off(patches: Patches, checking: Reference) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if (module := sys.modules.get(f"{package}.callbacks.model_summary")) and patches.has(module, "Summary"):
             patches.set(module, "DeepSpeedSummary", module.Summary)

@@ -10,7 +10,7 @@ import torch
 
 from zeroscope.origins import is_users
 from zeroscope.patching.patches import Function, Patches
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 from zeroscope.trace.twin_notes import HANDLES_SHARDS
 
 _meshes: list[Any] = []
@@ -40,7 +40,7 @@ def add_attributes(patches: Patches, owner: type, answers: dict[str, Callable[[A
             patches.set(owner, name, _for_program(name, answer))
 
 
-def reads_shard(checking: Checking, answer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def reads_shard(checking: Reference, answer: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def get(tensor: Any) -> Any:
         checking.cannot_reproduce(HANDLES_SHARDS)
         return answer(tensor)
@@ -48,7 +48,7 @@ def reads_shard(checking: Checking, answer: Callable[[Any], Any]) -> Callable[[A
     return get
 
 
-def add_dtensor_methods(patches: Patches, checking: Checking, mesh: Any) -> None:
+def add_dtensor_methods(patches: Patches, checking: Reference, mesh: Any) -> None:
     """Called when a mesh would have made weights into DTensors."""
     from torch.distributed.tensor import DTensor, Replicate
 

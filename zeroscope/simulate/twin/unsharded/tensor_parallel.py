@@ -11,13 +11,13 @@ from zeroscope.patching.patches import Function, Patches
 from zeroscope.simulate.twin.unsharded.fsdp import replicate
 from zeroscope.simulate.twin.unsharded.shard_access import add_dtensor_methods
 from zeroscope.simulate.twin.values.calling import calling_user
-from zeroscope.simulate.twin.values.checking import Checking
+from zeroscope.simulate.twin.values.observer import Reference
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
 _LAYOUTS = ("input_layouts", "output_layouts")
 
 
-def switch_off(patches: Patches, checking: Checking) -> None:
+def switch_off(patches: Patches, checking: Reference) -> None:
     from torch.distributed.device_mesh import _mesh_resources
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel

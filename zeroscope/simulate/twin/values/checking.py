@@ -17,7 +17,7 @@ from zeroscope.simulate.twin.values import measuring, random_state
 from zeroscope.simulate.twin.values.checking_saves import SaveChecks
 from zeroscope.simulate.twin.values.checking_steps import StepChecks
 from zeroscope.simulate.twin.values.comparison import Comparison, count_text, error_text
-from zeroscope.simulate.twin.values.observer import WeightInStep
+from zeroscope.simulate.twin.values.observer import Observer, Reference, WeightInStep
 from zeroscope.simulate.twin.values.tape import Destination, Entry, RecordedPiece, Subject
 from zeroscope.simulate.twin.values.turns import Turns
 from zeroscope.trace.twin_notes import Role, Strength, Where
@@ -26,7 +26,7 @@ _OTHER_DRAWS_IN_CALL = "the two runs drew different random numbers, as dropout d
 _OTHER_DRAWS_BETWEEN = "the two runs drew different random numbers between two module calls"
 
 
-class Checking:
+class Checking(Observer, Reference):
     def __init__(self, comparison: Comparison, suspects: frozenset[str], turns: Turns | None) -> None:
         """`suspects` are the weights that a finding names. `turns` is given if the sharded run is being replayed."""
         self._comparison, self._suspects, self._turns = comparison, suspects, turns
@@ -38,8 +38,6 @@ class Checking:
         """That count when each weight was last compared."""
         self._first_values_may_differ = False
         self._call_has_differed = False
-        self.has_tensor_parallelism = False
-        """If so, an output of the sharded run may be a slice."""
         self._perturbed_weights: dict[int, Any] = {}
         self._signs = torch.Generator().manual_seed(comparison.rank)
         self._wait_for(0)
@@ -50,11 +48,9 @@ class Checking:
             self._tapes.catch_up()
 
     def expect_other_initial_values(self) -> None:
-        """Weights that have not been compared yet may have been drawn in another order."""
         self._first_values_may_differ = True
 
     def expect_other_initial_values_if_seeds_differ(self) -> None:
-        """Sharding keeps a part of each rank's own initial values, where the twin takes all from rank 0."""
         if not self._first_values_may_differ:
             self._first_values_may_differ = self._seeds_differ()
 
@@ -66,7 +62,6 @@ class Checking:
         return len(set(map(random_state.torch_seed, states))) > 1
 
     def cannot_reproduce(self, why: str) -> None:
-        """From here on, the twin may compute something else than the sharded program, even if that is right."""
         self._comparison.cannot_reproduce(why)
 
     def cannot_reproduce_printing(self, why: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -24,7 +24,9 @@ class WeightInStep(NamedTuple):
     gradient: Any
 
 
-class Observer(Protocol):
+class Observer:
+    """This one does nothing."""
+
     def state(self, subject: Subject, piece: TensorPiece | None, shared: str, where: Where, at_end: bool) -> None:
         """A weight or a buffer. `piece` is None if it cannot be read."""
 
@@ -36,6 +38,7 @@ class Observer(Protocol):
 
     def perturbed(self, module: Any, output: Any) -> Any:
         """What the program gets in place of a module's output."""
+        return output
 
     def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:
         """A loss scaler is about to look for infinities. Its decision follows as the reading of this key."""
@@ -55,11 +58,30 @@ class Observer(Protocol):
 
     def reading(self, key: str, value: Any, where: Where) -> Any:
         """Of a clock or a memory counter. The twin gets that of the sharded run."""
+        return value
 
     def gap(self, what: str, where: Where) -> None:
         """Something that cannot be compared."""
 
     def end(self) -> None: ...
+
+
+class Reference:
+    """The run that has its sharding switched off, as the patches that do so see it."""
+
+    has_tensor_parallelism = False
+    """If so, an output of the sharded run may be a slice."""
+
+    def expect_other_initial_values(self) -> None:
+        """Weights that have not been compared yet may have been drawn in another order."""
+
+    def expect_other_initial_values_if_seeds_differ(self) -> None:
+        """Sharding keeps a part of each rank's own initial values, where the twin takes all from rank 0."""
+
+    def cannot_reproduce(self, why: str) -> None:
+        """From here on, it may compute something else than the sharded program, even if that is right."""
+
+    def cannot_reproduce_printing(self, why: str) -> None: ...
 
 
 def update_of(gradient: Subject) -> Subject:

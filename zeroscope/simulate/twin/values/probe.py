@@ -7,8 +7,8 @@ import sys
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import monotonic_ns
 from typing import Any
 
@@ -62,6 +62,9 @@ class Probe:
         self._passes_at_step: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         """For each optimizer, the count of backward passes at its last step, and the passes in that step."""
         self._process = os.getpid()
+        self.around_call: Callable[[Any, Any], AbstractContextManager[None]] = lambda module, inputs: nullcontext()
+        """Is entered around each outermost module call."""
+        self.on_gradients: Callable[[Any, list[WeightInStep], Where], None] = lambda optimizer, weights, where: None
         context.patches.wrap(torch.nn.Module, "_call_impl", self._calling)
         when_gradients_are_final(context, self._note_gradients)
         context.patches.hook(optimizers.register_optimizer_step_post_hook, self._after_step)
@@ -122,7 +125,8 @@ class Probe:
                     self._begin_call(root, module, (args, kwargs), where)
             call_key = self._call
             try:
-                output = original(module, *args, **kwargs)
+                with self.around_call(module, (args, kwargs)) if outermost else nullcontext():
+                    output = original(module, *args, **kwargs)
             finally:
                 self._call = "" if outermost else call_key
             with self.unobserved():
@@ -215,6 +219,7 @@ class Probe:
             if scale:
                 weights = [weight._replace(gradient=weight.gradient * scale) for weight in weights]
             held = [piece.values for tensor in tensors if (piece := piece_of(tensor.grad))]
+            self.on_gradients(optimizer, weights, where)
             self.observer.gradients(weights, held, passes, where)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:

@@ -10,14 +10,14 @@ import torch
 from zeroscope.capture.model.regions import TensorPiece
 from zeroscope.simulate.twin.values import random_state
 from zeroscope.simulate.twin.values.measuring import sample
-from zeroscope.simulate.twin.values.observer import WeightInStep, update_of
+from zeroscope.simulate.twin.values.observer import Observer, WeightInStep, update_of
 from zeroscope.simulate.twin.values.tape import GAP, Destination, Entry, Save, Subject, Tape, TapeWriter
 from zeroscope.simulate.twin.values.turns import Turns
 from zeroscope.trace.twin_notes import Where
 from zeroscope.trace.verification import Quantity
 
 
-class Recording:
+class Recording(Observer):
     """In the user's own run. It changes nothing."""
 
     def __init__(self, writer: TapeWriter) -> None:
@@ -46,12 +46,6 @@ class Recording:
         stored = self._writer.store(sample(piece.values))
         self._writer.write(Entry(subject, where, region=piece.region, stored=stored, sampled=True))
 
-    def perturbed(self, module: Any, output: Any) -> Any:
-        return output
-
-    def before_overflow_check(self, key: str, gradients: list[Any], passes: int, where: Where) -> None:
-        pass
-
     def gradients(self, weights: list[WeightInStep], held: list[Any], passes: int, where: Where) -> None:
         for weight in weights:
             piece, shared = TensorPiece(weight.region, weight.gradient), weight.shared and f"gradient|{weight.shared}"
@@ -61,9 +55,6 @@ class Recording:
         for weight in weights:
             piece, shared = TensorPiece(weight.region, weight.values), weight.shared and f"update|{weight.shared}"
             self._writer.write(self._entry(update_of(weight.subject), piece, shared, where))
-
-    def next_step(self, step: int) -> None:
-        pass
 
     def saved(self, destination: Destination, tensors: dict[str, TensorPiece], where: Where) -> None:
         entries = {}
@@ -82,9 +73,6 @@ class Recording:
 
     def gap(self, what: str, where: Where) -> None:
         self._writer.write(Entry(Subject(Quantity.ENDING, GAP + what), where))
-
-    def end(self) -> None:
-        pass
 
 
 class Replay(Recording):

@@ -1,4 +1,4 @@
-"""Gives a rank its part in a comparison: to record its values, or to be the twin that checks them."""
+"""Gives a rank its part in a comparison: to record its values, to be the twin that checks them, or the one rank."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from zeroscope.patching.patches import Patches
 from zeroscope.trace.twin_notes import Role, Verifying, extracted_path, printed_path
 
 if TYPE_CHECKING:
-    from zeroscope.simulate.twin.values.checking import Checking
-    from zeroscope.simulate.twin.values.observer import Observer
+    from zeroscope.simulate.twin.values.observer import Observer, Reference
 
 _SHARDING_LIBRARIES: Final = (
     "deepspeed",
@@ -27,7 +26,7 @@ _SHARDING_LIBRARIES: Final = (
 )
 
 
-def _switch_off(library: str, patches: Patches, checking: Checking) -> None:
+def _switch_off(library: str, patches: Patches, checking: Reference) -> None:
     """Take a library's sharding away. Our module for it imports it, so the program must have done so first."""
     if library == "deepspeed":
         from zeroscope.simulate.twin.unsharded.deepspeed import switch_off
@@ -43,12 +42,15 @@ def _switch_off(library: str, patches: Patches, checking: Checking) -> None:
 
 
 def _observer(verifying: Verifying, rank: int, ranks: int) -> Observer:
+    from zeroscope.simulate.twin.one_rank.following import Following
     from zeroscope.simulate.twin.values.checking import Checking
     from zeroscope.simulate.twin.values.comparison import Comparison
     from zeroscope.simulate.twin.values.recording import Recording, Replay
     from zeroscope.simulate.twin.values.tape import Tape, TapeWriter
     from zeroscope.simulate.twin.values.turns import Turns
 
+    if verifying.role is Role.ONE_RANK:
+        return Following(verifying.folder, verifying.ranks)
     tapes, is_twin = verifying.tape_folder, verifying.role is not Role.SHARDED
     turns = Turns(tapes, rank, ranks, is_twin) if verifying.replay else None
     if is_twin:
@@ -65,21 +67,25 @@ def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Calla
 
     def observe(context: Context) -> None:
         from zeroscope.capture.adapters.unsupported import NOT_COMPILED
-        from zeroscope.simulate.twin import values
+        from zeroscope.simulate.twin import one_rank, values
+        from zeroscope.simulate.twin.one_rank.install import note_steps
         from zeroscope.simulate.twin.values.printing import Printing
         from zeroscope.simulate.twin.values.probe import Probe
         from zeroscope.simulate.twin.values.readings import Readings
         from zeroscope.simulate.twin.values.saving import Saving
 
-        NOT_COMPILED.add(values.__name__)
+        NOT_COMPILED.update((values.__name__, one_rank.__name__))
         observers.append(_observer(verifying, rank, ranks))
         probe, logs = Probe(context, observers[0]), (verifying.tape_folder, verifying.role, rank)
-        Printing(context, probe, printed_path(*logs), extracted_path(*logs))
-        Saving(context, probe)
+        if verifying.role is not Role.ONE_RANK:
+            Printing(context, probe, printed_path(*logs), extracted_path(*logs))
+            Saving(context, probe)
         Readings(context, probe)
+        if verifying.ranks:
+            note_steps(context, probe, verifying, patches)
 
     def switch_off(library: ModuleType) -> None:
-        _switch_off(library.__name__, patches, cast("Checking", observers[0]))
+        _switch_off(library.__name__, patches, cast("Reference", observers[0]))
 
     def switch_all_off() -> None:
         if verifying.role is not Role.SHARDED:
