@@ -14,7 +14,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode
 
-LESSONS = sorted(Path(__file__).parent.glob("*.ipynb"))
+LESSONS = sorted(Path(__file__).parent.glob("*.ipynb"), key=lambda path: int(path.name.partition("-")[0]))
 _CHECKOUT = f"{Path(__file__).resolve().parents[1]}/"
 _REPORT = "application/vnd.zeroscope+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -101,7 +101,7 @@ def watched_in_brief(run: Run) -> str:
         if not all_updated:
             parts.append(f"only {sentence}")
         if run.about.verification is None and run.about.dry is None:
-            parts.append("`--verify` compares with an unsharded run and with one rank")
+            parts.append("`--verify` checks the values too")
     return "; ".join(parts)
 
 

@@ -122,7 +122,9 @@ class _References:
         notes.unlink(missing_ok=True)
         verifying = Verifying(self._folder, Role.ONE_RANK, ranks=plan.placement.ranks, feeding=feeding)
         timeout = plan.options.timeout and plan.options.timeout * plan.placement.ranks
-        options = replace(plan.options, ranks=1, timeout=timeout, steps=None if plan.rehearsing else steps)
+        options = replace(
+            plan.options, ranks=1, timeout=timeout, steps=(not plan.rehearsing and steps) or plan.options.steps
+        )
         alone = self._start(
             replace(plan, placement=replace(plan.placement, ranks=1), options=options), verifying, self._sharded_files
         )

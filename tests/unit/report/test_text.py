@@ -39,7 +39,7 @@ def test_a_clean_run_ends_in_two_lines():
     job.step()
     assert render(job.run(), job.verdict()).splitlines() == [
         "zeroscope: no errors or warnings; 2 ranks on CPU, finished",
-        "  watched: 2 weights partitioned by ZeRO-3, 1 step; `--verify` compares with an unsharded run",
+        "  watched: 2 weights partitioned by ZeRO-3, 1 step; `--verify` checks the values too",
     ]
 
 

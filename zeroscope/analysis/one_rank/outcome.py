@@ -11,7 +11,7 @@ from msgspec import structs
 from zeroscope.analysis.one_rank.gradients import GradientOutcome, accumulates_more, compare_gradients
 from zeroscope.analysis.one_rank.schedule import ScheduleOutcome, compare_schedules, has_schedule
 from zeroscope.analysis.twin import wording
-from zeroscope.analysis.twin.endings import failure_of
+from zeroscope.analysis.twin.endings import failure_of, why_nothing_is_shown
 from zeroscope.analysis.twin.outcome import explaining
 from zeroscope.formatting import counted
 from zeroscope.trace.events import Halted
@@ -111,16 +111,16 @@ class OneRankJudge:
             given = "With all ranks' batches together, one" if self._gradients.equal_steps else "One"
             sentences.append(f"{given} rank has {', and '.join(equal)}")
         if not self._has_finished:
-            sentences.append(f"On one rank the program {failure_of(self.alone_run)}")
+            sentences.append(self._ending)
         if left_out := list(self._what_was_not_compared()):
             sentences.append(f"Not compared with one rank: {'; '.join(left_out)}")
         return list(map(wording.sentence, sentences))
 
-    def _both_endings(self) -> str:
-        ours, alone = str(failure_of(self.run)), "finishes" if self._has_finished else str(failure_of(self.alone_run))
-        return (
-            f"on one rank too, the program {ours}" if alone == ours else f"the program {ours}; on one rank it {alone}"
-        )
+    @property
+    def _ending(self) -> str:
+        if self._has_finished:
+            return f"the program {failure_of(self.run)}, and on one rank it finishes"
+        return why_nothing_is_shown(self.run, self.alone_run, f"on {_ONE_RANK}")
 
     def conclude(self, twin: Verification | None) -> Verification:
         """`twin` is the outcome against the unsharded run, if anything was sharded."""
@@ -139,7 +139,7 @@ class OneRankJudge:
             against = f"{twin.against} and to {against}" if gradients.equal_steps else f"{twin.against} only"
             return structs.replace(twin, summary=" ".join([twin.summary, *sentences]), against=against)
         if self.run.about.ending is not Ending.FINISHED:
-            return Verification(Outcome.INCONCLUSIVE, wording.sentence(self._both_endings()), against=_ONE_RANK)
+            return Verification(Outcome.INCONCLUSIVE, wording.sentence(self._ending), against=_ONE_RANK)
         if not self._what_was_equal():
             return Verification(Outcome.INCONCLUSIVE, " ".join(sentences), against=_ONE_RANK)
         if not gradients.equal_steps:

@@ -55,6 +55,10 @@ class _Curve:
         return bool(next_rate <= _FLOOR) and self.bottom > _EARLY * (len(self.decay) - 1)
 
     @property
+    def has_come_down(self) -> bool:
+        return self.ends_with_run or bool(self.decay.min() <= 2 * _FLOOR)
+
+    @property
     def ends_early(self) -> bool:
         return bool(self.decay.min() <= _FLOOR) and self.bottom <= _EARLY * (len(self.decay) - 1)
 
@@ -90,9 +94,9 @@ def _effect(ranks: _Curve) -> str:
 
 
 def _fault(ranks: _Curve, alone: _Curve, moves: int, moves_alone: int) -> Why | None:
-    if ranks.ends_with_run or len(ranks.decay) < _FEWEST_STEPS:
+    if len(ranks.decay) < _FEWEST_STEPS:
         return None
-    if alone.ends_with_run and len(alone.rates) > len(ranks.rates) and ranks.decay.min() > 2 * _FLOOR:
+    if alone.ends_with_run and len(alone.rates) > len(ranks.rates) and not ranks.has_come_down:
         return because(FindingCause.SCHEDULE_TOO_LONG, alone=f"{len(alone.rates):,}", steps=f"{len(ranks.rates):,}")
     if _agree_by_step(ranks, alone) or _agree_by_share(ranks, alone):
         return None

@@ -50,19 +50,19 @@ def failure_of(run: Run) -> Failure:
     return first or Failure(_WITHOUT_EXCEPTION.get(run.about.ending, "fails"))
 
 
-def why_twin_says_nothing(sharded_run: Run, twin_run: Run) -> str:
-    """For a twin that did not finish. It never blames the program, as the twin is not the program alone."""
-    twin = failure_of(twin_run)
-    if twin.raised and twin.raised.is_limit:
-        cause = twin.raised.stopped_by_trial
-        limit = f"zeroscope held back {cause}" if cause else f"it needs {twin.raised.needs_gpu}"
-        return f"the unsharded run stopped ({twin.place}), as {limit}"
-    if sharded_run.about.ending is Ending.FINISHED:
-        return f"the unsharded run did not finish: it {twin}"
-    sharded = failure_of(sharded_run)
-    if (sharded.what, sharded.line) != (twin.what, twin.line):
-        return f"the two runs fail in different ways: the program {sharded}; unsharded it {twin}"
-    engines = (detail.name for detail in sharded_run.catalog.details if isinstance(detail, Engine))
+def why_nothing_is_shown(own_run: Run, other_run: Run, how: str = "unsharded") -> str:
+    """For a reference that did not finish. It never blames the program, as a reference is not the program alone."""
+    other = failure_of(other_run)
+    if other.raised and other.raised.is_limit:
+        cause = other.raised.stopped_by_trial
+        limit = f"zeroscope held back {cause}" if cause else f"it needs {other.raised.needs_gpu}"
+        return f"{how}, the program stopped ({other.place}), as {limit}"
+    if own_run.about.ending is Ending.FINISHED:
+        return f"{how}, the program did not finish: it {other}"
+    own = failure_of(own_run)
+    if (own.what, own.line) != (other.what, other.line):
+        return f"the two runs fail in different ways: the program {own}; {how} it {other}"
+    engines = (detail.name for detail in own_run.catalog.details if isinstance(detail, Engine))
     wrappers = " and ".join(dict.fromkeys(_WRAPPERS[name] for name in engines if name in _WRAPPERS))
     caveat = f". That run still has {wrappers}, which can be the cause" if wrappers else ""
-    return f"unsharded too, the program {twin}{caveat}"
+    return f"{how} too, the program {other}{caveat}"

@@ -11,7 +11,7 @@ from typing import Final
 from msgspec import structs
 
 from zeroscope.analysis.twin import coverage, printed, wording
-from zeroscope.analysis.twin.endings import failure_of, why_twin_says_nothing
+from zeroscope.analysis.twin.endings import failure_of, why_nothing_is_shown
 from zeroscope.analysis.twin.results import RunResult, TwinResult
 from zeroscope.trace.events import Raised
 from zeroscope.trace.run import Ending, Run
@@ -194,7 +194,7 @@ class Judge:
         if missed := coverage.missed_patches(original, self.twin):
             return _inconclusive(f"the comparison cannot be relied on with this release. Not seen: {'; '.join(missed)}")
         if not self.twin.finished:
-            return _inconclusive(why_twin_says_nothing(original.run, self.twin.run))
+            return _inconclusive(why_nothing_is_shown(original.run, self.twin.run))
         if original.finished and not self._sharded.finished:
             return _inconclusive(f"the sharded program had to run again, and then it {failure_of(self._sharded.run)}")
         why = first and (self._why_no_fault(first) or (_BY_CHANCE if self._is_chance(first) else ""))
