@@ -38,6 +38,7 @@ _NO_GRADIENTS: Final = "the two runs' optimizers have no weight in common"
 _DROPOUT: Final = "they differ by design, as forward draws random numbers, such as dropout's"
 _BATCH_NORM: Final = "they differ by design, as batch norm takes its statistics from each rank's own batch"
 _PLAIN_SUM: Final = "the loss is a sum over made-up inputs, so that averaging the ranks divides it by their number"
+_ONE_BATCH: Final = "they differ, but all ranks have the same batch, which one rank counts only once"
 _COUPLED: Final = (
     "they differ in no simple way. That is by design if a sample's loss depends on the rest of its rank's batch, as "
     "with in-batch negatives or an auxiliary loss"
@@ -209,6 +210,8 @@ class _Step:
 
     @property
     def by_design(self) -> str:
+        if len(self.replicas) == 1 and not self.alone.draws_in_forward:
+            return _ONE_BATCH
         if self.alone.draws_in_forward:
             return _DROPOUT
         return _BATCH_NORM if self.alone.has_batch_norm else _COUPLED

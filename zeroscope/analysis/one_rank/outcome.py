@@ -32,7 +32,7 @@ def steps_needed(run: Run, ranks: Sequence[StepNotes]) -> int | None:
     """The steps that the one rank has to take. None is all, for the sake of the schedule or of a failure."""
     if run.about.ending is not Ending.FINISHED or (has_schedule(ranks[0]) and not _was_cut_short(run)):
         return None
-    return min(max(map(len, ranks[0].rates), default=1), COMPARED_STEPS)
+    return max((number for notes in ranks for number, step in notes.steps.items() if step.gradients), default=0) + 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class OneRankJudge:
         """None if a run ended before its schedule did."""
         if self.run.about.ending is not Ending.FINISHED or not self._has_finished or _was_cut_short(self.run):
             return None
+        if not has_schedule(self.ranks[0]):  # The one rank was then stopped after the compared steps.
+            return ScheduleOutcome(is_equal=bool(self.alone.rates) and not has_schedule(self.alone))
         return compare_schedules(self.ranks, self.alone)
 
     def _differences(self) -> Iterator[Difference]:
