@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.data import coverage as data
 from zeroscope.analysis.explain import divergence
 from zeroscope.analysis.gaps import first_gaps
 from zeroscope.analysis.memory import unseen as dry
@@ -77,6 +78,7 @@ def watched(context: Context, run: Run) -> Iterator[str]:
         yield f"{counted(steps, 'optimizer step')} checked; {compared}."
         if steps:
             yield _training(run)
+            yield from data.watched(context)
 
 
 def watched_in_brief(run: Run) -> str:
@@ -150,6 +152,7 @@ def unseen(context: Context, run: Run) -> Iterator[str]:
         yield f"The assertion at {site.place}. It failed on the shortened data, and the rehearsal went on."
     if about.dry:
         yield from dry.sentences(context)
+    yield from data.unseen(context)
     yield from _children(run)
     if missing := [rank for rank in range(about.processes) if rank not in present]:
         yield f"There is no record of {ranks_text(missing)}."

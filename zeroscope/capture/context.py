@@ -51,6 +51,8 @@ class Context:
         self.on_backward: list[Callable[[StackId], None]] = []
         """Called whenever a backward pass has put gradients into weights."""
         self.backward_passes = 0
+        self.on_model_call: Callable[[Any, StackId], None] | None = None
+        """Called with the arguments of a module that no other module calls."""
         self.before_sharding: list[Callable[[Weight, Any, Any, Any], None]] = []
         """Called with a weight, its module, its whole tensor and the process group that it is about to be cut over."""
         self.engine_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -32,7 +32,7 @@ T = TypeVar("T")
 _WORDLESS: Final = (
     events.Change | events.Call | events.PhaseChange | events.Collective | events.Use | events.GatherContext
     | events.WriteFate | events.Replica | events.Checksum | events.Memory | events.Plan | events.Replacement
-    | events.Footprint | events.Peak | events.LargeTensors | events.Asked
+    | events.Footprint | events.Peak | events.LargeTensors | events.Asked | events.Inputs | events.Draw | events.Epoch
 )  # fmt: skip
 """The details that hold only numbers, and names from the model and from torch."""
 _INSTALLED: Final = re.compile(r".*/(?=(?:site|dist)-packages/)|.*/(?=lib/python3[\d.t]*/)")

@@ -43,6 +43,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Unsharded: {"reason", "system", "by"},
     events.Replica: {"digest"},
     events.BeforeSharding: {"digest"},
+    events.Draw: {"operator"},
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
     events.Sighting: {"module_class"},

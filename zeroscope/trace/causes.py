@@ -188,6 +188,24 @@ class FindingCause(OpenEnum):
     STATE_LOADED_INTO_COPY = auto()
     SETTINGS_NOT_PUT_BACK = auto()
 
+    # wrong-data
+    LOADER_NOT_SPLIT = auto()
+    STREAM_NOT_SPLIT = auto()
+    SAME_PART = auto()
+    SAME_PICKS = auto()
+    BATCH_NOT_CUT = auto()
+    STRIDE_TOO_SHORT = auto()
+    WORKERS_NOT_SPLIT = auto()
+    SAMPLER_SEEDS_DIFFER = auto()
+    PARTS_OVERLAP = auto()
+    SUBSETS_DIFFER = auto()
+    SPLIT_TWICE = auto()
+    TOO_MANY_PARTS = auto()
+    EPOCH_NOT_SET = auto()
+    SHUFFLE_RESEEDED = auto()
+    SAME_RANDOM_STATE = auto()
+    SLICES_NEED_ONE_BATCH = auto()
+
     # unsharded-mismatch and out-of-memory
     FIRST_DIFFERENCE = auto()
     PEAK_EXCEEDS_GPU = auto()

@@ -17,6 +17,7 @@ from zeroscope.trace.catalog import (
     Shape,
     StackId,
 )
+from zeroscope.trace.data import Digest, SampleIndex, Source, Split
 from zeroscope.trace.memory import Part, Parts, Reserved
 
 
@@ -508,6 +509,69 @@ class FlatStep(Detail, frozen=True):
     allowed: bool = False
 
 
+class Inputs(Detail, frozen=True):
+    """A model is called with gradients enabled, on tensors that no other call with gradients has made."""
+
+    turn: int
+    """The number of backward passes before it."""
+    digests: tuple[Digest, ...]
+    shape: Shape = ()
+    """It and the next two are of the first tensor."""
+    view: bool = False
+    """It is a part of a larger tensor."""
+    patterned: bool = False
+    """Its values are clearly neither normal nor uniform, as those of a made-up batch are."""
+    allowed: bool = False
+
+
+class Draw(Detail, frozen=True):
+    """A function such as `torch.randn` was called between two backward passes, with gradients enabled."""
+
+    turn: int
+    operator: str
+    digest: Digest
+    shape: Shape
+    like: bool = False
+    """It took its shape from a tensor."""
+    inside: bool = False
+    """A module was running, or the tensor that it took its shape from was a module's output."""
+    allowed: bool = False
+
+
+class Epoch(Detail, frozen=True):
+    """A pass over a data loader, during which a model trained. The stack is where it began.
+
+    A long one is recorded after its first samples, and again at its end.
+    """
+
+    number: int
+    """It counts a rank's passes over all loaders."""
+    source: Source
+    sampler: int = 0
+    """The same for a rank's passes with one sampler, within one program or cell."""
+    splits: tuple[Split, ...] = ()
+    """Outermost first."""
+    shuffled: bool = False
+    replacement: bool = False
+    workers: int = 0
+    batch_size: int = 1
+    indices: tuple[SampleIndex, ...] = ()
+    """The first ones. Those of a `Subset` are given as its parent's."""
+    batches: tuple[tuple[Digest, ...], ...] = ()
+    """The tensors of each of the first batches."""
+    fetched: int = 0
+    backwards: int = 0
+    """The backward passes from its first batch to its latest."""
+    ended: bool = False
+    """The loader ran out."""
+    weights: int = 0
+    """How many the rank knew at its end. It grows when a program builds a new model to train on the same data."""
+    sampler_stack: StackId = NO_STACK
+    """Where the innermost sampler was made, or first given to a loader."""
+    loader_stack: StackId = NO_STACK
+    allowed: bool = False
+
+
 class Bypass(Detail, frozen=True):
     """A model was called for training without the wrapper that averages its gradients."""
 
@@ -916,6 +980,9 @@ AnyDetail = (
     | GradientUse
     | Untrained
     | FlatStep
+    | Inputs
+    | Draw
+    | Epoch
     | Bypass
     | Plan
     | Unwritten

@@ -14,7 +14,7 @@ from zeroscope.analysis.rules.registry import KINDS
 
 
 def example(kind, code):
-    if kind in ("layout-mismatch", "replica-mismatch"):
+    if kind in ("layout-mismatch", "replica-mismatch", "wrong-data"):
         return test_layouts.PRELUDE + ("x = same\n" if kind == "layout-mismatch" else "") + code
     making = "" if kind in ("replaced-parameter", "never-trained", "needless-gather") else "initialize(Net())\n"
     return program((3, making + textwrap.dedent(code)), zero=DEFAULTS if kind == "lucky-use" else {})

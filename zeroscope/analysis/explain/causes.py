@@ -421,6 +421,38 @@ SENTENCES: Final = {
     FindingCause.SETTINGS_NOT_PUT_BACK: (
         "`dcp.load` fills tensors in place, but numbers reach the optimizer only when the dict is put back"
     ),
+    # wrong-data
+    FindingCause.LOADER_NOT_SPLIT: "nothing divides the data set among the ranks, so {result}",
+    FindingCause.STREAM_NOT_SPLIT: (
+        "an `IterableDataset` has no sampler, and this one yields the same samples on each of these ranks"
+    ),
+    FindingCause.SAME_PART: "`{sampler}` takes part {part} of {parts} on each of these ranks",
+    FindingCause.SAME_PICKS: (
+        "the samples are picked at random, from a generator that is in the same state on each of these ranks"
+    ),
+    FindingCause.BATCH_NOT_CUT: "the batch does not depend on the rank, so more ranks only compute the same gradient",
+    FindingCause.STRIDE_TOO_SHORT: (
+        "the ranks start at different places in the data, but each moves on by less than all of them have read"
+    ),
+    FindingCause.WORKERS_NOT_SPLIT: "each worker has its own copy of the `IterableDataset`, and reads all of it",
+    FindingCause.SAMPLER_SEEDS_DIFFER: (
+        "each rank shuffles the whole data set by `seed + epoch` and takes its slice of that order. That sum differs "
+        "between the ranks, so the slices overlap, and other samples are in none"
+    ),
+    FindingCause.PARTS_OVERLAP: "the ranks' samplers do not cut one order of the data set into separate parts",
+    FindingCause.SUBSETS_DIFFER: "each rank made another `Subset` of the data set, and these overlap",
+    FindingCause.SPLIT_TWICE: "{first} gives each rank its part of the data, and {second} divides that part again",
+    FindingCause.TOO_MANY_PARTS: "`{sampler}` cuts the data into {parts} parts, and the ranks take only {taken}",
+    FindingCause.EPOCH_NOT_SET: "`{sampler}` shuffles by `seed + epoch`, and only `set_epoch` changes its epoch",
+    FindingCause.SHUFFLE_RESEEDED: "the sampler shuffles, but its generator starts each epoch in the same state",
+    FindingCause.SAME_RANDOM_STATE: (
+        "the ranks' samples differ, but their random generators are in the same state. So a step sees only as many "
+        "different draws as on one rank"
+    ),
+    FindingCause.SLICES_NEED_ONE_BATCH: (
+        "each of these ranks computes a slice of every layer's result, and the slices are added up. From different "
+        "batches, the sum belongs to none of them"
+    ),
     # unsharded-mismatch and out-of-memory
     FindingCause.FIRST_DIFFERENCE: "this is the first value that differs{measure}",
     FindingCause.PEAK_EXCEEDS_GPU: "a rank needs {peak} at its peak, {excess} too much",

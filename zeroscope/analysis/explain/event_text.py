@@ -164,6 +164,12 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "Untrained": {"": "cannot update {parameters:weights}"},
     "FlatStep": {"": "lets `{optimizer}` take `{operator}` of a flat partition of {parameters:weights}"},
+    "Inputs": {"": "takes digests of a model's inputs, to compare them across ranks"},
+    "Draw": {"": "draws random values of shape {shape:shape} with `{operator}`"},
+    "Epoch": {
+        "ended=true": "has trained on all {fetched:number} batches of a data loader",
+        "": "has trained on a data loader up to batch {fetched:number}",
+    },
     "Bypass": {"": "calls `{module:module}` without the wrapper that averages its gradients"},
     "Plan": {"": "applies a tensor-parallel plan to `{module:module}`"},
     "Unwritten": {

@@ -25,6 +25,7 @@ from zeroscope.analysis.rules.stale_alias import StaleAlias
 from zeroscope.analysis.rules.unguarded_read import UnguardedRead
 from zeroscope.analysis.rules.uninitialized import Uninitialized
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
+from zeroscope.analysis.rules.wrong_data import WrongData
 from zeroscope.analysis.rules.wrong_gradient import WrongGradient
 
 RULES: tuple[type[Rule], ...] = (
@@ -46,6 +47,7 @@ RULES: tuple[type[Rule], ...] = (
     LayoutMismatch,
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
+    WrongData,  # takes only facts of its own
     NeedlessGather,  # takes only facts of its own
     DeviceMismatch,  # takes no event
     OutOfMemory,  # takes no event

@@ -16,6 +16,7 @@ from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_f
 from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.capture.data.inputs import watch_data
 from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
@@ -64,6 +65,7 @@ class Adapters:
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)
+        watch_data(context)
         if checksums:
             take_checksums(context)
         for module, join in (

@@ -93,6 +93,8 @@ class Calls:
                 node = models.node(module)
                 node.scanned = True
             if node.id == NO_MODULE:
+                if context.on_model_call and own["module"] == NO_MODULE and "_orig_mod" in vars(module)["_modules"]:
+                    context.on_model_call((*args, kwargs), take(sys._getframe(2)))  # The compiled call is not seen.
                 return original(module, *args, **kwargs)
 
             stack = take(sys._getframe(2))
@@ -100,6 +102,8 @@ class Calls:
             phase = context.phase if outer == NO_MODULE and context.phase is not Phase.BACKWARD else None
             if phase is not None:
                 context.enter_phase(Phase.FORWARD, stack)
+                if context.on_model_call:
+                    context.on_model_call((*args, kwargs), stack)
             holder = node.holder
             if holder is not None:
                 holder.begin_forward(stack)

@@ -14,8 +14,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._pytree import tree_leaves
 
-from zeroscope.capture.uses.callers import CallerRole, declare_role
-from zeroscope.origins import is_users
+from zeroscope.capture.uses.callers import CallerRole, caller_of, declare_role
+from zeroscope.origins import is_ours, is_users
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.cuda.generators import Generators
 from zeroscope.simulate.cuda.places.devices import CPU, is_gpu
@@ -144,6 +144,8 @@ class Tensors:
             if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
             caller = sys._getframe(1)
+            if draws and is_ours(caller.f_code.co_filename):  # In some steps, capture's patch lies over this one.
+                caller = caller_of(caller)[0]
             if is_users(caller.f_code.co_filename):
                 places.reach(caller)
             elif places.is_idle and generators.host is None and not (is_pinned or converts):
