@@ -52,6 +52,7 @@ class _SchemaBuilder:
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         if hint in _TABLES:
             return "number", {"id": _TABLES[hint]}
+        hint = getattr(hint, "__supertype__", hint)
         if hint in _SCALARS:
             return _SCALARS[hint]
         if origin in (types.UnionType, typing.Union):

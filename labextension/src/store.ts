@@ -9,7 +9,7 @@ import { innermostUserFrame, momentOf, type Trace } from "./model/trace";
 import { ancestors, type TreeNode, type TreeRow } from "./model/tree";
 import { type Finding, type Frame, Kind, type Moment } from "./trace/schema";
 
-export type Tab = "modules" | "source" | "events" | "charts" | "output" | "run";
+export type Tab = "modules" | "source" | "events" | "charts" | "samples" | "output" | "run";
 export type View = readonly [number, number];
 
 const INITIAL_TREE_ROWS = 24;

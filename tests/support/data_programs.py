@@ -278,6 +278,18 @@ PAIRS = {
         "world",
         Cause.STRIDE_TOO_SHORT,
     ),
+    "an order of its own on each rank, cut by hand": both(
+        """
+        use(DDP(net))
+        for epoch in range(2):
+            order = torch.randperm(50, generator=torch.Generator().manual_seed(???))
+            for part in order[rank::world].split(5):
+                step(model(features[part]).sum())  # here
+        """,
+        "epoch + rank",
+        "epoch",
+        Cause.PARTS_OVERLAP,
+    ),
     "a generator's noise": both(
         """
         maker, judge = DDP(nn.Linear(3, 8)), DDP(net)
@@ -496,6 +508,12 @@ RIGHT = {
             for batch in itertools.islice(loader, 9 - 3 * epoch):
                 train([batch])
                 model(next(held_out)[0])
+        """,
+    "an evaluation that leaves gradients on": """
+        use(DDP(net))
+        for x in features.view(world, 5, 5, 8)[rank]:
+            step(model(x).sum())
+        print(sum(F.mse_loss(model(x), y).item() for x, y in DataLoader(dataset, 10)))
         """,
     "two models on one order": """
         loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset))

@@ -516,7 +516,9 @@ class Inputs(Detail, frozen=True):
     """The number of backward passes before it."""
     digests: tuple[Digest, ...]
     shape: Shape = ()
-    """It and the next two are of the first tensor."""
+    """It and the next three are of the first tensor."""
+    rows: tuple[Digest, ...] = ()
+    """Of its first samples."""
     view: bool = False
     """It is a part of a larger tensor."""
     patterned: bool = False

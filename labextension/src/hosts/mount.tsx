@@ -11,6 +11,7 @@ import findings from "../style/findings.css";
 import fixes from "../style/fixes.css";
 import layout from "../style/layout.css";
 import panes from "../style/panes.css";
+import samples from "../style/samples.css";
 import states from "../style/states.css";
 import theme from "../style/theme.css";
 import timeline from "../style/timeline.css";
@@ -52,7 +53,7 @@ class ErrorBoundary extends Component<{ children: ComponentChildren }, { error?:
 export function mount(element: HTMLElement, host: Host, previous?: Store): Mounted {
   const shadow = element.attachShadow({ mode: "open" });
   const frame = Object.assign(document.createElement("div"), { className: host.fill ? "frame fill" : "frame" });
-  const textContent = [theme, base, states, layout, findings, fixes, timeline, panes].join("");
+  const textContent = [theme, base, states, layout, findings, fixes, timeline, panes, samples].join("");
   shadow.append(Object.assign(document.createElement("style"), { textContent }), frame);
   shieldKeys(element);
   const dark = signal(false);

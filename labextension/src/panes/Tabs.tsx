@@ -1,4 +1,5 @@
 // The tabs below the timeline. Where the tree has no room for a pane of its own, it is the first of them.
+import { hasSamples } from "../model/samples";
 import type { Tab } from "../store";
 import { Charts } from "./charts/Charts";
 import { useStore } from "./context";
@@ -6,6 +7,7 @@ import { EventList } from "./EventList";
 import { Source } from "./findings/Source";
 import { Output } from "./Output";
 import { RunPane } from "./RunPane";
+import { Samples } from "./Samples";
 import { TreeRows, TreeTools } from "./TreePane";
 
 const TABS = {
@@ -13,13 +15,16 @@ const TABS = {
   source: ["Source", Source],
   events: ["Events", EventList],
   charts: ["Charts", Charts],
+  samples: ["Samples", Samples],
   output: ["Output", Output],
   run: ["Run", RunPane],
 } as const satisfies Record<Tab, unknown>;
 
 export function Tabs({ withTree }: { withTree: boolean }) {
-  const { tab } = useStore();
-  const offered = (Object.keys(TABS) as Tab[]).filter((key) => withTree || key !== "modules");
+  const { tab, trace } = useStore();
+  const offered = (Object.keys(TABS) as Tab[]).filter(
+    (key) => (withTree || key !== "modules") && (key !== "samples" || hasSamples(trace.document)),
+  );
   const current = offered.includes(tab.value) ? tab.value : offered[0];
   const [title, Pane] = TABS[current];
   return (

@@ -143,7 +143,7 @@ export interface Advice {
   hunks: Hunk[];
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "loader_not_split" | "stream_not_split" | "same_part" | "same_picks" | "batch_not_cut" | "stride_too_short" | "workers_not_split" | "sampler_seeds_differ" | "parts_overlap" | "subsets_differ" | "split_twice" | "too_many_parts" | "epoch_not_set" | "shuffle_reseeded" | "same_random_state" | "slices_need_one_batch" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
 
 export interface Finding {
   kind: string;
@@ -193,7 +193,14 @@ export interface Rehearsal {
   limit: string;
 }
 
-export type Source = "stacks" | "log" | "flight recorder";
+export interface Source {
+  size: number;
+  digest: number;
+  whole: number;
+  subset_size: number;
+  subset: number;
+  bare: boolean;
+}
 
 export interface Outside {
   source: Source;
@@ -572,6 +579,57 @@ export interface FlatStep {
   allowed: boolean;
 }
 
+export interface Inputs {
+  type: "Inputs";
+  turn: number;
+  digests: number[];
+  shape: number[];
+  rows: number[];
+  view: boolean;
+  patterned: boolean;
+  allowed: boolean;
+}
+
+export interface Draw {
+  type: "Draw";
+  turn: number;
+  operator: string;
+  digest: number;
+  shape: number[];
+  like: boolean;
+  inside: boolean;
+  allowed: boolean;
+}
+
+export interface Split {
+  by: string;
+  parts: number;
+  part: number;
+  seed: number;
+  deals: boolean;
+}
+
+export interface Epoch {
+  type: "Epoch";
+  number: number;
+  source: Source;
+  sampler: number;
+  splits: Split[];
+  shuffled: boolean;
+  replacement: boolean;
+  workers: number;
+  batch_size: number;
+  indices: number[];
+  batches: number[][];
+  fetched: number;
+  backwards: number;
+  ended: boolean;
+  weights: number;
+  sampler_stack: number;
+  loader_stack: number;
+  allowed: boolean;
+}
+
 export interface Bypass {
   type: "Bypass";
   module: number;
@@ -813,6 +871,9 @@ export type Detail =
   | GradientUse
   | Untrained
   | FlatStep
+  | Inputs
+  | Draw
+  | Epoch
   | Bypass
   | Plan
   | Unwritten
@@ -924,7 +985,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Inputs", "Draw", "Epoch", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "rehearsal": [{"optional": {"record": "Rehearsal"}}, null], "outside": [{"optional": {"record": "Outside"}}, null], "light": [{"optional": {"record": "Light"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -978,6 +1039,11 @@ export const RECORDS: Record<string, Fields> = {
   GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},
   Untrained: {"parameters": [{"list": {"id": "parameters"}}], "obstacle": ["str"], "optimizer": ["str", ""], "built_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   FlatStep: {"parameters": [{"list": {"id": "parameters"}}], "optimizer": ["str"], "operator": ["str"], "by_shape": ["bool", false], "allowed": ["bool", false]},
+  Inputs: {"turn": ["int"], "digests": [{"list": "int"}], "shape": [{"list": "int"}, []], "rows": [{"list": "int"}, []], "view": ["bool", false], "patterned": ["bool", false], "allowed": ["bool", false]},
+  Draw: {"turn": ["int"], "operator": ["str"], "digest": ["int"], "shape": [{"list": "int"}], "like": ["bool", false], "inside": ["bool", false], "allowed": ["bool", false]},
+  Epoch: {"number": ["int"], "source": [{"record": "Source"}], "sampler": ["int", 0], "splits": [{"list": {"record": "Split"}}, []], "shuffled": ["bool", false], "replacement": ["bool", false], "workers": ["int", 0], "batch_size": ["int", 1], "indices": [{"list": "int"}, []], "batches": [{"list": {"list": "int"}}, []], "fetched": ["int", 0], "backwards": ["int", 0], "ended": ["bool", false], "weights": ["int", 0], "sampler_stack": [{"id": "stacks"}, -1], "loader_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
+  Source: {"size": ["int", -1], "digest": ["int", 0], "whole": ["int", 0], "subset_size": ["int", -1], "subset": ["int", 0], "bare": ["bool", false]},
+  Split: {"by": ["str"], "parts": ["int"], "part": ["int"], "seed": ["int", 0], "deals": ["bool", false]},
   Bypass: {"module": [{"id": "modules"}]},
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
   Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},

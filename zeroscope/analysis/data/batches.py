@@ -12,11 +12,14 @@ from zeroscope.analysis.data.peers import Peers, Ranks
 from zeroscope.analysis.explain.causes import because
 from zeroscope.formatting import counted, ranks_text
 from zeroscope.trace.causes import FindingCause
+from zeroscope.trace.data import Digest
 from zeroscope.trace.events import Draw, Epoch, Inputs
 from zeroscope.trace.verdict import Advice, Place
 
 _FEWEST_BY_HAND = 3
 """Different batches, for inputs that no loader gave."""
+_FEWEST_SHARED_ROWS = 7
+"""Under sampling with replacement, a sample that comes again is as likely to do so on the same rank."""
 
 
 def _is_smoke_test(epoch: Epoch) -> bool:
@@ -35,7 +38,12 @@ class Batches:
     def repeated(self, ranks: Ranks, epochs: list[Epochs]) -> Iterator[Fault]:
         """Among data-parallel ranks."""
         loaded = [epoch for epoch in epochs if epoch.keys() >= set(ranks)]
+        # Beside a loader that is divided, one that is read between the steps is taken for a validation set.
+        fed = (epoch[ranks[0]].detail for epoch in loaded if self._facts.fed(ranks[0], epoch[ranks[0]].detail))
+        divided = {epoch.sampler_stack for epoch in fed if any(split.parts > 1 for split in epoch.splits)}
         for epoch in loaded:
+            if divided and epoch[ranks[0]].detail.sampler_stack not in divided:
+                continue
             for same in self._with_same_samples(ranks, epoch):
                 if self._use_same_samples(same, epoch):
                     yield self._of_loader(same, epoch)
@@ -43,7 +51,10 @@ class Batches:
         if any(_is_smoke_test(epoch[ranks[0]].detail) for epoch in loaded):
             return
         for window in self._facts.windows(ranks):
-            if (fault := self._cut_alike(ranks, window) or self._one_step_apart(ranks, window)) is not None:
+            fault = self._cut_alike(ranks, window)
+            if not loaded:
+                fault = fault or self._one_step_apart(ranks, window) or self._sharing_rows(ranks, window)
+            if fault is not None:
                 yield fault
                 return
 
@@ -149,6 +160,34 @@ class Batches:
                 ),
             )
         return None
+
+    def _sharing_rows(self, ranks: Ranks, window: list[int]) -> Fault | None:
+        """Up to where a rank has a sample again, as it has in a new epoch or if it samples with replacement."""
+        first, second = (self._calls(rank, window) for rank in ranks[:2])
+        seen: tuple[list[Digest], list[Digest]] = ([], [])
+        turns = 0
+        for one, other in zip(first, second, strict=True):
+            longer = [*seen[0], *one.detail.rows], [*seen[1], *other.detail.rows]
+            if any(len(set(rows)) < len(rows) for rows in longer):
+                break
+            seen, turns = longer, turns + 1
+        shared = len(set(seen[0]) & set(seen[1]))
+        is_same_order = any(one.detail.digests[:1] == other.detail.digests[:1] for one in first for other in second)
+        if turns < 2 or shared < _FEWEST_SHARED_ROWS or is_same_order:
+            return None
+        return Fault(
+            [first[0].event, second[0].event],
+            f"{ranks_text(ranks[:2])} train on overlapping samples",
+            first[0].event.stack,
+            f"{shared} of the first {len(seen[0])} samples of rank {ranks[0]} also came on rank {ranks[1]}",
+            because(FindingCause.PARTS_OVERLAP),
+            (
+                Advice(
+                    "Shuffle with the same seed on every rank. Only then take each rank's own part:",
+                    "order = torch.randperm(size, generator=torch.Generator().manual_seed(epoch))[rank::world_size]",
+                ),
+            ),
+        )
 
     def mixed(self, epochs: list[Epochs]) -> Iterator[Fault]:
         """Within tensor-parallel groups."""

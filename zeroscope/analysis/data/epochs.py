@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, pairwise
 
+from msgspec import structs
+
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.data import advice
 from zeroscope.analysis.data.facts import DataFacts, Epochs, Fact, Fault
@@ -35,6 +37,11 @@ def _fault(
 def _is_whole(epoch: Epoch) -> bool:
     """All the pass's indices were recorded."""
     return epoch.ended and len(epoch.indices) > (epoch.fetched - 1) * epoch.batch_size
+
+
+def _without_padding(epoch: Epoch, is_cut: bool) -> Epoch:
+    """For a pass that was not seen whole. A rehearsal cuts out its middle, and keeps the last batch."""
+    return structs.replace(epoch, indices=epoch.indices[: -epoch.batch_size], ended=epoch.ended and not is_cut)
 
 
 def _is_divided(epoch: Epoch) -> bool:
@@ -85,6 +92,8 @@ def overlapping(context: Context, ranks: Ranks, epochs: Epochs, has_teams: bool)
         return
     epochs = {rank: epochs[rank] for rank in ranks}
     details = [epoch.detail for epoch in epochs.values()]
+    if context.about.rehearsal or not all(map(_is_whole, details)):
+        details = [_without_padding(epoch, is_cut=bool(context.about.rehearsal)) for epoch in details]
     first, title = details[0], f"{ranks_text(ranks)} train on overlapping samples"
     if len({epoch.source.size for epoch in details}) > 1 or first.source.size <= 0 or first.replacement:
         return
@@ -105,16 +114,13 @@ def overlapping(context: Context, ranks: Ranks, epochs: Epochs, has_teams: bool)
     if len({epoch.indices[: min(len(epoch.indices) for epoch in details)] for epoch in details}) < len(details):
         return
     is_one_subset, size = len({epoch.source.subset for epoch in details}) == 1, first.source.length
-    if is_one_subset and not _is_divided(first):
-        if all(
-            epoch.ended and (epoch.fetched + 1) * epoch.batch_size > size > 2 * epoch.batch_size for epoch in details
-        ):
-            why = because(FindingCause.LOADER_NOT_SPLIT, result=f"an epoch has each sample {len(ranks)} times")
-            label = f"each of them went through all {counted(size, 'sample')}, in its own order"
-            loop = epochs[ranks[0]].event.stack
-            yield _fault(context, epochs, title, label, why, advice.divide(context, first, loop, has_teams))
-            return
-    if shared := _overlap(details):
+    took_all = all(epoch.ended and (epoch.fetched + 1) * epoch.batch_size > size for epoch in details)
+    if is_one_subset and not _is_divided(first) and took_all and size > 4 * first.batch_size:
+        why = because(FindingCause.LOADER_NOT_SPLIT, result=f"an epoch has each sample {len(ranks)} times")
+        label = f"each of them went through all {counted(size, 'sample')}, in its own order"
+        loop = epochs[ranks[0]].event.stack
+        yield _fault(context, epochs, title, label, why, advice.divide(context, first, loop, has_teams))
+    elif shared := _overlap(details):
         cause = FindingCause.PARTS_OVERLAP if is_one_subset else FindingCause.SUBSETS_DIFFER
         cure = Advice(
             "Shuffle and split the data with the same seed on every rank. Only then take each rank's own part of it.",
@@ -154,7 +160,8 @@ def missed(context: Context, epochs: Epochs, has_teams: bool) -> Iterator[Fault]
         )
     elif taken < parts:
         why = because(FindingCause.TOO_MANY_PARTS, sampler=splits[0].by, parts=parts, taken=taken)
-        cure = f"Give it the true number of data-parallel ranks, and each its own place: `{advice.sampler_call(has_teams)}`."
+        call = advice.sampler_call(has_teams)
+        cure = f"Give it the true number of data-parallel ranks, and each rank its own place, as `{call}` does."
     elif _is_cut_beforehand(details):
         why, parts = because(FindingCause.SPLIT_TWICE, first="the program", second=sampler), parts * parts
         cure = f"Give the loader the whole data set on every rank. {sampler} takes this rank's part of it."
@@ -172,7 +179,7 @@ def _repeats(context: Context, earlier: Epoch, later: Epoch) -> bool:
         return False
     if not later.shuffled or (earlier.splits, earlier.weights) != (later.splits, later.weights):
         return False
-    if min(earlier.backwards, later.backwards) < 1 or not (earlier.ended or earlier.fetched == later.fetched):
+    if not earlier.ended and earlier.fetched != later.fetched:
         return False
     length = min(len(earlier.indices), len(later.indices), 2 * _FEWEST_IN_ORDER)
     is_known = any(split.seed for split in later.splits)
@@ -185,7 +192,8 @@ def repeated_order(context: Context, facts: DataFacts, ranks: list[int]) -> Iter
     for rank in ranks:
         passes: dict[tuple[str, int], list[Fact[Epoch]]] = {}
         for epoch in facts.epochs_of(rank):
-            passes.setdefault(context.line(epoch.detail.sampler_stack), []).append(epoch)
+            if epoch.detail.backwards:
+                passes.setdefault(context.line(epoch.detail.sampler_stack), []).append(epoch)
         for line, own in passes.items():
             for earlier, later in list(pairwise(own))[-1:]:
                 if _repeats(context, earlier.detail, later.detail):

@@ -46,11 +46,12 @@ def _feeds_the_model(context: Context, facts: DataFacts, draw: Fact[Draw], ranks
         return is_normal and _is_before_a_module(context, draw)
     if not is_normal and math.prod(detail.shape) != detail.shape[0]:
         return False
-    if is_normal and any(call.detail.digests[:1] == (detail.digest,) for call in calls) and len(calls) > 1:
+    is_first = detail.digest in theirs and any(call.detail.digests[:1] == (detail.digest,) for call in calls)
+    if is_normal and is_first and len(calls) > 1:
         return True  # A generator takes it as it is, and another model takes the samples.
     loaded = {digest for epoch in facts.epochs_of(rank) for batch in epoch.detail.batches for digest in batch}
     drawn = {other.detail.digest for other in facts.drawn(rank, turn)}
-    is_input = any(detail.digest in call.detail.digests for call in calls)
+    is_input = detail.digest in theirs and any(detail.digest in call.detail.digests for call in calls)
     if is_input and (detail.like or loaded) and is_normal:
         return True
     # A toy's input is made up or cut from a larger tensor, and a draw beside it is its target.

@@ -439,7 +439,7 @@ SENTENCES: Final = {
         "each rank shuffles the whole data set by `seed + epoch` and takes its slice of that order. That sum differs "
         "between the ranks, so the slices overlap, and other samples are in none"
     ),
-    FindingCause.PARTS_OVERLAP: "the ranks' samplers do not cut one order of the data set into separate parts",
+    FindingCause.PARTS_OVERLAP: "the ranks do not take separate parts of one order of the data set",
     FindingCause.SUBSETS_DIFFER: "each rank made another `Subset` of the data set, and these overlap",
     FindingCause.SPLIT_TWICE: "{first} gives each rank its part of the data, and {second} divides that part again",
     FindingCause.TOO_MANY_PARTS: "`{sampler}` cuts the data into {parts} parts, and the ranks take only {taken}",

@@ -72,16 +72,17 @@ class WrongData(Rule):
         yield from batches.mixed(epochs)
         if not facts.has_stepped():
             return  # Gradients without a step measure a model, and train nothing.
-        for ranks in peers.data_parallel:
-            if same := list(batches.repeated(ranks, epochs)):
-                yield from same
-                continue
-            for epoch in epochs:
-                yield from samplers.overlapping(context, ranks, epoch, has_teams)
-            yield from same_noise(context, facts, ranks, has_teams)
+        epochs = [epoch for epoch in epochs if any(own.detail.backwards for own in epoch.values())]
+        repeated = {ranks: list(batches.repeated(ranks, epochs)) for ranks in peers.data_parallel}
+        for faults in repeated.values():
+            yield from faults
         for epoch in epochs:
             yield from samplers.missed(context, epoch, has_teams)
             yield from repeated_by_workers(context, epoch)
+        for ranks in (ranks for ranks, faults in repeated.items() if not faults):
+            for epoch in epochs:
+                yield from samplers.overlapping(context, ranks, epoch, has_teams)
+            yield from same_noise(context, facts, ranks, has_teams)
         yield from samplers.repeated_order(context, facts, sorted({rank for epoch in epochs for rank in epoch}))
 
     def _draft(self, fault: Fault, evidence: Evidence) -> Draft:

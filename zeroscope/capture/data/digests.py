@@ -23,6 +23,7 @@ _SAMPLE = 1 << 14
 _SAMPLE_OF_DATA_SET = 64
 """It may be a file that is mapped into memory."""
 _MOST_MEMBERS = 32
+_MOST_ROWS = 8
 _FEWEST_VALUES = 5
 """Fewer are labels or a mask."""
 
@@ -67,6 +68,13 @@ def digest_of(tensor: Any, most: int = _SAMPLE) -> Digest:
     values = _sample(tensor, most)
     values = values.bfloat16().float() if values.is_floating_point() else values.long()
     return Digest(zlib.crc32(values.contiguous().numpy().tobytes()) or 1)
+
+
+def digests_of_rows(tensor: Any) -> tuple[Digest, ...]:
+    """None for rows of so few values that a digest would give them away."""
+    if tensor.dim() < 2 or tensor.numel() < _FEWEST_VALUES * len(tensor):
+        return ()
+    return tuple(digest_of(row, _SAMPLE // _MOST_ROWS) for row in tensor.detach()[:_MOST_ROWS])
 
 
 def is_patterned(tensor: Any) -> bool:

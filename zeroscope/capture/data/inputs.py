@@ -8,7 +8,7 @@ import torch
 
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.context import Context
-from zeroscope.capture.data.digests import digest_of, is_patterned, quietly, tensors_of
+from zeroscope.capture.data.digests import digest_of, digests_of_rows, is_patterned, quietly, tensors_of
 from zeroscope.capture.data.draws import Draws
 from zeroscope.capture.data.loaders import Loaders
 from zeroscope.trace.catalog import StackId
@@ -80,7 +80,7 @@ class _ModelInputs:
                 return
             is_view = first._base is not None and first._base.numel() > first.numel()
             turn, shape = context.backward_passes, tuple(first.shape)
-            inputs = Inputs(turn, digests, shape, is_view, is_patterned(first), allowed.get())
+            inputs = Inputs(turn, digests, shape, digests_of_rows(first), is_view, is_patterned(first), allowed.get())
         self._recorded.add(digests)
         self._loaders.see_inputs(digests)
         context.recorder.fact(inputs, stack)
