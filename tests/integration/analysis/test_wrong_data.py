@@ -67,7 +67,7 @@ def test_noise_that_becomes_equal_late_is_found_and_the_record_stays_small(run_p
     ]
     assert {inputs.turn for inputs in details(ran, Inputs)} == {*range(12), 100, 101, 102}
     assert {draw.turn for draw in details(ran, Draw)} == {1, 2, 3, 100, 101, 102}
-    assert len(details(ran, Epoch)) == 2 * 4
+    assert 4 <= len({epoch.number for epoch in details(ran, Epoch)}) <= 8  # Python may specialise the call of `iter`.
 
 
 @pytest.mark.parametrize("mode", ["dry", pytest.param("rehearse", marks=pytest.mark.slow)])

@@ -101,7 +101,9 @@ class Peers:
         run, sliced = self._context.run, [weight for weight in self._catalog.parameters if _is_sliced(weight)]
         if run is None or not sliced:
             return
-        owners = {owner: weight for weight in sliced for owner in weight.owners if len(weight.shape) > 1}
+        owners: dict[int, Parameter] = {
+            owner: weight for weight in sliced for owner in weight.owners if len(weight.shape) > 1
+        }
         rank, met, has_begun = run.rank(call.rank), set[Ranks](), False
         kinds = rank.rows["kind"][call.position : call.position + _LOOKAHEAD]
         for event in run.events(rank, call.position + np.flatnonzero(np.isin(kinds, (Kind.ENTER, Kind.COLLECTIVE)))):

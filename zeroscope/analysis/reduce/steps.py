@@ -16,7 +16,9 @@ from zeroscope.trace import limits
 from zeroscope.trace.events import (
     AnyDetail,
     Checksum,
+    Draw,
     Footprint,
+    Inputs,
     Kind,
     Memory,
     OrderDropped,
@@ -40,7 +42,7 @@ EDGE: Final = 5
 """Steps kept at the start and at the end."""
 AROUND: Final = 2
 """Steps kept on each side of a finding, or of anything that had not happened before."""
-_MEASURES: Final = (Checksum, Memory, Replica, Stall, Footprint, OrderDropped)
+_MEASURES: Final = (Checksum, Memory, Replica, Stall, Footprint, OrderDropped, Inputs, Draw)
 _Positions = NDArray[np.intp]
 
 

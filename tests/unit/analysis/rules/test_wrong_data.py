@@ -64,7 +64,7 @@ def test_an_allowed_loop_is_set_aside():
 @pytest.mark.parametrize(("numel", "expected"), [(64, []), (1, [(FindingCause.LOADER_NOT_SPLIT, SAMPLER)])])
 def test_ranks_that_pass_activations_may_share_a_batch_but_a_metric_is_no_activation(numel, expected):
     job = same_batches(Job(System.REPLICATED))
-    job.collective("all_reduce", at=CALL, numel=numel, module=job.module_id("Net"))
+    job.collective("all_reduce", at=CALL, numel=numel, module="Net")
     assert causes(job) == expected
     assert any("may share a batch" in line for line in job.verdict().watched) == (not expected)
 
