@@ -17,7 +17,7 @@ from zeroscope.analysis.rehearsal.stages import halt_sentences
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.formatting import bytes_text, counted, ranks_text
 from zeroscope.trace.catalog import System
-from zeroscope.trace.events import Blind, Collective, Engine, EngineName, Gap, Kind, Replica, Skipped, Update
+from zeroscope.trace.events import Blind, Collective, Engine, EngineName, Gap, Kind, Movement, Replica, Skipped, Update
 from zeroscope.trace.run import Ending, Rank, Run
 
 _INSTEAD = {
@@ -119,10 +119,15 @@ def _updated_weights(run: Run) -> tuple[str, bool]:
         for number, weight in enumerate(weights)
         if weight.trainable and not weight.replaced and weight.model in models
     }
-    sentence = f"{len(updated):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"
+    movements = [detail for detail in run.catalog.details if isinstance(detail, Movement)]
+    unmoved = updated & {number for movement in movements for number in (*movement.idle, *movement.stuck)}
+    unmoved -= {number for movement in movements for number in movement.moved}
+    sentence = f"{len(updated - unmoved):,} of {counted(len(trainable | updated), 'trainable weight')} got an update"
+    if unmoved:
+        sentence += f" ({len(unmoved):,} did not move in any step that was measured)"
     if all(update.skipped for update in updates):
         sentence += ", as every step overflowed and was skipped"
-    return sentence, trainable <= updated
+    return sentence, trainable <= updated and not unmoved
 
 
 def _training(run: Run) -> str:

@@ -12,12 +12,13 @@ from plotly.graph_objects import Bar, Figure, Scatter
 
 from zeroscope.analysis.state import resident_bytes
 from zeroscope.report.pieces.memory import NAMES
-from zeroscope.trace.events import Change, Collective, Event, Kind, State
+from zeroscope.trace.events import Change, Collective, Event, Kind, State, StepSize
 from zeroscope.trace.run import Rank, Run
 from zeroscope.trace.verdict import MemoryAccount
 
 _MOST_POINTS: Final = 2000
 _MOST_BARS: Final = 60
+_MOST_OPTIMIZERS: Final = 4
 _DASHES: Final = ("solid", "dash", "dot", "dashdot", "longdash")
 _HATCHES: Final = ("", "/", ".", "x", "\\")
 _BYTES: Final = {"tickformat": "~s", "ticksuffix": "B", "hoverformat": ".3~s", "rangemode": "tozero"}
@@ -51,14 +52,14 @@ def _waits(run: Run, rank: Rank) -> Counter[int]:
 
 
 class Charts:
-    """`resident()`, `gathered()`, `waiting()` and `memory()` each give a `plotly.graph_objects.Figure`."""
+    """`resident()`, `gathered()`, `waiting()`, `updates()` and `memory()` each give a `plotly.graph_objects.Figure`."""
 
     def __init__(self, run: Run, account: MemoryAccount | None = None) -> None:
         self._run, self._account = run, account
 
     def __repr__(self) -> str:
         memory = ", memory(host=False)" if self._account else ""
-        return f"<Charts: resident(), gathered(rank=0), waiting(){memory}>"
+        return f"<Charts: resident(), gathered(rank=0), waiting(), updates(rank=0){memory}>"
 
     def memory(self, host: bool = False) -> Figure:
         """A dry run's memory on the GPU or the host over time, stacked by part."""
@@ -129,3 +130,32 @@ class Charts:
                 data.append(Bar(**points, marker={"pattern": hatch}))
         steps_axis = {"title": {"text": "step"}, "type": "linear" if many else "category"}
         return _figure("Time spent waiting for gathers", data, xaxis=steps_axis, yaxis={"ticksuffix": " ms"})
+
+    def updates(self, rank: int = 0) -> Figure:
+        """Each optimizer's learning rates by step, and the size of the updates that were measured on a rank."""
+        own = self._run.rank(rank)
+        facts = (event.detail for event in self._run.events(own, own.positions(Kind.FACT)))
+        by_optimizer: dict[int, list[StepSize]] = {}
+        for fact in facts:
+            if isinstance(fact, StepSize):
+                by_optimizer.setdefault(fact.optimizer, []).append(fact)
+        data = []
+        for number, steps in list(by_optimizer.items())[:_MOST_OPTIMIZERS]:
+            whose = f"optimizer {number + 1}: " if len(by_optimizer) > 1 else ""
+            groups = range(max(len(step.rates) for step in steps))
+            lines = [tuple((step.step, step.rates[at]) for step in steps if at < len(step.rates)) for at in groups]
+            for index, line in enumerate(distinct := list(dict.fromkeys(lines))):
+                name = f"{whose}learning rate{f' of group {lines.index(line)}' if len(distinct) > 1 else ''}"
+                x, y = zip(*line, strict=True)
+                data.append(Scatter(x=x, y=y, name=name, mode="lines", line={"dash": _DASHES[index % len(_DASHES)]}))
+            if measured := [(step.step, step.size) for step in steps if step.size >= 0]:
+                x, y = zip(*measured, strict=True)
+                data.append(Scatter(x=x, y=y, name=f"{whose}size of update", mode="markers", yaxis="y2"))
+        axis = {"rangemode": "tozero", "tickformat": ".2~e"}
+        return _figure(
+            f"Learning rate and size of update on rank {rank}",
+            data,
+            xaxis={"title": {"text": "step"}},
+            yaxis={**axis, "title": {"text": "learning rate"}},
+            yaxis2={**axis, "title": {"text": "update / weights"}, "overlaying": "y", "side": "right"},
+        )

@@ -55,6 +55,10 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Load: {"by"},
     events.Unrestored: {"optimizer", "names"},
     events.GradientUse: {"operator"},
+    events.Movement: {"class_name", "dtype"},
+    events.Rounded: {"name", "dtype", "operator"},
+    events.CutGradient: {"operation", "reduction", "digest"},
+    events.HiddenAttribute: {"attribute", "wrapper"},
     events.Untrained: {"optimizer"},
     events.FlatStep: {"optimizer", "operator"},
 }

@@ -165,6 +165,13 @@ class FindingCause(OpenEnum):
     OTHER_ENGINES_BACKWARD = auto()
     CLEARED_DURING_ACCUMULATION = auto()
     ACCUMULATED_TWICE = auto()
+    COLLECTIVE_CUTS_GRADIENT = auto()
+    REDUCTION_HAS_NO_BACKWARD = auto()
+    SUM_OVER_RANKS_THEN_AVERAGED = auto()
+    WEIGHT_IN_SEVERAL_BACKWARDS = auto()
+    CHECKPOINT_HIDES_USE = auto()
+    WEIGHT_USED_OUTSIDE_FORWARD = auto()
+    SECOND_BACKWARD_OF_FORWARD = auto()
 
     # never-trained
     FROZEN_WHEN_OPTIMIZER_BUILT = auto()
@@ -175,6 +182,15 @@ class FindingCause(OpenEnum):
     ENGINE_NEVER_STEPPED = auto()
     ACCUMULATION_NEVER_ENDED = auto()
     FROZEN_AT_INITIALIZE = auto()
+
+    # lost-precision
+    UPDATE_BELOW_SPACING = auto()
+    ROUNDED_FREQUENCIES = auto()
+    ROUNDED_ANGLES = auto()
+    ROUNDED_WHOLE_NUMBERS = auto()
+    ROUNDING_MAGNIFIED = auto()
+    IMAGINARY_PART_DROPPED = auto()
+    COUNTER_IN_NARROW_FLOAT = auto()
 
     # uninitialized
     SKIPPED_BY_FROM_PRETRAINED = auto()
@@ -205,6 +221,7 @@ class FindingCause(OpenEnum):
 
     # crash
     EXCEPTION = auto()
+    ATTRIBUTE_HIDDEN_BY_WRAPPER = auto()
     FATAL_SIGNAL = auto()
     EXIT_STATUS = auto()
     STOPPED_BY_SIGNAL = auto()

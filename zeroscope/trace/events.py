@@ -415,6 +415,122 @@ class Update(Detail, frozen=True):
     """The gradients overflowed, so the step only lowered the loss scale."""
 
 
+class StepSize(Detail, frozen=True):
+    """An optimizer's learning rates in a step, and what the step did, if that was measured."""
+
+    optimizer: int
+    """Its number, in the order of the optimizers' first steps."""
+    step: int
+    rates: tuple[float, ...]
+    """One for each parameter group."""
+    size: float = -1.0
+    """The norm of the change over that of the weights, on this rank; -1 if it was not measured."""
+    driven: int = 0
+    """The values in a 16-bit float that had a gradient and a rate, as estimated from a sample."""
+    changed: int = 0
+    """Those of them that changed."""
+
+
+class Movement(Detail, frozen=True):
+    """What a measured step did to a sample of this rank's part of each weight, or of the weight's master copy."""
+
+    optimizer: int
+    class_name: str
+    dtype: str
+    """Of the tensors that were stepped."""
+    moved: tuple[ParameterId, ...] = ()
+    idle: tuple[ParameterId, ...] = ()
+    """Unchanged, with a gradient or a rate of zero."""
+    stuck: tuple[ParameterId, ...] = ()
+    """Unchanged, although they had both."""
+    plain: bool = False
+    """The optimizer is known to carry no rounding error over to later steps, and not to round at random."""
+    cast_stack: StackId = NO_STACK
+    allowed: bool = False
+
+
+class Caster(OpenEnum):
+    """What cast a buffer."""
+
+    UNKNOWN = ""
+    MODULE = "module"
+    """`Module.to`, `half` or the like."""
+    FSDP1 = "FSDP1"
+    ENGINE = "engine"
+    """`deepspeed.initialize`, in the releases that cast the whole model."""
+    ENGINE_SETTING = "engine's setting"
+    ZERO_INIT = "zero.Init"
+
+
+class Harm(OpenEnum):
+    """How the rounding of a buffer came to matter."""
+
+    FREQUENCIES = "frequencies"
+    """Its ordered values were multiplied by another tensor's, and the products taken as angles."""
+    ANGLES = "angles"
+    WHOLE_NUMBERS = "whole numbers"
+    CANCELLATION = "cancellation"
+    """A difference, such as `1 - x`, left little but the rounding error."""
+    IMAGINARY = "imaginary"
+    COUNT_STOPPED = "count stopped"
+    COUNT_WILL_STOP = "count will stop"
+
+
+class Rounded(Detail, frozen=True):
+    """A buffer in a 16-bit float was used in a way that needs more digits. The stack is the cast's."""
+
+    module: ModuleId
+    """Its model."""
+    name: str
+    """Empty for a tensor that no module held."""
+    dtype: str
+    by: Caster
+    harm: Harm
+    operator: str = ""
+    use_stack: StackId = NO_STACK
+    error: float = 0.0
+    """The largest: relative for frequencies and after a cancellation, otherwise absolute."""
+    allowed: bool = False
+
+
+class CutGradient(Detail, frozen=True):
+    """Backward got to the result of a collective whose input needs a gradient. The stack is the collective's."""
+
+    group: GroupId
+    operation: str
+    use_stack: StackId
+    """The operator that took the result on its way to the loss."""
+    reduction: str = ""
+    """`sum`, `avg`, `max` or `min`."""
+    digest: str = ""
+    """For a collective in place: a hash of the result's gradient."""
+    raised: bool = False
+    """The result was the loss itself, and backward refused it."""
+    allowed: bool = False
+
+
+class ReadyTwice(Detail, frozen=True):
+    """DDP has raised, as a weight's gradient was ready a second time. The stack is the traceback."""
+
+    module: ModuleId
+    parameters: tuple[ParameterId, ...] = ()
+    reentrant: bool = False
+    """A reentrant checkpoint, which runs a backward of its own, may hold the weight."""
+    checkpoint_stack: StackId = NO_STACK
+    checkpoints: int = 0
+    """Those in this step that are known to hold it."""
+    earlier_backward: bool = False
+    """Another backward has run since the wrapper's last forward."""
+
+
+class HiddenAttribute(Detail, frozen=True):
+    """A wrapper has raised for an attribute that the model inside it has. The stack is the traceback."""
+
+    module: ModuleId
+    attribute: str
+    wrapper: str
+
+
 class Intent(OpenEnum):
     """What code means to do with a gradient."""
 
@@ -913,6 +1029,12 @@ AnyDetail = (
     | BeforeSharding
     | Gradients
     | Update
+    | StepSize
+    | Movement
+    | Rounded
+    | CutGradient
+    | ReadyTwice
+    | HiddenAttribute
     | GradientUse
     | Untrained
     | FlatStep

@@ -143,7 +143,7 @@ export interface Advice {
   hunks: Hunk[];
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "collective_cuts_gradient" | "reduction_has_no_backward" | "sum_over_ranks_then_averaged" | "weight_in_several_backwards" | "checkpoint_hides_use" | "weight_used_outside_forward" | "second_backward_of_forward" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "update_below_spacing" | "rounded_frequencies" | "rounded_angles" | "rounded_whole_numbers" | "rounding_magnified" | "imaginary_part_dropped" | "counter_in_narrow_float" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "attribute_hidden_by_wrapper" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
 
 export interface Finding {
   kind: string;
@@ -535,6 +535,74 @@ export interface Update {
   skipped: boolean;
 }
 
+export interface StepSize {
+  type: "StepSize";
+  optimizer: number;
+  step: number;
+  rates: number[];
+  size: number;
+  driven: number;
+  changed: number;
+}
+
+export interface Movement {
+  type: "Movement";
+  optimizer: number;
+  class_name: string;
+  dtype: string;
+  moved: number[];
+  idle: number[];
+  stuck: number[];
+  plain: boolean;
+  cast_stack: number;
+  allowed: boolean;
+}
+
+export type Caster = "" | "module" | "FSDP1" | "engine" | "engine's setting" | "zero.Init";
+
+export type Harm = "frequencies" | "angles" | "whole numbers" | "cancellation" | "imaginary" | "count stopped" | "count will stop";
+
+export interface Rounded {
+  type: "Rounded";
+  module: number;
+  name: string;
+  dtype: string;
+  by: Caster;
+  harm: Harm;
+  operator: string;
+  use_stack: number;
+  error: number;
+  allowed: boolean;
+}
+
+export interface CutGradient {
+  type: "CutGradient";
+  group: number;
+  operation: string;
+  use_stack: number;
+  reduction: string;
+  digest: string;
+  raised: boolean;
+  allowed: boolean;
+}
+
+export interface ReadyTwice {
+  type: "ReadyTwice";
+  module: number;
+  parameters: number[];
+  reentrant: boolean;
+  checkpoint_stack: number;
+  checkpoints: number;
+  earlier_backward: boolean;
+}
+
+export interface HiddenAttribute {
+  type: "HiddenAttribute";
+  module: number;
+  attribute: string;
+  wrapper: string;
+}
+
 export type Intent = "" | "test" | "read" | "measure" | "edit" | "clip" | "clear" | "average" | "step";
 
 export type Gradient = "whole" | "moved" | "consumed" | "not reduced" | "part" | "copy" | "scaled" | "kept" | "accumulated";
@@ -810,6 +878,12 @@ export type Detail =
   | BeforeSharding
   | Gradients
   | Update
+  | StepSize
+  | Movement
+  | Rounded
+  | CutGradient
+  | ReadyTwice
+  | HiddenAttribute
   | GradientUse
   | Untrained
   | FlatStep
@@ -924,7 +998,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "StepSize", "Movement", "Rounded", "CutGradient", "ReadyTwice", "HiddenAttribute", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "rehearsal": [{"optional": {"record": "Rehearsal"}}, null], "outside": [{"optional": {"record": "Outside"}}, null], "light": [{"optional": {"record": "Light"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -975,6 +1049,12 @@ export const RECORDS: Record<string, Fields> = {
   BeforeSharding: {"group": [{"id": "groups"}], "digest": ["str"]},
   Gradients: {"parameters": [{"list": {"id": "parameters"}}]},
   Update: {"parameters": [{"list": {"id": "parameters"}}], "skipped": ["bool", false]},
+  StepSize: {"optimizer": ["int"], "step": ["int"], "rates": [{"list": "float"}], "size": ["float", -1.0], "driven": ["int", 0], "changed": ["int", 0]},
+  Movement: {"optimizer": ["int"], "class_name": ["str"], "dtype": ["str"], "moved": [{"list": {"id": "parameters"}}, []], "idle": [{"list": {"id": "parameters"}}, []], "stuck": [{"list": {"id": "parameters"}}, []], "plain": ["bool", false], "cast_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
+  Rounded: {"module": [{"id": "modules"}], "name": ["str"], "dtype": ["str"], "by": ["str"], "harm": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "error": ["float", 0.0], "allowed": ["bool", false]},
+  CutGradient: {"group": [{"id": "groups"}], "operation": ["str"], "use_stack": [{"id": "stacks"}], "reduction": ["str", ""], "digest": ["str", ""], "raised": ["bool", false], "allowed": ["bool", false]},
+  ReadyTwice: {"module": [{"id": "modules"}], "parameters": [{"list": {"id": "parameters"}}, []], "reentrant": ["bool", false], "checkpoint_stack": [{"id": "stacks"}, -1], "checkpoints": ["int", 0], "earlier_backward": ["bool", false]},
+  HiddenAttribute: {"module": [{"id": "modules"}], "attribute": ["str"], "wrapper": ["str"]},
   GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},
   Untrained: {"parameters": [{"list": {"id": "parameters"}}], "obstacle": ["str"], "optimizer": ["str", ""], "built_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   FlatStep: {"parameters": [{"list": {"id": "parameters"}}], "optimizer": ["str"], "operator": ["str"], "by_shape": ["bool", false], "allowed": ["bool", false]},

@@ -364,6 +364,33 @@ SENTENCES: Final = {
         "DDP averages gradients in buckets, and waits for the gradient of every weight that was trainable when it "
         "wrapped the model"
     ),
+    FindingCause.COLLECTIVE_CUTS_GRADIENT: (
+        "`{operation}` is no part of autograd: its result is a constant, so no gradient goes back through it to the "
+        "weights that made its input"
+    ),
+    FindingCause.REDUCTION_HAS_NO_BACKWARD: (
+        "`{operation}` is no part of autograd. Every rank's loss now depends on the tensor that was sent, but backward "
+        "gives each rank's tensor only the gradient of that rank's own loss"
+    ),
+    FindingCause.SUM_OVER_RANKS_THEN_AVERAGED: (
+        "`{operation}` is no part of autograd, so each rank gets the gradient of its own term of the sum. {engine} "
+        "then averages those gradients, where the sum needs them added"
+    ),
+    FindingCause.WEIGHT_IN_SEVERAL_BACKWARDS: (
+        "a reentrant checkpoint runs a backward pass of its own. A weight that is also used outside that checkpoint, "
+        "or in a second one, gets a gradient in each pass, and DDP takes only one"
+    ),
+    FindingCause.CHECKPOINT_HIDES_USE: (
+        "a reentrant checkpoint builds no graph in forward, so `find_unused_parameters=True` takes the weights inside "
+        "it for unused and marks them ready. Then their gradients arrive"
+    ),
+    FindingCause.WEIGHT_USED_OUTSIDE_FORWARD: (
+        "the output of the wrapper's forward does not depend on this weight, so `find_unused_parameters=True` marked "
+        "it ready. But the loss uses it outside that forward, and its gradient arrived"
+    ),
+    FindingCause.SECOND_BACKWARD_OF_FORWARD: (
+        "DDP takes one gradient for each weight after a forward, and an earlier backward had given it this weight's"
+    ),
     FindingCause.CLEAR_MISSES_PARTITIONS: (
         "backward had moved the gradient into the optimizer's partitions, which this call does not reach"
     ),
@@ -402,6 +429,29 @@ SENTENCES: Final = {
     FindingCause.FROZEN_AT_INITIALIZE: (
         "they were frozen at `deepspeed.initialize`, and the engine trains only the weights that are trainable at "
         "that moment"
+    ),
+    # lost-precision
+    FindingCause.UPDATE_BELOW_SPACING: (
+        "`{optimizer}` steps {dtype} values, with no copy in float32. An update of less than about 1/{ratio:,} of a "
+        "value rounds away, and the learning rate is {rate}"
+    ),
+    FindingCause.ROUNDED_FREQUENCIES: (
+        "its values are frequencies: they are multiplied, and the products go into `{operator}`. They are off by up "
+        "to {error:.2%}, and the angle's error grows with the other factor, such as a token's position"
+    ),
+    FindingCause.ROUNDED_ANGLES: "its values go into `{operator}` as angles, and are off by up to {error:.2f} radians",
+    FindingCause.ROUNDED_WHOLE_NUMBERS: (
+        "it holds whole numbers, and {dtype} has them all only up to {limit:,}. Beyond that, neighbours became equal: "
+        "those that were used are off by up to {error:g}"
+    ),
+    FindingCause.ROUNDING_MAGNIFIED: (
+        "a difference of nearly equal numbers leaves little but the rounding error: for some of its values, the "
+        "result is off by {error:.0%}"
+    ),
+    FindingCause.IMAGINARY_PART_DROPPED: "a module's cast takes complex buffers too, and keeps only their real part",
+    FindingCause.COUNTER_IN_NARROW_FLOAT: (
+        "it holds whole numbers that rise from step to step, and {dtype} has them all only up to {limit:,}. There, "
+        "adding 1 changes nothing"
     ),
     # uninitialized
     FindingCause.SKIPPED_BY_FROM_PRETRAINED: (
@@ -444,6 +494,9 @@ SENTENCES: Final = {
     ),
     # crash. Where the title says it all, there is no sentence
     FindingCause.EXCEPTION: "",
+    FindingCause.ATTRIBUTE_HIDDEN_BY_WRAPPER: (
+        "`{attribute}` belongs to the model, and this is the `{wrapper}` around it, which hands no attributes on"
+    ),
     FindingCause.FATAL_SIGNAL: "",
     FindingCause.EXIT_STATUS: "",
     FindingCause.STOPPED_BY_SIGNAL: "",

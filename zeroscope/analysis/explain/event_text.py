@@ -149,6 +149,18 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "skipped=true": "skips the update of {parameters:weights}, as their gradients overflowed",
         "": "updates {parameters:weights} from their gradients",
     },
+    "StepSize": {"": "records an optimizer's learning rate"},
+    "Movement": {
+        "stuck!=": "measures the step, which left {stuck:weights} unchanged in {dtype}",
+        "": "measures the step, which moved {moved:weights}",
+    },
+    "Rounded": {
+        "name=": "computes with a tensor that was rounded to {dtype}",
+        "": "finds that `{name}` needs more digits than {dtype} has",
+    },
+    "CutGradient": {"": "gets to the result of `{operation}` in backward, and that collective carries no gradient"},
+    "ReadyTwice": {"": "gives DDP a second gradient for a weight of `{module:module}`"},
+    "HiddenAttribute": {"": "asks `{wrapper}` for `{attribute}`, which only the model inside it has"},
     "GradientUse": {
         "intent=step&state=kept": "applies gradients of {parameters:weights} that another engine's backward left",
         "intent=step&state=not reduced": "gives {parameters:weights} no gradient, so DDP cannot finish averaging",

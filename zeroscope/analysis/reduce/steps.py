@@ -25,6 +25,7 @@ from zeroscope.trace.events import (
     Replica,
     Skipped,
     Stall,
+    StepSize,
     Use,
 )
 from zeroscope.trace.run import ROW, Rank, Rows, Run
@@ -40,7 +41,7 @@ EDGE: Final = 5
 """Steps kept at the start and at the end."""
 AROUND: Final = 2
 """Steps kept on each side of a finding, or of anything that had not happened before."""
-_MEASURES: Final = (Checksum, Memory, Replica, Stall, Footprint, OrderDropped)
+_MEASURES: Final = (Checksum, Memory, Replica, Stall, Footprint, OrderDropped, StepSize)
 _Positions = NDArray[np.intp]
 
 
@@ -152,6 +153,7 @@ def _latest_states(rows: Rows) -> dict[int, tuple[int, int]]:
 def _bridge(rank: Rank, gaps: list[_Gap], details: list[AnyDetail]) -> tuple[Rows, list[tuple[int, int]]]:
     """The rows with each gap bridged, and for each gap its end and how far the later rows moved up."""
     pieces, moves, states, done, length = [], [], {}, 0, 0
+    is_step_size = np.array([isinstance(detail, StepSize) for detail in details])
     for gap in gaps:
         before, inside = rank.rows[done : gap.start], rank.rows[gap.start : gap.stop]
         states.update(_latest_states(before))
@@ -159,6 +161,7 @@ def _bridge(rank: Rank, gaps: list[_Gap], details: list[AnyDetail]) -> tuple[Row
         states.update(changed)
         details.append(Skipped(gap.first_step, gap.last_step, len(inside), gap.iterations))
         bridge = [(inside["time"][0], -1, len(details) - 1, -1, Kind.FACT)]
+        bridge += inside[is_step_size[inside["detail"]]].tolist()  # Each names its step, for the chart.
         bridge += [(inside["time"][-1], weight, *last, Kind.STATE) for weight, last in changed.items()]
         pieces += [before, np.array(bridge, ROW)]
         done, length = gap.stop, length + len(before) + len(bridge)

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import divergence, refusals, uses
+from zeroscope.analysis.explain import ddp_errors, divergence, refusals, uses
 from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.explain.refusals import Refusals
@@ -22,7 +22,19 @@ from zeroscope.analysis.systems.registry import providers_in
 from zeroscope.formatting import bytes_text, counted, ranks_text, seconds_text
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import Call, Cause, Change, Collective, Event, GatherContext, Held, Kind, State, Unrepaired
+from zeroscope.trace.events import (
+    Call,
+    Cause,
+    Change,
+    Collective,
+    Event,
+    GatherContext,
+    Held,
+    HiddenAttribute,
+    Kind,
+    State,
+    Unrepaired,
+)
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Advice, Finding, Label, Moment, Place, Severity, Side
 
@@ -42,10 +54,17 @@ class Crash(Rule):
         "gathered. The other ranks' errors are listed as consequences.\n\n"
         "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That "
         "is a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
+        "An attribute that is asked of DDP's wrapper, and that the model inside has, is named as such.\n\n"
         "A SIGKILL that nobody sent most often means that the machine ran out of memory.",
         wrong='if rank == 1:\n    batch = {}["tokens"]  # the other ranks report a closed connection\nengine(x)',
         right='batch = {"tokens": x}["tokens"]\nengine(batch)',
-        messages=("Connection closed by peer", "exitcode: -9", "Segmentation fault", "CUDA out of memory"),
+        messages=(
+            "Connection closed by peer",
+            "exitcode: -9",
+            "Segmentation fault",
+            "CUDA out of memory",
+            "'DistributedDataParallel' object has no attribute",
+        ),
     )
 
     def failures(self, explained: set[int]) -> Iterator[Draft]:
@@ -161,7 +180,7 @@ class Crash(Rule):
     def _failure(self, run: Run, where: dict[int, FinalState], ranks: list[int], peers: list[int]) -> Draft:
         context, rank, who = self.context, run.rank(ranks[0]), ranks_text(ranks)
         last, ended, advice = where[rank.rank].last, rank.exit, list[Advice]()
-        frames, printed = rank.fault, ""
+        frames, printed, hidden = rank.fault, "", None
         less_memory = [advice for provider in providers_in(run.catalog) for advice in provider.less_memory]
         if rank.rank in context.raised:
             event, raised = context.raised[rank.rank]
@@ -172,6 +191,9 @@ class Crash(Rule):
                 why = because(FindingCause.REPAIR_FAILED, reason=last.detail.why)
             elif (refusal := context.tracker(Refusals).fatal.get(rank.rank)) is not None:
                 title, label, why, advice = refusals.wording(refusal)
+            elif (hidden := self._hidden_attribute(run, event)) is not None:
+                title, label, why, told = ddp_errors.hidden_attribute(context, hidden)
+                advice = list(told)
             elif raised.out_of_memory:
                 title, advice = f"{who} ran out of memory", less_memory
                 why = because(FindingCause.OUT_OF_MEMORY, error=headline(raised))
@@ -194,7 +216,9 @@ class Crash(Rule):
         lacks_memory = why.cause in (FindingCause.OUT_OF_MEMORY, FindingCause.KILLED)
         # A traceback says more than the last events do.
         places = [] if rank.rank in context.raised else list(self._last_events(run, last))
-        if rank.rank in context.tracker(Refusals).fatal:
+        if hidden is not None:
+            places += ddp_errors.wrapping(context, hidden.module)
+        if hidden is not None or rank.rank in context.tracker(Refusals).fatal:
             places.append(Place("raised", headline(context.raised[rank.rank][1])))
         if lacks_memory:
             places += self._resident(run, rank.rank)
@@ -218,6 +242,12 @@ class Crash(Rule):
             places=tuple(places),
             advice=tuple(advice),
         )
+
+    def _hidden_attribute(self, run: Run, end: Event) -> HiddenAttribute | None:
+        rank = run.rank(end.rank)
+        positions = rank.positions(Kind.FACT)
+        facts = run.events(rank, positions[rank.rows["stack"][positions] == end.stack][-3:])
+        return next((fact.detail for fact in facts if isinstance(fact.detail, HiddenAttribute)), None)
 
     def _hang(self, run: Run, where: dict[int, FinalState]) -> Draft:
         context = self.context

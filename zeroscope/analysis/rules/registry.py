@@ -8,6 +8,7 @@ from zeroscope.analysis.rules.device_mismatch import DeviceMismatch
 from zeroscope.analysis.rules.empty_save import EmptySave
 from zeroscope.analysis.rules.excused_use import ExcusedUse
 from zeroscope.analysis.rules.layout_mismatch import LayoutMismatch
+from zeroscope.analysis.rules.lost_precision import LostPrecision
 from zeroscope.analysis.rules.lost_write import LostWrite
 from zeroscope.analysis.rules.lucky_use import LuckyUse
 from zeroscope.analysis.rules.needless_gather import NeedlessGather
@@ -46,6 +47,7 @@ RULES: tuple[type[Rule], ...] = (
     LayoutMismatch,
     ReplicaMismatch,  # looks at the unfinished averaging that the next one takes
     WrongGradient,
+    LostPrecision,  # takes only facts of its own
     NeedlessGather,  # takes only facts of its own
     DeviceMismatch,  # takes no event
     OutOfMemory,  # takes no event

@@ -5,14 +5,26 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from zeroscope.analysis.context import Context
-from zeroscope.analysis.evidence import Evidence
+from zeroscope.analysis.evidence import Evidence, EvidenceTable
+from zeroscope.analysis.explain import cut_gradients, ddp_errors
 from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.systems.registry import PROVIDERS, provider_of_engine
 from zeroscope.formatting import names_text
 from zeroscope.trace.catalog import System
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import Collective, Event, Gradient, GradientUse, Intent, Kind, Phase, PhaseChange
+from zeroscope.trace.events import (
+    Collective,
+    CutGradient,
+    Event,
+    Gradient,
+    GradientUse,
+    Intent,
+    Kind,
+    Phase,
+    PhaseChange,
+    ReadyTwice,
+)
 from zeroscope.trace.verdict import Place, Severity
 
 _VERBS = {Intent.TEST: "looked for", Intent.EDIT: "edited", Intent.CLIP: "clipped", Intent.AVERAGE: "averaged"}
@@ -58,15 +70,22 @@ def _use(event: Event) -> GradientUse:
 class WrongGradient(Rule):
     doc = KindDoc(
         "wrong-gradient",
-        "Code used a gradient that was missing or was only this rank's shard; or a step applied a gradient that was "
-        "meant to be cleared",
+        "Code used a gradient that was missing or was only this rank's shard; a collective cut one off; or a step "
+        "applied a gradient that was meant to be cleared",
         "From stage 1 on, ZeRO moves gradients out of `.grad` as soon as it has reduced them. Code that clips, masks, "
         "logs or clears them there finds None, and most such code skips None in silence. `engine.step()` clears them "
         "for good, and accelerate calls it inside `accelerator.backward`. Under FSDP a rank has only its piece, so a "
         "norm is too small unless the ranks add theirs up.\n\n"
         "Let the engine clip and clear. To read or edit a gradient, use DeepSpeed's `safe_get_full_grad` and "
         "`safe_set_full_grad` between backward and the step, on every rank. Code that only asks whether there is a "
-        "gradient, or that goes on to one of those accessors, draws no warning.",
+        "gradient, or that goes on to one of those accessors, draws no warning.\n\n"
+        "The collectives of `torch.distributed` carry no gradient. One is reported if its input needs a gradient and "
+        "backward gets to its result, as with embeddings that are gathered for more negatives. It is not if the "
+        "result is only logged, if you detach either of them, or if you put this rank's own tensor back among the "
+        "gathered ones. `torch.distributed.nn.functional` has collectives with a backward.\n\n"
+        "DDP takes one gradient for each weight after a forward. Its error for a second one gets its cause here: a "
+        "reentrant checkpoint, a weight that is used outside forward under `find_unused_parameters`, or a second "
+        "backward.",
         wrong="engine.backward(engine(x).sum())\ntorch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)\n"
         "engine.step()",
         right='engine.backward(engine(x).sum())\nengine.step()  # with "gradient_clipping": 0.1 in the configuration',
@@ -74,6 +93,7 @@ class WrongGradient(Rule):
             "'NoneType' object has no attribute 'norm'",
             "'NoneType' object has no attribute 'data'",
             "Expected to have finished reduction in the prior iteration before starting a new one",
+            "Expected to mark a variable ready only once",
             "Gradients are only available immediately after backward and before engine step",
         ),
     )
@@ -83,9 +103,16 @@ class WrongGradient(Rule):
         self._last: dict[tuple[int, int], tuple[Event, Hashable]] = {}
         self._aware: set[Hashable] = set()
         """Lines whose function, finding no `.grad`, goes on to ask the engine."""
+        self._cuts, self._ready_twice = EvidenceTable(), EvidenceTable()
 
     def see(self, event: Event) -> bool:
         use, context = event.detail, self.context
+        if isinstance(use, CutGradient):
+            self._cuts[use.operation, use.allowed, context.line(event.stack), context.line(use.use_stack)].add(
+                event, ()
+            )
+        elif isinstance(use, ReadyTwice):
+            self._ready_twice[use.module].add(event, use.parameters)
         if not isinstance(use, GradientUse):
             return False
         if use.state is Gradient.WHOLE:
@@ -111,6 +138,33 @@ class WrongGradient(Rule):
             summed = _use(evidence.first).state is Gradient.PART and self._is_added_up(evidence.first)
             if key not in self._aware and not summed:
                 yield self.draft(evidence)
+        yield from map(self._of_ready_twice, self._ready_twice.values())
+        if self.context.run is not None:  # Whether a reduction lost anything shows only beside the other ranks'.
+            yield from filter(None, map(self._of_cut, self._cuts.values()))
+
+    def _of_cut(self, evidence: Evidence) -> Draft | None:
+        context, fact = self.context, evidence.first.detail
+        assert isinstance(fact, CutGradient)
+        if (wording := cut_gradients.wording(context, evidence)) is None:
+            return None
+        used = Place("used", "on the way to the loss", context.site(fact.use_stack))
+        draft = self.worded(evidence, Severity.WARNING, wording, places=(used,))
+        if fact.raised:
+            ends = {rank: context.raised[rank][0] for rank in evidence.firsts if rank in context.raised}
+            draft.explains = frozenset(
+                rank for rank, end in ends.items() if context.line(end.stack) == context.line(fact.use_stack)
+            )
+        return draft
+
+    def _of_ready_twice(self, evidence: Evidence) -> Draft:
+        context, fact = self.context, evidence.first.detail
+        assert isinstance(fact, ReadyTwice)
+        wording = ddp_errors.ready_twice(context, fact, self.names(evidence))
+        stack = fact.checkpoint_stack if wording.why.cause in ddp_errors.OF_CHECKPOINTS else -1
+        places = ddp_errors.wrapping(context, fact.module)
+        draft = self.worded(evidence, Severity.ERROR, wording, stack=stack if stack >= 0 else None, places=places)
+        draft.explains = frozenset(evidence.firsts)
+        return draft
 
     def _is_added_up(self, event: Event) -> bool:
         """The program issues a collective of its own before its next forward, which a running rank cannot know yet."""

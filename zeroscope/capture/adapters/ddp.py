@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from zeroscope.capture.adapters.ddp_errors import DdpErrors
 from zeroscope.capture.allow import allowed
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
@@ -50,11 +51,14 @@ class Replicas(WrappedModel):
         self._context = replacements.context
         self._bypasses: set[StackId] = set()
         reduced = {weight for weight in self.weights if is_trainable(weight)}
-        self._awaited = [
+        self.reduced = [
             weight
             for weight in self.weights
             if weight in reduced and not wrapper.parameters_to_ignore & set(weight.names)
         ]
+        """In the order of the reducer's list."""
+        self.forwarded = (-1, -1)
+        """The counts of backward passes and of events at the wrapper's last forward."""
         self.unfinished: tuple[tuple[ParameterId, ...], StackId] | None = None
         """The weights that the last backward left the reducer waiting for. Another backward may still reach them."""
         self._digests = Digests(self._context, group, self._compared).after_each_step()
@@ -79,7 +83,7 @@ class Replicas(WrappedModel):
         if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
             return ()
         return tuple(
-            [awaited.id for awaited in self._awaited if awaited.tensor is not None and awaited.tensor.grad is None]
+            [awaited.id for awaited in self.reduced if awaited.tensor is not None and awaited.tensor.grad is None]
         )
 
     def record_unfinished(self) -> None:
@@ -103,6 +107,7 @@ class Ddp:
         self._replacements = replacements
         self._collectives = collectives
         self._replicas: weakref.WeakKeyDictionary[Any, Replicas] = weakref.WeakKeyDictionary()
+        self._errors = DdpErrors(context, lambda: list(self._replicas.values()))
         wrap = context.patches.wrap
         wrap(DistributedDataParallel, "__init__", self._wrapping)
         wrap(DistributedDataParallel, "forward", self._forwarding)
@@ -136,6 +141,7 @@ class Ddp:
             context.recorder.fact(Engine(EngineName.DDP, number, config=config), stack)
             group = self._collectives.group(wrapper.process_group)
             self._replicas[wrapper] = Replicas(self._replacements, wrapper, group, stack)
+            self._errors.watch_checkpoints()
 
         return wrap_model
 
@@ -185,6 +191,7 @@ class Ddp:
             replicas.compare_after_local_step()
             if torch.is_grad_enabled():
                 replicas.unsynced_in = -1 if wrapper.require_backward_grad_sync else self._context.recorder.step
+                replicas.forwarded = (self._context.backward_passes, self._context.recorder.count)
             replicas.wrapped = True
             try:
                 output = original(wrapper, *args, **kwargs)

@@ -20,6 +20,10 @@ from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.precision.buffers import RoundedBuffers
+from zeroscope.capture.precision.casts import Casts
+from zeroscope.capture.precision.counters import Counters
+from zeroscope.capture.precision.movement import Movements
 from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
@@ -48,6 +52,8 @@ class Adapters:
         context.boundary.jit_state, context.boundary.set_jit_state = jit_state, set_jit_state
         self.on_exception: list[Callable[[BaseException], None]] = []
         before_adapters(context)
+        casts = Casts(context)
+        Movements(context, casts)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
@@ -61,6 +67,8 @@ class Adapters:
         Ddp(context, self._replacements, self._collectives)
         if context.has_values:
             Allocations(context)
+            RoundedBuffers(context, casts)
+            Counters(context, casts)
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)

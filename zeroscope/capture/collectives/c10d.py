@@ -18,6 +18,7 @@ from msgspec import structs
 
 from zeroscope.capture.collectives.cuda_waits import DeviceWaits, is_capturing
 from zeroscope.capture.collectives.cuda_waits import Ticket as Ticket
+from zeroscope.capture.collectives.gradients import CutGradients
 from zeroscope.capture.collectives.timeouts import GroupTimeouts, given_timeout
 from zeroscope.capture.context import Context
 from zeroscope.capture.identity import IdentityTable
@@ -67,6 +68,7 @@ class Collectives:
         self._batches: IdentityTable[list[Ticket]] = IdentityTable()
         self._devices = DeviceWaits(context.recorder, context.patches)
         self._timeouts = GroupTimeouts(context.patches)
+        self._cuts = CutGradients(context)
         self.unmatched: set[GroupId] = set()
         """Groups whose ranks rightly issue different calls."""
         self.on_issue: list[Callable[[str], None]] = []
@@ -231,6 +233,8 @@ class Collectives:
                 ticket = self.issue(group, operation, tensors, root, not uneven, timeout)
                 with self.calling(ticket):
                     work = original(process_group, *args, **kwargs)
+                if ticket is not None and not self._context.local.purpose and torch.is_grad_enabled():
+                    self._cuts.issued(group, operation, tensors, args, ticket.stack)
                 if self._batch is not None and ticket is not None:
                     self._batch.append(ticket)
                 # With no work, it is a synchronous collective of NCCL's, which is on the current stream.

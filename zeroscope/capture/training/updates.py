@@ -41,14 +41,16 @@ def tensors_of(optimizer: Any) -> list[Any]:
     return [tensor for group in vars(optimizer).get("param_groups", ()) for tensor in group["params"]]
 
 
-def when_gradients_are_final(context: Context, callback: Callable[[Any, float | None], None]) -> None:
+def when_gradients_are_final(
+    context: Context, callback: Callable[[Any, float | None], None], is_due: Callable[[Any], bool] = lambda _: True
+) -> None:
     """Call back with a torch optimizer that is about to step, after its closure if it has one.
 
     DeepSpeed's CPU Adam is given gradients that are not yet unscaled and clipped. That factor is the second argument.
     """
 
     def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if context.local.inspecting or is_compiling():
+        if is_compiling() or context.local.inspecting or not is_due(optimizer):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):

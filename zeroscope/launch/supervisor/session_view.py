@@ -17,6 +17,10 @@ _OF_ONE_STEP = (
     *(events.Call, events.PhaseChange, Use, events.WriteFate, events.GatherContext),
     *(events.Gradients, events.Update, events.GradientUse, events.Untrained, events.FlatStep),
 )
+_OF_ONE_CELL = (
+    *(events.StepSize, events.Movement, events.Rounded),
+    *(events.CutGradient, events.ReadyTwice, events.HiddenAttribute),
+)
 
 
 def _is_settled(detail: AnyDetail) -> bool:
@@ -25,6 +29,8 @@ def _is_settled(detail: AnyDetail) -> bool:
         return detail.access is not Access.WRITE
     if isinstance(detail, Replica):
         return bool(detail.digest)
+    if isinstance(detail, _OF_ONE_CELL):
+        return True
     return isinstance(detail, events.Raised | events.Finished | events.Stall | events.Unrepaired | events.Checksum)
 
 
@@ -49,7 +55,7 @@ def _renumber(rank: Rank, first_step: int, details: list[AnyDetail]) -> None:
     facts = rank.positions(Kind.FACT)
     for number, step in zip(rank.rows["detail"][facts].tolist(), rank.steps(facts).tolist(), strict=True):
         # An engine that the cell has built counts its own steps from 0 already.
-        if isinstance(detail := details[number], Replica) and detail.step >= step + first_step:
+        if isinstance(detail := details[number], Replica | events.StepSize) and detail.step >= step + first_step:
             details[number] = structs.replace(detail, step=detail.step - first_step)
 
 

@@ -8,6 +8,7 @@ import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";
 import { memoryFigure } from "./memoryFigure";
 import { runX } from "./runAxis";
+import { stepSizeFigure } from "./stepSizeFigure";
 
 const MAX_RANKS = 16;
 const MAX_BARS = 60;
@@ -106,4 +107,5 @@ export const CHARTS: Record<string, Choice> = {
   resident: { title: "Resident bytes", draw: resident },
   gathered: { title: "Gathered by module", draw: gathered },
   waiting: { title: "Waiting for gathers", draw: waiting },
+  updates: { title: "Learning rate and updates", draw: stepSizeFigure },
 };
