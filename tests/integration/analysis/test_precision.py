@@ -120,7 +120,7 @@ wrapped = FullyShardedDataParallel(Holder(frequencies.clone(), rotate), device_i
 fit(wrapped)
 fit(Holder(torch.zeros(()), count).to(low), 4)  # warning: counter_in_narrow_float
 fit(Holder(torch.zeros((), dtype=torch.int64), count).to(low), 4)
-fit(Holder(torch.zeros(()), count).half(), 4)  # note: counter_in_narrow_float
+fit(model := Holder(torch.zeros(()), count).half(), 4)  # note: counter_in_narrow_float
 """
 
 ROTARY = """

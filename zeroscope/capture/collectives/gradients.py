@@ -73,11 +73,11 @@ class CutGradients:
         context = self._context
         if self._calls[stack] >= _WATCHED_CALLS or operation not in (*_IN_PLACE, *_WITH_OUTPUT):
             return
-        with context.inspecting(), without_torch_function():
+        with without_torch_function():
             # A leaf that is changed in place is a weight that is being set.
             sent = [one for one in inputs if one.requires_grad and (operation in _WITH_OUTPUT or not one.is_leaf)]
-            ranks, frame = context.recorder.catalog.groups[group].ranks, sys._getframe()
-            if not sent or for_runtime(frame) or (operation in _IN_PLACE and len(ranks) == 1):
+            ranks = context.recorder.catalog.groups[group].ranks
+            if not sent or for_runtime(frame := sys._getframe(1)) or (operation in _IN_PLACE and len(ranks) == 1):
                 return
             self._calls[stack] += 1
             while frame.f_back and caller_roles[frame.f_code.co_filename] is not CallerRole.PROGRAM:

@@ -15,10 +15,13 @@ from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.registry import own_parameters
 from zeroscope.capture.stacks import Mark
+from zeroscope.capture.uses.callers import CallerRole, declare_role
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_torch_function
 from zeroscope.trace.catalog import NO_STACK, StackId
 from zeroscope.trace.events import Caster, Cause
+
+declare_role(__name__, CallerRole.CARRIER)
 
 _FILLED = ("tensor", "arange", "full")
 """Those of the constructors that `zero.Init` casts whose values are neither random nor exact in any dtype."""

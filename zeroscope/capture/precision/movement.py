@@ -41,8 +41,8 @@ def is_interval(context: Context, step: int) -> bool:
 
 
 def _is_rate_due(context: Context, step: int) -> bool:
-    """32 evenly spaced steps each time that the run doubles in length. A light recording has 4."""
-    digits = 3 if context.recorder.is_bounded else 6
+    """16 evenly spaced steps each time that the run doubles in length. A light recording has 8."""
+    digits = 4 if context.recorder.is_bounded else 5
     return not step % (1 << max(step.bit_length() - digits, 0))
 
 
@@ -128,7 +128,7 @@ class Movements:
         if not (is_measured or (is_one_of_few and _is_rate_due(context, step))) or is_capturing():
             return False
         rates = [group.get("lr") for group in optimizer.param_groups]
-        is_measured = is_measured or any(type(rate) is float and rate > _RISE * known.highest for rate in rates)
+        is_measured = is_measured or any(isinstance(rate, float) and rate > _RISE * known.highest for rate in rates)
         self._running[optimizer] = _Step(known, step, is_measured and context.has_values)
         return True
 
@@ -136,12 +136,12 @@ class Movements:
         context, step = self._context, self._running.get(optimizer)
         if step is None or step.open:  # a subclass calls its base's step, or a closure runs again
             return
-        step.stack = context.stacks.take()
-        with context.inspecting(), without_torch_function(), torch.no_grad():
-            for group in optimizer.param_groups:
-                step.rates[id(group)] = rate = group.get("lr")
-                if step.is_measured:
-                    self._sample_group(step, group["params"], rate)
+        step.rates.update({id(group): group.get("lr") for group in optimizer.param_groups})
+        if step.is_measured:
+            step.stack = context.stacks.take()
+            with context.inspecting(), without_torch_function(), torch.no_grad():
+                for group in optimizer.param_groups:
+                    self._sample_group(step, group["params"], group.get("lr"))
 
     def _sample_group(self, step: _Step, tensors: list[Any], rate: Any) -> None:
         alike: dict[object, list[SteppedWeight]] = defaultdict(list)
@@ -173,14 +173,15 @@ class Movements:
     def _record(self) -> None:
         while self._running:
             optimizer, step = self._running.popitem()
-            with self._context.inspecting(), without_torch_function(), without_torch_dispatch():
-                self._record_step(optimizer, step)
+            if step.is_measured:
+                with self._context.inspecting(), without_torch_function(), without_torch_dispatch():
+                    self._record_measured(optimizer, step)
+            elif rates := _rates(step):
+                self._context.recorder.fact(StepSize(step.known.number, step.step, rates[:_MOST_RATES]))
 
-    def _record_step(self, optimizer: Any, step: _Step) -> None:
-        given = [_number(rate, step.is_measured) for rate in step.rates.values()]
-        rates = tuple(rate for rate in given if rate is not None)
-        if step.is_measured:
-            step.known.highest = max((step.known.highest, *rates))
+    def _record_measured(self, optimizer: Any, step: _Step) -> None:
+        rates = _rates(step)
+        step.known.highest = max((step.known.highest, *rates))
         outcomes: dict[Any, _Outcome] = defaultdict(_Outcome)
         totals = sum((_compare(batch, outcomes[batch.before.dtype]) for batch in step.batches), np.zeros(4))
         change, size, driven, changed = totals.tolist()
@@ -201,6 +202,11 @@ class Movements:
                 allowed=allowed.get(),
             )
             recorder.fact(movement, step.stack)
+
+
+def _rates(step: _Step) -> tuple[float, ...]:
+    given = [_number(rate, step.is_measured) for rate in step.rates.values()]
+    return tuple(rate for rate in given if rate is not None)
 
 
 def _number(rate: Any, may_wait: bool) -> float | None:

@@ -24,7 +24,14 @@ export const stepSizeFigure: Draw = (store) => {
     layout: {
       xaxis: { title: axisTitle("step"), ...(isShort && { dtick: 1 }) },
       yaxis: { ...AXIS, title: axisTitle("learning rate") },
-      yaxis2: { ...AXIS, title: axisTitle("update / weights"), overlaying: "y", side: "right", showgrid: false },
+      yaxis2: {
+        ...AXIS,
+        title: axisTitle("update / weights"),
+        overlaying: "y",
+        side: "right",
+        showgrid: false,
+        tickmode: "auto",
+      },
       legend: { orientation: "h", x: 0, y: 1, yref: "container", yanchor: "top", font: { size: 10 } },
     },
     note: series.some(({ isRate }) => !isRate)
