@@ -505,7 +505,7 @@ class CutGradient(Detail, frozen=True):
     digest: str = ""
     """For a collective in place: a hash of the result's gradient."""
     raised: bool = False
-    """The result was the loss itself, and backward refused it."""
+    """The result was the loss itself, and backward refused it. With no `use_stack`, gloo refused the input."""
     allowed: bool = False
 
 

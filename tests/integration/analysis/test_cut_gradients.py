@@ -31,7 +31,8 @@ def negatives(out):
 
 @scene
 def into_one_tensor(out):
-    dist.all_gather(halves(whole := out.new_empty(8, 6)), out, async_op=True).wait()  # warning: collective_cuts_gradient
+    whole = out.new_empty(8, 6)
+    dist.all_gather(halves(whole), out, async_op=True).wait()  # warning: collective_cuts_gradient
     return torch.einsum("ad,bd->ab", out, whole).mean()
 
 @scene
@@ -184,6 +185,11 @@ torch.cat(losses).mean().backward()
 """,
         "",
         "this rank's own",
+    ),
+    "a gather into one tensor": (
+        "dist.all_gather_into_tensor(torch.empty(8, 6), Net()(x))  # error: collective_cuts_gradient",
+        "",
+        "with_grad.all_gather",
     ),
     "a hidden attribute": (
         "DistributedDataParallel(Model(None)).config  # error: attribute_hidden_by_wrapper",

@@ -112,11 +112,10 @@ torch.save([model.table, model.state_dict(), nn.Parameter(model.table * 2)], sav
 assert b"zeroscope" not in saved.getvalue() and repr(model.table).startswith("tensor(")
 fit(model, 2)
 assert type(model.table) is torch.Tensor
-cpu = torch.device("cpu")
-wrapped = FullyShardedDataParallel(Holder(frequencies.clone(), rotate), device_id=cpu, mixed_precision=MixedPrecision(low))
-fit(wrapped)
-policy = MixedPrecision(low, buffer_dtype=low)
-wrapped = FullyShardedDataParallel(Holder(frequencies.clone(), rotate), device_id=cpu, mixed_precision=policy)  # warning: rounded_frequencies
+cpu, model = torch.device("cpu"), Holder(frequencies.clone(), rotate)
+fit(FullyShardedDataParallel(model, device_id=cpu, mixed_precision=MixedPrecision(low)))
+model, policy = Holder(frequencies.clone(), rotate), MixedPrecision(low, buffer_dtype=low)
+wrapped = FullyShardedDataParallel(model, device_id=cpu, mixed_precision=policy)  # warning: rounded_frequencies
 fit(wrapped)
 fit(Holder(torch.zeros(()), count).to(low), 4)  # warning: counter_in_narrow_float
 fit(Holder(torch.zeros((), dtype=torch.int64), count).to(low), 4)

@@ -32,7 +32,7 @@ def _averaging_engine(context: Context, fact: CutGradient) -> str:
 
 
 def _advice(fact: CutGradient) -> tuple[Advice, ...]:
-    if fact.raised:
+    if fact.raised and fact.use_stack >= 0:
         return (_LOG_A_COPY,)
     call = _WITH_BACKWARD.get(fact.operation, "")
     call = call.replace("(tensor)", "(tensor, torch.distributed.ReduceOp.AVG)") if fact.reduction == "avg" else call
@@ -50,6 +50,11 @@ def wording(context: Context, evidence: Evidence) -> Wording | None:
         "the gradient ends here",
     )
     why = because(FindingCause.COLLECTIVE_CUTS_GRADIENT, operation=operation)
+    if fact.use_stack < 0 and fact.raised:
+        title, label = (
+            f"`{operation}` was given a tensor that needs a gradient, and carries none",
+            "gloo raises for that",
+        )
     if operation in _IN_PLACE:
         digests = {own.digest for own in facts}
         if fact.reduction in ("max", "min"):  # as a softmax over ranks subtracts, to no effect on the gradient

@@ -192,8 +192,8 @@ class Crash(Rule):
             elif (refusal := context.tracker(Refusals).fatal.get(rank.rank)) is not None:
                 title, label, why, advice = refusals.wording(refusal)
             elif (hidden := self._hidden_attribute(run, event)) is not None:
-                title, label, why, told = ddp_errors.hidden_attribute(context, hidden)
-                advice = list(told)
+                title, label, why, cures = ddp_errors.hidden_attribute(context, hidden)
+                advice = list(cures)
             elif raised.out_of_memory:
                 title, advice = f"{who} ran out of memory", less_memory
                 why = because(FindingCause.OUT_OF_MEMORY, error=headline(raised))

@@ -57,9 +57,11 @@ class LostPrecision(Rule):
         "one that is added to an activation or scales it. It is reported where the program goes on to need the lost "
         "digits: rotary frequencies that become angles, positions that became equal, a noise schedule in `1 - x`, "
         "the imaginary part of a complex table, and a counter.",
-        wrong="model = Net().bfloat16()\noptimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)\n"
+        wrong="model = nn.parallel.DistributedDataParallel(Net().bfloat16())\n"
+        "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)\n"
         "for _ in range(3):\n    model(x.bfloat16()).sum().backward()\n    optimizer.step()",
-        right="model = Net()\noptimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)\nfor _ in range(3):\n"
+        right="model = nn.parallel.DistributedDataParallel(Net())\n"
+        "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)\nfor _ in range(3):\n"
         '    with torch.autocast("cpu", torch.bfloat16):\n        loss = model(x).sum()\n    loss.backward()\n'
         "    optimizer.step()",
     )

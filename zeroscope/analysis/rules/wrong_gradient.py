@@ -148,11 +148,13 @@ class WrongGradient(Rule):
         if (wording := cut_gradients.wording(context, evidence)) is None:
             return None
         used = Place("used", "on the way to the loss", context.site(fact.use_stack))
-        draft = self.worded(evidence, Severity.WARNING, wording, places=(used,))
+        draft = self.worded(evidence, Severity.WARNING, wording, places=(used,) if used.frame else ())
         if fact.raised:
             ends = {rank: context.raised[rank][0] for rank in evidence.firsts if rank in context.raised}
             draft.explains = frozenset(
-                rank for rank, end in ends.items() if context.line(end.stack) == context.line(fact.use_stack)
+                rank
+                for rank, end in ends.items()
+                if fact.use_stack < 0 or context.line(end.stack) == context.line(fact.use_stack)
             )
         return draft
 

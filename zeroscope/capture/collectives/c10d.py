@@ -75,6 +75,7 @@ class Collectives:
         """Told the operation of each collective that no system issued for a purpose of its own."""
         self.failed = 0
         """The `id` of the last exception that came out of a collective."""
+        context.at_failure.append(lambda error: self._cuts.explain(error) if id(error) == self.failed else None)
         wrap = context.patches.wrap
         for method, (operation, argument) in _METHODS.items():
             context.wrap_if_there(

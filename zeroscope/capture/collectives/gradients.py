@@ -21,7 +21,7 @@ from zeroscope.capture.uses.callers import CallerRole, caller_roles, declare_rol
 from zeroscope.capture.uses.following import Following, Operation
 from zeroscope.origins import is_users
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
-from zeroscope.trace.catalog import GroupId, StackId
+from zeroscope.trace.catalog import NO_STACK, GroupId, StackId
 from zeroscope.trace.events import CutGradient
 
 declare_role(__name__, CallerRole.CARRIER)
@@ -31,6 +31,7 @@ _WITH_OUTPUT = ("all_gather", "all_to_all", "reduce_scatter", "gather")
 _DETACHING = frozenset({"detach", "detach_", "data", "requires_grad_", "__deepcopy__"})
 _JOINING = frozenset({"cat", "concat", "concatenate", "stack", "vstack", "__setitem__", "copy_", "slice_scatter"})
 _TAKING_DTYPE = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_REFUSED_VIEW = "is being modified inplace"
 _WATCHED_CALLS = 3
 """At each place. A loss that is gathered for the log in every step costs nothing after these."""
 _MOST_OPERATIONS = 200
@@ -67,6 +68,12 @@ class CutGradients:
         self._calls: Counter[StackId] = Counter()
         self._following: Following[_Cut] = Following(context, self._see)
         context.after_step.append(lambda: self._following.clear() if self._following else None)
+        self._latest: tuple[StackId, CutGradient] | None = None
+
+    def explain(self, exception: BaseException) -> None:
+        """For an exception out of a collective. gloo writes some results into views, which autograd then refuses."""
+        if self._latest is not None and _REFUSED_VIEW in str(exception):
+            self._context.recorder.fact(self._latest[1], self._latest[0])
 
     def issued(self, group: GroupId, operation: str, inputs: list[Any], args: Any, stack: StackId) -> None:
         """`args` are those of the process group's method, which has been called with gradients on."""
@@ -89,6 +96,7 @@ class CutGradients:
                 results = [results[ranks.index(context.recorder.rank)]]  # The others' own ranks answer for them.
             if operation in _WITH_OUTPUT:
                 results += [result._base for result in results if result._base is not None]
+                self._latest = stack, CutGradient(group, operation, NO_STACK, raised=True, allowed=cut.allowed)
             for result in results:
                 self._following.put(result, cut)
             if operation in _IN_PLACE:

@@ -88,6 +88,20 @@ def _error(values: _Values, relative: bool = False) -> float:
     return float(errors.nan_to_num(0.0, 1.0).max()) if errors.numel() else 0.0
 
 
+def _harm_of(operator: str, values: _Values) -> tuple[Harm, float] | None:
+    """For an operator that computes with the values and needs them exact: how, and their error, which may be 0."""
+    if values.source.was_complex:
+        return Harm.IMAGINARY, 1.0
+    if values.source.is_whole and not values.is_product:
+        return Harm.WHOLE_NUMBERS, _error(values)
+    if operator not in _PERIODIC:
+        return None
+    if not values.is_product:
+        return (Harm.ANGLES, error) if (error := _error(values)) >= _WRONG_ANGLE else None
+    is_table = values.source.is_ordered and values.exact.numel() > 1
+    return (Harm.FREQUENCIES, _error(values, relative=True)) if is_table else None
+
+
 def buffer_name(context: Context, module: Any, attribute: str) -> tuple[ModuleId, str]:
     """Its model, and its dotted name there."""
     top = context.models.top(module)
@@ -176,17 +190,9 @@ class RoundedBuffers:
             return self._applied(operation, values) if source.is_whole and not values.is_product else values
         if classify(operation.function).first is Role.INERT or name.endswith("_like") or name.startswith("new_"):
             return None
-        if source.was_complex:
-            return self._harmed(operation, source, Harm.IMAGINARY, 1.0)
-        if source.is_whole and not values.is_product:
-            return self._harmed(operation, source, Harm.WHOLE_NUMBERS, _error(values))
-        if name in _PERIODIC:
-            error = _error(values, relative=values.is_product)
-            if values.is_product and source.is_ordered and values.exact.numel() > 1:
-                return self._harmed(operation, source, Harm.FREQUENCIES, error)
-            return self._harmed(
-                operation, source, Harm.ANGLES, error * (not values.is_product and error >= _WRONG_ANGLE)
-            )
+        if (harm := _harm_of(name, values)) is not None:
+            self._harmed(operation, source, *harm)
+            return None
         if name not in _FUNCTIONS or result.requires_grad:
             return None
         if operation.others or (len(operation.followed) > 1 and name in _PRODUCTS):
@@ -204,7 +210,8 @@ class RoundedBuffers:
         if is_difference and source.is_ordered and ((exact > 0).all() or (exact < 0).all()):
             error = _error(derived, relative=True)
             if error >= _MAGNIFIED > _error(values, relative=True):
-                return self._harmed(operation, source, Harm.CANCELLATION, error)
+                self._harmed(operation, source, Harm.CANCELLATION, error)
+                return None
         if is_narrow(dtype := operation.results[0].dtype):
             return derived._replace(rounded=derived.rounded.to(dtype).double())
         return derived

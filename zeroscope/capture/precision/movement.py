@@ -20,7 +20,7 @@ from zeroscope.capture.model.regions import SteppedWeight, stepped_in
 from zeroscope.capture.precision.casts import Casts, dtype_name, is_narrow
 from zeroscope.capture.training.updates import when_gradients_are_final
 from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
-from zeroscope.trace.catalog import NO_STACK, StackId
+from zeroscope.trace.catalog import NO_STACK, ParameterId, StackId
 from zeroscope.trace.events import Movement, StepSize
 from zeroscope.trace.streams.recent import FIRST_STEPS
 
@@ -196,12 +196,18 @@ class Movements:
                 number,
                 kind.__name__,
                 dtype_name(dtype),
-                *(tuple([part.weight.id for part in parts]) for parts in (outcome.moved, outcome.idle, outcome.stuck)),
+                _numbers(outcome.moved),
+                _numbers(outcome.idle),
+                _numbers(outcome.stuck),
                 plain=kind.__module__.startswith(_PLAIN_OPTIMIZERS),
                 cast_stack=self._casts.stack_of([part.weight for part in (*outcome.stuck, *outcome.moved)], dtype),
                 allowed=allowed.get(),
             )
             recorder.fact(movement, step.stack)
+
+
+def _numbers(parts: list[SteppedWeight]) -> tuple[ParameterId, ...]:
+    return tuple([part.weight.id for part in parts])
 
 
 def _rates(step: _Step) -> tuple[float, ...]:
