@@ -9,7 +9,7 @@ from msgspec import structs
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import event_text, transformers
+from zeroscope.analysis.explain import event_text, nested_gathers, reparametrizing, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
@@ -50,7 +50,8 @@ class RuleSet:
                 return
 
     def drafts(self) -> list[Draft]:
-        return [transformers.reword(self.context, draft) for rule in self.rules for draft in rule.drafts()]
+        drafts = (reparametrizing.reword(self.context, draft) for rule in self.rules for draft in rule.drafts())
+        return [transformers.reword(self.context, draft) for draft in drafts]
 
     def sets_aside(self, draft: Draft) -> bool:
         names = [self.context.catalog.parameters[weight].names for weight in draft.finding.parameter_ids]
@@ -98,7 +99,7 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
         if not is_doubtful(draft.evidence, faults):
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
-        draft.finding = with_hint(context, draft.finding)
+        draft.finding = with_hint(context, nested_gathers.reword(context, draft.finding))
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
 

@@ -7,6 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 from zeroscope.capture.boundary import Boundary, GuardedPatches
@@ -20,7 +21,7 @@ from zeroscope.patching.layers import Layer
 from zeroscope.patching.misses import Miss
 from zeroscope.patching.patches import Function, Patches, UnsupportedVersion
 from zeroscope.trace.catalog import NO_STACK, StackId
-from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, State, WriteFate
+from zeroscope.trace.events import Blind, Cause, Change, Fate, Gap, Kind, Phase, Snapshot, State, WriteFate
 
 _STATE, _PARTITIONED = Kind.STATE, State.PARTITIONED
 _MOST_FAULTS = 20
@@ -63,6 +64,8 @@ class Context:
         """Called in place of `at_end`, before the exception that ends the program is recorded."""
         self.at_any_end: list[Callable[[], None]] = []
         """Called after an exception too."""
+        self.take_snapshots: Callable[[FrameType | None], tuple[Snapshot, ...]] = lambda _: ()
+        """Gives up the values that were kept of the program's tested variables, with those of a live frame."""
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._changes: dict[tuple[State, Cause, int], int] = {}
         self._not_seen: set[str] = set()

@@ -218,7 +218,8 @@ class Capture:
     def _record_end(self) -> None:
         left, self._exit = self._exit, None
         stack = self._context.stacks.of_traceback(left.__traceback__ if left else None)
-        self.recorder.fact(Finished(SYSTEM_EXIT if left else ""), stack)
+        snapshots = self._context.boundary.guard(self._context.take_snapshots)(None) or ()
+        self.recorder.fact(Finished(SYSTEM_EXIT if left else "", snapshots), stack)
 
     def finish(self) -> None:
         if os.getpid() != self._process:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 from zeroscope.capture.context import Context
 from zeroscope.trace.catalog import NO_STACK
-from zeroscope.trace.events import Stall
+from zeroscope.trace.events import Snapshot, Stall
 
 _TICK = 0.25
 _QUIET_TICKS = 4
 _REPEAT_SHARE = 20
 """A stall is recorded again when it has grown by this part of itself, so that a killed rank's record has its length."""
+_SNAPSHOTS_AT_ONE_LENGTH = 100
 
 
 class Watchdog:
@@ -26,6 +27,9 @@ class Watchdog:
         self._thread = threading.Thread(
             target=context.boundary.guard(self._run), name="zeroscope watchdog", daemon=True
         )
+        self._snapshots_taken = 0
+        self._has_snapshots = False
+        """The present stall has been recorded with them."""
         self.on_tick: list[Callable[[bool], None]] = []
         """Called with whether the rank is stalled."""
 
@@ -37,11 +41,21 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join(2)
 
+    def _snapshots(self, quiet: int) -> tuple[Snapshot, ...]:
+        """A job whose every step stalls would fill its stream with them, so ever longer stalls are needed."""
+        if self._has_snapshots or quiet < _QUIET_TICKS << self._snapshots_taken // _SNAPSHOTS_AT_ONE_LENGTH:
+            return ()
+        self._has_snapshots = True
+        self._snapshots_taken += 1
+        take = self._context.boundary.guard(self._context.take_snapshots)
+        return take(sys._current_frames().get(self._watched)) or ()
+
     def _run(self) -> None:
         recorder, seen, quiet, recorded, due = self._context.recorder, -1, 0, NO_STACK, 0
         while not self._stop.wait(_TICK):
             quiet = quiet + 1 if recorder.count == seen else 0
             recorded, due = (recorded, due) if quiet else (NO_STACK, 0)
+            self._has_snapshots = self._has_snapshots and quiet > 0
             before = recorder.count
             for callback in self.on_tick:
                 callback(quiet >= _QUIET_TICKS)
@@ -50,7 +64,7 @@ class Watchdog:
                     self._context.models.refresh(adopt=False)
                 stack = self._context.stacks.of_thread(sys._current_frames().get(self._watched))
                 if (stack != recorded or quiet >= due) and recorder.count == before:
-                    recorder.fact(Stall(), recorded := stack)
+                    recorder.fact(Stall(self._snapshots(quiet)), recorded := stack)
                 if quiet >= due:
                     due = quiet + quiet // _REPEAT_SHARE
                     if self._flush:

@@ -27,7 +27,10 @@ _ADDED_IN: dict[str, dict[str, Release]] = {
         "DeepSpeedZeRoOffload.release_backward_leftovers": (0, 19, 3),
     },
     # Earlier releases build buffers with their values, and have no such step.
-    "transformers": {"PreTrainedModel._move_missing_keys_from_meta_to_device": (5,)},
+    "transformers": {
+        "PreTrainedModel._move_missing_keys_from_meta_to_device": (5,),
+        "PreTrainedModel._finalize_model_loading": (5, 27),
+    },
     "torch": {"cuda.is_tf32_supported": (2, 8), "cuda.get_memory_info": (2, 13), "ProcessGroup.set_timeout": (2, 13)},
     "trl": {"commands.training": (1,)},
 }

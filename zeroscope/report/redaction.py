@@ -43,6 +43,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Unsharded: {"reason", "system", "by"},
     events.Replica: {"digest"},
     events.BeforeSharding: {"digest"},
+    events.LoadedValues: {"digests"},
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
     events.Sighting: {"module_class"},
@@ -53,6 +54,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Finished: {"by"},
     events.Unwritten: {"name", "by", "operator", "twin", "loader", "stray_key"},
     events.Load: {"by"},
+    events.UnmatchedKeys: {"by", "key", "name", "nested"},
     events.Unrestored: {"optimizer", "names"},
     events.GradientUse: {"operator"},
     events.Untrained: {"optimizer"},
@@ -150,7 +152,9 @@ def _run(run: Run) -> Run:
 
 
 def _identity(finding: Finding) -> Hashable:
-    return finding.kind, finding.model, finding.parameters, _kept(finding.site)
+    """Only the source shows the branch at which ranks parted, so a finding with sides is known by those."""
+    place = tuple(side.moment for side in finding.sides) or _kept(finding.site)
+    return finding.kind, finding.model, finding.parameters, place
 
 
 def _led_to(run: Run, place: Place) -> Place:

@@ -35,6 +35,7 @@ class FindingCause(OpenEnum):
     OUTSIDE_FSDP2_FORWARD = auto()
     FSDP2_UNIT_NOT_CALLED = auto()
     TRANSFORMERS_LOADER = auto()
+    REPARAMETRIZED_WHILE_PARTITIONED = auto()
 
     # no-engine
     NO_HOOKS = auto()
@@ -83,6 +84,7 @@ class FindingCause(OpenEnum):
     COPY_GATHERS_NOTHING = auto()
     OPTIMIZER_SHARD_SAVED = auto()
     DTENSOR_SHARD_SAVED = auto()
+    DTENSOR_GIVEN_TO_SAFETENSORS = auto()
     AUTOTP_SLICE_SAVED = auto()
     LOCAL_EXPERTS_SAVED = auto()
     SAVED_WITHOUT_FSDP1_WRAPPER = auto()
@@ -143,6 +145,9 @@ class FindingCause(OpenEnum):
     # replica-mismatch
     SHAPES_DIFFER = auto()
     LOADED_ON_SOME_RANKS = auto()
+    LOAD_NOT_SENT = auto()
+    LOADED_DIFFERENT_VALUES = auto()
+    HYBRID_SHARD_OF_ONE = auto()
     UNFROZEN_AFTER_WRAPPING = auto()
     OUTSIDE_WRAPPED_MODEL = auto()
     TP_REPLICAS_UNSYNCHRONISED = auto()
@@ -183,6 +188,10 @@ class FindingCause(OpenEnum):
     NON_PERSISTENT_BUFFER = auto()
     KEY_MISSING = auto()
     KEY_HAS_OTHER_PREFIX = auto()
+    KEYS_NAMED_OTHERWISE = auto()
+    STATE_DICT_IS_NESTED = auto()
+    STATE_DICT_IS_EMPTY = auto()
+    NO_KEY_MATCHES = auto()
     NEVER_WRITTEN = auto()
     OPTIMIZER_HAD_NO_STATE = auto()
     STATE_LOADED_INTO_COPY = auto()
@@ -205,6 +214,7 @@ class FindingCause(OpenEnum):
 
     # crash
     EXCEPTION = auto()
+    NESTED_GATHER = auto()
     FATAL_SIGNAL = auto()
     EXIT_STATUS = auto()
     STOPPED_BY_SIGNAL = auto()

@@ -216,6 +216,8 @@ class Mixed(StrEnum):
 
 OPTIMIZER_STATE = "optimizer state"
 """The operator of a save of what an optimizer keeps for the weight."""
+BY_POINTER = "safetensors"
+"""The operator of a save that raised, as it reads a tensor's memory and a DTensor has none of its own."""
 STALE_GATHER = "forward"
 """The operator of a read by a forward that found the weight still gathered, with values that its shard has lost."""
 FOREIGN_STEP = "optimizer.step"
@@ -401,6 +403,18 @@ class BeforeSharding(Detail, frozen=True):
     digest: str
 
 
+class LoadedValues(Detail, frozen=True):
+    """This rank's values of the weights of one model, at the first forward after a load. The stack is the load's."""
+
+    parameters: tuple[ParameterId, ...]
+    digests: tuple[str, ...]
+    changed: tuple[ParameterId, ...]
+    """Those that differ from what they were before this step's first load."""
+    events_ago: int = 0
+    """The distance to the load."""
+    allowed: bool = False
+
+
 class Gradients(Detail, frozen=True):
     """A backward pass has given these weights gradients."""
 
@@ -569,6 +583,29 @@ class Load(Detail, frozen=True):
     by: str
 
 
+class UnmatchedKeys(Detail, frozen=True):
+    """A lenient load passed over weights, and nothing had written them by the next forward."""
+
+    module: ModuleId
+    parameters: tuple[ParameterId, ...]
+    """Those that the `renamed` keys would have loaded. With none of these, all that are missing."""
+    by: str
+    matched: int
+    unused: int
+    renamed: int = 0
+    """The unused keys that one change of name pairs with a missing weight of their shape."""
+    key: str = ""
+    name: str = ""
+    """One such pair. With none, any unused key and any missing name."""
+    by_wrappers: bool = False
+    """That change only adds or drops levels that wrappers put into names."""
+    nested: str = ""
+    """An unused key whose value is a state dict for these weights."""
+    direct: bool = False
+    """The user's own line made the call."""
+    allowed: bool = False
+
+
 class Lost(OpenEnum):
     """How a resume lost a part of an optimizer."""
 
@@ -669,11 +706,40 @@ class Refusal(Detail, frozen=True):
     other_stack: StackId = NO_STACK
 
 
+LENGTH = "length "
+"""At the start of a `Variable.value`: the rest is the length of a sequence, a tensor or a loader."""
+HIDDEN_TEXT = "text "
+"""At the start of a `Variable.value`: the rest is a short hash of a string."""
+
+
+class Variable(Record, frozen=True):
+    """One that a branch or a loop of the program tests."""
+
+    depth: int
+    """Of its frame among the user's, from the outermost."""
+    name: str
+    value: str
+    """Empty if it has no plain value any more."""
+
+
+class Snapshot(Record, frozen=True):
+    """The tested variables at an earlier event of the same rank."""
+
+    events_ago: int
+    lines: tuple[int, ...]
+    """Of the user's frames, outermost first."""
+    changes: tuple[Variable, ...] = ()
+    """Since the snapshot before it in the same detail."""
+
+
 class Stall(Detail, frozen=True):
     """The rank has recorded nothing for a while. The stack is where its main thread stands.
 
     It is repeated while that lasts, at intervals that grow to a twentieth of the time so far.
     """
+
+    snapshots: tuple[Snapshot, ...] = ()
+    """The latest of those that no earlier event has."""
 
 
 class LightCall(Detail, frozen=True):
@@ -895,6 +961,8 @@ class Finished(Detail, frozen=True):
 
     by: str = ""
     """`os._exit`, or `SystemExit` with status 0, where the program exited by itself. The stack is then that call's."""
+    snapshots: tuple[Snapshot, ...] = ()
+    """As in `Stall`."""
 
 
 AnyDetail = (
@@ -911,6 +979,7 @@ AnyDetail = (
     | Unsharded
     | Replica
     | BeforeSharding
+    | LoadedValues
     | Gradients
     | Update
     | GradientUse
@@ -920,6 +989,7 @@ AnyDetail = (
     | Plan
     | Unwritten
     | Load
+    | UnmatchedKeys
     | Unrestored
     | Raised
     | Refusal

@@ -61,6 +61,7 @@ def test_the_stored_tag_of_every_detail_is_fixed():
         "Blind", "Bypass", "Call", "Change", "Checksum", "Collective", "Engine", "Finished", "GatherContext", "Memory",
         "PhaseChange", "Plan", "Raised", "Replacement", "Replica", "Skipped", "Stall", "Unrepaired", "Unsharded", "Use",
         "WriteFate", "Load", "Unrestored", "Unwritten", "FlatStep", "GradientUse", "Gradients", "Untrained", "Update",
+        "LoadedValues", "UnmatchedKeys",
         "Resaved", "BeforeSharding", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted",
         "LightCall", "Sighting", "Refusal", "Rows", "StageChange",
     ]  # fmt: skip

@@ -82,6 +82,10 @@ SENTENCES: Final = {
     FindingCause.TRANSFORMERS_LOADER: (
         "Transformers builds the model under `zero.Init`, and this part of its code gathers nothing"
     ),
+    FindingCause.REPARAMETRIZED_WHILE_PARTITIONED: (
+        "`{function}` makes new parameters from the weight's values, and the weight was partitioned already. "
+        "`zero.Init` partitions a layer as soon as it is built"
+    ),
     # no-engine
     FindingCause.NO_HOOKS: "no hooks gather its weights",
     FindingCause.CALLED_BEFORE_INITIALIZE: "the model was called before `deepspeed.initialize` put hooks on it",
@@ -190,6 +194,10 @@ SENTENCES: Final = {
         "each rank's optimizer keeps the state of its own shards, and the other ranks saved nothing"
     ),
     FindingCause.DTENSOR_SHARD_SAVED: "a DTensor holds only this rank's part, and the other ranks saved nothing",
+    FindingCause.DTENSOR_GIVEN_TO_SAFETENSORS: (
+        "`state_dict()` gathers nothing: its values are DTensors, of which each rank has a shard, and safetensors "
+        "writes only whole, plain tensors"
+    ),
     FindingCause.AUTOTP_SLICE_SAVED: (
         "AutoTP leaves each rank a slice as a plain tensor, and the other ranks saved nothing"
     ),
@@ -317,6 +325,14 @@ SENTENCES: Final = {
     FindingCause.LOADED_ON_SOME_RANKS: (
         "each rank cuts its shard from its own copy, and the copies differed at that moment"
     ),
+    FindingCause.LOAD_NOT_SENT: "a load changes only its own rank's weights, and nothing sent them to the others",
+    FindingCause.LOADED_DIFFERENT_VALUES: (
+        "a load changes only its own rank's weights, and the ranks were given different state dicts"
+    ),
+    FindingCause.HYBRID_SHARD_OF_ONE: (
+        "with one rank in each sharding group, FSDP1 falls back from a hybrid strategy to `NO_SHARD` over that group, and "
+        "averages no gradients across the replicas"
+    ),
     FindingCause.UNFROZEN_AFTER_WRAPPING: (
         "they were frozen when DDP wrapped the model, and DDP averages only the gradients of weights that were "
         "trainable then"
@@ -413,6 +429,16 @@ SENTENCES: Final = {
     FindingCause.NON_PERSISTENT_BUFFER: "a non-persistent buffer is in no state dict, so no load fills {names}",
     FindingCause.KEY_MISSING: "`{loader}` found no key for {names}",
     FindingCause.KEY_HAS_OTHER_PREFIX: "`{loader}` found no key for {names}, and left the key `{key}` unused",
+    FindingCause.KEYS_NAMED_OTHERWISE: (
+        "the checkpoint has `{key}` where the model has `{name}`, and a lenient load skips what does not match"
+    ),
+    FindingCause.STATE_DICT_IS_NESTED: (
+        "the weights are one level down, under `{key}`, and `strict=False` skips what does not match"
+    ),
+    FindingCause.STATE_DICT_IS_EMPTY: "`strict=False` accepts a state dict with no keys",
+    FindingCause.NO_KEY_MATCHES: (
+        "no key is one of the model's names, such as `{name}`, and `strict=False` skips what does not match"
+    ),
     FindingCause.NEVER_WRITTEN: "nothing put values into {names} between `{allocator}` and this use",
     FindingCause.OPTIMIZER_HAD_NO_STATE: (
         "`dcp.load` fills only the entries that its dict has, and the optimizer had no state yet"
@@ -444,6 +470,9 @@ SENTENCES: Final = {
     ),
     # crash. Where the title says it all, there is no sentence
     FindingCause.EXCEPTION: "",
+    FindingCause.NESTED_GATHER: (
+        "DeepSpeed refuses a `GatheredParameters` block for a weight that an open block already holds{by}"
+    ),
     FindingCause.FATAL_SIGNAL: "",
     FindingCause.EXIT_STATUS: "",
     FindingCause.STOPPED_BY_SIGNAL: "",

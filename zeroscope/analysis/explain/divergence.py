@@ -199,7 +199,8 @@ def _generates(context: Context, event: Event) -> bool:
     return any(context.passes_through(stack, "generate", of="transformers") for stack in stacks)
 
 
-def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
+def advise(context: Context, rank_sets: list[RankSet], for_branch: tuple[Advice, ...]) -> tuple[Advice, ...]:
+    """`for_branch` is the advice for the branch or the loop at which the ranks parted, if that is known."""
     active = [rank_set for rank_set in rank_sets if rank_set.action != Action.FINISHED]
     collectives = [rank_set.collective for rank_set in active if rank_set.collective is not None]
 
@@ -231,6 +232,9 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
                 "skip a batch or clean up without the others."
             ),
         )
+    calls = _calls(context, rank_sets)
+    if for_branch and not _router(context, calls):
+        return for_branch
     saves = passes_through(*_SAVES)
     if passes_through("generate", of="transformers") and (not saves or _generates(context, rank_sets[0].first)):
         return (GENERATE_ON_EVERY_RANK,)
@@ -244,7 +248,6 @@ def advise(context: Context, rank_sets: list[RankSet]) -> tuple[Advice, ...]:
         return (Advice("Every rank must make every group, in the same order, even a group that it is not in."),)
     if in_one_backward(context, rank_sets):
         return (SAME_LOSS_GRAPH,)
-    calls = _calls(context, rank_sets)
     if router := _router(context, calls):
         same = Advice(
             f"Have `{router}` call all its children in the same order on every rank, with an empty batch if need be."

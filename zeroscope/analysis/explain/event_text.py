@@ -144,6 +144,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "Unsharded": {"": "holds {parameters:weights} whole ({reason})"},
     "Replica": {"": f"has its own copy of {_WEIGHT}, of shape {{shape:shape}}"},
     "BeforeSharding": {"": f"records the hash that its own {_WEIGHT} had before it was cut"},
+    "LoadedValues": {"": "records the hashes of {parameters:weights}, which it has loaded"},
     "Gradients": {"": "has new gradients for {parameters:weights}"},
     "Update": {
         "skipped=true": "skips the update of {parameters:weights}, as their gradients overflowed",
@@ -172,6 +173,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "": "reads `{name}` with `{operator}`, and finds values that nothing wrote after `{by}`",
     },
     "Load": {"": "loads values into `{module:module}` with `{by}`"},
+    "UnmatchedKeys": {"": "has loaded nothing into {parameters:weights} with `{by}`, as no key matched them"},
     "Unrestored": {"": "steps `{optimizer}` without a part of what its checkpoint has for it"},
     "Raised": {"": "raises `{type_name}`: {message}"},
     "Sighting": {"moved=true": "is seen from outside, and is getting on", "": "is seen here from outside"},

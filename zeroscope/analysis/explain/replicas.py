@@ -60,7 +60,7 @@ def _under_ddp(context: Context, event: Event, bypass: Event | None, unaveraged:
         advice = Advice("Call the wrapper, not the model inside it.", code)
         return Drift(bypass.stack, "this call bypasses the DDP wrapper", why, (advice,))
     if unaveraged:
-        advice = Advice("Call the DDP wrapper itself, and run the last backward before each step outside `no_sync()`.")
+        advice = Advice("Call the wrapper itself, and run the last backward before each step outside `no_sync()`.")
         why = because(FindingCause.GRADIENTS_NOT_AVERAGED)
         return Drift(event.stack, "each rank stepped with its own gradients", why, (advice,))
     why = because(FindingCause.CHANGED_ON_SOME_RANKS)
@@ -76,6 +76,12 @@ def explain(context: Context, event: Event, started_equal: bool, bypass: Event |
     by_fsdp = name in (EngineName.FSDP1, EngineName.FSDP2) and context.weight(event).capabilities.manages
     if replica.unreduced:
         return _unreduced(event, engine is not None)
+    if engine is not None and context.config(context.weight(event).model).get("shard_group_size") == 1:
+        advice = Advice(
+            "For plain replication, use `ShardingStrategy.NO_SHARD` with a 1-D mesh of all ranks, or DDP. A hybrid "
+            "strategy needs at least 2 ranks in the mesh's last dimension."
+        )
+        return Drift(engine[0].stack, _OWN_GRADIENTS, because(FindingCause.HYBRID_SHARD_OF_ONE), (advice,))
     if by_fsdp and replica.step == 0:
         why = because(FindingCause.REPLICAS_STARTED_APART)
         return Drift(

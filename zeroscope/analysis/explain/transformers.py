@@ -12,7 +12,7 @@ from zeroscope.trace.events import Use
 from zeroscope.trace.verdict import Advice, Finding
 
 _LOADERS = ("from_pretrained", "from_config", "_from_config")
-_ADVICE = Advice(
+BUILD_FIRST = Advice(
     "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
     "`deepspeed.initialize` then partitions the finished model."
 )
@@ -43,5 +43,5 @@ def reword(context: Context, draft: Draft) -> Draft:
         return draft
     if _in_loader(context, first.stack, first.detail):
         why = because(FindingCause.TRANSFORMERS_LOADER)
-        draft.finding = structs.replace(draft.finding, cause=why.cause, why=why.text, advice=(_ADVICE,))
+        draft.finding = structs.replace(draft.finding, cause=why.cause, why=why.text, advice=(BUILD_FIRST,))
     return draft

@@ -24,6 +24,13 @@ _ANY: Final = Advice(
     "Every rank must issue the same collectives in the same order, with the same sizes. Look before this point for a "
     "test of the rank or of the data, and for ranks with fewer batches."
 )
+_SAVE_OR_GENERATE: Final = (
+    Advice("If only some ranks save or load here, make that call on every rank: it is a collective."),
+    Advice(
+        "If all do, some ranks have left `generate` before the others. Keep them in step:",
+        divergence.GENERATE_ON_EVERY_RANK.code,
+    ),
+)
 _SAME_SIZES: Final = Advice("If the ranks make this call on the same line, pad their tensors to one size first.")
 SILENT: Final = Advice(
     "Look at what the silent rank last printed, and at its node's `dmesg` for a kill or a GPU error. While the job "
@@ -44,7 +51,12 @@ def for_divergence(positions: Sequence[Position], parted: Parting | None) -> tup
     if way is Way.LOOP:
         return (_SAME_ITERATIONS,)
     if occasions.count(Occasion.GENERATE) == 1:
-        return (divergence.GENERATE_ON_EVERY_RANK,)
+        if not {Occasion.SAVE, Occasion.LOAD}.intersection(occasions):
+            return (divergence.GENERATE_ON_EVERY_RANK,)
+        if parted is not None and way is Way.BRANCH:
+            generates = occasions[parted.side] is Occasion.GENERATE
+            return (divergence.GENERATE_ON_EVERY_RANK if generates else divergence.SAVE_ON_EVERY_RANK,)
+        return _SAVE_OR_GENERATE
     if parted is not None and way is Way.BRANCH:
         inside = positions[parted.side].activity
         if inside.occasion in (Occasion.SAVE, Occasion.LOAD):

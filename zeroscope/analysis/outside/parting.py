@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import warnings
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,11 +9,9 @@ from typing import NamedTuple
 from msgspec import structs
 
 from zeroscope.formatting import ranks_text
+from zeroscope.syntax.branches import Loop, enclosing
+from zeroscope.syntax.tree import parse
 from zeroscope.trace.catalog import Frame, innermost_user_frame
-
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_Arm = tuple[ast.stmt, str]
-"""A compound statement, and the field of it that holds a line."""
 
 
 class Way(Enum):
@@ -35,38 +31,19 @@ class Parting(NamedTuple):
     """Which of the two is in the branch or the loop, or on the line."""
 
 
-def _arms(source: str, line: int) -> list[_Arm]:
-    """Those around a line, outermost first, from its function's body on."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
-    arms: list[_Arm] = []
-    while holder := next((node for node in statements if node.lineno <= line <= (node.end_lineno or 0)), None):
-        fields = {name: getattr(holder, name, []) for name in ("body", "orelse", "finalbody")}
-        fields |= {f"except {at}": handler.body for at, handler in enumerate(getattr(holder, "handlers", ()))}
-        name = next(
-            (name for name, body in fields.items() if body and body[0].lineno <= line <= body[-1].end_lineno), ""
-        )
-        arms = [] if isinstance(holder, ast.FunctionDef | ast.AsyncFunctionDef) else [*arms, (holder, name)]
-        statements = fields.get(name, [])
-    return arms
-
-
 def _statement(source: str, lines: Sequence[int]) -> tuple[Way, int, int] | None:
     """The way, the side and the line. A loop that both are inside may have brought one side back above the other."""
-    arms = [_arms(source, line) for line in lines]
-    repeats = any(isinstance(node, _LOOPS) for node, name in arms[0] if (node, name) in arms[1])
+    if (tree := parse(source)) is None:
+        return None
+    around = [enclosing(tree, line) for line in lines]
+    repeats = any(isinstance(guard.node, Loop) for guard in around[0] if guard in around[1])
     found = []
     for side in (0, 1):
-        for node, name in (arm for arm in arms[side] if arm not in arms[1 - side]):
-            if isinstance(node, _LOOPS) and not repeats and lines[1 - side] > (node.end_lineno or 0):
-                found.append((Way.LOOP, side, node.lineno))
-            elif isinstance(node, ast.If) and name:
+        for node in (guard.node for guard in around[side] if guard not in around[1 - side]):
+            if not isinstance(node, Loop):
                 found.append((Way.BRANCH, side, node.lineno))
-            elif isinstance(node, ast.Try) and name.startswith("except"):
-                found.append((Way.BRANCH, side, node.handlers[int(name.split()[1])].lineno))
+            elif not repeats and lines[1 - side] > (node.end_lineno or 0):
+                found.append((Way.LOOP, side, node.lineno))
     return min(found, key=lambda candidate: candidate[0] is not Way.LOOP, default=None)
 
 

@@ -65,7 +65,7 @@ def final_state(run: Run, rank: Rank) -> FinalState:
     gone = ended is not None and not ended.by_launcher and ended.signal != "SIGSTOP"
     # Gloo can abort at interpreter exit, after a program that was right.
     died = ended is not None and gone and (bool(ended.status) if not ended.signal else not finished)
-    at_once = (gone and not finished) or (left is not None and left.detail == Finished(OS_EXIT))
+    at_once = (gone and not finished) or (left is not None and getattr(left.detail, "by", "") == OS_EXIT)
     fatal = fatal_wait(run, rank, cut_off) if raised else None
     return FinalState(
         last,

@@ -11,7 +11,7 @@ from zeroscope.trace.events import Event, Kind, Phase, PhaseChange
 from zeroscope.trace.run import Run
 
 
-def _calls(run: Run, number: int, start: int, end: int) -> Any:
+def sharded_calls(run: Run, number: int, start: int, end: int) -> Any:
     """The positions of a rank's calls of the modules of sharded models."""
     rank = run.rank(number)
     sharded = {weight.model for weight in run.catalog.parameters if weight.shards > 1}
@@ -22,7 +22,7 @@ def _calls(run: Run, number: int, start: int, end: int) -> Any:
 
 
 def _first_difference(run: Run, spans: dict[int, tuple[int, int]]) -> list[Event]:
-    calls = {rank: _calls(run, rank, *span) for rank, span in spans.items()}
+    calls = {rank: sharded_calls(run, rank, *span) for rank, span in spans.items()}
     length = min(map(len, calls.values()))
     first, other = (run.rank(rank).rows[chosen[:length]] for rank, chosen in calls.items())
     backward = np.array([getattr(detail, "backward", False) for detail in run.catalog.details])

@@ -11,7 +11,7 @@ from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import KEPT_COPIES, OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
+from zeroscope.trace.events import BY_POINTER, KEPT_COPIES, OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
@@ -24,13 +24,17 @@ class EmptySave(Rule):
         "until somebody loads the file or calls the copy.\n\n"
         "Gather on every rank, and save or copy inside the gather. For a model too large to gather at once, use "
         "`engine.save_16bit_model` or `engine.save_checkpoint`, on every rank. A file that is later "
-        "overwritten with whole weights is not reported.",
+        "overwritten with whole weights is not reported.\n\n"
+        "Under FSDP2 and tensor parallelism the values of `state_dict()` are DTensors. `torch.save` writes one rank's "
+        "shards, and safetensors and `save_pretrained` raise. Take the whole weights on every rank first, with "
+        "`get_model_state_dict` and `full_state_dict=True`.",
         wrong='if rank == 0:\n    torch.save(model.state_dict(), "model.pt")',
         right="with deepspeed.zero.GatheredParameters(model.parameters()):\n"
         '    if rank == 0:\n        torch.save(model.state_dict(), "model.pt")',
         messages=(
             "size mismatch for weight: copying a param with shape torch.Size([0]) from checkpoint",
             "mat2 must be a matrix",
+            "Attempted to access the data pointer on an invalid python storage",
         ),
     )
 
@@ -79,6 +83,8 @@ class EmptySave(Rule):
             if uses.use_of(evidence.first).operator == OPTIMIZER_STATE:
                 if uses.on_some_ranks(self.context, evidence):
                     yield self._of_state(evidence)
+            elif uses.use_of(evidence.first).operator == BY_POINTER:
+                yield self._of_refused(evidence)
             elif self.context.weight(evidence.first).capabilities.has_placeholders:
                 yield self.draft(evidence)
             elif kept := self.provider(evidence.first).kept_shards(self.context, evidence):
@@ -102,6 +108,23 @@ class EmptySave(Rule):
                 ),
             ),
         )
+
+    def _of_refused(self, evidence: Evidence) -> Draft:
+        event, weight = evidence.first, self.context.weight(evidence.first)
+        advice = self.provider(event).save_advice(self.context, evidence, event.stack, saved=True)
+        if self.context.passes_through(event.stack, "save_pretrained"):
+            last = "if dist.get_rank() == 0:\n    model.save_pretrained(folder, state_dict=weights)"
+            advice = tuple(Advice(one.text, f"{one.code}\n{last}") for one in advice)
+        draft = self.make(
+            evidence,
+            Severity.ERROR,
+            f"{uses.subject(self.names(evidence))} given to safetensors while sharded",
+            label=f"saved shape {shape_text(uses.use_of(event).seen)}; {weight.name} is {shape_text(weight.shape)}",
+            why=because(FindingCause.DTENSOR_GIVEN_TO_SAFETENSORS),
+            advice=advice,
+        )
+        draft.explains = frozenset(evidence.firsts)
+        return draft
 
     def _of_shards(self, evidence: Evidence) -> Draft:
         event, weight = evidence.first, self.context.weight(evidence.first)

@@ -10,8 +10,10 @@ from msgspec import structs
 
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain.branching import Story
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.explain.divergence import Action
+from zeroscope.analysis.ranks.branching import find_parting
 from zeroscope.analysis.ranks.deadlock import stuck_ranks, time_out_is_near
 from zeroscope.analysis.ranks.final_state import FinalState
 from zeroscope.analysis.ranks.holdup import before_waits_failed
@@ -53,7 +55,10 @@ class RankDivergence(Rule):
         "not, they hang, or one aborts on a size that does not fit. If the sizes happen to be equal, nothing fails, "
         "and each rank computes with shards of two different weights.\n\n"
         "Run evaluation, gathers and saving on every rank, and branch only on what to print. Give all ranks the same "
-        "number of batches, pass `synced_gpus=True` to `generate`, and make a block that routes by data a leaf module.",
+        "number of batches, pass `synced_gpus=True` to `generate`, and make a block that routes by data a leaf module."
+        "\n\nThe finding stands at the loop or the branch where the ranks parted, with the values that it tested. "
+        "Where the branch tests the rank, it stands at the call inside. If several statements could have parted the "
+        "ranks, the finding names the likeliest first.",
         wrong="if rank == 0:\n    print(engine(x))\ntorch.distributed.barrier()",
         right="output = engine(x)\nif rank == 0:\n    print(output)\ntorch.distributed.barrier()",
         messages=(
@@ -284,7 +289,12 @@ class RankDivergence(Rule):
         if diverged is not None and context.line(diverged.stack) != context.line(stack):
             stack, step = diverged.stack, diverged.step
             label = f"the ranks took different paths here: {divergence.call_text(context, diverged)}"
-        places = [*self._last_common(run, matching, lead), *divergence.earlier_split(context, run, rank_sets)]
+        places = list(self._last_common(run, matching, lead))
+        parting = find_parting(context, run, matching, (lead.first, rank_sets[1].first))
+        story, at_branch = Story(context, parting) if parting else None, {}
+        if story is not None and not story.picks_ranks:
+            step, label, at_branch = story.step, story.label, {"site": story.stack[-1], "stack": story.stack}
+        places += story.places(bool(at_branch)) if story else divergence.earlier_split(context, run, rank_sets)
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
         if run.about.ending is Ending.DEADLOCK:
@@ -299,7 +309,7 @@ class RankDivergence(Rule):
             why=why,
             sides=sides,
             places=tuple(places),
-            advice=divergence.advise(context, rank_sets),
+            advice=divergence.advise(context, rank_sets, story.advice() if story else ()),
             count=1,
             times=1,
             step=step,
@@ -309,6 +319,7 @@ class RankDivergence(Rule):
                 else {}
             ),
         )
+        draft.finding = structs.replace(draft.finding, **at_branch)
         draft.when = max(event.time for event in evidence.firsts.values())
         draft.explains = frozenset(
             other.rank for other in run.ranks if self._explains_failure(run, other.rank, evidence)

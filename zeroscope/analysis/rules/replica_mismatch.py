@@ -10,6 +10,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
 from zeroscope.analysis.explain.causes import because
+from zeroscope.analysis.ranks.loads import UnevenLoad, uneven_loads
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import counted, ranks_text, shape_text
 from zeroscope.trace.causes import FindingCause
@@ -21,6 +22,7 @@ from zeroscope.trace.events import (
     Event,
     Gradient,
     GradientUse,
+    LoadedValues,
     Phase,
     PhaseChange,
     Purpose,
@@ -44,7 +46,10 @@ class ReplicaMismatch(Rule):
         "error that names no weight. A forward that goes around the wrapper, or an update that only some ranks make, "
         "fails nothing: the replicas drift apart, and the checkpoint is one rank's private model.\n\n"
         "Values are compared after each of the first 20 steps, and then after every hundredth. Replicas that step "
-        "under `no_sync` and are made equal again, as in local SGD, are no finding.",
+        "under `no_sync` and are made equal again, as in local SGD, are no finding.\n\n"
+        "Values are also compared at the first forward after a load. A load on some ranks only is reported once the "
+        "others call the same model and the ranks train or join their results. It is no finding if a broadcast or a "
+        "wrapper sends the values first, or if one rank goes on alone, as to export the model.",
         wrong="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
         "ddp.module(x).sum().backward()\noptimizer.step()",
         right="ddp = DistributedDataParallel(Net())\noptimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)\n"
@@ -61,6 +66,7 @@ class ReplicaMismatch(Rule):
         """For a group, a step and a weight: each rank's account of it."""
         self._bypasses: dict[int, list[Event]] = {}
         self._before_sharding: dict[tuple[int, int], list[Event]] = {}
+        self._loads: list[Event] = []
         self._unfinished: set[int] = set()
         """Models whose averaging DDP never finished. That is a finding of its own, and their drift follows."""
 
@@ -71,6 +77,8 @@ class ReplicaMismatch(Rule):
             self._bypasses.setdefault(self.context.model_of(event.detail.module), []).append(event)
         elif isinstance(event.detail, BeforeSharding):
             self._before_sharding.setdefault((event.detail.group, event.subject), []).append(event)
+        elif isinstance(event.detail, LoadedValues):
+            self._loads.append(event)
         elif isinstance(event.detail, GradientUse) and event.detail.state is Gradient.UNREDUCED:
             self._unfinished.update(self.context.catalog.parameters[weight].model for weight in event.detail.parameters)
         return False
@@ -92,10 +100,77 @@ class ReplicaMismatch(Rule):
         for key, evidence in shapes.items():
             assert isinstance(key, tuple)
             yield self._of_shapes(evidence, wrapping[key[1], key[0]])
+        loaded: set[int] = set()
+        for found in self._uneven_loads():
+            model = context.catalog.parameters[found.weights[0]].model
+            drift = values.get(model)
+            follows = drift is not None and self._follows(drift, found)
+            if model not in loaded and (follows or (found.use is not None and self._is_first(drift, found))):
+                loaded.add(model)
+                yield self._of_uneven_load(found)
         for key, evidence in values.items():
-            if key not in self._unfinished and not self._is_local_sgd(evidence):
+            if key not in self._unfinished | loaded and not self._is_local_sgd(evidence):
                 yield self._of_values(evidence)
         yield from self._of_loads()
+
+    def _uneven_loads(self) -> list[UnevenLoad]:
+        context, groups = self.context, dict[int, list[int]]()
+        if context.run is None or not self._loads:
+            return []
+        for model, group in {(context.catalog.parameters[weight].model, group) for group, _, weight in self._copies}:
+            groups.setdefault(model, []).append(group)
+        found = uneven_loads(context.run, self._loads, groups)
+        unwritten = self._unwritten()
+        written = [one for one in found if context.catalog.parameters[one.weights[0]].model not in unwritten]
+        return sorted(written, key=lambda one: one.load.step)
+
+    def _is_first(self, drift: Evidence | None, found: UnevenLoad) -> bool:
+        """Replicas that had drifted before the load are a finding of their own."""
+        return drift is None or drift.first.step > found.load.step or _replica(drift.first).step == 0
+
+    def _follows(self, drift: Evidence, found: UnevenLoad) -> bool:
+        """The first comparison after the load is the first that failed."""
+        step = _replica(drift.first).step
+        compared = (at for _, at, weight in self._copies if weight in drift.weights)
+        is_next = found.load.step < step and not any(found.load.step < at < step for at in compared)
+        return is_next and not drift.weights.keys().isdisjoint(found.weights)
+
+    def _of_uneven_load(self, found: UnevenLoad) -> Draft:
+        context, evidence, others = self.context, Evidence(), ranks_text(found.others)
+        for load in self._loads:
+            if (load.stack, load.step) == (found.load.stack, found.load.step):
+                evidence.add(load, found.weights)
+        subject = uses.subject(self.names(evidence))
+        if found.others_loaded:
+            title = f"{subject} loaded with different values across ranks"
+            label = f"rank {found.load.rank} and {others} did not get the same values"
+            why, first = because(FindingCause.LOADED_DIFFERENT_VALUES), "Load the same checkpoint on every rank."
+        else:
+            title = f"{subject} loaded on {ranks_text(evidence.firsts)} alone"
+            label = f"{others} kept the values from before"
+            why, first = because(FindingCause.LOAD_NOT_SENT), "Load the checkpoint on every rank."
+        advice = [Advice(first)]
+        if all(context.catalog.parameters[weight].shards == 1 for weight in found.weights):
+            code = f"for tensor in model.state_dict().values():\n    dist.broadcast(tensor, src={found.load.rank})"
+            advice.append(Advice("Or send the loaded values afterwards. On every rank:", code))
+        use = found.use
+        places = [Place("then called", f"on {others} too", context.site(use.stack), Moment(*use[:2]))] if use else []
+        return self.make(
+            evidence,
+            Severity.ERROR,
+            title,
+            label=label,
+            why=why,
+            places=tuple(places),
+            advice=tuple(advice),
+            count=1,
+            times=1,
+        )
+
+    def _unwritten(self) -> set[int]:
+        """The models in which some rank used memory that was never written. That is the finding then."""
+        details = self.context.catalog.details
+        return {self.context.model_of(detail.module) for detail in details if isinstance(detail, Unwritten)}
 
     def _is_local_sgd(self, evidence: Evidence) -> bool:
         """The replicas drifted in steps that averaged no gradients, and were later made equal again."""
@@ -186,11 +261,7 @@ class ReplicaMismatch(Rule):
 
     def _of_loads(self) -> Iterator[Draft]:
         """Weights that differ as they are cut are a mixture of random ones, and no fault, unless some were loaded."""
-        context, by_line = self.context, EvidenceTable()
-        # Where the other ranks' memory was never written, that is the finding.
-        unwritten = {
-            context.model_of(detail.module) for detail in context.catalog.details if isinstance(detail, Unwritten)
-        }
+        context, by_line, unwritten = self.context, EvidenceTable(), self._unwritten()
         for events in self._before_sharding.values():
             loaded = [event for event in events if event.stack >= 0 and context.weight(event).model not in unwritten]
             if len(loaded) < len(events) and len({event.detail for event in events}) > 1:

@@ -6,11 +6,22 @@ from collections.abc import Iterator
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable, is_allowed
+from zeroscope.analysis.explain import keys, uses
 from zeroscope.analysis.explain.causes import Why, because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text, ranks_text
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import COMPILED, FROM_PRETRAINED, Event, Load, Lost, Missed, Unrestored, Unwritten
+from zeroscope.trace.events import (
+    COMPILED,
+    FROM_PRETRAINED,
+    Event,
+    Load,
+    Lost,
+    Missed,
+    UnmatchedKeys,
+    Unrestored,
+    Unwritten,
+)
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 _UNSEEN_USES = {"": "at a line that was not seen; it got a gradient", COMPILED: "by compiled code"}
@@ -49,6 +60,10 @@ class Uninitialized(Rule):
         "then be initialised or loaded, on every rank. Easily missed are a bare `nn.Parameter`, a non-persistent "
         "buffer, which is in no state dict, a key that a lenient load skips, and a tied weight, as `to_empty` undoes "
         "ties.\n\n"
+        "A load with `strict=False` skips every key that it does not know, so a prefix such as `module.` or "
+        "`_orig_mod.` leaves a model with its random weights. That is reported if no key matched, or if the unused "
+        "keys are the missing weights under other names. A load of a backbone or an adapter alone is no finding, nor "
+        "is one that a second load makes up for before the next forward.\n\n"
         "`dcp.load` fills only the entries that its dict already has, and a new optimizer has no state yet. So a "
         "resume can restore none, and raise nothing.\n\n"
         "zeroscope fills the new memory with a value that it can recognise. It reports what still holds that value "
@@ -64,6 +79,7 @@ class Uninitialized(Rule):
         self._uses: dict[object, list[Event]] = {}
         self._loads: list[tuple[Event, Load]] = []
         self._resumes = EvidenceTable()
+        self._unmatched = EvidenceTable()
 
     def see(self, event: Event) -> bool:
         fact, line = event.detail, self.context.line
@@ -72,13 +88,32 @@ class Uninitialized(Rule):
             self._uses.setdefault(key, []).append(event)
         elif isinstance(fact, Unrestored):
             self._resumes[fact.lost, is_allowed(event), line(event.stack)].add(event, fact.parameters)
+        elif isinstance(fact, UnmatchedKeys):
+            if keys.severity(fact) is not None:
+                key = (self.context.model_of(fact.module), fact.allowed, line(event.stack))
+                self._unmatched[key].add(event, fact.parameters)
         elif isinstance(fact, Load):
             self._loads.append((event, fact))
-        return isinstance(fact, (Unwritten, Unrestored, Load))
+        return isinstance(fact, (Unwritten, Unrestored, UnmatchedKeys, Load))
 
     def drafts(self) -> Iterator[Draft]:
         yield from map(self._of_memory, self._uses.values())
         yield from map(self._of_resume, self._resumes.values())
+        yield from filter(None, map(self._of_keys, self._unmatched.values()))
+
+    def _of_keys(self, evidence: Evidence) -> Draft | None:
+        context, event = self.context, evidence.first
+        fact = event.detail
+        assert isinstance(fact, UnmatchedKeys)
+        unwritten = {context.model_of(_fact(events[0]).module) for events in self._uses.values()}
+        if not evidence.weights or context.model_of(fact.module) in unwritten:
+            return None  # The use of memory with no values is the finding, and tells of the load.
+        if not fact.unused and len(evidence.firsts) < context.about.processes:
+            return None  # The other ranks have the values, to send them.
+        why, advice = keys.explain(context, event.stack, fact)
+        title = f"{uses.subject(self.names(evidence))} not loaded from the checkpoint"
+        severity = keys.severity(fact) or Severity.WARNING
+        return self.make(evidence, severity, title, label=keys.label(fact), why=why, advice=advice)
 
     def _of_memory(self, events: list[Event]) -> Draft:
         context, evidence = self.context, Evidence()

@@ -21,11 +21,12 @@ from zeroscope.capture.model.replicas import Digests
 from zeroscope.capture.training.partial_values import watch_partial_values
 from zeroscope.capture.uses.aliases import storage_of
 from zeroscope.capture.uses.failures import bypassing_method
+from zeroscope.capture.uses.saved_files import saved_by_pointer
 from zeroscope.capture.uses.use_recorder import Operand, UseRecorder
 from zeroscope.patching.patches import Function
 from zeroscope.syntax.operands import operands_of
 from zeroscope.trace.catalog import NO_STACK, ParameterId, Placement, Shard, StackId, System
-from zeroscope.trace.events import Access, Cause, Engine, EngineName, Guard, Mixed, Plan, Route, State
+from zeroscope.trace.events import BY_POINTER, Access, Cause, Engine, EngineName, Guard, Mixed, Plan, Route, State
 
 
 class Distributed(Layout):
@@ -144,11 +145,16 @@ class DTensors:
 
         DTensor refuses such an operator in C++, always, and before any hook of ours could see its operands.
         """
-        if "DTensor" not in str(exception) or exception.__traceback__ is None:
+        if exception.__traceback__ is None:
             return
         entries = [exception.__traceback__]
         while entries[-1].tb_next is not None:
             entries.append(entries[-1].tb_next)
+        if saved := saved_by_pointer(entries, DTensor):
+            self._record_saved(saved, self._context.stacks.of_traceback(entries[0]))
+            return
+        if "DTensor" not in str(exception):
+            return
         if entries[-1].tb_frame.f_code is _LOAD:  # It has caught the operator's error, and raised its own.
             self._context.models.number(entries[-1].tb_frame.f_locals["self"])
             scope, stack = entries[-1].tb_frame.f_locals, self._context.stacks.of_traceback(entries[0])
@@ -166,6 +172,15 @@ class DTensors:
                 self._record(weight, tensor, Access.MIX, stack, mixed, method=bypassing_method(entries, weight.tensor))
             if weights:
                 return
+
+    def _record_saved(self, saved: dict[str, Any], stack: StackId) -> None:
+        """A cast or a move makes a copy, which is known by its key."""
+        self._context.models.refresh()
+        by_memory = self._by_memory()
+        by_name = {name: weight for weight in by_memory.values() for name in weight.names}
+        for key, tensor in saved.items():
+            if (weight := by_memory.get(storage_of(tensor._local_tensor)) or by_name.get(key)) is not None:
+                self._record(weight, tensor._local_tensor, Access.SAVE, stack, BY_POINTER)
 
     def _record(
         self, weight: Weight, tensor: Any, access: Access, stack: StackId, operator: str = "", **more: Any

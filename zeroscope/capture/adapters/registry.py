@@ -17,14 +17,18 @@ from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.light.steps import LightSteps
+from zeroscope.capture.model.before_sharding import WeightsBeforeSharding
+from zeroscope.capture.model.loaded_values import LoadedWeights
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
 from zeroscope.capture.model.replacements import Replacements
+from zeroscope.capture.process.tested_variables import TestedVariables
 from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.unwritten.allocations import Allocations
 from zeroscope.capture.unwritten.resumes import Resumes
+from zeroscope.capture.unwritten.unmatched import UnmatchedLoads
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
@@ -52,7 +56,10 @@ class Adapters:
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
         self._updates = Updates(context)
-        Loads(context, self._collectives)
+        loads = Loads(context)
+        WeightsBeforeSharding(context, self._collectives, loads)
+        LoadedWeights(context, loads)
+        UnmatchedLoads(context, loads)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         self.aliases = self._tracer.use_recorder.aliases
@@ -61,6 +68,7 @@ class Adapters:
         Ddp(context, self._replacements, self._collectives)
         if context.has_values:
             Allocations(context)
+            TestedVariables(context, self._collectives)
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)

@@ -1,55 +1,73 @@
-"""Compares weights across ranks as a system cuts them. It sends nothing, so a load on one rank stays on that rank."""
+"""Tells other parts of capture of each `load_state_dict`, and of the forward that follows it."""
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
-from zeroscope.capture.identity import IdentityTable
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.capture.model.registry import walk
 from zeroscope.capture.model.replicas import digest, has_values
-from zeroscope.capture.stacks import Mark
 from zeroscope.patching.patches import Function
-from zeroscope.trace.events import BeforeSharding
+from zeroscope.patching.torch_compat import without_tracing
+from zeroscope.trace.events import Event, Kind, Phase
+
+
+class Load(NamedTuple):
+    model: Any
+    state: Any
+    result: Any
+    caller: FrameType
+
+
+def weight_in(context: Context, owner: Any, attribute: str) -> Weight | None:
+    """None for a tensor that has no number yet. Indexing `_parameters` would make DeepSpeed gather."""
+    flattened = context.models.node(owner).flattened.get(attribute)
+    return flattened or context.models.weights.get(dict.get(vars(owner)["_parameters"], attribute))
+
+
+def local_digest(context: Context, source: Weight | torch.Tensor) -> str:
+    """Of what this rank has of a weight. Empty if it has no values."""
+    if not context.has_values:
+        return ""
+    with context.inspecting(), without_tracing():
+        if isinstance(source, Weight):
+            values = source.local("weight")
+        else:
+            values = source.detach() if type(source) is torch.nn.Parameter else None
+        return digest(values) if has_values(values) else ""
 
 
 class Loads:
-    def __init__(self, context: Context, collectives: Collectives) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._collectives = collectives
-        self._loaded: IdentityTable[Mark] = IdentityTable()
-        self._held: dict[int, list[tuple[BeforeSharding, Mark | None, Weight]]] = {}
-        """By the `id` of each module. A load after the cut may still set every rank's shard."""
+        self.before_load: list[Callable[[Any], None]] = []
+        """Called with the module."""
+        self.after_load: list[Callable[[Load], None]] = []
+        self.at_forward: list[Callable[[], None]] = []
+        """Called as each outermost forward begins."""
         context.patches.wrap(torch.nn.Module, "load_state_dict", self._loading)
-        context.before_sharding.append(self._hold)
-        context.on_backward.append(lambda _: self._record())
-        context.at_end.append(self._record)
+        context.recorder.listen(context.boundary.guard(self._at_phase), [Kind.PHASE])
+
+    def _at_phase(self, _: Event) -> None:
+        if self._context.phase is Phase.FORWARD:
+            for callback in self.at_forward:
+                callback()
 
     def _loading(self, original: Function) -> Function:
         def load_state_dict(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            mark = self._context.stacks.mark()
-            for module in (model, *(child for _, child, _ in walk(model))):
-                self._loaded.put(module, mark)
-                self._held.pop(id(module), None)
-            return original(model, *args, **kwargs)
+            if self._context.local.inspecting:
+                return original(model, *args, **kwargs)
+            for prepare in self.before_load:
+                prepare(model)
+            result = original(model, *args, **kwargs)
+            load = Load(model, args[0] if args else kwargs.get("state_dict"), result, sys._getframe(1))
+            for callback in self.after_load:
+                callback(load)
+            return result
 
         return load_state_dict
-
-    def _hold(self, weight: Weight, owner: Any, tensor: Any, group: Any) -> None:
-        context = self._context
-        if dist.get_world_size(group) > 1 and context.has_values:
-            with context.inspecting():
-                values = tensor.detach()
-                if has_values(values):
-                    fact = BeforeSharding(self._collectives.group(group), digest(values))
-                    self._held.setdefault(id(owner), []).append((fact, self._loaded.get(owner), weight))
-
-    def _record(self) -> None:
-        held, self._held = self._held, {}
-        for fact, mark, weight in (entry for entries in held.values() for entry in entries):
-            self._context.recorder.fact(fact, self._context.stacks.resolve(mark), weight.id)

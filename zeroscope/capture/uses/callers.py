@@ -31,6 +31,8 @@ _LIBRARY_MODULES = {
     CallerRole.CARRIER: """torch copy deepspeed.comm deepspeed.runtime.utils deepspeed.runtime.eigenvalue
         deepspeed.runtime.quantize deepspeed.runtime.weight_quantizer deepspeed.utils.zero_to_fp32""",
     CallerRole.SAFETENSORS: "safetensors.torch",
+    # It computes inside constructors, which `zero.Init` wraps, and so would pass for the runtime's own work.
+    CallerRole.PROGRAM: "torch.nn.utils.parametrizations",
 }
 _ROLES = {module: role for role, modules in _LIBRARY_MODULES.items() for module in modules.split()}
 """By dotted name. A module that is not here has the role of its package."""

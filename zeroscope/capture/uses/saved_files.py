@@ -6,7 +6,7 @@ import json
 import math
 import os
 import zipfile
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ from zeroscope.trace.events import Resaved
 declare_role(__name__, CallerRole.DISPATCH)
 
 _DESTINATIONS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
+_WRITERS = ("safetensors", "transformers", "accelerate", "huggingface_hub", "diffusers", "peft")
+_POINTERS = ("data_ptr", "_data_ptr", "storage_ptr", "id_tensor_storage")
+_POINTER_DEPTH = 3
 _LONGEST_HEADER = 100_000_000
 
 
@@ -37,6 +40,21 @@ def _destination(frame: FrameType | None) -> str:
             return os.path.abspath(path) if isinstance(path, str | os.PathLike) else ""
         frame = frame.f_back
     return ""
+
+
+def saved_by_pointer(entries: list[TracebackType], kind: type) -> dict[str, Any]:
+    """The tensors of a class that a save to safetensors was given, if a traceback ends in asking for a pointer."""
+    frames = [entry.tb_frame for entry in entries]
+    if not any(frame.f_code.co_name in _POINTERS for frame in frames[-_POINTER_DEPTH:]):
+        return {}
+    for frame in frames:
+        module = module_of(frame.f_code.co_filename)
+        if module.partition(".")[0] in _WRITERS and frame.f_code.co_name.startswith("save"):
+            dicts = [value for value in frame.f_locals.values() if isinstance(value, dict)]
+            found = {key: value for state in dicts for key, value in dict.items(state) if isinstance(value, kind)}
+            if found:
+                return found
+    return {}
 
 
 def _tensor_sizes(path: str) -> list[int]:

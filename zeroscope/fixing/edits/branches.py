@@ -9,7 +9,8 @@ from typing import NamedTuple
 from zeroscope.fixing.edits import names
 from zeroscope.fixing.edits.source import Source, Unfit
 from zeroscope.fixing.edits.spots import Spot
-from zeroscope.fixing.edits.variation import is_rank_only, names_rank, varies
+from zeroscope.fixing.edits.variation import is_rank_only, varies
+from zeroscope.syntax.rank_names import names_rank
 from zeroscope.syntax.tree import called
 
 

@@ -12,7 +12,8 @@ from zeroscope.fixing.edits.callers import mentions_of
 from zeroscope.fixing.edits.effects import COLLECTIVES
 from zeroscope.fixing.edits.models import ModelCalls
 from zeroscope.fixing.edits.spots import Spot, spot_at
-from zeroscope.fixing.edits.variation import names_rank, varies
+from zeroscope.fixing.edits.variation import varies
+from zeroscope.syntax.rank_names import names_rank
 from zeroscope.syntax.tree import Comprehension, Function
 
 

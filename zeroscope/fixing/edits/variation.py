@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from zeroscope.fixing.edits import names
 from zeroscope.fixing.edits.callers import arguments_for, definitions_of
 from zeroscope.fixing.edits.source import Source
+from zeroscope.syntax.rank_names import RANK, names_rank, word_of
 from zeroscope.syntax.tree import called, targets
 
-_RANK = re.compile(
-    r"(?:(?:get|is|my|local|global|world|node|d?dp|slurm)_)*rank_?(?:0|zero|id)?|rank_zero_only|on_main_process"
-    r"|(?:local_)?process_index|is_\w*(?:main|master|zero|chief)(?:_process)?|(?:main|master)_process"
-    r"|should_save",
-    re.IGNORECASE,
-)
 _OWN_VALUES = ("item", "isnan", "isinf", "isfinite", "allclose", "random", "rand", "time", "monotonic", "perf_counter")
 """Calls that give each rank a value of its own."""
 _DEVICE_KEYWORDS = ("device", "device_id", "device_ids", "map_location")
 """A device is often chosen by the rank, and changes no value."""
 _ABOUT_THE_GROUP = ("is_initialized", "is_available")
 _DEEPEST = 5
-
-
-def _word(node: ast.AST) -> str:
-    word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
-    return word if isinstance(word, str) and len(word) < 60 else ""
-
-
-def names_rank(node: ast.AST) -> bool:
-    return any(_RANK.fullmatch(_word(part)) for part in ast.walk(node))
 
 
 def _values(source: Source, node: ast.AST) -> list[tuple[Source, ast.expr]]:
@@ -41,7 +26,7 @@ def _values(source: Source, node: ast.AST) -> list[tuple[Source, ast.expr]]:
         return [*((source, value) for value in tree.assigned(node)), *arguments_for(source, node)]
     if isinstance(node, ast.Attribute):
         assignments = (found for found in tree.parents if isinstance(found, ast.Assign))
-        return [(source, found.value) for found in assignments if node.attr in map(_word, targets(found))]
+        return [(source, found.value) for found in assignments if node.attr in map(word_of, targets(found))]
     if isinstance(node, ast.Call):
         parts = ((home, part) for home, function in definitions_of(source, node) for part in ast.walk(function))
         return [(home, part.value) for home, part in parts if isinstance(part, ast.Return) and part.value]
@@ -79,7 +64,7 @@ def varies(source: Source, expression: ast.AST) -> bool:
     backwards = names.calls([source.tree.root], "backward")
     losses = {names.root(call.args[0] if call.args else call) for call in backwards}
     return any(
-        _RANK.fullmatch(_word(node)) or called(node) in _OWN_VALUES or getattr(node, "id", None) in losses
+        RANK.fullmatch(word_of(node)) or called(node) in _OWN_VALUES or getattr(node, "id", None) in losses
         for node in _made_from(source, expression)
     )
 
@@ -107,9 +92,9 @@ def is_rank_only(source: Source, node: ast.AST, depth: int = _DEEPEST) -> bool:
         return check(node.args[0])
     given = _values(source, node)
     values = [(home, value) for home, value in given if not isinstance(value, ast.Constant)]
-    word = called(node) or _word(node)
+    word = called(node) or word_of(node)
     # Transformers has two of this name: that of the arguments picks a rank, and that of the control picks steps.
-    if _RANK.fullmatch(word) and (word != "should_save" or ast.unparse(node).endswith("args.should_save")):
+    if RANK.fullmatch(word) and (word != "should_save" or ast.unparse(node).endswith("args.should_save")):
         tests = [(home, value) for home, value in values if isinstance(value, ast.BoolOp | ast.Compare)]
         return (bool(values) or not given) and all(check(value, home) for home, value in tests)
     return bool(values) and all(check(value, home) for home, value in values)

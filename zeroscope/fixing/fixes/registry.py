@@ -22,6 +22,7 @@ from zeroscope.fixing.fixes import (
     writes,
 )
 from zeroscope.fixing.review import review
+from zeroscope.trace.causes import FindingCause
 
 Fix = Callable[[Fault], Edit]
 """It raises `Unfit` where it does not apply."""
@@ -58,12 +59,16 @@ FIXES: dict[str, tuple[Fix, ...]] = {
     "wrong-gradient": (gradients.ask_for_gradient, gradients.clip_in_wrapper, gradients.clip_in_engine),
 }
 _IN_LIBRARY = "the fault is inside Transformers, while it builds the model, so no gather can go around your line"
+_NEW_PARAMETERS = "the call replaces the weight, so the layer has to be built and gathered before it"
 
 
 def edits_for(fault: Fault) -> Iterator[Edit | str]:
     """Each edit that may mend it, and the reason of each fix that has one for not applying."""
     if is_in_loader(fault.finding):
         yield _IN_LIBRARY
+        return
+    if fault.finding.cause is FindingCause.REPARAMETRIZED_WHILE_PARTITIONED:
+        yield _NEW_PARAMETERS
         return
     made = []
     for fix in FIXES.get(fault.finding.kind, ()):

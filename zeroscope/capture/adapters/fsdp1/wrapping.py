@@ -102,6 +102,8 @@ class Fsdp1:
             "use_orig_params": wrapper._use_orig_params,
             **{name: str(getattr(wrapper.mixed_precision, name)) for name in ("param_dtype", "reduce_dtype")},
         }
+        if vars(wrapper).get("_inter_node_pg") is not None:
+            config["shard_group_size"] = wrapper.process_group.size()
         context.recorder.fact(Engine(EngineName.FSDP1, models.number(model), config=json.dumps(config)), stack)
         models.mark_changed(model)  # now that the units' modules have their numbers
         models.refresh()
@@ -220,7 +222,8 @@ class Fsdp1:
         by_group: dict[GroupId, list[Weight]] = {}
         for inner in FullyShardedDataParallel.fsdp_modules(wrapper):
             if (unit := self._gathers.units.get(handle_of(inner))) is not None and inner._comm_hook is None:
-                group = vars(inner).get("_inter_node_pg") if unit.is_sharded else inner.process_group
+                # A hybrid strategy with one rank to shard over becomes `NO_SHARD`, and keeps both of its groups.
+                group = vars(inner).get("_inter_node_pg") or (None if unit.is_sharded else inner.process_group)
                 if group is not None and group.size() > 1:
                     by_group.setdefault(self._collectives.group(group), []).extend(unit.weights)
         for number, weights in by_group.items():
