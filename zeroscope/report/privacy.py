@@ -181,13 +181,21 @@ class _Scrubber:
         return result  # type: ignore[no-any-return]
 
 
+def _without_variables(detail: events.AnyDetail) -> events.AnyDetail:
+    """The program's own values serve only to tell why ranks parted."""
+    return structs.replace(detail, snapshots=()) if isinstance(detail, events.Stall | events.Finished) else detail
+
+
 def scrub(run: Run, verdict: Verdict, redact: bool = False, others: Iterable[Identity] = ()) -> tuple[Run, Verdict]:
     """Copies that are safe to share. `others` are the machines, beside this one, that the ranks ran on."""
     scrubber, tables = _Scrubber(run, others), run.catalog
+    details = tables.details
+    if not any(finding.sides for finding in (*verdict.findings, *verdict.ignored)):
+        details = list(map(_without_variables, details))
     catalog = replace(
         tables,
         frames=[scrubber.frame(frame) for frame in tables.frames],
-        details=[detail if isinstance(detail, _WORDLESS) else scrubber.clean(detail) for detail in tables.details],
+        details=[detail if isinstance(detail, _WORDLESS) else scrubber.clean(detail) for detail in details],
         sources={scrubber.path(name): source.edited.text for name, source in scrubber.sources.items()},
     )
     ranks = [replace(rank, exit=scrubber.clean(rank.exit), fault=scrubber.clean(rank.fault)) for rank in run.ranks]

@@ -153,8 +153,8 @@ def _run(run: Run) -> Run:
 
 def _identity(finding: Finding) -> Hashable:
     """Only the source shows the branch at which ranks parted, so a finding with sides is known by those."""
-    place = tuple(side.moment for side in finding.sides) or _kept(finding.site)
-    return finding.kind, finding.model, finding.parameters, place
+    site, moments = _kept(finding.site), tuple(side.moment for side in finding.sides)
+    return finding.kind, finding.model, finding.parameters, moments or site
 
 
 def _led_to(run: Run, place: Place) -> Place:

@@ -109,6 +109,7 @@ class FindingCause(OpenEnum):
     MODULE_NOT_REGISTERED = auto()
     SINGLE_UNIT = auto()
     OUTSIDE_UNITS = auto()
+    LOADED_BEFORE_REQUEST = auto()
     REQUEST_UNMET = auto()
     OTHER_SYSTEM_TOOK_MODEL = auto()
     NO_COMMUNICATION = auto()

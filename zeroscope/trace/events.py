@@ -369,6 +369,8 @@ class Reason(OpenEnum):
     OUTSIDE_MODEL = "outside the model"
     ONE_UNIT = "one unit"
     """Every weight of a model of several blocks is gathered at once."""
+    LOADED_EARLY = "loaded before ZeRO-3 was asked for"
+    """`from_pretrained`, at the stack, loaded them whole. They were partitioned later."""
     ASKED_FOR = "asked for"
     """The fact is the request alone, and names no weight."""
 

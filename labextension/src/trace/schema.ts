@@ -143,7 +143,7 @@ export interface Advice {
   hunks: Hunk[];
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "reparametrized_while_partitioned" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "dtensor_given_to_safetensors" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "load_not_sent" | "loaded_different_values" | "hybrid_shard_of_one" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "keys_named_otherwise" | "state_dict_is_nested" | "state_dict_is_empty" | "no_key_matches" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "nested_gather" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
 
 export interface Finding {
   kind: string;
@@ -524,6 +524,15 @@ export interface BeforeSharding {
   digest: string;
 }
 
+export interface LoadedValues {
+  type: "LoadedValues";
+  parameters: number[];
+  digests: string[];
+  changed: number[];
+  events_ago: number;
+  allowed: boolean;
+}
+
 export interface Gradients {
   type: "Gradients";
   parameters: number[];
@@ -611,6 +620,22 @@ export interface Load {
   by: string;
 }
 
+export interface UnmatchedKeys {
+  type: "UnmatchedKeys";
+  module: number;
+  parameters: number[];
+  by: string;
+  matched: number;
+  unused: number;
+  renamed: number;
+  key: string;
+  name: string;
+  by_wrappers: boolean;
+  nested: string;
+  direct: boolean;
+  allowed: boolean;
+}
+
 export type Lost = "not asked for" | "copy" | "settings";
 
 export interface Unrestored {
@@ -656,8 +681,21 @@ export interface Refusal {
   other_stack: number;
 }
 
+export interface Variable {
+  depth: number;
+  name: string;
+  value: string;
+}
+
+export interface Snapshot {
+  events_ago: number;
+  lines: number[];
+  changes: Variable[];
+}
+
 export interface Stall {
   type: "Stall";
+  snapshots: Snapshot[];
 }
 
 export interface LightCall {
@@ -792,6 +830,7 @@ export interface Skipped {
 export interface Finished {
   type: "Finished";
   by: string;
+  snapshots: Snapshot[];
 }
 
 export type Detail =
@@ -808,6 +847,7 @@ export type Detail =
   | Unsharded
   | Replica
   | BeforeSharding
+  | LoadedValues
   | Gradients
   | Update
   | GradientUse
@@ -817,6 +857,7 @@ export type Detail =
   | Plan
   | Unwritten
   | Load
+  | UnmatchedKeys
   | Unrestored
   | Raised
   | Refusal
@@ -924,7 +965,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "LoadedValues", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "UnmatchedKeys", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "rehearsal": [{"optional": {"record": "Rehearsal"}}, null], "outside": [{"optional": {"record": "Outside"}}, null], "light": [{"optional": {"record": "Light"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null]},
@@ -973,6 +1014,7 @@ export const RECORDS: Record<string, Fields> = {
   Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "system": ["str", ""], "by": ["str", ""]},
   Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""], "unreduced": ["bool", false]},
   BeforeSharding: {"group": [{"id": "groups"}], "digest": ["str"]},
+  LoadedValues: {"parameters": [{"list": {"id": "parameters"}}], "digests": [{"list": "str"}], "changed": [{"list": {"id": "parameters"}}], "events_ago": ["int", 0], "allowed": ["bool", false]},
   Gradients: {"parameters": [{"list": {"id": "parameters"}}]},
   Update: {"parameters": [{"list": {"id": "parameters"}}], "skipped": ["bool", false]},
   GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},
@@ -982,10 +1024,13 @@ export const RECORDS: Record<string, Fields> = {
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
   Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},
   Load: {"module": [{"id": "modules"}], "by": ["str"]},
+  UnmatchedKeys: {"module": [{"id": "modules"}], "parameters": [{"list": {"id": "parameters"}}], "by": ["str"], "matched": ["int"], "unused": ["int"], "renamed": ["int", 0], "key": ["str", ""], "name": ["str", ""], "by_wrappers": ["bool", false], "nested": ["str", ""], "direct": ["bool", false], "allowed": ["bool", false]},
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""], "stopped_by_trial": ["str", ""]},
   Refusal: {"rule": ["str"], "message": ["str"], "operator": ["str"], "name": ["str", ""], "holder": ["str", ""], "shape": [{"list": "int"}, []], "device": ["str", ""], "origin_stack": [{"id": "stacks"}, -1], "other_device": ["str", ""], "other_stack": [{"id": "stacks"}, -1]},
-  Stall: {},
+  Stall: {"snapshots": [{"list": {"record": "Snapshot"}}, []]},
+  Snapshot: {"events_ago": ["int"], "lines": [{"list": "int"}], "changes": [{"list": {"record": "Variable"}}, []]},
+  Variable: {"depth": ["int"], "name": ["str"], "value": ["str"]},
   LightCall: {},
   Sighting: {"module_class": ["str", ""], "seconds": ["float", 0.0], "moved": ["bool", false], "ran": ["bool", false], "stopped": ["bool", false]},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
@@ -1002,7 +1047,7 @@ export const RECORDS: Record<string, Fields> = {
   Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""], "missed_patch": ["bool", false]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},
-  Finished: {"by": ["str", ""]},
+  Finished: {"by": ["str", ""], "snapshots": [{"list": {"record": "Snapshot"}}, []]},
   Line: {"ranks": [{"list": "int"}], "text": ["str"], "error": ["bool", false], "chatter": ["bool", false]},
   StoredRank: {"rank": ["int"], "events": [{"record": "Columns"}], "shards": [{"list": {"record": "Shard"}}, []], "exit": [{"optional": {"record": "Exit"}}, null], "fault": [{"list": {"record": "Frame"}}, []]},
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},

@@ -27,15 +27,15 @@ DIVERGENCES = {
     """),
     "one more batch": ("same number of batches", """
         initialize(nn.Linear(16, 4))
-        for _ in range(3 + rank):
-            engine.backward(engine(x).sum())  #!
+        for _ in range(3 + rank):  #!
+            engine.backward(engine(x).sum())
             engine.step()
     """),
     "skipped batch": ("skip or stop on all ranks together", """
         initialize(Net())
         for step in range(4):
-            loss = engine(x).sum()  #! the weights stay resident, so only the last step has no partner
-            if step == 1 and rank == 1:
+            loss = engine(x).sum()  # the weights stay resident, so only the last step has no partner
+            if step == 1 and rank == 1:  #!
                 continue
             engine.backward(loss)
             engine.step()

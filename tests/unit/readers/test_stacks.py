@@ -3,6 +3,7 @@
 import pytest
 
 import zeroscope
+from zeroscope.analysis.outside.parting import Way, _statement
 from zeroscope.api.attach import save_for_merging
 from zeroscope.api.trace import Trace
 from zeroscope.readers.builder import RunBuilder
@@ -103,3 +104,22 @@ def test_a_callback_that_only_one_rank_is_in():
 
     trace = job(in_trainer(20, REDUCE), in_trainer(30, ("train.py", 8, "on_log"), BARRIER))
     assert (trace.findings[0].site.line, trace.findings[0].label) == (8, "rank 1 here, rank 0 outside this function")
+
+
+def test_a_branch_and_a_loop_that_both_sides_are_in_are_not_blamed():
+    source = "if main:\n    for b in d:\n        if rank == 0:\n            a()\n        b()\n"
+    assert _statement(source, [4, 5]) == (Way.BRANCH, 0, 3)
+    # The side on the later line may be a round behind.
+    assert _statement("for e in d:\n    for b in e:\n        a()\n    b()\n", [3, 4]) is None
+
+
+@pytest.mark.parametrize(
+    ("saves", "generates", "first", "mentions_synced_gpus"),
+    [(8, 4, "Saving and loading", False), (4, 8, "Call `generate`", True), (9, 4, "If only some ranks save", True)],
+)
+def test_one_side_saves_and_the_other_generates(saves, generates, first, mentions_synced_gpus):
+    save = ("deepspeed/runtime/engine.py", 1, "save_checkpoint")
+    generate = ("transformers/generation/utils.py", 1, "generate")
+    (finding,) = job(at(saves, save, BARRIER), at(generates, generate, REDUCE)).findings
+    assert finding.advice[0].text.startswith(first)
+    assert any("synced_gpus" in advice.code for advice in finding.advice) == mentions_synced_gpus

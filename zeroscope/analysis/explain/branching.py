@@ -10,8 +10,7 @@ from msgspec import structs
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.ranks.branching import Candidate, Parting
 from zeroscope.formatting import counted
-from zeroscope.syntax.branches import head_of, variables_in
-from zeroscope.syntax.rank_names import names_rank
+from zeroscope.syntax.branches import head_of
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import HIDDEN_TEXT, LENGTH, Collective
 from zeroscope.trace.verdict import Advice, Moment, Place
@@ -31,17 +30,10 @@ class Story:
         self._context, self._parting, self._best = context, parting, parting.candidates[0]
         self._ranks = (parting.reached.rank, parting.other_rank)
         self.step = parting.reached.step
-
-    @property
-    def picks_ranks(self) -> bool:
-        """The branch is meant to part the ranks, so the fault is the call that depends on it."""
-        guard, tree = self._best.choice.guard, self._best.tree
-        head = head_of(guard.node)
-        if head is None or self._best.choice.is_loop or isinstance(guard.jump, ast.Break | ast.Continue):
-            return False
-        names = [variable for variable in variables_in(head) if isinstance(variable, ast.Name)]
-        tests = [value for name in names for value in tree.assigned(name) if isinstance(value, ast.Compare)]
-        return any(map(names_rank, (head, *tests)))
+        self.picks_ranks = self._best.picks_ranks
+        jump = self._best.choice.guard.jump
+        self._others = [one for one in parting.candidates[1:] if jump is None or one.choice.guard.jump is not jump]
+        """The branches around one jump are one way of parting."""
 
     def _stack(self, candidate: Candidate) -> tuple[Frame, ...]:
         frames = self._context.frames(self._parting.reached.stack)
@@ -89,7 +81,7 @@ class Story:
         return f"{ours} {took} {arm}this branch, and {theirs} did not"
 
     def _text(self, candidate: Candidate) -> str:
-        deed = self._deed(candidate, len(self._parting.candidates) == 1)
+        deed = self._deed(candidate, not self._others)
         return f"{deed}: {'; '.join(values)}" if (values := self._values(candidate)) else deed
 
     @property
@@ -100,7 +92,7 @@ class Story:
         moment = Moment(*self._parting.reached[:2])
         if not is_site:
             yield Place("paths parted", self.label, self.stack[-1], moment)
-        for candidate in self._parting.candidates[1 : 1 + _MOST_ALTERNATIVES]:
+        for candidate in self._others[:_MOST_ALTERNATIVES]:
             yield Place("or", self._text(candidate), self._stack(candidate)[-1], moment)
         if (source := self._parting.source) is not None:
             text = f"in a branch where {'; '.join(self._values(source))}"
@@ -128,6 +120,18 @@ class Story:
                     "count = torch.tensor(own_rounds)\ndist.all_reduce(count, op=dist.ReduceOp.MIN)",
                 ),
             )
+        outer = (one.choice for one in self._parting.candidates[1:] if not one.choice.is_loop)
+        if jump is not None and any(choice.guard.jump is jump for choice in outer):
+            return (
+                Advice(
+                    f"Make the decision to skip or stop on all ranks together. On line {jump.lineno}, only set "
+                    f"`wanted`. Then decide after the branches around it, where every rank comes. {_ON_THE_GPU}",
+                    "flag = torch.tensor(int(wanted))\ndist.all_reduce(flag, op=dist.ReduceOp.MAX)\n"
+                    f"if flag:\n    {ast.unparse(jump)}",
+                ),
+            )
+        if any(not one.choice.is_loop for one in self._others):  # Not every rank may get as far as this test.
+            return (Advice("Make each decision to skip, to stop or to take these branches on all ranks together."),)
         test = ast.unparse(node.test)
         # A jump is taken if any rank wants it, and work is done only if all do.
         wants_any = (jump is not None) != (self._best.choice.guard.arm == 1)

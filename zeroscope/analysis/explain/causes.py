@@ -257,6 +257,9 @@ SENTENCES: Final = {
         "no `fully_shard` call covers these weights, so FSDP2 neither shards them nor averages their gradients, and "
         "each rank trains its own copy"
     ),
+    FindingCause.LOADED_BEFORE_REQUEST: (
+        "`from_pretrained` partitions a model as it loads it only if a ZeRO-3 configuration exists by then"
+    ),
     FindingCause.REQUEST_UNMET: "{setting} asks for {system}, but no model was given to it",
     FindingCause.OTHER_SYSTEM_TOOK_MODEL: (
         "{setting} asks for {system}, but no model was given to it; {other} took the model in its place"
@@ -330,8 +333,8 @@ SENTENCES: Final = {
         "a load changes only its own rank's weights, and the ranks were given different state dicts"
     ),
     FindingCause.HYBRID_SHARD_OF_ONE: (
-        "with one rank in each sharding group, FSDP1 falls back from a hybrid strategy to `NO_SHARD` over that group, and "
-        "averages no gradients across the replicas"
+        "with one rank in each sharding group, FSDP1 falls back from a hybrid strategy to `NO_SHARD` over that group, "
+        "and averages no gradients across the replicas"
     ),
     FindingCause.UNFROZEN_AFTER_WRAPPING: (
         "they were frozen when DDP wrapped the model, and DDP averages only the gradients of weights that were "

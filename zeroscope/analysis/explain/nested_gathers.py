@@ -8,6 +8,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.explain.transformers import BUILD_FIRST
 from zeroscope.formatting import names_text
+from zeroscope.trace.catalog import ParameterId
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Event, GatherContext, Kind
 from zeroscope.trace.verdict import Advice, Finding, Moment, Place
@@ -18,7 +19,7 @@ _ONE_BLOCK = Advice(
 )
 
 
-def _overlap(context: Context, end: Event) -> tuple[Event, list[int]] | None:
+def _overlap(context: Context, end: Event) -> tuple[Event, list[ParameterId]] | None:
     """The open block that holds some weights of the block whose start raised, and those weights."""
     assert context.run is not None
     rank, raised_in = context.run.rank(end.rank), context.innermost(end.stack)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from msgspec import structs
 
 from zeroscope.analysis.context import Context
@@ -21,7 +23,8 @@ def reword(context: Context, draft: Draft) -> Draft:
         return draft
     calls = (frame for frame in context.frames(first.stack) if frame.is_in(*_MODULES) and frame.name in _FUNCTIONS)
     if (call := next(calls, None)) is not None:
-        attribute = context.weight(first).name.rpartition(".")[2]
+        # The weight may have its new name by now, such as `parametrizations.weight.original` or `weight_orig`.
+        attribute = re.sub(r"\.original\d*$|_orig$", "", context.weight(first).name).rpartition(".")[2]
         why = because(FindingCause.REPARAMETRIZED_WHILE_PARTITIONED, function=call.name)
         advice = (
             Advice(

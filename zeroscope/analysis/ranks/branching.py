@@ -14,6 +14,7 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.ranks.matching import Matching
+from zeroscope.analysis.ranks.outcomes import outcome
 from zeroscope.analysis.ranks.paths import sharded_calls
 from zeroscope.analysis.ranks.variables import Variables
 from zeroscope.syntax.branches import (
@@ -27,7 +28,8 @@ from zeroscope.syntax.branches import (
     start_of,
     variables_in,
 )
-from zeroscope.syntax.tree import Tree, lines_of, parse
+from zeroscope.syntax.rank_names import names_rank
+from zeroscope.syntax.tree import Tree, parse
 from zeroscope.trace.catalog import Frame
 from zeroscope.trace.events import LENGTH, Collective, Event, Kind, Skipped
 from zeroscope.trace.run import Run
@@ -69,6 +71,24 @@ class Candidate(NamedTuple):
     def differing(self) -> list[str]:
         ours, theirs = self.values
         return [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+
+    @property
+    def picks_ranks(self) -> bool:
+        """The branch is meant to part the ranks, so the fault is the call that depends on it."""
+        guard = self.choice.guard
+        if not isinstance(guard.node, ast.If) or isinstance(guard.jump, ast.Break | ast.Continue):
+            return False
+        names = [variable for variable in variables_in(guard.node.test) if isinstance(variable, ast.Name)]
+        tests = [value for name in names for value in self.tree.assigned(name) if isinstance(value, ast.Compare)]
+        return any(map(names_rank, (guard.node.test, *tests)))
+
+    @property
+    def went_the_usual_way(self) -> bool:
+        """The other rank's values would have let it through to the guarded line."""
+        guard = self.choice.guard
+        if not isinstance(guard.node, ast.If | ast.While) or (held := outcome(guard.node.test, self.values[1])) is None:
+            return False
+        return (held == (guard.arm == 0)) == (guard.jump is None)
 
     @property
     def is_ruled_out(self) -> bool:
@@ -244,14 +264,22 @@ class _Search:
         self, reached: Event, other: Path, last: Event | None, others_last: Event | None
     ) -> list[Candidate]:
         start = self._path(last)
-        choices = {choice.guard.node: choice for choice in self._on_the_way(start, self._path(reached), other)}
-        found = [self._judged(choice, reached.rank, last, others_last) for choice in reversed(choices.values())]
-        found = [candidate for candidate in found if not candidate.is_ruled_out]
+        choices = list(self._on_the_way(start, self._path(reached), other))
+        found = [self._judged(choice, reached.rank, last, others_last) for choice in reversed(choices)]
+        untaken = {one.choice.guard.jump for one in found if one.went_the_usual_way} - {None}
+        found = [one for one in found if not (one.is_ruled_out or one.went_the_usual_way)]
+        found = [one for one in found if one.choice.guard.jump not in untaken]
+        # A rank that left a loop is seen in it again only if something has started the loop anew.
+        left = [one for one in found if isinstance(one.choice.guard.jump, ast.Break | ast.Return)]
+        restarts = [one for one in left if one.choice in self._choices_of(other)]
+        found = [one for one in found if one not in restarts] or found
         if self._may_be_one_call(reached, start):
             found = [candidate for candidate in found if candidate.choice.is_loop and candidate.differing]
         # Lengths that differ must part the ranks. Other values may differ and still give one answer.
         if counted := [one for one in found if one.differing and isinstance(one.choice.guard.node, ast.For)]:
             return counted[:1]
+        if picking := [one for one in found if one.picks_ranks and one.choice.guard.jump is None]:
+            return picking[-1:]
         return sorted(found, key=lambda candidate: (not candidate.differing, candidate.choice.is_loop))
 
     def _rounds(self, choice: Choice, reached: Event, earlier: Any) -> tuple[int, bool]:
@@ -276,7 +304,7 @@ class _Search:
         differing = [variable for variable in variables_in(head_of(node)) if ast.unparse(variable) in found.differing]
         stores = [line for variable in differing for line in assignments(tree, node.lineno, variable)]
         branches = [guard for line in stores for guard in enclosing(tree, line) if isinstance(guard.node, ast.If)]
-        earlier = [guard for guard in branches if node.lineno > lines_of(guard.node)[-1]]
+        earlier = [guard for guard in branches if node.lineno > (guard.node.end_lineno or 0)]
         judged = (self._judged(found.choice._replace(guard=guard), rank, last, others_last) for guard in earlier)
         return next((candidate for candidate in judged if candidate.differing), None)
 

@@ -52,6 +52,14 @@ def _next_call(run: Run, load: Event) -> Event | None:
     return next(run.events(rank, calls[of_model[rank.rows["subject"][calls]]][:1]), None)
 
 
+def is_called_again(run: Run, found: UnevenLoad) -> bool:
+    """The other ranks still call the model, in the load's step or later."""
+    rank = run.rank(found.others[0])
+    calls = rank.positions(Kind.ENTER)
+    modules = np.unique(rank.rows["subject"][calls[rank.steps(calls) >= found.load.step]]).tolist()
+    return any(run.catalog.modules[module].model == _model(run, found.load) for module in modules)
+
+
 def _also_made(run: Run, number: int, call: Event) -> bool:
     rank = run.rank(number)
     calls = rank.positions(Kind.ENTER)
@@ -118,7 +126,7 @@ def _compare(
 ) -> UnevenLoad | None:
     ours, fact = _digests([load]), _fact(load)
     turn = [one for one in by_rank[load.rank] if one.stack == load.stack].index(load)
-    unloaded, unequal = dict[int, list[int]](), dict[int, list[int]]()
+    unloaded, unequal = dict[int, Sequence[int]](), dict[int, Sequence[int]]()
     for peer in peers:
         alike = [one for one in by_rank.get(peer, ()) if one.stack == load.stack]
         if alike and turn >= len(alike):

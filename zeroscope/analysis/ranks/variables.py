@@ -10,7 +10,7 @@ import numpy as np
 
 from zeroscope.syntax.branches import Guard, Loop, assignments, enclosing, head_of, variables_in
 from zeroscope.syntax.tree import Tree, lines_of
-from zeroscope.trace.events import Finished, Kind, Skipped, Stall
+from zeroscope.trace.events import LENGTH, Finished, Kind, Skipped, Stall
 from zeroscope.trace.run import Run
 
 
@@ -72,7 +72,12 @@ class Variables:
             resumes = (loops[-1].end_lineno or 0) + 1 if loops else resumes
         for variable in variables_in(head_of(node)):
             name, stores = ast.unparse(variable), assignments(tree, node.lineno, variable)
-            for look in (*before, *after):
+            # Any call may set an attribute or fill a list, with no assignment here to show it.
+            holds = isinstance(node, ast.For | ast.AsyncFor) or (
+                isinstance(variable, ast.Name)
+                and not any(look.values.get((depth, name), "").startswith(LENGTH) for look in before)
+            )
+            for look in (*before, *after) if holds else after:
                 line = look.lines[depth]
                 if isinstance(node, ast.For | ast.AsyncFor) and line in lines_of(node):
                     changed = [store for store in stores if store in lines_of(node)]

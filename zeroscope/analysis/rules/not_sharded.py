@@ -20,6 +20,8 @@ from zeroscope.trace.verdict import Advice, Severity
 
 _TOY_BYTES = 100_000_000
 """Keeping less than this gathered costs no memory that matters."""
+_LARGE_BYTES = 10_000_000_000
+"""Eight ranks that each load so much take a good part of a machine's memory."""
 _REASONS = {
     Reason.NEVER_RELEASED: (
         "gathered and never released",
@@ -38,6 +40,12 @@ _REASONS = {
         Severity.WARNING,
         because(FindingCause.SINGLE_UNIT),
         "Call `fully_shard` on each of the model's blocks first, and then on the model.",
+    ),
+    Reason.LOADED_EARLY: (
+        "loaded whole on every rank, and partitioned only later",
+        Severity.WARNING,
+        because(FindingCause.LOADED_BEFORE_REQUEST),
+        "Make the `TrainingArguments` or the `Accelerator` before you call `from_pretrained`.",
     ),
     Reason.OUTSIDE_UNITS: (
         "left outside every FSDP2 unit",
@@ -58,7 +66,9 @@ class NotSharded(Rule):
         "`fully_shard` call covers. The Trainer and accelerate fall back to DDP, and ranks that no process group "
         "joins each train a model of their own.\n\n"
         "Weights that stay resident because the configuration says so, by the persistence threshold, the reuse "
-        "distance or the prefetch size, are a note. Under 100 MB, only `--format json` and the viewer show it.",
+        "distance or the prefetch size, are a note. Under 100 MB, only `--format json` and the viewer show it.\n\n"
+        "A model that `from_pretrained` loads before the `TrainingArguments` or the `Accelerator` is made is whole on "
+        "every rank until training starts. That is a note, and from 10 GB a warning.",
         wrong="model.head.weight.all_gather()\nnorm = model.head.weight.norm()",
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
         messages=("CUDA out of memory",),
@@ -85,6 +95,8 @@ class NotSharded(Rule):
                 weights = [self.context.catalog.parameters[weight] for weight in evidence.weights]
                 size = bytes_text(sum(weight.nbytes for weight in weights))
                 when = " during forward and backward" if detail.reason is Reason.ONE_UNIT else ""
+                if detail.reason is Reason.LOADED_EARLY and sum(weight.nbytes for weight in weights) < _LARGE_BYTES:
+                    severity = Severity.NOTE
                 yield self.make(
                     evidence,
                     severity,
@@ -92,6 +104,7 @@ class NotSharded(Rule):
                     label=f"{size} are whole on each rank{when}",
                     why=why,
                     advice=(Advice(advice or PROVIDERS[weights[0].system].release_advice),),
+                    minor=severity is Severity.NOTE and self._is_toy(list(evidence.weights)),
                 )
             elif isinstance(detail, Engine) and (
                 idle := provider_of_engine(detail.name).idle_engine(self.context, detail)

@@ -10,7 +10,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
 from zeroscope.analysis.explain.causes import because
-from zeroscope.analysis.ranks.loads import UnevenLoad, uneven_loads
+from zeroscope.analysis.ranks.loads import UnevenLoad, is_called_again, uneven_loads
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import counted, ranks_text, shape_text
 from zeroscope.trace.causes import FindingCause
@@ -104,10 +104,12 @@ class ReplicaMismatch(Rule):
         for found in self._uneven_loads():
             model = context.catalog.parameters[found.weights[0]].model
             drift = values.get(model)
-            follows = drift is not None and self._follows(drift, found)
-            if model not in loaded and (follows or (found.use is not None and self._is_first(drift, found))):
+            matters = found.use is not None or (drift is not None and self._follows(drift, found))
+            if model not in loaded and matters and self._is_first(drift, found):
                 loaded.add(model)
-                yield self._of_uneven_load(found)
+                # A model that is done with is still hashed while another trains.
+                if context.run is not None and is_called_again(context.run, found):
+                    yield self._of_uneven_load(found)
         for key, evidence in values.items():
             if key not in self._unfinished | loaded and not self._is_local_sgd(evidence):
                 yield self._of_values(evidence)
@@ -126,13 +128,15 @@ class ReplicaMismatch(Rule):
 
     def _is_first(self, drift: Evidence | None, found: UnevenLoad) -> bool:
         """Replicas that had drifted before the load are a finding of their own."""
-        return drift is None or drift.first.step > found.load.step or _replica(drift.first).step == 0
+        if drift is None or _replica(drift.first).step == 0:
+            return True
+        return drift.firsts.get(found.load.rank, drift.first).position > found.load.position
 
     def _follows(self, drift: Evidence, found: UnevenLoad) -> bool:
         """The first comparison after the load is the first that failed."""
         step = _replica(drift.first).step
         compared = (at for _, at, weight in self._copies if weight in drift.weights)
-        is_next = found.load.step < step and not any(found.load.step < at < step for at in compared)
+        is_next = found.load.step <= step and not any(found.load.step < at < step for at in compared)
         return is_next and not drift.weights.keys().isdisjoint(found.weights)
 
     def _of_uneven_load(self, found: UnevenLoad) -> Draft:
@@ -150,7 +154,8 @@ class ReplicaMismatch(Rule):
             label = f"{others} kept the values from before"
             why, first = because(FindingCause.LOAD_NOT_SENT), "Load the checkpoint on every rank."
         advice = [Advice(first)]
-        if all(context.catalog.parameters[weight].shards == 1 for weight in found.weights):
+        engine = context.engine_of(context.catalog.parameters[found.weights[0]].model)
+        if engine is None or engine[1].name is EngineName.DDP:  # Other systems keep copies, or hand copies out.
             code = f"for tensor in model.state_dict().values():\n    dist.broadcast(tensor, src={found.load.rank})"
             advice.append(Advice("Or send the loaded values afterwards. On every rank:", code))
         use = found.use

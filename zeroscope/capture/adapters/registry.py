@@ -18,9 +18,11 @@ from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.before_sharding import WeightsBeforeSharding
+from zeroscope.capture.model.early_loads import watch_early_loads
 from zeroscope.capture.model.loaded_values import LoadedWeights
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
+from zeroscope.capture.model.old_norms import name_before_norms
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.process.tested_variables import TestedVariables
 from zeroscope.capture.training.saved_state import watch_saved_state
@@ -60,6 +62,7 @@ class Adapters:
         WeightsBeforeSharding(context, self._collectives, loads)
         LoadedWeights(context, loads)
         UnmatchedLoads(context, loads)
+        watch_early_loads(context, loads)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         self.aliases = self._tracer.use_recorder.aliases
@@ -119,6 +122,7 @@ class Adapters:
     def _join_deepspeed(self, _: ModuleType) -> None:
         from zeroscope.capture.adapters.deepspeed.engine import Engines
 
+        name_before_norms(self._context)
         Engines(self._context, self._calls, self._replacements, self._tracer, self._collectives, self._updates)
 
     def _join_compiler(self, library: ModuleType) -> None:

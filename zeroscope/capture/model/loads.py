@@ -1,10 +1,10 @@
-"""Tells other parts of capture of each `load_state_dict`, and of the forward that follows it."""
+"""Tells other parts of capture of each `load_state_dict` and `from_pretrained`, and of the forward that follows it."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -48,10 +48,25 @@ class Loads:
         self.before_load: list[Callable[[Any], None]] = []
         """Called with the module."""
         self.after_load: list[Callable[[Load], None]] = []
+        self.after_from_pretrained: list[Callable[[Any, Any], None]] = []
+        """Called with the model, and Transformers' report of its keys."""
         self.at_forward: list[Callable[[], None]] = []
         """Called as each outermost forward begins."""
         context.patches.wrap(torch.nn.Module, "load_state_dict", self._loading)
         context.recorder.listen(context.boundary.guard(self._at_phase), [Kind.PHASE])
+        context.patches.when_imported("transformers.modeling_utils", self._join_transformers)
+
+    def _join_transformers(self, library: ModuleType) -> None:
+        def finalizing(original: Function) -> Function:
+            def finalize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+                report = original(model, *args, **kwargs)
+                for callback in self.after_from_pretrained:
+                    callback(model, report)
+                return report
+
+            return finalize
+
+        self._context.patches.wrap(library.PreTrainedModel, "_finalize_model_loading", finalizing, optional=True)
 
     def _at_phase(self, _: Event) -> None:
         if self._context.phase is Phase.FORWARD:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from zeroscope.capture.unwritten.keys import Shapes, renaming
 from zeroscope.capture.unwritten.slot import modules_of
 from zeroscope.capture.uses.callers import caller_of
 from zeroscope.origins import is_users
-from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_tracing
 from zeroscope.trace.catalog import StackId
 from zeroscope.trace.events import FROM_PRETRAINED, UnmatchedKeys
@@ -63,21 +61,12 @@ class UnmatchedLoads:
         loads.at_forward.append(self._record)
         context.before_sharding.append(lambda *_: self._drop_written())
         context.at_any_end.append(self._record)
-        context.patches.when_imported("transformers.modeling_utils", self._join_transformers)
+        loads.after_from_pretrained.append(self._after_from_pretrained)
 
-    def _join_transformers(self, library: ModuleType) -> None:
-        def finalizing(original: Function) -> Function:
-            def finalize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-                report = original(model, *args, **kwargs)
-                if report.missing_keys and report.unexpected_keys:
-                    missing, unused = set(report.missing_keys), dict.fromkeys(sorted(report.unexpected_keys))
-                    matched = len(self._places(model).keys() - missing)
-                    self._note(model, FROM_PRETRAINED, missing, unused, matched)
-                return report
-
-            return finalize
-
-        self._context.patches.wrap(library.PreTrainedModel, "_finalize_model_loading", finalizing, optional=True)
+    def _after_from_pretrained(self, model: Any, report: Any) -> None:
+        if report.missing_keys and report.unexpected_keys:
+            missing, unused = set(report.missing_keys), dict.fromkeys(sorted(report.unexpected_keys))
+            self._note(model, FROM_PRETRAINED, missing, unused, len(self._places(model).keys() - missing))
 
     def _places(self, model: Any) -> dict[str, tuple[Any, str]]:
         node = self._context.models.node

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters as zero
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zeroscope.capture.adapters.deepspeed.fast_path import FastPath
@@ -74,8 +72,6 @@ class Parameters:
         wrap(zero.InsertPostInitMethodToModuleSubClasses, "__exit__", self._leaving_init)
         wrap(zero.GatheredParameters, "__enter__", lambda original: self._crossing_block(original, True))
         wrap(zero.GatheredParameters, "__exit__", lambda original: self._crossing_block(original, False))
-        for norm in (WeightNorm, SpectralNorm):
-            wrap(norm, "apply", self._naming_first)
         context.patches.hook(register_optimizer_step_pre_hook, self._before_foreign_step)
         context.at_end.append(self._record_unreleased)
         context.light.lifts(zero.Init, "_all_gather", "_partition")
@@ -193,15 +189,6 @@ class Parameters:
                 original(init, module)
 
         return post_init
-
-    def _naming_first(self, original: Function) -> Function:
-        """The call takes the weight out of its module before it reads it."""
-
-        def apply(*args: Any, **kwargs: Any) -> Any:
-            self._context.models.refresh()
-            return original(*args, **kwargs)
-
-        return apply
 
     def _leaving_init(self, original: Function) -> Function:
         def leave(*args: Any) -> Any:
