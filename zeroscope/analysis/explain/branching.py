@@ -88,10 +88,16 @@ class Story:
     def label(self) -> str:
         return self._text(self._best)
 
-    def places(self, is_site: bool) -> Iterator[Place]:
-        moment = Moment(*self._parting.reached[:2])
-        if not is_site:
+    def places(self, last_step: int) -> Iterator[Place]:
+        """`last_step` is that of the collective which did not match."""
+        reached = self._parting.reached
+        moment = Moment(*reached[:2])
+        if self.picks_ranks:
             yield Place("paths parted", self.label, self.stack[-1], moment)
+        elif self.step < last_step:
+            yield Place(
+                "went on", f"rank {reached.rank}, in step {self.step}", self._context.site(reached.stack), moment
+            )
         for candidate in self._others[:_MOST_ALTERNATIVES]:
             yield Place("or", self._text(candidate), self._stack(candidate)[-1], moment)
         if (source := self._parting.source) is not None:

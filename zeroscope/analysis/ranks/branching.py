@@ -280,7 +280,16 @@ class _Search:
             return counted[:1]
         if picking := [one for one in found if one.picks_ranks and one.choice.guard.jump is None]:
             return picking[-1:]
-        return sorted(found, key=lambda candidate: (not candidate.differing, candidate.choice.is_loop))
+
+        def was_entered(choice: Choice) -> bool:
+            """The other rank is known to have been in that function. A decorator may have kept it out."""
+            depth = len(choice.callers)
+            return any(
+                len(path) > depth and path[:depth] == choice.callers for path in (other, self._path(others_last))
+            )
+
+        found = [one for one in found if one.differing or was_entered(one.choice) or not one.choice.is_loop]
+        return sorted(found, key=lambda one: (not one.differing, not was_entered(one.choice), one.choice.is_loop))
 
     def _rounds(self, choice: Choice, reached: Event, earlier: Any) -> tuple[int, bool]:
         """0 unless each round ran the line once. A line outside the loop shows where the rounds began."""

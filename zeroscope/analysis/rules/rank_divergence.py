@@ -294,7 +294,7 @@ class RankDivergence(Rule):
         story, at_branch = Story(context, parting) if parting else None, {}
         if story is not None and not story.picks_ranks:
             step, label, at_branch = story.step, story.label, {"site": story.stack[-1], "stack": story.stack}
-        places += story.places(bool(at_branch)) if story else divergence.earlier_split(context, run, rank_sets)
+        places += story.places(lead.first.step) if story else divergence.earlier_split(context, run, rank_sets)
         if deadlock:
             places.append(Place(Label.LED_TO, "a deadlock"))
         if run.about.ending is Ending.DEADLOCK:

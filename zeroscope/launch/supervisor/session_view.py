@@ -25,6 +25,8 @@ def _is_settled(detail: AnyDetail) -> bool:
         return detail.access is not Access.WRITE
     if isinstance(detail, Replica):
         return bool(detail.digest)
+    if isinstance(detail, events.LoadedValues | events.UnmatchedKeys):
+        return True
     return isinstance(detail, events.Raised | events.Finished | events.Stall | events.Unrepaired | events.Checksum)
 
 

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.support.builder import Job, advice, library, places
+from tests.support.builder import Job, advice, library, line, places
 from zeroscope.analysis.ranks.outcomes import outcome
 from zeroscope.trace.catalog import System
 from zeroscope.trace.events import Phase, Purpose, Snapshot, Stall, Variable
@@ -38,15 +38,15 @@ def parted(*ranks, source=SOURCE, below=()):
     job.catalog.sources["train.py"] = source
     for number, (lines, own) in enumerate(ranks):
         rank, rows, marks = job.on(number), job._processes[number].rows, []
-        for index, line in enumerate(lines, 1):
-            marks.append((len(rows), line))
-            if line in (FORWARD, EVALUATE, BACKWARD):
-                rank.phase(Phase.BACKWARD if line == BACKWARD else Phase.FORWARD, (line, *below))
-            if line not in (FORWARD, EVALUATE):
-                fields = {"purpose": Purpose.GRADIENTS, "numel": 9} if line == BACKWARD else {"numel": line}
-                rank.wait(rank.issue("all_reduce", (line, *below), **fields), ends=index < len(lines))
+        for index, at in enumerate(lines, 1):
+            marks.append((len(rows), at))
+            if at in (FORWARD, EVALUATE, BACKWARD):
+                rank.phase(Phase.BACKWARD if at == BACKWARD else Phase.FORWARD, (at, *below))
+            if at not in (FORWARD, EVALUATE):
+                fields = {"purpose": Purpose.GRADIENTS, "numel": 9} if at == BACKWARD else {"numel": at}
+                rank.wait(rank.issue("all_reduce", (at, *below), **fields), ends=index < len(lines))
         values = tuple(Variable(0, *pair) for pair in ({"rank": str(number)} | EQUAL | own).items())
-        rank.fact(Stall(tuple(Snapshot(len(rows) - position, (line,), values) for position, line in marks)))
+        rank.fact(Stall(tuple(Snapshot(len(rows) - position, (at,), values) for position, at in marks)))
     return job.finding(Ending.DEADLOCK)
 
 
@@ -124,6 +124,16 @@ def test_a_librarys_own_loop_is_not_taken_for_the_users():
     unknown, inside = {"loader": ""}, (library("generate", "transformers/generation/utils.py"),)
     finding = parted(([BACKWARD, END], unknown), ([BACKWARD, BACKWARD], unknown), below=inside)
     assert finding.site.line in (BACKWARD, END) and "paths parted" not in places(finding)
+
+
+def test_a_loop_in_a_function_that_the_other_rank_may_never_have_entered_is_not_blamed():
+    job = Job(System.REPLICATED)
+    job.catalog.sources["train.py"] = (
+        "@on_one_rank\ndef report():\n    for x in xs:\n        reduce(x)\nreport()\nend()\n"
+    )
+    job.on(0).block_in("all_reduce", (5, line(4, "report")))
+    job.on(1).block_in("barrier", 6)
+    assert job.finding(Ending.DEADLOCK).site.line == 4
 
 
 @pytest.mark.parametrize("source", ["", "for (", "x = 1\n"])
