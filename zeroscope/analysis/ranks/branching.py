@@ -129,8 +129,9 @@ class _Search:
         self._choices: dict[Path, list[Choice]] = {}
         self._variables = {end.rank: Variables(run, end.rank) for end in ends}
         waiting = [end for end in ends if isinstance(end.detail, Collective) or end.kind is Kind.ENTER]
-        self._decisive = {choice for end in waiting for choice in self._choices_of(self._path(end))}
-        """Ranks may rightly part where no collective depends on it. The mismatched ones depend on these."""
+        self._of_mismatch = {choice for end in waiting for choice in self._choices_of(self._path(end))}
+        self._decisive = self._of_mismatch
+        """Ranks may rightly part where no collective depends on it, so only these choices count."""
 
     def _path(self, event: Event | None) -> Path:
         return () if event is None else self._path_of(event.stack)
@@ -192,6 +193,7 @@ class _Search:
         for rank, (events, start) in zip(ranks, stretch, strict=True):
             ahead.append(list(self._run.events(rank, events[start : start + _MOST_EVENTS]))[::-1])
             last.append(next(self._run.events(rank, events[max(start - 1, 0) : start]), None))
+        self._decisive = self._of_mismatch | self._of_a_later_round([events[0] for events in ahead if events])
         while ahead[0] or ahead[1]:
             following = [events[-1] if events else None for events in ahead]
             paths = [self._path(event) for event in following]
@@ -207,6 +209,12 @@ class _Search:
                 source = self._source(candidates[0], reached.rank, last[side], last[1 - side])
                 return Parting(candidates, reached, self._ends[1 - side].rank, *rounds, source)
         return None
+
+    def _of_a_later_round(self, ends: list[Event]) -> set[Choice]:
+        """A rank that skips a collective in the mismatch's loop pairs it with its own of the next round."""
+        paths = set(map(self._path, ends))
+        choices = set(self._choices_of(paths.pop())) if len(ends) == 2 and len(paths) == 1 else set()
+        return choices if any(choice.is_loop for choice in choices & self._of_mismatch) else set()
 
     def _shared_loops(self, start: Path, path: Path) -> list[Choice]:
         return [choice for choice in self._choices_of(path) if choice.is_loop and choice in self._choices_of(start)]

@@ -70,6 +70,12 @@ def test_a_skipped_batch_is_found_though_the_collectives_matched_for_a_while():
     assert "int(bool(loss > limit))" in advice(finding) and "ReduceOp.MAX" in advice(finding)
 
 
+def test_a_skip_is_found_when_the_mismatch_is_on_a_line_above_it():
+    source = SOURCE.replace("loss = model(batch)", "pass").replace("loader:\n", "dist.all_reduce(loader):\n", 1)
+    finding = parted(([*STEP * 2, 2], {}), ([FORWARD, *STEP * 2, END], {"loss": "9"}), source=source)
+    assert finding.site.line == 4
+
+
 def test_a_stop_on_one_rank_is_not_voted_on_inside_that_ranks_branch():
     finding = parted(([*STEP, END], {"stopper.done": "True"}), (STEP * 2, {}))
     assert finding.site.line == 8 and "rank 0 took the `break` on line 9" in finding.label
