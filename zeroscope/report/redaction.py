@@ -45,6 +45,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Replica: {"digest"},
     events.BeforeSharding: {"digest"},
     events.Draw: {"operator"},
+    events.LoadedValues: {"digests"},
     events.Plan: {"matched", "unmatched"},
     events.Raised: {"type_name", "operator"},
     events.Sighting: {"module_class"},
@@ -55,6 +56,7 @@ _TEXT_THAT_STAYS: Final[dict[type, set[str]]] = {
     events.Finished: {"by"},
     events.Unwritten: {"name", "by", "operator", "twin", "loader", "stray_key"},
     events.Load: {"by"},
+    events.UnmatchedKeys: {"by", "key", "name", "nested"},
     events.Unrestored: {"optimizer", "names"},
     events.GradientUse: {"operator"},
     events.Movement: {"class_name", "dtype"},
@@ -156,7 +158,9 @@ def _run(run: Run) -> Run:
 
 
 def _identity(finding: Finding) -> Hashable:
-    return finding.kind, finding.model, finding.parameters, _kept(finding.site)
+    """Only the source shows the branch at which ranks parted, so a finding with sides is known by those."""
+    site, moments = _kept(finding.site), tuple(side.moment for side in finding.sides)
+    return finding.kind, finding.model, finding.parameters, moments or site
 
 
 def _led_to(run: Run, place: Place) -> Place:

@@ -35,6 +35,7 @@ class FindingCause(OpenEnum):
     OUTSIDE_FSDP2_FORWARD = auto()
     FSDP2_UNIT_NOT_CALLED = auto()
     TRANSFORMERS_LOADER = auto()
+    REPARAMETRIZED_WHILE_PARTITIONED = auto()
 
     # no-engine
     NO_HOOKS = auto()
@@ -83,6 +84,7 @@ class FindingCause(OpenEnum):
     COPY_GATHERS_NOTHING = auto()
     OPTIMIZER_SHARD_SAVED = auto()
     DTENSOR_SHARD_SAVED = auto()
+    DTENSOR_GIVEN_TO_SAFETENSORS = auto()
     AUTOTP_SLICE_SAVED = auto()
     LOCAL_EXPERTS_SAVED = auto()
     SAVED_WITHOUT_FSDP1_WRAPPER = auto()
@@ -107,6 +109,7 @@ class FindingCause(OpenEnum):
     MODULE_NOT_REGISTERED = auto()
     SINGLE_UNIT = auto()
     OUTSIDE_UNITS = auto()
+    LOADED_BEFORE_REQUEST = auto()
     REQUEST_UNMET = auto()
     OTHER_SYSTEM_TOOK_MODEL = auto()
     NO_COMMUNICATION = auto()
@@ -143,6 +146,9 @@ class FindingCause(OpenEnum):
     # replica-mismatch
     SHAPES_DIFFER = auto()
     LOADED_ON_SOME_RANKS = auto()
+    LOAD_NOT_SENT = auto()
+    LOADED_DIFFERENT_VALUES = auto()
+    HYBRID_SHARD_OF_ONE = auto()
     UNFROZEN_AFTER_WRAPPING = auto()
     OUTSIDE_WRAPPED_MODEL = auto()
     TP_REPLICAS_UNSYNCHRONISED = auto()
@@ -199,6 +205,10 @@ class FindingCause(OpenEnum):
     NON_PERSISTENT_BUFFER = auto()
     KEY_MISSING = auto()
     KEY_HAS_OTHER_PREFIX = auto()
+    KEYS_NAMED_OTHERWISE = auto()
+    STATE_DICT_IS_NESTED = auto()
+    STATE_DICT_IS_EMPTY = auto()
+    NO_KEY_MATCHES = auto()
     NEVER_WRITTEN = auto()
     OPTIMIZER_HAD_NO_STATE = auto()
     STATE_LOADED_INTO_COPY = auto()
@@ -254,6 +264,7 @@ class FindingCause(OpenEnum):
     # crash
     EXCEPTION = auto()
     ATTRIBUTE_HIDDEN_BY_WRAPPER = auto()
+    NESTED_GATHER = auto()
     FATAL_SIGNAL = auto()
     EXIT_STATUS = auto()
     STOPPED_BY_SIGNAL = auto()

@@ -30,7 +30,7 @@ export interface Moment {
   position: number;
 }
 
-export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "ranks_divide_by_own_counts" | "global_count_then_averaged" | "loss_divided_by_ranks" | "loss_multiplied_by_ranks" | "sum_then_averaged" | "gradients_added" | "gradients_divided_again" | "gradient_scaled" | "some_gradients_scaled" | "scheduler_moves_for_each_rank" | "schedule_too_short" | "schedule_too_long" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
+export type FindingCause = "" | "not_gathered" | "forward_called_directly" | "alias_of_placeholder" | "no_hooks_yet" | "prefetch_unfinished" | "stored_reference" | "hooks_did_not_hold" | "other_modules_weight" | "released_inside_block" | "inside_optimizer_step" | "block_ended" | "outside_engine_forward" | "summoned_on_rank_0_only" | "stored_fsdp1_parameter" | "made_from_shard" | "other_fsdp1_unit" | "outside_fsdp1_wrapper" | "entered_by_other_method" | "outside_fsdp2_forward" | "fsdp2_unit_not_called" | "transformers_loader" | "reparametrized_while_partitioned" | "no_hooks" | "called_before_initialize" | "not_a_submodule" | "engine_below_stage_3" | "never_given_to_engine" | "not_yet_released" | "single_rank" | "persistent" | "prefetched" | "within_reuse_distance" | "kept_by_sharding_strategy" | "size_of_placeholder" | "size_of_flat_shard" | "release_stores_nothing" | "transformers_unaware_of_zero" | "partitioned_during_construction" | "write_to_old_gather" | "writer_is_not_modifier_rank" | "overwritten_by_master_copy" | "no_modifier_rank" | "write_during_forward" | "partition_not_told" | "write_to_resident_copy" | "foreign_optimizer" | "flat_parameter_repointed" | "summon_written_on_some_ranks" | "reshard_stores_nothing" | "no_writeback" | "gathered_memory_freed" | "alias_from_before_partitioning" | "alias_of_old_gather" | "root_unit_still_gathered" | "state_dict_gathers_nothing" | "copy_gathers_nothing" | "optimizer_shard_saved" | "dtensor_shard_saved" | "dtensor_given_to_safetensors" | "autotp_slice_saved" | "local_experts_saved" | "saved_without_fsdp1_wrapper" | "frozen_and_recomputed" | "output_hides_tensors" | "used_outside_modules" | "tensor_not_returned" | "tied_by_memory_only" | "untied_by_to_empty" | "unknown_to_engine" | "optimizer_holds_old" | "tie_split_across_units" | "set_on_wrapper" | "added_after_wrapping" | "never_released" | "module_not_registered" | "single_unit" | "outside_units" | "loaded_before_request" | "request_unmet" | "other_system_took_model" | "no_communication" | "no_process_group" | "settings_exceed_model" | "stage_not_set" | "group_of_one" | "mostly_persistent" | "prefetch_order_dropped" | "gathered_for_each_token" | "timeout_caught" | "repair_on_some_ranks" | "extra_collective" | "different_weights" | "different_collectives" | "collective_not_joined" | "different_module_order" | "different_backward_graphs" | "waiting_in_different_places" | "code_expects_full_width" | "layer_expects_slice" | "layer_expects_full_width" | "sliced_by_hand" | "plan_entry_unmatched" | "dtensor_mixed_with_tensor" | "flat_partition" | "shapes_differ" | "loaded_on_some_ranks" | "load_not_sent" | "loaded_different_values" | "hybrid_shard_of_one" | "unfrozen_after_wrapping" | "outside_wrapped_model" | "tp_replicas_unsynchronised" | "tp_gradients_differ" | "ddp_wrapper_bypassed" | "gradients_not_averaged" | "changed_on_some_ranks" | "replicas_started_apart" | "changed_after_initialize" | "gradient_moved" | "gradient_consumed" | "gradient_not_reduced_yet" | "gradient_is_a_shard" | "step_uses_other_copy" | "gradient_still_scaled" | "ddp_waits_for_unused_weight" | "clear_misses_partitions" | "other_engines_backward" | "cleared_during_accumulation" | "accumulated_twice" | "collective_cuts_gradient" | "reduction_has_no_backward" | "sum_over_ranks_then_averaged" | "weight_in_several_backwards" | "checkpoint_hides_use" | "weight_used_outside_forward" | "second_backward_of_forward" | "frozen_when_optimizer_built" | "optimizer_holds_gathered_copies" | "optimizer_holds_other_tensors" | "no_gradients_at_step" | "client_optimizer_stepped" | "engine_never_stepped" | "accumulation_never_ended" | "frozen_at_initialize" | "update_below_spacing" | "rounded_frequencies" | "rounded_angles" | "rounded_whole_numbers" | "rounding_magnified" | "imaginary_part_dropped" | "counter_in_narrow_float" | "skipped_by_from_pretrained" | "rank_loaded_nothing" | "tie_undone" | "non_persistent_buffer" | "key_missing" | "key_has_other_prefix" | "keys_named_otherwise" | "state_dict_is_nested" | "state_dict_is_empty" | "no_key_matches" | "never_written" | "optimizer_had_no_state" | "state_loaded_into_copy" | "settings_not_put_back" | "loader_not_split" | "stream_not_split" | "same_part" | "same_picks" | "batch_not_cut" | "stride_too_short" | "workers_not_split" | "sampler_seeds_differ" | "parts_overlap" | "subsets_differ" | "split_twice" | "too_many_parts" | "epoch_not_set" | "shuffle_reseeded" | "same_random_state" | "slices_need_one_batch" | "first_difference" | "peak_exceeds_gpu" | "fragmented" | "ranks_divide_by_own_counts" | "global_count_then_averaged" | "loss_divided_by_ranks" | "loss_multiplied_by_ranks" | "sum_then_averaged" | "gradients_added" | "gradients_divided_again" | "gradient_scaled" | "some_gradients_scaled" | "scheduler_moves_for_each_rank" | "schedule_too_short" | "schedule_too_long" | "breaks_gpu_rule" | "weights_not_restored" | "optimizer_not_restored" | "step_count_not_restored" | "schedule_not_restored" | "data_position_not_restored" | "exception" | "attribute_hidden_by_wrapper" | "nested_gather" | "fatal_signal" | "exit_status" | "stopped_by_signal" | "hang" | "rank_slow" | "rank_silent" | "late_for_timeout" | "late_for_failure" | "repair_failed" | "out_of_memory" | "killed" | "exited_early" | "vanished" | "silent_while_others_wait" | "all_in_one_collective" | "ended_from_outside" | "ended_while_busy";
 
 export interface Difference {
   quantity: Quantity;
@@ -197,7 +197,14 @@ export interface Rehearsal {
   limit: string;
 }
 
-export type Source = "stacks" | "log" | "flight recorder";
+export interface Source {
+  size: number;
+  digest: number;
+  whole: number;
+  subset_size: number;
+  subset: number;
+  bare: boolean;
+}
 
 export interface Outside {
   source: Source;
@@ -503,7 +510,7 @@ export interface Replacement {
   added: boolean;
 }
 
-export type Reason = "never released" | "outside every unit" | "outside the model" | "one unit" | "asked for";
+export type Reason = "never released" | "outside every unit" | "outside the model" | "one unit" | "loaded before ZeRO-3 was asked for" | "asked for";
 
 export interface Unsharded {
   type: "Unsharded";
@@ -528,6 +535,15 @@ export interface BeforeSharding {
   digest: string;
 }
 
+export interface LoadedValues {
+  type: "LoadedValues";
+  parameters: number[];
+  digests: string[];
+  changed: number[];
+  events_ago: number;
+  allowed: boolean;
+}
+
 export interface Gradients {
   type: "Gradients";
   parameters: number[];
@@ -537,6 +553,74 @@ export interface Update {
   type: "Update";
   parameters: number[];
   skipped: boolean;
+}
+
+export interface StepSize {
+  type: "StepSize";
+  optimizer: number;
+  step: number;
+  rates: number[];
+  size: number;
+  driven: number;
+  changed: number;
+}
+
+export interface Movement {
+  type: "Movement";
+  optimizer: number;
+  class_name: string;
+  dtype: string;
+  moved: number[];
+  idle: number[];
+  stuck: number[];
+  plain: boolean;
+  cast_stack: number;
+  allowed: boolean;
+}
+
+export type Caster = "" | "module" | "FSDP1" | "engine" | "engine's setting" | "zero.Init";
+
+export type Harm = "frequencies" | "angles" | "whole numbers" | "cancellation" | "imaginary" | "count stopped" | "count will stop";
+
+export interface Rounded {
+  type: "Rounded";
+  module: number;
+  name: string;
+  dtype: string;
+  by: Caster;
+  harm: Harm;
+  operator: string;
+  use_stack: number;
+  error: number;
+  allowed: boolean;
+}
+
+export interface CutGradient {
+  type: "CutGradient";
+  group: number;
+  operation: string;
+  use_stack: number;
+  reduction: string;
+  digest: string;
+  raised: boolean;
+  allowed: boolean;
+}
+
+export interface ReadyTwice {
+  type: "ReadyTwice";
+  module: number;
+  parameters: number[];
+  reentrant: boolean;
+  checkpoint_stack: number;
+  checkpoints: number;
+  earlier_backward: boolean;
+}
+
+export interface HiddenAttribute {
+  type: "HiddenAttribute";
+  module: number;
+  attribute: string;
+  wrapper: string;
 }
 
 export type Intent = "" | "test" | "read" | "measure" | "edit" | "clip" | "clear" | "average" | "step";
@@ -573,6 +657,57 @@ export interface FlatStep {
   optimizer: string;
   operator: string;
   by_shape: boolean;
+  allowed: boolean;
+}
+
+export interface Inputs {
+  type: "Inputs";
+  turn: number;
+  digests: number[];
+  shape: number[];
+  rows: number[];
+  view: boolean;
+  patterned: boolean;
+  allowed: boolean;
+}
+
+export interface Draw {
+  type: "Draw";
+  turn: number;
+  operator: string;
+  digest: number;
+  shape: number[];
+  like: boolean;
+  inside: boolean;
+  allowed: boolean;
+}
+
+export interface Split {
+  by: string;
+  parts: number;
+  part: number;
+  seed: number;
+  deals: boolean;
+}
+
+export interface Epoch {
+  type: "Epoch";
+  number: number;
+  source: Source;
+  sampler: number;
+  splits: Split[];
+  shuffled: boolean;
+  replacement: boolean;
+  workers: number;
+  batch_size: number;
+  indices: number[];
+  batches: number[][];
+  fetched: number;
+  backwards: number;
+  ended: boolean;
+  weights: number;
+  sampler_stack: number;
+  loader_stack: number;
   allowed: boolean;
 }
 
@@ -613,6 +748,22 @@ export interface Load {
   type: "Load";
   module: number;
   by: string;
+}
+
+export interface UnmatchedKeys {
+  type: "UnmatchedKeys";
+  module: number;
+  parameters: number[];
+  by: string;
+  matched: number;
+  unused: number;
+  renamed: number;
+  key: string;
+  name: string;
+  by_wrappers: boolean;
+  nested: string;
+  direct: boolean;
+  allowed: boolean;
 }
 
 export type Lost = "not asked for" | "copy" | "settings";
@@ -660,8 +811,21 @@ export interface Refusal {
   other_stack: number;
 }
 
+export interface Variable {
+  depth: number;
+  name: string;
+  value: string;
+}
+
+export interface Snapshot {
+  events_ago: number;
+  lines: number[];
+  changes: Variable[];
+}
+
 export interface Stall {
   type: "Stall";
+  snapshots: Snapshot[];
 }
 
 export interface LightCall {
@@ -796,6 +960,7 @@ export interface Skipped {
 export interface Finished {
   type: "Finished";
   by: string;
+  snapshots: Snapshot[];
 }
 
 export type Detail =
@@ -812,15 +977,26 @@ export type Detail =
   | Unsharded
   | Replica
   | BeforeSharding
+  | LoadedValues
   | Gradients
   | Update
+  | StepSize
+  | Movement
+  | Rounded
+  | CutGradient
+  | ReadyTwice
+  | HiddenAttribute
   | GradientUse
   | Untrained
   | FlatStep
+  | Inputs
+  | Draw
+  | Epoch
   | Bypass
   | Plan
   | Unwritten
   | Load
+  | UnmatchedKeys
   | Unrestored
   | Raised
   | Refusal
@@ -928,7 +1104,7 @@ export type FieldType =
 export type Fields = Record<string, [FieldType] | [FieldType, unknown]>;
 
 export const RECORDS: Record<string, Fields> = {
-  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "Gradients", "Update", "GradientUse", "Untrained", "FlatStep", "Bypass", "Plan", "Unwritten", "Load", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
+  Document: {"format": ["str"], "version": ["int"], "about": [{"record": "About"}], "verdict": [{"record": "Verdict"}], "models": [{"list": {"record": "Model"}}], "modules": [{"list": {"record": "Module"}}], "parameters": [{"list": {"record": "Parameter"}}], "groups": [{"list": {"record": "Group"}}], "frames": [{"list": {"record": "Frame"}}], "stacks": [{"list": {"record": "Stack"}}], "details": [{"list": {"tagged": ["Change", "Call", "PhaseChange", "Collective", "Use", "Resaved", "GatherContext", "WriteFate", "Engine", "Replacement", "Unsharded", "Replica", "BeforeSharding", "LoadedValues", "Gradients", "Update", "StepSize", "Movement", "Rounded", "CutGradient", "ReadyTwice", "HiddenAttribute", "GradientUse", "Untrained", "FlatStep", "Inputs", "Draw", "Epoch", "Bypass", "Plan", "Unwritten", "Load", "UnmatchedKeys", "Unrestored", "Raised", "Refusal", "Stall", "LightCall", "Sighting", "Checksum", "Memory", "OrderDropped", "Footprint", "Rows", "Peak", "LargeTensors", "Asked", "Halted", "StageChange", "Blind", "Unrepaired", "Skipped", "Finished"]}}], "sources": [{"map": "str"}], "output": [{"list": {"record": "Line"}}], "ranks": [{"list": {"record": "StoredRank"}}]},
   About: {"run_id": ["str"], "world_size": ["int"], "ending": ["str", "unknown"], "command": ["str", ""], "device": ["str", "cpu"], "started": ["float", 0.0], "seconds": ["float", 0.0], "strict": ["bool", false], "ignore": [{"list": "str"}, []], "keep_going": ["bool", false], "checksums": ["bool", false], "versions": [{"list": {"list": "str"}}, []], "remarks": [{"list": "str"}, []], "verification": [{"optional": {"record": "Verification"}}, null], "patch": [{"optional": {"record": "Patch"}}, null], "dry": [{"optional": {"record": "Dry"}}, null], "held_back": [{"list": {"record": "HeldBack"}}, []], "rehearsal": [{"optional": {"record": "Rehearsal"}}, null], "outside": [{"optional": {"record": "Outside"}}, null], "light": [{"optional": {"record": "Light"}}, null]},
   Verification: {"outcome": ["str"], "summary": ["str"], "first": [{"optional": {"record": "Difference"}}, null], "printed": [{"optional": {"record": "Difference"}}, null], "not_finite": [{"optional": {"record": "Difference"}}, null], "schedule": [{"optional": {"record": "Difference"}}, null], "against": ["str", "the unsharded run"]},
   Difference: {"quantity": ["str"], "rank": ["int"], "step": ["int"], "sharded": ["str"], "unsharded": ["str"], "model": ["str", ""], "module": ["str", ""], "name": ["str", ""], "file": ["str", ""], "measure": ["str", ""], "site": [{"optional": {"record": "Frame"}}, null], "moment": [{"optional": {"record": "Moment"}}, null], "on_one_rank": ["bool", false], "cause": ["str", ""]},
@@ -977,19 +1153,34 @@ export const RECORDS: Record<string, Fields> = {
   Unsharded: {"parameters": [{"list": {"id": "parameters"}}], "reason": ["str"], "system": ["str", ""], "by": ["str", ""]},
   Replica: {"group": [{"id": "groups"}], "shape": [{"list": "int"}], "step": ["int", -1], "digest": ["str", ""], "unreduced": ["bool", false]},
   BeforeSharding: {"group": [{"id": "groups"}], "digest": ["str"]},
+  LoadedValues: {"parameters": [{"list": {"id": "parameters"}}], "digests": [{"list": "str"}], "changed": [{"list": {"id": "parameters"}}], "events_ago": ["int", 0], "allowed": ["bool", false]},
   Gradients: {"parameters": [{"list": {"id": "parameters"}}]},
   Update: {"parameters": [{"list": {"id": "parameters"}}], "skipped": ["bool", false]},
+  StepSize: {"optimizer": ["int"], "step": ["int"], "rates": [{"list": "float"}], "size": ["float", -1.0], "driven": ["int", 0], "changed": ["int", 0]},
+  Movement: {"optimizer": ["int"], "class_name": ["str"], "dtype": ["str"], "moved": [{"list": {"id": "parameters"}}, []], "idle": [{"list": {"id": "parameters"}}, []], "stuck": [{"list": {"id": "parameters"}}, []], "plain": ["bool", false], "cast_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
+  Rounded: {"module": [{"id": "modules"}], "name": ["str"], "dtype": ["str"], "by": ["str"], "harm": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "error": ["float", 0.0], "allowed": ["bool", false]},
+  CutGradient: {"group": [{"id": "groups"}], "operation": ["str"], "use_stack": [{"id": "stacks"}], "reduction": ["str", ""], "digest": ["str", ""], "raised": ["bool", false], "allowed": ["bool", false]},
+  ReadyTwice: {"module": [{"id": "modules"}], "parameters": [{"list": {"id": "parameters"}}, []], "reentrant": ["bool", false], "checkpoint_stack": [{"id": "stacks"}, -1], "checkpoints": ["int", 0], "earlier_backward": ["bool", false]},
+  HiddenAttribute: {"module": [{"id": "modules"}], "attribute": ["str"], "wrapper": ["str"]},
   GradientUse: {"intent": ["str"], "state": ["str"], "operator": ["str", ""], "parameters": [{"list": {"id": "parameters"}}, []], "step_stack": [{"id": "stacks"}, -1], "backward_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false], "limit": ["float", -1.0], "result_used": ["bool", false]},
   Untrained: {"parameters": [{"list": {"id": "parameters"}}], "obstacle": ["str"], "optimizer": ["str", ""], "built_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   FlatStep: {"parameters": [{"list": {"id": "parameters"}}], "optimizer": ["str"], "operator": ["str"], "by_shape": ["bool", false], "allowed": ["bool", false]},
+  Inputs: {"turn": ["int"], "digests": [{"list": "int"}], "shape": [{"list": "int"}, []], "rows": [{"list": "int"}, []], "view": ["bool", false], "patterned": ["bool", false], "allowed": ["bool", false]},
+  Draw: {"turn": ["int"], "operator": ["str"], "digest": ["int"], "shape": [{"list": "int"}], "like": ["bool", false], "inside": ["bool", false], "allowed": ["bool", false]},
+  Epoch: {"number": ["int"], "source": [{"record": "Source"}], "sampler": ["int", 0], "splits": [{"list": {"record": "Split"}}, []], "shuffled": ["bool", false], "replacement": ["bool", false], "workers": ["int", 0], "batch_size": ["int", 1], "indices": [{"list": "int"}, []], "batches": [{"list": {"list": "int"}}, []], "fetched": ["int", 0], "backwards": ["int", 0], "ended": ["bool", false], "weights": ["int", 0], "sampler_stack": [{"id": "stacks"}, -1], "loader_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
+  Source: {"size": ["int", -1], "digest": ["int", 0], "whole": ["int", 0], "subset_size": ["int", -1], "subset": ["int", 0], "bare": ["bool", false]},
+  Split: {"by": ["str"], "parts": ["int"], "part": ["int"], "seed": ["int", 0], "deals": ["bool", false]},
   Bypass: {"module": [{"id": "modules"}]},
   Plan: {"module": [{"id": "modules"}], "matched": [{"list": "str"}, []], "unmatched": [{"list": "str"}, []]},
   Unwritten: {"module": [{"id": "modules"}], "name": ["str"], "by": ["str"], "operator": ["str", ""], "use_stack": [{"id": "stacks"}, -1], "buffer": ["bool", false], "saved": ["bool", true], "partly": ["bool", false], "twin": ["str", ""], "loader": ["str", ""], "load_stack": [{"id": "stacks"}, -1], "missed": ["str", ""], "stray_key": ["str", ""], "integer": ["bool", false], "allowed": ["bool", false]},
   Load: {"module": [{"id": "modules"}], "by": ["str"]},
+  UnmatchedKeys: {"module": [{"id": "modules"}], "parameters": [{"list": {"id": "parameters"}}], "by": ["str"], "matched": ["int"], "unused": ["int"], "renamed": ["int", 0], "key": ["str", ""], "name": ["str", ""], "by_wrappers": ["bool", false], "nested": ["str", ""], "direct": ["bool", false], "allowed": ["bool", false]},
   Unrestored: {"optimizer": ["str"], "parameters": [{"list": {"id": "parameters"}}], "lost": ["str"], "names": [{"list": "str"}, []], "step_stack": [{"id": "stacks"}, -1], "allowed": ["bool", false]},
   Raised: {"type_name": ["str"], "message": ["str"], "module": [{"id": "modules"}, -1], "in_collective": ["bool", false], "out_of_memory": ["bool", false], "needs_gpu": ["str", ""], "operator": ["str", ""], "held": ["str", ""], "stopped_by_trial": ["str", ""]},
   Refusal: {"rule": ["str"], "message": ["str"], "operator": ["str"], "name": ["str", ""], "holder": ["str", ""], "shape": [{"list": "int"}, []], "device": ["str", ""], "origin_stack": [{"id": "stacks"}, -1], "other_device": ["str", ""], "other_stack": [{"id": "stacks"}, -1]},
-  Stall: {},
+  Stall: {"snapshots": [{"list": {"record": "Snapshot"}}, []]},
+  Snapshot: {"events_ago": ["int"], "lines": [{"list": "int"}], "changes": [{"list": {"record": "Variable"}}, []]},
+  Variable: {"depth": ["int"], "name": ["str"], "value": ["str"]},
   LightCall: {},
   Sighting: {"module_class": ["str", ""], "seconds": ["float", 0.0], "moved": ["bool", false], "ran": ["bool", false], "stopped": ["bool", false]},
   Checksum: {"module": [{"id": "modules"}], "norm": ["float"], "projection": ["float"], "dtype": ["str"], "finite": ["bool", true], "gradient": ["bool", false], "part": ["int", -1]},
@@ -1006,7 +1197,7 @@ export const RECORDS: Record<string, Fields> = {
   Blind: {"what": ["str"], "child": ["bool", false], "command": ["str", ""], "gap": ["str", ""], "missed_patch": ["bool", false]},
   Unrepaired: {"why": ["str"], "parameter": [{"id": "parameters"}, -1]},
   Skipped: {"first_step": ["int"], "last_step": ["int"], "events": ["int"], "iterations": ["int", 0]},
-  Finished: {"by": ["str", ""]},
+  Finished: {"by": ["str", ""], "snapshots": [{"list": {"record": "Snapshot"}}, []]},
   Line: {"ranks": [{"list": "int"}], "text": ["str"], "error": ["bool", false], "chatter": ["bool", false]},
   StoredRank: {"rank": ["int"], "events": [{"record": "Columns"}], "shards": [{"list": {"record": "Shard"}}, []], "exit": [{"optional": {"record": "Exit"}}, null], "fault": [{"list": {"record": "Frame"}}, []]},
   Columns: {"count": ["int"], "time": ["str"], "subject": ["str"], "detail": ["str"], "stack": ["str"], "kind": ["str"]},

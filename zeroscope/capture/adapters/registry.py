@@ -18,18 +18,24 @@ from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.data.inputs import watch_data
 from zeroscope.capture.light.steps import LightSteps
+from zeroscope.capture.model.before_sharding import WeightsBeforeSharding
+from zeroscope.capture.model.early_loads import watch_early_loads
+from zeroscope.capture.model.loaded_values import LoadedWeights
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
+from zeroscope.capture.model.old_norms import name_before_norms
 from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.precision.buffers import RoundedBuffers
 from zeroscope.capture.precision.casts import Casts
 from zeroscope.capture.precision.counters import Counters
 from zeroscope.capture.precision.movement import Movements
+from zeroscope.capture.process.tested_variables import TestedVariables
 from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.unwritten.allocations import Allocations
 from zeroscope.capture.unwritten.resumes import Resumes
+from zeroscope.capture.unwritten.unmatched import UnmatchedLoads
 from zeroscope.capture.uses.repair import Repair
 from zeroscope.capture.uses.torch_function import UseTracer
 from zeroscope.capture.watchdog import Watchdog
@@ -59,7 +65,11 @@ class Adapters:
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
         self._updates = Updates(context)
-        Loads(context, self._collectives)
+        loads = Loads(context)
+        WeightsBeforeSharding(context, self._collectives, loads)
+        LoadedWeights(context, loads)
+        UnmatchedLoads(context, loads)
+        watch_early_loads(context, loads)
         compare_unwrapped(context, self._updates, self._collectives)
         self._tracer = UseTracer(context, Repair(context, repairs) if repairs else None)
         self.aliases = self._tracer.use_recorder.aliases
@@ -70,6 +80,7 @@ class Adapters:
             Allocations(context)
             RoundedBuffers(context, casts)
             Counters(context, casts)
+            TestedVariables(context, self._collectives)
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)
@@ -121,6 +132,7 @@ class Adapters:
     def _join_deepspeed(self, _: ModuleType) -> None:
         from zeroscope.capture.adapters.deepspeed.engine import Engines
 
+        name_before_norms(self._context)
         Engines(self._context, self._calls, self._replacements, self._tracer, self._collectives, self._updates)
 
     def _join_compiler(self, library: ModuleType) -> None:

@@ -18,7 +18,7 @@ from zeroscope.capture.boundary import GuardedPatches
 from zeroscope.capture.context import Context
 from zeroscope.capture.data.digests import digest_of, quietly, tensors_of
 from zeroscope.capture.uses.callers import CallerRole, declare_role
-from zeroscope.patching.patches import Function
+from zeroscope.patching.patches import Function, MakeWrapper, Patches
 from zeroscope.trace.catalog import NO_MODULE, StackId
 from zeroscope.trace.events import Draw, Phase
 
@@ -26,6 +26,16 @@ declare_role(__name__, CallerRole.DISPATCH)
 
 _FUNCTIONS = ("randn", "randn_like", "normal", "rand", "rand_like", "randint", "randint_like")
 _MOST_IN_A_TURN = 8
+
+
+def wrap_factory(patches: Patches, name: str, make: MakeWrapper) -> None:
+    """`with torch.device(...)` and TorchScript know torch's factories by identity."""
+    _device_constructors()
+    builtin = _find_builtin(getattr(torch, name))
+    patches.wrap(torch, name, make)
+    if builtin:
+        _register_builtin(getattr(torch, name), builtin)
+        patches.later(partial(_get_builtin_table().pop, id(getattr(torch, name))))
 
 
 class Draws:
@@ -44,13 +54,8 @@ class Draws:
         if counters.get("frames"):  # Compiled code would be compiled again for a function that has changed.
             return
         if self._turn is None:
-            _device_constructors()  # `with torch.device(...)` and TorchScript know these functions by identity.
             for name in _FUNCTIONS:
-                builtin = _find_builtin(getattr(torch, name))
-                self._patches.wrap(torch, name, partial(self._drawing, name))
-                if builtin:
-                    _register_builtin(getattr(torch, name), builtin)
-                    self._patches.later(partial(_get_builtin_table().pop, id(getattr(torch, name))))
+                wrap_factory(self._patches, name, partial(self._drawing, name))
         self._turn = turn
         self._seen.clear()
 

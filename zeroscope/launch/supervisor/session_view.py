@@ -19,7 +19,7 @@ _OF_ONE_STEP = (
 )
 _OF_ONE_CELL = (
     *(events.StepSize, events.Movement, events.Rounded, events.Inputs, events.Draw, events.Epoch),
-    *(events.CutGradient, events.ReadyTwice, events.HiddenAttribute),
+    *(events.CutGradient, events.ReadyTwice, events.HiddenAttribute, events.LoadedValues, events.UnmatchedKeys),
 )
 
 

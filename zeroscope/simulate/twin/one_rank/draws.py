@@ -7,11 +7,10 @@ from traceback import walk_stack
 from typing import Any, Final
 
 import torch
-from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.utils._device import _device_constructors
 from torch.utils.data import dataloader
 
 from zeroscope.capture.context import Context
+from zeroscope.capture.data.draws import wrap_factory
 from zeroscope.patching.patches import Function
 from zeroscope.simulate.twin.one_rank.joining import distinct
 from zeroscope.simulate.twin.one_rank.kept import KeptReader, KeptWriter
@@ -37,17 +36,10 @@ class _Draws:
             original(*args, **kwargs)
             if not self._is_training:
                 self._is_training = True
-                self._patch_draws()
+                for name in _DRAWS:
+                    wrap_factory(self._context.patches, name, partial(self._drawing, name))
 
         return build
-
-    def _patch_draws(self) -> None:
-        _device_constructors()  # Torch's device context knows the factories by identity, and must have met them.
-        for name in _DRAWS:
-            builtin = _find_builtin(getattr(torch, name))
-            self._context.patches.wrap(torch, name, partial(self._drawing, name))
-            if builtin:
-                _register_builtin(getattr(torch, name), builtin)
 
     def _drawing(self, name: str, original: Function) -> Function:
         def draw(*args: Any, **kwargs: Any) -> Any:
