@@ -15,7 +15,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.regions import is_distributed, is_readable
-from zeroscope.patching.torch_compat import without_torch_dispatch, without_torch_function
+from zeroscope.patching.torch_compat import TensorBase, without_torch_dispatch, without_torch_function
 from zeroscope.trace.data import NO_DIGEST, Digest
 
 _MOST_TENSORS = 4
@@ -54,13 +54,14 @@ def tensors_of(value: Any, depth: int = 3) -> list[Any]:
 
 def _sample(tensor: Any, most: int) -> Any:
     """Evenly spread values, on the host. A stride that shares a factor with a row's length would miss columns."""
-    count = tensor.numel()
-    if count <= most:
-        return tensor.detach().cpu().reshape(-1)
-    stride = count // most
-    while math.gcd(stride, count) > 1:
-        stride += 1
-    return tensor.detach().take(torch.arange(0, count, stride, device=tensor.device)).cpu()
+    count, values = tensor.numel(), tensor.detach()
+    if count > most:
+        stride = count // most
+        while math.gcd(stride, count) > 1:
+            stride += 1
+        values = values.take(torch.arange(0, count, stride, device=tensor.device))
+    # The stand-in for CUDA takes `Tensor.cpu` for a library's move, and no longer knows where the batch is.
+    return TensorBase.to(values, "cpu", copy=True).reshape(-1)
 
 
 def digest_of(tensor: Any, most: int = _SAMPLE) -> Digest:
