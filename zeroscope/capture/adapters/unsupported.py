@@ -8,10 +8,14 @@ from typing import Any
 
 from zeroscope import capture, origins, patching, privacy, syntax, trace
 from zeroscope.capture.context import Context
+from zeroscope.capture.model import early_loads, loaded_values
+from zeroscope.capture.process import tested_variables
+from zeroscope.capture.unwritten import unmatched
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import skip_in_dynamo
 
-_SELF_CONTAINED = tuple(module.__name__ for module in (origins, privacy, syntax, trace))
+_AT_FORWARD = (tested_variables, loaded_values, early_loads, unmatched)
+_SELF_CONTAINED = tuple(module.__name__ for module in (origins, privacy, syntax, trace, *_AT_FORWARD))
 """These never call the program, so Dynamo can also leave out all that they call, such as `pathlib`."""
 NOT_COMPILED = {capture.__name__, patching.__name__, *_SELF_CONTAINED}
 """The modules and packages that watch the program. A stand-in, which computes for it, is compiled with it."""
