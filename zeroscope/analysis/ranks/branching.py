@@ -123,13 +123,13 @@ def _is_after(path: Path, earlier: Path) -> bool:
 
 
 class _Search:
-    def __init__(self, context: Context, run: Run, ends: tuple[Event, Event]) -> None:
+    def __init__(self, context: Context, run: Run, ends: tuple[Event, Event], call: Event | None) -> None:
         self._context, self._run, self._ends = context, run, ends
         self._paths: dict[int, Path] = {}
         self._choices: dict[Path, list[Choice]] = {}
         self._variables = {end.rank: Variables(run, end.rank) for end in ends}
-        waiting = [end for end in ends if isinstance(end.detail, Collective) or end.kind is Kind.ENTER]
-        self._of_mismatch = {choice for end in waiting for choice in self._choices_of(self._path(end))}
+        waiting = [end for end in ends if isinstance(end.detail, Collective)]
+        self._of_mismatch = {choice for end in (*waiting, call) for choice in self._choices_of(self._path(end))}
         self._decisive = self._of_mismatch
         """Ranks may rightly part where no collective depends on it, so only these choices count."""
 
@@ -203,6 +203,8 @@ class _Search:
             sides = [side for side in (0, 1) if ahead[side]]
             side = min(sides, key=lambda side: self._distance(self._path(last[side]), paths[side]))
             reached = ahead[side].pop()
+            if self._path(last[0]) != self._path(last[1]):
+                continue  # They had parted before, and have not met again.
             if candidates := self._candidates(reached, paths[1 - side], last[side], last[1 - side]):
                 earlier = stretch[side][0]
                 rounds = self._rounds(candidates[0].choice, reached, earlier[earlier < reached.position])
@@ -330,10 +332,15 @@ def _runs_once(frame: Frame) -> bool:
     return frame.is_in("torch", "deepspeed")
 
 
-def find_parting(context: Context, run: Run, matching: Matching, ends: tuple[Event, Event]) -> Parting | None:
-    """`ends` are two ranks' events where their collectives no longer match. The first is a collective."""
+def find_parting(
+    context: Context, run: Run, matching: Matching, ends: tuple[Event, Event], call: Event | None
+) -> Parting | None:
+    """`ends` are two ranks' events where their collectives no longer match. The first is a collective.
+
+    `call` is an earlier call of a module that only one of them made, if there is one.
+    """
     collective = ends[0].detail
     if not isinstance(collective, Collective) or run.about.outside or ends[0].rank == ends[1].rank:
         return None
-    search = _Search(context, run, ends)
+    search = _Search(context, run, ends, call)
     return next(filter(None, map(search.compare, search.stretches(matching, collective.group, ends[0].subject))), None)

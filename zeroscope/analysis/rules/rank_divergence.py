@@ -290,7 +290,7 @@ class RankDivergence(Rule):
             stack, step = diverged.stack, diverged.step
             label = f"the ranks took different paths here: {divergence.call_text(context, diverged)}"
         places = list(self._last_common(run, matching, lead))
-        parting = find_parting(context, run, matching, (lead.first, rank_sets[1].first))
+        parting = find_parting(context, run, matching, (lead.first, rank_sets[1].first), diverged)
         story, at_branch = Story(context, parting) if parting else None, {}
         if story is not None and not story.picks_ranks:
             step, label, at_branch = story.step, story.label, {"site": story.stack[-1], "stack": story.stack}

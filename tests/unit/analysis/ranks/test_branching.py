@@ -76,6 +76,15 @@ def test_a_skip_is_found_when_the_mismatch_is_on_a_line_above_it():
     assert finding.site.line == 4
 
 
+def test_ranks_that_are_already_apart_are_not_said_to_part_again():
+    job = Job(System.REPLICATED)
+    job.catalog.sources["train.py"] = "extra()\nfor x in xs:\n    first()\n    second()\n"
+    for rank, (before, at) in enumerate(((3, 4), (1, 3))):
+        job.on(rank).collective("all_reduce", before, numel=1)
+        job.on(rank).block_in("all_reduce", at, numel=at)
+    assert job.finding(Ending.DEADLOCK).site.line != 2
+
+
 def test_a_stop_on_one_rank_is_not_voted_on_inside_that_ranks_branch():
     finding = parted(([*STEP, END], {"stopper.done": "True"}), (STEP * 2, {}))
     assert finding.site.line == 8 and "rank 0 took the `break` on line 9" in finding.label
