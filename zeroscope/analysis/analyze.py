@@ -9,7 +9,7 @@ from msgspec import structs
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import event_text, nested_gathers, reparametrizing, transformers
+from zeroscope.analysis.explain import dtype_errors, event_text, nested_gathers, reparametrizing, transformers
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
@@ -23,6 +23,7 @@ from zeroscope.analysis.rules.registry import RULES
 from zeroscope.analysis.rules.resume_mismatch import ResumeMismatch
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.analysis.rules.world_size_mismatch import WorldSizeMismatch
+from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Event, Gap, Kind
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
@@ -35,6 +36,15 @@ _MOST_ADVISED = 20
 """As many findings as a report prints."""
 _FOLDED_BY_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
 """One statement often shows several of these at once, as a merge that reads and then writes does."""
+
+
+_FOLLOWS_FROM = {FindingCause.TP_GRADIENTS_DIFFER: FindingCause.SLICES_NEED_ONE_BATCH}
+"""A finding of the first cause is left out beside one of the second."""
+
+
+def _without_consequences(drafts: list[Draft]) -> list[Draft]:
+    causes = {draft.finding.cause for draft in drafts}
+    return [draft for draft in drafts if _FOLLOWS_FROM.get(draft.finding.cause) not in causes]
 
 
 class RuleSet:
@@ -52,7 +62,7 @@ class RuleSet:
 
     def drafts(self) -> list[Draft]:
         drafts = (reparametrizing.reword(self.context, draft) for rule in self.rules for draft in rule.drafts())
-        return [transformers.reword(self.context, draft) for draft in drafts]
+        return _without_consequences([transformers.reword(self.context, draft) for draft in drafts])
 
     def sets_aside(self, draft: Draft) -> bool:
         names = [self.context.catalog.parameters[weight].names for weight in draft.finding.parameter_ids]
@@ -100,7 +110,7 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
         if not is_doubtful(draft.evidence, faults):
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
-        draft.finding = with_hint(context, nested_gathers.reword(context, draft.finding))
+        draft.finding = with_hint(context, dtype_errors.reword(context, nested_gathers.reword(context, draft.finding)))
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from zeroscope.analysis.ranks.final_state import FinalState, final_states
 from zeroscope.trace.catalog import Frame, Parameter, innermost_user_frame
-from zeroscope.trace.events import Access, Cause, Change, Engine, Event, Raised, Use
+from zeroscope.trace.events import Access, AnyDetail, Cause, Change, Engine, Event, Kind, Raised, Use
 from zeroscope.trace.run import About, Catalog, Run
 
 T = TypeVar("T")
@@ -101,6 +101,15 @@ class Context:
             found.append(module)
             module = modules[module].parent
         return found
+
+    def behind_exception(self, rank: int) -> list[AnyDetail]:
+        """The facts on the exception that ended a rank. They have its traceback as their stack."""
+        if self.run is None or rank not in self.raised:
+            return []
+        own = self.run.rank(rank)
+        positions = own.positions(Kind.FACT)
+        alike = positions[own.rows["stack"][positions] == self.raised[rank][0].stack]
+        return [event.detail for event in self.run.events(own, alike[-4:])]
 
     def engine_of(self, model: int) -> tuple[Event, Engine] | None:
         return next((pair for pair in reversed(self.engines) if self.model_of(pair[1].module) == model), None)

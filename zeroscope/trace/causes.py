@@ -127,6 +127,7 @@ class FindingCause(OpenEnum):
     TIMEOUT_CAUGHT = auto()
     REPAIR_ON_SOME_RANKS = auto()
     EXTRA_COLLECTIVE = auto()
+    METRIC_ON_SOME_RANKS = auto()
     DIFFERENT_WEIGHTS = auto()
     DIFFERENT_COLLECTIVES = auto()
     COLLECTIVE_NOT_JOINED = auto()
@@ -145,6 +146,7 @@ class FindingCause(OpenEnum):
 
     # replica-mismatch
     SHAPES_DIFFER = auto()
+    BUFFER_FROM_OWN_BATCHES = auto()
     LOADED_ON_SOME_RANKS = auto()
     LOAD_NOT_SENT = auto()
     LOADED_DIFFERENT_VALUES = auto()
@@ -265,6 +267,9 @@ class FindingCause(OpenEnum):
     EXCEPTION = auto()
     ATTRIBUTE_HIDDEN_BY_WRAPPER = auto()
     NESTED_GATHER = auto()
+    INPUT_OF_OTHER_DTYPE = auto()
+    UNIT_OF_SEVERAL_DTYPES = auto()
+    UNIT_PARTLY_FROZEN = auto()
     FATAL_SIGNAL = auto()
     EXIT_STATUS = auto()
     STOPPED_BY_SIGNAL = auto()

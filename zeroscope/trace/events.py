@@ -548,6 +548,46 @@ class HiddenAttribute(Detail, frozen=True):
     wrapper: str
 
 
+class InputDtype(Detail, frozen=True):
+    """A layer has raised, and its input has another dtype than its weights. The stack is the traceback."""
+
+    module: ModuleId
+    given: str
+    weights: str
+    from_caller: bool = False
+    """The model itself was called with a tensor of that dtype."""
+    cast_stack: StackId = NO_STACK
+
+
+class UnlikeWeights(Detail, frozen=True):
+    """FSDP has refused a unit whose weights differ in dtype. The stack is the traceback."""
+
+    module: ModuleId
+    parameters: tuple[ParameterId, ...]
+    """Those of the rarer sort."""
+    odd: str
+    usual: str
+    by_training: bool = False
+    """They differ in being frozen, and not in dtype."""
+
+
+class SyncedLog(Detail, frozen=True):
+    """Lightning is first given a metric to reduce over the ranks."""
+
+    name: str
+
+
+class RunningBuffer(Detail, frozen=True):
+    """A buffer accumulates something over batches, and the loss depends on it. The stack is where it is updated."""
+
+    module: ModuleId
+    name: str
+    digest: str
+    """Of its values when forward used them."""
+    use_stack: StackId = NO_STACK
+    allowed: bool = False
+
+
 class Intent(OpenEnum):
     """What code means to do with a gradient."""
 
@@ -1172,6 +1212,10 @@ AnyDetail = (
     | CutGradient
     | ReadyTwice
     | HiddenAttribute
+    | InputDtype
+    | UnlikeWeights
+    | SyncedLog
+    | RunningBuffer
     | GradientUse
     | Untrained
     | FlatStep

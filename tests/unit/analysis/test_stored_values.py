@@ -63,7 +63,7 @@ def test_the_stored_tag_of_every_detail_is_fixed():
         "WriteFate", "Load", "Unrestored", "Unwritten", "FlatStep", "GradientUse", "Gradients", "Untrained", "Update",
         "Inputs", "Draw", "Epoch",
         "StepSize", "Movement", "Rounded", "CutGradient", "ReadyTwice", "HiddenAttribute",
-        "LoadedValues", "UnmatchedKeys",
+        "LoadedValues", "UnmatchedKeys", "InputDtype", "UnlikeWeights", "SyncedLog", "RunningBuffer",
         "Resaved", "BeforeSharding", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted",
         "LightCall", "Sighting", "Refusal", "Rows", "StageChange",
     ]  # fmt: skip

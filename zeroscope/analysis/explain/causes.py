@@ -284,6 +284,9 @@ SENTENCES: Final = {
     FindingCause.REPAIR_ON_SOME_RANKS: (
         "`--keep-going` repairs a use by gathering the weight, and every rank must enter that gather at the same use"
     ),
+    FindingCause.METRIC_ON_SOME_RANKS: (
+        "with `sync_dist=True`, Lightning later reduces the metric in a collective, on just the ranks that logged it"
+    ),
     FindingCause.EXTRA_COLLECTIVE: (
         "ranks match collectives by their order alone, so the extra one was matched with the other ranks' next "
         "collective, and every later pair was one apart"
@@ -322,6 +325,10 @@ SENTENCES: Final = {
         "as a single 1-D weight"
     ),
     # replica-mismatch
+    FindingCause.BUFFER_FROM_OWN_BATCHES: (
+        "only gradients are averaged. Each rank updates this buffer from its own batches, so the ranks train with "
+        "different values, and a checkpoint keeps one rank's"
+    ),
     FindingCause.SHAPES_DIFFER: (
         "DDP averages gradients element by element, so every rank must have weights of the same shapes"
     ),
@@ -584,6 +591,15 @@ SENTENCES: Final = {
     FindingCause.EXCEPTION: "",
     FindingCause.ATTRIBUTE_HIDDEN_BY_WRAPPER: (
         "`{attribute}` belongs to the model, and this is the `{wrapper}` around it, which hands no attributes on"
+    ),
+    FindingCause.INPUT_OF_OTHER_DTYPE: "{layer} has {weights} weights, and got a {given} input{by}",
+    FindingCause.UNIT_OF_SEVERAL_DTYPES: (
+        "FSDP gathers a unit's weights in one tensor, which has one dtype. This unit has {names} in {odd}, and the "
+        "rest in {usual}"
+    ),
+    FindingCause.UNIT_PARTLY_FROZEN: (
+        "FSDP1 makes one parameter of a unit's weights, which trains or does not. This unit has {names} {odd}, and "
+        "the rest {usual}"
     ),
     FindingCause.NESTED_GATHER: (
         "DeepSpeed refuses a `GatheredParameters` block for a weight that an open block already holds{by}"

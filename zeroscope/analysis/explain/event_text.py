@@ -161,6 +161,10 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     },
     "CutGradient": {"": "gets to the result of `{operation}` in backward, and that collective carries no gradient"},
     "ReadyTwice": {"": "gives DDP a second gradient for a weight of `{module:module}`"},
+    "InputDtype": {"": "gives a {given} input to `{module:module}`, whose weights are {weights}"},
+    "UnlikeWeights": {"": "has {parameters:weights} ({odd}) in one FSDP unit with others ({usual})"},
+    "SyncedLog": {"": "logs `{name}`, which Lightning is to reduce over the ranks"},
+    "RunningBuffer": {"": "records the hash of `{name}`, a buffer that it updates from its batches"},
     "HiddenAttribute": {"": "asks `{wrapper}` for `{attribute}`, which only the model inside it has"},
     "GradientUse": {
         "intent=step&state=kept": "applies gradients of {parameters:weights} that another engine's backward left",

@@ -54,7 +54,8 @@ class Crash(Rule):
         "gathered. The other ranks' errors are listed as consequences.\n\n"
         "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That "
         "is a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
-        "An attribute that is asked of DDP's wrapper, and that the model inside has, is named as such.\n\n"
+        "These exceptions get their cause: an attribute that DDP's wrapper hides, an input of another dtype than a "
+        "layer's weights, and an FSDP unit whose weights differ in dtype or in being frozen.\n\n"
         "A SIGKILL that nobody sent most often means that the machine ran out of memory.",
         wrong='if rank == 1:\n    batch = {}["tokens"]  # the other ranks report a closed connection\nengine(x)',
         right='batch = {"tokens": x}["tokens"]\nengine(batch)',
@@ -191,7 +192,7 @@ class Crash(Rule):
                 why = because(FindingCause.REPAIR_FAILED, reason=last.detail.why)
             elif (refusal := context.tracker(Refusals).fatal.get(rank.rank)) is not None:
                 title, label, why, advice = refusals.wording(refusal)
-            elif (hidden := self._hidden_attribute(run, event)) is not None:
+            elif (hidden := self._hidden_attribute(rank.rank)) is not None:
                 title, label, why, cures = ddp_errors.hidden_attribute(context, hidden)
                 advice = list(cures)
             elif raised.out_of_memory:
@@ -243,11 +244,8 @@ class Crash(Rule):
             advice=tuple(advice),
         )
 
-    def _hidden_attribute(self, run: Run, end: Event) -> HiddenAttribute | None:
-        rank = run.rank(end.rank)
-        positions = rank.positions(Kind.FACT)
-        facts = run.events(rank, positions[rank.rows["stack"][positions] == end.stack][-3:])
-        return next((fact.detail for fact in facts if isinstance(fact.detail, HiddenAttribute)), None)
+    def _hidden_attribute(self, rank: int) -> HiddenAttribute | None:
+        return next((fact for fact in self.context.behind_exception(rank) if isinstance(fact, HiddenAttribute)), None)
 
     def _hang(self, run: Run, where: dict[int, FinalState]) -> Draft:
         context = self.context

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from msgspec import structs
 
+from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import divergence
+from zeroscope.analysis.explain import divergence, synced_logs
 from zeroscope.analysis.explain.branching import Story
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.explain.divergence import Action
@@ -26,7 +27,7 @@ from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import ranks_text, seconds_text
 from zeroscope.trace.catalog import NO_STACK, innermost_user_frame
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose
+from zeroscope.trace.events import REPAIR_GROUP, Collective, Event, Finished, Kind, Purpose, SyncedLog
 from zeroscope.trace.outside import Source
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Label, Moment, Place, Severity, Side
@@ -69,6 +70,15 @@ class RankDivergence(Rule):
             "Connection closed by peer",
         ),
     )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._logs: list[Event] = []
+
+    def see(self, event: Event) -> bool:
+        if isinstance(event.detail, SyncedLog):
+            self._logs.append(event)
+        return False
 
     def drafts(self) -> Iterator[Draft]:
         run = self.context.run
@@ -319,7 +329,7 @@ class RankDivergence(Rule):
                 else {}
             ),
         )
-        draft.finding = structs.replace(draft.finding, **at_branch)
+        draft.finding = synced_logs.reword(context, structs.replace(draft.finding, **at_branch), self._logs)
         draft.when = max(event.time for event in evidence.firsts.values())
         draft.explains = frozenset(
             other.rank for other in run.ranks if self._explains_failure(run, other.rank, evidence)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence, EvidenceTable
 from zeroscope.analysis.explain import replicas, uses
 from zeroscope.analysis.explain.causes import because
+from zeroscope.analysis.ranks.buffers import drifting_buffers
 from zeroscope.analysis.ranks.loads import UnevenLoad, is_called_again, uneven_loads
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import counted, ranks_text, shape_text
@@ -27,6 +29,7 @@ from zeroscope.trace.events import (
     PhaseChange,
     Purpose,
     Replica,
+    RunningBuffer,
     Unwritten,
 )
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity, Side
@@ -47,6 +50,8 @@ class ReplicaMismatch(Rule):
         "fails nothing: the replicas drift apart, and the checkpoint is one rank's private model.\n\n"
         "Values are compared after each of the first 20 steps, and then after every hundredth. Replicas that step "
         "under `no_sync` and are made equal again, as in local SGD, are no finding.\n\n"
+        "A buffer is compared in the first steps if it accumulates over batches and the loss depends on it, as with "
+        "a codebook's moving average. Batch norm's statistics, and buffers that DDP broadcasts, are no finding.\n\n"
         "Values are also compared at the first forward after a load. A load on some ranks only is reported once the "
         "others call the same model and the ranks train or join their results. It is no finding if a broadcast or a "
         "wrapper sends the values first, or if one rank goes on alone, as to export the model.",
@@ -67,6 +72,7 @@ class ReplicaMismatch(Rule):
         self._bypasses: dict[int, list[Event]] = {}
         self._before_sharding: dict[tuple[int, int], list[Event]] = {}
         self._loads: list[Event] = []
+        self._buffers: list[Event] = []
         self._unfinished: set[int] = set()
         """Models whose averaging DDP never finished. That is a finding of its own, and their drift follows."""
 
@@ -77,6 +83,8 @@ class ReplicaMismatch(Rule):
             self._bypasses.setdefault(self.context.model_of(event.detail.module), []).append(event)
         elif isinstance(event.detail, BeforeSharding):
             self._before_sharding.setdefault((event.detail.group, event.subject), []).append(event)
+        elif isinstance(event.detail, RunningBuffer):
+            self._buffers.append(event)
         elif isinstance(event.detail, LoadedValues):
             self._loads.append(event)
         elif isinstance(event.detail, GradientUse) and event.detail.state is Gradient.UNREDUCED:
@@ -114,6 +122,29 @@ class ReplicaMismatch(Rule):
             if key not in self._unfinished | loaded and not self._is_local_sgd(evidence):
                 yield self._of_values(evidence)
         yield from self._of_loads()
+        if context.run is not None and not values:  # Weights that have drifted take such buffers with them.
+            yield from islice(map(self._of_buffer, drifting_buffers(context, self._buffers)), 1)
+
+    def _of_buffer(self, events: list[Event]) -> Draft:
+        context, evidence, fact = self.context, Evidence(), events[0].detail
+        assert isinstance(fact, RunningBuffer)
+        for event in events:
+            evidence.add(event, ())
+        advice = Advice(
+            "Add up or average the batch's statistics over the ranks, before they go into the buffer:",
+            "torch.distributed.all_reduce(statistics)",
+        )
+        return self.make(
+            evidence,
+            Severity.WARNING,
+            f"the buffer {fact.name} has drifted apart across ranks",
+            label="each rank updates its own copy",
+            why=because(FindingCause.BUFFER_FROM_OWN_BATCHES),
+            model=context.catalog.models[context.model_of(fact.module)].label,
+            parameters=(fact.name,),
+            places=(Place("used", "on the way to the loss", context.site(fact.use_stack)),),
+            advice=(advice,),
+        )
 
     def _uneven_loads(self) -> list[UnevenLoad]:
         context, groups = self.context, dict[int, list[int]]()

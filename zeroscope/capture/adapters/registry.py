@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from zeroscope.capture.adapters.ddp import Ddp
+from zeroscope.capture.adapters.lightning import watch_synced_logs
 from zeroscope.capture.adapters.requests import watch_for_requests
 from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_for_unsupported_systems
 from zeroscope.capture.checksums import take_checksums
@@ -28,8 +29,10 @@ from zeroscope.capture.model.replacements import Replacements
 from zeroscope.capture.precision.buffers import RoundedBuffers
 from zeroscope.capture.precision.casts import Casts
 from zeroscope.capture.precision.counters import Counters
+from zeroscope.capture.precision.dtype_errors import DtypeErrors
 from zeroscope.capture.precision.movement import Movements
 from zeroscope.capture.process.tested_variables import TestedVariables
+from zeroscope.capture.training.running_buffers import RunningBuffers
 from zeroscope.capture.training.saved_state import watch_saved_state
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
@@ -61,6 +64,7 @@ class Adapters:
         before_adapters(context)
         casts = Casts(context)
         Movements(context, casts)
+        DtypeErrors(context, casts)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
         self._collectives = Collectives(context)
@@ -80,10 +84,12 @@ class Adapters:
             Allocations(context)
             RoundedBuffers(context, casts)
             Counters(context, casts)
+            RunningBuffers(context)
             TestedVariables(context, self._collectives)
         Resumes(context)
         watch_for_unsupported_systems(context)
         watch_for_requests(context)
+        watch_synced_logs(context)
         watch_data(context)
         if checksums:
             take_checksums(context)

@@ -18,6 +18,7 @@ _OF_ONE_STEP = (
     *(events.Gradients, events.Update, events.GradientUse, events.Untrained, events.FlatStep),
 )
 _OF_ONE_CELL = (
+    *(events.InputDtype, events.UnlikeWeights, events.RunningBuffer),
     *(events.StepSize, events.Movement, events.Rounded, events.Inputs, events.Draw, events.Epoch),
     *(events.CutGradient, events.ReadyTwice, events.HiddenAttribute, events.LoadedValues, events.UnmatchedKeys),
 )
