@@ -7,9 +7,10 @@ import type { Rank } from "./model/rank";
 import { type Direction, type StepUnit, stepFrom } from "./model/stepping";
 import { innermostUserFrame, momentOf, type Trace } from "./model/trace";
 import { ancestors, type TreeNode, type TreeRow } from "./model/tree";
+import { search } from "./model/treeSearch";
 import { type Finding, type Frame, Kind, type Moment } from "./trace/schema";
 
-export type Tab = "modules" | "source" | "events" | "charts" | "output" | "run";
+export type Tab = "modules" | "memory" | "source" | "events" | "charts" | "output" | "run";
 export type View = readonly [number, number];
 
 const INITIAL_TREE_ROWS = 24;
@@ -43,6 +44,8 @@ export class Store {
   readonly stepUnit = signal<StepUnit>("event");
   readonly playing = signal(false);
   readonly tab = signal<Tab>("modules");
+  /** Counts requests to scroll the tabs into view. */
+  readonly tabRequests = signal(0);
   /** What the tree is searched for. */
   readonly query = signal("");
   /** The keys of the nodes that are toggled from how the search shows them. */
@@ -68,6 +71,13 @@ export class Store {
       : undefined;
   });
 
+  /** What `--verify` found to differ first, while the cursor is there. */
+  readonly differenceAtCursor = computed(() => {
+    const [moment, { rank, position }] = [this.trace.firstDifference, this.cursor.value];
+    const here = moment?.rank === rank && moment.position === position;
+    return here ? this.trace.document.about.verification?.first : undefined;
+  });
+
   /** The stack at the cursor. Where an event has none, the latest before it stands in, marked as inexact. */
   readonly stack = computed<{ frames: Frame[]; exact: boolean }>(() => {
     const { rank, position } = this.cursor.value;
@@ -89,10 +99,11 @@ export class Store {
   ) {
     this.open.value = trace.tree.initiallyOpen(INITIAL_TREE_ROWS);
     this.fit();
+    if (trace.hasMemoryTable) this.tab.value = "memory";
     const first = trace.ranks.find((rank) => rank.count);
     if (first) this.setInitialCursor(first);
     if (trace.findings.length && trace.findings[0].severity !== "note") this.selectFinding(0);
-    else if (trace.firstDifference) this.jump(trace.firstDifference);
+    else this.showFirstDifference();
     if (previous) this.restoreFrom(previous);
   }
 
@@ -168,6 +179,25 @@ export class Store {
       if (nodes && tree.byKey.has(nodes[0].key) && !nodes.includes(this.selection.value as TreeNode))
         this.select(nodes[0]);
     });
+  }
+
+  /** Moves to where `--verify` first saw a difference, and selects what differs. */
+  showFirstDifference(): void {
+    const [moment, first] = [this.trace.firstDifference, this.trace.document.about.verification?.first];
+    if (!moment || !first) return;
+    const name = first.name || first.module;
+    const node = name && (this.trace.nodeNamed(`${first.model}:${name}`) ?? this.trace.nodeNamed(name));
+    batch(() => {
+      this.jump(moment);
+      if (node) this.select(node);
+      this.pickedFrame.value = first.site;
+    });
+  }
+
+  /** For a link elsewhere in the viewer: on a narrow page the tabs lie far below it. */
+  showTab(tab: Tab): void {
+    this.tab.value = tab;
+    this.tabRequests.value++;
   }
 
   select(node: TreeNode | null): void {
@@ -264,6 +294,17 @@ export class Store {
       this.query.value = query;
       this.flippedInSearch.value = new Set();
     });
+  }
+
+  /** Selects the search's next match or the one before, and opens it. False if nothing matches. */
+  selectMatch(direction: Direction): boolean {
+    const { matches } = search(this.trace.tree, this.query.value);
+    const at = matches.indexOf(this.selection.value as TreeNode);
+    const next = matches.at(direction < 0 ? Math.max(at, 0) - 1 : (at + 1) % matches.length);
+    if (!next) return false;
+    this.select(next);
+    this.toggle(next, true);
+    return true;
   }
 
   flip(rowKey: string): void {

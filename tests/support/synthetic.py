@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from zeroscope.analysis.explain import event_text
+from zeroscope.analysis.reduce.steps import compact
 from zeroscope.trace.catalog import Frame, Group, Model, Module, Parameter, Shard, Stack, System
 from zeroscope.trace.events import (
     Access,
@@ -146,3 +147,8 @@ def synthetic(
     findings = _findings(catalog, script.rows, uses, ranks, text)
     watched = (f"{len(catalog.parameters)} weights were watched for unguarded use.{text}",)
     return run, Verdict("0", findings, watched=watched, failed=faulty, sentences=event_text.sentences(run))
+
+
+def shortened() -> tuple[Run, Verdict]:
+    """A clean run of 60 steps, as a file holds a long one: without its steady steps."""
+    return compact(*synthetic(blocks=2, steps=60, faulty=False), long=5000)

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from plotly.graph_objects import Bar, Figure, Scatter
 
+from zeroscope.analysis.memory.traffic import end_of_setup
 from zeroscope.analysis.state import resident_bytes
+from zeroscope.report.pieces.gaps import gaps
 from zeroscope.report.pieces.memory import NAMES
 from zeroscope.trace.events import Change, Collective, Event, Kind, State
 from zeroscope.trace.run import Rank, Run
@@ -37,10 +39,11 @@ def _thinned(values: NDArray[np.int64]) -> list[int]:
 
 
 def _waits(run: Run, rank: Rank) -> Counter[int]:
-    """Microseconds blocked on gathers, by step."""
+    """Microseconds blocked on gathers, by step, after the set-up."""
     totals: Counter[int] = Counter()
     waiting: Event | None = None
-    for event in run.events(rank, rank.positions(Kind.WAIT, Kind.DONE)):
+    positions = rank.positions(Kind.WAIT, Kind.DONE)
+    for event in run.events(rank, positions[positions > end_of_setup(run, rank)]):
         if event.kind is Kind.WAIT:
             waiting = event
         elif waiting and (waiting.subject, waiting.detail) == (event.subject, event.detail):
@@ -96,16 +99,22 @@ class Charts:
         whole = sum(weight.nbytes for weight in run.catalog.parameters if not weight.replaced)
         line = {"dash": "dot", "color": _COLOURS[-1]}
         data.append(Scatter(x=[min(ends), max(ends)], y=[whole, whole], name="unsharded size", mode="lines", line=line))
-        return _figure("Resident parameter bytes", data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)
+        figure = _figure("Resident parameter bytes", data, xaxis={"title": {"text": "seconds"}}, yaxis=_BYTES)
+        for rank in run.ranks[:1]:
+            for start, end, label in gaps(run, rank).values():
+                figure.add_vrect(start / 1e6, end / 1e6, fillcolor="#eceef2", line_width=0, label={"text": label})
+        return figure
 
     def gathered(self, rank: int = 0, most: int = 15) -> Figure:
-        """The bytes that a rank gathered for each of the `most` modules with the most."""
+        """The bytes that a rank gathered after the set-up, for each of the `most` modules with the most."""
         catalog, own = self._run.catalog, self._run.rank(rank)
         totals: Counter[str] = Counter()
         states: dict[int, State] = {}
+        first = end_of_setup(self._run, own)
         for event in self._run.events(own, own.positions(Kind.STATE)):
             if isinstance(event.detail, Change):
-                if event.detail.state is State.GATHERED and states.get(event.subject, State.GATHERED) != State.GATHERED:
+                was_gathered = states.get(event.subject, State.GATHERED) is State.GATHERED
+                if event.position > first and event.detail.state is State.GATHERED and not was_gathered:
                     weight = catalog.parameters[event.subject]
                     totals[catalog.module_name(weight.owners[0]) if weight.owners else weight.name] += (
                         weight.nbytes // max(weight.gathered_shards, 1)
@@ -114,10 +123,11 @@ class Charts:
         largest = totals.most_common(most)[::-1]
         # plotly reads tags and entities in its labels.
         bars = Bar(x=[size for _, size in largest], y=[escape(name, False) for name, _ in largest], orientation="h")
-        return _figure(f"Bytes gathered on rank {rank}, by module", [bars], xaxis=_BYTES, yaxis={"type": "category"})
+        title = f"Bytes gathered on rank {rank} after the set-up, by module"
+        return _figure(title, [bars], xaxis=_BYTES, yaxis={"type": "category"})
 
     def waiting(self) -> Figure:
-        """The time that each rank was blocked on gathers, in each step."""
+        """The time that each rank was blocked on gathers, in each step. The set-up is in none."""
         totals = [_waits(self._run, rank) for rank in self._run.ranks]
         many, data = sum(map(len, totals)) > _MOST_BARS, []
         for index, (rank, steps) in enumerate(zip(self._run.ranks, totals, strict=True)):
@@ -128,4 +138,5 @@ class Charts:
                 hatch = {"shape": _HATCHES[index % len(_HATCHES)], "fillmode": "overlay"}
                 data.append(Bar(**points, marker={"pattern": hatch}))
         steps_axis = {"title": {"text": "step"}, "type": "linear" if many else "category"}
-        return _figure("Time spent waiting for gathers", data, xaxis=steps_axis, yaxis={"ticksuffix": " ms"})
+        time_axis = {"ticksuffix": " ms", "exponentformat": "none", "separatethousands": True}
+        return _figure("Time spent waiting for gathers", data, xaxis=steps_axis, yaxis=time_axis)

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 
 from zeroscope.analysis.explain.event_text import tell
 from zeroscope.analysis.state import resident_bytes
+from zeroscope.report.pieces.gaps import Gap, gaps
 from zeroscope.trace.catalog import innermost_user_frame
 from zeroscope.trace.events import Call, Change, Collective, Event, Kind, PhaseChange, State, Use
 from zeroscope.trace.run import Rank, Run
@@ -55,6 +56,20 @@ class _Tracks:
     def _weight(self, weight: int) -> _Track:
         found = self.run.catalog.parameters[weight]
         return _FIRST_WEIGHT + weight, f"{self.run.catalog.models[found.model].label}: {found.name}"
+
+    def leave_out(self, gap: Gap, event: Event) -> None:
+        """Every slice ends at a gap. Only the weights' states are known after it."""
+        still_open, self._open = self._open, defaultdict(list)
+        for (track, key), started in still_open.items():
+            slices = self.slices[track]
+            for at in started:
+                if (span := slices[at]).end is None:
+                    continue
+                slices[at] = span._replace(end=gap.start)
+                if track[0] >= _FIRST_WEIGHT:
+                    self._open[track, key].append(len(slices))
+                    slices.append(span._replace(start=gap.end))
+        self.slices[_STEPS].append(_Slice(gap.start, gap.end, gap.label, {"what": tell(self.run, event)}))
 
     def take(self, event: Event) -> None:
         catalog = self.run.catalog
@@ -110,8 +125,12 @@ def _in_lanes(slices: list[_Slice], nest: bool) -> Iterator[tuple[int, _Slice]]:
 
 def _rank_events(run: Run, verdict: Verdict, rank: Rank, end: int, first_thread: int) -> Iterator[dict[str, object]]:
     tracks, pid = _Tracks(run, end), rank.rank + 1  # Perfetto takes process 0 for the kernel's idle task.
+    left_out = gaps(run, rank)
     for event in run.events(rank):
-        tracks.take(event)
+        if gap := left_out.get(event.position):
+            tracks.leave_out(gap, event)
+        else:
+            tracks.take(event)
     for finding in verdict.findings:
         for moment in finding.moments:
             if moment.rank == rank.rank:

@@ -90,6 +90,10 @@ class Finding(Record, frozen=True, omit_defaults=False):
     minor: bool = False
     """A note that asks nothing of the user. The text and Markdown reports leave it out."""
 
+    def __repr__(self) -> str:
+        where = f"; {self.site.place}" if self.site else ""
+        return f"<Finding {self.severity}[{self.kind}]: {self.title}{where}>"
+
 
 class Largest(Record, frozen=True, omit_defaults=False):
     """Like tensors that the device held at its peak."""

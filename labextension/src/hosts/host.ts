@@ -6,14 +6,29 @@ import type { Report } from "./notebook";
 export interface FoundFix {
   patch: Patch;
   sources: { file: string; before: string; after: string }[];
+  /** Those of the sources that are no cells hold the patch now. */
+  filesAreWritten: boolean;
+}
+
+/** A cell or a file that a patch changes, as it is now. */
+export interface PatchTarget {
+  file: string;
+  /** `edited` has changed since it ran, but elsewhere than the patch; `conflict` has changed under it, or is gone. */
+  state: "unpatched" | "edited" | "conflict" | "patched";
+  /** It is the cell that shows the report. */
+  isOwn: boolean;
 }
 
 export interface Fixes {
   /** The report is in an open notebook. */
   available(): boolean;
   find(runId: string): Promise<FoundFix>;
-  /** Gives a sentence on what to do next. */
-  apply(report: Report, runId: string, found: FoundFix): Promise<string>;
+  targetsOf(report: Report, found: FoundFix): PatchTarget[];
+  /** To the targets that do not have it yet. */
+  apply(report: Report, runId: string, found: FoundFix): Promise<void>;
+  takeBack(report: Report, found: FoundFix): Promise<void>;
+  /** Calls `listener` at each edit of the notebook, until the function that it gives is called. */
+  onEdit(listener: () => void): () => void;
 }
 
 export interface Host {

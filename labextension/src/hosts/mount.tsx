@@ -1,5 +1,5 @@
 // Puts a viewer in an element. It lives in a shadow root, so that it and the page cannot style each other.
-import { type Signal, signal } from "@preact/signals";
+import { effect, type Signal, signal } from "@preact/signals";
 import { Component, type ComponentChildren, render } from "preact";
 import { Trace } from "../model/trace";
 import { App } from "../panes/App";
@@ -27,6 +27,8 @@ export interface Mounted {
   store: Signal<Store | null>;
   /** Shows a viewer payload, or `file` in place of the payload's document. A second call keeps the reader's place. */
   show(payload: unknown, file?: Bytes | string): Promise<void>;
+  /** Says that a newer report exists, with a button that calls `show`. */
+  offerNewer(show: () => void): void;
   dispose(): void;
 }
 
@@ -65,6 +67,12 @@ export function mount(element: HTMLElement, host: Host, previous?: Store): Mount
   render(<p class="empty">Opening the trace…</p>, frame);
   let latestRequest = 0;
   let unmark: (() => void) | undefined;
+  const showNewer = signal<(() => void) | null>(null);
+  const attached = signal(false);
+  const observer = new ResizeObserver(() => {
+    if (element.clientWidth) attached.value = true;
+  });
+  observer.observe(element);
 
   const mounted: Mounted = {
     store,
@@ -80,24 +88,30 @@ export function mount(element: HTMLElement, host: Host, previous?: Store): Mount
         const focused = shadow.activeElement;
         render(
           <ErrorBoundary key={request}>
-            <ViewerContext.Provider value={{ store: next, host, report, payload, dark, sizes }}>
+            <ViewerContext.Provider value={{ store: next, host, report, payload, dark, sizes, attached, showNewer }}>
               <App />
             </ViewerContext.Provider>
           </ErrorBoundary>,
           frame,
         );
         store.value = next;
+        showNewer.value = null;
         unmark?.();
         // Later, when the host has told the extension where this report came from.
         setTimeout(() => {
-          if (request === latestRequest && !host.fill) unmark = window.zeroscopeNotebooks?.mark(report);
+          if (request !== latestRequest || host.fill) return;
+          unmark = effect(() => (attached.value ? window.zeroscopeNotebooks?.mark(report) : undefined));
         });
         if (focused) frame.querySelector<HTMLElement>(".app")?.focus({ preventScroll: true });
       } catch (error) {
         if (request === latestRequest) render(<OpenError error={error} />, frame);
       }
     },
+    offerNewer(show) {
+      showNewer.value = show;
+    },
     dispose() {
+      observer.disconnect();
       latestRequest++;
       unwatch();
       unmark?.();

@@ -50,7 +50,7 @@ export interface Notebook extends Widget {
   mode: string;
   /** The element that scrolls. */
   outerNode: HTMLElement;
-  model: { cells: { changed: Signal<unknown> } };
+  model: { cells: { changed: Signal<unknown> }; contentChanged: Signal<unknown> };
   scrollToItem(index: number): Promise<void>;
 }
 

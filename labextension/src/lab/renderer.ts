@@ -9,6 +9,7 @@ import { fixesFor } from "./fixes";
 import { jupyter } from "./jupyter";
 import { land } from "./landing";
 import { wholeTrace, writeReport } from "./python";
+import { announce, followCell } from "./tabs";
 
 const FILE_TYPE = "zeroscope-trace";
 
@@ -56,6 +57,7 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
       const ids = cellIdsOf({ element: this.element, document: trace.document });
       setOrigin(this.element, { ids });
       if (Object.keys(ids).length) model.setData({ metadata: { ...model.metadata, [MIME]: { cells: ids } } });
+      announce(this.element, data);
       land(
         this.element,
         trace.findings.every(({ severity }) => severity === "note"),
@@ -95,10 +97,22 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         this.tab.title.icon = docRegistry.getFileType(FILE_TYPE)?.icon;
         this.tab.title.closable = true;
         setOrigin(this.tab.element, origin);
+        this.tab.followCell();
         shell.add(this.tab, "main", { ref: origin.panel?.id });
         await this.tab.open(this.shown, true, this.mounted);
       }
       shell.activateById(this.tab.id);
+    }
+
+    private followCell(): void {
+      const unfollow = followCell(this.element, (newer, data) => {
+        const origin = originOf(newer);
+        this.mounted?.offerNewer(() => {
+          setOrigin(this.element, origin);
+          this.open(data, true);
+        });
+      });
+      this.disposed.connect(unfollow);
     }
 
     protected onActivateRequest(): void {
@@ -128,8 +142,8 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
         displayName: "zeroscope trace",
         mimeTypes: [MIME],
         extensions: [".zeroscope.json", ".zeroscope.json.gz"],
-        // A browser numbers a second download before its last ending. Jupyter Notebook matches the name as a URL.
-        pattern: String.raw`\.zeroscope(( |%20)?\(\d+\)\.json|\.json( |%20)?\(\d+\)\.gz)$`,
+        // A browser numbers a second download before one of its endings. Jupyter Notebook matches the name as a URL.
+        pattern: String.raw`\.zeroscope(( |%20)?\(\d+\)\.json(\.gz)?|\.json( |%20)?\(\d+\)\.gz)$`,
         fileFormat: "base64",
         icon: "ui-components:bug",
       },

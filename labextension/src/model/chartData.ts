@@ -5,6 +5,7 @@ import { gatheredSizeOf } from "./sizes";
 import { moduleName, weightName } from "./text/formatting";
 import type { Trace } from "./trace";
 
+export const SETUP = -1;
 const MAX_POINTS = 2000;
 const MAX_MODULES = 15;
 
@@ -23,12 +24,15 @@ export function downsample(values: Float64Array): number[] {
   return values.length ? [...kept.add(values.length - 1)] : [];
 }
 
-/** The modules whose weights a rank gathered the most bytes of, largest first. */
+/** The modules whose weights a rank gathered the most bytes of after the set-up, largest first. */
 export function gatheredByModule({ document }: Trace, rank: Rank): [string, number][] {
   const totals = new Map<string, number>();
+  const { endOfSetup } = rank;
   document.parameters.forEach((weight, id) => {
-    const states = rank.changesOf(id).map((at) => rank.detail<Change>(at).state);
-    const gathers = states.filter((state, at) => at > 0 && state === "gathered" && states[at - 1] !== "gathered");
+    const isGathered = (at: number) => rank.detail<Change>(at).state === "gathered";
+    const gathers = rank
+      .changesOf(id)
+      .filter((at, index, all) => at > endOfSetup && index > 0 && isGathered(at) && !isGathered(all[index - 1]));
     const [owner = -1] = weight.owners;
     const name = owner >= 0 ? moduleName(document, owner) : weightName(document, id);
     if (gathers.length) totals.set(name, (totals.get(name) ?? 0) + gathers.length * gatheredSizeOf(weight));
@@ -36,14 +40,14 @@ export function gatheredByModule({ document }: Trace, rank: Rank): [string, numb
   return [...totals].sort((a, b) => b[1] - a[1]).slice(0, MAX_MODULES);
 }
 
-/** Microseconds that a rank spent blocked on gathers, by step. */
+/** Microseconds that a rank spent blocked on gathers, by step. The set-up is step `SETUP`. */
 export function waitingByStep(rank: Rank): Map<number, number> {
-  const { starts, ends } = rank.waits;
+  const [{ starts, ends }, { endOfSetup }] = [rank.waits, rank];
   const totals = new Map<number, number>();
   starts.forEach((start, index) => {
     if (rank.events.kind[ends[index]] !== Kind.DONE || !rank.detail<Collective>(start).operation.includes("all_gather"))
       return;
-    const { step } = rank.stepAt(start);
+    const step = start < endOfSetup ? SETUP : rank.stepAt(start).step;
     totals.set(step, (totals.get(step) ?? 0) + rank.events.time[ends[index]] - rank.events.time[start]);
   });
   return totals;

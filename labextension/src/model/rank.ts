@@ -29,6 +29,8 @@ export class Rank {
   readonly stages: number[] = [];
   readonly collectives: number[] = [];
   readonly facts: number[] = [];
+  /** Each stands for events that were left out, between its own time and that of the next event. */
+  readonly gaps: number[] = [];
   readonly training: Training = new Training(this);
   private readonly changes: number[][] = [];
   private readonly uses: number[][] = [];
@@ -54,6 +56,7 @@ export class Rank {
       else if (kind[at] === Kind.COLLECTIVE) this.collectives.push(at);
       else if (kind[at] === Kind.FACT) {
         const { type } = this.detail(at);
+        if (type === "Skipped") this.gaps.push(at);
         if (MARKED_FACTS.has(type)) this.facts.push(at);
         else if (type === "StageChange") this.stages.push(at);
         else if (TRAINING_FACTS.has(type)) this.training.add(at);
@@ -96,6 +99,16 @@ export class Rank {
     const entered = this.phases[lastAtMost(this.phases, position)];
     if (entered === undefined) return { step: 0, phase: "setup" };
     return { step: this.events.subject[entered], phase: this.detail<PhaseChange>(entered).phase };
+  }
+
+  /** The position of the first forward. Set-up has step 0's number, and is no part of that step. */
+  get endOfSetup(): number {
+    return this.phases.find((at) => this.detail<PhaseChange>(at).phase === "forward") ?? this.count;
+  }
+
+  /** In microseconds. */
+  gapLength(gap: number): number {
+    return (this.events.time[gap + 1] ?? this.events.time[gap]) - this.events.time[gap];
   }
 
   /** The weight that an event is about, or -1. */

@@ -55,6 +55,13 @@ export class Trace {
     return moment && this.has(moment) ? moment : undefined;
   }
 
+  /** The figures of a job that failed before its first forward say nothing, unless they are too large already. */
+  get hasMemoryTable(): boolean {
+    const { verdict, about } = this.document;
+    const diedInSetup = about.ending === "failed" && this.ranks.every((rank) => rank.endOfSetup === rank.count);
+    return verdict.memory !== null && (verdict.memory.fits === false || !diedInSetup);
+  }
+
   /** Where a stage of the job first begins. The resumed run's events are not kept, so it begins at its checkpoint. */
   startOf(stage: JobStage): Moment | undefined {
     for (const rank of this.ranks) {

@@ -3,7 +3,7 @@ import type { Events } from "../trace/read";
 import type { Detail, Gradients, Update } from "../trace/schema";
 import { lastAtMost } from "./numeric";
 
-export type TrainingState = "" | "has gradient" | "updated" | "step skipped";
+export type TrainingState = "" | "gradient computed" | "updated" | "step skipped";
 
 interface Source {
   events: Events;
@@ -46,7 +46,7 @@ export class Training {
     const last = positions[lastAtMost(positions, position)];
     if (last === undefined) return "";
     const detail = this.rank.detail<Gradients | Update>(last);
-    if (detail.type === "Gradients") return "has gradient";
+    if (detail.type === "Gradients") return "gradient computed";
     if (this.rank.stepAt(position).step > this.rank.stepAt(last).step + 1) return "";
     return detail.skipped ? "step skipped" : "updated";
   }

@@ -1,8 +1,10 @@
 // Puts the panes together, in a box that fits the window: the findings beside the run, or above it.
 import { useContext, useRef } from "preact/hooks";
 import { contentsText } from "../model/text/formatting";
+import type { Tab } from "../store";
 import { Timeline } from "../timeline/Timeline";
 import { ViewerContext } from "./context";
+import { Icon } from "./controls/Icon";
 import { Splitter, sized } from "./controls/Splitter";
 import { Findings } from "./findings/Findings";
 import { Header } from "./Header";
@@ -14,13 +16,17 @@ import { useViewport } from "./viewport";
 
 /** The least width at which two panes stand side by side. */
 const TWO_COLUMNS = 820;
+const TREE_BESIDE_FIGURES = 1400;
+/** These cannot be read a few rows at a time, so they take room from the timeline. */
+const TALL_TABS = new Set<Tab>(["charts", "memory"]);
 
 function RunPanes() {
-  const { sizes } = useContext(ViewerContext);
+  const { store, sizes } = useContext(ViewerContext);
   const element = useRef<HTMLDivElement>(null);
-  const roomForTree = useViewport(element).value.width >= TWO_COLUMNS;
+  const isTall = TALL_TABS.has(store.tab.value);
+  const roomForTree = useViewport(element).value.width >= (isTall ? TREE_BESIDE_FIGURES : TWO_COLUMNS);
   return (
-    <div class="run-panes" ref={element}>
+    <div class={isTall ? "run-panes tall-tab" : "run-panes"} ref={element}>
       <div class="upper" style={sized(sizes.timeline)}>
         <Stepper />
         <Timeline />
@@ -36,7 +42,7 @@ function RunPanes() {
 }
 
 export function App() {
-  const { store, host, sizes } = useContext(ViewerContext);
+  const { store, host, sizes, showNewer } = useContext(ViewerContext);
   const element = useRef<HTMLElement>(null);
   const wide = useViewport(element).value.width >= TWO_COLUMNS;
   const hasProblems = store.trace.findings.some((finding) => finding.severity !== "note");
@@ -56,6 +62,15 @@ export function App() {
         onFocusIn={keepFocus}
       >
         <Header />
+        {showNewer.value && (
+          <p class="banner warning" role="status">
+            <Icon name="warning" />
+            <span>The cell has run again since this report.</span>
+            <button type="button" class="link" onClick={showNewer.value}>
+              Show the new report
+            </button>
+          </p>
+        )}
         <div class="body">
           <Findings style={sized(findingsSize)} />
           <Splitter name="the findings" size={findingsSize} upright={beside} />

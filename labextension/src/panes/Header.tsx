@@ -17,6 +17,9 @@ const ENDINGS = new Map<Ending, string>([
   ["unknown", "still running, or killed"],
 ]);
 
+/** How the remark begins that zeroscope/trace/streams/merge.py adds when a rank's CUDA code ran on the CPU. */
+const STOOD_IN = "The CPU stood in for CUDA";
+
 function Menu({ icon, name, children }: { icon: IconName; name: string; children: ComponentChildren }) {
   const open = useSignal(false);
   const closeOnBlur = (event: FocusEvent) => {
@@ -33,7 +36,7 @@ function Menu({ icon, name, children }: { icon: IconName; name: string; children
     <div class="menu" onFocusOut={closeOnBlur} onKeyDown={closeOnEscape}>
       <button type="button" class="action" aria-expanded={open.value} onClick={() => (open.value = !open.value)}>
         <Icon name={icon} />
-        {name}
+        <span class="wording">{name}</span>
       </button>
       {open.value && (
         <div class="popup" tabIndex={-1}>
@@ -83,11 +86,13 @@ export function Header() {
     one.type !== "Engine" ? [] : one.stage < 0 ? one.name : `ZeRO-${one.stage}`,
   );
   const seen = about.outside && [`${counted(about.world_size, "rank")}, seen only in the ${about.outside.source}`];
+  const stoodIn = about.remarks.some((remark) => remark.startsWith(STOOD_IN));
+  const device = stoodIn ? "CPU, standing in for GPUs" : about.device.toUpperCase();
   const summary = seen || [
     ...new Set(engines),
     about.dry
       ? `a dry run of ${counted(about.world_size, "rank")}`
-      : `${about.rehearsal ? "a rehearsal of " : ""}${counted(about.world_size, "rank")} on ${about.device.toUpperCase()}`,
+      : `${about.rehearsal ? "a rehearsal of " : ""}${counted(about.world_size, "rank")} on ${device}`,
     `${ENDINGS.get(about.ending) ?? about.ending}${about.seconds ? ` after ${durationText(about.seconds * 1e6)}` : ""}`,
   ];
   return (
@@ -106,11 +111,13 @@ export function Header() {
           )
         );
       })}
-      <span class="setting soft">{summary.join(" · ")}</span>
+      <span class="setting soft" title={summary.join(" · ")}>
+        {summary.join(" · ")}
+      </span>
       {host.openTab && (
         <button type="button" class="action" onClick={host.openTab}>
           <Icon name="away" />
-          Open in a tab
+          <span class="wording">Open in a tab</span>
         </button>
       )}
       <Menu icon="share" name="Share">

@@ -1,8 +1,10 @@
 // The buttons that step through the run, and the sentence that describes the event at the cursor.
 import { useSignalEffect } from "@preact/signals";
 import type { StepUnit } from "../model/stepping";
+import { differenceText } from "../model/text/difference";
 import { durationText, numberText, phaseText } from "../model/text/formatting";
 import { ViewControls } from "../timeline/ViewControls";
+import { Kind } from "../trace/schema";
 import { useStore } from "./context";
 import { IconButton } from "./controls/Icon";
 import { Prose } from "./controls/Prose";
@@ -27,7 +29,9 @@ export function Stepper() {
   if (!rank) return <div class="bar soft">No rank recorded an event.</div>;
   const { step, phase } = rank.stepAt(position);
   const stepUnits: StepUnit[] = ["event", "module", "step", ...(trace.findings.length ? ["finding" as const] : [])];
-  const sentence = trace.tell(rank, position);
+  // A difference is found between two events, and the one before it is seldom about the same thing. A use is its cause.
+  const difference = rank.events.kind[position] !== Kind.USE && store.differenceAtCursor.value;
+  const sentence = difference ? `Δ ${differenceText(difference)}` : trace.tell(rank, position);
   return (
     <section class="stepper" aria-label="Step through the run">
       <div class="controls">

@@ -1,15 +1,18 @@
 // The tabs below the timeline. Where the tree has no room for a pane of its own, it is the first of them.
+import { useEffect, useRef } from "preact/hooks";
 import type { Tab } from "../store";
 import { Charts } from "./charts/Charts";
 import { useStore } from "./context";
 import { EventList } from "./EventList";
 import { Source } from "./findings/Source";
+import { MemoryPane } from "./MemoryPane";
 import { Output } from "./Output";
 import { RunPane } from "./RunPane";
 import { TreeRows, TreeTools } from "./TreePane";
 
 const TABS = {
   modules: ["Modules", TreeRows],
+  memory: ["Memory", MemoryPane],
   source: ["Source", Source],
   events: ["Events", EventList],
   charts: ["Charts", Charts],
@@ -18,12 +21,19 @@ const TABS = {
 } as const satisfies Record<Tab, unknown>;
 
 export function Tabs({ withTree }: { withTree: boolean }) {
-  const { tab } = useStore();
-  const offered = (Object.keys(TABS) as Tab[]).filter((key) => withTree || key !== "modules");
-  const current = offered.includes(tab.value) ? tab.value : offered[0];
+  const { tab, tabRequests, trace } = useStore();
+  const element = useRef<HTMLElement>(null);
+  const requests = tabRequests.value;
+  useEffect(() => {
+    if (requests) element.current?.scrollIntoView({ block: "nearest" });
+  }, [requests]);
+  const offered = (Object.keys(TABS) as Tab[])
+    .filter((key) => withTree || key !== "modules")
+    .filter((key) => trace.hasMemoryTable || key !== "memory");
+  const current = offered.includes(tab.value) ? tab.value : withTree ? "modules" : "source";
   const [title, Pane] = TABS[current];
   return (
-    <section class="tabs">
+    <section class="tabs" ref={element}>
       <div class="bar">
         <div role="tablist">
           {offered.map((key) => (

@@ -163,13 +163,15 @@ export function TreeRows() {
   const store = useStore();
   const { trace, query } = store;
   const badges = useMemo(() => findingsByNode(trace), [trace]);
-  const rows = useComputed(() =>
+  const { rows, matches } = useComputed(() =>
     query.value.trim()
-      ? search(trace.tree, query.value, store.flippedInSearch.value).rows
-      : trace.tree.rows(store.open.value, store.shown.value),
+      ? search(trace.tree, query.value, store.flippedInSearch.value)
+      : { rows: trace.tree.rows(store.open.value, store.shown.value), matches: [] as TreeNode[] },
   ).value;
   const selected = store.selection.value;
   const current = rows.findIndex((row) => row.node.key === selected?.key);
+  const isMatched = selected && [selected, ...ancestors(selected)].some((node) => matches.includes(node));
+  const inView = isMatched || !matches.length ? current : rows.findIndex((row) => row.node === matches[0]);
   // A note about every weight would bury the tree, so a note is marked only while it is selected.
   const findingIndex = store.findingIndex.value;
   const hasBadge = (index: number) => index === findingIndex || trace.findings[index].severity !== "note";
@@ -195,8 +197,8 @@ export function TreeRows() {
         count={rows.length}
         height={24}
         row={item}
-        current={current}
-        scrollKey={store.revealRequests.value}
+        current={inView}
+        scrollKey={`${store.revealRequests.value} ${query.value}`}
         attributes={{
           class: "nodes",
           role: "tree",
@@ -212,15 +214,13 @@ export function TreeRows() {
 export function TreeTools() {
   const store = useStore();
   const { query } = store;
-  /** Enter selects the next match and opens it, and with Shift the one before. */
+  /** Enter selects a match and Escape ends the search. Both give the keys back to the viewer. */
   const onKeyDown = (event: KeyboardEvent) => {
-    if (event.key !== "Enter") return;
-    const { matches } = search(store.trace.tree, query.value);
-    const at = matches.indexOf(store.selection.value as TreeNode);
-    const next = matches.at(event.shiftKey ? Math.max(at, 0) - 1 : (at + 1) % matches.length);
-    if (!next) return;
-    store.select(next);
-    store.toggle(next, true);
+    if (event.isComposing) return;
+    if (event.key === "Escape") store.search("");
+    else if (event.key !== "Enter" || !store.selectMatch(event.shiftKey ? -1 : 1)) return;
+    event.stopPropagation();
+    (event.currentTarget as Element).closest<HTMLElement>(".app")?.focus({ preventScroll: true });
   };
   return (
     <>

@@ -1,7 +1,7 @@
 // One weight at the cursor: its shape, its tags, its shards and what its state means.
 
 import { sizeOf } from "../model/sizes";
-import { explainState } from "../model/text/displayState";
+import { explainCut, explainState } from "../model/text/displayState";
 import { bytesText, shapeText } from "../model/text/formatting";
 import type { TrainingState } from "../model/training";
 import { useStore } from "./context";
@@ -11,7 +11,7 @@ import { ShardBar, useDisplayState, useGatheredShape } from "./ShardBar";
 
 const TRAINING_MEANINGS: Record<TrainingState, string> = {
   "": "",
-  "has gradient": "Backward has given it a gradient, which no step has applied yet",
+  "gradient computed": "No step has applied it yet. ZeRO keeps it in the optimizer's partitions, and not in .grad",
   updated: "The last optimizer step applied its gradient",
   "step skipped": "The gradients overflowed, so the last step left it as it was",
 };
@@ -47,6 +47,7 @@ export function WeightCard({ weight: id }: { weight: number }) {
   const { rank } = store.cursor.value;
   const shape = store.rank.value?.shapeOf(id) ?? weight.shape;
   const gathered = useGatheredShape(id);
+  const cut = shard && explainCut(store.trace.document, weight, shard);
   const own = !shard
     ? ""
     : gathered
@@ -64,6 +65,7 @@ export function WeightCard({ weight: id }: { weight: number }) {
         <WeightTags weight={id} />
       </figcaption>
       <ShardBar weight={id} labelled />
+      {cut && <p class="soft">{cut}</p>}
       <p data-longest={`in flight on rank ${rank}. ... ${explainState(weight, "partitioned")}${own}`}>
         <span>
           <b class="state" data-look={displayState}>

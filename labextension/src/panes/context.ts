@@ -22,6 +22,10 @@ export interface ViewerContextValue {
   payload: ViewerPayload;
   dark: Signal<boolean>;
   sizes: Sizes;
+  /** The viewer has been in the page. A notebook renders its saved outputs before that, when they are in no cell. */
+  attached: Signal<boolean>;
+  /** Shows the report that has taken this one's place, if there is one. */
+  showNewer: Signal<(() => void) | null>;
 }
 
 export const ViewerContext = createContext(null as unknown as ViewerContextValue);

@@ -66,28 +66,36 @@ export const KEY_BINDINGS: Binding[] = [
     keys: ["/"],
     description: "Search the tree",
     run: ({ tab }, _, root) => {
-      const search = () => root.querySelector<HTMLElement>("input[type=search]");
+      const search = () => root.querySelector<HTMLInputElement>("input[type=search]");
       if (!search()) tab.value = "modules";
-      queueMicrotask(() => search()?.focus());
+      queueMicrotask(() => {
+        search()?.focus();
+        search()?.select();
+      });
     },
+  },
+  {
+    keys: ["Shift Enter", "Enter"],
+    description: "Previous or next match of the search",
+    run: (store, direction) => store.selectMatch(direction),
   },
 ];
 
 const KEY_LABELS = new Map(
-  Object.entries({ ArrowLeft: "←", ArrowRight: "→", ArrowUp: "↑", ArrowDown: "↓", " ": "Space" }),
+  Object.entries({ ArrowLeft: "←", ArrowRight: "→", ArrowUp: "↑", ArrowDown: "↓", " ": "Space", Enter: "Enter" }),
 );
 
 export function handleKey(store: Store, event: KeyboardEvent): void {
   const target = event.target as HTMLElement;
-  if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input[type=search], select")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input[type=search]")) return;
   const named = KEY_LABELS.get(event.key);
   const key = named
     ? `${event.shiftKey ? "Shift " : ""}${named}`
     : event.key.length === 1
       ? event.key.toUpperCase()
       : event.key;
-  if (key === "Space" && target.matches("button, input, summary")) return;
-  if ((key === "↑" || key === "↓") && target.matches(".list, .lanes, .findings")) return;
+  if (/Space|Enter/.test(key) && target.matches("button, input, select, summary")) return;
+  if ((key === "↑" || key === "↓") && target.matches(".list, .lanes, .findings, select")) return;
   const binding = KEY_BINDINGS.find(({ keys }) => keys.includes(key));
   if (!binding) return;
   event.preventDefault();

@@ -2,6 +2,7 @@
 
 import { durationText, numberText } from "../model/text/formatting";
 import type { Store } from "../store";
+import { drawGaps } from "./gaps";
 import { drawMarks, type PlacedMark, rangesCoveredBy } from "./marks";
 import type { Painter } from "./painter";
 import type { Row } from "./rows";
@@ -22,6 +23,7 @@ export function paintRows(painter: Painter, store: Store, rows: Row[], marks: Ma
     if (row.kind === "weights") painter.box("line", 0, width, row.y + row.height - 1, 1);
     painter.covered = rangesCoveredBy(painter, own);
     drawTrack(painter, store.trace, row);
+    drawGaps(painter, row.rank, row.y, row.height, row.kind === "head");
     drawCursor(painter, store, row.y, row.height);
     drawMarks(painter, row, own);
   }
@@ -66,6 +68,7 @@ export function paintOverview(painter: Painter, store: Store): void {
   if (!rank) return;
   painter.area(rank, rank.resident, rank.resident.peak, 3, height - 10);
   drawPhases(painter, rank, height - 6, 6, false);
+  drawGaps(painter, rank, 0, height, false);
   painter.flush();
   const { firstDifference } = store.trace;
   const differing = firstDifference && store.trace.rank(firstDifference.rank);

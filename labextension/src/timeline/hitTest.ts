@@ -1,9 +1,11 @@
 // What lies under the pointer: the event to jump to, and the text of a tooltip.
 
+import type { Rank } from "../model/rank";
 import { OPEN_END, type Spans } from "../model/spans";
 import { bytesText, counted, durationText } from "../model/text/formatting";
 import type { Trace } from "../model/trace";
 import type { Moment } from "../trace/schema";
+import { gapAt } from "./gaps";
 import type { PlacedMark } from "./marks";
 import { type Row, soleWeightOf } from "./rows";
 import type { Scale } from "./scale";
@@ -15,13 +17,19 @@ export interface Hit {
   finding?: number;
 }
 
+/** Nothing is known to last through events that were left out. */
+function lengthText({ gaps, events: { time } }: Rank, start: number, end: number): string {
+  const gap = gaps.find((at) => at > start && at < end);
+  if (gap !== undefined) return `lasts ${durationText(time[gap] - time[start])}, up to the gap`;
+  return end === OPEN_END ? "until the trace ends" : `lasts ${durationText((time[end] ?? time[start]) - time[start])}`;
+}
+
 export function hitTest(trace: Trace, scale: Scale, row: Row, marks: PlacedMark[], pixel: number): Hit | null {
   const { rank, node } = row;
   const { time } = rank.events;
   const eventHit = (position: number | undefined, end?: number): Hit | null => {
     if (position === undefined) return null;
-    const lasts =
-      end === OPEN_END ? " · until the trace ends" : end ? ` · lasts ${durationText(time[end] - time[position])}` : "";
+    const lasts = end ? ` · ${lengthText(rank, position, end)}` : "";
     return {
       text: trace.tell(rank, position),
       detail: `step ${rank.stepAt(position).step} · at ${durationText(time[position])}${lasts}`,
@@ -44,9 +52,11 @@ export function hitTest(trace: Trace, scale: Scale, row: Row, marks: PlacedMark[
 
   const mark = marks.find(({ x }) => Math.abs(x - pixel) <= 8);
   if (mark) {
-    const sentence = trace.tell(mark.rank, mark.moment.position);
+    const sentence = mark.detail ?? trace.tell(mark.rank, mark.moment.position);
     return { text: mark.text || sentence, detail: mark.text && sentence, moment: mark.moment, finding: mark.finding };
   }
+  const gap = gapAt(scale, rank, pixel);
+  if (gap !== undefined) return eventHit(gap, gap + 1);
   if (row.kind === "head") return intervalHit(rank.phases);
   if (row.kind === "stages") return intervalHit(rank.stages);
   if (row.kind === "calls") return spanHit(rank.calls[row.depth]);

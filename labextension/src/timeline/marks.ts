@@ -1,6 +1,7 @@
 // The points that findings, their places and rare facts put on the timeline.
 import type { Lane } from "../model/lanes";
 import type { Rank } from "../model/rank";
+import { differenceText } from "../model/text/difference";
 import type { Store } from "../store";
 import type { Finding, Moment, Severity } from "../trace/schema";
 import type { Painter } from "./painter";
@@ -18,6 +19,8 @@ interface Mark {
   label: string;
   /** For the tooltip; empty where the event's own sentence says it all. */
   text: string;
+  /** For the tooltip, in place of the event's own sentence. */
+  detail?: string;
   /** The index of the finding that a click selects, or -1. */
   finding: number;
   /** The weight that its event is about, or -1. */
@@ -87,10 +90,12 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
   numberedPlaces(selected).forEach((place, index) => {
     add([place.moment], { colour: "accent", sign: `${index + 1}`, text: `${place.label} ${place.text}` });
   });
+  const difference = store.trace.document.about.verification?.first;
   add([store.trace.firstDifference ?? null], {
     colour: "prefetch",
     sign: "Δ",
     text: "The first difference from the unsharded run.",
+    detail: difference ? differenceText(difference) : undefined,
   });
   if (selected) mark(selected, store.findingIndex.value, selected.kind);
   return marks;

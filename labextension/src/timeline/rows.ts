@@ -98,14 +98,16 @@ export function layOut(store: Store): Layout {
   return { rows, tops: rows.map((row) => row.y), height: y + 3 };
 }
 
-/** The rows above a lane's weights, which stay in view while those scroll, if there is room for both. */
+/** The rows above a lane's weights, which stay in view while those scroll: in a low pane, the phases and the bytes. */
 export function stickyRows({ rows }: Layout, index: number, room: number): Row[] {
   let first = index;
   while (first > 0 && rows[first].kind !== "head") first--;
   let stop = first + 1;
   while (stop < rows.length && rows[stop].kind !== "node" && rows[stop].kind !== "head") stop++;
   if (rows[stop]?.kind !== "node") return [];
-  return rows.slice(first, rows[stop].y - rows[first].y < room * 0.6 ? stop : first + 1);
+  if (rows[stop].y - rows[first].y < room * 0.55) return rows.slice(first, stop);
+  const [head, weights] = [rows[first], rows[stop - 1]];
+  return head.height + weights.height + HEIGHTS.node > room ? [head] : [head, { ...weights, y: head.y + head.height }];
 }
 
 /** The rows in view, with `y` measured from the viewport's top. Later ones cover earlier ones. */
@@ -118,6 +120,6 @@ export function visibleRows(layout: Layout, top: number, room: number): Row[] {
   const last = sticky[sticky.length - 1];
   const next = rows.find((row) => row.lane !== last.lane)?.y ?? Infinity;
   const pushedUp = Math.max(last.y + last.height - sticky[0].y - (next - top), 0);
-  const rest = rows.filter((row) => !sticky.includes(row));
+  const rest = rows.filter((row) => !sticky.some(({ key }) => key === row.key));
   return [...moved(rest, top), ...moved(sticky, sticky[0].y + pushedUp)];
 }

@@ -1,7 +1,7 @@
 // The numbers behind the charts.
 import { deepEqual } from "node:assert/strict";
 import { test } from "node:test";
-import { downsample, gatheredByModule, waitingByStep } from "../../src/model/chartData";
+import { downsample, gatheredByModule, SETUP, waitingByStep } from "../../src/model/chartData";
 import { done, phase, rankOf, state, traceOf, wait } from "../traces";
 
 test("a short series keeps every point", () => {
@@ -16,21 +16,23 @@ test("a long series keeps its peak, its trough and its end", () => {
   deepEqual([kept.length, kept.filter((at) => values[at]), kept.at(-1)], [1002, [12_345, 12_350], 99_999]);
 });
 
-test("gathered bytes count each gather, but not the weight's creation", async () => {
+test("gathered bytes count each gather of a step, but not a weight's creation or the set-up", async () => {
   const gather = (id: number) => [state(id, "partitioned"), state(id, "gathered")];
-  const trace = await traceOf([[state(0, "gathered", "creation"), ...gather(0), ...gather(1), ...gather(1)]]);
+  const steps = [phase(0, "forward"), state(1, "gathered", "creation"), ...gather(0), ...gather(1), ...gather(1)];
+  const trace = await traceOf([[...gather(0), ...steps]]);
   deepEqual(gatheredByModule(trace, trace.ranks[0]), [
     ["down", 128],
     ["up", 64],
   ]);
 });
 
-test("waiting counts only gathers that returned", async () => {
+test("waiting counts only gathers that returned, and keeps the set-up out of step 0", async () => {
   const first = [phase(0, "forward"), wait(0), done(0), wait(1), done(1), wait(2, "all_reduce"), done(2, "all_reduce")];
-  const rank = await rankOf([...first, phase(1, "forward"), wait(3), done(3), wait(4)]);
+  const rank = await rankOf([wait(9), done(9), ...first, phase(1, "forward"), wait(3), done(3), wait(4)]);
   deepEqual(
     [...waitingByStep(rank)],
     [
+      [SETUP, 10],
       [0, 20],
       [1, 10],
     ],

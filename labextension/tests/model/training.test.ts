@@ -16,7 +16,7 @@ test("a weight that a step passes over is no longer told as updated", async () =
   ]);
   const rank = await rankOf(steps, { parameters: [weight("a", 0), weight("b", 0)] });
   const states = (id: number) => [0, 2, 3, 5, 8].map((position) => rank.training.stateAt(id, position));
-  deepEqual(states(0), ["has gradient", "updated", "has gradient", "updated", "step skipped"]);
-  deepEqual(states(1), ["has gradient", "updated", "updated", "", ""]);
+  deepEqual(states(0), ["gradient computed", "updated", "gradient computed", "updated", "step skipped"]);
+  deepEqual(states(1), ["gradient computed", "updated", "updated", "", ""]);
   deepEqual(rank.training.of(1), [0, 1]);
 });

@@ -35,5 +35,13 @@ test("a lane's top rows stay in view while its weights scroll", async () => {
   const layout = layOut(new Store(await traceOf([RUN])));
   const tops = (height: number) => visibleRows(layout, 100, height).flatMap((row) => (row.node ? [] : row.y));
   deepEqual(tops(200), [0, 25, 41, 59]);
-  deepEqual(tops(100), [0]);
+  deepEqual(tops(60), [0]);
+});
+
+test("in a low pane the resident bytes stay in view, right below the phases", async () => {
+  const rows = visibleRows(layOut(new Store(await traceOf([RUN]))), 100, 100).filter((row) => !row.node);
+  deepEqual(
+    rows.map(({ kind, y }) => `${kind} ${y}`),
+    ["head 0", "weights 25"],
+  );
 });

@@ -1,7 +1,10 @@
 """The Perfetto export."""
 
+import numpy as np
+
 from tests.support.handmade import VERDICT, make_run
 from tests.support.perfetto_rules import checked_tracks
+from tests.support.synthetic import shortened
 from zeroscope.report.perfetto import render
 from zeroscope.trace.events import Call, Kind
 from zeroscope.trace.verdict import Verdict
@@ -31,3 +34,18 @@ def test_a_wait_that_never_ends_lasts_to_the_end_of_the_run():
     run.ranks[1].rows = run.ranks[1].rows[: run.ranks[1].positions(Kind.WAIT)[0] + 1]
     tracks = checked_tracks(render(run, Verdict("0.1.0")))
     assert spans(tracks["rank 1", "waits"]) == [("wait for all_gather", 600, 2300)]
+
+
+def test_no_slice_lasts_through_steps_that_were_left_out():
+    run, verdict = shortened()
+    for rank in run.ranks:  # One weight stays gathered, from before the gap until after it.
+        own = np.flatnonzero((rank.rows["kind"] == Kind.STATE) & (rank.rows["subject"] == 0))
+        rank.rows["subject"][own[3:]] = 1
+    tracks = checked_tracks(render(run, verdict))
+    (gap,) = [span for span in tracks["rank 0", "steps"] if span["name"] == "steps 5 to 53 left out"]
+    start, end = gap["ts"], gap["ts"] + gap["dur"]
+    assert gap["dur"] == np.diff(run.ranks[0].rows["time"]).max()
+    own = [span for (rank, _), track in tracks.items() if rank == "rank 0" for span in track]
+    assert [span for span in own if span["ts"] < end and span["ts"] + span.get("dur", 0) > start] == [gap]
+    before, after = [span for span in tracks["rank 0", "Net: blocks.0.up.weight"] if span["name"] == "gathered"]
+    assert (before["ts"] + before["dur"], after["ts"]) == (start, end)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.memory.batches import Batches
+from zeroscope.analysis.memory.curve import curve
 from zeroscope.analysis.memory.facts import MemoryFacts, PeakFacts
 from zeroscope.analysis.memory.fit import judge
 from zeroscope.analysis.memory.traffic import traffic
 from zeroscope.trace.catalog import Frame
-from zeroscope.trace.events import Sample
 from zeroscope.trace.memory import FACTORY_WRAPPERS, Fit
 from zeroscope.trace.run import Run
 from zeroscope.trace.verdict import Largest, MemoryAccount
@@ -19,7 +19,6 @@ _ONLY_TENSORS = (
     "which together often take several GB"
 )
 _FITS = {Fit.FITS: True, Fit.DOES_NOT_FIT: False}
-_MOST_SAMPLES = 1500
 
 
 def _allocates(frame: Frame) -> bool:
@@ -51,12 +50,6 @@ def largest(context: Context, peak: PeakFacts) -> tuple[Largest, ...]:
     return tuple(found)
 
 
-def _thinned(samples: list[Sample]) -> tuple[Sample, ...]:
-    width = -(-len(samples) // _MOST_SAMPLES)
-    windows = (samples[start : start + width] for start in range(0, len(samples), width or 1))
-    return tuple(max(window, key=lambda sample: sample.device.total) for window in windows)
-
-
 def account(context: Context, run: Run) -> MemoryAccount | None:
     facts = context.tracker(MemoryFacts)
     if run.about.dry is None or facts.highest is None:
@@ -70,6 +63,6 @@ def account(context: Context, run: Run) -> MemoryAccount | None:
         headline, device.total, device, host.total, host, limit or None, _FITS.get(outcome), peak.step,
         peak.sample.phase, peak.sample.time, context.module_name(peak.module), context.site(event.stack),
         largest(context, facts.highest), traffic(run), _LEFT_OUT if reserved else _ONLY_TENSORS,
-        _thinned(facts.samples), outcome, reserved.by_allocator if reserved else None,
+        curve(run), outcome, reserved.by_allocator if reserved else None,
         reserved.overhead if reserved else 0, batches.largest,
     )  # fmt: skip

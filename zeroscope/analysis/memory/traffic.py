@@ -8,20 +8,24 @@ from itertools import groupby
 import numpy as np
 
 from zeroscope.trace.events import Collective, Kind, Phase, PhaseChange
-from zeroscope.trace.run import Run
+from zeroscope.trace.run import Rank, Run
 from zeroscope.trace.verdict import Traffic
 
 SETUP = -1
 _MOST_STRETCHES = 12
 
 
+def end_of_setup(run: Run, rank: Rank) -> int:
+    """The position of the rank's first forward. Set-up has step 0's number, and is no part of that step."""
+    forward = [code for code, detail in enumerate(run.catalog.details) if detail == PhaseChange(Phase.FORWARD)]
+    return int(np.append(np.flatnonzero(np.isin(rank.rows["detail"], forward)), len(rank.rows))[0])
+
+
 def traffic(run: Run) -> tuple[Traffic, ...]:
     """Of the first rank. Neighbouring steps with the same collectives share their entries."""
     rank, details = run.ranks[0], run.catalog.details
-    forward = [code for code, detail in enumerate(details) if detail == PhaseChange(Phase.FORWARD)]
-    begins = np.append(np.flatnonzero(np.isin(rank.rows["detail"], forward)), len(rank.rows))[0]
     positions = rank.positions(Kind.COLLECTIVE)
-    steps = np.where(positions < begins, SETUP, rank.steps(positions))
+    steps = np.where(positions < end_of_setup(run, rank), SETUP, rank.steps(positions))
     tables: dict[int, dict[str, tuple[int, int]]] = {}
     for (step, code), calls in Counter(
         zip(steps.tolist(), rank.rows["detail"][positions].tolist(), strict=True)

@@ -1,5 +1,6 @@
 // The lines of a hunk as a diff shows them.
 import type { Hunk } from "../../trace/schema";
+import { changesBetween } from "./changes";
 
 export interface DiffLine {
   /** A line that only moves to another depth is shown once, where it goes. */
@@ -17,22 +18,20 @@ function linesOf(text: string): string[] {
 
 export function diffLines({ line, old, new: next }: Pick<Hunk, "line" | "old" | "new">): DiffLine[] {
   const [before, after] = [linesOf(old), linesOf(next)];
-  const alike = (a: number, b: number) => before[a]?.trimStart() === after[b]?.trimStart();
-  const common = Array.from({ length: before.length + 1 }, () => new Uint16Array(after.length + 1));
-  for (let a = before.length - 1; a >= 0; a--) {
-    for (let b = after.length - 1; b >= 0; b--) {
-      common[a][b] = alike(a, b) ? common[a + 1][b + 1] + 1 : Math.max(common[a + 1][b], common[a][b + 1]);
-    }
-  }
   const lines: DiffLine[] = [];
-  for (let a = 0, b = 0; a < before.length || b < after.length; ) {
-    if (alike(a, b)) {
+  let [a, b] = [0, 0];
+  const keepUntil = (stop: number) => {
+    while (a < stop) {
       const shift = after[b].trim() ? after[b].length - before[a].length : 0;
       lines.push({ sign: shift > 0 ? "→" : shift < 0 ? "←" : " ", number: line + a++, text: after[b++] });
-    } else if (b === after.length || (a < before.length && common[a + 1][b] >= common[a][b + 1])) {
-      lines.push({ sign: "-", number: line + a, text: before[a++] });
-    } else lines.push({ sign: "+", text: after[b++] });
+    }
+  };
+  for (const change of changesBetween(before, after, (one, other) => one.trimStart() === other.trimStart())) {
+    keepUntil(change.start);
+    while (a < change.stop) lines.push({ sign: "-", number: line + a, text: before[a++] });
+    for (const _ of change.lines) lines.push({ sign: "+", text: after[b++] });
   }
+  keepUntil(before.length);
   return lines;
 }
 
@@ -45,4 +44,28 @@ export function trimmed(lines: DiffLine[], around: number): DiffLine[] {
 /** Where a hunk's lines go, if none of them has a number to show it. */
 export function placeOfAdded({ line, old }: Pick<Hunk, "line" | "old">): string {
   return old ? "" : line > 1 ? `after line ${line - 1}` : "at the top";
+}
+
+/** What `patch -p1` and `git apply` read, as zeroscope/trace/hunks.py writes it. */
+export function unified(hunks: readonly Hunk[]): string {
+  const signed = (sign: string, lines: string[]) =>
+    lines.map((text) => `${sign}${text}${text.endsWith("\n") ? "" : "\n\\ No newline at end of file\n"}`).join("");
+  let [diff, shift] = ["", 0];
+  hunks.forEach((hunk, at) => {
+    const [before, after] = [hunk.old, hunk.new].map((text) => [...(text.match(/[^\n]*\n|[^\n]+/g) ?? [])]);
+    if (hunk.file !== hunks[at - 1]?.file) {
+      const path = hunk.file.replace(/^\/+/, "");
+      [diff, shift] = [`${diff}--- a/${path}\n+++ b/${path}\n`, 0];
+    }
+    const range = (line: number, { length }: string[]) => `${length ? line : line - 1},${length}`;
+    diff += `@@ -${range(hunk.line, before)} +${range(hunk.line + shift, after)} @@\n`;
+    let done = 0;
+    for (const { start, stop, lines } of changesBetween(before, after)) {
+      diff += signed(" ", before.slice(done, start)) + signed("-", before.slice(start, stop)) + signed("+", lines);
+      done = stop;
+    }
+    diff += signed(" ", before.slice(done));
+    shift += after.length - before.length;
+  });
+  return diff;
 }

@@ -1,5 +1,6 @@
 // What a weight's state is called, and what that means, for a reader who is new to sharding.
-import type { Change, Parameter } from "../../trace/schema";
+import type { Change, Document, Parameter, Shard } from "../../trace/schema";
+import { secondDim } from "../slices";
 import { capabilitiesOf } from "../systems";
 
 export type DisplayState = "absent" | "partitioned" | "sharded" | "in flight" | "prefetching" | "gathered" | "whole";
@@ -34,4 +35,12 @@ export function explainState(weight: Parameter, displayState: DisplayState): str
     return "Each rank keeps one slice. Until a gather, the tensor in the module is a DTensor of that slice.";
   }
   return EXPLANATIONS[displayState];
+}
+
+/** torch's words for a linear layer are those of its matrix transposed, so a row-wise layer is drawn in columns. */
+export function explainCut({ modules }: Document, weight: Parameter, shard: Shard): string {
+  const isLinear = weight.shape.length === 2 && modules[weight.owners[0]]?.class_name.startsWith("Linear");
+  if (!isLinear || !(isSharded2D(weight) || capabilitiesOf(weight).computesOnShard)) return "";
+  if (shard.dim !== 1 && secondDim(weight, shard) !== 1) return "";
+  return "The weight is stored as [outputs, inputs], so sharding the layer by rows cuts the inputs: the columns here.";
 }

@@ -1,5 +1,5 @@
 // Numbers, ranks, shapes and names as text. What zeroscope/formatting.py formats too must match it.
-import type { Document, Frame, Phase } from "../../trace/schema";
+import type { Document, Frame, Phase, Skipped } from "../../trace/schema";
 
 const GROUPED = new Intl.NumberFormat("en");
 
@@ -52,8 +52,18 @@ export function phaseText(phase: Phase): string {
   return phase === "between" ? "your code" : phase;
 }
 
+export function gapText({ first_step, last_step, iterations, events }: Skipped): string {
+  if (iterations) return `${counted(iterations, "iteration")} left out`;
+  if (first_step === last_step) return `${counted(events, "event")} left out`;
+  return `steps ${numberText(first_step)} to ${numberText(last_step)} left out`;
+}
+
 export function isCell(file: string): boolean {
   return file.startsWith("<cell ") && file.endsWith(">");
+}
+
+export function sourceName(file: string): string {
+  return isCell(file) ? file.slice(1, -1) : file;
 }
 
 export function fileText(file: string): string {

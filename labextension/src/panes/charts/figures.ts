@@ -1,8 +1,8 @@
 // The charts on offer, as plotly figures.
-import { downsample, gatheredByModule, waitingByStep } from "../../model/chartData";
+import { downsample, gatheredByModule, SETUP, waitingByStep } from "../../model/chartData";
 import type { Place } from "../../model/memory";
 import type { Rank } from "../../model/rank";
-import { ranksText } from "../../model/text/formatting";
+import { durationText, ranksText } from "../../model/text/formatting";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
 import { axisTitle, BYTES, type Draw, escapeLabel, type Figure } from "./figure";
@@ -59,23 +59,27 @@ function gathered(store: Store): Figure {
   return {
     data: [{ type: "bar", orientation: "h", name: "", x, y: names.map(escapeLabel), customdata: names }],
     layout: {
-      xaxis: { ...BYTES, title: axisTitle(`on rank ${rank.number}, in the recorded steps`) },
+      xaxis: { ...BYTES, title: axisTitle(`on rank ${rank.number}, in the recorded steps, without the set-up`) },
       yaxis: { type: "category", dtick: 1 },
       showlegend: false,
     },
     height: totals.length * BAR_PIXELS + 60,
-    empty: totals.length ? undefined : `Rank ${rank.number} gathered nothing.`,
+    empty: totals.length ? undefined : `Rank ${rank.number} gathered nothing in a step.`,
   };
 }
 
 function waiting(store: Store): Figure {
   const ranks = store.trace.ranks.slice(0, MAX_RANKS);
   const totals = ranks.map(waitingByStep);
+  const inSetup = Math.max(...totals.map((steps) => steps.get(SETUP) ?? 0), 0);
+  for (const steps of totals) steps.delete(SETUP);
+  const longest = totals.reduce((most, steps) => [...steps.values()].reduce((a, b) => Math.max(a, b), most), 0);
+  const [unit, microseconds] = longest < 1e6 ? ["ms", 1e3] : ["s", 1e6];
   const points = totals.reduce((sum, steps) => sum + steps.size, 0);
   const data = totals.map((steps, index) => ({
     name: `rank ${ranks[index].number}`,
     x: [...steps.keys()],
-    y: [...steps.values()].map((microseconds) => microseconds / 1000),
+    y: [...steps.values()].map((time) => time / microseconds),
     ...(points > MAX_BARS
       ? { mode: "lines", line: { width: 1.5, dash: DASHES[index % DASHES.length] } }
       : { type: "bar", marker: { pattern: { shape: HATCHES[index % HATCHES.length], fillmode: "overlay" } } }),
@@ -84,9 +88,10 @@ function waiting(store: Store): Figure {
     data,
     layout: {
       xaxis: { title: axisTitle("step"), ...(points <= MAX_BARS && { type: "category" }) },
-      yaxis: { ticksuffix: " ms", rangemode: "tozero" },
+      yaxis: { ticksuffix: ` ${unit}`, exponentformat: "none", rangemode: "tozero" },
     },
-    empty: points ? undefined : "No rank waited for a gather.",
+    note: inSetup ? `Not drawn: a rank waited up to ${durationText(inSetup)} in the set-up.` : undefined,
+    empty: points ? undefined : "No rank waited for a gather in a step.",
   };
 }
 

@@ -1,7 +1,9 @@
 // The x axis of a chart that follows the run: a rank's own event numbers, or seconds, with the steps marked.
 import type { Rank } from "../../model/rank";
+import { gapText } from "../../model/text/formatting";
 import type { Store } from "../../store";
 import type { Palette } from "../../timeline/palette";
+import type { Skipped } from "../../trace/schema";
 import { axisTitle, type Figure } from "./figure";
 
 /** The least room for a step's label, with the width of the axis labels and the legend taken into account. */
@@ -31,6 +33,12 @@ export function alongRun(layout: Figure["layout"], store: Store, palette: Palett
   }
   const line = { width: 1, color: palette.faint };
   const label = { y: 1, yref: "paper", xanchor: "left", yanchor: "bottom", showarrow: false, font: { size: 10 } };
+  const covers = rank.gaps.map((position) => {
+    const [x0, x1] = [position, Math.min(position + 1, rank.count - 1)].map((at) => runX(store, rank, at));
+    const text = x1 - x0 > 2 * gap ? gapText(rank.detail<Skipped>(position)) : "";
+    const look = { fillcolor: palette["wait-wash"], line: { width: 0 }, label: { text } };
+    return { type: "rect", x0, x1, y0: 0, y1: 1, yref: "paper", ...look };
+  });
   const timed = store.mode.value === "time";
   return {
     ...layout,
@@ -42,7 +50,10 @@ export function alongRun(layout: Figure["layout"], store: Store, palette: Palett
       showgrid: false,
       ...(!timed && { tickformat: ",d" }),
     },
-    shapes: marks.map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", layer: "below", line })),
+    shapes: [
+      ...marks.map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", layer: "below", line })),
+      ...covers,
+    ],
     annotations: marks.map((mark) => ({ ...label, ...mark })),
   };
 }

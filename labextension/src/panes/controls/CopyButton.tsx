@@ -3,7 +3,7 @@ import { useSignal } from "@preact/signals";
 import { copy } from "../../hosts/clipboard";
 import { IconButton } from "./Icon";
 
-export function CopyButton({ text }: { text: string }) {
+export function CopyButton({ text, label = "Copy" }: { text: string; label?: string }) {
   const outcome = useSignal<"copy" | "check" | "warning">("copy");
   const onClick = async () => {
     outcome.value = await copy(text).then(
@@ -12,5 +12,5 @@ export function CopyButton({ text }: { text: string }) {
     );
     setTimeout(() => (outcome.value = "copy"), 1500);
   };
-  return <IconButton name={outcome.value} label="Copy" onClick={onClick} />;
+  return <IconButton name={outcome.value} label={label} onClick={onClick} />;
 }

@@ -1,6 +1,6 @@
 // An edit of the user's source, line by line.
-import { diffLines, placeOfAdded, trimmed } from "../../model/text/diff";
-import { isCell } from "../../model/text/formatting";
+import { diffLines, placeOfAdded, trimmed, unified } from "../../model/text/diff";
+import { sourceName } from "../../model/text/formatting";
 import type { Hunk } from "../../trace/schema";
 import { CopyButton } from "../controls/CopyButton";
 import { Code } from "./Code";
@@ -8,11 +8,7 @@ import { Code } from "./Code";
 const MAX_HUNKS = 30;
 const LOOKS = { " ": "same", "-": "removed", "+": "added", "→": "moved", "←": "moved" };
 
-export function sourceName(file: string): string {
-  return isCell(file) ? file.slice(1, -1) : file;
-}
-
-/** `home` is the file that needs no naming. */
+/** `home` is the file that needs no naming. The button copies `copy`, or else the diff. */
 export function Diff({ hunks, home, copy }: { hunks: Hunk[]; home?: string; copy?: string }) {
   const shown = hunks.slice(0, MAX_HUNKS).map((hunk, at) => {
     const file = hunk.file === (hunks[at - 1]?.file ?? home) ? "" : sourceName(hunk.file);
@@ -34,7 +30,7 @@ export function Diff({ hunks, home, copy }: { hunks: Hunk[]; home?: string; copy
           </div>
         ))}
       </div>
-      {copy && <CopyButton text={copy} />}
+      <CopyButton text={copy || unified(hunks)} label={copy ? "Copy" : "Copy the diff"} />
     </div>
   );
 }

@@ -1,6 +1,8 @@
 // A finding's advice, the button that has a patch found and proven, and that patch.
-import { type Signal, signal } from "@preact/signals";
-import { useContext } from "preact/hooks";
+import { type Signal, signal, useSignal } from "@preact/signals";
+import { useContext, useEffect } from "preact/hooks";
+import type { Fixes, FoundFix, PatchTarget } from "../../hosts/host";
+import { patchStatus } from "../../model/text/patchStatus";
 import type { Store } from "../../store";
 import type { Advice, Finding, Patch } from "../../trace/schema";
 import { ViewerContext } from "../context";
@@ -8,36 +10,56 @@ import { CopyButton } from "../controls/CopyButton";
 import { Icon, type IconName } from "../controls/Icon";
 import { asSentence, Prose } from "../controls/Prose";
 import { Code } from "./Code";
-import { Diff, sourceName } from "./Diff";
+import { Diff } from "./Diff";
 
 interface Search {
   patch?: Patch | null;
   busy?: boolean;
-  applied?: string;
+  found?: FoundFix;
   error?: string;
 }
 
 /** A patch is for the whole program, so all findings of a report share it. */
 const searches = new WeakMap<Store["trace"], Signal<Search>>();
 
+/** Renders again at each edit of the notebook, so that what is said of a patch follows the cells' text. */
+function useTargets(fixes: Fixes | undefined, { found, patch }: Search): PatchTarget[] {
+  const { report } = useContext(ViewerContext);
+  const edits = useSignal(0);
+  useEffect(() => found && fixes?.onEdit(() => edits.value++), [fixes, found, edits]);
+  void edits.value;
+  if (fixes && found) return fixes.targetsOf(report, found);
+  const files = new Set(patch?.hunks.map(({ file }) => file));
+  return [...files].map((file) => ({ file, state: "unpatched", isOwn: false }));
+}
+
 function useSearch() {
-  const { store, host, report } = useContext(ViewerContext);
+  const { store, host, report, attached } = useContext(ViewerContext);
   const { about } = store.trace.document;
   const search = searches.get(store.trace) ?? signal<Search>({ patch: about.patch });
   searches.set(store.trace, search);
-  const fixes = about.command.startsWith("%%zeroscope") && host.fixes?.available() ? host.fixes : undefined;
-  const ask = async (applies: boolean) => {
+  // A fix is proven by values, which a dry run does not have.
+  const canSearch = about.command.startsWith("%%zeroscope") && !about.dry;
+  const fixes = canSearch && attached.value && host.fixes?.available() ? host.fixes : undefined;
+  const ask = async (action: "find" | "apply" | "take back") => {
     if (!fixes || search.value.busy) return;
-    const { patch } = search.value;
-    search.value = { patch, busy: true };
+    let { patch, found } = search.value;
+    search.value = { patch, found, busy: true };
     try {
-      const found = await fixes.find(about.run_id);
-      search.value = { patch: found.patch, applied: applies ? await fixes.apply(report, about.run_id, found) : "" };
+      const wasShown = Boolean(found);
+      found ??= await fixes.find(about.run_id);
+      patch = found.patch;
+      // A cell that has changed takes the patch only once the reader was told of that.
+      const isAsRun = fixes.targetsOf(report, found).every(({ state }) => state !== "edited" && state !== "conflict");
+      if (action === "apply" && (wasShown || isAsRun)) await fixes.apply(report, about.run_id, found);
+      if (action === "take back") await fixes.takeBack(report, found);
+      search.value = { patch, found };
     } catch (error) {
-      search.value = { patch, error: (error as Error).message.replace(/^the kernel said: $/, "it was interrupted") };
+      const message = (error as Error).message.replace(/^the kernel said: $/, "it was interrupted");
+      search.value = { patch, found, error: message };
     }
   };
-  return { ...search.value, ask: fixes && ask };
+  return { ...search.value, targets: useTargets(fixes, search.value), ask: fixes && ask };
 }
 
 function AdviceItem({ advice, home }: { advice: Advice; home?: string }) {
@@ -96,23 +118,28 @@ function PatchItem({ patch, home }: { patch: Patch; home?: string }) {
 
 export function HowToFix({ finding }: { finding: Finding }) {
   const search = useSearch();
-  const { patch, busy, applied, error, ask } = finding.severity === "note" ? ({} as typeof search) : search;
+  const { patch, busy, targets, error, ask } = finding.severity === "note" ? ({} as typeof search) : search;
   const found = Boolean(patch?.hunks.length);
   const heading = patch?.outcome === "proven" ? "A proven fix" : "A fix that runs clean, but is not proven";
   if (!finding.advice.length && !patch) return null;
-  const targets = [...new Set(patch?.hunks.map(({ file }) => sourceName(file)))].join(" and ");
+  const status = found ? patchStatus(targets) : undefined;
   return (
     <section class="fix">
       <header>
         <h3>{found ? heading : "How to fix it"}</h3>
-        {ask && (found ? !applied : !patch) && (
-          <button type="button" class="action" disabled={busy} onClick={() => ask(found)}>
-            {found ? `Apply to ${targets}` : busy ? "Running edits…" : "Find a proven fix"}
+        {ask && status?.canTakeBack && (
+          <button type="button" class="action quiet" disabled={busy} onClick={() => ask("take back")}>
+            Take back
+          </button>
+        )}
+        {ask && (status?.apply || !patch) && (
+          <button type="button" class="action" disabled={busy} onClick={() => ask(found ? "apply" : "find")}>
+            {status?.apply ?? (busy ? "Running edits…" : "Find a proven fix")}
           </button>
         )}
       </header>
-      <p role="status" class={error ? "failed" : "applied"}>
-        <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (applied ?? "")} />
+      <p role="status" class={error ? "failed" : status?.look}>
+        <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (status?.text ?? "")} />
       </p>
       {patch && <PatchItem patch={patch} home={finding.site?.file} />}
       {!found && finding.advice.map((advice, at) => <AdviceItem key={at} advice={advice} home={finding.site?.file} />)}

@@ -17,7 +17,7 @@ export function MemoryBanner({ memory }: { memory: MemoryAccount }) {
   const go = () => {
     store.jump({ rank: rank.number, position });
     store.pickedFrame.value = memory.site;
-    store.tab.value = "charts";
+    store.showTab("charts");
   };
   return (
     <p class={`banner verification ${look}`}>

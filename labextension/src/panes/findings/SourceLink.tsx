@@ -10,7 +10,7 @@ export function SourceLink({ frame, named }: { frame: Frame; named?: boolean }) 
   const inNotebook = window.zeroscopeNotebooks && isCell(frame.file) && report.document.sources.has(frame.file);
   const go = () => {
     store.pickedFrame.value = frame;
-    if (!window.zeroscopeNotebooks?.reveal(report, frame)) store.tab.value = "source";
+    if (!window.zeroscopeNotebooks?.reveal(report, frame)) store.showTab("source");
   };
   return (
     <span class="where">

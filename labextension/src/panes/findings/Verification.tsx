@@ -10,15 +10,10 @@ const OUTCOMES = {
   inconclusive: ["Not verified", "warning"],
 } as const satisfies Record<Outcome, unknown>;
 
-export function VerificationBanner({ verification: { outcome, summary, first } }: { verification: Verification }) {
+export function VerificationBanner({ verification: { outcome, summary } }: { verification: Verification }) {
   const store = useStore();
   const [label, look] = OUTCOMES[Object.hasOwn(OUTCOMES, outcome) ? outcome : "inconclusive"];
   const moment = store.trace.firstDifference;
-  const { rank, position } = store.cursor.value;
-  const go = () => {
-    if (moment) store.jump(moment);
-    store.pickedFrame.value = first?.site ?? null;
-  };
   return (
     <p class={`banner verification ${look}`}>
       <Icon name={look} />
@@ -29,8 +24,8 @@ export function VerificationBanner({ verification: { outcome, summary, first } }
             type="button"
             class="stop"
             title="Move the cursor to this moment"
-            aria-pressed={moment.rank === rank && moment.position === position}
-            onClick={go}
+            aria-pressed={Boolean(store.differenceAtCursor.value)}
+            onClick={() => store.showFirstDifference()}
           >
             <i>Δ</i>
             first difference
