@@ -17,6 +17,10 @@ const INITIAL_TREE_ROWS = 24;
 const EVENTS_IN_VIEW = 120;
 const STACK_LOOKBACK = 2000;
 
+function isAboutWeights({ severity, kind }: Finding): boolean {
+  return severity !== "note" && kind !== "out-of-memory";
+}
+
 function toggled<T>(set: ReadonlySet<T>, member: T, on = !set.has(member)): Set<T> {
   const copy = new Set(set);
   if (on) copy.add(member);
@@ -99,7 +103,7 @@ export class Store {
   ) {
     this.open.value = trace.tree.initiallyOpen(INITIAL_TREE_ROWS);
     this.fit();
-    if (trace.hasMemoryTable) this.tab.value = "memory";
+    if (trace.hasMemoryTable && !trace.findings.some(isAboutWeights)) this.tab.value = "memory";
     const first = trace.ranks.find((rank) => rank.count);
     if (first) this.setInitialCursor(first);
     if (trace.findings.length && trace.findings[0].severity !== "note") this.selectFinding(0);

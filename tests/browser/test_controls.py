@@ -11,6 +11,8 @@ from tests.browser.chromium import cursor, on_store, viewer_in
 from tests.support.synthetic import synthetic
 from zeroscope.report import html
 from zeroscope.trace.events import Kind
+from zeroscope.trace.streams.definitions import StandIn
+from zeroscope.trace.streams.merge import _stood_in
 from zeroscope.trace.verdict import Moment
 from zeroscope.trace.verification import Difference, Outcome, Quantity, Verification
 
@@ -70,6 +72,46 @@ def test_enter_in_the_search_selects_each_match_and_a_matched_module_is_open(pag
         expect(app.locator(f'[data-name="{name}.weight"]')).to_be_attached()
 
 
+def test_the_keys_step_on_after_a_dropdown_and_after_a_search(page, show):
+    app = show()
+    app.get_by_label("Rank", exact=True).focus()
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowLeft")
+    assert cursor(app) == (1, USE - 1)
+    for moves, key in enumerate(("Enter", "Escape"), 2):
+        page.keyboard.press("/")
+        page.keyboard.type("down")
+        page.keyboard.press(key)
+        page.keyboard.press("ArrowLeft")
+        assert cursor(app) == (1, USE - moves)
+    expect(app.get_by_role("searchbox")).to_have_value("")
+
+
+def test_a_searchs_first_match_comes_into_view_as_it_is_typed(page, show):
+    app = show()
+    page.keyboard.press("/")
+    page.keyboard.type("down")
+    expect(app.locator('[data-name="blocks.0.down"]')).to_be_in_viewport()
+
+
+def test_on_a_narrow_page_the_menu_is_whole_and_a_line_link_scrolls_to_its_source(page, show):
+    app = show()
+    page.set_viewport_size({"width": 380, "height": 520})
+    for name in ("Keys", "Share"):
+        app.get_by_role("button", name=name).click()
+        box = app.locator(".popup").bounding_box()
+        assert box["x"] >= 0 and box["x"] + box["width"] <= 380
+    page.keyboard.press("Escape")
+    app.locator(".excerpt").get_by_role("button", name="train.py").click()
+    expect(app.locator(".listing .here")).to_be_in_viewport()
+
+
+def test_the_header_says_when_the_cpu_stood_in(show):
+    expect(show().locator(".setting")).to_contain_text("2 ranks on CPU ·")
+    about = structs.replace(RUN.about, remarks=tuple(_stood_in([StandIn("devices", "")])))
+    expect(show(replace(RUN, about=about)).locator(".setting")).to_contain_text("on CPU, standing in for GPUs")
+
+
 def test_a_long_path_gives_way_to_its_line_number(show):
     first = VERDICT.findings[0]
     site = structs.replace(first.site, file="/a/long/way/down" * 12 + "/train.py", line=35)
@@ -103,8 +145,11 @@ def test_the_resident_chart_has_event_numbers_steps_and_the_cursor(page, show):
     expect(app.locator(".caption")).to_have_count(0)
 
 
-def test_no_labels_of_a_chart_overlap(show):
-    app = show()
+def test_a_chart_has_room_and_its_labels_are_whole_and_apart(show):
+    slow = [replace(rank, rows=rank.rows.copy()) for rank in RUN.ranks]
+    for rank in slow:
+        rank.rows["time"] *= 1000
+    app = show(replace(RUN, ranks=slow))
     app.get_by_role("tab", name="Charts").click()
     for name, text in (("Resident", "unsharded size"), ("Gathered by", "blocks.0.up"), ("Waiting for", "rank 1")):
         app.get_by_role("button", name=name).click()
@@ -112,7 +157,10 @@ def test_no_labels_of_a_chart_overlap(show):
         labels = app.locator(".chart text").evaluate_all(
             "(all) => all.map((one) => ({text: one.textContent, ...one.getBoundingClientRect().toJSON()}))"
         )
-        assert len(labels) > 4
+        assert len(labels) > 4 and not [label for label in labels if "k ms" in label["text"]]
+        assert app.locator(".nsewdrag").bounding_box()["height"] > 130
+        frame = app.locator(".chart").bounding_box()
+        assert all(frame["x"] <= one["left"] and one["right"] <= frame["x"] + frame["width"] for one in labels), name
         for one, other in combinations(labels, 2):
             across = min(one["right"], other["right"]) - max(one["left"], other["left"])
             down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
@@ -120,7 +168,7 @@ def test_no_labels_of_a_chart_overlap(show):
 
 
 def verified(outcome, position=None):
-    first = position and Difference(Quantity.OUTPUT, 1, 1, "2.0", "1.0", moment=Moment(1, position))
+    first = position and Difference(Quantity.OUTPUT, 1, 1, "2.0", "1.0", module="head", moment=Moment(1, position))
     told = Verification(outcome, "the output of `<b>head</b>` was compared", first)
     return replace(RUN, about=structs.replace(RUN.about, verification=told))
 
@@ -143,6 +191,7 @@ def test_the_first_difference_from_the_unsharded_run_is_a_click_away(page, show)
     page.keyboard.press("Home")
     app.get_by_role("button", name="first difference").click()
     assert cursor(app) == (1, position)
+    expect(app.locator(".sentence")).to_have_text("Δ the output of head is 2.0; unsharded it is 1.0")
 
 
 def test_an_outcome_with_no_difference_has_nothing_to_go_to(show):

@@ -1,9 +1,11 @@
 """The viewer in a real JupyterLab: as a cell's output, as a widget, and on a trace file."""
 
 import hashlib
+from dataclasses import replace
 
 import nbformat
 import pytest
+from msgspec import structs
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
@@ -13,6 +15,7 @@ from tests.support.decoding import decoded
 from tests.support.synthetic import synthetic
 from zeroscope.report.mimebundle import MIME, mimebundle
 from zeroscope.trace import file
+from zeroscope.trace.memory import Dry
 
 MAKE = """from tests.support.synthetic import synthetic
 from zeroscope.api.trace import Trace
@@ -68,6 +71,29 @@ def test_one_click_opens_a_report_as_a_tab_at_the_readers_place(page, lab):
     assert tab.bounding_box()["height"] > page.viewport_size["height"] - 120
 
 
+def test_a_tab_says_when_its_cell_has_run_again_and_shows_the_new_report(page, lab):
+    path = lab.notebook(page, [f"{MAKE}\nblocks = globals().get('blocks', 1) + 1\nTrace(*synthetic(blocks=blocks))"])
+    viewer_in(lab.run(page, 0)).get_by_role("button", name="Open in a tab").click()
+    tab = viewer_in(page.locator(".lm-DockPanel > .zeroscope-viewer"))
+    newer = tab.get_by_role("button", name="Show the new report")
+    expect(newer).to_have_count(0)
+    page.get_by_role("tab", name=path.name, exact=True).click()
+    lab.run(page, 0)
+    page.get_by_role("tab", name="Report of").click()
+    expect(tab.locator(".sentence")).to_contain_text("reads blocks.1.up.weight")
+    newer.click()
+    expect(tab.locator(".sentence")).to_contain_text("reads blocks.2.up.weight")
+    expect(newer).to_have_count(0)
+
+
+def test_a_cells_report_offers_to_find_a_fix_unless_it_is_dry(page, lab):
+    about = structs.replace(RUN.about, command="%%zeroscope")
+    runs = [replace(RUN, about=structs.replace(about, dry=dry)) for dry in (None, Dry())]
+    lab.notebook(page, [saved_output(run, VERDICT) for run in runs])
+    for index, count in enumerate((1, 0)):
+        expect(viewer_in(page, index).get_by_role("button", name="Find a proven fix")).to_have_count(count)
+
+
 @pytest.mark.slow
 def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, lab):
     lab.notebook(page, [saved_output(RUN, VERDICT) for _ in range(10)])
@@ -80,8 +106,8 @@ def test_ten_reports_in_an_untrusted_notebook_do_not_disturb_each_other(page, la
 
 
 def test_a_double_click_opens_a_trace_file(page, lab):
-    names = ["plain.zeroscope.json", "packed.zeroscope.json.gz"]
-    for name, blocks in zip(names, (2, 3), strict=True):
+    names = ["plain.zeroscope.json", "packed.zeroscope.json.gz", "again.zeroscope (1).json.gz"]
+    for name, blocks in zip(names, (2, 3, 4), strict=True):
         file.save(lab.root / name, *synthetic(blocks=blocks))
     (lab.root / "empty.zeroscope.json").write_bytes(b"")
     lab.visit(page)

@@ -114,7 +114,11 @@ export function stickyRows({ rows }: Layout, index: number, room: number): Row[]
 export function visibleRows(layout: Layout, top: number, room: number): Row[] {
   const first = Math.max(lastAtMost(layout.tops, top), 0);
   const rows = layout.rows.slice(first, lastAtMost(layout.tops, top + room) + 1);
-  const sticky = rows.length ? stickyRows(layout, first, room) : [];
+  const above = rows.length ? stickyRows(layout, first, room) : [];
+  // A row sticks only once the scrolling has brought it to its place.
+  const sticky = above.filter(
+    ({ key, y }) => (layout.rows.find((row) => row.key === key) as Row).y - top <= y - above[0].y,
+  );
   const moved = (list: Row[], by: number) => list.map((row) => ({ ...row, y: row.y - by }));
   if (!sticky.length) return moved(rows, top);
   const last = sticky[sticky.length - 1];

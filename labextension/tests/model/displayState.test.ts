@@ -1,8 +1,8 @@
 // What a weight's state is called under each sharding system.
 import { deepEqual, equal } from "node:assert/strict";
 import { test } from "node:test";
-import { displayStateOf, explainState } from "../../src/model/text/displayState";
-import type { Cause, Change, Parameter, State } from "../../src/trace/schema";
+import { displayStateOf, explainCut, explainState } from "../../src/model/text/displayState";
+import type { Cause, Change, Document, Parameter, Shard, State } from "../../src/trace/schema";
 
 const SYSTEMS = ["zero3", "fsdp2", "dtensor", "plain", "replicated"];
 
@@ -55,5 +55,16 @@ test("a gather of a 2D-sharded weight does not make it whole", () => {
   equal(
     explainState(under("fsdp2", 2), "gathered"),
     "FSDP2's slices are joined, and tensor parallelism still cuts it.",
+  );
+});
+
+test("a row-wise linear layer says why its slices are columns", () => {
+  const document = { modules: [{ class_name: "Linear" }, { class_name: "Embedding" }] } as Document;
+  const told = (system: string, owner: number, dim: number, shape: number[], pieces = 1) =>
+    explainCut(document, { ...under(system, pieces), shape: [8, 8], owners: [owner] }, { dim, shape } as Shard) !== "";
+  deepEqual([told("dtensor", 0, 1, [8, 4]), told("fsdp2", 0, 0, [4, 4], 2)], [true, true]);
+  deepEqual(
+    [told("dtensor", 0, 0, [4, 8]), told("dtensor", 1, 1, [8, 4]), told("fsdp2", 0, 1, [8, 4])],
+    [false, false, false],
   );
 });

@@ -16,7 +16,7 @@ test("a patch is offered for the cells that lack it, and can be taken back from 
   deepEqual(told("unpatched", "unpatched"), ["", "Apply to cell 1 and cell 2", false]);
   deepEqual(told("unpatched", "patched"), ["Applied to cell 2 only.", "Apply to cell 1", true]);
   deepEqual(told("patched", "patched", "patched"), [
-    "Applied to cell 1 and cell 2 and net.py. Run cell 1, then this cell.",
+    "Applied to cell 1, cell 2 and net.py. Run cell 1, then this cell.",
     undefined,
     true,
   ]);

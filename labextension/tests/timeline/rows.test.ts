@@ -45,3 +45,11 @@ test("in a low pane the resident bytes stay in view, right below the phases", as
     ["head 0", "weights 25"],
   );
 });
+
+test("the resident bytes cover no row until they are scrolled to the top", async () => {
+  const rows = visibleRows(layOut(new Store(await traceOf([RUN]))), 0, 100);
+  deepEqual(
+    rows.map(({ y }) => y).sort((a, b) => a - b),
+    [0, 25, 41, 59, 83],
+  );
+});

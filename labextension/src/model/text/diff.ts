@@ -1,6 +1,7 @@
 // The lines of a hunk as a diff shows them.
 import type { Hunk } from "../../trace/schema";
 import { changesBetween } from "./changes";
+import { isCell } from "./formatting";
 
 export interface DiffLine {
   /** A line that only moves to another depth is shown once, where it goes. */
@@ -68,4 +69,10 @@ export function unified(hunks: readonly Hunk[]): string {
     shift += after.length - before.length;
   });
   return diff;
+}
+
+/** A cell's line magics as they were typed, and not as the Python that IPython made of them. */
+export function asTyped(hunk: Hunk): Hunk {
+  const typed = (text: string) => text.replace(/get_ipython\(\)\.run_line_magic\('(\w+)', '([^'\\\n]*)'\)/g, "%$1 $2");
+  return isCell(hunk.file) ? { ...hunk, old: typed(hunk.old), new: typed(hunk.new) } : hunk;
 }

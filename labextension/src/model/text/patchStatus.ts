@@ -10,7 +10,8 @@ export interface PatchStatus {
   canTakeBack: boolean;
 }
 
-const names = (targets: PatchTarget[]) => targets.map(({ file }) => sourceName(file)).join(" and ");
+const LIST = new Intl.ListFormat("en-GB");
+const names = (targets: PatchTarget[]) => LIST.format(targets.map(({ file }) => sourceName(file)));
 
 export function patchStatus(targets: PatchTarget[]): PatchStatus {
   const having = (...states: PatchTarget["state"][]) => targets.filter(({ state }) => states.includes(state));
@@ -27,7 +28,7 @@ export function patchStatus(targets: PatchTarget[]): PatchStatus {
     return { text, look: "changed", canTakeBack };
   }
   if (changed.length) {
-    const text = `The fix was tested before your edit of ${names(changed)}. It still fits there.`;
+    const text = `The fix was tested before your edit of ${names(changed)}, which left its lines as they were.`;
     return { text, look: "changed", apply: "Apply anyway", canTakeBack };
   }
   const text = canTakeBack ? `Applied to ${names(patched)} only.` : "";

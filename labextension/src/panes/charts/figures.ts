@@ -14,6 +14,7 @@ const MAX_BARS = 60;
 const BAR_PIXELS = 15;
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const HATCHES = ["", "/", ".", "x", "\\"];
+const NO_WAITS_WHEN_DRY = "A dry run sends nothing, so it cannot tell how long a rank would wait.";
 const ABOVE_UNSHARDED =
   "A rank keeps its shard beside each gathered copy, so it can hold more than the unsharded size.";
 
@@ -59,11 +60,12 @@ function gathered(store: Store): Figure {
   return {
     data: [{ type: "bar", orientation: "h", name: "", x, y: names.map(escapeLabel), customdata: names }],
     layout: {
-      xaxis: { ...BYTES, title: axisTitle(`on rank ${rank.number}, in the recorded steps, without the set-up`) },
+      xaxis: BYTES,
       yaxis: { type: "category", dtick: 1 },
       showlegend: false,
     },
-    height: totals.length * BAR_PIXELS + 60,
+    height: totals.length * BAR_PIXELS + 40,
+    note: totals.length ? `On rank ${rank.number}, in the recorded steps. The set-up is not counted.` : undefined,
     empty: totals.length ? undefined : `Rank ${rank.number} gathered nothing in a step.`,
   };
 }
@@ -91,7 +93,11 @@ function waiting(store: Store): Figure {
       yaxis: { ticksuffix: ` ${unit}`, exponentformat: "none", rangemode: "tozero" },
     },
     note: inSetup ? `Not drawn: a rank waited up to ${durationText(inSetup)} in the set-up.` : undefined,
-    empty: points ? undefined : "No rank waited for a gather in a step.",
+    empty: points
+      ? undefined
+      : store.trace.document.about.dry
+        ? NO_WAITS_WHEN_DRY
+        : "No rank waited for a gather in a step.",
   };
 }
 

@@ -1,5 +1,5 @@
 // An edit of the user's source, line by line.
-import { diffLines, placeOfAdded, trimmed, unified } from "../../model/text/diff";
+import { asTyped, diffLines, placeOfAdded, trimmed, unified } from "../../model/text/diff";
 import { sourceName } from "../../model/text/formatting";
 import type { Hunk } from "../../trace/schema";
 import { CopyButton } from "../controls/CopyButton";
@@ -9,7 +9,8 @@ const MAX_HUNKS = 30;
 const LOOKS = { " ": "same", "-": "removed", "+": "added", "→": "moved", "←": "moved" };
 
 /** `home` is the file that needs no naming. The button copies `copy`, or else the diff. */
-export function Diff({ hunks, home, copy }: { hunks: Hunk[]; home?: string; copy?: string }) {
+export function Diff({ hunks: given, home, copy }: { hunks: Hunk[]; home?: string; copy?: string }) {
+  const hunks = given.map(asTyped);
   const shown = hunks.slice(0, MAX_HUNKS).map((hunk, at) => {
     const file = hunk.file === (hunks[at - 1]?.file ?? home) ? "" : sourceName(hunk.file);
     return { heading: [file, placeOfAdded(hunk)].filter(Boolean).join(", "), lines: trimmed(diffLines(hunk), 1) };

@@ -49,7 +49,7 @@ function FindingEntry({ finding, index }: { finding: Finding; index: number }) {
           <span class="kind">
             {finding.severity}[{finding.kind}]
           </span>{" "}
-          {scopeText(finding, store.trace.tree.roots.filter((root) => root.to > root.from).length > 1)}
+          <span>{scopeText(finding, store.trace.tree.roots.filter((root) => root.to > root.from).length > 1)}</span>
         </span>
       </button>
       {selected && <FindingCard finding={finding} />}

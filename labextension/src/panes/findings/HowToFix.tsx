@@ -1,5 +1,5 @@
 // A finding's advice, the button that has a patch found and proven, and that patch.
-import { type Signal, signal, useSignal } from "@preact/signals";
+import { type Signal, signal } from "@preact/signals";
 import { useContext, useEffect } from "preact/hooks";
 import type { Fixes, FoundFix, PatchTarget } from "../../hosts/host";
 import { patchStatus } from "../../model/text/patchStatus";
@@ -23,11 +23,13 @@ interface Search {
 const searches = new WeakMap<Store["trace"], Signal<Search>>();
 
 /** Renders again at each edit of the notebook, so that what is said of a patch follows the cells' text. */
-function useTargets(fixes: Fixes | undefined, { found, patch }: Search): PatchTarget[] {
+function useTargets(fixes: Fixes | undefined, search: Signal<Search>): PatchTarget[] {
   const { report } = useContext(ViewerContext);
-  const edits = useSignal(0);
-  useEffect(() => found && fixes?.onEdit(() => edits.value++), [fixes, found, edits]);
-  void edits.value;
+  const { found, patch } = search.value;
+  useEffect(
+    () => found && fixes?.onEdit(() => (search.value = { ...search.peek(), error: undefined })),
+    [fixes, found, search],
+  );
   if (fixes && found) return fixes.targetsOf(report, found);
   const files = new Set(patch?.hunks.map(({ file }) => file));
   return [...files].map((file) => ({ file, state: "unpatched", isOwn: false }));
@@ -59,7 +61,7 @@ function useSearch() {
       search.value = { patch, found, error: message };
     }
   };
-  return { ...search.value, targets: useTargets(fixes, search.value), ask: fixes && ask };
+  return { ...search.value, targets: useTargets(fixes, search), ask: fixes && ask };
 }
 
 function AdviceItem({ advice, home }: { advice: Advice; home?: string }) {
