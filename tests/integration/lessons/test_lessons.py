@@ -13,15 +13,35 @@ import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 
+import zeroscope
 from notebooks.execute import LESSONS, execute
+from tests.support.synthetic import synthetic
+from zeroscope.api.trace import Trace
 
 REPOSITORY = Path(__file__).parents[3]
-QUICK = LESSONS[0], LESSONS[2]
+QUICK = LESSONS[0], LESSONS[2], LESSONS[5]
+STALE = "the saved outputs are older than the code: run `python notebooks/execute.py`"
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
 def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def outputs_of(notebook):
+    return [output for cell in code_cells(notebook) for output in cell.outputs]
+
+
+def texts_of(notebook):
+    return [output.get("text") or output.data["text/plain"] for output in outputs_of(notebook)]
+
+
+def advice_in(texts):
+    """The titles, reasons and advice of the reports among these texts. Figures and line breaks may vary."""
+    parts = re.findall(
+        r"^(?:(?:error|warning)\[.*?(?=^ *-->|^$)| *= why .*?(?=^ *\|$|^$)|help: .*?^$)", "\n".join(texts), re.S | re.M
+    )
+    return [re.sub(r"\d[\d,.]*", "N", " ".join(part.split())) for part in parts]
 
 
 def assert_fit_to_publish(notebook):
@@ -30,7 +50,7 @@ def assert_fit_to_publish(notebook):
     assert len(json.dumps(notebook)) < 400_000
     assert "widgets" not in notebook.metadata
     readable = []
-    for output in (output for cell in code_cells(notebook) for output in cell.outputs):
+    for output in outputs_of(notebook):
         assert output.output_type != "error"
         data = output.get("data") or {"text/plain": output.text}
         assert "application/vnd.jupyter.widget-view+json" not in data
@@ -53,6 +73,23 @@ def test_a_lesson_executes_and_its_claims_hold(path):
     notebook = execute(path)
     assert any("assert " in cell.source for cell in code_cells(notebook))
     assert_fit_to_publish(notebook)
+    assert advice_in(texts_of(nbformat.read(path, as_version=4))) == advice_in(texts_of(notebook)), STALE
+
+
+@each_lesson
+def test_a_saved_report_gives_the_advice_that_its_trace_gets_today(path, tmp_path):
+    for output in outputs_of(nbformat.read(path, as_version=4)):
+        if payload := output.get("data", {}).get("application/vnd.zeroscope+json"):
+            (file := tmp_path / "saved.zeroscope.json.gz").write_bytes(base64.b64decode(payload["document"]))
+            assert advice_in([output.data["text/plain"]]) == advice_in([zeroscope.load(file).report()]), STALE
+
+
+def test_advice_is_found_in_a_report():
+    assert advice_in([Trace(*synthetic()).report()])[:3] == [
+        "error[unguarded-read]: `blocks.Nup.weight` was used while partitioned",
+        "= why No hook ran for `blocks.Nup.weight`.",
+        "help: Gather it first. | with GatheredParameters(weight): #",
+    ]
 
 
 @each_lesson
