@@ -19,6 +19,7 @@ def test_the_memory_chart_follows_the_cursor_and_a_weight_shows_all_its_shards(p
         expect(table.locator(".parts tr").filter(has_text=name)).to_contain_text(bytes_text(size))
     expect(table).to_contain_text(f"{bytes_text(trace.memory.largest[0].nbytes)}{memory.NAMES.get(part, part)}")
     expect(table.locator(".traffic tr")).to_have_count(len(trace.memory.traffic))
+    app.get_by_role("tab", name="Modules").click()
     expect(app.get_by_title("1,023 more shards").first).to_be_visible()
     app.get_by_role("button", name="peak").click()
     expect(app.locator(".readout")).to_contain_text(f"At the cursor {bytes_text(trace.memory.peak_bytes)}")

@@ -46,13 +46,14 @@ export function App() {
   const element = useRef<HTMLElement>(null);
   const wide = useViewport(element).value.width >= TWO_COLUMNS;
   const hasProblems = store.trace.findings.some((finding) => finding.severity !== "note");
-  const beside = wide && hasProblems;
+  // A dry run always has much to say, which above the run would leave its figures no height.
+  const beside = wide && (hasProblems || store.trace.hasMemoryTable);
   const { report, findingsBeside, findingsAbove } = sizes;
   const findingsSize = beside ? findingsBeside : findingsAbove;
   return (
     <>
       <section
-        class={`app${beside ? " beside" : ""}${hasProblems ? "" : " clean"}`}
+        class={`app${beside ? " beside" : ""}${hasProblems || beside ? "" : " clean"}`}
         style={report.value === null ? undefined : { height: `${report.value}px` }}
         ref={element}
         aria-label="zeroscope"
