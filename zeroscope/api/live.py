@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
-import io
 import math
 import pickle
 import threading
@@ -18,12 +16,15 @@ from numpy.typing import NDArray
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
 from zeroscope.api.follow import follow
-from zeroscope.api.peek import MOST_VALUES, Index, Summary, assemble, find, select, thin_out
+from zeroscope.api.peek import MOST_VALUES, Index, NoSuchPart, Summary, assemble, find, select, thin_out
 from zeroscope.api.position import Position
+from zeroscope.api.pull import join
 from zeroscope.api.trace import Trace
-from zeroscope.capture.peek import Piece
+from zeroscope.api.weight_state import WeightState, weight_state
+from zeroscope.capture.peek import Absence, Piece, Selection
 from zeroscope.errors import LaunchError, LiveError
 from zeroscope.formatting import ranks_text, shape_text
+from zeroscope.launch.debug.pulled import Pulled
 from zeroscope.launch.process.messages import Answer
 from zeroscope.launch.program.cell_names import definitions_in, make_cell
 from zeroscope.launch.supervisor.progress import Progress
@@ -35,6 +36,8 @@ from zeroscope.trace.run import Run
 STEPS = ("event", "module", "out", "step")
 _SILENT_SECONDS = 20
 """A rank that takes longer than this to send its stack is stopped, or is in code that holds the GIL."""
+_PATIENT_SECONDS = 5
+"""A step waits so long for an expression to end, as a panel evaluates its pins at every pause."""
 Ranks = int | Iterable[int] | None
 
 
@@ -155,7 +158,8 @@ class Live:
     def _expression(self, text: str, ranks: list[Progress], frame: int | None) -> Iterator[tuple[Any, ...]]:
         """Yields what the ranks need to evaluate the expression. They cannot be resumed meanwhile."""
         namespace, definitions = getattr(shell.current_shell(), "user_ns", {}), b""
-        self._evaluating += 1
+        with self.supervisor.changed:
+            self._evaluating += 1
         try:
             if wanted := definitions_in(text, namespace):
                 known = {name for answer in self._ask(ranks, "names", frame) for name in answer.value or ()}
@@ -166,7 +170,9 @@ class Live:
         except LaunchError as error:
             raise LiveError(str(error)) from None
         finally:
-            self._evaluating -= 1
+            with self.supervisor.changed:
+                self._evaluating -= 1
+                self.supervisor.changed.notify_all()
 
     def eval(
         self, expression: str, ranks: Ranks = None, *, frame: int | None = None, timeout: float | None = None
@@ -177,19 +183,15 @@ class Live:
             values = self._values(chosen, "value", *arguments, timeout=timeout)
         return [pickle.loads(value) for value in values]
 
-    def pull(self, name: str) -> list[Any]:
-        """Like `eval`, but a partitioned weight is returned in full, and an unpicklable value is an error."""
-        whole = functools.cache(
-            lambda key: self._fetch(next(weight for _, weight in self.weights() if weight.key == key))
-        )
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: str) -> Any:
-                return whole(key)
-
-        return [
-            Unpickler(io.BytesIO(pickled)).load() for pickled in self._values(self._chosen(None), "whole_value", name)
-        ]
+    def pull(self, expression: str) -> dict[int, Any]:
+        """By rank, for those that know its names. Sharded tensors come whole, and an unpicklable value is an error."""
+        ranks = self._chosen(None)
+        with self._expression(expression, ranks, None) as arguments:
+            answers = self._values(ranks, "whole_value", *arguments)
+        if not (sent := {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, Pulled)}):
+            raise LiveError(f"{ranks_text(range(len(ranks)))}: {answers[0]}")
+        weights = {weight.key: weight for _, weight in self.weights()}
+        return join(sent, lambda name: self._fetch(weights[name.key], name.part))
 
     def session_names(self) -> tuple[set[str], set[str]]:
         """The variables that cells have bound on any rank, and the notebook's variables that no rank has rebound."""
@@ -203,20 +205,26 @@ class Live:
             answers = self._ask(chosen, "show", *arguments)
         return {rank.rank: answer.error or answer.value for rank, answer in zip(chosen, answers, strict=True)}
 
+    def show_pinned(self, expression: str) -> tuple[dict[int, str], bool]:
+        """As `show`, in brief, and whether it called a module or started a collective on some rank."""
+        ranks = self._present()
+        with self._expression(expression, ranks, None) as arguments:
+            answers = dict(zip(ranks, self._values(ranks, "pinned", *arguments), strict=True))
+        return {rank.rank: text for rank, (text, _) in answers.items()}, any(acted for _, acted in answers.values())
+
     def weights(self) -> list[tuple[str, Parameter]]:
         """Every weight that the ranks have now, with its model's label."""
         found = [entry for entries in self._values(self._present(), "weights") for entry in entries]
         return list({weight.key: (model, weight) for model, weight in found}.values())
 
-    def _pieces(self, weight: Parameter, part: str, selection: tuple[range, ...], summarise: bool) -> dict[int, Piece]:
+    def _pieces(
+        self, weight: Parameter, part: str, selection: Selection, summarised: Selection | None = None
+    ) -> dict[int, Piece]:
         ranks = self._present()
-        answers = self._values(ranks, "piece", weight.key, part, selection, summarise)
-        pieces = {rank.rank: piece for rank, piece in zip(ranks, answers, strict=True) if piece is not None}
+        answers = self._values(ranks, "piece", weight.key, part, selection, summarised)
+        pieces = {rank.rank: piece for rank, piece in zip(ranks, answers, strict=True) if isinstance(piece, Piece)}
         if not pieces:
-            raise LiveError(
-                f"{weight.name} has no {part} now. The parts are weight, grad (from backward until the step), "
-                "master, and after a step the optimizer's states, such as exp_avg"
-            )
+            raise NoSuchPart(weight.name, part, [answer for answer in answers if isinstance(answer, Absence)])
         return pieces
 
     def peek(self, name: str, part: str = "weight", index: Index | None = None) -> NDArray[Any]:
@@ -232,7 +240,7 @@ class Live:
             raise LiveError(
                 f"{name} is {shape_text(shape)}, too large to fetch whole; give an `index`, or use `summary`"
             )
-        pieces = self._pieces(weight, part, selection, False)
+        pieces = self._pieces(weight, part, selection)
         values, owners = assemble(pieces, selection)
         if (owners < 0).any():
             absent = [rank.rank for rank in self._chosen(None) if rank.rank not in pieces]
@@ -242,12 +250,18 @@ class Live:
     def summary(self, name: str, part: str = "weight", index: Index | None = None) -> Summary:
         """Statistics that the ranks compute on their shards, and a heat map. It suits a weight of any size."""
         weight = find(name, self.weights())
-        selection = thin_out(select(weight.shape, index)[0])
-        pieces = self._pieces(weight, part, selection, True)
+        selection = thin_out(covered := select(weight.shape, index)[0])
+        pieces = self._pieces(weight, part, selection, covered)
         shards = {
             rank: (piece.extent, piece.statistics) for rank, piece in pieces.items() if piece.statistics is not None
         }
-        return Summary(weight.name, part, weight, shards, selection, *assemble(pieces, selection))
+        return Summary(weight.name, part, weight, shards, selection, *assemble(pieces, selection), covered)
+
+    def state(self, name: str) -> list[WeightState]:
+        """On each rank that has the weight: whether it is gathered, and what holds it so."""
+        weight, ranks = find(name, self.weights()), self._present()
+        answers = zip(ranks, self._values(ranks, "holding", weight.key), strict=True)
+        return [weight_state(rank.rank, weight, holding) for rank, holding in answers if holding is not None]
 
     def release(self, how: str) -> None:
         """Let the ranks go without waiting for them: `continue`, `finish`, or one of `step`'s."""
@@ -255,9 +269,10 @@ class Live:
             raise LiveError(f"the run cannot go on, because {self._stuck}; stop it")
         if self.ended:
             raise LiveError("the program has ended; its `trace` remains")
-        if self._evaluating:
-            raise LiveError("an expression is still being evaluated; wait for it, or interrupt it")
-        self.supervisor.resume(how)
+        with self.supervisor.changed:
+            if not self.supervisor.changed.wait_for(lambda: not self._evaluating, _PATIENT_SECONDS):
+                raise LiveError("an expression is still being evaluated; wait for it, or interrupt it")
+            self.supervisor.resume(how)
 
     def _move(self, how: str) -> list[Position]:
         self.release(how)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zeroscope.capture.model.registry import EARLIER
-from zeroscope.capture.peek import Piece, Statistics
+from zeroscope.capture.peek import Absence, Piece, Selection, Statistics
 from zeroscope.errors import LiveError
 from zeroscope.formatting import ranks_text, shape_text
 from zeroscope.trace.catalog import Parameter
@@ -21,6 +21,26 @@ from zeroscope.trace.catalog import Parameter
 Index = int | slice | tuple[int | slice, ...]
 MOST_VALUES = 1 << 27
 _MAP_SIDE = 128
+
+
+class NoSuchWeight(LiveError):
+    def __init__(self, name: str, near: Sequence[str]) -> None:
+        super().__init__(f"no weight is called {name}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
+        self.near = near
+
+
+class NoSuchPart(LiveError):
+    def __init__(self, name: str, part: str, absences: Collection[Absence]) -> None:
+        if Absence.NOT_REDUCED in absences:
+            self.brief = "computed, but not reduced yet"
+            why = "Each rank has computed its own, which waits in the reduce bucket until that is full or backward ends"
+        elif part == "grad":
+            self.brief = "none yet in this step"
+            why = "It has one from its part of backward until the optimizer's step"
+        else:
+            self.brief = "none"
+            why = "The parts are weight, grad, master, and after a step the optimizer's states, such as exp_avg"
+        super().__init__(f"{name} has no {'reduced ' * (Absence.NOT_REDUCED in absences)}{part} now. {why}")
 
 
 def find(name: str, weights: Sequence[tuple[str, Parameter]]) -> Parameter:
@@ -40,7 +60,7 @@ def find(name: str, weights: Sequence[tuple[str, Parameter]]) -> Parameter:
         choices = [f"{model}:{weight.name}" for model, weight in found.values()]
         raise LiveError(f"{name} fits {len(choices)} weights, such as {', '.join(choices[:4])}")
     near = difflib.get_close_matches(dotted, [own for _, weight in weights for own in weight.names], 3)
-    raise LiveError(f"no weight is called {name}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
+    raise NoSuchWeight(name, near)
 
 
 def parse_index(text: str) -> Index:
@@ -52,7 +72,7 @@ def parse_index(text: str) -> Index:
         raise LiveError(f"{text!r} is not an index; write numbers and slices, such as `0, 8:16`") from None
 
 
-def select(shape: Sequence[int], index: Index | None) -> tuple[tuple[range, ...], tuple[int, ...]]:
+def select(shape: Sequence[int], index: Index | None) -> tuple[Selection, tuple[int, ...]]:
     """The indices along each axis, and the shape of the result."""
     parts = () if index is None else index if isinstance(index, tuple) else (index,)
     if len(parts) > len(shape):
@@ -68,14 +88,14 @@ def select(shape: Sequence[int], index: Index | None) -> tuple[tuple[range, ...]
     return tuple(selection), tuple(result)
 
 
-def thin_out(selection: tuple[range, ...]) -> tuple[range, ...]:
+def thin_out(selection: Selection) -> Selection:
     """Few enough indices for a heat map, spread evenly."""
     sides = [_MAP_SIDE] + [max(round(_MAP_SIDE ** (1 / max(len(selection) - 1, 1))), 2)] * (len(selection) - 1)
     sides = [_MAP_SIDE * 4] if len(selection) == 1 else sides
     return tuple(axis[:: math.ceil(len(axis) / side) or 1] for axis, side in zip(selection, sides, strict=False))
 
 
-def assemble(pieces: Mapping[int, Piece], selection: tuple[range, ...]) -> tuple[NDArray[Any], NDArray[np.int16]]:
+def assemble(pieces: Mapping[int, Piece], selection: Selection) -> tuple[NDArray[Any], NDArray[np.int16]]:
     """The values, and for each the lowest rank that holds it, or -1."""
     shape = tuple(map(len, selection))
     values = np.zeros(shape, np.result_type(*(piece.values.dtype for piece in pieces.values())))
@@ -89,18 +109,30 @@ def assemble(pieces: Mapping[int, Piece], selection: tuple[range, ...]) -> tuple
     return values, owners
 
 
+def _axis_text(axis: range, size: int) -> str:
+    if len(axis) == 1 or axis == range(size):
+        return ":" if len(axis) == size else str(axis[0])
+    return f"{axis.start}:{axis.stop if axis.stop >= 0 else ''}" + f":{axis.step}" * (axis.step != 1)
+
+
 @dataclass(frozen=True)
 class Summary:
-    """A weight at a glance. The statistics cover all of it; `values` is an even sample when it is large."""
+    """A weight, or a slice of it, at a glance. The statistics cover all of that; `values` may be an even sample."""
 
     name: str
     part: str
     weight: Parameter
     shards: dict[int, tuple[str, Statistics]]
     """For each rank, the part that it keeps and its statistics."""
-    selection: tuple[range, ...]
+    selection: Selection
     values: NDArray[Any]
     owners: NDArray[np.int16]
+    covered: Selection
+    """What the statistics are of."""
+
+    @property
+    def _is_slice(self) -> bool:
+        return self.covered != tuple(map(range, self.weight.shape))
 
     @property
     def statistics(self) -> Statistics:
@@ -108,9 +140,19 @@ class Summary:
         return sum(distinct.values(), Statistics())
 
     @property
+    def disagrees(self) -> bool:
+        """Ranks that keep the same part have different values in it."""
+        return len(set(self.shards.values())) > len({extent for extent, _ in self.shards.values()})
+
+    @property
+    def brief(self) -> str:
+        return str(self.statistics) + " (the lowest rank's; the ranks differ)" * self.disagrees
+
+    @property
     def title(self) -> str:
         what = self.name if self.part == "weight" else f"{self.part} of {self.name}"
-        return f"{what} {shape_text(self.weight.shape)}"
+        index = ", ".join(map(_axis_text, self.covered, self.weight.shape))
+        return f"{what} {shape_text(self.weight.shape)}" + f", slice [{index}]" * self._is_slice
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Rows of (ranks, part, statistics): the full weight first, then each set of ranks that hold the same part."""
@@ -118,9 +160,13 @@ class Summary:
         for rank, shard in sorted(self.shards.items()):
             holders.setdefault(shard, []).append(rank)
         whole = self.statistics
-        missing = "" if whole.count == self.weight.numel else f" of {self.weight.numel:,}"
-        shards = [(ranks_text(ranks), extent, str(numbers)) for (extent, numbers), ranks in holders.items()]
-        return [("whole", f"{whole.count:,}{missing} elements", str(whole)), *shards]
+        missing = "" if whole.count == (size := math.prod(map(len, self.covered))) else f" of {size:,}"
+        lead = "{:,} in its " if self._is_slice else ""
+        shards = [
+            (ranks_text(ranks), lead.format(numbers.count) + extent, str(numbers))
+            for (extent, numbers), ranks in holders.items()
+        ]
+        return [("slice" if self._is_slice else "whole", f"{whole.count:,}{missing} elements", self.brief), *shards]
 
     def __repr__(self) -> str:
         rows = self.rows()

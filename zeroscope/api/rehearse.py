@@ -18,10 +18,8 @@ from zeroscope.api.display.screen import Screen, StatusOnly
 from zeroscope.api.follow import follow_to_end
 from zeroscope.api.trace import Trace
 from zeroscope.api.verify import verify
-from zeroscope.errors import LaunchError
 from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.private_folder import PrivateFolder
-from zeroscope.launch.program.targets import Cell
 from zeroscope.launch.sandbox.snapshot import copy_changes
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.catalog import Frame
@@ -176,7 +174,7 @@ class Rehearser:
             return Resume(), []
         if not (plan.rehearsing.folder / _SNAPSHOT).exists():
             return Resume(unseen=("its checkpoint could not be copied; set `TMPDIR` to a disk with more room",)), []
-        if plan.options.resume_args and not isinstance(program, Cell):
+        if plan.options.resume_args:
             words = [word.replace(_CHECKPOINT, checkpoints[0].path) for word in shlex.split(plan.options.resume_args)]
             program = replace(program, arguments=(*program.arguments, *words))
         again = replace(
@@ -197,8 +195,6 @@ class Rehearser:
 
     def run(self, given: Plan, screen: Screen) -> Trace:
         """After an interrupt, in any of the runs, the trace's ending is `INTERRUPTED`."""
-        if given.options.resume_args and isinstance(given.program, Cell):
-            raise LaunchError("--resume-args adds to a script's arguments, and a cell has none")
         plan, trace, limit = self._until_beyond_doubt(given, screen)
         notes, about = _notes(plan), trace.run.about
         try:

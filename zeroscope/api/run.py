@@ -37,7 +37,7 @@ def _program(target: Target, arguments: Sequence[str]) -> Program:
 
     name = getattr(target, "__name__", type(target).__name__)
     with pickling.by_value_unless_importable(target):
-        pickled, _ = pickling.pack({name: target}, vars(sys.modules["__main__"]), shell.cell_name)
+        pickled, *_ = pickling.pack({name: target}, vars(sys.modules["__main__"]), shell.cell_name)
     file = getattr(getattr(target, "__code__", None), "co_filename", "")
     return Function(name, pickled, words, shell.cell_name(file) or file)
 

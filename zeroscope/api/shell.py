@@ -26,13 +26,24 @@ def editor_cell() -> tuple[str, str]:
     return str(identity), str(request.get("header", {}).get("msg_id", ""))
 
 
+def cells_have_ids() -> bool:
+    return in_notebook() and "cellId" in current_shell().get_parent().get("metadata", {})
+
+
+def on_each(event: str, callback: Callable[[Any], None]) -> None:
+    """Have the shell call back at each such event. Asking again changes nothing."""
+    if callback not in (events := current_shell().events).callbacks[event]:
+        events.register(event, callback)
+
+
 def cancel_queued_cells() -> None:
     """Have the running cell count as interrupted when it ends, though the interrupt was handled."""
-    shell = current_shell()
+    shell, interrupted = current_shell(), editor_cell()
 
     def fail(result: Any) -> None:
         shell.events.unregister("post_run_cell", fail)
-        result.error_in_exec = result.error_in_exec or KeyboardInterrupt()
+        if editor_cell() == interrupted:  # A report's button asks outside any cell.
+            result.error_in_exec = result.error_in_exec or KeyboardInterrupt()
 
     if in_notebook():
         shell.events.register("post_run_cell", fail)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zeroscope.capture.model.parameter import Weight
+from zeroscope.trace.events import Gradient, Intent
 
 _BLOCK = 1 << 22
+Selection = tuple[range, ...]
+"""The indices along each axis."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,15 @@ class Piece:
     extent: str
     """Which part of the weight the rank keeps, in words; equal on replicas."""
     statistics: Statistics | None = None
-    """Of its whole shard."""
+    """Of its part of the values that were to be summarised."""
+
+
+class Absence(Enum):
+    """Why a rank sends no piece."""
+
+    NOT_KEPT = auto()
+    NO_BACKWARD_YET = auto()
+    NOT_REDUCED = auto()
 
 
 def is_tensor(value: object) -> bool:
@@ -117,20 +129,15 @@ def describe(tensor: Any, weight: Weight | None = None) -> str:
     return f"{head}: {values or 'empty'}"
 
 
-def _held_indices(weight: Weight, shape: tuple[int, ...]) -> list[NDArray[np.int64]]:
-    """Along each axis, the indices that this rank keeps."""
-    torch, tensor, shard = sys.modules["torch"], weight.tensor, weight.shard()
-    held = [torch.arange(size) for size in shape]
-    if not hasattr(tensor, "placements"):
-        held[shard.dim] = held[shard.dim][shard.start : shard.stop]
-    else:
-        # On a mesh of several dimensions the shard is a block, or strided: cut the indices as torch cut the weight.
-        mesh = tensor.device_mesh
-        for axis, (placement, coordinate) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True)):
-            if (dim := getattr(placement, "dim", None)) is not None:
-                line = held[dim].view([1] * dim + [-1])
-                pieces, _ = placement._split_tensor(line, mesh.size(axis), with_padding=False)
-                held[dim] = pieces[coordinate].reshape(-1)
+def _held_indices(tensor: Any) -> list[NDArray[np.int64]]:
+    """Along each axis of a DTensor, the indices that this rank keeps."""
+    mesh, held = tensor.device_mesh, [sys.modules["torch"].arange(size) for size in tensor.shape]
+    # On a mesh of several dimensions the shard is a block, or strided: cut the indices as torch cut the weight.
+    for axis, (placement, coordinate) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True)):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            line = held[dim].view([1] * dim + [-1])
+            pieces, _ = placement._split_tensor(line, mesh.size(axis), with_padding=False)
+            held[dim] = pieces[coordinate].reshape(-1)
     return [indices.numpy() for indices in held]
 
 
@@ -141,40 +148,111 @@ def _span(indices: NDArray[np.int64], size: int) -> str:
     return f"{indices[0]}:{indices[-1] + 1}{strided}"
 
 
-def piece(weight: Weight, part: str, selection: tuple[range, ...], summarise: bool) -> Piece | None:
-    """None when this rank keeps no such part: no gradient yet, or no optimizer state of that name."""
+class _Cut(NamedTuple):
+    """The first fields of a `Piece`, with the values still a tensor."""
+
+    values: Any
+    flat: slice | NDArray[np.int64] | None = None
+    axes: tuple[NDArray[np.int64], ...] = ()
+
+
+class _FlatShard:
+    """A run of the flattened tensor's elements."""
+
+    def __init__(self, local: Any, shape: tuple[int, ...], start: int, stop: int) -> None:
+        self.shape, self._start, self._stop = shape, start, max(start, min(stop, math.prod(shape)))
+        self.local = local.reshape(-1)[: (length := self._stop - start)]
+        if len(self.local) < length:
+            raise ValueError(f"this rank has {len(self.local)} of the {length} values of its shard in memory")
+        self.extent = f"elements {start:,} to {self._stop - 1:,}" if length else "padding only"
+
+    def cut(self, selection: Selection) -> _Cut:
+        if selection == tuple(map(range, self.shape)):
+            return _Cut(self.local, slice(self._start, self._stop))
+        wanted = [np.arange(axis.start, axis.stop, axis.step) for axis in selection]
+        offsets = np.ravel_multi_index(np.ix_(*wanted), self.shape).reshape(-1)
+        mine = np.flatnonzero((offsets >= self._start) & (offsets < self._stop))
+        return _Cut(self.local[sys.modules["torch"].from_numpy(offsets[mine] - self._start)], mine)
+
+
+class _BlockShard:
+    """Some indices along each axis."""
+
+    def __init__(self, local: Any, shape: tuple[int, ...], held: list[NDArray[np.int64]]) -> None:
+        own = tuple(map(len, held))
+        self.shape, self._held, self.local = shape, held, local if all(own) else local.new_empty(own)
+        if tuple(self.local.shape) != own:
+            raise ValueError(f"it has the shape {list(local.shape)}, which is not that of this rank's shard")
+        self.extent = f"[{', '.join(map(_span, held, shape))}]"
+
+    def cut(self, selection: Selection) -> _Cut:
+        values, axes = self.local, []
+        for dim, (axis, kept) in enumerate(zip(selection, self._held, strict=True)):
+            asked = np.arange(axis.start, axis.stop, axis.step)
+            _, there, here = np.intersect1d(asked, kept, assume_unique=True, return_indices=True)
+            values = values.index_select(dim, sys.modules["torch"].from_numpy(here).to(values.device))
+            axes.append(there)
+        return _Cut(values, None, tuple(axes))
+
+
+def _statistics_in(shard: _FlatShard | _BlockShard, selection: Selection) -> Statistics:
+    if selection == tuple(map(range, shard.shape)):
+        return statistics(shard.local)
+    first, *others = selection
+    rows = max(_BLOCK // max(math.prod(map(len, others)), 1), 1)
+    blocks = (shard.cut((first[at : at + rows], *others)).values for at in range(0, len(first), rows))
+    return sum(map(statistics, blocks), Statistics())
+
+
+def _piece(shard: _FlatShard | _BlockShard, selection: Selection, summarised: Selection | None) -> Piece:
+    values, flat, axes = shard.cut(selection)
+    summary = None if summarised is None else _statistics_in(shard, summarised)
+    return Piece(to_array(values), flat, axes, shard.extent, summary)
+
+
+def _refuse_partial(tensor: Any) -> None:
+    if any(placement.is_partial() for placement in getattr(tensor, "placements", ())):
+        raise ValueError("its values are partial sums, which only a collective would complete")
+
+
+def _missing_gradient(weight: Weight) -> Absence | None:
+    """An engine's buffers keep the last step's gradient, or zeros, until this step's has been reduced into them."""
+    if not weight.layout.has_engine or weight.gradients is None:
+        return None
+    if weight.gradients.state(weight, None, Intent.READ) is not Gradient.MOVED:
+        return Absence.NO_BACKWARD_YET
+    with weight.layout.quietly():
+        in_bucket = weight.layout.capabilities.has_placeholders and weight.tensor.grad is not None
+    return Absence.NOT_REDUCED if in_bucket else None
+
+
+def piece(weight: Weight, part: str, selection: Selection, summarised: Selection | None) -> Piece | Absence:
+    """The values in `selection`, and the statistics of those in `summarised`."""
+    if part == "grad" and (absence := _missing_gradient(weight)):
+        return absence
     fragment = weight.fragment(part) if weight.fragment and part != "weight" else None
     if (local := fragment[1] if fragment else weight.local(part)) is None:
-        return None
-    if any(placement.is_partial() for placement in getattr(local, "placements", ())):
-        raise ValueError("its values are partial sums, which only a collective would complete")
-    torch, local = sys.modules["torch"], _plain(local)
-    shape, shard = weight.describe().shape, weight.shard()
-    wanted = [np.arange(axis.start, axis.stop, axis.step) for axis in selection]
+        return Absence.NOT_KEPT
+    _refuse_partial(local)
+    local, shape, shard = _plain(local), weight.describe().shape, weight.shard()
     if fragment and weight.layout.capabilities.shards:
         raise ValueError("the optimizer splits this rank's shard again, and zeroscope cannot join those parts")
-    if fragment or (shard.dim < 0 and not hasattr(weight.tensor, "placements")):
-        start, stop = (fragment[0], fragment[0] + local.numel()) if fragment else (shard.start, shard.stop)
-        stop = min(stop, math.prod(shape))
-        local = local.reshape(-1)[: max(stop - start, 0)]
-        if len(local) < stop - start:
-            raise ValueError(f"this rank has {len(local)} of the {stop - start} values of its shard in memory")
-        extent = f"elements {start:,} to {stop - 1:,}" if stop > start else "padding only"
-        summary = statistics(local) if summarise else None
-        if selection == tuple(map(range, shape)):
-            return Piece(to_array(local), slice(start, max(start, stop)), (), extent, summary)
-        offsets = np.ravel_multi_index(np.ix_(*wanted), shape).reshape(-1)
-        mine = np.flatnonzero((offsets >= start) & (offsets < stop))
-        return Piece(to_array(local[torch.from_numpy(offsets[mine] - start)]), mine, (), extent, summary)
-    held = _held_indices(weight, shape)
-    if not all(map(len, held)):
-        local = local.new_empty([len(indices) for indices in held])
-    if tuple(local.shape) != tuple(map(len, held)):
-        raise ValueError(f"it has the shape {list(local.shape)}, which is not that of this rank's shard")
-    values, axes = local, []
-    for dim, (asked, kept) in enumerate(zip(wanted, held, strict=True)):
-        _, there, here = np.intersect1d(asked, kept, assume_unique=True, return_indices=True)
-        values = values.index_select(dim, torch.from_numpy(here).to(values.device))
-        axes.append(there)
-    extent = f"[{', '.join(map(_span, held, shape))}]"
-    return Piece(to_array(values), None, tuple(axes), extent, statistics(local) if summarise else None)
+    if fragment:
+        return _piece(_FlatShard(local, shape, fragment[0], fragment[0] + local.numel()), selection, summarised)
+    if hasattr(weight.tensor, "placements"):
+        held = _held_indices(weight.tensor)
+    elif shard.dim < 0:
+        return _piece(_FlatShard(local, shape, shard.start, shard.stop), selection, summarised)
+    else:
+        held = [np.arange(size) for size in shape]
+        held[shard.dim] = held[shard.dim][shard.start : shard.stop]
+    return _piece(_BlockShard(local, shape, held), selection, summarised)
+
+
+def distributed_piece(tensor: Any) -> Piece | None:
+    """All that this rank has of a DTensor. None for a tensor that every rank has whole."""
+    _refuse_partial(tensor)
+    if all(placement.is_replicate() for placement in getattr(tensor, "placements", ())):
+        return None
+    shape = tuple(tensor.shape)
+    return _piece(_BlockShard(_plain(tensor), shape, _held_indices(tensor)), tuple(map(range, shape)), None)

@@ -53,7 +53,8 @@ class Plan:
         if self.typed:
             return f"{self.typed} {options}"
         if isinstance(self.program, Cell):
-            return f"%%zeroscope {options}"
+            arguments = self.program.arguments
+            return f"%%zeroscope {options}" + f" -- {shlex.join(arguments)}" * bool(arguments)
         if isinstance(self.program, Function):
             modes = "".join(f", {name}=True" for name in ("rehearse", "dry") if getattr(self.options, name))
             return f"zeroscope.run({self.program.name}, ranks={self.placement.ranks}{modes})"

@@ -4,48 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from pathlib import Path
 
 from zeroscope.api.position import Position
 
 MOST = 16
-STYLE = """<style>
-.zeroscope-panel { gap: 2px; scroll-margin-bottom: 90px } /* room for an answer */
-.zeroscope-panel .widget-html-content { line-height: 1.4; min-width: 0 }
-.zeroscope-panel .widget-label { width: auto }
-.zeroscope-panel .zs-cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(330px, 1fr)); gap: 8px }
-.zeroscope-panel .zs-card { border: 1px solid var(--jp-border-color2, #ddd); border-radius: 4px; min-width: 0 }
-.zeroscope-panel .zs-card header { padding: 3px 8px; background: var(--jp-layout-color2, #eee) }
-.zeroscope-panel .zs-card section { padding: 4px 8px; max-height: 19em; overflow: auto }
-.zeroscope-panel .zs-card pre, .zeroscope-panel .zs-card td {
-  font: 12px/1.45 var(--jp-code-font-family, monospace); margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
-.zeroscope-panel .zs-card table { margin-top: 4px; border-top: 1px solid var(--jp-border-color2, #ddd); width: 100% }
-.zeroscope-panel .zs-card td { vertical-align: top; padding: 0 }
-.zeroscope-panel .zs-card td:first-child { padding-right: 10px; font-weight: 600; white-space: nowrap; width: 1% }
-.zeroscope-panel .zs-faint { color: var(--jp-ui-font-color2, #777) }
-.zeroscope-panel .zs-here {
-  border-left: 3px solid var(--jp-brand-color1, #1976d2); padding-left: 5px; margin-left: -8px }
-.zeroscope-panel .zs-status { white-space: pre-wrap; padding: 3px 0 }
-.zeroscope-panel .zs-headline, .zeroscope-panel .zs-silence {
-  box-sizing: border-box; height: 3.2em; margin: 2px; overflow: auto; font-size: 13px; line-height: 1.4 }
-.zeroscope-panel .zs-ranks { height: 17.5em; overflow: auto; resize: vertical }
-.zeroscope-panel .zs-ranks .widget-html-content, .zeroscope-panel .zs-ranks .zs-cards { height: 100% }
-.zeroscope-panel .zs-ranks .zs-cards { grid-auto-rows: 100% }
-.zeroscope-panel .zs-ranks .zs-card { display: flex; flex-direction: column }
-.zeroscope-panel .zs-ranks .zs-card section { max-height: none }
-.zeroscope-panel .zs-stale { opacity: 0.45; transition: opacity 0.1s 0.4s }
-.zeroscope-panel:not(.zs-unreachable) .zs-silence, .zeroscope-panel.zs-unreachable:not(.zs-ended) .zs-headline,
-.zeroscope-panel .zs-notice:not(:has(.zs-status)), .zeroscope-panel.zs-ended > :not(.zs-headline) { display: none }
-.zeroscope-panel.zs-unreachable > :not(.zs-silence, .zs-headline) { opacity: 0.35; pointer-events: none }
-.zeroscope-panel .zs-stale header .zs-faint, .zeroscope-panel.zs-unreachable header .zs-faint,
-.zeroscope-panel.jupyter-widgets-disconnected::before, .zeroscope-panel .jupyter-widgets-disconnected::before {
-  display: none }
-.zeroscope-panel.zs-ended .zs-headline { height: auto }
-.zeroscope-panel .zs-problem { color: var(--jp-error-color1, #d32f2f) }
-</style>"""
+STYLE = f"<style>{Path(__file__).with_name('panel.css').read_text(encoding='utf-8')}</style>"
 
 
 def status(title: str, text: str) -> str:
     return f'<div class="zs-status mathjax_ignore"><b>{escape(title)}</b> {escape(text)}</div>'
+
+
+def _line(position: Position) -> str:
+    if (site := position.site) is None:
+        return ""
+    place = f'<span class="zs-faint">{escape(site.place)}</span>'
+    return f'<div class="zs-line mathjax_ignore">{place} <code>{escape(site.text.strip())}</code></div>'
 
 
 def headline(leader: Position, positions: Sequence[Position]) -> str:
@@ -53,7 +28,7 @@ def headline(leader: Position, positions: Sequence[Position]) -> str:
     running = ", ".join(str(position.rank) for position in positions if position.state == "running")
     busy = f"Still running, inside one long call: rank{'s' * (',' in running)} {running}." * bool(running)
     if leader.state == "paused":
-        return status(f"Paused in step {leader.step}:", f"{leader.reason}\n{busy}".strip())
+        return status(f"Paused in step {leader.step}:", f"{leader.reason}\n{busy}".strip()) + _line(leader)
     if running:
         return status(
             "Not paused yet.", f"{busy} It pauses when that call returns. You can inspect the ranks meanwhile."

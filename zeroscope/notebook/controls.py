@@ -14,6 +14,16 @@ def button(label: str, icon: str, tip: str, click: Callable[[], object]) -> Any:
     return made
 
 
+def styled(widget: Any, style_class: str) -> Any:
+    widget.add_class(style_class)
+    return widget
+
+
+def on_enter(box: Any, action: Any) -> None:
+    """Enter in the text box presses the button."""
+    box.on_msg(lambda _, content, __: content.get("event") == "submit" and action.click())
+
+
 def row(*children: Any) -> Any:
     return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
 

@@ -1,9 +1,8 @@
-"""The panel's lower part: each rank's stack and locals, and the rows that evaluate and peek."""
+"""The panel's first tab: each rank's stack and locals, and the rows that evaluate and peek."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
@@ -15,21 +14,18 @@ from zeroscope.api.live import Live
 from zeroscope.api.peek import parse_index
 from zeroscope.api.position import Position
 from zeroscope.notebook import cards
-from zeroscope.notebook.controls import button, row
+from zeroscope.notebook.controls import button, on_enter, row
+from zeroscope.notebook.questions import Questions
 
 _PARTS = ("weight", "grad", "master", "exp_avg", "exp_avg_sq", "momentum_buffer")
 
 
 class Inspector:
     def __init__(
-        self, live: Live, output_filter: OutputFilter, busy_changed: Callable[[], None], answered: Callable[[str], None]
+        self, live: Live, output_filter: OutputFilter, questions: Questions, answered: Callable[[str], None]
     ) -> None:
         """`answered` is given the CSS class of an answer that has come."""
-        self._answered = answered
-        self.busy = False
-        """An expression is being evaluated."""
-        self._live, self._filter, self._busy_changed = live, output_filter, busy_changed
-        self._worker = ThreadPoolExecutor(1, "zeroscope inspector")
+        self._live, self._filter, self._questions, self._answered = live, output_filter, questions, answered
         self._positions: list[Position] = []
         self._filling = False
         self._pause = -1
@@ -54,7 +50,7 @@ class Inspector:
         self._index = widgets.Text(placeholder="Slice, such as :8, 16:32", layout={"width": "170px"})
         self._peek = button("Peek", "", "", lambda: self._submit(self._peeked, self._summary))
         for box, action in ((self._expression, self._evaluate), (self._name, self._peek), (self._index, self._peek)):
-            box.on_msg(lambda _, content, __, action=action: content.get("event") == "submit" and action.click())
+            on_enter(box, action)
 
         # All that changes its height comes last, so that no control moves from under the pointer.
         self.children = [
@@ -68,15 +64,13 @@ class Inspector:
 
     def enable(self, paused: bool) -> None:
         for control in (self._evaluate, self._peek, self._frame):
-            control.disabled = self.busy or not paused
-        self._interrupt.disabled = not self.busy
+            control.disabled = self._questions.busy or not paused
+        self._interrupt.disabled = not self._questions.busy
         (self._ranks.remove_class if paused else self._ranks.add_class)("zs-stale")
 
-    def show(self, positions: list[Position], leader: Position, pause: int) -> None:
+    def show(self, positions: list[Position], leader: Position, pause: int, weight_names: Sequence[str]) -> None:
         """`leader` is the rank whose frames can be chosen."""
-        weights = self._live.weights()
-        several = len({model for model, _ in weights}) > 1
-        self._name.options = [f"{model}:{weight.name}" if several else weight.name for model, weight in weights]
+        self._name.options = weight_names
         self._positions, self._filling = positions, True
         frames = [(f"{frame.function}: {frame.place}", at) for at, frame in enumerate(leader.stack)]
         self._frame.options = [("the innermost in your code", None), *reversed(frames)]
@@ -86,30 +80,17 @@ class Inspector:
         if pause != self._pause:
             self._pause, self._answers.value, self._peeked.value = pause, "", ""
 
-    def close(self) -> None:
-        self._worker.shutdown(wait=False, cancel_futures=True)
-
     def _frame_chosen(self, _: object) -> None:
         if not self._filling:
             self._submit(self._ranks, self._rank_cards)
 
-    def _submit(self, target: Any, make: Callable[[], str], then: Callable[[], None] = lambda: None) -> None:
-        """An answer is shown only under the pause in which it was asked for."""
-        pause = self._live.supervisor.changes
+    def _submit(self, target: Any, make: Callable[[], str], hold: bool = False) -> None:
+        def show(text: str) -> None:
+            target.value = text
+            if target in self._answer_classes:
+                self._answered(self._answer_classes[target])
 
-        def fill() -> None:
-            try:
-                text = make() if pause == self._live.supervisor.changes else ""
-            except LiveError as error:
-                text = cards.problem(str(error))
-            finally:
-                then()
-            if pause == self._live.supervisor.changes:
-                target.value = text
-                if target in self._answer_classes:
-                    self._answered(self._answer_classes[target])
-
-        self._worker.submit(fill)
+        self._questions.ask(make, show, hold)
 
     def _rank_cards(self) -> str:
         made = []
@@ -122,10 +103,6 @@ class Inspector:
             made.append(cards.rank(*self._filter.paused_rank(position, variables), frame))
         return cards.side_by_side(made)
 
-    def _set_busy(self, busy: bool) -> None:
-        self.busy = busy
-        self._busy_changed()
-
     def _start_evaluating(self) -> None:
         expression, ranks = self._expression.value, sorted(map(int, self._chosen.value)) or None
 
@@ -135,10 +112,9 @@ class Inspector:
                 cards.card(f"rank {n}", f"<pre>{escape(text)}</pre>") for n, text in texts.items()
             )
 
-        if expression.strip() and not self.busy and self._live.paused:
+        if expression.strip() and not self._questions.busy and self._live.paused:
             self._answers.value = cards.status("", "Evaluating...")
-            self._set_busy(True)
-            self._submit(self._answers, answers, lambda: self._set_busy(False))
+            self._submit(self._answers, answers, hold=True)
 
     def _summary(self) -> str:
         index = parse_index(self._index.value) if self._index.value.strip() else None

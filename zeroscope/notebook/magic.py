@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from IPython.core.magic import no_var_expand
+
 from zeroscope.api.kernel.early_start import start_after_each_cell
 
 
@@ -11,7 +13,7 @@ def register(shell: Any) -> None:
     def cell_magic(line: str, body: str) -> None:
         """Run this cell on several ranks, and report what went wrong.
 
-            %%zeroscope [-n N] [-o FILE] [--as NAME] [--session NAME] [--break SPEC] [more options]
+            %%zeroscope [-n N] [-o FILE] [--as NAME] [--session NAME] [--break SPEC] [more options] [-- ARGS]
 
         The cell sees the imports, functions, classes and values of earlier cells.
         `%zeroscope --help` lists every option.
@@ -20,13 +22,14 @@ def register(shell: Any) -> None:
 
         run_cell(shell, line, body)
 
+    @no_var_expand
     def line_magic(line: str) -> object:
         """Manage sessions and paused runs.
 
         %zeroscope list
         %zeroscope show NAME
         %zeroscope stop NAME
-        %zeroscope pull NAME VARIABLE
+        %zeroscope pull NAME EXPRESSION
         """
         from zeroscope.notebook.cell import run_line
 

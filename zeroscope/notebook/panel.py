@@ -1,4 +1,4 @@
-"""The panel for a paused run: buttons that move it and what the ranks hold, then its output, then the viewer.
+"""The panel for a paused run: buttons that move it, what the ranks hold and the viewer, and below them its output.
 
 No callback waits for the ranks. Threads do, so the kernel stays free for other cells.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 import time
 from functools import partial
+from typing import Any
 
 import ipywidgets as widgets
 
@@ -16,12 +17,14 @@ from zeroscope.api.display.cell_screen import CellScreen
 from zeroscope.api.display.output_filter import OutputFilter
 from zeroscope.api.display.screen import status_lines
 from zeroscope.api.errors import LiveError, one_line
-from zeroscope.api.kernel.held import Conclude
-from zeroscope.api.live import Live, Stage
+from zeroscope.api.kernel.held import Conclude, Held
+from zeroscope.api.live import Stage
 from zeroscope.api.trace import Trace, update_widget
 from zeroscope.notebook import cards, controls
 from zeroscope.notebook.inspector import Inspector
+from zeroscope.notebook.pins import Pins
 from zeroscope.notebook.presence import Presence
+from zeroscope.notebook.questions import Questions
 
 _MOVES = {
     "continue": ("Continue", "play", "Run to the next breakpoint"),
@@ -36,45 +39,64 @@ _NOTHING = {"text/plain": ""}
 
 
 class Panel:
-    def __init__(self, name: str, live: Live, screen: CellScreen, conclude: Conclude) -> None:
-        """`name` is the run's or its session's, for `%zeroscope`."""
-        self._name, self._live, self._screen, self._conclude = name, live, screen, conclude
-        supervisor = live.supervisor
-        self._in_session = supervisor.workers.job.session
-        self._stop_armed = self._concluded = False
+    def __init__(self, held: Held, screen: CellScreen, conclude: Conclude) -> None:
+        self._live, self._screen, self._conclude = held.live, screen, conclude
+        supervisor = held.live.supervisor
+        self._concluded = False
+        self._enabling = threading.Lock()
         self._state: object = None
         """What the ranks were doing when the panel last showed them."""
         # Some hosts save the state of widgets, so what the panel shows unasked is filtered.
         self._filter = OutputFilter()
         self._filter.watch(supervisor)
 
-        self._moves = [controls.button(*look, partial(self._move, how)) for how, look in _MOVES.items()]
-        self._moves[0].button_style = "primary"
-        self._pause = controls.button("Pause", "pause", "Pause every rank at its next event", supervisor.pause)
-        label, ranks = ("Stop session", "the session's ranks") if self._in_session else ("Stop", "the ranks")
-        self._stop = controls.button(label, "stop", f"End {ranks} here, and report", self._stop_clicked)
-        self._status, self._presence = widgets.HTML(), Presence(self._browser_changed)
-        self._status.add_class("zs-headline")
-        self._inspector = Inspector(live, self._filter, self._enable, self._presence.show_answer)
-        self._buttons = controls.row(*self._moves, self._pause, self._stop)
+        self._status, self._presence = controls.styled(widgets.HTML(), "zs-headline"), Presence(self._browser_changed)
+        self._notice = controls.styled(widgets.HTML(), "zs-notice")
+        self._viewer = controls.styled(held.live.trace.widget(), "zs-viewer")
+        self._viewer.in_panel = True
         style = widgets.HTML(cards.STYLE, layout={"display": "none"})
-        self._notice = widgets.HTML()
-        self._notice.add_class("zs-notice")
-        top = [style, self._notice, self._buttons, self._presence, self._status]
-        self._box = widgets.VBox([*top, *self._inspector.children])
-        self._box.add_class("zeroscope-panel")
-        self._viewer = live.trace.widget()
+        buttons, question = self._make_buttons(held)
+        parts = [style, self._notice, buttons, question, self._presence, self._status, self._make_tabs(held)]
+        self._box = controls.styled(widgets.VBox([*parts, self._viewer]), "zeroscope-panel")
 
-        # The output grows, so it goes below the controls.
+        # The output grows, so it goes below the panel. The report will come below that.
         self._above, self._below = screen.make_way(), CellOutput()
         self._refresh()
         self._presence.reveal = True
-        hint = f"The panel of a paused run, which needs its kernel. `%zeroscope show {name}` shows it again."
-        self._above.draw({**self._box._repr_mimebundle_(), "text/plain": hint})
+        hint = f"The panel of a paused run, which needs its kernel. `%zeroscope show {held.name}` shows it again."
+        self._above.draw({**self._box._repr_mimebundle_(), "text/plain": hint}, unfinished=True)
         screen.rest(supervisor.output())
-        self._below.draw(self._viewer)
+        self._below.draw(_NOTHING)
         self._watcher = threading.Thread(target=self._watch, name="zeroscope panel", daemon=True)
         self._watcher.start()
+
+    def _make_buttons(self, held: Held) -> tuple[Any, Any]:
+        """Their row, and the row that asks before a session is stopped."""
+        self._moves = [controls.button(*look, partial(self._move, how)) for how, look in _MOVES.items()]
+        self._moves[0].button_style = "primary"
+        pause = held.live.supervisor.pause
+        self._pause = controls.button("Pause", "pause", "Pause every rank at its next event", pause)
+        if held.session:
+            stop = controls.button("Stop session", "stop", "End the session's ranks", partial(self._ask_to_stop, True))
+        else:
+            stop = controls.button("Stop", "stop", "End the ranks here, and report", self._stop)
+        # Another button confirms, so that a double click cannot.
+        confirm = controls.button("End the session", "", "", self._stop)
+        confirm.button_style = "danger"
+        warning = f"This ends session {held.name}, and all its variables are lost. Finish ends only this cell."
+        keep = controls.button("Keep it", "", "", partial(self._ask_to_stop, False))
+        question = controls.styled(controls.row(confirm, keep, widgets.HTML(cards.problem(warning))), "zs-question")
+        return controls.row(*self._moves, self._pause, stop), question
+
+    def _make_tabs(self, held: Held) -> Any:
+        self._questions = Questions(held.live, self._enable)
+        self._inspector = Inspector(held.live, self._filter, self._questions, self._presence.show_answer)
+        owner = held.name if held.session else held.cell
+        follow = partial(setattr, self._viewer, "followed")
+        self._pins = Pins(owner, held.live, self._questions, follow, self._presence.show_pins)
+        tabs = widgets.Tab([widgets.VBox(self._inspector.children), self._pins.box], titles=["Inspect", "Pins"])
+        tabs.selected_index = 1 if self._pins else 0
+        return controls.styled(tabs, "zs-tabs")
 
     def show(self, notice: str) -> None:
         """In the running cell too; after the end, that is the report. `notice` stands above it until then."""
@@ -98,37 +120,32 @@ class Panel:
                 self._above.send()
         elif self._concluded:
             controls.close(self._box)
-            controls.close(self._viewer)
 
     def _move(self, how: str) -> None:
-        if self._live.paused:
+        if self._live.paused and not self._questions.busy:
             try:
                 self._live.release(how)
             except LiveError as error:
                 self._status.value = cards.problem(str(error))
-            self._arm_stop(False)
+            self._ask_to_stop(False)
             self._enable()
 
-    def _arm_stop(self, armed: bool) -> None:
-        self._stop_armed, self._stop.button_style = armed, "danger" if armed else ""
+    def _ask_to_stop(self, asking: bool) -> None:
+        (self._box.add_class if asking else self._box.remove_class)("zs-asking")
 
-    def _stop_clicked(self) -> None:
-        if self._in_session and not self._stop_armed:
-            self._arm_stop(True)
-            self._status.value = cards.problem(
-                f"This ends session {self._name}, and all its variables are lost. Press again to do so. "
-                "Finish ends only this cell."
-            )
-        else:
-            self._live.give_up.set()
-            self._live.supervisor.interrupt()
+    def _stop(self) -> None:
+        self._ask_to_stop(False)
+        self._live.give_up.set()
+        self._live.supervisor.interrupt()
 
     def _enable(self) -> None:
-        paused = self._live.paused
-        for move in self._moves:
-            move.disabled = self._inspector.busy or not paused
-        self._pause.disabled = paused
-        self._inspector.enable(paused)
+        with self._enabling:
+            paused = self._live.paused
+            for move in self._moves:
+                move.disabled = self._questions.busy or not paused
+            self._pause.disabled = paused
+            self._inspector.enable(paused)
+            self._pins.enable(paused)
 
     def _present_state(self) -> tuple[int, list[bool]]:
         """A rank can still come to rest after the run has been called paused."""
@@ -148,8 +165,7 @@ class Panel:
             if stage is Stage.RUNNING:
                 self._enable()
                 self._screen.update(lines, unfinished, status)
-                if not self._stop_armed:
-                    self._status.value = cards.status("Running:", self._filter.text("\n".join(status_lines(status))))
+                self._status.value = cards.status("Running:", self._filter.text("\n".join(status_lines(status))))
                 if not moved and (began := time.monotonic()) >= grow_at:
                     update_widget(self._viewer, self._live.trace)
                     # A long run takes long to redraw, and the ranks need the cores more.
@@ -168,16 +184,19 @@ class Panel:
             positions = self._live.where()
             leader = min(positions, key=lambda position: (position.state != "paused", position.state != "running"))
             leader, _ = self._filter.paused_rank(leader, {})
-            self._inspector.show(positions, leader, pause)
-            self._arm_stop(False)
+            weights = self._live.weights()
+            several = len({model for model, _ in weights}) > 1
+            names = [f"{model}:{weight.name}" if several else weight.name for model, weight in weights]
+            self._pins.show(names)
+            self._inspector.show(positions, leader, pause, names)
             self._status.value = cards.headline(leader, positions)
         except LiveError as error:
             self._status.value = cards.problem(str(error)) if self._live.paused else ""
         self._enable()
 
     def _end(self) -> None:
-        """The report takes the viewer's place, as a saved notebook keeps no widget."""
-        self._inspector.close()
+        """The report takes the panel's place, as a saved notebook keeps no widget."""
+        self._questions.close()
         self._screen.rest(self._live.supervisor.output())
         try:
             self._conclude(self._show_report)

@@ -9,11 +9,12 @@ function render({ model, el }) {
   const lose = () => panel()?.classList.add("zs-unreachable");
   let timer = setTimeout(lose, SILENT_MILLISECONDS);
   model.on("comm_live_update", lose);
-  model.on("msg:custom", ({ reveal, answer }) => {
+  model.on("msg:custom", ({ reveal, pinned, answer }) => {
     panel()?.classList.remove("zs-unreachable");
     clearTimeout(timer);
     timer = setTimeout(lose, SILENT_MILLISECONDS);
     if (reveal) keepInView(panel());
+    if (pinned && panel()?.contains(document.activeElement)) bringIntoView(panel());
     // Only where it was asked for, and only once the widget has been drawn.
     if (answer && panel()?.contains(document.activeElement)) {
       setTimeout(() => panel()?.querySelector(`.${answer}`)?.scrollIntoView({ block: "nearest" }), 100);
@@ -26,11 +27,17 @@ function render({ model, el }) {
   };
 }
 
+// Pins are read with the timeline, so they need the whole window.
+function bringIntoView(panel) {
+  if (panel.querySelector(".zs-pins")?.offsetParent) panel.scrollIntoView({ block: "start" });
+  else panel.querySelector(".zs-tabs")?.scrollIntoView({ block: "nearest" });
+}
+
 // The notebook follows the next cell, which the viewer pushes down as it loads. So this lasts until the user moves.
 function keepInView(panel) {
   const cell = panel?.closest(".jp-OutputArea");
   if (!cell) return;
-  const observer = new ResizeObserver(() => panel.scrollIntoView({ block: "nearest" }));
+  const observer = new ResizeObserver(() => bringIntoView(panel));
   const stop = () => observer.disconnect();
   observer.observe(cell);
   setTimeout(stop, 4000);

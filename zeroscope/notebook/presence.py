@@ -34,6 +34,9 @@ class Presence(AnyWidget):
     def show_answer(self, style_class: str) -> None:
         self.send({"answer": style_class})
 
+    def show_pins(self) -> None:
+        self.send({"pinned": True})
+
     def _beat(self) -> None:
         while not self.silenced.wait(_BEAT_SECONDS):
             self.send({})

@@ -45,6 +45,10 @@ class Viewer(AnyWidget):
     """A weight's or a module's dotted name; `Model:name` where two models share it."""
     finding = traitlets.Int(None, allow_none=True).tag(sync=True)
     """An index into the findings. Setting it moves the cursor and the selection too."""
+    in_panel = traitlets.Bool(False).tag(sync=True)
+    """It stands below the controls of a paused run, so its timeline comes first."""
+    followed = traitlets.Unicode("").tag(sync=True)
+    """The name of a weight that is selected again whenever the run has grown."""
 
     def __init__(self, run: Run, verdict: Verdict) -> None:
         self._run, self._verdict = run, verdict

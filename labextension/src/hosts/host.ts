@@ -16,6 +16,13 @@ export interface Fixes {
   apply(report: Report, runId: string, found: FoundFix): Promise<string>;
 }
 
+export interface Searches {
+  /** Tells of the stages of the search for this run's patch, until the function that it gives is called. */
+  follow(runId: string, onStage: (text: string) => void): () => void;
+  /** Only for a search that has told of a stage: before that, the kernel may be running a cell. */
+  cancel(): void;
+}
+
 export interface Host {
   /** It fills its element, as a page or a document tab does, rather than take the height that it needs. */
   fill: boolean;
@@ -27,6 +34,7 @@ export interface Host {
   report?: (format: string, file: Bytes) => Promise<string>;
   /** Has the notebook's kernel find a patch, and applies it to the cells. */
   fixes?: Fixes;
+  searches?: Searches;
   /** The whole trace file, given the packed excerpt that an output holds, if a kernel still has it. */
   whole?: (excerpt: string) => Promise<Bytes | undefined>;
 }

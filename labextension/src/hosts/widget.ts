@@ -1,6 +1,7 @@
 // Mounts the viewer as an anywidget, and keeps its cursor and selection equal to Python's.
 import { effect } from "@preact/signals";
 import type { Store } from "../store";
+import inPanel from "../style/inPanel.css";
 import { type Bytes, gunzip } from "../trace/bytes";
 import { mount } from "./mount";
 
@@ -9,6 +10,8 @@ interface Traits {
   cursor: [number, number] | null;
   selection: string | null;
   finding: number | null;
+  in_panel: boolean;
+  followed: string;
 }
 
 type Reply = { id: string; error?: string };
@@ -29,7 +32,7 @@ function bytesOf({ buffer, byteOffset, byteLength }: DataView<ArrayBuffer>): Byt
   return new Uint8Array(buffer, byteOffset, byteLength);
 }
 
-function traitsOf({ cursor, selection, findingIndex, trace }: Store): Omit<Traits, "_trace"> {
+function traitsOf({ cursor, selection, findingIndex, trace }: Store): Pick<Traits, (typeof SYNCED_TRAITS)[number]> {
   return {
     cursor: cursor.value.position < 0 ? null : [cursor.value.rank, cursor.value.position],
     selection: selection.value && trace.nameOf(selection.value),
@@ -57,11 +60,14 @@ function kernelClient(model: Model): (wanted: string) => Promise<string> {
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   const request = kernelClient(model);
-  const viewer = mount(el.appendChild(document.createElement("div")), {
+  const element = el.appendChild(document.createElement("div"));
+  const viewer = mount(element, {
     fill: false,
     plotly: () => request("plotly"),
     report: request,
   });
+  if (model.get("in_panel"))
+    element.shadowRoot?.append(Object.assign(document.createElement("style"), { textContent: inPanel }));
   const differs = (store: Store, name: (typeof SYNCED_TRAITS)[number]) =>
     `${traitsOf(store)[name]}` !== `${model.get(name)}`;
   let pushing = false;
@@ -87,12 +93,19 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     if (viewer.store.value) traitsOf(viewer.store.value);
     setTimeout(push);
   });
+  const follow = () => {
+    const store = viewer.store.peek();
+    const node = model.get("followed") && store?.trace.nodeNamed(model.get("followed"));
+    if (node) store?.select(node);
+  };
   const show = async () => {
     const first = !viewer.store.peek();
     await viewer.show({}, bytesOf(model.get("_trace")));
     if (first) for (const name of SYNCED_TRAITS) if (model.get(name) !== null) pull(name);
+    follow();
   };
   model.on("change:_trace", show);
+  model.on("change:followed", follow);
   for (const name of SYNCED_TRAITS) model.on(`change:${name}`, () => pull(name));
   show();
   return () => {

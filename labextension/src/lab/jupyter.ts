@@ -18,6 +18,7 @@ export interface Kernel {
   status: string;
   anyMessage: Signal<{ msg: Message }>;
   requestExecute(content: object): { done: Promise<Message> };
+  interrupt(): Promise<void>;
   shutdown(): Promise<void>;
 }
 

@@ -6,6 +6,7 @@ import { markFindings } from "./editorMarks";
 import { followExecutions } from "./executions";
 import { type Application, setApplication } from "./jupyter";
 import { followReader } from "./landing";
+import { restoreLostOutputs } from "./lostOutputs";
 import { mimeExtension } from "./renderer";
 import { redrawSavedOutputs } from "./savedOutputs";
 import { borrow, setScope } from "./shared";
@@ -23,6 +24,7 @@ const plugin = {
     followReader();
     showWholeOutput();
     redrawSavedOutputs();
+    restoreLostOutputs();
     window.zeroscopeNotebooks = { reveal, mark: markFindings };
   },
 };

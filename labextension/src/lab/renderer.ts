@@ -9,6 +9,7 @@ import { fixesFor } from "./fixes";
 import { jupyter } from "./jupyter";
 import { land } from "./landing";
 import { wholeTrace, writeReport } from "./python";
+import { searchesFor } from "./searches";
 
 const FILE_TYPE = "zeroscope-trace";
 
@@ -78,6 +79,7 @@ export function mimeExtension(Base: typeof Widget, folder: string): IRenderMime.
           openTab,
           report: (format, file) => writeReport(this.element, format, file),
           fixes: fixesFor(this.element),
+          searches: searchesFor(this.element),
           whole: (excerpt) => wholeTrace(this.element, excerpt),
         };
         this.mounted = viewer.mount(this.element, host, previous?.store.value ?? undefined);

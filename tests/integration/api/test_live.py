@@ -112,7 +112,11 @@ def test_peeked_values_equal_deepspeeds(debug, ranks, words):
     peeked = {(weight.name, part): live.peek(weight.name, part) for _, weight in live.weights() for part in parts}
     corner = live.peek("0.weight", index=np.s_[6, ::-2])
     summary = live.summary("body.0.weight", "grad")
+    sliced = live.summary("body.0.weight", index=np.s_[2:6, 1])
     truth = live.eval("truth()")[0]
+    column = truth["body.0.weight", "weight"][2:6, 1]
+    assert (sliced.statistics.count, sliced.statistics.mean) == (4, pytest.approx(column.mean(), abs=1e-6))
+    assert repr(sliced).startswith("body.0.weight [7, 5], slice [2:6, 1]\n  slice ")
     assert peeked.keys() == truth.keys() and len(truth) == 16
     for key, expected in truth.items():
         assert expected.any() and peeked[key].shape == expected.shape, key
@@ -122,6 +126,58 @@ def test_peeked_values_equal_deepspeeds(debug, ranks, words):
     assert (summary.statistics.count, summary.statistics.maximum) == (35, gradient.max())
     assert summary.statistics.std == pytest.approx(gradient.std(), rel=1e-5)
     assert np.bincount(summary.owners.ravel()).tolist() == ([18, 17] if ranks == 2 else [12, 12, 11])
+
+
+@pytest.mark.parametrize("words", [[], ["offload"]])
+def test_a_peeked_gradient_is_this_steps_or_there_is_none(debug, words):
+    text = ZERO.replace('"bf16":', '"gradient_accumulation_steps": 2, "bf16":').replace("range(4)", "range(6)")
+    hook = "if step == 2: hidden.register_hook(lambda _: breakpoint())"
+    text = text.replace("return self.head(", f"{hook}\n        return self.head(")
+    live = debug(["step:0", "step:1", f"line:{line('update') + 1}"], text, args=words)
+
+    def refused(name, why):
+        with pytest.raises(LiveError, match=why):
+            live.peek(name, "grad")
+
+    refused("head.weight", "has no grad now")
+    live.resume(), live.resume()
+    last_step = live.peek("head.weight", "grad")
+    assert reasons(live.resume()) == {"step 1 begins"}
+    refused("head.weight", "has no grad now")
+    assert reasons(live.resume()) == {"breakpoint()"}
+    refused("head.weight", "waits in the reduce bucket")
+    refused("body.0.weight", "has no grad now")
+    live.resume()
+    first_half = live.peek("head.weight", "grad")
+    assert live.eval("step") == [2, 2] and first_half.any() and (first_half != last_step).any()
+    live.resume()
+    np.testing.assert_array_equal(live.peek("head.weight", "grad"), live.eval("truth()")[0]["head.weight", "grad"])
+
+
+def test_a_weights_state_names_what_holds_it(debug):
+    block = "with deepspeed.zero.GatheredParameters(model.head.weight):\n    breakpoint()\n"
+    text = ZERO.replace("range(4)", "range(1)").replace('threshold": 0', 'threshold": 1') + block
+    live = debug(["step:0"], text)
+
+    def told(name="head.weight"):
+        first, second = live.state(name)
+        assert (first.rank, second.rank, first.state, first.reason) == (0, 1, second.state, second.reason)
+        return f"{first.state}: {first.reason}"
+
+    assert told().startswith("partitioned: cut by deepspeed.initialize at train.py, line ")
+    seen = set()
+    while reasons(live.step()) != {"breakpoint()"}:
+        seen |= {told(), told("head.bias")}
+    assert {
+        "gathered: held by the forward of head",
+        "gathered: held by the backward of head",
+        "gathered: nothing holds it: it is persistent",
+        "in flight: asked for by a forward hook",
+        "partitioned: released by a backward hook",
+    } <= seen
+    assert told() == f"gathered: held by GatheredParameters at train.py, line {len(ZERO.splitlines()) + 1}"
+    assert live.show_pinned("rank + 1") == ({0: "1", 1: "2"}, False)
+    assert live.show_pinned("dist.barrier()")[1] and not live.show_pinned("dist.get_rank()")[1]
 
 
 SHARDED = """\
@@ -157,6 +213,18 @@ def test_peeked_values_equal_full_tensor(debug, ranks):
     assert len(truth) == 12
     for (name, part), expected in truth.items():
         np.testing.assert_array_equal(live.peek(name, part), expected, f"{name} {part}")
+    assert live.summary("0.weight", index=np.s_[1:7, 2]).statistics.maximum == truth["0.weight", "weight"][1:7, 2].max()
+    for part, expression in {
+        "weight": "model.state_dict()",
+        "grad": "{name: p.grad for name, p in model.named_parameters()}",
+        "exp_avg": "{name: optimizer.state[p]['exp_avg'] for name, p in model.named_parameters()}",
+    }.items():
+        pulled = live.pull(expression)[ranks - 1]
+        assert len(pulled) == 4
+        for name, values in pulled.items():
+            np.testing.assert_array_equal(values, truth[name, part], f"{name} {part}")
+    with pytest.raises(LiveError, match=r"a DTensor of \[8, 6\], of which ranks? 1.* sent no shard"):
+        live.pull("model[0].weight * 2 if os.environ['RANK'] == '0' else None")
     assert reasons(live.resume()) == {"breakpoint()"}
     np.testing.assert_array_equal(live.peek("0.weight", index=np.s_[1:7, 2]), truth["0.weight", "weight"][1:7, 2])
 

@@ -33,8 +33,10 @@ class Kernel:
         self.client.wait_for_ready(60)
         self.run("%load_ext zeroscope")
 
-    def run(self, code, on_text=lambda text: None):
+    def run(self, code, on_text=lambda text: None, cell=None):
+        """`cell` is the id that JupyterLab would send."""
         outputs = Outputs()
+        self.client.session.metadata = {"cellId": cell} if cell else {}
 
         def take(message):
             kind, content = message["msg_type"], message["content"]

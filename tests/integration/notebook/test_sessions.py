@@ -1,5 +1,7 @@
 """What a session's later cells and a paused run know of earlier cells, in a real kernel."""
 
+import re
+
 import psutil
 import pytest
 
@@ -66,6 +68,73 @@ def test_a_name_belongs_to_the_ranks_only_once_they_have_bound_it(kernel, cell):
     cell("rate += 1\ndel width")
     kernel.run("rate = 7")
     assert "[0-1] (3, 10)" in cell("rate, width").text
+
+
+def test_a_name_that_only_a_function_uses_follows_the_notebook(kernel, cell):
+    kernel.run("lr = 0.1\ndef helper(): return 1\ndef current(): return lr, helper()\ndef late(): return warmup")
+    assert "[0-1] (0.1, 1)" in cell("def own(): return lr\ncurrent()").text
+    kernel.run("lr = 0.5\ndef helper(): return 2")
+    assert "[0-1] (0.5, 2)" in cell("current()").text
+    assert "NameError" in cell("late()").text
+    kernel.run("lr, warmup = 0.9, 3")
+    assert "[0-1] (0.9, 3)" in cell("own(), late()").text
+
+
+def test_pull_takes_an_expression_and_a_variable_that_one_rank_has(kernel, cell):
+    cell("engine = build()\nif engine.global_rank == 1: best = 7")
+    pulled = kernel.run("%zeroscope pull lab best  # of one rank")
+    assert (pulled.streams, value(kernel, "best")) == ("Not defined on rank 0: None stands in.\n", [None, 7])
+    kernel.run("weights = %zeroscope pull lab dict(engine.module.named_parameters())")
+    assert value(kernel, "weights[1]['weight'].shape") == (5, 3)
+    assert value(kernel, "%zeroscope pull lab {math.floor(1.5)}") == [{1}, {1}]
+    assert "NameError: name 'absent' is not defined" in kernel.run("%zeroscope pull lab absent").streams
+
+
+def test_a_pasted_script_gets_its_arguments_and_its_folder(kernel):
+    script = "import argparse, os\nparser = argparse.ArgumentParser()\nparser.add_argument('-n', required=True)\n"
+    script += "print(parser.parse_args().n, os.path.dirname(__file__) == os.getcwd())"
+    assert "Give a cell its arguments after `--`" in kernel.run(f"%%zeroscope -n 2\n{script}").text
+    ran = kernel.run(f"%%zeroscope -n 2 --as run -- -n 'two words'\n{script}")
+    assert "[0-1] two words True" in ran.text and "Give a cell" not in ran.text
+    assert value(kernel, "run.run.about.command") == "%%zeroscope -n 2 -- -n 'two words'"
+    assert "Give a cell" not in kernel.run("%%zeroscope -n 1\nraise SystemExit(2)").text
+    assert "own arguments go after `--`" in kernel.run(f"%%zeroscope --lr 3\n{script}").streams
+
+
+@pytest.mark.parametrize("again", ["%%zeroscope --fxi\npass", "%%zeroscope -n 1 --verify\npass", "1 + 1"])
+def test_whatever_a_paused_cell_runs_next_ends_its_ranks(kernel, again):
+    kernel.run("%%zeroscope -n 1 --as live\nimport os\nbreakpoint()", cell="paused")
+    (pid,) = value(kernel, "live.eval('os.getpid()')")
+    assert psutil.pid_exists(pid)
+    kernel.run(again, cell="paused")
+    assert not psutil.pid_exists(pid)
+
+
+def test_a_sessions_panel_comes_back_whatever_its_cell_runs_next(kernel):
+    kernel.run("%%zeroscope -n 1 --session lab\nbreakpoint()", cell="paused")
+    for again in ("1 + 1", "%%zeroscope --session lab\npass", "%zeroscope show lab"):
+        assert sum(text.startswith("The panel") for text in kernel.run(again, cell="paused").history) == 1
+    kernel.run("%zeroscope stop lab")
+
+
+def test_a_fix_cell_shows_the_output_and_its_stage_and_can_be_interrupted(kernel):
+    interrupts = []
+
+    def interrupt(text):
+        if "Running edit 1" in text and not interrupts:
+            interrupts.append(kernel.manager.interrupt_kernel())
+
+    ran = kernel.run("%%zeroscope -n 2 --fix\nengine = build()\nprint('built')\nread();", interrupt)
+    assert any(re.search(r"Running the program as it is \(\d+ s in all\)", text) for text in ran.history)
+    assert ran.text.count("[0-1] built") == 1 and "was interrupted. Nothing was changed" in ran.text
+    assert "error[unguarded-read]" in ran.text and (ran.status, kernel.run("pass").status) == ("error", "ok")
+
+
+def test_the_buttons_search_has_the_variables_that_the_run_had(kernel):
+    kernel.run("fails = True")
+    kernel.run("%%zeroscope -n 1 --as run\nassert not fails")
+    kernel.run("fails = False\nfrom zeroscope.api.fixing.cells import _fix_of")
+    assert value(kernel, "[one.kind for one in _fix_of(run.run.about.run_id).trace.findings]") == ["crash"]
 
 
 def test_each_cell_counts_its_own_steps_and_names_the_model_that_it_rebuilt(kernel, cell):

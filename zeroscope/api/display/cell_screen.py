@@ -104,7 +104,7 @@ class CellScreen(Screen):
         self._without_values += self._values.hide(lines)
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
             without_values = [*self._without_values, *self._values.hide(unfinished, final=False)]
-            self._draw([*self._recent, *unfinished], without_values, status_lines(status))
+            self._draw([*self._recent, *unfinished], without_values, status_lines(status), running=True)
 
     def rest(self, whole: Sequence[Line]) -> None:
         self._whole = whole
@@ -119,7 +119,7 @@ class CellScreen(Screen):
         given, self.output, self._drawn = self.output, CellOutput(), None
         return given
 
-    def _draw(self, lines: list[Line], without_values: list[Line], status: list[str]) -> None:
+    def _draw(self, lines: list[Line], without_values: list[Line], status: list[str], running: bool = False) -> None:
         safe, safe_status = self._filter.output(without_values, status) if self._filter else (lines, status)
         if (drawn := (lines, status, safe)) == self._drawn:
             return
@@ -129,5 +129,5 @@ class CellScreen(Screen):
             transient = {"zeroscope": {"key": self.output.key, "html": output_html(lines, status, self._chatter)}}
             lost = any(_MARKED.search(new.text) for old, new in zip(lines, safe, strict=True) if new != old)
             page = f'<zeroscope-filtered data-key="{self.output.key}">{page}{_NOTE * lost}</zeroscope-filtered>'
-        self.output.draw({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient)
+        self.output.draw({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient, running)
         self._drawn, self._drawn_at, self.saved_html = drawn, time.monotonic(), page

@@ -69,6 +69,12 @@ class Fix:
         return self.trace._repr_mimebundle_()
 
 
+class SearchInterrupted(KeyboardInterrupt):
+    def __init__(self, original: Trace) -> None:
+        self.original = original
+        """The run of the program as it is, which had ended by then."""
+
+
 def _without_findings(trace: Trace) -> Patch:
     if trace.verdict.failed:
         ending = trace.run.about.ending
@@ -76,16 +82,16 @@ def _without_findings(trace: Trace) -> Patch:
     return Patch(FixOutcome.NOTHING_TO_FIX, not_shown=trace.verdict.unseen)
 
 
-def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None) -> Fix:
-    """`say` is told of each run before it starts."""
+def find_fix(plan: Plan, say: Callable[[str], None] = lambda _: None, screen: Screen | None = None) -> Fix:
+    """`say` is told of each run before it starts, and `screen` follows them all."""
     if plan.options.breaks or plan.options.keep_going:
         raise LaunchError("a fix runs the program as it is, to its end: leave out --break and --keep-going")
     if plan.options.dry:
         raise LaunchError("a fix is proven by the values of real runs: use --rehearse in place of --dry")
     if not plan.options.rehearse:
-        return _search(Trials(plan, Screen()), say)
+        return _search(Trials(plan, screen or Screen()), say)
     with PrivateFolder("zeroscope-rehearse-") as folder:
-        return _search(Trials(plan, Screen(), Rehearser(folder)), say)
+        return _search(Trials(plan, screen or Screen(), Rehearser(folder)), say)
 
 
 def _search(trials: Trials, say: Callable[[str], None]) -> Fix:
@@ -94,7 +100,11 @@ def _search(trials: Trials, say: Callable[[str], None]) -> Fix:
     if not serious(original):
         return Fix(original, _without_findings(original), {}, trials)
     search = Search(trials, say)
-    if (found := search.extend(original, {}, ())) is None:
+    try:
+        found = search.extend(original, {}, ())
+    except KeyboardInterrupt:
+        raise SearchInterrupted(original) from None
+    if found is None:
         reasons = tuple(dict.fromkeys(search.reasons))[:_MOST_REASONS]
         return Fix(original, Patch(FixOutcome.DECLINED, not_shown=reasons), {}, trials)
     changes = (hunks_between(name, trials.originals[name], text, _AROUND) for name, text in sorted(found.texts.items()))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 from zeroscope.api import shell as shells
 from zeroscope.api.display.screen import Screen
@@ -11,17 +11,14 @@ from zeroscope.api.fixing.cells import fix_cell, remember
 from zeroscope.api.follow import follow
 from zeroscope.api.kernel.held import HELD, Held
 from zeroscope.api.kernel.session import Session, describe
+from zeroscope.api.kernel.typed_cell import TypedCell
 from zeroscope.api.live import Live
 from zeroscope.api.several_runs import run_several
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
-from zeroscope.launch.options import Options
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.program.cell_names import make_cell
 from zeroscope.launch.supervisor.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from zeroscope.api.fixing.fix import Fix
 
 
 def _hidden(shell: Any) -> set[str]:
@@ -29,36 +26,31 @@ def _hidden(shell: Any) -> set[str]:
     return {name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name) is value}
 
 
-def _plan(shell: Any, name: str, text: str, options: Options) -> Plan:
-    cell, _, _ = make_cell(name, text, shell.user_ns, shells.cell_name, _hidden(shell))
-    return make_plan(cell, options)
+def _plan(shell: Any, typed: TypedCell) -> Plan:
+    cell, _, _ = make_cell(typed.name, typed.text, shell.user_ns, shells.cell_name, _hidden(shell))
+    return make_plan(replace(cell, arguments=typed.arguments), typed.options)
 
 
 class CellRuns:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
 
-    def run_several(self, shell: Any, name: str, text: str, options: Options, screen: Screen) -> Trace:
-        plan = partial(_plan, shell, name, text, options)
-        trace = run_several(plan(), screen)
+    def run_several(self, shell: Any, typed: TypedCell, screen: Screen) -> Trace:
+        trace = run_several(plan := _plan(shell, typed), screen)
         remember(trace.run.about.run_id, plan)
         return trace
 
-    def fix(self, shell: Any, name: str, text: str, options: Options) -> Fix:
-        return fix_cell(partial(_plan, shell, name, text, options))
+    def fix(self, shell: Any, typed: TypedCell, screen: Screen) -> Trace | None:
+        return fix_cell(_plan(shell, typed), screen)
 
-    def start(
-        self, shell: Any, name: str, text: str, options: Options, session_name: str | None, screen: Screen
-    ) -> Live:
+    def start(self, shell: Any, typed: TypedCell, session_name: str | None, screen: Screen) -> Live:
         """Run a cell, and return when its ranks are at rest."""
-        HELD.release_earlier_runs(session_name)
         if session_name is None:
-            plan = partial(_plan, shell, name, text, options)
-            live = Live(Supervisor(plan(), attended=True), Screen(), Trace)
+            live = Live(Supervisor(plan := _plan(shell, typed), attended=True), Screen(), Trace)
             remember(live.supervisor.about.run_id, plan)
         else:
             session = self._sessions.get(session_name) or Session(session_name)
-            session.start_cell(name, text, shell.user_ns, _hidden(shell), options)
+            session.start_cell(typed, shell.user_ns, _hidden(shell))
             self._sessions[session_name], live = session, session.live
         follow(live.supervisor, screen)
         live.supervisor.raise_error()
@@ -94,5 +86,5 @@ class CellRuns:
         HELD.forget(name)
         self._sessions.pop(name, None)
 
-    def pull(self, name: str, variable: str) -> object:
-        return self._session(name).pull(variable)
+    def pull(self, name: str, expression: str) -> tuple[list[Any], str]:
+        return self._session(name).pull(expression)

@@ -31,6 +31,13 @@ class Held:
     request: str
     panel: Panel | None = None
 
+    def show(self, notice: str) -> None:
+        """Its panel, in the running cell."""
+        assert self.panel is not None
+        cell, request = shell.editor_cell()
+        self.request = request if cell == self.cell else self.request
+        self.panel.show(notice)
+
 
 class HeldRuns(dict[str, Held]):
     """Paused runs by name. A run that has ended is kept for a while, because its report may not have been seen."""
@@ -42,12 +49,27 @@ class HeldRuns(dict[str, Held]):
         for old in [old for old, held in self.items() if held.live.ended][:-_MOST_ENDED]:
             self.forget(old)
         self[name] = Held(name, live, session is not None, *shell.editor_cell())
-        shell.when_interrupted_idle(self._pause_all)
+        shell.when_interrupted_idle(self._interrupt_all)
+        shell.on_each("post_run_cell", self._after_cell)
         return self[name]
 
-    def _pause_all(self) -> None:
+    def _interrupt_all(self) -> None:
         for held in list(self.values()):
+            held.live.give_up.set()
             held.live.supervisor.pause()
+
+    def _after_cell(self, _: object) -> None:
+        """Whatever the cell has run this time, that has cleared its panel."""
+        for name, held in self._earlier_in_this_cell():
+            if held.panel is not None and not held.session:
+                held.live.supervisor.stop()
+                self.forget(name)
+            elif held.panel is not None and not held.live.ended:
+                held.show(f"Session {name} is still in this cell's last run. Finish or stop that first.")
+
+    def _earlier_in_this_cell(self) -> list[tuple[str, Held]]:
+        cell, request = shell.editor_cell()
+        return [(name, held) for name, held in self.items() if held.cell == cell and held.request != request]
 
     def forget(self, name: str) -> None:
         if (held := self.pop(name, None)) is not None and held.panel is not None:
@@ -60,13 +82,12 @@ class HeldRuns(dict[str, Held]):
 
     def release_earlier_runs(self, session: str | None = None) -> None:
         """Stop this cell's earlier runs. Running a cell again removes their panel, so nobody could stop them later."""
-        cell, request = shell.editor_cell()
-        for name, held in list(self.items()):
-            if not held.session and held.cell == cell and held.request != request:
+        for name, held in self._earlier_in_this_cell():
+            if not held.session:
                 held.live.supervisor.stop()
                 self.forget(name)
-            elif name == session and held.live.ended:
-                self.forget(name)
+        if session in self and self[session].live.ended:
+            self.forget(session)
 
 
 HELD = HeldRuns()

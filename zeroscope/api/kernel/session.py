@@ -10,10 +10,11 @@ from msgspec import structs
 
 from zeroscope.api import shell
 from zeroscope.api.display.screen import Screen
+from zeroscope.api.kernel.typed_cell import TypedCell
 from zeroscope.api.live import Live
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
-from zeroscope.formatting import counted
+from zeroscope.formatting import counted, ranks_text
 from zeroscope.launch.options import FLAGS, Options
 from zeroscope.launch.plan import make_plan
 from zeroscope.launch.program.cell_names import make_cell
@@ -45,6 +46,8 @@ class Session:
         self._supervisor: Supervisor | None = None
         self._first = Options()
         self._sent: dict[str, Any] = {}
+        self._read_by_functions: set[str] = set()
+        """The globals of the functions on the ranks, which any later cell may call."""
         self._live: Live | None = None
         self._earlier: set[Hashable] = set()
         self._latest: set[Hashable] = set()
@@ -91,11 +94,9 @@ class Session:
             if getattr(options, field) not in (getattr(Options(), field), getattr(self._first, field)):
                 raise LaunchError(f"session {self.name} was started with another {flag}; stop it to change that")
 
-    def start_cell(
-        self, name: str, text: str, namespace: dict[str, Any], hidden: set[str], options: Options
-    ) -> Supervisor:
+    def start_cell(self, typed: TypedCell, namespace: dict[str, Any], hidden: set[str]) -> Supervisor:
         """The ranks keep what they bound or were sent. A name is sent again only once the notebook rebinds it."""
-        own, received = set[str](), set[str]()
+        own, received, options = set[str](), set[str](), typed.options
         if self._supervisor is not None:
             self._check(options)
             own, received = self.live.session_names()
@@ -103,25 +104,33 @@ class Session:
         unchanged = {
             variable for variable, value in self._sent.items() if variable in namespace and namespace[variable] is value
         }
-        cell, sent, _ = make_cell(name, text, namespace, shell.cell_name, hidden | own | (unchanged & received))
-        plan = make_plan(replace(cell, first=self._supervisor is None), options)
+        withheld, also = hidden | own | (unchanged & received), sorted(self._read_by_functions)
+        cell, sent, read = make_cell(typed.name, typed.text, namespace, shell.cell_name, withheld, also)
+        plan = make_plan(replace(cell, arguments=typed.arguments, first=self._supervisor is None), options)
         if self._supervisor is None:
             self._supervisor = Supervisor(plan, attended=True, session=True)
             self._first = replace(options, ranks=plan.placement.ranks)
         else:
             self._supervisor.go_on(plan)
         self._sent |= sent
+        self._read_by_functions |= read
         self._live = Live(self._supervisor, Screen(), self.analyze)
         self._earlier |= self._latest
         self.cells += 1
         return self._supervisor
 
-    def pull(self, variable: str) -> list[Any]:
-        """Fetch a variable from the ranks. The notebook binds it to the same name, so it is not sent back later."""
+    def pull(self, expression: str) -> tuple[list[Any], str]:
+        """A value for each rank, and a note on ranks that have none.
+
+        The notebook binds a variable to the same name, so it is not sent back later.
+        """
         if loss := self.loss():
             raise LaunchError(f"the ranks of session {self.name} are gone, because {loss}")
-        values = self._sent[variable] = self.live.pull(variable)
-        return values
+        found, ranks = self.live.pull(expression), range(self.live.supervisor.about.world_size)
+        values, lacking = [found.get(rank) for rank in ranks], set(ranks) - found.keys()
+        if expression.isidentifier():
+            self._sent[expression] = values
+        return values, f"Not defined on {ranks_text(lacking)}: None stands in." if lacking else ""
 
     def analyze(self, run: Run) -> Trace:
         """The latest cell's trace, without the findings that earlier cells reported and it did not repeat."""

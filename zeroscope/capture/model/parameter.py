@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -53,6 +53,10 @@ class Layout:
 
     def guard(self, weight: Weight) -> Guard:
         return Guard.HOOK
+
+    def holders(self, weight: Weight, modules: Iterable[Any]) -> list[Any]:
+        """Those of `modules` whose hooks keep it gathered now, where the system keeps such a list."""
+        return []
 
     def needs_backward_check(self, weight: Weight) -> bool:
         """Whether backward relies on a hook to bring the weight back."""

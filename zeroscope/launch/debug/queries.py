@@ -8,27 +8,26 @@ import os
 import pickle
 import reprlib
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 from zeroscope.capture import peek
+from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.session import Capture
+from zeroscope.launch.debug.holding import Holding, holding
+from zeroscope.launch.debug.pulled import AsArrays, Pulled, is_module, pulled
 from zeroscope.launch.program.pickled import unpack
 from zeroscope.launch.program.targets import received
 from zeroscope.origins import is_users
 from zeroscope.privacy.shortening import CONTEXT, shorten
 from zeroscope.trace.catalog import Frame, Parameter
+from zeroscope.trace.events import Kind
 
 Frames = list[tuple[types.FrameType, int]]
 """Outermost first, each with its line."""
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
-
-
-def _is_module(value: object) -> bool:
-    return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
 
 
 class _Summary(reprlib.Repr):
@@ -43,7 +42,7 @@ class _Summary(reprlib.Repr):
         if peek.is_tensor(x):
             text = peek.describe(x, self._weights.get(id(x)))
             return text if level == self.maxlevel else f"<{text}>"
-        if _is_module(x):
+        if is_module(x):
             return f"<{type(x).__name__} module>"
         if isinstance(x, dict):
             return self.repr_dict(x, level)
@@ -62,44 +61,11 @@ class _Summary(reprlib.Repr):
             return f"<{type(value).__name__} that cannot be shown: {error}>"
 
 
-class _AsArrays(cloudpickle.Pickler):
-    """Pickles tensors as NumPy arrays, because the launching process must load neither torch nor CUDA."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if peek.is_tensor(value):
-            return peek.to_array(value).__reduce__()
-        if _is_module(value):
-            raise TypeError(f"a {type(value).__name__} is a module, whose weights are spread over the ranks")
-        if type(value).__module__ == "torch" and isinstance(value, tuple):
-            return tuple, (list(value),)
-        return super().reducer_override(value)
-
-
-class _Whole(_AsArrays):
-    """Pickles a sharded weight as its key. The launcher then assembles the weight from all ranks' shards."""
-
-    def __init__(self, file: io.BytesIO, capture: Capture) -> None:
-        super().__init__(file)
-        self._capture = capture
-        self._keys = {
-            id(weight.tensor): weight.key for weight in capture.weights() if weight.layout.capabilities.gathers
-        }
-
-    def persistent_id(self, value: Any) -> str | None:
-        if not peek.is_tensor(value) or id(value) in self._keys:
-            return self._keys.get(id(value))
-        weight = self._capture.aliased(value)
-        if weight is not None and not value.numel() and weight.describe().numel:
-            raise ValueError(
-                f"it holds an empty placeholder, taken from {weight.describe().name} while that was partitioned. "
-                "Pull the weight itself, or `dict(model.named_parameters())`"
-            )
-        return None
-
-
 class Queries:
     def __init__(self, capture: Capture, frames: Callable[[], Frames]) -> None:
         self._capture, self._frames = capture, frames
+        self._thread = threading.local()
+        self._listening = False
 
     def stack(self) -> tuple[Frame, ...]:
         found = []
@@ -154,18 +120,33 @@ class Queries:
     def show(self, expression: str, index: int | None, definitions: bytes) -> str:
         return _Summary(self._capture, 2000).text(self._evaluate(expression, index, definitions))
 
+    def pinned(self, expression: str, index: int | None, definitions: bytes) -> tuple[str, bool]:
+        """As `show`, in one line, and whether it called a module or started a collective."""
+        if not self._listening:
+            self._listening = True
+            self._capture.recorder.listen(lambda _: setattr(self._thread, "acted", True), (Kind.ENTER, Kind.COLLECTIVE))
+        try:
+            text = _Summary(self._capture, 200).text(self._evaluate(expression, index, definitions))
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}"
+        return text, hasattr(self._thread, "acted")
+
     def value(self, expression: str, index: int | None, definitions: bytes) -> bytes:
         """The pickled value, or its description if it cannot be pickled."""
         value, file = self._evaluate(expression, index, definitions), io.BytesIO()
         try:
-            _AsArrays(file).dump(value)
+            AsArrays(file).dump(value)
         except Exception:
             return pickle.dumps(_Summary(self._capture, 2000).text(value))
         return file.getvalue()
 
-    def whole_value(self, expression: str) -> bytes:
-        _Whole(file := io.BytesIO(), self._capture).dump(self._evaluate(expression, None))
-        return file.getvalue()
+    def whole_value(self, expression: str, index: int | None, definitions: bytes) -> Pulled | str:
+        """The error's text if this rank lacks a name in it."""
+        try:
+            value = self._evaluate(expression, index, definitions)
+        except NameError as error:
+            return f"NameError: {error}"
+        return pulled(value, self._capture)
 
     def weights(self) -> list[tuple[str, Parameter]]:
         """Every live weight, with its model's label."""
@@ -175,8 +156,16 @@ class Queries:
             (models[parameter.model].label if parameter.model < len(models) else "", parameter) for parameter in alive
         ]
 
-    def piece(self, key: str, part: str, selection: tuple[range, ...], summarise: bool) -> peek.Piece | None:
-        weight = next(
-            (weight for weight in self._capture.weights() if weight.key == key and weight.tensor is not None), None
-        )
-        return None if weight is None else peek.piece(weight, part, selection, summarise)
+    def _weight(self, key: str) -> Weight | None:
+        alive = (weight for weight in self._capture.weights() if weight.tensor is not None)
+        return next((weight for weight in alive if weight.key == key), None)
+
+    def piece(
+        self, key: str, part: str, selection: peek.Selection, summarised: peek.Selection | None
+    ) -> peek.Piece | peek.Absence:
+        weight = self._weight(key)
+        return peek.Absence.NOT_KEPT if weight is None else peek.piece(weight, part, selection, summarised)
+
+    def holding(self, key: str) -> Holding | None:
+        weight = self._weight(key)
+        return None if weight is None else holding(self._capture.context, weight)

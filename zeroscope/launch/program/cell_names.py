@@ -44,6 +44,8 @@ class Names:
         certain = self._walk(tree.body, set())
         self.needed = [*self._read, *(name for name in self._read_late if name not in certain)]
         """The names that may be read before the cell binds them."""
+        self.read_later = set(self._read_late)
+        """Those that its functions read, whenever they are called."""
 
     def _simple(self, statement: ast.stmt, known: set[str]) -> None:
         if isinstance(statement, ast.Break | ast.Continue):
@@ -122,8 +124,12 @@ def make_cell(
     namespace: dict[str, Any],
     cell_name: pickling.CellName,
     withheld: Collection[str] = (),
+    also: Collection[str] = (),
 ) -> tuple[Cell, dict[str, Any], set[str]]:
-    """The cell with its pickled values, the names that these set, and the names that the cell binds."""
+    """The cell with its pickled values, the names that these set, and the globals that all its functions read.
+
+    `also` are names that it may need without naming them.
+    """
     try:
         tree = ast.parse(text, name)
         compile(tree, name, "exec", dont_inherit=True)
@@ -135,15 +141,17 @@ def make_cell(
     while True:
         wanted = [
             variable
-            for variable in names.needed
+            for variable in [*names.needed, *also]
             if variable in namespace and variable not in withheld and not variable.startswith("__")
         ]
         values = {variable: namespace[variable] for variable in wanted}
         if submodules := _submodules(tree, values):
             values["__submodules__"] = submodules
         try:
-            pickled, sent = pickling.pack(values, namespace, cell_name, withheld)
-            return Cell(name, replace(pickled, sources=pickled.sources | {name: text})), sent, names.bound
+            pickled, sent, functions = pickling.pack(values, namespace, cell_name, withheld)
+            codes = [function.__code__ for function in functions if function.__globals__ is namespace]
+            read = names.read_later | {used for code in codes for used, use in _uses(code) if use.startswith("read")}
+            return Cell(name, replace(pickled, sources=pickled.sources | {name: text})), sent, read
         except pickling.Unsendable as error:
             # The cell has a variable of its own by that name, and most likely means that one.
             if error.culprit not in names.bound or error.culprit in withheld:

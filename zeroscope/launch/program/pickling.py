@@ -120,8 +120,8 @@ def pack(
     namespace: dict[str, Any] | None = None,
     cell_name: CellName = lambda _: None,
     withheld: Collection[str] = (),
-) -> tuple[Pickled, dict[str, Any]]:
-    """Returns the pickled values, and all the names that it sets.
+) -> tuple[Pickled, dict[str, Any], list[types.FunctionType]]:
+    """Returns the pickled values, all the names that it sets, and the functions whose code it holds.
 
     Functions that live in `namespace` will live in the ranks' `__main__`, where they find `withheld` for themselves.
     """
@@ -136,7 +136,7 @@ def pack(
     for pair in defined.items():
         packer.dump(pair)
     sent = {name: value for name, (value, _) in packer.needed.items()} | defined | dict(values)
-    return Pickled(packer.file.getvalue(), packer.sources, _outline(packer), tuple(sys.path)), sent
+    return Pickled(packer.file.getvalue(), packer.sources, _outline(packer), tuple(sys.path)), sent, packer.functions
 
 
 @contextlib.contextmanager

@@ -94,6 +94,7 @@ class Cell:
     name: str
     """`<cell N>`; its text is among the pickled sources."""
     pickled: Pickled
+    arguments: tuple[str, ...] = ()
     first: bool = True
     """False for the later cells of a session, which go on in the first one's namespace."""
 
@@ -101,7 +102,7 @@ class Cell:
         return list(self.pickled.path)
 
     def text(self) -> bytes:
-        return self.pickled.text()
+        return self.pickled.text() + os.fsencode(shlex.join(self.arguments))
 
     def execute(self) -> object:
         """Returns the value of a final expression, which a notebook would show."""
@@ -113,6 +114,9 @@ class Cell:
             values | {name: value for name, value in namespace.items() if before.get(name, before) is not value}
         )
         del before
+        sys.argv = [self.name, *self.arguments]
+        # Not in `__main__`: `multiprocessing` and Transformers would open the file that they found named there.
+        vars(builtins)["__file__"] = os.path.abspath(self.name)
         text = self.pickled.sources[self.name]
         tree = compile(text, self.name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)

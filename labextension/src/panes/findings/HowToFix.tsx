@@ -9,6 +9,7 @@ import { Icon, type IconName } from "../controls/Icon";
 import { asSentence, Prose } from "../controls/Prose";
 import { Code } from "./Code";
 import { Diff, sourceName } from "./Diff";
+import { SearchStage } from "./SearchStage";
 
 interface Search {
   patch?: Patch | null;
@@ -111,6 +112,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
           </button>
         )}
       </header>
+      {busy && !found && <SearchStage />}
       <p role="status" class={error ? "failed" : "applied"}>
         <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (applied ?? "")} />
       </p>

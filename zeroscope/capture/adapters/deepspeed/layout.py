@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -56,6 +57,10 @@ class Zero3(Layout):
         if weight.engine is not None and self.fetched_in == weight.engine.forward:
             return _HOOK
         return Guard.MANUAL if self.held else Guard.NONE
+
+    def holders(self, weight: Weight, modules: Iterable[Any]) -> list[Any]:
+        active = vars(weight.tensor)["ds_active_sub_modules"]
+        return [module for module in modules if vars(module).get("ds_id") in active]
 
     def needs_backward_check(self, weight: Weight) -> bool:
         return weight.state is State.GATHERED

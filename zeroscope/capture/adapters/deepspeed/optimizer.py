@@ -107,7 +107,8 @@ class Shards:
             return None
         group, start, length = position
         flat = optimizer.fp32_partitioned_groups_flat[group]
-        if part == "grad" and not optimizer.offload_optimizer:
+        # An offloaded gradient reaches the master's `.grad` only with a step's last micro-batch.
+        if part == "grad" and optimizer.get_param_id(tensor) not in getattr(optimizer, "_offload_copied_param_ids", ()):
             return getattr(optimizer, f"{_PRIVATE}param_id_to_grad_partition").get(optimizer.get_param_id(tensor))
         if part != "master":
             flat = flat.grad if part == "grad" else optimizer.optimizer.state.get(flat, {}).get(part)
