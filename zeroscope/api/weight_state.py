@@ -47,8 +47,8 @@ def _holder(weight: Parameter, holding: Holding) -> str:
     if holding.modules:
         return f"held by the {'backward' if holding.backward else 'forward'} of {' and '.join(holding.modules)}"
     if holding.guard is not Guard.NONE:
-        return f"gathered {_by(holding)}, and held until its release"
-    return "nothing holds it: " + ("it is persistent" if weight.persistent else f"it was gathered {_by(holding)}")
+        return f"{_by(holding)}, and held until its release"
+    return f"{'persistent' if weight.persistent else _by(holding)}; nothing holds it now"
 
 
 def weight_state(rank: int, weight: Parameter, holding: Holding) -> WeightState:

@@ -21,6 +21,8 @@ def styled(widget: Any, style_class: str) -> Any:
 
 def on_enter(box: Any, action: Any) -> None:
     """Enter in the text box presses the button."""
+    # Updates for each key are throttled, so Enter would overtake the last ones. `presence.js` sends the text first.
+    box.continuous_update = False
     box.on_msg(lambda _, content, __: content.get("event") == "submit" and action.click())
 
 

@@ -20,11 +20,35 @@ function render({ model, el }) {
       setTimeout(() => panel()?.querySelector(`.${answer}`)?.scrollIntoView({ block: "nearest" }), 100);
     }
   });
+  const sendText = ({ key, target }) => {
+    if (key === "Enter" && panel()?.contains(target) && target.matches(".widget-text input")) {
+      target.dispatchEvent(new Event("change", { bubbles: true }));
+    }
+  };
+  addEventListener("keydown", sendText, true);
+  const sizes = new ResizeObserver(() => tellViewerOfRoom(panel()));
+  // The panel's parts are put together some time after they are rendered.
+  const attached = setInterval(() => {
+    const tabs = panel()?.querySelector(".zs-tabs");
+    if (!tabs) return;
+    sizes.observe(tabs);
+    clearInterval(attached);
+  }, 100);
   model.send({ shown: true });
   return () => {
+    clearInterval(attached);
+    sizes.disconnect();
+    removeEventListener("keydown", sendText, true);
     clearTimeout(timer);
     model.send({ shown: false });
   };
+}
+
+// The timeline takes the height that the controls leave of the window.
+function tellViewerOfRoom(panel) {
+  const tabs = panel?.querySelector(".zs-tabs");
+  const height = tabs?.getBoundingClientRect().bottom - panel?.getBoundingClientRect().top;
+  if (height) panel.style.setProperty("--zs-controls", `${height}px`);
 }
 
 // Pins are read with the timeline, so they need the whole window.

@@ -29,11 +29,11 @@ def _faint(text: str) -> str:
 
 def _shards(summary: Summary) -> str:
     extents = _grouped((rank, extent) for rank, (extent, _) in sorted(summary.shards.items()))
-    labels = {f"{ranks_text(ranks)}: {extent}": ranks for extent, ranks in extents.items()}
-    boxes = (
-        f'<span title="{escape(label)}">{escape(label) if len(labels) <= _MOST_LABELLED else ranks[0]}</span>'
-        for label, ranks in labels.items()
-    )
+    boxes = []
+    for extent, ranks in extents.items():
+        who, brief = ranks_text(ranks), extent.removeprefix("elements ") if boxes else extent
+        label = f"{who}: {brief}" if len(extents) <= _MOST_LABELLED else str(ranks[0])
+        boxes.append(f'<span title="{who}: {escape(extent)}">{escape(label)}</span>')
     return f'<div class="zs-shards">{"".join(boxes)}</div>'
 
 
@@ -51,16 +51,17 @@ class Pin:
         self._now: dict[object, str] = {}
 
     def read(self, live: Live) -> str:
-        """As HTML, in which what has changed since the last pause is marked."""
+        """As HTML, in which what has changed since the last reading is marked."""
         if self.halted:
             return cards.problem(self.halted)
-        if self._pause != live.supervisor.changes:
-            self._pause, self._before, self._now = live.supervisor.changes, self._now, {}
+        self._pause, self._now = live.supervisor.changes, {}
         try:
-            return self._read_weight(live)
+            text = self._read_weight(live)
         except NoSuchWeight as unknown:
-            self.weight = ""
-            return self._read_expression(live, unknown)
+            self.weight, text = "", self._read_expression(live, unknown)
+        if self._pause == live.supervisor.changes:  # Otherwise it is not shown.
+            self._before = self._now
+        return text
 
     def _value(self, slot: object, text: str) -> str:
         self._now[slot] = text
@@ -78,8 +79,8 @@ class Pin:
         except LiveError as error:
             gradient = str(error)
         lines = "".join(
-            f'<div><b class="zs-state" data-state="{state}">{state}</b> {_faint(f"on {ranks_text(ranks)}")} '
-            f"{self._value(('state', ranks[0]), reason)}</div>"
+            f'<div><b class="zs-state" data-state="{state}">{state}</b> '
+            f"{_faint(f'on {ranks_text(ranks)}') * (len(states) > 1)} {self._value(('state', ranks[0]), reason)}</div>"
             for (state, reason), ranks in states.items()
         )
         numbers = (("weight", summary.brief), ("grad", gradient))

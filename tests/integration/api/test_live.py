@@ -171,7 +171,7 @@ def test_a_weights_state_names_what_holds_it(debug):
     assert {
         "gathered: held by the forward of head",
         "gathered: held by the backward of head",
-        "gathered: nothing holds it: it is persistent",
+        "gathered: persistent; nothing holds it now",
         "in flight: asked for by a forward hook",
         "partitioned: released by a backward hook",
     } <= seen
