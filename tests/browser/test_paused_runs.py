@@ -14,7 +14,7 @@ WAIT = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.05)"
 
 def parts(output):
     panel = output.locator(".zeroscope-panel")
-    return panel, panel.locator(".zs-headline"), lambda name: panel.get_by_role("button", name=name).first
+    return panel, panel.locator(".zs-headline .zs-status"), lambda name: panel.get_by_role("button", name=name).first
 
 
 def start(page, lab, *cells):
@@ -49,6 +49,47 @@ def test_the_report_reaches_its_cell_after_a_reload_and_after_the_tab_was_closed
     assert "error[crash]" in saved[-1]["text/plain"] and "widget-view" not in str([list(one) for one in saved])
 
 
+@pytest.mark.slow
+def test_a_reload_without_saving_brings_back_the_status_and_the_panel(page, lab):
+    lab.notebook(page, [LOAD, f"%%zeroscope -n 1\nprint('begun')\n{WAIT.format('reloaded')}\nbreakpoint()"])
+    lab.run(page, 0)
+    output = lab.run(page, 1, wait=False)
+    panel, status, button = parts(output)
+    expect(output).to_contain_text("[0] begun", timeout=90_000)
+    page.reload()
+    expect(output).to_contain_text("[0] begun", timeout=45_000)
+    (lab.root / "reloaded").touch()
+    expect(status).to_contain_text("breakpoint()")
+    page.reload()
+    button("Finish").click()
+    expect(panel).to_have_count(0)
+    viewer_in(output)
+    assert output.inner_text().count("[0] begun") == 1
+
+
+@pytest.mark.slow
+def test_a_saved_panel_or_status_gives_way_to_what_came_of_its_run(page, lab):
+    path, output = start(page, lab, f"%%zeroscope -n 1\nbreakpoint()\nprint('on')\n{WAIT.format('left')}")
+    _, status, _ = parts(output)
+    expect(status).to_contain_text("breakpoint()")
+    lab.command(page, "docmanager:save")
+    lab.end_kernels(page)
+    lab.visit(page, path.name)
+    expect(output).to_contain_text("Its ranks have ended since", timeout=45_000)
+    expect(output).not_to_contain_text("model not found")
+
+    path = lab.notebook(page, [LOAD, f"%%zeroscope -n 1\nprint('on')\n{WAIT.format('left')}\nraise KeyError('late')"])
+    lab.run(page, 0)
+    expect(lab.run(page, 1, wait=False)).to_contain_text("[0] on", timeout=90_000)
+    lab.command(page, "docmanager:save")
+    page.goto("about:blank")
+    (lab.root / "left").touch()
+    page.wait_for_timeout(3000)
+    lab.visit(page, path.name)
+    expect(viewer_in(output)).to_contain_text("KeyError")
+    expect(output).not_to_contain_text("setting up")
+
+
 def test_a_sessions_paused_cell_keeps_its_panel_when_run_again_and_stop_asks_first(page, lab):
     session = "%%zeroscope -n 2 --session lab\n"
     _, output = start(
@@ -67,9 +108,13 @@ def test_a_sessions_paused_cell_keeps_its_panel_when_run_again_and_stop_asks_fir
     expect(lab.run(page, 2)).to_contain_text("[0-1] 42")
 
     lab.run(page, 1)
+    button("Stop session").dblclick()
+    expect(panel.get_by_text("all its variables are lost")).to_be_visible()
+    button("Keep it").click()
+    expect(status).to_be_visible()
+    expect(status).to_contain_text("breakpoint()")
     button("Stop session").click()
-    expect(status).to_contain_text("all its variables are lost")
-    button("Stop session").click()
+    button("End the session").click()
     expect(panel).to_have_count(0)
     expect(output).to_contain_text("session lab are gone with their variables, because they were stopped")
 

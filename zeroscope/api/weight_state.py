@@ -16,6 +16,7 @@ _BY = {
     Cause.STEP: "by the optimizer's step",
     Cause.CHECKPOINT: "for a checkpoint",
 }
+_PASSES = {Cause.FORWARD: "forward", Cause.BACKWARD: "backward"}
 _CUTS = (Cause.ZERO_INIT, Cause.INITIALIZE, Cause.FULLY_SHARD, Cause.FSDP1, Cause.PARALLELIZE)
 
 
@@ -36,6 +37,8 @@ def _place(holding: Holding) -> str:
 
 
 def _by(holding: Holding) -> str:
+    if holding.module and holding.cause in _PASSES:
+        return f"for the {_PASSES[holding.cause]} of {holding.module}"
     name = "an explicit call" if holding.cause is Cause.MANUAL else holding.cause
     return _BY.get(holding.cause, f"by {name}{_place(holding)}")
 
@@ -44,10 +47,10 @@ def _holder(weight: Parameter, holding: Holding) -> str:
     if holding.guard is Guard.CONTEXT:
         opened_it = holding.cause in (Cause.CONTEXT, Cause.SUMMON)
         return f"held {_by(holding)}" if opened_it else "held by a block that gathers it"
-    if holding.modules:
-        return f"held by the {'backward' if holding.backward else 'forward'} of {' and '.join(holding.modules)}"
+    if holding.holders:
+        return f"held by the {'backward' if holding.backward else 'forward'} of {' and '.join(holding.holders)}"
     if holding.guard is not Guard.NONE:
-        return f"{_by(holding)}, and held until its release"
+        return f"held {_by(holding)}"
     return f"{'persistent' if weight.persistent else _by(holding)}; nothing holds it now"
 
 
@@ -59,7 +62,7 @@ def weight_state(rank: int, weight: Parameter, holding: Holding) -> WeightState:
         return WeightState(rank, "partitioned" if gathers else "sharded", reason)
     if holding.state is State.IN_FLIGHT:
         state = "prefetching" if holding.cause is Cause.PREFETCH else "in flight"
-        return WeightState(rank, state, _holder(weight, holding) if holding.modules else f"asked for {_by(holding)}")
+        return WeightState(rank, state, _holder(weight, holding) if holding.holders else f"requested {_by(holding)}")
     if not gathers or holding.cause in (Cause.NONE, Cause.CREATED):
         return WeightState(rank, "whole", "")
     return WeightState(rank, "gathered", _holder(weight, holding))

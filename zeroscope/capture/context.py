@@ -93,7 +93,7 @@ class Context:
             weight.released_by, weight.released_stack = cause, stack
             weight.gathers += 1
         elif weight.state is _PARTITIONED:
-            weight.gathered_by, weight.gathered_stack = cause, stack
+            weight.gathered_by, weight.gathered_stack, weight.gathered_for = cause, stack, self.local.cause_module
             if weight.lost:
                 weight.lost = False
                 self.recorder.fact(WriteFate(Fate.REGATHERED, cause), stack, weight.id)

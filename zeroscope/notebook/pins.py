@@ -29,7 +29,7 @@ class Pins:
         self._list = widgets.VBox()
         self._list.add_class("zs-pins")
         self._entry = widgets.Combobox(
-            placeholder="Pin a weight or an expression, to see it at every pause", layout={"flex": "1 1 260px"}
+            placeholder="Pin a weight or expression, to see it at every pause", layout={"flex": "1 1 260px"}
         )
         pin = controls.button("Pin", "thumb-tack", "Show it at every pause", self._entered)
         controls.on_enter(self._entry, pin)

@@ -2,7 +2,7 @@
 // zeroscope/api/display/cell_output.py sends each output's place with it, and on request sends the outputs again.
 
 import { forEachSession, type Kernel, type Message } from "./jupyter";
-import { call } from "./python";
+import { call, hasImported } from "./python";
 
 interface Output {
   output_type?: string;
@@ -33,6 +33,7 @@ interface Document {
   model?: { cells?: Iterable<CellModel>; collaborative?: boolean } | null;
 }
 
+const MODULE = "display.cell_output";
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 const ENDED = "This run was under way when the notebook was saved. Its ranks have ended since: run the cell again.";
 
@@ -61,7 +62,8 @@ function insert(cell: CellModel, output: Output, { count, keys }: Place): void {
 function declareEnded(cell: CellModel, unknownKeys: string[]): void {
   for (const [index, output] of outputsOf(cell).entries()) {
     const isPanel = WIDGET in (output.data ?? {});
-    if (!unknownKeys.includes(markOf(output)?.key ?? "") || !(isPanel || markOf(output)?.unfinished)) continue;
+    const mark = markOf(output);
+    if (!mark || !unknownKeys.includes(mark.key) || !(isPanel || mark.unfinished)) continue;
     const printed = isPanel ? "" : `${output.data?.["text/plain"]}\n`;
     cell.outputs?.set(index, { output_type: "display_data", data: { "text/plain": printed + ENDED }, metadata: {} });
   }
@@ -71,8 +73,11 @@ async function askForOutputs(kernel: Kernel, cells: CellModel[]): Promise<void> 
   const marks = cells.flatMap(outputsOf).flatMap((output) => markOf(output) ?? []);
   if (!marks.length && !cells.some((cell) => cell.sharedModel.getSource().includes("%zeroscope"))) return;
   const words = marks.map(({ key, version }) => `${key}=${version}`).join(".");
-  const unknown = await call(kernel, "display.cell_output", "restore", words).catch(() => "");
-  if (unknown) for (const cell of cells) declareEnded(cell, unknown.split("."));
+  // A new kernel is left as it is, as its first cell may install another release.
+  const unknown = (await hasImported(kernel, MODULE))
+    ? (await call(kernel, MODULE, "restore", words)).split(".")
+    : marks.map(({ key }) => key);
+  for (const cell of cells) declareEnded(cell, unknown);
 }
 
 export function restoreLostOutputs(): void {
@@ -99,7 +104,8 @@ export function restoreLostOutputs(): void {
       heard?.anyMessage.disconnect(hear);
       heard = session.session?.kernel;
       heard?.anyMessage.connect(hear);
-      if (heard) askForOutputs(heard, cells());
+      // The kernel may be no Python, or end before it answers.
+      if (heard) askForOutputs(heard, cells()).catch(() => undefined);
     };
     session.kernelChanged.connect(listen);
     listen();

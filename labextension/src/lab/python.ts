@@ -13,15 +13,23 @@ interface Answer {
   data?: { "text/plain": string };
 }
 
-/** The arguments and the result are base64 or plain words, so no text of a trace can become code. */
-export async function call(kernel: Kernel, module: string, name: string, ...given: string[]): Promise<string> {
-  if (given.some((one) => /[^\w+/=.]/.test(one))) throw new Error("this output is damaged");
-  const answer = `__import__("importlib").import_module("zeroscope.api.${module}").${name}(${given.map((one) => `"${one}"`)})`;
+async function evaluate(kernel: Kernel, answer: string): Promise<string> {
   const request = { code: "", silent: true, store_history: false, stop_on_error: false, user_expressions: { answer } };
   const { content } = await kernel.requestExecute(request).done;
   const result = (content.user_expressions as { answer?: Answer } | undefined)?.answer;
   if (result?.status !== "ok") throw new Error(`the kernel said: ${result?.evalue ?? content.status}`);
-  return result.data?.["text/plain"].slice(1, -1) ?? "";
+  return result.data?.["text/plain"] ?? "";
+}
+
+/** The arguments and the result are base64 or plain words, so no text of a trace can become code. */
+export async function call(kernel: Kernel, module: string, name: string, ...given: string[]): Promise<string> {
+  if (given.some((one) => /[^\w+/=.]/.test(one))) throw new Error("this output is damaged");
+  const answer = `__import__("importlib").import_module("zeroscope.api.${module}").${name}(${given.map((one) => `"${one}"`)})`;
+  return (await evaluate(kernel, answer)).slice(1, -1);
+}
+
+export async function hasImported(kernel: Kernel, module: string): Promise<boolean> {
+  return (await evaluate(kernel, `"zeroscope.api.${module}" in __import__("sys").modules`)) === "True";
 }
 
 export function notebookKernel(element: HTMLElement): Kernel | undefined {

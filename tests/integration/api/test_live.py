@@ -172,7 +172,7 @@ def test_a_weights_state_names_what_holds_it(debug):
         "gathered: held by the forward of head",
         "gathered: held by the backward of head",
         "gathered: persistent; nothing holds it now",
-        "in flight: asked for by a forward hook",
+        "in flight: requested for the forward of head",
         "partitioned: released by a backward hook",
     } <= seen
     assert told() == f"gathered: held by GatheredParameters at train.py, line {len(ZERO.splitlines()) + 1}"
@@ -226,6 +226,7 @@ def test_peeked_values_equal_full_tensor(debug, ranks):
     with pytest.raises(LiveError, match=r"a DTensor of \[8, 6\], of which ranks? 1.* sent no shard"):
         live.pull("model[0].weight * 2 if os.environ['RANK'] == '0' else None")
     assert reasons(live.resume()) == {"breakpoint()"}
+    assert {(one.state, one.reason) for one in live.state("0.weight")} == {("gathered", "held for the forward of 0")}
     np.testing.assert_array_equal(live.peek("0.weight", index=np.s_[1:7, 2]), truth["0.weight", "weight"][1:7, 2])
 
 

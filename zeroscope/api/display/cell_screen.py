@@ -18,6 +18,8 @@ from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import Line
 
 _REDRAW_SECONDS = 0.25
+_REPEAT_SECONDS = 3.0
+"""A status that has not changed is sent again so often, for a page that was reloaded."""
 _LIVE_LINES = 200
 _BLOCK = "margin:0;font-size:var(--jp-code-font-size,13px);line-height:1.35;white-space:pre-wrap;background:none"
 _FAINT = "color:var(--jp-ui-font-color2,#777)"
@@ -121,7 +123,8 @@ class CellScreen(Screen):
 
     def _draw(self, lines: list[Line], without_values: list[Line], status: list[str], running: bool = False) -> None:
         safe, safe_status = self._filter.output(without_values, status) if self._filter else (lines, status)
-        if (drawn := (lines, status, safe)) == self._drawn:
+        is_due = running and time.monotonic() - self._drawn_at >= _REPEAT_SECONDS
+        if (drawn := (lines, status, safe)) == self._drawn and not is_due:
             return
         plain = [f"{label(line.ranks)} {line.text}" for line in safe if self._chatter or not line.chatter]
         page, transient = output_html(safe, safe_status, self._chatter), {}

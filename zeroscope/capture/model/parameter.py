@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from zeroscope.capture.identity import IdentityTable
-from zeroscope.trace.catalog import NO_STACK, ModelId, ModuleId, Parameter, ParameterId, Shard, System
+from zeroscope.trace.catalog import NO_MODULE, NO_STACK, ModelId, ModuleId, Parameter, ParameterId, Shard, System
 from zeroscope.trace.events import Cause, Guard, State
 
 
@@ -108,6 +108,8 @@ class Weight:
         self.state = State.GATHERED
         self.gathered_by = self.released_by = Cause.NONE
         self.gathered_stack = self.released_stack = NO_STACK
+        self.gathered_for: ModuleId = NO_MODULE
+        """The module whose hook began its latest gather."""
         self.gathers = 0
         """Counts releases, so that an alias can tell whether it is of the present gather."""
         self.changes = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.model.parameter import Weight
-from zeroscope.trace.catalog import Frame, innermost_user_frame
+from zeroscope.trace.catalog import NO_MODULE, Frame, innermost_user_frame
 from zeroscope.trace.events import Cause, Guard, Phase, State
 
 
@@ -15,11 +15,13 @@ class Holding:
     state: State
     cause: Cause
     """What brought it into that state."""
+    module: str
+    """The one whose hook gathered it, if any."""
     site: Frame | None
     """Where the user's code stood then."""
     guard: Guard
-    modules: tuple[str, ...]
-    """Those whose hooks hold it, if the system tells."""
+    holders: tuple[str, ...]
+    """The modules whose hooks hold it, if the system tells."""
     backward: bool
     """The rank is in a backward pass."""
 
@@ -30,11 +32,10 @@ def holding(context: Context, weight: Weight) -> Holding:
         (weight.released_by, weight.released_stack) if partitioned else (weight.gathered_by, weight.gathered_stack)
     )
     with weight.layout.quietly():
-        guard, holders = weight.layout.guard(weight), weight.layout.holders(weight, nodes.keys())
-    numbers = {nodes.by_id[id(module)].id for module in holders} & set(range(len(catalog.modules)))
-    # Each engine numbers its modules by itself.
-    modules = tuple(
-        catalog.module_name(number) for number in sorted(numbers) if catalog.modules[number].model == weight.model
-    )
+        guard, modules = weight.layout.guard(weight), weight.layout.holders(weight, nodes.keys())
+    numbers = sorted({nodes.by_id[id(module)].id for module in modules} - {NO_MODULE})
+    # Each engine numbers its modules by itself, so another model's may seem to hold it too.
+    holders = tuple(catalog.module_name(number) for number in numbers if catalog.modules[number].model == weight.model)
+    module = "" if partitioned or weight.gathered_for == NO_MODULE else catalog.module_name(weight.gathered_for)
     site = innermost_user_frame(catalog.stack(stack))
-    return Holding(weight.state, cause, site, guard, modules, context.phase is Phase.BACKWARD)
+    return Holding(weight.state, cause, module, site, guard, holders, context.phase is Phase.BACKWARD)
