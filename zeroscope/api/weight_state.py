@@ -36,9 +36,14 @@ def _place(holding: Holding) -> str:
     return f" at {holding.site.place}" if holding.site else ""
 
 
-def _by(holding: Holding) -> str:
+def _short(weight: Parameter, module: str) -> str:
+    """The weight's name has the path of its own module in it already."""
+    return ".".join(module.split(".")[-2:]) if weight.name.rpartition(".")[0] == module else module
+
+
+def _by(weight: Parameter, holding: Holding) -> str:
     if holding.module and holding.cause in _PASSES:
-        return f"for the {_PASSES[holding.cause]} of {holding.module}"
+        return f"for the {_PASSES[holding.cause]} of {_short(weight, holding.module)}"
     name = "an explicit call" if holding.cause is Cause.MANUAL else holding.cause
     return _BY.get(holding.cause, f"by {name}{_place(holding)}")
 
@@ -46,23 +51,26 @@ def _by(holding: Holding) -> str:
 def _holder(weight: Parameter, holding: Holding) -> str:
     if holding.guard is Guard.CONTEXT:
         opened_it = holding.cause in (Cause.CONTEXT, Cause.SUMMON)
-        return f"held {_by(holding)}" if opened_it else "held by a block that gathers it"
+        return f"held {_by(weight, holding)}" if opened_it else "held by a block that gathers it"
     if holding.holders:
-        return f"held by the {'backward' if holding.backward else 'forward'} of {' and '.join(holding.holders)}"
+        modules = " and ".join(_short(weight, module) for module in holding.holders)
+        return f"held by the {'backward' if holding.backward else 'forward'} of {modules}"
     if holding.guard is not Guard.NONE:
-        return f"held {_by(holding)}"
-    return f"{'persistent' if weight.persistent else _by(holding)}; nothing holds it now"
+        return f"held {_by(weight, holding)}"
+    return f"{'persistent' if weight.persistent else _by(weight, holding)}; nothing holds it now"
 
 
 def weight_state(rank: int, weight: Parameter, holding: Holding) -> WeightState:
     gathers = weight.capabilities.gathers
     if holding.state is State.PARTITIONED:
         verb = "cut" if holding.cause in _CUTS else "released"
-        reason = "" if holding.cause in (Cause.NONE, Cause.CREATED) else f"{verb} {_by(holding)}"
+        reason = "" if holding.cause in (Cause.NONE, Cause.CREATED) else f"{verb} {_by(weight, holding)}"
         return WeightState(rank, "partitioned" if gathers else "sharded", reason)
     if holding.state is State.IN_FLIGHT:
         state = "prefetching" if holding.cause is Cause.PREFETCH else "in flight"
-        return WeightState(rank, state, _holder(weight, holding) if holding.holders else f"requested {_by(holding)}")
+        return WeightState(
+            rank, state, _holder(weight, holding) if holding.holders else f"requested {_by(weight, holding)}"
+        )
     if not gathers or holding.cause in (Cause.NONE, Cause.CREATED):
         return WeightState(rank, "whole", "")
     return WeightState(rank, "gathered", _holder(weight, holding))

@@ -27,6 +27,12 @@ def _faint(text: str) -> str:
     return f'<span class="zs-faint">{escape(text)}</span>'
 
 
+def _numbers(summary: Summary) -> str:
+    """Ranks that have paused at different places may not all have their shard of a gradient."""
+    is_whole = summary.statistics.count == summary.weight.numel
+    return summary.brief + ("" if is_whole else f" (only on {ranks_text(summary.shards)})")
+
+
 def _shards(summary: Summary) -> str:
     extents = _grouped((rank, extent) for rank, (extent, _) in sorted(summary.shards.items()))
     boxes = []
@@ -73,7 +79,7 @@ class Pin:
         summary = live.summary(self.text)
         self.weight = "".join(self.text.rpartition(":")[:2]) + summary.name
         try:
-            gradient = live.summary(self.text, "grad").brief
+            gradient = _numbers(live.summary(self.text, "grad"))
         except NoSuchPart as absent:
             gradient = absent.brief if summary.weight.trainable else "none: it is frozen"
         except LiveError as error:
@@ -83,7 +89,7 @@ class Pin:
             f"{_faint(f'on {ranks_text(ranks)}') * (len(states) > 1)} {self._value(('state', ranks[0]), reason)}</div>"
             for (state, reason), ranks in states.items()
         )
-        numbers = (("weight", summary.brief), ("grad", gradient))
+        numbers = (("weight", _numbers(summary)), ("grad", gradient))
         rows = "".join(f"{_faint(part)}<div>{self._value(part, text)}</div>" for part, text in numbers)
         kind = _faint(f"{summary.weight.dtype}{shape_text(summary.weight.shape)}")
         return (

@@ -102,7 +102,7 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     const first = !viewer.store.peek();
     await viewer.show({}, bytesOf(model.get("_trace")));
     if (first) for (const name of SYNCED_TRAITS) if (model.get(name) !== null) pull(name);
-    follow();
+    if (!viewer.store.peek()?.findingAtCursor.peek()) follow();
   };
   model.on("change:_trace", show);
   model.on("change:followed", follow);
