@@ -35,7 +35,7 @@ def _numbers(summary: Summary) -> str:
 
 def _shards(summary: Summary) -> str:
     extents = _grouped((rank, extent) for rank, (extent, _) in sorted(summary.shards.items()))
-    boxes = []
+    boxes: list[str] = []
     for extent, ranks in extents.items():
         who, brief = ranks_text(ranks), extent.removeprefix("elements ") if boxes else extent
         label = f"{who}: {brief}" if len(extents) <= _MOST_LABELLED else str(ranks[0])

@@ -86,7 +86,7 @@ class HeldRuns(dict[str, Held]):
             if not held.session:
                 held.live.supervisor.stop()
                 self.forget(name)
-        if session in self and self[session].live.ended:
+        if session is not None and session in self and self[session].live.ended:
             self.forget(session)
 
 
