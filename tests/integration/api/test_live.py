@@ -230,6 +230,23 @@ def test_peeked_values_equal_full_tensor(debug, ranks):
     np.testing.assert_array_equal(live.peek("0.weight", index=np.s_[1:7, 2]), truth["0.weight", "weight"][1:7, 2])
 
 
+FLAT = """\
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+torch.distributed.init_process_group("gloo")
+flat, own = (FSDP(torch.nn.Linear(5, 7), device_id=torch.device("cpu"), use_orig_params=use) for use in (False, True))
+own(torch.ones(2, 5)).sum().backward()
+breakpoint()
+"""
+
+
+def test_an_fsdp1_gradient_is_pulled_whole_and_a_flat_parameter_is_refused(debug):
+    live = debug([], FLAT)
+    np.testing.assert_array_equal(live.pull("next(own.parameters()).grad")[1], np.full((7, 5), 2))
+    with pytest.raises(LiveError, match="flat parameter"):
+        live.pull("list(flat.parameters())")
+
+
 def test_a_finding_pauses_before_its_operator_and_an_exception_after_it(debug):
     live = debug(["finding", "exception"], args=["fault"])
     positions = live.where()

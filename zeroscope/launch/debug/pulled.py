@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,16 +59,20 @@ class _Whole(AsArrays):
         self._capture = capture
         self.pieces: dict[Distributed, peek.Piece] = {}
         self._counts: Counter[object] = Counter()
-        self._parts: dict[int, WeightPart] = {}
+        self._parts: defaultdict[int, list[WeightPart]] = defaultdict(list)
         for weight in capture.weights():
             if weight.tensor is not None and weight.layout.capabilities.gathers:
-                self._parts[id(weight.tensor)] = WeightPart(weight.key, "weight")
+                self._parts[id(weight.tensor)].append(WeightPart(weight.key, "weight"))
                 if (gradient := weight.tensor.grad) is not None:
-                    self._parts[id(gradient)] = WeightPart(weight.key, "grad")
+                    self._parts[id(gradient)].append(WeightPart(weight.key, "grad"))
 
     def persistent_id(self, value: Any) -> WeightPart | Distributed | None:
-        if not peek.is_tensor(value) or id(value) in self._parts:
-            return self._parts.get(id(value))
+        if not peek.is_tensor(value):
+            return None
+        if parts := self._parts.get(id(value)):
+            if len(set(parts)) > 1:
+                raise ValueError("it holds a shard of FSDP1's flat parameter. Pull a `state_dict()` taken in a cell")
+            return parts[0]
         if (piece := peek.distributed_piece(value)) is not None:
             kind = tuple(value.device_mesh.mesh.flatten().tolist()), tuple(value.shape)
             self._counts[kind] += 1
