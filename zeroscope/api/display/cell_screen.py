@@ -18,6 +18,8 @@ from zeroscope.trace.output_values import OutputValues
 from zeroscope.trace.run import Line
 
 _REDRAW_SECONDS = 0.25
+_REPEAT_SECONDS = 3.0
+"""A status that has not changed is sent again so often, for a page that was reloaded."""
 _LIVE_LINES = 200
 _BLOCK = "margin:0;font-size:var(--jp-code-font-size,13px);line-height:1.35;white-space:pre-wrap;background:none"
 _FAINT = "color:var(--jp-ui-font-color2,#777)"
@@ -104,7 +106,7 @@ class CellScreen(Screen):
         self._without_values += self._values.hide(lines)
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
             without_values = [*self._without_values, *self._values.hide(unfinished, final=False)]
-            self._draw([*self._recent, *unfinished], without_values, status_lines(status))
+            self._draw([*self._recent, *unfinished], without_values, status_lines(status), running=True)
 
     def rest(self, whole: Sequence[Line]) -> None:
         self._whole = whole
@@ -119,9 +121,10 @@ class CellScreen(Screen):
         given, self.output, self._drawn = self.output, CellOutput(), None
         return given
 
-    def _draw(self, lines: list[Line], without_values: list[Line], status: list[str]) -> None:
+    def _draw(self, lines: list[Line], without_values: list[Line], status: list[str], running: bool = False) -> None:
         safe, safe_status = self._filter.output(without_values, status) if self._filter else (lines, status)
-        if (drawn := (lines, status, safe)) == self._drawn:
+        is_due = running and time.monotonic() - self._drawn_at >= _REPEAT_SECONDS
+        if (drawn := (lines, status, safe)) == self._drawn and not is_due:
             return
         plain = [f"{label(line.ranks)} {line.text}" for line in safe if self._chatter or not line.chatter]
         page, transient = output_html(safe, safe_status, self._chatter), {}
@@ -129,5 +132,5 @@ class CellScreen(Screen):
             transient = {"zeroscope": {"key": self.output.key, "html": output_html(lines, status, self._chatter)}}
             lost = any(_MARKED.search(new.text) for old, new in zip(lines, safe, strict=True) if new != old)
             page = f'<zeroscope-filtered data-key="{self.output.key}">{page}{_NOTE * lost}</zeroscope-filtered>'
-        self.output.draw({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient)
+        self.output.draw({"text/html": page, "text/plain": "\n".join([*plain, *safe_status])}, transient, running)
         self._drawn, self._drawn_at, self.saved_html = drawn, time.monotonic(), page

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from zeroscope.capture.identity import IdentityTable
-from zeroscope.trace.catalog import NO_STACK, ModelId, ModuleId, Parameter, ParameterId, Shard, System
+from zeroscope.trace.catalog import NO_MODULE, NO_STACK, ModelId, ModuleId, Parameter, ParameterId, Shard, System
 from zeroscope.trace.events import Cause, Guard, State
 
 
@@ -53,6 +53,10 @@ class Layout:
 
     def guard(self, weight: Weight) -> Guard:
         return Guard.HOOK
+
+    def holders(self, weight: Weight, modules: Iterable[Any]) -> list[Any]:
+        """Those of `modules` whose hooks keep it gathered now, where the system keeps such a list."""
+        return []
 
     def needs_backward_check(self, weight: Weight) -> bool:
         """Whether backward relies on a hook to bring the weight back."""
@@ -104,6 +108,8 @@ class Weight:
         self.state = State.GATHERED
         self.gathered_by = self.released_by = Cause.NONE
         self.gathered_stack = self.released_stack = NO_STACK
+        self.gathered_for: ModuleId = NO_MODULE
+        """The module whose hook began its latest gather."""
         self.gathers = 0
         """Counts releases, so that an alias can tell whether it is of the present gather."""
         self.changes = 0

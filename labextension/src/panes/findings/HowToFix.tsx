@@ -11,6 +11,7 @@ import { Icon, type IconName } from "../controls/Icon";
 import { asSentence, Prose } from "../controls/Prose";
 import { Code } from "./Code";
 import { Diff } from "./Diff";
+import { SearchStage } from "./SearchStage";
 
 interface Search {
   patch?: Patch | null;
@@ -140,6 +141,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
           </button>
         )}
       </header>
+      {busy && !found && <SearchStage />}
       <p role="status" class={error ? "failed" : status?.look}>
         <Prose text={error ? asSentence(`nothing was changed: ${error}`) : (status?.text ?? "")} />
       </p>
