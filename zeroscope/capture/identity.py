@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from operator import call
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -33,7 +34,11 @@ class IdentityTable(Generic[V]):
         return reference() if reference else None
 
     def keys(self) -> list[Any]:
-        return [key for reference in list(self._references.values()) if (key := reference()) is not None]
+        return [key for key in self.referents() if key is not None]
+
+    def referents(self) -> list[Any]:
+        """The keys, with None for any that is just going."""
+        return list(map(call, list(self._references.values())))
 
     def _forget(self, number: int) -> V | None:
         self._references.pop(number, None)

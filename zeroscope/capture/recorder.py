@@ -33,8 +33,11 @@ from zeroscope.trace.streams.definitions import checked, encode
 from zeroscope.trace.streams.recent import Pages
 from zeroscope.trace.streams.stream import Definition, StreamWriter, enter, pack_row
 
+_PHASE = Kind.PHASE
 _ROUTINE = (Stall, LightCall)
 _WEIGHT_SETS = (Gradients, Update)
+_EACH_STEP = (*_WEIGHT_SETS, LightCall)
+"""A running rank's rules learn nothing from a repeat of these."""
 _MOST_WEIGHT_SETS = 200
 """In a bounded stream. With experts, nearly every step gives gradients to another set of weights."""
 
@@ -70,7 +73,8 @@ class Recorder:
         self._rows = writer
         """Where events go: the stream, or the newest page of a light one."""
         self._pages: Pages | None = None
-        self._phase = (PhaseChange(Phase.SETUP), NO_STACK)
+        self._phase = (Phase.SETUP, NO_STACK)
+        self._phases: dict[Phase, int] = {}
         self._weight_sets = 0
         self._overflow: Overflow | None = None
         self._began = monotonic_ns()
@@ -112,15 +116,17 @@ class Recorder:
                 phase, stack = self._phase
                 try:
                     self._rows = self._pages.begin(
-                        pack_row(monotonic_ns(), self.step, self.number(phase), stack, Kind.PHASE)
+                        pack_row(monotonic_ns(), self.step, self.number(PhaseChange(phase)), stack, Kind.PHASE)
                     )
                     self._pages.retire(full)
                 except OSError as error:
                     self._rows.error = error
 
     def enter_phase(self, phase: Phase, stack: StackId) -> None:
-        self._phase = (PhaseChange(phase), stack)
-        self.emit(Kind.PHASE, self.step, *self._phase)
+        self._phase = (phase, stack)
+        if (number := self._phases.get(phase)) is None:
+            number = self._phases[phase] = self.number(PhaseChange(phase))
+        self.write(_PHASE, self.step, number, stack)
 
     def number(self, detail: AnyDetail) -> int:
         number = self._details.get(detail)
@@ -141,8 +147,8 @@ class Recorder:
     def emit(self, kind: Kind, subject: int, detail: AnyDetail, stack: StackId = NO_STACK) -> None:
         self.write(kind, subject, self.number(detail), stack)
 
-    def write(self, kind: Kind, subject: int, detail: int, stack: StackId) -> None:
-        """`emit`, for a detail whose number the caller has kept."""
+    def write(self, kind: Kind, subject: int, detail: int, stack: StackId, heard: bool = True) -> None:
+        """`emit`, for a detail whose number the caller has kept. `heard`: listeners are told."""
         now = monotonic_ns()
         row = pack_row(now, subject, detail, stack, kind)
         if self._overflow is not None:
@@ -155,7 +161,7 @@ class Recorder:
                 self._turn_page()
                 self._notice_if_full()
         self.count += 1
-        if self._listeners and kind in self._listeners:
+        if kind in self._listeners and heard:
             time = (now - self._began) // 1000
             event = Event(
                 self.rank, self.count - 1, time, kind, subject, self.catalog.details[detail], stack, self.step
@@ -164,10 +170,14 @@ class Recorder:
                 listener(event)
 
     def fact(self, detail: AnyDetail, stack: StackId = NO_STACK, subject: int = -1) -> None:
-        if self._pages is not None and isinstance(detail, _WEIGHT_SETS) and detail not in self._details:
-            self._weight_sets += 1
-            if self._weight_sets > _MOST_WEIGHT_SETS:
+        if self._pages is not None and isinstance(detail, _EACH_STEP):
+            if (number := self._details.get(detail)) is not None:
+                self.write(Kind.FACT, subject, number, stack, heard=False)
                 return
+            if isinstance(detail, _WEIGHT_SETS):
+                self._weight_sets += 1
+                if self._weight_sets > _MOST_WEIGHT_SETS:
+                    return
         if self._overflow is None or not isinstance(detail, NEVER_REPEATED):
             self.emit(Kind.FACT, subject, detail, stack)
 

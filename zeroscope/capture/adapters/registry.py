@@ -16,6 +16,7 @@ from zeroscope.capture.adapters.unsupported import keep_out_of_compiler, watch_f
 from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
+from zeroscope.capture.light.collectives import LightCollectives
 from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.loads import Loads
 from zeroscope.capture.model.module_calls import Calls
@@ -50,7 +51,7 @@ class Adapters:
         before_adapters(context)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
-        self._collectives = Collectives(context)
+        self._collectives = (LightCollectives if context.recorder.is_bounded else Collectives)(context)
         self._updates = Updates(context)
         Loads(context, self._collectives)
         compare_unwrapped(context, self._updates, self._collectives)

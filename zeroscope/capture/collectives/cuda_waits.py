@@ -62,7 +62,7 @@ class DeviceWaits:
         self._marks: deque[_Mark] = deque(maxlen=_MOST_MARKS)
         """Oldest first. One stuck collective holds up all later ones on its stream, matched or not."""
         self._announced: list[Ticket] = []
-        self._issued: dict[Ticket, tuple[Any, int]] = {}
+        self.issued: dict[Ticket, tuple[Any, int]] = {}
         """Collectives on a GPU that no stream waits for yet, each with its device and its place among the events."""
         self._asking = threading.Lock()
         self._captures = 0
@@ -92,14 +92,14 @@ class DeviceWaits:
         return end
 
     def issue(self, device: Any, ticket: Ticket) -> None:
-        if len(self._issued) >= _MOST_MARKS:
-            self._issued.pop(next(iter(self._issued)), None)
-        self._issued[ticket] = device, self._recorder.count
+        if len(self.issued) >= _MOST_MARKS:
+            self.issued.pop(next(iter(self.issued)), None)
+        self.issued[ticket] = device, self._recorder.count
 
     def follow(self, ticket: Ticket) -> None:
         """The current stream has just been made to wait for this collective, if that runs on a GPU."""
-        if self._issued and ticket in self._issued:
-            device, issued = self._issued.pop(ticket)
+        if self.issued and ticket in self.issued:
+            device, issued = self.issued.pop(ticket)
             if not is_capturing():
                 self._marks.append(_Mark(mark_stream(device), ticket, device, issued, self._recorder.count))
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Final
 
 import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.light.switch import under_capture
-from zeroscope.capture.uses.subclass import untraced
+from zeroscope.capture.uses.subclass import give_classes, take_classes
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import StackId, System
 from zeroscope.trace.events import Access, Cause, Event, GatherContext, Kind, LightCall, Phase, Purpose
@@ -21,6 +21,8 @@ from zeroscope.trace.streams.recent import FIRST_STEPS
 _STEADY_AFTER: Final = 3
 """A call is steady once it has been made in so many steps in a row. An evaluation or a save now and then never is."""
 _CAUSES: Final = {Phase.BACKWARD: Cause.BACKWARD, Phase.OPTIMIZER: Cause.STEP}
+_LIGHT_CALL: Final = LightCall()
+_NOTHING: Final = nullcontext()
 
 
 class LightSteps:
@@ -31,7 +33,7 @@ class LightSteps:
         """For each call: the first and the last of the latest steps in a row that made it."""
         self._full_until = FIRST_STEPS
         self._marked = -1
-        self._mark_step = context.boundary.guard(self._mark)
+        self._record_mark = context.boundary.guard(context.recorder.fact)
         self._in_full_call = False
         self._switch.unwatched = self._unwatched
         patches = context.patches
@@ -94,52 +96,65 @@ class LightSteps:
             switch.go_light()
         return stack if switch.is_light else None
 
-    def _calling(self, watched: Function) -> Function:
-        context, switch, plain = self._context, self._switch, under_capture(watched)
-        light_stack, enter_phase = (
-            context.boundary.guard(self._light_stack),
-            context.boundary.guard(context.enter_phase),
-        )
+    def _begin_forward(self, module: Any, frame: Any) -> StackId | None:
+        if (stack := self._light_stack(module, frame)) is not None:
+            self._context.enter_phase(Phase.FORWARD, stack)
+        return stack
 
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if switch.inside:
-                return plain(module, *args, **kwargs)
+    def _calling(self, watched: Function) -> Function:
+        context, switch, local, plain = self._context, self._switch, self._context.local, under_capture(watched)
+        begin_forward, enter_phase = map(context.boundary.guard, (self._begin_forward, context.enter_phase))
+
+        def outermost(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if torch.compiler.is_compiling() or self._in_full_call or threading.get_ident() != self._thread:
                 return watched(module, *args, **kwargs)
             phase = context.phase
-            stack = None if phase is Phase.BACKWARD else light_stack(module, sys._getframe(2))
+            stack = None if phase is Phase.BACKWARD else begin_forward(module, sys._getframe(3))
             if stack is None:
                 self._in_full_call = True
                 try:
                     return watched(module, *args, **kwargs)
                 finally:
                     self._in_full_call = False
-            enter_phase(Phase.FORWARD, stack)
+            outer = local.anchor, local.anchor_stack
+            local.anchor, local.anchor_stack = sys._getframe(), stack
             try:
-                with self._light_call(stack):
+                with _LightCall(context, stack, self._mark):
                     return plain(module, *args, **kwargs)
             finally:
+                local.anchor, local.anchor_stack = outer
                 enter_phase(phase if phase is Phase.OPTIMIZER else Phase.BETWEEN)
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return plain(module, *args, **kwargs) if switch.inside else outermost(module, args, kwargs)
 
         return call
 
     def _unwatched(self, stack: StackId) -> AbstractContextManager[Any]:
         is_due = self._switch.is_light and not self._switch.inside and threading.get_ident() == self._thread
-        return self._light_call(stack) if is_due else nullcontext()
-
-    @contextmanager
-    def _light_call(self, stack: StackId) -> Iterator[None]:
-        context, switch = self._context, self._switch
-        self._mark_step(stack)
-        cause = _CAUSES.get(context.phase, Cause.FORWARD)
-        with untraced(context.models.weights.keys()):
-            switch.inside, switch.missed, context.local.purpose = True, None, Purpose.LIGHT
-            try:
-                yield
-            finally:
-                switch.inside, switch.missed, context.local.purpose = False, (cause, stack), Purpose.UNKNOWN
+        return _LightCall(self._context, stack, self._mark) if is_due else _NOTHING
 
     def _mark(self, stack: StackId) -> None:
         if self._marked != (step := self._context.recorder.step):
             self._marked = step
-            self._context.recorder.fact(LightCall(), stack)
+            self._record_mark(_LIGHT_CALL, stack)
+
+
+class _LightCall:
+    """Inside, the weights have their own classes."""
+
+    def __init__(self, context: Context, stack: StackId, mark: Callable[[StackId], None]) -> None:
+        self._context, self._stack, self._mark = context, stack, mark
+
+    def __enter__(self) -> None:
+        context, switch = self._context, self._context.light
+        self._mark(self._stack)
+        switch.on_call(self._stack)
+        self._missed = _CAUSES.get(context.phase, Cause.FORWARD), self._stack
+        self._traced = take_classes(context.models.weights.referents())
+        switch.inside, switch.missed, context.local.purpose = True, None, Purpose.LIGHT
+
+    def __exit__(self, *_: object) -> None:
+        switch = self._context.light
+        switch.inside, switch.missed, self._context.local.purpose = False, self._missed, Purpose.UNKNOWN
+        give_classes(*self._traced)

@@ -34,6 +34,8 @@ class Switch:
         """Each records the states that its system's weights are in now."""
         self.unwatched: Callable[[StackId], AbstractContextManager[Any]] = lambda _: nullcontext()
         """Around a backward or an engine's step, which is light if the forward before it was."""
+        self.on_call: Callable[[StackId], None] = lambda _: None
+        """Told the stack of each light call as it begins."""
         self._places: list[tuple[Any, str]] = []
         self._lifted: list[tuple[Any, str, Any, Any]] = []
 
@@ -55,7 +57,9 @@ class Switch:
         self.is_light = True
         for owner, name in self._places:
             watched = vars(owner).get(name)
-            if (plain := under_capture(watched)) is not watched:
+            function = watched.__func__ if isinstance(watched, staticmethod) else watched
+            if (plain := under_capture(function)) is not function:
+                plain = plain if function is watched else staticmethod(plain)
                 setattr(owner, name, plain)
                 self._lifted.append((owner, name, watched, plain))
 

@@ -111,6 +111,8 @@ class Updates:
         return add_param_group
 
     def _after_backward(self, stack: StackId) -> None:
+        if self._context.light.is_light:
+            return
         for optimizer, known in list(self._known.items()):
             if not known.held and optimizer not in self._context.engine_optimizers:
                 self._context.models.refresh()

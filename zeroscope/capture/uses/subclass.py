@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from zeroscope.patching.torch_compat import (
 declare_role(__name__, CallerRole.DISPATCH)
 
 set_class = vars(object)["__class__"].__set__
+_base_of = attrgetter("__base__")
 _CHEAP = ("dtype", "device", "requires_grad")
 """A runtime reads these all the time, and a property is quicker than `__torch_function__`."""
 
@@ -71,17 +75,29 @@ def _cheap_for_runtime() -> dict[str, Any]:
     return {"data": attribute(base.data), "grad": attribute(base.grad), "numel": shortcut(base.numel)}
 
 
+def take_classes(values: list[Any]) -> tuple[list[Any], list[type]]:
+    """Give the watched tensors among these their own classes back. Returns them, and the classes that they had.
+
+    The loops run in C, as they pass over all weights several times in a step.
+    """
+    tensors = list(compress(values, map(is_, map(type, map(type, values)), repeat(TracingType))))
+    classes = list(map(type, tensors))
+    give_classes(tensors, map(_base_of, classes))
+    return tensors, classes
+
+
+def give_classes(tensors: Iterable[Any], classes: Iterable[type]) -> None:
+    deque(map(set_class, tensors, classes), maxlen=0)
+
+
 @contextmanager
 def untraced(tensors: Iterable[Any]) -> Iterator[None]:
     """Give tensors their own classes back for a moment."""
-    classes = [(tensor, type(tensor)) for tensor in tensors if type(type(tensor)) is TracingType]
-    for tensor, traced_class in classes:
-        set_class(tensor, traced_class.__base__)
+    traced = take_classes(list(tensors))
     try:
         yield
     finally:
-        for tensor, traced_class in classes:
-            set_class(tensor, traced_class)
+        give_classes(*traced)
 
 
 def restore_class(tensor: Any) -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from zeroscope.capture.adapters.deepspeed import optimizer as kept
 from zeroscope.capture.adapters.deepspeed.gradients import Ledgers
 from zeroscope.capture.adapters.deepspeed.hooks import Hooks
-from zeroscope.capture.adapters.deepspeed.layout import Zero3
+from zeroscope.capture.adapters.deepspeed.layout import layout_of
 from zeroscope.capture.adapters.deepspeed.parameters import Parameters
 from zeroscope.capture.adapters.deepspeed.replicas import Replicas
 from zeroscope.capture.collectives.c10d import Collectives
@@ -42,6 +42,8 @@ _SETTINGS = {
     "stage3_gather_16bit_weights_on_model_save": "gather_16bit_weights_on_model_save",
     **{name: name for name in ("reduce_bucket_size", "overlap_comm", "reduce_scatter", "contiguous_gradients")},
 }
+_SEARCH_EVERY = 16
+"""Light steps. The search is for weights that were swapped behind the registration hooks' back."""
 
 
 def _configuration(engine: Any) -> str:
@@ -57,13 +59,12 @@ def _configuration(engine: Any) -> str:
     return json.dumps(merged, default=str, skipkeys=True)
 
 
-def _was_updated(weight: Weight) -> bool:
-    """Whether a gather has stored new values in the shard since this was last asked."""
-    layout = weight.layout
-    if not (isinstance(layout, Zero3) and layout.updated):
-        return False
-    layout.updated = False
-    return True
+def _updated(weights: list[Weight]) -> list[Weight]:
+    """Those in whose shards a gather has stored new values since this was last asked."""
+    found = [weight for weight in weights if getattr(weight.layout, "updated", False)]
+    for weight in found:
+        layout_of(weight).updated = False
+    return found
 
 
 class Engines:
@@ -141,7 +142,7 @@ class Engines:
         if stage == 3:
             for weight in holder.weights:
                 weight.engine, weight.optimizer = holder, shards
-                _was_updated(weight)
+            _updated(holder.weights)
         if stage < 3:
             self._replicas.hold(engine, holder.weights, shapes, stack)
         self._ledgers.add(engine, holder.weights, stack)
@@ -171,11 +172,13 @@ class Engines:
             if holder is None:
                 return original(engine, *args, **kwargs)
             stack = context.stacks.take(sys._getframe(1))
-            holder.check()
+            if context.light.is_light and context.recorder.step % _SEARCH_EVERY:
+                holder.check_if_edited()
+            else:
+                holder.check()
             context.enter_phase(Phase.OPTIMIZER, stack)
-            for weight in holder.weights:
-                if _was_updated(weight):
-                    self._compare_with_master(weight, stack)
+            for weight in _updated(holder.weights):
+                self._compare_with_master(weight, stack)
             self._replicas.before_update(engine, stack)
             if (ledger := self._ledgers.of.get(engine)) is not None:
                 ledger.before_update(stack)
@@ -191,8 +194,9 @@ class Engines:
                     result = original(engine, *args, **kwargs)
             finally:
                 self._parameters.stack = None
+            described = context.recorder.catalog.parameters
             for weight in holder.weights:
-                weight.changes += context.recorder.catalog.parameters[weight.id].trainable
+                weight.changes += described[weight.id].trainable
             if ledger is not None:
                 ledger.after_update(stack, bool(getattr(engine.optimizer, "overflow", False)))
             if measured is not None:
@@ -233,9 +237,9 @@ class Engines:
             with context.because(Cause.CHECKPOINT):
                 result = original(engine, *args, **kwargs)
             if result[0] is not None and engine in self._held:
+                _updated(self._held[engine].weights)
                 for weight in self._held[engine].weights:
                     weight.changes += 1
-                    _was_updated(weight)
                     context.recorder.fact(WriteFate(Fate.LOADED, Cause.CHECKPOINT), context.stacks.take(), weight.id)
             return result
 

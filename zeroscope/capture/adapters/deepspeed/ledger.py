@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -75,7 +77,8 @@ class Ledger(GradientHolder):
         if not self._arrived:
             return
         self.pending.update(dict.fromkeys(self._arrived))
-        self._context.recorder.fact(Gradients(tuple(sorted([weight.id for weight in self._arrived]))), stack)
+        if not self._context.light.is_light:
+            self._context.recorder.fact(Gradients(_numbers(self._arrived)), stack)
         self._arrived.clear()
         self._consumed.clear()
         self._backward_count += 1
@@ -149,19 +152,21 @@ class Ledger(GradientHolder):
             self._late += (added := [weight for weight in thawed if id(weight.tensor) in stepped])
             self.pending.update(dict.fromkeys(added))
             self.record_untrained([weight for weight in thawed if weight not in added], Obstacle.FROZEN)
-        fact, numbers = self._context.recorder.fact, tuple(sorted([weight.id for weight in self.pending]))
+        fact = self._context.recorder.fact
         if self._unheeded:
             kept_ones, other = tuple(sorted(set(self._unheeded))), self.foreign[1] if self.foreign else NO_STACK
             use = GradientUse(Intent.CLEAR, Gradient.KEPT, "", kept_ones, stack, other, self._unheeded_allowed)
             fact(use, self._unheeded_at)
         elif self.left_over != NO_STACK and self._passes:
-            self._record(Intent.STEP, Gradient.KEPT, self.left_over, -1, parameters=numbers, step_stack=stack)
+            self._record(
+                Intent.STEP, Gradient.KEPT, self.left_over, -1, parameters=_numbers(self.pending), step_stack=stack
+            )
         every = self._accumulation
         if 1 < every == self._step_calls + 1 and self._passes == self._passes[:1] * every * every and self._passes:
-            self._record(Intent.STEP, Gradient.ACCUMULATED, stack, -1, parameters=numbers)
+            self._record(Intent.STEP, Gradient.ACCUMULATED, stack, -1, parameters=_numbers(self.pending))
 
     def after_update(self, stack: StackId, skipped: bool) -> None:
-        self._context.recorder.fact(Update(tuple(sorted([weight.id for weight in self.pending])), skipped), NO_STACK)
+        self._context.recorder.fact(Update(_numbers(self.pending), skipped), NO_STACK)
         self._consumed, self._consumed_at = set(self.pending), stack
         self.pending, self._passes, self._step_calls = {}, [], 0
         self._unheeded, self.foreign, self.left_over = [], None, NO_STACK
@@ -182,6 +187,10 @@ class Ledger(GradientHolder):
 
     def consumed_at(self, state: Gradient) -> StackId:
         return self._consumed_at if state is Gradient.CONSUMED else NO_STACK
+
+
+def _numbers(weights: Iterable[Weight]) -> tuple[ParameterId, ...]:
+    return tuple(sorted(map(attrgetter("id"), weights)))
 
 
 def _by_user(frame: Any) -> bool:
