@@ -133,6 +133,8 @@ class GuardedPatches(Patches):
     def later(self, undo: Callable[[], object]) -> None:
         super().later(self._boundary.guard(undo))
 
-    def hook(self, register: Function, callback: Function) -> None:
-        """Give `callback` to one of torch's functions that register a global hook."""
-        self.later(register(self._boundary.guard(callback)).remove)
+    def hook(self, register: Function, callback: Function) -> Any:
+        """Give `callback` to one of torch's functions that register a global hook. Returns torch's handle."""
+        handle = register(self._boundary.guard(callback))
+        self.later(handle.remove)
+        return handle

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from operator import call
 from typing import Any, Generic, TypeVar
 
@@ -33,12 +34,12 @@ class IdentityTable(Generic[V]):
         reference = self._references.get(number)
         return reference() if reference else None
 
-    def keys(self) -> list[Any]:
-        return [key for key in self.referents() if key is not None]
+    def objects(self, numbers: Iterable[int]) -> list[Any]:
+        """The keys with these `id`s that the table still has, and None for any that is just going."""
+        return list(map(call, filter(None, map(self._references.get, numbers))))
 
-    def referents(self) -> list[Any]:
-        """The keys, with None for any that is just going."""
-        return list(map(call, list(self._references.values())))
+    def keys(self) -> list[Any]:
+        return [key for reference in list(self._references.values()) if (key := reference()) is not None]
 
     def _forget(self, number: int) -> V | None:
         self._references.pop(number, None)

@@ -65,6 +65,36 @@ for step in range(12):
         with deepspeed.zero.GatheredParameters(model[0].bias) if "deepspeed" in dir() else torch.no_grad():
             dist.barrier()
 """
+BRANCHING = """\
+import datetime, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, step):
+        if step == 14 and dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(3), group=impatient)
+        if step in (8, 9, 12):
+            return self.left(x)
+        return self.right(x)
+
+
+dist.init_process_group("gloo")
+impatient = dist.new_group(timeout=datetime.timedelta(seconds=60))
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), impatient)
+model = Experts()
+for unit in (model.left, model.right, model):
+    fully_shard(unit)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(16):
+    model(torch.ones(2, 8), step).sum().backward()
+    optimizer.step()
+"""
 
 
 def line_of(source, part):
@@ -99,6 +129,30 @@ def test_steady_steps_are_light_and_a_misuse_and_a_hang_in_them_are_found(tmp_pa
     assert [step for step in range(53) if calls_in(trace, step)] == [*range(5), 13, 14, 21, 22, *range(41, 45)]
     assert "light steps 5-12, 15-40, 45-52." in trace.verdict.unseen[0]
     assert zeroscope.load(trace.save(tmp_path / "job.zeroscope.json")).verdict.unseen[0] == trace.verdict.unseen[0]
+
+
+def test_a_light_collective_has_the_line_of_its_own_step_and_a_time_out_in_it_is_explained(tmp_path):
+    (tmp_path / "train.py").write_text(BRANCHING)
+    with started([*LOCAL, *LIGHT, "train.py"], tmp_path) as job:
+        job.communicate()
+    trace = zeroscope.load(tmp_path / "streams")
+    run, rank = trace.run, trace.run.ranks[0]
+    assert [(span.first, span.last) for span in run.about.light.steps] == [(5, 14)]
+
+    def place(event):
+        line = [frame.line for frame in run.catalog.stack(event.stack) if frame.user][-1]
+        return event.detail.operation, event.detail.numel, line
+
+    def collectives_of(step):
+        return [place(event) for event in run.events(rank, rank.positions(Kind.COLLECTIVE)) if event.step == step]
+
+    left, right = line_of(BRANCHING, "return self.left"), line_of(BRANCHING, "return self.right")
+    in_full = collectives_of(4)
+    assert in_full[0][-1] == right and len(in_full) == 3
+    for step in range(5, 14):
+        assert collectives_of(step) == [(*in_full[0][:-1], left if step in (8, 9, 12) else right), *in_full[1:]]
+    finding = trace.findings[0]
+    assert (finding.kind, finding.site.line, finding.step) == ("rank-divergence", line_of(BRANCHING, "ones(3)"), 14)
 
 
 @pytest.mark.slow

@@ -117,8 +117,9 @@ class Ddp:
             replicas.compare_after_local_step()
 
     def _after_step(self) -> None:
-        for replicas in list(self._replicas.values()):
-            replicas.record_unfinished()
+        if self._replicas:  # A weak dictionary is slow to pass over, even an empty one.
+            for replicas in list(self._replicas.values()):
+                replicas.record_unfinished()
 
     def _wrapping(self, original: Function) -> Function:
         context = self._context

@@ -27,6 +27,8 @@ declare_role(__name__, CallerRole.CARRIER)
 _REPEATABLE: Final = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 """They have no root and no peer, so the group and the input tell all that is recorded."""
 _COLLECTIVE, _WAIT, _DONE = Kind.COLLECTIVE, Kind.WAIT, Kind.DONE
+_new: Final = tuple.__new__
+"""A named tuple's own is written in Python."""
 
 
 class LightCollectives(Collectives):
@@ -37,6 +39,7 @@ class LightCollectives(Collectives):
         self._main_thread = main_thread().ident
         self._repeats = Repeats(context.local)
         context.light.on_call = self._repeats.begin_call
+        self._uses_devices = False
         self._issuer: CodeType | None = None
         """The function that issued the latest collective."""
         wrap = context.patches.wrap_unguarded
@@ -70,20 +73,21 @@ class LightCollectives(Collectives):
             ticket = None
             try:
                 self._issuer = sys._getframe(1).f_code
-                on_device = c10d.runs_on_device(tensor)
-                what = plain, group, tensor.numel(), tensor.dtype, on_device, timeouts[group]
+                what = plain, group, tensor.numel(), tensor.dtype, timeouts[group]
                 if (event := repeats.recall(what)) is None:
                     timeout = given_timeout(args[-1:])
                     ticket = self.issue(group, operation, [tensor], timeout=timeout)
+                    self._uses_devices |= c10d.runs_on_device(tensor)
                     if ticket is not None and not timeout:
                         repeats.remember(what, ticket.detail, ticket.stack)
                 else:
+                    detail, stack = event
                     with recorder.lock:
                         number = counts[group] = counts[group] + 1
-                    ticket = Ticket(number, *event)
-                    if on_device:
+                    ticket = _new(Ticket, (number, detail, stack))
+                    if self._uses_devices and c10d.runs_on_device(tensor):
                         devices.issue(tensor.device, ticket)
-                    recorder.write(_COLLECTIVE, *ticket)
+                    recorder.write(_COLLECTIVE, number, detail, stack)
             except Exception as error:
                 if not hold_back(error):
                     raise

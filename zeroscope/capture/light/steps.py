@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Final
 
@@ -12,7 +11,7 @@ import torch
 
 from zeroscope.capture.context import Context
 from zeroscope.capture.light.switch import under_capture
-from zeroscope.capture.uses.subclass import give_classes, take_classes
+from zeroscope.capture.uses.subclass import TracingType, give_classes, take_classes
 from zeroscope.patching.patches import Function
 from zeroscope.trace.catalog import StackId, System
 from zeroscope.trace.events import Access, Cause, Event, GatherContext, Kind, LightCall, Phase, Purpose
@@ -33,13 +32,16 @@ class LightSteps:
         """For each call: the first and the last of the latest steps in a row that made it."""
         self._full_until = FIRST_STEPS
         self._marked = -1
-        self._record_mark = context.boundary.guard(context.recorder.fact)
+        self._record = context.boundary.guard(context.recorder.fact)
         self._in_full_call = False
+        self._watched: list[int] = []
+        """The `id` of each weight that had a reporting class when the steps became light."""
         self._switch.unwatched = self._unwatched
         patches = context.patches
         patches.wrap_unguarded(torch.nn.Module, "_call_impl", self._calling)
         for name in ("state_dict", "load_state_dict"):
             patches.wrap(torch.nn.Module, name, self._saving_or_loading)
+        patches.wrap(torch.optim.Optimizer, "load_state_dict", self._saving_or_loading)
         context.recorder.listen(self._see, (Kind.STATE, Kind.USE, Kind.FACT))
         context.at_end.insert(0, self._switch.catch_up)
         context.at_failure.insert(0, lambda _: self._switch.catch_up())
@@ -94,6 +96,8 @@ class LightSteps:
             switch.go_full()
         if not switch.is_light and context.recorder.step >= self._full_until and self._may_go_light():
             switch.go_light()
+            tensors = context.models.weights.keys()
+            self._watched = [id(tensor) for tensor in tensors if type(type(tensor)) is TracingType]
         return stack if switch.is_light else None
 
     def _begin_forward(self, module: Any, frame: Any) -> StackId | None:
@@ -105,11 +109,13 @@ class LightSteps:
         context, switch, local, plain = self._context, self._switch, self._context.local, under_capture(watched)
         begin_forward, enter_phase = map(context.boundary.guard, (self._begin_forward, context.enter_phase))
 
-        def outermost(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if switch.inside:
+                return plain(module, *args, **kwargs)
             if torch.compiler.is_compiling() or self._in_full_call or threading.get_ident() != self._thread:
                 return watched(module, *args, **kwargs)
             phase = context.phase
-            stack = None if phase is Phase.BACKWARD else begin_forward(module, sys._getframe(3))
+            stack = None if phase is Phase.BACKWARD else begin_forward(module, sys._getframe(2))
             if stack is None:
                 self._in_full_call = True
                 try:
@@ -119,39 +125,37 @@ class LightSteps:
             outer = local.anchor, local.anchor_stack
             local.anchor, local.anchor_stack = sys._getframe(), stack
             try:
-                with _LightCall(context, stack, self._mark):
+                with self._light_call(stack):
                     return plain(module, *args, **kwargs)
             finally:
                 local.anchor, local.anchor_stack = outer
                 enter_phase(phase if phase is Phase.OPTIMIZER else Phase.BETWEEN)
 
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return plain(module, *args, **kwargs) if switch.inside else outermost(module, args, kwargs)
-
         return call
 
     def _unwatched(self, stack: StackId) -> AbstractContextManager[Any]:
         is_due = self._switch.is_light and not self._switch.inside and threading.get_ident() == self._thread
-        return _LightCall(self._context, stack, self._mark) if is_due else _NOTHING
+        return self._light_call(stack) if is_due else _NOTHING
 
-    def _mark(self, stack: StackId) -> None:
-        if self._marked != (step := self._context.recorder.step):
+    def _light_call(self, stack: StackId) -> _LightCall:
+        context = self._context
+        if self._marked != (step := context.recorder.step):
             self._marked = step
-            self._record_mark(_LIGHT_CALL, stack)
+            self._record(_LIGHT_CALL, stack)
+        return _LightCall(context, stack, self._watched)
 
 
 class _LightCall:
     """Inside, the weights have their own classes."""
 
-    def __init__(self, context: Context, stack: StackId, mark: Callable[[StackId], None]) -> None:
-        self._context, self._stack, self._mark = context, stack, mark
+    def __init__(self, context: Context, stack: StackId, watched: list[int]) -> None:
+        self._context, self._stack, self._watched = context, stack, watched
 
     def __enter__(self) -> None:
         context, switch = self._context, self._context.light
-        self._mark(self._stack)
         switch.on_call(self._stack)
         self._missed = _CAUSES.get(context.phase, Cause.FORWARD), self._stack
-        self._traced = take_classes(context.models.weights.referents())
+        self._traced = take_classes(context.models.weights.objects(self._watched))
         switch.inside, switch.missed, context.local.purpose = True, None, Purpose.LIGHT
 
     def __exit__(self, *_: object) -> None:

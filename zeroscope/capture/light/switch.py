@@ -20,6 +20,17 @@ def under_capture(function: Any) -> Any:
     return inspect.unwrap(function, stop=is_not_ours)
 
 
+def _unpatched(attribute: Any) -> Any:
+    if not isinstance(attribute, staticmethod):
+        return under_capture(attribute)
+    plain = under_capture(attribute.__func__)
+    return attribute if plain is attribute.__func__ else staticmethod(plain)
+
+
+def _rest(*_: Any) -> None:
+    pass
+
+
 class Switch:
     """Adapters declare here what a light step does without. Nothing uses that unless the recording is light."""
 
@@ -38,9 +49,15 @@ class Switch:
         """Told the stack of each light call as it begins."""
         self._places: list[tuple[Any, str]] = []
         self._lifted: list[tuple[Any, str, Any, Any]] = []
+        self._hooks: list[Any] = []
+        self._lifted_hooks: list[tuple[dict[int, Any], int, Any]] = []
 
     def lifts(self, owner: Any, *names: str) -> None:
         self._places += [(owner, name) for name in names]
+
+    def lifts_hook(self, handle: Any) -> None:
+        """One of torch's global hooks that has nothing to see in a steady step."""
+        self._hooks.append(handle)
 
     def catch_up(self) -> None:
         """Call it before a weight's state is needed. Most steps never do."""
@@ -57,11 +74,14 @@ class Switch:
         self.is_light = True
         for owner, name in self._places:
             watched = vars(owner).get(name)
-            function = watched.__func__ if isinstance(watched, staticmethod) else watched
-            if (plain := under_capture(function)) is not function:
-                plain = plain if function is watched else staticmethod(plain)
+            if (plain := _unpatched(watched)) is not watched:
                 setattr(owner, name, plain)
                 self._lifted.append((owner, name, watched, plain))
+        for handle in self._hooks:
+            # It keeps its place among the hooks, which torch may be running through.
+            if handle.id in (hooks := handle.hooks_dict_ref()):
+                self._lifted_hooks.append((hooks, handle.id, hooks[handle.id]))
+                hooks[handle.id] = _rest
 
     def go_full(self) -> None:
         self.catch_up()
@@ -70,3 +90,7 @@ class Switch:
             owner, name, watched, plain = self._lifted.pop()
             if vars(owner).get(name) is plain:
                 setattr(owner, name, watched)
+        while self._lifted_hooks:
+            hooks, number, hook = self._lifted_hooks.pop()
+            if number in hooks:
+                hooks[number] = hook

@@ -134,6 +134,8 @@ class Calls:
         def backward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or local.inspecting:
                 return original(*args, **kwargs)
+            if context.light.inside and context.phase is Phase.BACKWARD:
+                return original(*args, **kwargs)
             stack = context.stacks.take(sys._getframe(1))
             phase, anchor, anchor_stack = context.phase, local.anchor, local.anchor_stack
             local.anchor, local.anchor_stack = sys._getframe(), stack

@@ -48,8 +48,9 @@ class FlatSteps:
         self._weights: list[Weight] = []
         self._sizes: set[int] = set()
         self._entered = ExitStack()
-        context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
-        context.patches.hook(optimizers.register_optimizer_step_post_hook, lambda *_: self._entered.close())
+        hook, lifts_hook = context.patches.hook, context.light.lifts_hook
+        lifts_hook(hook(optimizers.register_optimizer_step_pre_hook, self._before_step))
+        lifts_hook(hook(optimizers.register_optimizer_step_post_hook, lambda *_: self._entered.close()))
 
     @contextmanager
     def watching(self, optimizer: Any, weights: list[Weight]) -> Iterator[None]:

@@ -175,11 +175,8 @@ class Updates:
         known.open, known.backward = False, context.backward_passes
         if known.steps:
             for callback in self.after_step:
-                callback(
-                    optimizer,
-                    known.steps,
-                    [weight for _, changed in known.held if known.steps == 1 for weight in changed],
-                )
+                weights = [weight for _, changed in known.held for weight in changed] if known.steps == 1 else []
+                callback(optimizer, known.steps, weights)
 
     def _unheld(self, weights: list[Weight]) -> list[Weight]:
         """Those that no optimizer can step."""

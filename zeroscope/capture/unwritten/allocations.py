@@ -51,7 +51,7 @@ class Allocations:
         self._patches = GuardedPatches(context.boundary)
         """In place only while there are slots."""
         context.patches.wrap(torch.nn.Module, "to_empty", self._emptying)
-        context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
+        context.light.lifts_hook(context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step))
         context.patches.when_imported("torch._dynamo.output_graph", self._join_compiler)
         watch_from_pretrained(context, self._mark)
         context.at_end.append(self._name_the_rest)

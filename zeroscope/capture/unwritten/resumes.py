@@ -70,7 +70,7 @@ class Resumes:
         context, patches = self._context, self._context.patches
         what = "whether `dcp.load` restores an optimizer"
         patches.wrap(optimizers.Optimizer, "state_dict", self._taking)
-        patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step)
+        context.light.lifts_hook(patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_step))
         context.wrap_if_there(library.DefaultLoadPlanner, "set_up_planner", self._planning, what)
         context.wrap_if_there(library.state_dict_loader, "_load_state_dict", self._loading, what)
         patches.when_imported(

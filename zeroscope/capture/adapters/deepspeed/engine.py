@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
@@ -183,12 +184,14 @@ class Engines:
             if (ledger := self._ledgers.of.get(engine)) is not None:
                 ledger.before_update(stack)
             first = ledger.trained if ledger and not ledger.updates else []
+            if first:
+                context.light.go_full()
             measured = self._gradient_bytes(engine) if engine.global_steps < kept.MEASURED_STEPS else None
             self._parameters.stack = stack
             try:
                 with (
                     context.because(Cause.STEP),
-                    self._flat_steps.watching(engine.basic_optimizer, first),
+                    self._flat_steps.watching(engine.basic_optimizer, first) if first else nullcontext(),
                     context.light.unwatched(stack),
                 ):
                     result = original(engine, *args, **kwargs)

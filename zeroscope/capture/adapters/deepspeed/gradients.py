@@ -41,11 +41,12 @@ class Ledgers:
             if patches.has(sys.modules["deepspeed.utils.tensor_fragment"], name):
                 patches.wrap_everywhere("deepspeed.utils.tensor_fragment", name, partial(self._accessing, name))
         patches.hook(optimizers.register_optimizer_step_pre_hook, self._before_inner_step)
-        context.on_backward.append(self._after_backward)
         context.at_end.append(self._at_end)
 
     def add(self, engine: Any, weights: list[Weight], stack: StackId) -> None:
         if getattr(engine, "basic_optimizer", None) is not None:
+            if self._after_backward not in self._context.on_backward:
+                self._context.on_backward.append(self._after_backward)
             self.of[engine] = Ledger(self._context, engine, weights, stack)
             self._context.engine_optimizers.add(engine.basic_optimizer)
 

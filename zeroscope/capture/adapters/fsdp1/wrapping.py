@@ -67,7 +67,9 @@ class Fsdp1:
         wrap(FullyShardedDataParallel, "__init__", self._wrapping)
         wrap(FullyShardedDataParallel, "forward", self._forwarding)
         wrap(_init_utils, "_init_param_handle_from_params", self._flattening)
-        context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._check_optimizer)
+        context.light.lifts_hook(
+            context.patches.hook(optimizers.register_optimizer_step_pre_hook, self._check_optimizer)
+        )
 
     def _wrapping(self, original: Function) -> Function:
         context, models = self._context, self._context.models
