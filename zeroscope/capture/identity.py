@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
+from operator import call
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -31,6 +33,10 @@ class IdentityTable(Generic[V]):
         """The key with this `id`, or None once it is gone."""
         reference = self._references.get(number)
         return reference() if reference else None
+
+    def objects(self, numbers: Iterable[int]) -> list[Any]:
+        """The keys with these `id`s that the table still has, and None for any that is just going."""
+        return list(map(call, filter(None, map(self._references.get, numbers))))
 
     def keys(self) -> list[Any]:
         return [key for reference in list(self._references.values()) if (key := reference()) is not None]

@@ -18,6 +18,7 @@ from zeroscope.capture.checksums import take_checksums
 from zeroscope.capture.collectives.c10d import Collectives
 from zeroscope.capture.context import Context
 from zeroscope.capture.data.inputs import watch_data
+from zeroscope.capture.light.collectives import LightCollectives
 from zeroscope.capture.light.steps import LightSteps
 from zeroscope.capture.model.before_sharding import WeightsBeforeSharding
 from zeroscope.capture.model.early_loads import watch_early_loads
@@ -67,7 +68,7 @@ class Adapters:
         DtypeErrors(context, casts)
         self._calls = Calls(context)
         self._replacements = Replacements(context)
-        self._collectives = Collectives(context)
+        self._collectives = (LightCollectives if context.recorder.is_bounded else Collectives)(context)
         self._updates = Updates(context)
         loads = Loads(context)
         WeightsBeforeSharding(context, self._collectives, loads)

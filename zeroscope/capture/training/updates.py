@@ -113,6 +113,8 @@ class Updates:
         return add_param_group
 
     def _after_backward(self, stack: StackId) -> None:
+        if self._context.light.is_light:
+            return
         for optimizer, known in list(self._known.items()):
             if not known.held and optimizer not in self._context.engine_optimizers:
                 self._context.models.refresh()
@@ -175,11 +177,8 @@ class Updates:
         known.open, known.backward = False, context.backward_passes
         if known.steps:
             for callback in self.after_step:
-                callback(
-                    optimizer,
-                    known.steps,
-                    [weight for _, changed in known.held if known.steps == 1 for weight in changed],
-                )
+                weights = [weight for _, changed in known.held for weight in changed] if known.steps == 1 else []
+                callback(optimizer, known.steps, weights)
 
     def _unheld(self, weights: list[Weight]) -> list[Weight]:
         """Those that no optimizer can step."""
