@@ -60,6 +60,8 @@ class Context:
         """The torch optimizers that engines were given."""
         self.master_parts: list[Callable[[Any], Iterable[tuple[Any, int, int, int]]]] = []
         """Each lists the parameters in an engine's master copy: start in the parameter, start in the copy, length."""
+        self.on_phase: list[Callable[[], None]] = []
+        """Called when a line of the program's has begun a phase, except in light steps."""
         self.after_step: list[Callable[[], None]] = []
         self.at_end: list[Callable[[], None]] = []
         self.at_failure: list[Callable[[BaseException], None]] = []
@@ -76,6 +78,9 @@ class Context:
     def enter_phase(self, phase: Phase, stack: StackId = NO_STACK) -> None:
         self.phase = phase
         self.recorder.enter_phase(phase, stack)
+        if stack != NO_STACK and not self.light.is_light:
+            for callback in self.on_phase:
+                callback()
 
     def stepped(self, optimizer: Any) -> None:
         """An optimizer finished a step. With several, the one that is furthest counts."""

@@ -190,6 +190,7 @@ class FindingCause(OpenEnum):
     ENGINE_NEVER_STEPPED = auto()
     ACCUMULATION_NEVER_ENDED = auto()
     FROZEN_AT_INITIALIZE = auto()
+    SCHEDULE_ENDED_EARLY = auto()
 
     # lost-precision
     UPDATE_BELOW_SPACING = auto()

@@ -571,6 +571,13 @@ class UnlikeWeights(Detail, frozen=True):
     """They differ in being frozen, and not in dtype."""
 
 
+class SchedulerStep(Detail, frozen=True):
+    """A scheduler of the learning rate is first moved by an engine's step, or first by anything else."""
+
+    by_engine: bool = False
+    allowed: bool = False
+
+
 class SyncedLog(Detail, frozen=True):
     """Lightning is first given a metric to reduce over the ranks."""
 
@@ -1214,6 +1221,7 @@ AnyDetail = (
     | HiddenAttribute
     | InputDtype
     | UnlikeWeights
+    | SchedulerStep
     | SyncedLog
     | RunningBuffer
     | GradientUse

@@ -94,7 +94,7 @@ function marksOf(store: Store, lane: Lane, shown: Rank): Mark[] {
   add([store.trace.firstDifference ?? null], {
     colour: "prefetch",
     sign: "Δ",
-    text: "The first difference from the unsharded run.",
+    text: `The first difference from ${difference?.on_one_rank ? "one rank" : "the unsharded run"}.`,
     detail: difference ? differenceText(difference) : undefined,
   });
   if (selected) mark(selected, store.findingIndex.value, selected.kind);

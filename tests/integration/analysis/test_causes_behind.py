@@ -1,4 +1,4 @@
-"""Causes that lie away from where a fault shows: a cast, a unit's weights, a buffer's update and a logged metric."""
+"""Causes that lie away from where a fault shows: a cast, a unit's weights, a buffer's update or a scheduler."""
 
 import pytest
 
@@ -118,6 +118,23 @@ def test_a_float32_batch_for_weights_that_deepspeed_has_cast(run_program):
     [finding] = alarms(run_program(program((3, code), extra={"bf16": {"enabled": True}})))
     assert finding.cause == "input_of_other_dtype" and "DeepSpeed's 16-bit modes" in finding.why
     assert finding.advice[0].code == "x = x.to(torch.bfloat16)" and "before the call" in finding.advice[0].text
+
+
+SCHEDULED = """
+model = Net()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters={})
+engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
+for _ in range(8):
+    engine.backward(engine(x).sum())
+    engine.step()
+"""
+
+
+def test_a_schedule_that_ends_long_before_the_run(run_program):
+    [finding] = alarms(run_program(program((3, SCHEDULED.format(3)))))
+    assert (finding.kind, finding.step, finding.site.text.strip()) == ("never-trained", 3, "engine.step()")
+    assert_clean(run_program(program((3, SCHEDULED.format(7)))))
 
 
 @pytest.mark.slow

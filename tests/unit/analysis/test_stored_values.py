@@ -64,6 +64,7 @@ def test_the_stored_tag_of_every_detail_is_fixed():
         "Inputs", "Draw", "Epoch",
         "StepSize", "Movement", "Rounded", "CutGradient", "ReadyTwice", "HiddenAttribute",
         "LoadedValues", "UnmatchedKeys", "InputDtype", "UnlikeWeights", "SyncedLog", "RunningBuffer",
+        "SchedulerStep",
         "Resaved", "BeforeSharding", "OrderDropped", "Footprint", "Peak", "LargeTensors", "Asked", "Halted",
         "LightCall", "Sighting", "Refusal", "Rows", "StageChange",
     ]  # fmt: skip

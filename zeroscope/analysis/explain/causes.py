@@ -452,6 +452,7 @@ SENTENCES: Final = {
     FindingCause.ACCUMULATION_NEVER_ENDED: (
         "the engine updates at every `gradient_accumulation_steps`-th call of `step()`, and there were fewer calls"
     ),
+    FindingCause.SCHEDULE_ENDED_EARLY: "the schedule had run its course long before the training did{also}",
     FindingCause.FROZEN_AT_INITIALIZE: (
         "they were frozen at `deepspeed.initialize`, and the engine trains only the weights that are trainable at "
         "that moment"

@@ -163,6 +163,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
     "ReadyTwice": {"": "gives DDP a second gradient for a weight of `{module:module}`"},
     "InputDtype": {"": "gives a {given} input to `{module:module}`, whose weights are {weights}"},
     "UnlikeWeights": {"": "has {parameters:weights} ({odd}) in one FSDP unit with others ({usual})"},
+    "SchedulerStep": {"": "moves a scheduler of the learning rate"},
     "SyncedLog": {"": "logs `{name}`, which Lightning is to reduce over the ranks"},
     "RunningBuffer": {"": "records the hash of `{name}`, a buffer that it updates from its batches"},
     "HiddenAttribute": {"": "asks `{wrapper}` for `{attribute}`, which only the model inside it has"},

@@ -10,6 +10,7 @@ from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
+from zeroscope.analysis.tracking.schedules import Schedules
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import EngineName, Event, Obstacle, Replacement, Untrained, Update
 from zeroscope.trace.verdict import Advice, Place, Severity
@@ -75,8 +76,9 @@ class NeverTrained(Rule):
         "takes only the weights that are trainable at `deepspeed.initialize`, so one that is unfrozen later never "
         "trains. It puts its own copies into the optimizer that it is given, so stepping that optimizer does nothing. "
         "An optimizer that is built while FSDP2 has weights gathered holds temporaries.\n\n"
-        "A weight that merely gets no gradient, as a rarely used expert does, is not reported, and neither is a "
-        "learning rate of 0 or a weight that you left out of the optimizer from the start.",
+        "A scheduler that leaves every rate at 0 for the last third of the run or more is a warning.\n\n"
+        "A weight that merely gets no gradient, as a rarely used expert does, is not reported, and neither is one "
+        "group's learning rate of 0 or a weight that you left out of the optimizer from the start.",
         wrong="model = Net()\nmodel.body.requires_grad_(False)\nengine = initialize(model)\n"
         "model.body.requires_grad_(True)\ntrain_one_step()",
         right="model = Net()\nengine = initialize(model)\ntrain_one_step()",
@@ -87,6 +89,7 @@ class NeverTrained(Rule):
         self._updates: dict[tuple[int, ...], int] = {}
         """For each set of weights that was updated together, the last time."""
         self._replaced: set[int] = set()
+        self._schedules = Schedules(context)
 
     def see(self, event: Event) -> bool:
         detail = event.detail
@@ -96,9 +99,16 @@ class NeverTrained(Rule):
             self._replaced.add(event.subject)
         elif isinstance(detail, Untrained) and detail.parameters:
             self.by_cause[detail.obstacle, detail.built_stack, detail.allowed].add(event, detail.parameters)
+        else:
+            self._schedules.see(event)
         return False
 
     def drafts(self) -> Iterator[Draft]:
+        if (idle := self._schedules.idle()) is not None:
+            moves = Evidence()
+            for event in idle.events:
+                moves.add(event, ())
+            yield self.worded(moves, Severity.WARNING, idle.wording, step=idle.step, times=1)
         for evidence in self.by_cause.values():
             fact = evidence.first.detail
             assert isinstance(fact, Untrained)

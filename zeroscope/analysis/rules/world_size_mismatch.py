@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from zeroscope.analysis.rules.base import KindDoc, Rule
+from zeroscope.analysis.tracking.schedules import PREPARED_SCHEDULER
 from zeroscope.analysis.twin import wording
 from zeroscope.formatting import counted
 from zeroscope.trace.causes import FindingCause
@@ -51,10 +52,7 @@ _ADVICE: Final = {
         "that sends gradients back to every rank.",
         "parts = torch.distributed.nn.functional.all_gather(features)",
     ),
-    FindingCause.SCHEDULER_MOVES_FOR_EACH_RANK: Advice(
-        "A scheduler that accelerate has prepared moves once for each process. Leave it out of `prepare`, or "
-        "multiply its lengths by `accelerator.num_processes`."
-    ),
+    FindingCause.SCHEDULER_MOVES_FOR_EACH_RANK: PREPARED_SCHEDULER,
     FindingCause.SCHEDULE_TOO_SHORT: Advice(
         "Size the schedule by the optimizer steps that each rank takes. A sharded loader's length is divided by the "
         "number of ranks already."

@@ -35,6 +35,7 @@ from zeroscope.capture.precision.movement import Movements
 from zeroscope.capture.process.tested_variables import TestedVariables
 from zeroscope.capture.training.running_buffers import RunningBuffers
 from zeroscope.capture.training.saved_state import watch_saved_state
+from zeroscope.capture.training.schedulers import watch_schedulers
 from zeroscope.capture.training.unwrapped import compare_unwrapped
 from zeroscope.capture.training.updates import Updates
 from zeroscope.capture.unwritten.allocations import Allocations
@@ -91,6 +92,7 @@ class Adapters:
         watch_for_unsupported_systems(context)
         watch_for_requests(context)
         watch_synced_logs(context)
+        watch_schedulers(context)
         watch_data(context)
         if checksums:
             take_checksums(context)

@@ -14,7 +14,7 @@ from zeroscope.capture.model.parameter import Weight
 from zeroscope.capture.model.replicas import digest, has_values
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import without_tracing
-from zeroscope.trace.events import Event, Kind, Phase
+from zeroscope.trace.events import Phase
 
 
 class Load(NamedTuple):
@@ -53,7 +53,7 @@ class Loads:
         self.at_forward: list[Callable[[], None]] = []
         """Called as each outermost forward begins."""
         context.patches.wrap(torch.nn.Module, "load_state_dict", self._loading)
-        context.recorder.listen(context.boundary.guard(self._at_phase), [Kind.PHASE])
+        context.on_phase.append(context.boundary.guard(self._at_phase))
         context.patches.when_imported("transformers.modeling_utils", self._join_transformers)
 
     def _join_transformers(self, library: ModuleType) -> None:
@@ -68,7 +68,7 @@ class Loads:
 
         self._context.patches.wrap(library.PreTrainedModel, "_finalize_model_loading", finalizing, optional=True)
 
-    def _at_phase(self, _: Event) -> None:
+    def _at_phase(self) -> None:
         if self._context.phase is Phase.FORWARD:
             for callback in self.at_forward:
                 callback()

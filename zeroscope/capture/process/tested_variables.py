@@ -18,8 +18,8 @@ from zeroscope.origins import is_users
 from zeroscope.privacy.names import hint
 from zeroscope.syntax.branches import Control, head_of, nodes_in_scope, variables_in
 from zeroscope.syntax.tree import parse
-from zeroscope.trace.catalog import NO_MODULE, NO_STACK
-from zeroscope.trace.events import Event, Kind, Phase, Snapshot, Variable
+from zeroscope.trace.catalog import NO_MODULE
+from zeroscope.trace.events import Phase, Snapshot, Variable
 
 _KEPT = 48
 _MOST_VARIABLES = 16
@@ -34,17 +34,17 @@ class TestedVariables:
         self._tested: dict[tuple[CodeType, int], dict[str, ast.expr]] = {}
         self._kept: deque[tuple[int, tuple[int, ...], _Values]] = deque(maxlen=_KEPT)
         self._has_peers = False
-        context.recorder.listen(context.boundary.guard(self._at_phase), [Kind.PHASE])
+        context.on_phase.append(context.boundary.guard(self._at_phase))
         collectives.on_issue.append(self._at_collective)
         context.take_snapshots = self._take
 
-    def _at_phase(self, event: Event) -> None:
-        if event.stack != NO_STACK:
-            self._look(sys._getframe(), event.position)
+    def _at_phase(self) -> None:
+        self._look(sys._getframe(), self._context.recorder.count - 1)
 
     def _at_collective(self, _: str) -> None:
         context = self._context
-        if context.phase in (Phase.SETUP, Phase.BETWEEN) and context.local.module == NO_MODULE:
+        is_outside = context.phase in (Phase.SETUP, Phase.BETWEEN) and context.local.module == NO_MODULE
+        if is_outside and not context.light.is_light:
             self._look(sys._getframe(), context.recorder.count)
 
     def _look(self, frame: FrameType | None, position: int) -> None:

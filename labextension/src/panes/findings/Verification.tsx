@@ -5,12 +5,12 @@ import { Icon } from "../controls/Icon";
 import { asSentence, Prose } from "../controls/Prose";
 
 const OUTCOMES = {
-  equal: ["Equal to the unsharded run", "clean"],
-  different: ["Differs from the unsharded run", "error"],
+  equal: ["Equal to", "clean"],
+  different: ["Differs from", "error"],
   inconclusive: ["Not verified", "warning"],
 } as const satisfies Record<Outcome, unknown>;
 
-export function VerificationBanner({ verification: { outcome, summary } }: { verification: Verification }) {
+export function VerificationBanner({ verification: { outcome, against, summary } }: { verification: Verification }) {
   const store = useStore();
   const [label, look] = OUTCOMES[Object.hasOwn(OUTCOMES, outcome) ? outcome : "inconclusive"];
   const moment = store.trace.firstDifference;
@@ -18,7 +18,7 @@ export function VerificationBanner({ verification: { outcome, summary } }: { ver
     <p class={`banner verification ${look}`}>
       <Icon name={look} />
       <span>
-        <b>{label}.</b> <Prose text={asSentence(summary)} />{" "}
+        <b>{look === "warning" ? label : `${label} ${against}`}.</b> <Prose text={asSentence(summary)} />{" "}
         {moment && (
           <button
             type="button"
