@@ -31,6 +31,8 @@ _UNEVEN: Final = 1.05
 _DROPOUT_TOLERANCE: Final = 0.25
 """How much other dropout masks may change a gradient's norm."""
 _MOST_COUNTS: Final = 4
+_CLEARLY_LARGER: Final = 1.5
+"""A later step is shown in place of an earlier one if its error is so many times as large."""
 
 OTHER_BATCHES: Final = "the ranks' batches could not be put together"
 _NOT_FINITE: Final = "they are not finite"
@@ -39,6 +41,7 @@ _DROPOUT: Final = "they differ by design, as forward draws random numbers, such 
 _BATCH_NORM: Final = "they differ by design, as batch norm takes its statistics from each rank's own batch"
 _PLAIN_SUM: Final = "the loss is a sum over made-up inputs, so that averaging the ranks divides it by their number"
 _ONE_BATCH: Final = "they differ, but all ranks have the same batch, which one rank counts only once"
+_NEARLY_EVEN: Final = "they differ a little, as the ranks divide their losses by counts that are less than 5% apart"
 _COUPLED: Final = (
     "they differ in no simple way. That is by design if a sample's loss depends on the rest of its rank's batch, as "
     "with in-batch negatives or an auxiliary loss"
@@ -48,7 +51,8 @@ _COUPLED: Final = (
 @dataclass
 class GradientOutcome:
     difference: Difference | None = None
-    """One with a known cause."""
+    """The largest of those with a known cause."""
+    largest_error: float = 0.0
     replicas_apart: Difference | None = None
     """One in which the ranks do not even agree among themselves."""
     equal_steps: int = 0
@@ -148,11 +152,11 @@ class _Step:
         apart = [gradient for gradient in self.gradients if gradient.replicas_differ]
         return self._difference(because(FindingCause.UNKNOWN), self._distance, apart, self._backward) if apart else None
 
-    def uneven_counts(self) -> Difference | None:
+    def uneven_counts(self, least: float = _UNEVEN) -> Difference | None:
         for backward, term, terms in self._terms():
             weights = [found.weight for found in terms]
             adds_up = math.isclose(sum(1 / weight for weight in weights), 1 / term.weight, rel_tol=_WEIGHT_TOLERANCE)
-            if adds_up and max(weights) > _UNEVEN * min(weights):
+            if adds_up and max(weights) > least * min(weights):
                 counts = [found.mean_of or 1 / found.weight for found in terms]
                 lightest, heaviest = (self.ranks.index(self.replicas[counts.index(end(counts))]) for end in (min, max))
                 why = because(
@@ -214,7 +218,9 @@ class _Step:
             return _ONE_BATCH
         if self.alone.draws_in_forward:
             return _DROPOUT
-        return _BATCH_NORM if self.alone.has_batch_norm else _COUPLED
+        if self.alone.has_batch_norm:
+            return _BATCH_NORM
+        return _NEARLY_EVEN if self.uneven_counts(1.0) else _COUPLED
 
 
 def _judge(step: _Step, outcome: GradientOutcome) -> str:
@@ -223,7 +229,8 @@ def _judge(step: _Step, outcome: GradientOutcome) -> str:
         return _NO_GRADIENTS
     if not math.isfinite(error := samples.relative_error(step.gradients)):
         return _NOT_FINITE
-    outcome.replicas_apart = outcome.replicas_apart or step.replicas_apart()
+    if outcome.difference is None:
+        outcome.replicas_apart = outcome.replicas_apart or step.replicas_apart()
     if error <= step.tolerance:
         outcome.equal_steps += 1
         outcome.equal_gradients += len(step.gradients)
@@ -237,7 +244,8 @@ def _judge(step: _Step, outcome: GradientOutcome) -> str:
     difference = step.uneven_counts() or step.scaled()
     if difference and difference.cause is FindingCause.SUM_THEN_AVERAGED and step.notes.made_up_inputs:
         return _PLAIN_SUM
-    outcome.difference = difference
+    if difference and error > _CLEARLY_LARGER * outcome.largest_error:
+        outcome.difference, outcome.largest_error = difference, error
     outcome.has_right_loss_weights |= math.isclose(step.loss_factor or 0, 1, rel_tol=_WEIGHT_TOLERANCE)
     return "" if difference else step.by_design
 
@@ -253,8 +261,6 @@ def compare_gradients(ranks: Sequence[StepNotes], alone: StepNotes) -> GradientO
             why = _judge(_Step(number, steps, alone, tolerance), outcome)
         if why:
             outcome.not_compared.setdefault(why, []).append(number)
-        if outcome.difference is not None:
-            break
     return outcome
 
 
