@@ -9,7 +9,14 @@ from msgspec import structs
 from zeroscope.analysis import coverage
 from zeroscope.analysis.context import Context
 from zeroscope.analysis.evidence import Evidence
-from zeroscope.analysis.explain import dtype_errors, event_text, nested_gathers, reparametrizing, transformers
+from zeroscope.analysis.explain import (
+    dtype_errors,
+    event_text,
+    library_errors,
+    nested_gathers,
+    reparametrizing,
+    transformers,
+)
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
@@ -110,7 +117,8 @@ def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
         if not is_doubtful(draft.evidence, faults):
             (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     for draft in Crash(context).failures(link(context, drafts) | set(context.at_limit)):
-        draft.finding = with_hint(context, dtype_errors.reword(context, nested_gathers.reword(context, draft.finding)))
+        for reword in (nested_gathers.reword, dtype_errors.reword, library_errors.reword, with_hint):
+            draft.finding = reword(context, draft.finding)
         (ignored if rule_set.sets_aside(draft) else drafts).append(draft)
     return sorted(_fold(drafts), key=_order), sorted(_fold(ignored), key=_order)
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import IO
 
+from zeroscope.analysis.explain.library_errors import errors_in
 from zeroscope.analysis.explain.messages import causes_of, lack_of_gpu_in
 from zeroscope.analysis.rules.base import KindDoc
 from zeroscope.analysis.rules.registry import KINDS
@@ -65,6 +66,17 @@ def _causes(text: str, styler: Styler) -> list[str]:
     return lines
 
 
+def _library_errors(text: str, styler: Styler) -> list[str]:
+    lines: list[str] = []
+    for message, why, cures in errors_in(text):
+        lines += [""] * bool(lines)
+        lines += [*styler.hang("message: ", message, "bold", "bold"), *styler.hang("why: ", why, "bold")]
+        for cure in cures:
+            lines += styler.hang("help: ", cure.text, "good")
+            lines += [f"    {styler.paint(line, 'code')}" for line in cure.code.splitlines()]
+    return lines
+
+
 def explain_word(text: str, color: bool, width: int) -> str | None:
     """Describe a kind, or with no text list the kinds. None for a text that can be a message."""
     styler, column = Styler(color, width), max(map(len, KINDS)) + 2
@@ -110,7 +122,8 @@ def explain_log(files: Sequence[IO[bytes]], color: bool, width: int) -> tuple[st
     if run is None:
         if not end.strip():
             raise LaunchError("the input is empty; give `zeroscope explain` a log, a traceback or an error message")
-        lines = _causes(end.strip(), styler) or styler.wrap(
+        refused, likely = _library_errors(end, styler), _causes(end.strip(), styler)
+        lines = [*refused, *[""] * bool(refused and likely), *likely] or styler.wrap(
             _NO_FAILURE if end.count("\n") > _LINES_OF_A_LOG else _NOT_KNOWN, width
         )
         return "\n".join(lines) + "\n", None

@@ -267,6 +267,7 @@ class FindingCause(OpenEnum):
     EXCEPTION = auto()
     ATTRIBUTE_HIDDEN_BY_WRAPPER = auto()
     NESTED_GATHER = auto()
+    REFUSED_BY_LIBRARY = auto()
     INPUT_OF_OTHER_DTYPE = auto()
     UNIT_OF_SEVERAL_DTYPES = auto()
     UNIT_PARTLY_FROZEN = auto()

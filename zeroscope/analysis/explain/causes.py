@@ -604,6 +604,7 @@ SENTENCES: Final = {
     FindingCause.NESTED_GATHER: (
         "DeepSpeed refuses a `GatheredParameters` block for a weight that an open block already holds{by}"
     ),
+    FindingCause.REFUSED_BY_LIBRARY: "{reason}",
     FindingCause.FATAL_SIGNAL: "",
     FindingCause.EXIT_STATUS: "",
     FindingCause.STOPPED_BY_SIGNAL: "",

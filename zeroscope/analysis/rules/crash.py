@@ -55,7 +55,9 @@ class Crash(Rule):
         "In a recorded job it also names a rank that keeps the others waiting, with its line and for how long. That "
         "is a warning while the rank may only be slow, and an error once a wait has failed.\n\n"
         "These exceptions get their cause: an attribute that DDP's wrapper hides, an input of another dtype than a "
-        "layer's weights, and an FSDP unit whose weights differ in dtype or in being frozen.\n\n"
+        "layer's weights, and an FSDP unit whose weights differ in dtype or in being frozen. So do the common "
+        "errors with which DeepSpeed, DDP, FSDP, tensor parallelism, accelerate, the Trainer and Lightning refuse a "
+        "setting or a call, such as batch sizes that do not fit the number of ranks.\n\n"
         "A SIGKILL that nobody sent most often means that the machine ran out of memory.",
         wrong='if rank == 1:\n    batch = {}["tokens"]  # the other ranks report a closed connection\nengine(x)',
         right='batch = {"tokens": x}["tokens"]\nengine(batch)',
