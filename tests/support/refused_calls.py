@@ -336,6 +336,61 @@ def batch_size_unknown_to_prepare(cure):
 
 
 @trial(2)
+def several_models_prepared(cure):
+    student, teacher = net(), net()
+    models = [[student, teacher], [student], [nn.ModuleList([student, teacher])]][cure]
+    accelerator(config()).prepare(*models, adam(models[0]))
+
+
+@trial(2)
+def dispatched_batches_differ(cure):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.ones(4 if cure == 2 else length) for length in range(1, 5))
+
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"
+    settings = accelerate.DataLoaderConfiguration(dispatch_batches=False if cure == 1 else None)
+    loader = torch.utils.data.DataLoader(Stream(), batch_size=1)
+    prepared = accelerate.Accelerator(cpu=True, dataloader_config=settings).prepare(loader)
+    if cure or dist.get_rank() == 0:  # It raises before it sends anything.
+        list(prepared)
+
+
+@trial()
+def checkpoint_lacks_shards(cure):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    engine, names = start(config()), [f"shards{cure}-{dist.get_rank()}"]
+    if cure:
+        dist.broadcast_object_list(names)
+    step(engine)
+    engine.save_checkpoint(names[0])
+    if dist.get_rank() == 0:
+        get_fp32_state_dict_from_zero_checkpoint(names[0])
+
+
+@trial()
+def checkpoint_is_a_folder(cure):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    step(engine := start(config()))
+    engine.save_checkpoint("folder.ckpt")
+    net().load_state_dict((get_fp32_state_dict_from_zero_checkpoint if cure else torch.load)("folder.ckpt"))
+
+
+@trial()
+def file_not_yet_written(cure):
+    if cure and dist.get_rank() == 1:
+        torch.save(X, "late.pt")
+    if cure:
+        dist.barrier()
+    if dist.get_rank() == 0:
+        torch.load("late.pt" if cure else "never.pt")
+
+
+@trial(2)
 def trainer_disagrees_with_file(cure):
     from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 

@@ -120,6 +120,28 @@ def test_a_float32_batch_for_weights_that_deepspeed_has_cast(run_program):
     assert finding.advice[0].code == "x = x.to(torch.bfloat16)" and "before the call" in finding.advice[0].text
 
 
+ACCUMULATING = """
+from contextlib import nullcontext
+from torch.nn.utils import clip_grad_norm_
+model = DistributedDataParallel(two_layers())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for is_last in (False, True, False, True):
+    with nullcontext() if is_last else model.no_sync():
+        model(torch.randn(4, 8) + rank).square().mean().backward()
+    if {}:
+        clip_grad_norm_(model.parameters(), 1.0)
+    if is_last:
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def test_clipping_each_micro_batch(run_program):
+    [finding] = alarms(run_program(PRELUDE + ACCUMULATING.format(True)))
+    assert finding.cause == "clipped_during_accumulation" and "clip_grad_norm_" in finding.site.text
+    assert_clean(run_program(PRELUDE + ACCUMULATING.format("is_last")))
+
+
 SCHEDULED = """
 model = Net()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

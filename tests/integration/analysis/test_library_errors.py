@@ -33,7 +33,7 @@ def test_the_real_exception_gets_its_row_and_the_advice_cures_it(outcomes, name)
     assert cured == [None] * len(error.advice)
     frames = tuple(Frame(file, line, function, user=file == PROGRAM) for file, line, function in raised["frames"])
     job = Job()
-    job.raises(raised["type"], at=frames, message=raised["message"])
+    (job.on(0) if error.on_some_ranks else job).raises(raised["type"], at=frames, message=raised["message"])
     finding = job.finding()
     assert finding.cause is FindingCause.REFUSED_BY_LIBRARY
     assert max(error.why.replace("}", "{").split("{"), key=len) in finding.why

@@ -426,6 +426,10 @@ SENTENCES: Final = {
     FindingCause.CLEARED_DURING_ACCUMULATION: (
         "the engine adds up `gradient_accumulation_steps` micro-batches, and this call leaves it only the last"
     ),
+    FindingCause.CLIPPED_DURING_ACCUMULATION: (
+        "under `no_sync` the gradient is this rank's own sum so far. Each rank scales it by another factor, and the "
+        "earlier micro-batches are scaled again and again"
+    ),
     FindingCause.ACCUMULATED_TWICE: (
         "the engine updates only at every `gradient_accumulation_steps`-th call of `step()`, and the loop skips "
         "calls of `step()` as well"

@@ -16,7 +16,8 @@ from zeroscope.trace.verdict import Advice
 
 class LibraryError(NamedTuple):
     modules: tuple[str, ...]
-    """The exception passed through one of these modules or packages, below the user's innermost frame."""
+    """The exception passed through one of these modules or packages, below the user's innermost frame, if any are
+    given."""
     type_name: str
     pattern: str
     """Searched for in the message, with its white space made single spaces. Its groups fill `why` and `advice`."""
@@ -25,6 +26,8 @@ class LibraryError(NamedTuple):
     function: str = ""
     """The function of those modules that it passed through, where that matters."""
     engine: EngineName | None = None
+    on_some_ranks: bool = False
+    """Other ranks did not raise it."""
     own_words: bool = True
     """The message alone tells this error from all others."""
     derive: Callable[[re.Match[str]], dict[str, object]] | None = None
@@ -220,7 +223,50 @@ ERRORS: Final = {
             ),
         ),
     ),
+    "checkpoint_lacks_shards": LibraryError(
+        _DEEPSPEED,
+        "ValueError",
+        rf"Expected (?P<saved>{_COUNT}) of '\*_optim_states\.pt' under .{{1,500}} but found (?P<found>\d{{1,9}}) files",
+        "each of {saved} ranks wrote a shard of this checkpoint, and the folder has {found}. The ranks saved to "
+        "different folders, as when each names one after its own clock, or to the disks of different machines",
+        (
+            Advice(
+                "Save to the same folder on every rank, on a disk that all machines share. Have rank 0 choose it:",
+                "names = [folder]\ntorch.distributed.broadcast_object_list(names)\nfolder = names[0]",
+            ),
+        ),
+    ),
+    "checkpoint_is_a_folder": LibraryError(
+        ("torch.serialization", "lightning", "pytorch_lightning", "lightning_fabric"),
+        "IsADirectoryError",
+        "Is a directory",
+        "this loads one file, and the path is a folder. A DeepSpeed checkpoint is a folder with a shard from each rank",
+        (
+            Advice(
+                "If it is such a checkpoint, consolidate the shards, and load the result into the unsharded model:",
+                "from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint\n"
+                "model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(folder))",
+            ),
+        ),
+        engine=EngineName.DEEPSPEED,
+        own_words=False,
+    ),
     # Process groups and DDP
+    "file_not_yet_written": LibraryError(
+        (),
+        "FileNotFoundError",
+        "No such file or directory",
+        "not all ranks raised this. Either another rank writes the file and nothing made this one wait for it, or the "
+        "path differs between the ranks",
+        (
+            Advice(
+                "If another rank writes it, have all ranks meet between the write and the read:",
+                "torch.distributed.barrier()  # or accelerator.wait_for_everyone()",
+            ),
+        ),
+        on_some_ranks=True,
+        own_words=False,
+    ),
     "no_process_group": LibraryError(
         _C10D,
         "ValueError",
@@ -363,6 +409,30 @@ ERRORS: Final = {
         (
             Advice("Give the data loader to the same call of `prepare` as the model."),
             Advice("Or set `train_micro_batch_size_per_gpu` to a number in the DeepSpeed configuration."),
+        ),
+    ),
+    "several_models_prepared": LibraryError(
+        _ACCELERATE,
+        "AssertionError",
+        "You can't use same `Accelerator\\(\\)` instance with multiple models when using DeepSpeed",
+        "under DeepSpeed, `prepare` makes an engine of one model, and this call got several",
+        (
+            Advice("Leave a frozen model out of `prepare`, and move it yourself:", "teacher.to(accelerator.device)"),
+            Advice("To train several models with one optimizer, prepare one module that holds them all."),
+        ),
+    ),
+    "dispatched_batches_differ": LibraryError(
+        _ACCELERATE,
+        "RuntimeError",
+        "You can't use batches of different size with `dispatch_batches=True`",
+        "for an `IterableDataset`, rank 0 reads a batch for each rank and joins them before it sends them out. These "
+        "batches differ in shape, as when each is padded to its own longest row",
+        (
+            Advice(
+                "Have each rank read its own batches: set `dispatch_batches` to false, in accelerate's "
+                "`DataLoaderConfiguration` or in the Trainer's `accelerator_config`."
+            ),
+            Advice("Or pad all batches to one length."),
         ),
     ),
     "trainer_disagrees_with_file": LibraryError(

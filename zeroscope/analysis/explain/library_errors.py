@@ -44,11 +44,15 @@ def reword(context: Context, finding: Finding) -> Finding:
     end, raised = context.raised[finding.ranks[0]]
     below_user = list(takewhile(lambda frame: not frame.user, reversed(context.frames(end.stack))))
     engines = {engine.name for _, engine in context.engines}
+    is_everywhere = (
+        sum(other.type_name == raised.type_name for _, other in context.raised.values()) == context.about.processes
+    )
     for error in ERRORS.values():
         if error.type_name != raised.type_name or (error.engine and error.engine not in engines):
             continue
         functions = {frame.name for frame in below_user if frame.is_in(*error.modules)}
-        if functions and error.function in ("", *functions) and (found := _explained(error, raised.message)):
+        is_there = (functions or not error.modules) and error.function in ("", *functions)
+        if is_there and not (error.on_some_ranks and is_everywhere) and (found := _explained(error, raised.message)):
             why = because(FindingCause.REFUSED_BY_LIBRARY, reason=found.why)
             return structs.replace(finding, cause=why.cause, why=why.text, advice=found.advice)
     return finding

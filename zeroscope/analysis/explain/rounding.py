@@ -36,6 +36,11 @@ _FOR_BUFFERS = {
             "Leave `buffer_dtype` out of the policy, and in forward cast what is computed from the buffer:",
             "MixedPrecision(param_dtype=torch.{dtype})",
         ),
+        Advice(
+            "Under accelerate, which makes the policy, put this before `prepare`. Under the Trainer, put it before "
+            "`train`, with `trainer.accelerator`:",
+            "accelerator.state.fsdp_plugin.set_mixed_precision(torch.{dtype}, buffer_autocast=True, override=True)",
+        ),
     ),
     Caster.ENGINE: (Advice(f"This release of DeepSpeed casts every buffer with the model. So {_AS_ATTRIBUTE}"),),
     Caster.ENGINE_SETTING: (

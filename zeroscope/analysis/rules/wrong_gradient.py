@@ -25,7 +25,7 @@ from zeroscope.trace.events import (
     PhaseChange,
     ReadyTwice,
 )
-from zeroscope.trace.verdict import Place, Severity
+from zeroscope.trace.verdict import Advice, Place, Severity
 
 _VERBS = {Intent.TEST: "looked for", Intent.EDIT: "edited", Intent.CLIP: "clipped", Intent.AVERAGE: "averaged"}
 _STATES = {
@@ -60,6 +60,18 @@ _STATES = {
         because(FindingCause.GRADIENT_STILL_SCALED),
     ),
 }
+
+
+_CLIP_ONCE = (
+    Advice(
+        "Clip once for each step, after its last backward. Under accelerate, put the call under:",
+        "if accelerator.sync_gradients:",
+    ),
+)
+
+
+def _is_early_clip(use: GradientUse) -> bool:
+    return use.intent is Intent.CLIP and use.state is Gradient.ACCUMULATED
 
 
 def _use(event: Event) -> GradientUse:
@@ -201,7 +213,7 @@ class WrongGradient(Rule):
             places.append(Place(what, "by the engine's step", context.site(use.step_stack)))
         raised = frozenset(rank for rank, last in evidence.lasts.items() if self._raised_there(last))
         severity = Severity.ERROR if raised else self._severity(use, weight.model if weight else -1)
-        advice = provider.gradient_advice(context, use)
+        advice = _CLIP_ONCE if _is_early_clip(use) else provider.gradient_advice(context, use)
         draft = self.make(evidence, severity, title, label=label, why=why, places=tuple(places), advice=advice)
         draft.explains = raised
         return draft
@@ -223,6 +235,9 @@ class WrongGradient(Rule):
         if use.state is Gradient.ACCUMULATED and use.intent is Intent.CLEAR:
             why = because(FindingCause.CLEARED_DURING_ACCUMULATION)
             return f"{gradient} was cleared in the middle of an accumulation", "this drops earlier micro-batches", why
+        if _is_early_clip(use):
+            why = because(FindingCause.CLIPPED_DURING_ACCUMULATION)
+            return f"{gradient} was clipped in the middle of an accumulation", "more micro-batches follow", why
         if use.state is Gradient.ACCUMULATED:
             why = because(FindingCause.ACCUMULATED_TWICE)
             return "both the loop and the engine accumulate gradients", "most of these calls update nothing", why
@@ -252,6 +267,8 @@ class WrongGradient(Rule):
         """By what the program loses."""
         if use.intent in (Intent.TEST, Intent.AVERAGE):
             return Severity.NOTE
+        if _is_early_clip(use):
+            return Severity.WARNING
         clipped_anyway = use.state is not Gradient.SCALED and use.limit == self.context.config(model).get(
             "gradient_clipping"
         )

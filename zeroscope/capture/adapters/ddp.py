@@ -20,6 +20,7 @@ from zeroscope.capture.model.parameter import REPLICATED, WHOLE, Weight
 from zeroscope.capture.model.registry import slots
 from zeroscope.capture.model.replacements import Replacements, WrappedModel
 from zeroscope.capture.model.replicas import Digests
+from zeroscope.capture.training.early_clips import EarlyClips
 from zeroscope.capture.training.updates import is_trainable
 from zeroscope.patching.patches import Function
 from zeroscope.patching.torch_compat import (
@@ -108,6 +109,7 @@ class Ddp:
         self._collectives = collectives
         self._replicas: weakref.WeakKeyDictionary[Any, Replicas] = weakref.WeakKeyDictionary()
         self._errors = DdpErrors(context, lambda: list(self._replicas.values()))
+        self._clips = EarlyClips(context, self._unsynced)
         wrap = context.patches.wrap
         wrap(DistributedDataParallel, "__init__", self._wrapping)
         wrap(DistributedDataParallel, "forward", self._forwarding)
@@ -116,6 +118,12 @@ class Ddp:
         wrap(dist, "_broadcast_coalesced", self._broadcasting)
         context.after_step.append(self._after_step)
         context.at_end.append(self._at_end)
+
+    def _unsynced(self) -> list[Weight]:
+        step = self._context.recorder.step
+        return [
+            weight for model in list(self._replicas.values()) if model.unsynced_in == step for weight in model.reduced
+        ]
 
     def _at_end(self) -> None:
         for replicas in list(self._replicas.values()):
@@ -191,6 +199,7 @@ class Ddp:
             replicas.record_unfinished()
             replicas.compare_after_local_step()
             if torch.is_grad_enabled():
+                self._clips.before_forward()
                 replicas.unsynced_in = -1 if wrapper.require_backward_grad_sync else self._context.recorder.step
                 replicas.forwarded = (self._context.backward_passes, self._context.recorder.count)
             replicas.wrapped = True
