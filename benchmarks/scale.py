@@ -4,6 +4,7 @@ python benchmarks/scale.py [steps] [events] [ranks]
 """
 
 import argparse
+import importlib
 import json
 import re
 import resource
@@ -76,7 +77,10 @@ def apart(function, *arguments) -> tuple[float, float, object]:
 
 
 def _import_everything() -> None:
-    """The new process imports this file to find this function, and with it what the measured call needs."""
+    """The package imports these at their first use."""
+    ours = ("analysis.reduce.steps", "fixing.advice", "report.html")
+    for name in ("libcst", "numpy.ma", *(f"zeroscope.{name}" for name in ours)):
+        importlib.import_module(name)
 
 
 def _growth(output: str) -> float:
@@ -143,7 +147,7 @@ def _write_plain(run, path: Path) -> None:
 
 
 def events(folder: Path) -> Row:
-    seed = real_run(folder, 12, "misuse").run
+    seed = real_run(folder, 40, "misuse").run  # It ends with a steady step, in which no value is sampled.
     print("| Events | Load, analyse, text and HTML | Peak memory | json.loads | Ratio |\n|---|---|---|---|---|")
     measured = []
     for count in (1_000_000, 10_000_000):

@@ -14,24 +14,20 @@ from zeroscope.analysis.explain import (
     event_text,
     library_errors,
     nested_gathers,
-    reparametrizing,
-    transformers,
 )
 from zeroscope.analysis.gaps import first_gaps, is_doubtful
-from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.memory.account import account
 from zeroscope.analysis.outside.findings import with_outside_findings, without_step
 from zeroscope.analysis.rehearsal.checklist import checklist
 from zeroscope.analysis.rehearsal.hints import with_hint
 from zeroscope.analysis.root_cause import link
-from zeroscope.analysis.rules.base import Draft, Rule
+from zeroscope.analysis.rule_set import RuleSet
+from zeroscope.analysis.rules.base import Draft
 from zeroscope.analysis.rules.crash import Crash
-from zeroscope.analysis.rules.registry import RULES
 from zeroscope.analysis.rules.resume_mismatch import ResumeMismatch
 from zeroscope.analysis.rules.unsharded_mismatch import UnshardedMismatch
 from zeroscope.analysis.rules.world_size_mismatch import WorldSizeMismatch
-from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import Event, Gap, Kind
+from zeroscope.trace.events import Gap
 from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verdict import Finding, Label, Severity, Verdict
 from zeroscope.version import __version__
@@ -43,39 +39,6 @@ _MOST_ADVISED = 20
 """As many findings as a report prints."""
 _FOLDED_BY_LINE = ("unguarded-read", "lost-write", "placeholder-shape", "empty-save", "lucky-use", "no-engine")
 """One statement often shows several of these at once, as a merge that reads and then writes does."""
-
-
-_FOLLOWS_FROM = {FindingCause.TP_GRADIENTS_DIFFER: FindingCause.SLICES_NEED_ONE_BATCH}
-"""A finding of the first cause is left out beside one of the second."""
-
-
-def _without_consequences(drafts: list[Draft]) -> list[Draft]:
-    causes = {draft.finding.cause for draft in drafts}
-    return [draft for draft in drafts if _FOLLOWS_FROM.get(draft.finding.cause) not in causes]
-
-
-class RuleSet:
-    """The rules of one run, or of one running rank."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.rules: list[Rule] = [rule(context) for rule in RULES]
-
-    def see(self, event: Event) -> None:
-        self.context.see(event)
-        for rule in self.rules:
-            if rule.see(event):
-                return
-
-    def drafts(self) -> list[Draft]:
-        drafts = (reparametrizing.reword(self.context, draft) for rule in self.rules for draft in rule.drafts())
-        return _without_consequences([transformers.reword(self.context, draft) for draft in drafts])
-
-    def sets_aside(self, draft: Draft) -> bool:
-        names = [self.context.catalog.parameters[weight].names for weight in draft.finding.parameter_ids]
-        weights = {name for tied in names for name in tied}
-        names += [(name,) for name in draft.finding.parameters if name not in weights]  # buffers
-        return draft.allowed or is_ignored(draft.finding, names, self.context.about.ignore)
 
 
 def _fold(drafts: list[Draft]) -> list[Draft]:
@@ -107,9 +70,7 @@ def _order(draft: Draft) -> tuple[int, bool, int]:
 def _drafts(rule_set: RuleSet, run: Run) -> tuple[list[Draft], list[Draft]]:
     """The findings in order, and those that are set aside."""
     context = rule_set.context
-    for rank in run.ranks:
-        for event in run.events(rank, rank.positions(Kind.USE, Kind.FACT)):
-            rule_set.see(event)
+    rule_set.see_run(run)
     drafts: list[Draft] = []
     ignored: list[Draft] = []
     faults = first_gaps(run, Gap.FAULT)

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Context:
+    takes = (Engine, Raised)
+
     def __init__(self, catalog: Catalog, about: About, run: Run | None = None) -> None:
         self.catalog = catalog
         self.about = about
@@ -28,6 +30,8 @@ class Context:
         """The exception that ended each rank."""
         self.at_limit: dict[int, tuple[Event, Raised]] = {}
         """In its place, for a rank that ended for want of a GPU."""
+        self.repeats = 1
+        """How many events the one that is being shown stands for. It is the last of them."""
         self._trackers: dict[object, Any] = {}
         self._stacks: dict[int, tuple[Frame, ...]] = {}
         self._sites: dict[int, Frame | None] = {}

@@ -29,13 +29,13 @@ class Evidence:
     weights: dict[int, None] = field(default_factory=dict)
     occurrences: Counter[Occurrence] = field(default_factory=Counter)
 
-    def add(self, event: Event, weights: Iterable[int] | None = None) -> None:
+    def add(self, event: Event, weights: Iterable[int] | None = None, times: int = 1) -> None:
         weights = (event.subject,) if weights is None else tuple(weights)
         use = event.detail
         action = (use.operator, use.access, use.route) if isinstance(use, Use) else ()
         self._widen(event)
         self.weights.update(dict.fromkeys(weights))
-        self.occurrences[Occurrence(event.rank, weights, event.stack, action)] += 1
+        self.occurrences[Occurrence(event.rank, weights, event.stack, action)] += times
 
     def absorb(self, other: Evidence) -> None:
         for event in (*other.firsts.values(), *other.lasts.values()):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from zeroscope.analysis.analyze import RuleSet
 from zeroscope.analysis.context import Context
+from zeroscope.analysis.rule_set import RuleSet
 from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.events import (
     Access,

@@ -152,17 +152,20 @@ class Rank:
     """The Python stack at a fatal signal."""
 
     def positions(self, *kinds: Kind) -> NDArray[np.intp]:
-        column = self.rows["kind"]
-        return np.flatnonzero(np.logical_or.reduce([column == kind for kind in kinds]))
+        column = self.rows["kind"].astype(np.int8)  # Each comparison would otherwise pass over all fields.
+        return np.flatnonzero(np.logical_or.reduce([column == kind.value for kind in kinds]))
 
     @cached_property
     def _phases(self) -> NDArray[np.intp]:
         return self.positions(Kind.PHASE)
 
+    @cached_property
+    def _steps(self) -> NDArray[np.int32]:
+        return np.concatenate([np.zeros(1, np.int32), self.rows["subject"][self._phases]])
+
     def steps(self, positions: NDArray[np.intp]) -> NDArray[np.int32]:
         """The training step that each of these events belongs to."""
-        numbers = np.concatenate([np.zeros(1, np.int32), self.rows["subject"][self._phases]])
-        return numbers[np.searchsorted(self._phases, positions, side="right")]
+        return self._steps[np.searchsorted(self._phases, positions, side="right")]
 
 
 @dataclass(eq=False)

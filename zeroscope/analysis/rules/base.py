@@ -13,7 +13,7 @@ from zeroscope.analysis.explain.causes import Why
 from zeroscope.analysis.systems.base import Provider, Wording
 from zeroscope.analysis.systems.registry import PROVIDERS
 from zeroscope.trace.catalog import Parameter
-from zeroscope.trace.events import Event, Kind
+from zeroscope.trace.events import AnyDetail, Event, Kind
 from zeroscope.trace.verdict import Finding, Moment, Severity
 
 
@@ -51,6 +51,8 @@ class Rule:
     """Takes a rank's `USE` and `FACT` events in order, then one rank's after another's."""
 
     doc: ClassVar[KindDoc]
+    takes: ClassVar[tuple[type, ...]] = ()
+    """The types of detail that `see` is shown."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -59,6 +61,10 @@ class Rule:
     def see(self, event: Event) -> bool:
         """True if the event is this rule's alone, so that later rules are not shown it."""
         return False
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        """False if `see` judges an event with this detail by itself, and at most counts it or notes the latest."""
+        return True
 
     def drafts(self) -> Iterator[Draft]:
         """The findings so far. It may be asked again after more events."""
@@ -71,7 +77,8 @@ class Rule:
     def count(self, event: Event, *key: Hashable) -> bool:
         """File an event on a weight under its model and its line, or under `key`."""
         place = key or self.context.line(event.stack)
-        self.by_cause[self.context.weight(event).model, is_allowed(event), *place].add(event)
+        evidence = self.by_cause[self.context.weight(event).model, is_allowed(event), *place]
+        evidence.add(event, times=self.context.repeats)
         return True
 
     def provider(self, event: Event) -> Provider:

@@ -11,7 +11,17 @@ from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text, shape_text
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import BY_POINTER, KEPT_COPIES, OPTIMIZER_STATE, Access, Event, Resaved, Route, Use
+from zeroscope.trace.events import (
+    BY_POINTER,
+    KEPT_COPIES,
+    OPTIMIZER_STATE,
+    Access,
+    AnyDetail,
+    Event,
+    Resaved,
+    Route,
+    Use,
+)
 from zeroscope.trace.verdict import Advice, Moment, Place, Severity
 
 
@@ -37,11 +47,15 @@ class EmptySave(Rule):
             "Attempted to access the data pointer on an invalid python storage",
         ),
     )
+    takes = (Use, Resaved)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._saves: dict[tuple[int, int], EvidenceTable] = {}
         """For a rank and a stack: the saves whose files still hold placeholders."""
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return not isinstance(detail, Use) or detail.access is Access.SAVE
 
     def see(self, event: Event) -> bool:
         use, context = event.detail, self.context

@@ -42,6 +42,7 @@ class LayoutMismatch(Rule):
             "is invalid for input of size",
         ),
     )
+    takes = (Use, Plan, FlatStep)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

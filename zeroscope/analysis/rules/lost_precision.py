@@ -65,6 +65,7 @@ class LostPrecision(Rule):
         '    with torch.autocast("cpu", torch.bfloat16):\n        loss = model(x).sum()\n    loss.backward()\n'
         "    optimizer.step()",
     )
+    takes = (StepSize, Movement, Rounded)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

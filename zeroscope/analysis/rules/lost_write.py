@@ -8,7 +8,7 @@ from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.writes import Loss, LostWrites, Writes
 from zeroscope.formatting import names_text
-from zeroscope.trace.events import Access, Cause, Event, Route, Use
+from zeroscope.trace.events import Access, Cause, Event, GatherContext, Route, Use, WriteFate
 from zeroscope.trace.verdict import Moment, Place, Severity
 
 
@@ -37,6 +37,8 @@ class LostWrite(Rule):
     @property
     def _writes(self) -> Writes:
         return self.context.tracker(Writes)
+
+    takes = (Use, GatherContext, WriteFate)
 
     def see(self, event: Event) -> bool:
         use = event.detail

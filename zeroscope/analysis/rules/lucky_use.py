@@ -29,6 +29,7 @@ class LuckyUse(Rule):
         right="train_one_step()\nwith deepspeed.zero.GatheredParameters(model.head.weight):\n"
         "    norm = model.head.weight.norm()",
     )
+    takes = (Use,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -49,6 +49,7 @@ class NeedlessGather(Rule):
         wrong=f"{_CHOOSES}\n{_TRAINS}",
         right=f"{_CHOOSES}\ndeepspeed.utils.set_z3_leaf_modules(model, [Either])\n{_TRAINS}",
     )
+    takes = (OrderDropped,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -12,7 +12,17 @@ from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.analysis.tracking.schedules import Schedules
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import EngineName, Event, Obstacle, Replacement, Untrained, Update
+from zeroscope.trace.events import (
+    AnyDetail,
+    EngineName,
+    Event,
+    Obstacle,
+    Replacement,
+    SchedulerStep,
+    StepSize,
+    Untrained,
+    Update,
+)
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 _WORDS = {
@@ -83,6 +93,7 @@ class NeverTrained(Rule):
         "model.body.requires_grad_(True)\ntrain_one_step()",
         right="model = Net()\nengine = initialize(model)\ntrain_one_step()",
     )
+    takes = (Update, Replacement, Untrained, StepSize, SchedulerStep)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -90,6 +101,9 @@ class NeverTrained(Rule):
         """For each set of weights that was updated together, the last time."""
         self._replaced: set[int] = set()
         self._schedules = Schedules(context)
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return not isinstance(detail, Update)
 
     def see(self, event: Event) -> bool:
         detail = event.detail

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Access, Event, Route, Use
+from zeroscope.trace.events import Access, AnyDetail, Event, Route, Use
 from zeroscope.trace.verdict import Place, Severity
 
 
@@ -23,6 +23,10 @@ class NoEngine(Rule):
         "teacher, *_ = deepspeed.initialize(model=teacher, config=config)\ntarget = teacher(x)",
         messages=("'weight' must be 2-D", "weight should have at least three dimensions", "mat2 must be a matrix"),
     )
+    takes = (Use,)
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return False
 
     def see(self, event: Event) -> bool:
         use = event.detail

@@ -73,6 +73,7 @@ class NotSharded(Rule):
         right="with deepspeed.zero.GatheredParameters(model.head.weight):\n    norm = model.head.weight.norm()",
         messages=("CUDA out of memory",),
     )
+    takes = (Unsharded, Engine)
 
     def see(self, event: Event) -> bool:
         detail = event.detail

@@ -31,6 +31,7 @@ class PlaceholderShape(Rule):
         right="classes = model.head.weight.ds_shape[0]",
         messages=("the shape in current model is torch.Size([0])", "ZeroDivisionError: division by zero"),
     )
+    takes = (Use,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -70,6 +70,7 @@ class RankDivergence(Rule):
             "Connection closed by peer",
         ),
     )
+    takes = (SyncedLog,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

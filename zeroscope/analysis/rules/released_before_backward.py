@@ -7,7 +7,7 @@ from zeroscope.analysis.explain import uses
 from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import Access, Cause, Event, Phase, Route, Use
+from zeroscope.trace.events import Access, AnyDetail, Cause, Event, Phase, Route, Use
 from zeroscope.trace.verdict import Advice, Place, Severity
 
 
@@ -31,6 +31,10 @@ class ReleasedBeforeBackward(Rule):
             "The size of tensor a (0) must match the size of tensor b",
         ),
     )
+    takes = (Use,)
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return False
 
     def see(self, event: Event) -> bool:
         use = event.detail

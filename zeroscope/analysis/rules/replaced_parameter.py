@@ -25,6 +25,7 @@ class ReplacedParameter(Rule):
         right="model = Net()\nmodel.head = torch.nn.Linear(32, 3)\nengine = initialize(model)\nengine(x)",
         messages=("'Parameter' object has no attribute 'ds_active_sub_modules'", "object has no attribute 'ds_status'"),
     )
+    takes = (Replacement,)
 
     def see(self, event: Event) -> bool:
         swap = event.detail

@@ -64,6 +64,7 @@ class ReplicaMismatch(Rule):
             "DDP expects same model across all ranks",
         ),
     )
+    takes = (Replica, Bypass, BeforeSharding, RunningBuffer, LoadedValues, GradientUse)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

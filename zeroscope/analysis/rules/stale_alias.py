@@ -8,7 +8,7 @@ from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.formatting import names_text
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import STALE_GATHER, Access, Event, Route, Use
+from zeroscope.trace.events import STALE_GATHER, Access, AnyDetail, Event, Route, Use
 from zeroscope.trace.verdict import Advice, Severity
 
 
@@ -27,6 +27,10 @@ class StaleAlias(Rule):
         "    norm = model.head.weight.detach().norm()",
         messages=("out of bounds for storage of size 0", "Segmentation fault"),
     )
+    takes = (Use,)
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return False
 
     def see(self, event: Event) -> bool:
         use = event.detail

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.explain import uses
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
-from zeroscope.trace.events import Access, Event, Mixed, Use
+from zeroscope.trace.events import Access, AnyDetail, Event, Mixed, Use
 from zeroscope.trace.verdict import Severity
 
 
@@ -30,6 +30,10 @@ class UnguardedRead(Rule):
             "got mixed torch.Tensor and DTensor",
         ),
     )
+    takes = (Use,)
+
+    def minds_order(self, detail: AnyDetail) -> bool:
+        return False
 
     def see(self, event: Event) -> bool:
         use = event.detail

@@ -73,6 +73,7 @@ class Uninitialized(Rule):
         right='with torch.device("meta"):\n    model = Net()\nmodel.to_empty(device="cpu")\n'
         "model.body.reset_parameters()\nmodel.head.reset_parameters()\nmodel(x)",
     )
+    takes = (Unwritten, Unrestored, UnmatchedKeys, Load)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

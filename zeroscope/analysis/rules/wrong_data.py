@@ -13,7 +13,7 @@ from zeroscope.analysis.data.peers import Peers
 from zeroscope.analysis.evidence import Evidence
 from zeroscope.analysis.rules.base import Draft, KindDoc, Rule
 from zeroscope.trace.causes import FindingCause
-from zeroscope.trace.events import Epoch, Event
+from zeroscope.trace.events import Draw, Epoch, Event, Inputs
 from zeroscope.trace.verdict import Severity
 
 _LOOP = """
@@ -45,6 +45,7 @@ class WrongData(Rule):
         + _LOOP.format("\n    sampler.set_epoch(epoch)"),
         messages=("Data inconsistency within the TP group",),
     )
+    takes = (Inputs, Draw, Epoch)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

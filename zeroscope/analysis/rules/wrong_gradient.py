@@ -109,6 +109,7 @@ class WrongGradient(Rule):
             "Gradients are only available immediately after backward and before engine step",
         ),
     )
+    takes = (CutGradient, ReadyTwice, GradientUse)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
