@@ -17,10 +17,11 @@ import rehearse
 import scale
 import start
 import verify
+import viewer
 import weights
 from rows import Row
 
-PARTS = ("start", "overhead", "weights", "verify", "rehearse", "scale")
+PARTS = ("start", "overhead", "weights", "verify", "rehearse", "page", "scale")
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -36,8 +37,11 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     if "verify" in parts:
         yield from verify.weights()
         yield from verify.model()
+        yield from verify.fix()
     if "rehearse" in parts:
         yield from rehearse.rehearsals(options.rounds)
+    if "page" in parts:
+        yield viewer.dry_page()
     for table in (scale.steps, scale.events, scale.ranks) if "scale" in parts else ():
         with tempfile.TemporaryDirectory() as folder:
             yield table(Path(folder))

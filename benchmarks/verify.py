@@ -1,7 +1,7 @@
-"""What `--verify` costs, against the same run without it: `python benchmarks/verify.py [small|weights|model ...]`.
+"""What `--verify` and `fix` cost, against a plain run: `python benchmarks/verify.py [small|weights|model|fix ...]`.
 
 All runs are warm, so that no import hides the cost. Processor time is that of all processes together, which a busy
-machine changes less than it changes the time on the clock. The `model` rows download `distilbert/distilgpt2`.
+machine changes less than it changes the time on the clock. `model` and `fix` download `distilbert/distilgpt2`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,10 @@ MODEL_PROGRAM = Path(__file__).with_name("verify_program.py")
 WEIGHTS_PROGRAM = Path(__file__).with_name("verify_weights_program.py")
 FEW_WEIGHTS, MANY_WEIGHTS = 200, 2000
 FEW_STEPS, MANY_STEPS = 5, 10
+TWO_FAULTS = """
+print("norm of the positions:", round(model.transformer.wpe.weight.norm().item(), 2))
+print("weights:", sum(weight.numel() for weight in model.parameters()))
+"""
 
 
 class Cost(NamedTuple):
@@ -54,7 +58,7 @@ def _temporary_bytes() -> int:
     return total
 
 
-def measure(script: Path, *arguments: int, verify: bool) -> Cost:
+def cost_of(action: Callable[[], None]) -> Cost:
     """The ranks are not this process's own children, so a thread samples them while they live."""
     before, latest, sizes, own, done = _processor_seconds(), {}, [0], [], threading.Event()
 
@@ -68,15 +72,22 @@ def measure(script: Path, *arguments: int, verify: bool) -> Cost:
     (sampler := threading.Thread(target=sample)).start()
     began = time.perf_counter()
     try:
-        trace = zeroscope.run(script, 2, args=list(map(str, arguments)), device="cpu", quiet=True, verify=verify)
+        action()
     finally:
         seconds = time.perf_counter() - began
         done.set()
         sampler.join()
-    if trace.verdict.failed or (trace.verification and trace.verification.outcome != "equal"):
-        raise SystemExit(str(trace))
     used = sum(total - before.get(pid, 0) for pid, total in latest.items())
     return Cost(seconds, used - own[0], max(sizes))
+
+
+def measure(script: Path, *arguments: int, verify: bool) -> Cost:
+    def run() -> None:
+        trace = zeroscope.run(script, 2, args=list(map(str, arguments)), device="cpu", quiet=True, verify=verify)
+        if trace.verdict.failed or (trace.verification and trace.verification.outcome != "equal"):
+            raise SystemExit(str(trace))
+
+    return cost_of(run)
 
 
 def _times(cost: Cost, base: Cost) -> str:
@@ -115,7 +126,20 @@ def model() -> Iterator[Row]:
         yield Row(f"Its temporary files, {MANY_STEPS} steps against {FEW_STEPS}", growth)
 
 
-PARTS = {"small": small, "weights": weights, "model": model}
+def fix() -> Iterator[Row]:
+    def find() -> None:
+        found = zeroscope.fix(script, 2, args=[str(FEW_STEPS)], device="cpu")
+        if found.outcome != "proven" or len(found.patch.titles) != 2:
+            raise SystemExit(str(found))
+
+    measure(MODEL_PROGRAM, 0, verify=False)
+    plain = measure(MODEL_PROGRAM, FEW_STEPS, verify=False)
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(MODEL_PROGRAM.read_text() + TWO_FAULTS)
+        yield Row("`fix` of two faults in that job", _times(cost_of(find), plain))
+
+
+PARTS = {"small": small, "weights": weights, "model": model, "fix": fix}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

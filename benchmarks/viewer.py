@@ -13,15 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, Page
+from rows import Row
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import zeroscope
 from tests.browser.chromium import launch, on_store, viewer_in
 from tests.support.synthetic import synthetic
 from zeroscope.report import html
 from zeroscope.report.mimebundle import mimebundle
 from zeroscope.report.viewer_payload import count_events
 
+DRY_PROGRAM = Path(__file__).with_name("dry_program.py")
 LOADS, FRAMES = 5, 90
 WATCH_FIRST_PAINT = """(function look() {
     const painted = document.querySelector("[data-zeroscope]")?.shadowRoot?.querySelector("canvas[data-painted]");
@@ -109,6 +112,21 @@ def speed(browser: Browser, path: Path, name: str) -> None:
             frames.append(statistics.quantiles(times, n=20)[-1])
     row(f"Pan or zoom frame, {name}", max(frames), "ms", max(costs))
     page.close()
+
+
+def dry_page() -> Row:
+    """Loads of the two pages take turns."""
+    large = zeroscope.run(DRY_PROGRAM, 1024, dry=True, gpu_memory="80GB", quiet=True)
+    paints: dict[str, list[float]] = {"small": [], "large": []}
+    with tempfile.TemporaryDirectory() as folder, launch() as browser:
+        Path(folder, "small.html").write_text(html.render(*synthetic()), "utf-8")
+        Path(folder, "large.html").write_text(large.report("html"), "utf-8")
+        for name in [*paints] * LOADS:
+            page, _ = load(browser, Path(folder, f"{name}.html"))
+            paints[name].append(page.evaluate("window.firstPaint"))
+            page.close()
+    small, dry = map(statistics.median, paints.values())
+    return Row("The page of a 70B dry run, to first paint", f"{dry / small:.1f} times a small run's ({dry:.0f} ms)")
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import REMAINDER, ArgumentParser, Namespace
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 from functools import partial
 
 from zeroscope.errors import LaunchError
@@ -10,16 +10,17 @@ from zeroscope.launch.options import DEFAULTS, FLAGS, RECORD_OPTIONS, Options
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Container, Iterable
     from pathlib import Path
 
     from zeroscope.launch.program.targets import Module, Script
 
 
-def _add(parser: ArgumentParser, names: Iterable[str]) -> None:
+def _add(parser: ArgumentParser, names: Iterable[str], unlisted: Container[str] = ()) -> None:
     for name in names:
         flag, default = FLAGS[name], DEFAULTS[name]
-        add = partial(parser.add_argument, *flag.spellings.split(), dest=name, help=flag.help)
+        text = SUPPRESS if name in unlisted else flag.help
+        add = partial(parser.add_argument, *flag.spellings.split(), dest=name, help=text)
         if not flag.metavar:
             add(action="store_true")
         elif default == ():
@@ -32,10 +33,10 @@ def add_record_options(parser: ArgumentParser) -> None:
     _add(parser, RECORD_OPTIONS)
 
 
-def add_run_options(parser: ArgumentParser) -> None:
-    """Also adds `-o` and `--chatter`, which affect only the output."""
+def add_run_options(parser: ArgumentParser, unlisted: Container[str] = ()) -> None:
+    """Also adds `-o` and `--chatter`, which affect only the output. `unlisted` are those that the command refuses."""
     add = parser.add_argument
-    _add(parser, FLAGS)
+    _add(parser, FLAGS, unlisted)
     add("-o", "--output", metavar="FILE", help="save the trace (NAME.zeroscope.json[.gz]) or its page (NAME.html)")
     add("--chatter", action="store_true", help="show the libraries' log lines, which are otherwise folded away")
 

@@ -189,8 +189,15 @@ def _compare(references: _References, sharded: RunResult, is_same_program: bool)
     return _against_one_rank(references, run, verdict, ranks).conclude(twin)
 
 
-def verify(plan: Plan, screen: Screen, twin: Plan | None = None, on_twin: OnTwin | None = None) -> Trace:
+def verify(
+    plan: Plan,
+    screen: Screen,
+    twin: Plan | None = None,
+    on_twin: OnTwin | None = None,
+    is_wanted: Callable[[Run], bool] = lambda _: True,
+) -> Trace:
     """`twin` is the program to run unsharded, if that is another one, with the files in its own scratch folder.
+    `is_wanted` tells from the sharded run whether to go on to the comparison.
 
     After an interrupt, in any of the runs or between them, the trace's ending is `INTERRUPTED`.
     """
@@ -201,6 +208,8 @@ def verify(plan: Plan, screen: Screen, twin: Plan | None = None, on_twin: OnTwin
         try:
             follow_to_end(supervisor, screen)
             sharded = _result(supervisor)
+            if not is_wanted(sharded.run):
+                return Trace(sharded.run)
             outcome = without_twin(sharded.run) or _compare(references, sharded, is_same_program=twin is None)
         except KeyboardInterrupt:
             supervisor.stop()

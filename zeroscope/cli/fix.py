@@ -10,7 +10,7 @@ from zeroscope.api.options import add_program, add_run_options
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "zeroscope fix [--write] [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.add_argument("--write", action="store_true", help="apply the patch, unless a file has changed since it ran")
-    add_run_options(parser)
+    add_run_options(parser, unlisted=("breaks", "keep_going", "dry", "gpu_memory"))
     add_program(parser)
 
 

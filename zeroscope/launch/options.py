@@ -71,7 +71,7 @@ class Options:
     ignore: tuple[str, ...] = _option(
         (),
         "--ignore",
-        "ignore a kind of finding, on all weights or on those that match PATTERN (repeatable)",
+        "ignore a kind of finding, or those of that kind whose line, model or weights match PATTERN (repeatable)",
         "KIND[:PATTERN]",
         in_record=True,
     )
@@ -83,7 +83,10 @@ class Options:
         in_record=True,
     )
     verify: bool = _option(
-        False, "--verify", "also run the program unsharded, and name the first value that differs", at_start=True
+        False,
+        "--verify",
+        "also run the program unsharded and on one rank, and name the first value that differs",
+        at_start=True,
     )
     rehearse: bool = _option(
         False,

@@ -48,6 +48,7 @@ class NeedlessGather(Rule):
         "`generate` calls the model once for each token, and each call gathers every sharded weight.",
         wrong=f"{_CHOOSES}\n{_TRAINS}",
         right=f"{_CHOOSES}\ndeepspeed.utils.set_z3_leaf_modules(model, [Either])\n{_TRAINS}",
+        messages=("Invalidate trace cache @ step",),
     )
     takes = (OrderDropped,)
 

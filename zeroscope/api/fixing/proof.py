@@ -24,6 +24,7 @@ from zeroscope.trace.verdict import Finding, Severity
 from zeroscope.trace.verification import Outcome
 
 _MOST_NAMED = 3
+COMPARING = "comparing it with the original run unsharded"
 
 
 class Refuted(Exception):
@@ -177,8 +178,15 @@ class _Prover:
         proof.falls_short(f"that it holds on other ranks: on {sizes[0]} and {sizes[1]}, the original fails as it does")
 
 
-def prove(trials: Trials, patched: Trace, texts: Texts, edits: Sequence[Edit], say: Callable[[str], None]) -> Proof:
-    """`patched` has no error and no warning. Raises `Refuted`."""
+def prove(
+    trials: Trials,
+    patched: Trace,
+    texts: Texts,
+    edits: Sequence[Edit],
+    say: Callable[[str], None],
+    compared: Compared | None = None,
+) -> Proof:
+    """`patched` has no error and no warning. `compared` is that run with the twin, if it has one. Raises `Refuted`."""
     about, verdict = patched.run.about, patched.verdict
     if verdict.failed or about.ending is not Ending.FINISHED:
         raise Refuted("the edited program did not run to its end")
@@ -188,8 +196,10 @@ def prove(trials: Trials, patched: Trace, texts: Texts, edits: Sequence[Edit], s
     proof.shown.append(
         f"the patched program ran to its end on {counted(about.world_size, 'rank')}, with no error and no warning"
     )
-    say("comparing it with the original run unsharded")
-    prover.check(trials.against_twin(texts, {}, about.world_size), proof)
+    if compared is None:
+        say(COMPARING)
+        compared = trials.against_twin(texts, {}, about.world_size)
+    prover.check(compared, proof)
     prover.check_other_size(proof, say)
     proof.not_shown += map(_sentence, unseen(verdict))
     proof.not_shown += dict.fromkeys(f"that it fits a larger model. {edit.caveat}" for edit in edits if edit.caveat)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from zeroscope.api.fixing.proof import Proof, Refuted, prove, told
-from zeroscope.api.fixing.trials import Texts, Trials
+from zeroscope.api.fixing.proof import COMPARING, Proof, Refuted, prove, told
+from zeroscope.api.fixing.trials import Compared, Texts, Trials
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
 from zeroscope.fixing.edits.program import Edit
@@ -82,25 +82,33 @@ class Search:
         ends = {name: self.trials.originals[name].endswith("\n") for name in edit.texts}
         return {**texts, **{name: text if ends[name] else text.removesuffix("\n") for name, text in edit.texts.items()}}
 
-    def _conclude(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
+    def _conclude(self, trace: Trace, texts: Texts, edits: Sequence[Edit], compared: Compared | None) -> Found | None:
         try:
-            return Found(texts, edits, prove(self.trials, trace, texts, edits, self.say))
+            return Found(texts, edits, prove(self.trials, trace, texts, edits, self.say, compared))
         except Refuted as refuted:
             self._fail(edits, str(refuted))
             return None
+
+    def _is_ready_for_proof(self, trace: Trace) -> bool:
+        if is_clean := not (trace.verdict.failed or serious(trace)):
+            self.say(COMPARING)
+        return is_clean
 
     def _attempt(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         self._tried.append(texts)
         self.say(f"running edit {self.trials.count}: {edits[-1].title.partition('. ')[0]}")
         try:
-            after = self.trials.run(texts)
+            if len(serious(trace)) == 1:  # The edit is likely the last, so its run is the first of the proof.
+                after, compared = self.trials.run_and_compare(texts, self._is_ready_for_proof)
+            else:
+                after, compared = self.trials.run(texts), None
         except LaunchError as error:
             self.reasons.append(f'"{edits[-1].title}" was not run: {error}')
             return None
         if why := _no_progress(trace, after):
             self._fail(edits, why)
             return None
-        return self.extend(after, texts, edits) if serious(after) else self._conclude(after, texts, edits)
+        return self.extend(after, texts, edits) if serious(after) else self._conclude(after, texts, edits, compared)
 
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""

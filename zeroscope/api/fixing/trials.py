@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import structs
 
 from zeroscope.analysis.twin.results import TwinResult
 from zeroscope.api.display.screen import Screen
@@ -25,7 +27,7 @@ from zeroscope.launch.program.targets import Cell
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.simulate.sandbox.line_counts import ask_for_counts
 from zeroscope.simulate.sandbox.sources import put_sources
-from zeroscope.trace.run import Ending
+from zeroscope.trace.run import Ending, Run
 from zeroscope.trace.verification import Verification
 
 Texts = Mapping[str, str]
@@ -123,7 +125,20 @@ class Trials:
         self._wait = max(self._wait, 2 * trace.run.about.seconds) if not texts else self._wait
         return trace
 
-    def against_twin(self, texts: Texts, twin_texts: Texts, ranks: int) -> Compared:
+    def run_and_compare(self, texts: Texts, is_wanted: Callable[[Trace], bool]) -> tuple[Trace, Compared | None]:
+        """One run that is also compared with the original's twin, if that is wanted after it."""
+        if self._rehearser is not None:  # A rehearsal is several runs.
+            return self.run(texts), None
+        self.count += 1
+        compared = self.against_twin(texts, {}, self.plan.placement.ranks, lambda run: is_wanted(Trace(run)))
+        run = compared.trace.run
+        self.originals = {**run.catalog.sources, **self.originals}
+        alone = Trace(replace(run, about=structs.replace(run.about, verification=None)))
+        return alone, compared if run.about.verification else None
+
+    def against_twin(
+        self, texts: Texts, twin_texts: Texts, ranks: int, is_wanted: Callable[[Run], bool] = lambda _: True
+    ) -> Compared:
         """The program with `texts`, compared with the unsharded twin of the program with `twin_texts`."""
         twin: Twin | None = None
 
@@ -134,6 +149,6 @@ class Trials:
         with self._planned(texts, ranks) as (plan, scratch), self._planned(twin_texts, ranks) as (reference, given):
             ask_for_counts(scratch)
             ask_for_counts(given)
-            trace = _whole(verify(plan, self._screen, reference, keep))
+            trace = _whole(verify(plan, self._screen, reference, keep, is_wanted))
             compared = _saved_paths(twin.result) if twin else ()
             return Compared(trace, read_footprint(scratch, trace.run.about, compared), twin)

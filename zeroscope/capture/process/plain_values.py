@@ -34,7 +34,7 @@ _NUMPY = (np.bool_, np.int32, np.int64, np.float32, np.float64)
 
 def _is(value: Any, *kinds: type) -> bool:
     """A subclass could have methods of the program's, and so could the metaclass that `==` would ask."""
-    return any(type(value) is kind for kind in kinds)
+    return id(type(value)) in map(id, kinds)
 
 
 @contextmanager
