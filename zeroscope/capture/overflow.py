@@ -22,7 +22,7 @@ class Overflow:
         self._seen: set[Hashable] = set()
         self._held: deque[bytes] = deque(maxlen=_CONTEXT)
         self._phase = b""
-        self._step = self._kept_step = -1
+        self._step = self._phase_step = self._kept_step = -1
         self._following = 0
 
     def offer(self, row: bytes, kind: Kind, event: Hashable, step: int) -> None:
@@ -30,7 +30,7 @@ class Overflow:
             self._step, self._following = step, 0
             self._held.clear()
         if kind is Kind.PHASE:
-            self._phase = row
+            self._phase, self._phase_step = row, step
         elif kind in (Kind.USE, Kind.FACT):
             self._held.append(row)
             if event not in self._seen:
@@ -38,8 +38,8 @@ class Overflow:
                 self._following = _CONTEXT
             if self._following:
                 self._following -= 1
-                if self._kept_step != step and self._phase:
+                if self._kept_step != self._phase_step:
                     self._writer.write(self._phase)  # It gives the rows after it their step.
-                self._kept_step = step
+                self._kept_step = self._phase_step
                 while self._held:
                     self._writer.write(self._held.popleft())

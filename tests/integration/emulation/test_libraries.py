@@ -30,7 +30,8 @@ def tell_dtype(model):
 TRAINER = """
 arguments = TrainingArguments("out", **small, **SETTINGS)
 model = tell_dtype(AutoModelForCausalLM.from_config(shape, attn_implementation="flash_attention_2"))
-Trainer(model, arguments, train_dataset=rows).train()
+trainer = Trainer(model, arguments, train_dataset=rows)
+trainer.train()
 """
 
 
@@ -51,7 +52,12 @@ def systems(ran):
     ],
 )
 def test_the_trainer_shards_and_computes_as_it_was_asked_to(run_program, settings, system, dtype):
-    ran = run_program(LLAMA + TRAINER.replace("SETTINGS", repr(settings)))
+    code = LLAMA + TRAINER.replace("SETTINGS", repr(settings))
+    if system == "fsdp1":  # accelerate's policy casts the rotary frequencies too.
+        (rounded,) = alarms(run_program(code))
+        assert (rounded.kind, rounded.parameters) == ("lost-precision", ("model.rotary_emb.inv_freq",))
+        code = code.replace("trainer.train()", f"trainer.{rounded.advice[1].code}\ntrainer.train()")
+    ran = run_program(code)
     assert_clean(ran)
     assert systems(ran) == {system} and f"computed in torch.{dtype}" in ran.printed(1)
     (remark,) = ran.trace.run.about.remarks

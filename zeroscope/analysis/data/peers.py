@@ -9,7 +9,7 @@ import numpy as np
 
 from zeroscope.analysis.context import Context
 from zeroscope.trace.catalog import Parameter, System
-from zeroscope.trace.events import Collective, EngineName, Event, Kind, Purpose
+from zeroscope.trace.events import Collective, EngineName, Event, Kind, Phase, PhaseChange, Purpose
 
 Ranks = tuple[int, ...]
 _MOST_METRICS = 8
@@ -106,8 +106,11 @@ class Peers:
         }
         rank, met, has_begun = run.rank(call.rank), set[Ranks](), False
         kinds = rank.rows["kind"][call.position : call.position + _LOOKAHEAD]
-        for event in run.events(rank, call.position + np.flatnonzero(np.isin(kinds, (Kind.ENTER, Kind.COLLECTIVE)))):
+        ahead = np.flatnonzero(np.isin(kinds, (Kind.ENTER, Kind.COLLECTIVE, Kind.PHASE)))
+        for event in run.events(rank, call.position + ahead):
             detail = event.detail
+            if detail == PhaseChange(Phase.BACKWARD):  # Later layers work on another batch, or are another model's.
+                return
             if event.kind is Kind.ENTER and not has_begun and event.subject in owners:
                 has_begun = True
                 is_row_wise = [placement.dim for placement in owners[event.subject].placements[-1:]] == [1]
