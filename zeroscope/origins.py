@@ -114,6 +114,12 @@ def installed_in(folder: str) -> frozenset[str]:
     return _recorded_packages(folder, _modified(folder))
 
 
+def list_editable_projects() -> None:
+    """Fill the cache in a process that ranks are forked from."""
+    for folder in sys.path:
+        _editable_projects(folder, _modified(folder))
+
+
 @cache
 def _library_file(path: str) -> _LibraryFile | None:
     if path.startswith(("<", _OURS)) or not (os.path.isabs(path) or os.path.isfile(path)):

@@ -24,7 +24,7 @@ import psutil
 
 from zeroscope.launch.environment import PER_RANK
 from zeroscope.launch.process.messages import Needs, Refusal
-from zeroscope.origins import installed_in
+from zeroscope.origins import installed_in, list_editable_projects
 from zeroscope.patching.importers import IMPORTERS
 
 LIBRARIES = frozenset(
@@ -104,6 +104,7 @@ class Preloaded:
         self._seen: set[str] = set()
         self._set_before = dict(os.environ)
         os.environ.update(defaults | self._set_before)
+        list_editable_projects()
         self._load_all(_ALWAYS)
         from zeroscope.trace.streams.definitions import Definition, checked  # only now, as it imports NumPy
 

@@ -267,7 +267,9 @@ class Models:
         if id(module) in members:
             return True
         held_by = self.parent(module)
-        if id(parent) not in members or (held_by is not None and self.top(held_by) is not root.module()):
+        if id(parent) not in members:
+            return False
+        if held_by is not None and id(held_by) not in members and self.top(held_by) is not root.module():
             return False
         node = self.node(module)
         if node.root is not None and node.root.module() is module and node.root in self._roots:
