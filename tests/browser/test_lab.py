@@ -15,7 +15,9 @@ from tests.support.decoding import decoded
 from tests.support.synthetic import synthetic
 from zeroscope.report.mimebundle import MIME, mimebundle
 from zeroscope.trace import file
+from zeroscope.trace.hunks import hunks_between
 from zeroscope.trace.memory import Dry
+from zeroscope.trace.verdict import Advice
 
 MAKE = """from tests.support.synthetic import synthetic
 from zeroscope.api.trace import Trace
@@ -86,11 +88,14 @@ def test_a_tab_says_when_its_cell_has_run_again_and_shows_the_new_report(page, l
     expect(newer).to_have_count(0)
 
 
-def test_a_cells_report_offers_to_find_a_fix_unless_it_is_dry(page, lab):
+def test_a_cells_report_offers_to_find_a_fix_if_it_has_an_edit_and_is_not_dry(page, lab):
     about = structs.replace(RUN.about, command="%%zeroscope")
-    runs = [replace(RUN, about=structs.replace(about, dry=dry)) for dry in (None, Dry())]
-    lab.notebook(page, [saved_output(run, VERDICT) for run in runs])
-    for index, count in enumerate((1, 0)):
+    real, dry = (replace(RUN, about=structs.replace(about, dry=dry)) for dry in (None, Dry()))
+    edit = Advice("Gather it:", "gather()", tuple(hunks_between("train.py", "use()\n", "gather()\nuse()\n")))
+    with_edit = structs.replace(VERDICT, findings=(structs.replace(VERDICT.findings[0], advice=(edit,)),))
+    lab.notebook(page, [saved_output(real, with_edit), saved_output(dry, with_edit), saved_output(real, VERDICT)])
+    for index, count in enumerate((1, 0, 0)):
+        expect(viewer_in(page, index).locator(".fix")).to_be_attached()
         expect(viewer_in(page, index).get_by_role("button", name="Find a proven fix")).to_have_count(count)
 
 

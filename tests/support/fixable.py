@@ -177,6 +177,16 @@ FIXABLE = {
             print(sum(one.sum().item() for one in torch.load("model.pt")["model"].values()))
         train()
     """, ("GatheredParameters(weight)",)),
+    "copies of a state dict that an earlier line took": Fixable("""
+        TRAINED
+        state = model.state_dict()
+        if rank == 0:
+            on_cpu = {name: value.to("cpu", copy=True) for name, value in state.items()}
+            del state
+            torch.save(on_cpu, "model.pt")
+            print(sum(one.sum().item() for one in torch.load("model.pt").values()))
+        train()
+    """, ("state[name] = weight",)),
     "an initialiser under apply": Fixable("""
         def reset(module):
             if isinstance(module, nn.Linear):

@@ -76,6 +76,8 @@ class Fault:
     @cached_property
     def origin(self) -> list[Spot]:
         """Where the tensor that was misused was taken from the weight."""
+        if uses.taken_earlier(self.context, self.use):
+            return spots(self.context, self.use.taken_stack)
         taken = self.use.route in (Route.EMPTY_ALIAS, Route.EMPTY_COPY) and self.use.origin_stack >= 0
         return spots(self.context, self.use.origin_stack) if taken else self.stack
 

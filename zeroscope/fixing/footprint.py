@@ -13,7 +13,10 @@ from typing import NamedTuple
 from zeroscope.analysis.twin.printed import numbers_differ, words_and_numbers
 from zeroscope.fixing.changes import FileChange
 from zeroscope.formatting import counted
+from zeroscope.privacy.shortening import shorten
 from zeroscope.syntax.tree import Function
+
+_LONGEST_QUOTE = 80
 
 
 class Contents(NamedTuple):
@@ -97,7 +100,8 @@ def _why_texts_differ(before: Sequence[str], after: Sequence[str], again: Sequen
             pair for column, pair in enumerate(zip(numbers, new_numbers, strict=False)) if (words, column) not in noisy
         )
         if words != new_words or (allowance < math.inf and any(numbers_differ(*pair, allowance) for pair in pairs)):
-            return f"has another line {number + 1} than in the original"
+            ours, theirs = (shorten(lines[number].strip(), _LONGEST_QUOTE) for lines in (after, before))
+            return f"has `{ours}` on line {number + 1}, and `{theirs}` in the original"
     return ""
 
 

@@ -147,7 +147,8 @@ def _patch(patch: Patch) -> list[str]:
 def _appendix(run: Run, verdict: Verdict) -> list[str]:
     about, blocks = run.about, []
     if about.command:
-        blocks += ["### To reproduce", _fence(about.command.splitlines(), "sh", 2000)]
+        language = "python" if about.command.startswith("%%") else "sh"
+        blocks += ["### To reproduce", _fence(about.command.splitlines(), language, 2000)]
     versions = {"zeroscope": verdict.analyser} | dict(about.versions[:30])
     blocks.append("**Versions:** " + prose(", ".join(f"{name} {version}" for name, version in versions.items())))
     engines = list(dict.fromkeys(detail for detail in run.catalog.details if isinstance(detail, Engine)))
@@ -197,7 +198,7 @@ def _within(blocks: Iterable[str], room: int) -> str:
 
 
 def render(run: Run, verdict: Verdict) -> str:
-    opening = [f"## zeroscope: {summary.tally(verdict)}", f"Ran with {prose(summary.setting(run))}."]
+    opening = [f"## zeroscope: {summary.tally(verdict)}", f"The run: {prose(summary.setting(run))}."]
     opening += _checklist(verdict.checklist) if verdict.checklist else []
     opening += _memory(run, verdict.memory) if verdict.memory else []
     if (told := run.about.verification) is not None:

@@ -282,6 +282,8 @@ class Use(Detail, frozen=True):
     method: str = ""
     """For `MIX`: the method by which the weight's FSDP2 unit was entered without being called."""
     excuse: Excuse = Excuse.NONE
+    taken_stack: StackId = NO_STACK
+    """For a copy of an alias, such as `.cpu()` of a `state_dict()`'s value: where that alias was made."""
 
 
 class Resaved(Detail, frozen=True):

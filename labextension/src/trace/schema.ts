@@ -465,6 +465,7 @@ export interface Use {
   named_by: number;
   method: string;
   excuse: Excuse;
+  taken_stack: number;
 }
 
 export interface Resaved {
@@ -1187,7 +1188,7 @@ export const RECORDS: Record<string, Fields> = {
   Call: {"shapes": [{"list": {"list": "int"}}, []], "backward": ["bool", false], "raised": ["bool", false]},
   PhaseChange: {"phase": ["str"]},
   Collective: {"group": [{"id": "groups"}], "operation": ["str"], "numel": ["int", 0], "dtype": ["str", ""], "nbytes": ["int", 0], "root": ["int", -1], "parameters": [{"list": {"id": "parameters"}}, []], "module": [{"id": "modules"}, -1], "purpose": ["str", ""], "handling": ["str", ""], "timeout": ["float", 0.0], "own_timeout": ["bool", false], "raised": ["bool", false]},
-  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false], "reading": ["str", ""], "reaches": [{"list": "int"}, []], "copied_by": ["str", ""], "named_by": [{"id": "modules"}, -1], "method": ["str", ""], "excuse": ["str", ""]},
+  Use: {"access": ["str"], "operator": ["str"], "state": ["str"], "guard": ["str", "none"], "route": ["str", "direct"], "seen": [{"list": "int"}, []], "operands": [{"list": {"list": "int"}}, []], "module": [{"id": "modules"}, -1], "phase": ["str", "between"], "engine": ["bool", false], "engine_forward": ["bool", false], "needs_grad": ["bool", false], "whole": ["bool", false], "shared": ["bool", false], "gathered_by": ["str", "none"], "gathered_stack": [{"id": "stacks"}, -1], "released_by": ["str", "none"], "released_stack": [{"id": "stacks"}, -1], "origin_stack": [{"id": "stacks"}, -1], "opaque": ["str", ""], "allowed": ["bool", false], "repaired": ["bool", false], "interrupted": ["bool", false], "reading": ["str", ""], "reaches": [{"list": "int"}, []], "copied_by": ["str", ""], "named_by": [{"id": "modules"}, -1], "method": ["str", ""], "excuse": ["str", ""], "taken_stack": [{"id": "stacks"}, -1]},
   Resaved: {},
   GatherContext: {"parameters": [{"list": {"id": "parameters"}}], "entering": ["bool"], "modifier_rank": [{"optional": "int"}, null], "raised": ["bool", false], "by": ["str", "GatheredParameters"]},
   WriteFate: {"fate": ["str"], "cause": ["str", "none"]},

@@ -71,6 +71,19 @@ def test_a_fault_in_the_save_is_found_and_the_true_jobs_checkpoint_is_left_alone
 
 
 @pytest.mark.slow
+def test_an_undivided_loader_fails_training_and_the_advice_mends_it(run_program):
+    own = "class Own(Trainer):\n    def get_train_dataloader(self):\n"
+    own += "        loader = torch.utils.data.DataLoader(self.train_dataset, 4, shuffle=True)\n        return loader\n"
+    job = trainer_job(resume=None).replace("trainer = Trainer(", f"{own}trainer = Own(")
+    ran = run_program(job, files=FILES, rehearse=True)
+    [finding] = alarms(ran)
+    assert finding.kind == "wrong-data" and results(ran) == but(train="failed", resume="not reached")
+    [note] = (found for found in ran.trace.findings if found.cause == "transformers_loader")
+    assert "leave it as it is" in note.advice[0].text
+    assert_clean(run_program(job.replace("return loader", finding.advice[0].code), files=FILES, rehearse=True))
+
+
+@pytest.mark.slow
 def test_a_job_that_needs_arguments_to_resume_gets_a_line_and_then_its_fault_is_found(run_program):
     job = trainer_job(resume="(__import__('sys').argv + [None])[1]", ignore_data_skip=True)
     plain = run_program(job, files=FILES, rehearse=True)

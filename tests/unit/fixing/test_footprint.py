@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from zeroscope.api.fixing.footprints import _contents
 from zeroscope.api.fixing.proof import other_sizes
 from zeroscope.fixing.changes import FileChange
 from zeroscope.fixing.edits.project import Project
@@ -54,7 +55,7 @@ def wrote(**files):
     [
         ("1,0.500001\n2,0.25", None),
         ("2,0.25\n1,0.5", None),
-        ("1,0.5\n2,0.29", "log has another line 2 than in the original"),
+        ("1,0.5\n2,0.29", "log has `2,0.29` on line 2, and `2,0.25` in the original"),
         ("1,0.5\n1,0.5\n2,0.25\n2,0.25", "log has 4 lines, and 2 in the original"),
     ],
 )
@@ -98,3 +99,12 @@ def test_a_helper_that_only_picks_ranks_may_be_asked_more_often():
     project = Project({"helpers.py": helpers, "train.py": f"{start}if is_main():\n    a = 1\n    work()\n    b = 2\n"})
     edited = project.edited({"train.py": f"{start}if is_main():\n    a = 1\nwork()\nif is_main():\n    b = 2\n"})
     assert set(FileChange(project, edited, "train.py").rank_test_lines()) == {("helpers.py", 1), ("helpers.py", 2)}
+
+
+@pytest.mark.parametrize(("key", "differs"), [("total_flos", False), ("loss", True)])
+def test_the_trainers_estimate_of_its_work_may_differ(tmp_path, key, differs):
+    footprints = []
+    for number in ("7503360.0", "1.25e+16"):
+        (file := tmp_path / number).write_text(f'{{\n  "{key}": {number}\n}}')
+        footprints.append(Footprint([], {"trainer_state.json": _contents(file)}))
+    assert any(file_differences(*footprints, 1e-4)) is differs

@@ -102,8 +102,9 @@ def test_a_callback_that_only_one_rank_is_in():
     def in_trainer(line, *below):
         return at(12, ("/env/site-packages/transformers/trainer.py", line, "train"), *below)
 
-    trace = job(in_trainer(20, REDUCE), in_trainer(30, ("train.py", 8, "on_log"), BARRIER))
-    assert (trace.findings[0].site.line, trace.findings[0].label) == (8, "rank 1 here, rank 0 outside this function")
+    for line, site, where in ((9, 9, "here"), (8, 7, "in this branch")):
+        [finding] = job(in_trainer(20, REDUCE), in_trainer(30, ("train.py", line, "on_log"), BARRIER)).findings
+        assert (finding.site.line, finding.label) == (site, f"rank 1 {where}, rank 0 outside this function")
 
 
 def test_a_branch_and_a_loop_that_both_sides_are_in_are_not_blamed():

@@ -58,8 +58,10 @@ def divide(context: Context, epoch: Epoch, loop: int, has_teams: bool) -> tuple[
             ),
         )
     if _uses(context, "accelerate") and not _is_from(context, epoch.loader_stack, "accelerate"):
-        where = "In `get_train_dataloader`, return" if _is_from(context, loop, "transformers") else "Loop over"
-        return (Advice(f"{where} the loader that accelerate has divided:", "loader = accelerator.prepare(loader)"),)
+        if _is_from(context, loop, "transformers"):
+            text = "In `get_train_dataloader`, return the loader that accelerate has divided:"
+            return (Advice(text, "return self.accelerator.prepare(loader)"),)
+        return (Advice("Loop over the loader that accelerate has divided:", "loader = accelerator.prepare(loader)"),)
     if epoch.replacement:
         generator = "generator=torch.Generator().manual_seed(seed + rank)"
         return (Advice("Give the sampler a generator with another seed on each data-parallel rank:", generator),)

@@ -103,7 +103,7 @@ _TEXTS: Final[dict[str, dict[str, str]]] = {
         "access=shape&state!=gathered": f"takes `{{operator}}` of {_WEIGHT} {_PLACEHOLDER}",
         "access=shape": f"takes `{{operator}}` of {_WEIGHT} and sees {{seen:shape}}",
         **{
-            f"access={access}{condition}": f"{verb} {_WEIGHT} with `{{operator}}`{rest}"
+            f"access={access}{condition}": f"{verb} {_WEIGHT}{' with `{operator}`' * (access != 'save')}{rest}"
             for access, verb in (("read", "reads"), ("write", "writes to"), ("save", "saves"), ("copy", "copies"))
             for condition, rest in (
                 ("&system=fsdp1&route=empty alias", " through a tensor of shape {seen:shape}, made from its shard"),

@@ -37,6 +37,8 @@ class LibraryError(NamedTuple):
 def _batch_sizes(found: re.Match[str]) -> dict[str, object]:
     total, per_rank, ranks = int(found["total"]), int(found["micro"]) * int(found["steps"]), int(found["ranks"])
     fits = f". These settings are for {counted(total // per_rank, 'rank')}" if total % per_rank == 0 else ""
+    if fits and ranks == 1:
+        fits += ". If the job has that many, DeepSpeed did not see them: call `deepspeed.init_distributed()` first"
     return {"product": per_rank * ranks, "on": counted(ranks, "rank"), "fits": fits}
 
 

@@ -9,13 +9,14 @@ from zeroscope.analysis.explain.causes import because
 from zeroscope.analysis.rules.base import Draft
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Use
-from zeroscope.trace.verdict import Advice, Finding
+from zeroscope.trace.verdict import Advice, Finding, Severity
 
 _LOADERS = ("from_pretrained", "from_config", "_from_config")
 BUILD_FIRST = Advice(
     "Load the model before the `HfDeepSpeedConfig`, `Accelerator` or `TrainingArguments` is made. "
     "`deepspeed.initialize` then partitions the finished model."
 )
+_HARMLESS = Advice("Nothing in this run followed from it, so leave it as it is.")
 
 
 def _in_loader(context: Context, stack: int, use: Use) -> bool:
@@ -43,5 +44,6 @@ def reword(context: Context, draft: Draft) -> Draft:
         return draft
     if _in_loader(context, first.stack, first.detail):
         why = because(FindingCause.TRANSFORMERS_LOADER)
-        draft.finding = structs.replace(draft.finding, cause=why.cause, why=why.text, advice=(BUILD_FIRST,))
+        advice = _HARMLESS if draft.finding.severity is Severity.NOTE else BUILD_FIRST
+        draft.finding = structs.replace(draft.finding, cause=why.cause, why=why.text, advice=(advice,))
     return draft

@@ -62,6 +62,11 @@ def last_change(context: Context, event: Event, *states: State) -> Moment | None
     return None
 
 
+def taken_earlier(context: Context, use: Use) -> bool:
+    """The tensor is a copy of a placeholder that another line had taken, so a gather around the copy is too late."""
+    return context.line(use.taken_stack) not in (context.line(use.origin_stack), ("", 0))
+
+
 def places(context: Context, event: Event) -> tuple[Place, ...]:
     """Where the weight was partitioned or released, where it was last gathered, and where an alias was made."""
     use, found = use_of(event), []
@@ -76,12 +81,14 @@ def places(context: Context, event: Event) -> tuple[Place, ...]:
         found.append(Place("last gathered", cause_text(use.gathered_by), context.site(use.gathered_stack), moment))
         if use.state is State.PARTITIONED:
             found.reverse()  # into the order in which they happened
+    has_placeholders = context.weight(event).capabilities.has_placeholders
+    source = ("while the weight was empty" if has_placeholders else "from the shard") if is_empty(use) else ""
+    if taken_earlier(context, use):
+        found.append(Place("alias taken", source, context.site(use.taken_stack)))
+        source = "of that alias"
     if use.route is not Route.DIRECT and context.line(use.origin_stack) not in (context.line(event.stack), ("", 0)):
         label = "copy made" if use.route is Route.EMPTY_COPY else "alias taken"
-        source = (
-            "while the weight was empty" if context.weight(event).capabilities.has_placeholders else "from the shard"
-        )
-        found.append(Place(label, source if is_empty(use) else "", context.site(use.origin_stack)))
+        found.append(Place(label, source, context.site(use.origin_stack)))
     return tuple(found)
 
 

@@ -103,7 +103,7 @@ class OneRankJudge:
         if self._gradients.equal_steps and max(map(len, self.ranks[0].rates), default=0) > COMPARED_STEPS:
             yield f"the gradients after the first {COMPARED_STEPS} steps"
         if self._schedule is None and has_schedule(self.ranks[0]):
-            yield "the schedule: a run ended before it did"
+            yield "the schedule: the run was too short to reach its end"
         elif self._schedule is not None and not self._schedule.is_equal:
             yield "the schedule: it differs in a way that can be by design"
 

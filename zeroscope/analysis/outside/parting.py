@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from msgspec import structs
 
 from zeroscope.formatting import ranks_text
 from zeroscope.syntax.branches import Loop, enclosing
+from zeroscope.syntax.rank_names import names_rank
 from zeroscope.syntax.tree import parse
 from zeroscope.trace.catalog import Frame, innermost_user_frame
 
@@ -47,6 +49,17 @@ def _statement(source: str, lines: Sequence[int]) -> tuple[Way, int, int] | None
     return min(found, key=lambda candidate: candidate[0] is not Way.LOOP, default=None)
 
 
+def _test_of_rank(source: str, line: int) -> int | None:
+    """The line of the outermost branch around this one that tests the rank."""
+    guards = enclosing(tree, line) if (tree := parse(source)) else []
+    branches = (guard.node for guard in guards if isinstance(guard.node, ast.If))
+    return next((branch.lineno for branch in branches if names_rank(branch.test)), None)
+
+
+def _on_line(frame: Frame, source: str, line: int) -> Frame:
+    return structs.replace(frame, line=line, text="".join(source.split("\n")[line - 1 : line]).rstrip())
+
+
 def parting(
     stacks: Sequence[Sequence[Frame]], ranks: Sequence[Sequence[int]], sources: Mapping[str, str]
 ) -> Parting | None:
@@ -63,7 +76,12 @@ def parting(
         below = [[frame for frame in stack[depth:] if frame.user] if depth is not None else [] for stack in stacks]
         if bool(below[0]) != bool(below[1]):
             side = int(bool(below[1]))
-            return Parting(Way.LINES, below[side][-1], f"{who[side]} here, {who[1 - side]} outside this function", side)
+            frame, elsewhere = below[side][-1], f"{who[1 - side]} outside this function"
+            if line := _test_of_rank(source := sources.get(frame.file, ""), frame.line):
+                return Parting(
+                    Way.BRANCH, _on_line(frame, source, line), f"{who[side]} in this branch, {elsewhere}", side
+                )
+            return Parting(Way.LINES, frame, f"{who[side]} here, {elsewhere}", side)
         site = innermost_user_frame(tuple(stacks[0][: None if depth is None else depth])) or frames[0]
         shared = depth is not None and frames[0].name == frames[1].name and not frames[0].is_in("torch", "deepspeed")
         inside = f", at {frames[0].place} and line {frames[1].line}" if shared else ""
@@ -73,7 +91,7 @@ def parting(
     source = sources.get(frames[0].file, "")
     if (statement := _statement(source, [frame.line for frame in frames])) is not None:
         way, side, line = statement
-        site = structs.replace(frames[side], line=line, text="".join(source.split("\n")[line - 1 : line]).rstrip())
+        site = _on_line(frames[side], source, line)
         if way is Way.LOOP:
             return Parting(way, site, f"{who[1 - side]} left this loop, and {who[side]} did not", side)
         return Parting(way, site, f"{who[side]} took this branch, and {who[1 - side]} did not", side)

@@ -42,10 +42,13 @@ def _resume_check(run: Run, resume: Resume, findings: Sequence[Finding], has_sav
     if resume.outcome is ResumeOutcome.COMPARED:
         return _PASSED, f"started again from {checkpoint}, and compared in {counted(resume.steps_compared, 'step')}"
     if resume.outcome is ResumeOutcome.STARTS_OVER:
+        if "--resume-args" in run.about.command:
+            hint = ". The Trainer resumes only in `train(resume_from_checkpoint=...)`" * resume.under_trainer
+            return _NOT_REACHED, f"started again with `--resume-args`, the job did not read {checkpoint}{hint}"
         flag = "--resume_from_checkpoint" if resume.under_trainer else "--resume"
         told = f"the job does not resume by itself: started again, it did not read {checkpoint}"
         advice = f". If arguments make it resume, give them, as in `--resume-args '{flag} {{checkpoint}}'`"
-        return _NOT_REACHED, told if run.about.command.startswith("%%") else told + advice
+        return _NOT_REACHED, told + advice
     if resume.outcome is ResumeOutcome.NO_STEP:
         return _NOT_REACHED, " ".join([f"started again on {checkpoint}, the job took no step.", *resume.unseen])
     if run.about.dry is not None:
@@ -58,6 +61,8 @@ def _checks(run: Run, rehearsal: Rehearsal, findings: Sequence[Finding]) -> Iter
     own = {(finding.kind, finding.site) for finding in rehearsal.resume.findings}
     for finding in (finding for finding in findings if finding.severity is not Severity.NOTE):
         stage = stages.at(finding.moments[0]) if finding.moments else stages.last
+        if finding.kind == "wrong-data":  # A pass over a loader is recorded when it is over.
+            stage = JobStage.TRAIN
         is_resume = finding.kind == "resume-mismatch" or (not finding.moments and (finding.kind, finding.site) in own)
         by_stage.setdefault(JobStage.RESUME if is_resume else stage, []).append(finding)
     is_whole = run.about.ending is Ending.FINISHED and stages.halt is None

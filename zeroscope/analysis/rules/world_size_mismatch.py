@@ -14,11 +14,15 @@ from zeroscope.trace.verdict import Advice, Finding, Place, Severity
 from zeroscope.trace.verification import Difference, Quantity
 
 _UNDO_AVERAGE: Final = "loss = loss * torch.distributed.get_world_size()"
+_COUNT_OF_TRAINER: Final = Advice(
+    "The Trainer counts a step's tokens over all ranks and micro-batches, unless `average_tokens_across_devices` is "
+    "off. In your `compute_loss`, divide the sum by that count, and undo the averaging over ranks:",
+    "loss = summed_loss * self.accelerator.num_processes / num_items_in_batch",
+)
 _ADVICE: Final = {
     FindingCause.RANKS_DIVIDE_BY_OWN_COUNTS: Advice(
         "Divide each rank's sum by the count of all ranks, and multiply by the number of ranks to undo their "
-        "averaging. Under Transformers' `Trainer`, set `average_tokens_across_devices=True`, and have the loss use "
-        "`num_items_in_batch`.",
+        "averaging:",
         "count = (labels != -100).sum()  # what the loss is a mean of\n"
         "torch.distributed.all_reduce(count)\n"
         "loss = summed_loss * torch.distributed.get_world_size() / count",
@@ -95,6 +99,8 @@ engine.step()""",
     def _finding(self, difference: Difference) -> Finding:
         ranks, places = self.context.about.world_size, tuple[Place, ...]()
         title = wording.both_values(difference)
+        is_uneven = difference.cause is FindingCause.RANKS_DIVIDE_BY_OWN_COUNTS
+        is_trainers = any(frame.user and frame.name == "compute_loss" for frame in self.context.catalog.frames)
         if difference.quantity is Quantity.SCHEDULE:
             title = "the learning rate's schedule has another shape on one rank"
             places = (
@@ -113,7 +119,7 @@ engine.step()""",
             cause=difference.cause,
             why=difference.measure,
             places=places,
-            advice=(_ADVICE[difference.cause],),
+            advice=(_COUNT_OF_TRAINER if is_uneven and is_trainers else _ADVICE[difference.cause],),
             step=difference.step,
             moments=(difference.moment,) if difference.moment else (),
         )

@@ -81,7 +81,7 @@ def qualifications(sharded: RunResult, twin: TwinResult, has_findings: bool) -> 
     if len(left_out) > _MOST_LEFT_OUT:
         left_out[_MOST_LEFT_OUT - 1 :] = [f"{len(left_out) - _MOST_LEFT_OUT + 1} more of the kind"]
     if names := list(dict.fromkeys(file.name for file in twin.files)):
-        left_out.append(f"{names_text(names, 'file')}, whose bytes differ and whose format zeroscope cannot read")
+        left_out.append(f"{names_text(names, 'file')}, whose bytes differ and in which zeroscope found no tensors")
     if left_out:
         yield f"not compared: {'; '.join(left_out)}"
     if twin.replay is not None:

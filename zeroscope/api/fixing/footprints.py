@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from zeroscope.trace.run import About
 from zeroscope.trace.trial import Effect
 
 _LARGEST_TEXT = 16 * 2**20
+_TRAINERS_FLOPS = re.compile(rb'(?<="total_flos": )[\d.e+]+')
+"""Transformers' Trainer estimates this from the weights' sizes, so sharding changes it in every job."""
 
 
 def _contents(file: Path) -> Contents:
@@ -21,7 +24,7 @@ def _contents(file: Path) -> Contents:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     if file.stat().st_size > _LARGEST_TEXT or b"\0" in (data := file.read_bytes()):
         return Contents(digest)
-    return Contents(digest, data.decode(errors="replace").splitlines())
+    return Contents(digest, _TRAINERS_FLOPS.sub(b"0", data).decode(errors="replace").splitlines())
 
 
 def _written(overlay: Overlay, about: About) -> Iterator[tuple[str, Path]]:

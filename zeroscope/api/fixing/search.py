@@ -21,7 +21,7 @@ _MOST_FAILURES = 8
 """Edits that may be run in vain."""
 _MOST_EDITS = 30
 _MADE_WORSE = ("rank-divergence", "crash", "released-before-backward")
-_DESIGN = "mending it is a design choice: see its advice"
+_BY_HAND = "zeroscope has no edit for it. Mend it first by its advice, or set it aside with `--ignore {}`"
 _WHEN_RESUMED = "it shows only when the job resumes, for which there is no edit: see its advice"
 _NO_EDIT = {
     "crash": "no finding explains it, so there is no edit to try. `zeroscope run --verify` tells whether it also "
@@ -127,6 +127,6 @@ class Search:
         if reasons or not ran:
             self._failures += bool(edits)
             lead = f"after {counted(len(edits), 'edit')}, the edited program still has " if edits else "there is "
-            why = reasons[0] if reasons else _NO_EDIT.get(finding.kind, _DESIGN)
+            why = reasons[0] if reasons else _NO_EDIT.get(finding.kind, _BY_HAND.format(finding.kind))
             self.reasons.append(f"{lead}{told(finding)}, and {why}")
         return None

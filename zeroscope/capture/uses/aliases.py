@@ -32,6 +32,8 @@ class Alias:
     copied_by: str = ""
     circumstances: dict[str, Any] | None = None
     """For a copy of a weight that was whole by luck: the fields of a `Use` as they were when it was made."""
+    taken: Mark | None = None
+    """For a copy of an alias: that alias's origin."""
 
     def route(self) -> Route:
         if self.state is not State.GATHERED:

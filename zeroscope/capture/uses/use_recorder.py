@@ -143,6 +143,7 @@ class UseRecorder:
             told["named_by"] = self.readers.owner_named(frame, weight)
         if alias is not None:
             told |= {"copied_by": alias.copied_by, **(alias.circumstances or {})}
+            told["taken_stack"] = self._context.stacks.resolve(alias.taken) if operand.empty else NO_STACK
         return told
 
     def record_at(
@@ -212,6 +213,7 @@ class UseRecorder:
                 parent.recipe,
                 parent.copied_by,
                 parent.circumstances,
+                parent.origin if copy and not parent.copy else parent.taken,
             )
         self.aliases.put(result, alias)
         return alias

@@ -125,6 +125,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
   const found = Boolean(patch?.hunks.length);
   const heading = patch?.outcome === "proven" ? "A proven fix" : "A fix that runs clean, but is not proven";
   if (!finding.advice.length && !patch) return null;
+  const hasEdit = finding.advice.some((advice) => advice.hunks.length > 0);
   const status = found ? patchStatus(targets) : undefined;
   return (
     <section class="fix">
@@ -135,7 +136,7 @@ export function HowToFix({ finding }: { finding: Finding }) {
             Take back
           </button>
         )}
-        {ask && (status?.apply || !patch) && (
+        {ask && (status?.apply || (!patch && hasEdit)) && (
           <button type="button" class="action" disabled={busy} onClick={() => ask(found ? "apply" : "find")}>
             {status?.apply ?? (busy ? "Running edits…" : "Find a proven fix")}
           </button>

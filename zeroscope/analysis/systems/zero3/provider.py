@@ -69,17 +69,20 @@ class Zero3(Provider):
 
     def save_advice(self, context: Context, evidence: Evidence, stack: int, saved: bool) -> tuple[Advice, ...]:
         use = uses.use_of(evidence.first)
-        if use.route is Route.EMPTY_ALIAS and context.line(use.origin_stack) != context.line(stack):
-            code = snippets.gathered(context, evidence, stack=use.origin_stack)
+        is_earlier = uses.taken_earlier(context, use)
+        if is_earlier or (use.route is Route.EMPTY_ALIAS and context.line(use.origin_stack) != context.line(stack)):
+            code = snippets.gathered(context, evidence, stack=use.taken_stack if is_earlier else use.origin_stack)
             gather = Advice("Take the tensors inside a gather that every rank enters:", code)
         elif uses.on_some_ranks(context, evidence):
             gather = Advice(snippets.BRANCH, snippets.gathered_around_branch(context, evidence))
         else:
             gather = Advice("Gather first, on every rank:", snippets.gathered(context, evidence, stack=stack))
+        engine = context.engine_of(context.weight(evidence.first).model)
+        is_trainers = engine is not None and context.passes_through(engine[0].stack, "train", of="transformers")
         in_pieces = Advice(
             "If the model is too large to gather at once, set `stage3_gather_16bit_weights_on_model_save` "
             "and call this on every rank:",
-            "engine.save_16bit_model(folder)",
+            "trainer.save_model(folder)" if is_trainers else "engine.save_16bit_model(folder)",
         )
         return (gather, in_pieces) if saved else (gather,)
 
