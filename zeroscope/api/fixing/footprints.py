@@ -15,6 +15,8 @@ from zeroscope.trace.run import About
 from zeroscope.trace.trial import Effect
 
 _LARGEST_TEXT = 16 * 2**20
+_NOT_THE_PROGRAMS = frozenset({"__pycache__", "zero_to_fp32.py"})
+"""DeepSpeed puts that script beside a sharded checkpoint."""
 _TRAINERS_FLOPS = re.compile(rb'(?<="total_flos": )[\d.e+]+')
 """Transformers' Trainer estimates this from the weights' sizes, so sharding changes it in every job."""
 
@@ -33,7 +35,7 @@ def _written(overlay: Overlay, about: About) -> Iterator[tuple[str, Path]]:
         if held.effect is Effect.WRITE:
             own = Path(overlay.own(os.path.abspath(held.target)))
             for file in own.rglob("*") if own.is_dir() else [own]:
-                if file.is_file() and "__pycache__" not in file.parts and file.suffix != ".lock":
+                if file.is_file() and _NOT_THE_PROGRAMS.isdisjoint(file.parts) and file.suffix != ".lock":
                     yield str(Path(held.target, file.relative_to(own))), file
 
 
