@@ -73,8 +73,7 @@ class Replicas:
         self._classes = TracingClasses(tracer.members, shortcuts=False)
         self._weights: weakref.WeakKeyDictionary[Any, list[Weight]] = weakref.WeakKeyDictionary()
         self._digests: weakref.WeakKeyDictionary[Any, Digests] = weakref.WeakKeyDictionary()
-        for name in ("forward", "backward", "step"):
-            context.patches.wrap(DeepSpeedEngine, name, self._running)
+        self._has_patched = False
         context.patches.when_imported("deepspeed.module_inject.layers", self._watch_gathers)
 
     def hold(self, engine: Any, weights: list[Weight], shapes: dict[str, tuple[int, ...]], stack: StackId) -> None:
@@ -90,6 +89,10 @@ class Replicas:
             weight.fragment = Fragments(engine.optimizer, weight).part if engine.optimizer is not None else None
             self._classes.trace(weight.tensor)
         self._weights[engine] = weights
+        if weights and not self._has_patched:  # Only now, so that a job under ZeRO-3 does not pay for these.
+            self._has_patched = True
+            for name in ("forward", "backward", "step"):
+                context.patches.wrap(DeepSpeedEngine, name, self._running)
         group = getattr(engine, "seq_data_parallel_group", None) or engine.data_parallel_group
         if kept.keeps_replicas_equal(engine) and dist.get_world_size(group) > 1:
             equal = [weight for weight in weights if kept.is_broadcast(weight.tensor)]
