@@ -50,7 +50,7 @@ if __name__ == "__main__":
     profiling = sys.argv[1] == "--profile"
     del sys.argv[: 1 + profiling]
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if not torch.cuda.is_available():
+    if deepspeed.get_accelerator().device_name() == "cpu":  # To ask torch would make this look like a GPU script.
         schedule_as_batch()
     if address := os.environ.get("STEPS_TURNS"):
         take_turns(address, profiling)

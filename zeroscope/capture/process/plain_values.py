@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import PosixPath
 from types import FrameType
 from typing import Any
@@ -104,6 +105,13 @@ def _number_in(tensor: Any) -> Any:
         return TensorBase.item(tensor) if is_there else tensor
 
 
+@lru_cache(maxsize=64)
+def _text_of_string(value: str) -> str:
+    if _PATH.fullmatch(value) and not looks_random(value):
+        return repr(value)
+    return HIDDEN_TEXT + hashlib.blake2b(value.encode(errors="replace"), digest_size=2).hexdigest()
+
+
 def text_of(value: Any) -> str:
     """Empty if the value is not plain. Text may be the program's data, so only a path is given as it is."""
     if _is(value, torch.Tensor):
@@ -117,7 +125,5 @@ def text_of(value: Any) -> str:
     if _is(value, float):
         return f"{value:.6g}"
     if _is(value, str) and len(value) <= _LONGEST_TEXT:
-        if _PATH.fullmatch(value) and not looks_random(value):
-            return repr(value)
-        return HIDDEN_TEXT + hashlib.blake2b(value.encode(errors="replace"), digest_size=2).hexdigest()
+        return _text_of_string(value)
     return "" if (length := _length(value)) is None else f"{LENGTH}{length}"

@@ -31,7 +31,9 @@ _Values = dict[tuple[int, str], str]
 class TestedVariables:
     def __init__(self, context: Context, collectives: Collectives) -> None:
         self._context = context
-        self._tested: dict[tuple[CodeType, int], dict[str, ast.expr]] = {}
+        self._tested: dict[tuple[int, int], dict[str, ast.expr]] = {}
+        """By the `id` of the code, as its hash takes a pass over all of it, and by the line."""
+        self._codes: list[CodeType] = []  # held, so that no other code gets the same id
         self._kept: deque[tuple[int, tuple[int, ...], _Values]] = deque(maxlen=_KEPT)
         self._has_peers = False
         context.on_phase.append(context.boundary.guard(self._at_phase))
@@ -69,7 +71,8 @@ class TestedVariables:
         self._kept.append((position, lines, values))
 
     def _tested_near(self, code: CodeType, line: int) -> dict[str, ast.expr]:
-        if (tested := self._tested.get((code, line))) is None:
+        if (tested := self._tested.get((id(code), line))) is None:
+            self._codes.append(code)
             tree = parse("".join(self._context.stacks.sources.lines(code) or ()))
             controls = [node for node in nodes_in_scope(tree, line) if isinstance(node, Control)] if tree else []
             controls.sort(
@@ -77,7 +80,7 @@ class TestedVariables:
             )
             named = {ast.unparse(node): node for control in controls for node in variables_in(head_of(control))}
             harmless = [name for name in named if len(name) <= _LONGEST_NAME and not any(map(hint, _parts(name)))]
-            tested = self._tested[code, line] = {name: named[name] for name in harmless[:_MOST_VARIABLES]}
+            tested = self._tested[id(code), line] = {name: named[name] for name in harmless[:_MOST_VARIABLES]}
         return tested
 
     def _take(self, frame: FrameType | None) -> tuple[Snapshot, ...]:
