@@ -203,8 +203,12 @@ def test_two_nodes_with_skewed_clocks_and_no_shared_folder(tmp_path, two_nodes):
     run = zeroscope.load(*(folder / "streams" for folder in folders)).run
     apart = float(run.about.remarks[-1].split("up to ")[1].split()[0].replace(",", ""))
     assert abs(apart - 1234.5) < 0.1 and run.about.ending == "finished"
-    entered, left = times(run, "all_reduce"), times(run, "all_reduce", Kind.DONE)
-    assert np.shape(left) == (2, 20) and (np.max(entered, axis=0) <= np.min(left, axis=0)).all()
+    issued = list(run.events(run.rank(0), run.rank(0).positions(Kind.COLLECTIVE)))[-20:]
+    entered = dict(zip((event.subject for event in issued), np.max(times(run, "all_reduce"), axis=0), strict=True))
+    # The late rank may find a collective complete, and then records no wait.
+    ends = [event for rank in run.ranks for event in run.events(rank, rank.positions(Kind.DONE))]
+    left = [event for event in ends if event.detail.operation == "all_reduce"]
+    assert len(left) >= 20 and all(entered[event.subject] <= event.time for event in left)
 
 
 def test_a_second_run_in_a_folder_is_kept_apart_and_errors_pass_through(tmp_path, capsys):
