@@ -194,6 +194,7 @@ class _Search:
             ahead.append(list(self._run.events(rank, events[start : start + _MOST_EVENTS]))[::-1])
             last.append(next(self._run.events(rank, events[max(start - 1, 0) : start]), None))
         self._decisive = self._of_mismatch | self._of_a_later_round([events[0] for events in ahead if events])
+        self._decisive |= {choice for events in ahead for event in events for choice in self._skips_of(event)}
         while ahead[0] or ahead[1]:
             following = [events[-1] if events else None for events in ahead]
             paths = [self._path(event) for event in following]
@@ -217,6 +218,13 @@ class _Search:
         paths = set(map(self._path, ends))
         choices = set(self._choices_of(paths.pop())) if len(ends) == 2 and len(paths) == 1 else set()
         return choices if any(choice.is_loop for choice in choices & self._of_mismatch) else set()
+
+    def _skips_of(self, event: Event) -> list[Choice]:
+        """Each `continue` that skips a collective of both ranks in the mismatch's loop. It may be of another group."""
+        members = self._run.catalog.groups[event.detail.group].ranks if isinstance(event.detail, Collective) else ()
+        choices = self._choices_of(self._path(event)) if all(end.rank in members for end in self._ends) else []
+        is_in_loop = any(choice.is_loop and choice in self._of_mismatch for choice in choices)
+        return [choice for choice in choices if is_in_loop and isinstance(choice.guard.jump, ast.Continue)]
 
     def _shared_loops(self, start: Path, path: Path) -> list[Choice]:
         return [choice for choice in self._choices_of(path) if choice.is_loop and choice in self._choices_of(start)]
