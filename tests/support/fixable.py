@@ -186,7 +186,7 @@ FIXABLE = {
             torch.save(on_cpu, "model.pt")
             print(sum(one.sum().item() for one in torch.load("model.pt").values()))
         train()
-    """, ("state[name] = weight",)),
+    """, ("state[name_2] = weight",)),
     "an initialiser under apply": Fixable("""
         def reset(module):
             if isinstance(module, nn.Linear):
