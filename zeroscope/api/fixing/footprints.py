@@ -15,8 +15,8 @@ from zeroscope.trace.run import About
 from zeroscope.trace.trial import Effect
 
 _LARGEST_TEXT = 16 * 2**20
-_NOT_THE_PROGRAMS = frozenset({"__pycache__", "zero_to_fp32.py"})
-"""DeepSpeed puts that script beside a sharded checkpoint."""
+_NOT_THE_PROGRAMS = frozenset({"__pycache__", "zero_to_fp32.py", "zero_to_torch.py"})
+"""DeepSpeed puts those scripts beside a sharded checkpoint."""
 _TRAINERS_FLOPS = re.compile(rb'(?<="total_flos": )[\d.e+]+')
 """Transformers' Trainer estimates this from the weights' sizes, so sharding changes it in every job."""
 
