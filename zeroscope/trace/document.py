@@ -58,8 +58,6 @@ class Document(Record, frozen=True):
 
 
 _COLUMNS: Final = ("time", "subject", "detail", "stack", "kind")
-_BATCH: Final = 2**14
-"""Rows that are filled together, while they are in the processor's cache."""
 
 
 def _pack(rows: Rows) -> Columns:
@@ -80,17 +78,9 @@ def _inflate(text: str, size: int) -> bytes:
 
 def _unpack(columns: Columns) -> Rows:
     rows = np.empty(columns.count, ROW)
-    unpacked = {
-        name: np.frombuffer(_inflate(getattr(columns, name), columns.count * ROW[name].itemsize), ROW[name])
-        for name in _COLUMNS
-    }
-    time = 0
-    for start in range(0, columns.count, _BATCH):
-        batch = rows[start : start + _BATCH]
-        for name, column in unpacked.items():
-            values = column[start : start + _BATCH]
-            batch[name] = np.cumsum(values) + time if name == "time" else values
-        time = batch["time"][-1]
+    for name in _COLUMNS:
+        column = np.frombuffer(_inflate(getattr(columns, name), columns.count * ROW[name].itemsize), ROW[name])
+        rows[name] = np.cumsum(column) if name == "time" else column
     return rows
 
 
