@@ -12,6 +12,7 @@ from zeroscope.analysis.explain import reparametrizing, transformers
 from zeroscope.analysis.ignore import is_ignored
 from zeroscope.analysis.rules.base import Draft, Rule
 from zeroscope.analysis.rules.registry import RULES
+from zeroscope.analysis.sorts import sorts_of
 from zeroscope.trace.causes import FindingCause
 from zeroscope.trace.events import Event, Kind
 from zeroscope.trace.run import Rank, Run
@@ -56,9 +57,8 @@ class RuleSet:
 
     def _see_rank(self, run: Run, rank: Rank, positions: NDArray[np.intp]) -> None:
         rows = rank.rows[positions]
-        _, sorts = np.unique(rows["detail"].astype(np.int64) << 32 | rows["subject"] + 1, return_inverse=True)
-        distinct, sorts = np.unique(sorts.astype(np.int64) << 32 | rows["stack"] + 1, return_inverse=True)
-        in_order, is_shown = np.ones(len(distinct), bool), np.zeros(len(positions), bool)
+        firsts, sorts = sorts_of(rows["detail"], rows["subject"], rows["stack"])
+        in_order, is_shown = np.ones(len(firsts), bool), np.zeros(len(positions), bool)
         for start in range(0, len(positions), _BATCH):
             shown = start + np.flatnonzero(in_order[sorts[start : start + _BATCH]])
             is_shown[shown] = True

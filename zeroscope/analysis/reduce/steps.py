@@ -12,6 +12,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from zeroscope.analysis.analyze import Advisor, analyze
+from zeroscope.analysis.sorts import sorts_of
 from zeroscope.trace import limits
 from zeroscope.trace.events import (
     AnyDetail,
@@ -72,9 +73,9 @@ def _firsts(rank: Rank, signatures: NDArray[np.int64]) -> _Positions:
     """The first of each sort of use and fact."""
     positions = rank.positions(Kind.USE, Kind.FACT)
     rows = rank.rows[positions]
-    _, sort = np.unique(signatures[rows["detail"]] << 32 | rows["subject"] + 1, return_inverse=True)
-    stacks = np.where(signatures[rows["detail"]] == 0, 0, rows["stack"] + 1)
-    return positions[np.unique(sort.astype(np.int64) << 32 | stacks, return_index=True)[1]]
+    details = signatures[rows["detail"]]
+    firsts, _ = sorts_of(details, rows["subject"], np.where(details == 0, -1, rows["stack"]))
+    return positions[firsts]
 
 
 def _notable(run: Run, verdict: Verdict) -> list[_Positions]:
