@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import zeroscope
+from tests.support.waiting import eventually
 from zeroscope import LiveError
 from zeroscope.trace.events import Kind
 from zeroscope.trace.run import Ending
@@ -324,7 +325,9 @@ def test_an_expression_that_blocks_can_be_interrupted(debug):
     with pytest.raises(LiveError, match=r"interrupted on rank 1\. The run can go on"):
         live.eval("[0 for _ in iter(int, 1) if _]", ranks=1, timeout=0.2)
     assert live.resume()[0].reason == "breakpoint()"
-    assert live.eval("[one.name for one in __import__('threading').enumerate()].count('zeroscope question')") == [2, 2]
+    # The sleeping thread and the one that answers are left. One that has just answered may take a moment to end.
+    threads = "[thread.name for thread in __import__('threading').enumerate()].count('zeroscope question')"
+    assert eventually(lambda: live.eval(threads) == [2, 2])
     with pytest.raises(LiveError, match=r"inside a collective on rank 0\. The run cannot go on"):
         live.eval("dist.barrier(), dist.barrier()", ranks=0, timeout=0.5)
     with pytest.raises(LiveError, match="cannot go on"):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import zeroscope
+from tests.support.waiting import eventually
 from zeroscope.api.run import plan_for
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.trace.run import Ending
@@ -31,14 +32,6 @@ def program(text):
 
 def exits(ran):
     return [(rank.exit.status, rank.exit.signal, rank.exit.by_launcher) for rank in ran.trace.run.ranks]
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def is_gone(pid):

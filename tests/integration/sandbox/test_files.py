@@ -6,12 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 import zeroscope
+from tests.support.waiting import eventually
 from tests.support.zero_program import alarms
 
 GUARDS = ["overlay", "landlock", "redirect"]
@@ -214,7 +214,7 @@ def test_a_trial_leaves_no_process_behind_and_signals_no_other(trial, work):
         ran = trial(text)
         assert other.poll() is None and ("signal", "sleep") in held(ran)
         other.kill()
-    assert wait_until(lambda: not is_running(int(ran.output)))
+    assert eventually(lambda: not is_running(int(ran.output)))
 
 
 def is_running(pid):
@@ -224,23 +224,16 @@ def is_running(pid):
         return False
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
-
-
 @pytest.mark.parametrize(("verb", "number"), [("fix", "SIGHUP"), ("run --dry", "SIGHUP"), ("run --verify", "SIGKILL")])
 def test_no_folder_outlives_the_launcher(work, tmp_path, verb, number):
     (temporary := tmp_path / "tmp").mkdir()
     (work / "train.py").write_text("import time\nopen('a', 'w').close()\ntime.sleep(100)")
     command = [sys.executable, "-m", "zeroscope", *verb.split(), "-n", "1", "train.py"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}, stdout=subprocess.DEVNULL) as launcher:
-        assert wait_until(lambda: list(temporary.glob("zeroscope-*/rank0.*")))
+        assert eventually(lambda: list(temporary.glob("zeroscope-*/rank0.*")))
         launcher.send_signal(signal.Signals[number])
     assert launcher.returncode != 0
-    assert wait_until(lambda: not list(temporary.glob("zeroscope-*")))
+    assert eventually(lambda: not list(temporary.glob("zeroscope-*")))
 
 
 @pytest.mark.slow
