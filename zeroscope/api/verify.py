@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Final
@@ -23,7 +23,7 @@ from zeroscope.launch.plan import Plan
 from zeroscope.launch.process.private_folder import PrivateFolder
 from zeroscope.launch.supervisor.supervisor import Supervisor
 from zeroscope.simulate.twin.unsharded.files import differing_files
-from zeroscope.trace.run import Ending, Run
+from zeroscope.trace.run import Ending, Line, Run
 from zeroscope.trace.step_notes import StepNotes, read_step_notes, step_notes_path
 from zeroscope.trace.twin_notes import (
     Feeding,
@@ -31,6 +31,7 @@ from zeroscope.trace.twin_notes import (
     Verifying,
     ended_marker,
     notes_path,
+    over_budget_marker,
     read_extracted,
     read_notes,
     read_printed,
@@ -76,7 +77,8 @@ class _References:
         self._folder, self._plan, self._screen = folder, plan, screen
         self._twin = replace(twin, options=replace(twin.options, keep_going=False, checksums=False))
         self._sharded_files = plan.scratch and shutil.copytree(plan.scratch, folder / "given", symlinks=True)
-        self._replays, self._on_twin = 0, on_twin
+        self._on_twin = on_twin
+        self._replays, self._has_values = 0, True
 
     def _start(self, plan: Plan, verifying: Verifying, own_files: Path | None) -> Supervisor:
         scratch = verifying.tape_folder / f"scratch-{verifying.role}"
@@ -87,30 +89,33 @@ class _References:
 
     def run(self, role: Role, sharded: RunResult, suspected: frozenset[str]) -> TwinResult:
         """Run a twin against the values that the user's run stored. If those fall short, run it beside a replay."""
-        verifying = Verifying(self._folder, role, suspected)
-        if not self._replays:
-            result = self._run_twin(self._twin, verifying, sharded, lambda: None)
-            if not replay_marker(self._folder).exists():
+        verifying, shown = Verifying(self._folder, role, suspected), sharded.run.output
+        if self._has_values:
+            result = self._run_twin(self._twin, verifying, shown)
+            self._has_values = not replay_marker(self._folder).exists()
+            if self._has_values:
                 return result
         self._replays += 1
-        verifying = replace(verifying, replay=self._replays)
-        (tapes := verifying.tape_folder).mkdir()
+        verifying = replace(verifying, replay=self._replays, in_turns=True)
+        verifying.tape_folder.mkdir()
         replay = self._start(_with_more_time(self._plan), replace(verifying, role=Role.SHARDED), self._sharded_files)
-
-        def watch_replay() -> None:
-            if replay.wait(0):
-                ended_marker(tapes, is_twin=False).touch()
-
         try:
-            result = self._run_twin(_with_more_time(self._twin), verifying, sharded, watch_replay)
-            ended_marker(tapes, is_twin=True).touch()
-            if result.run.about.ending is Ending.FINISHED:
-                follow_to_end(replay, StatusOnly(self._screen, _TWIN, sharded.run.output))
+            result = self._run_twin(_with_more_time(self._twin), verifying, shown, replay)
         finally:
             replay.stop()
         result = replace(result, replay=_result(replay))
-        shutil.rmtree(tapes, ignore_errors=True)
+        shutil.rmtree(verifying.tape_folder, ignore_errors=True)
         return result
+
+    def run_in_turns(self) -> tuple[RunResult, TwinResult]:
+        """In place of a first run on its own: the sharded program and its twin, side by side."""
+        self._has_values, verifying = False, Verifying(self._folder, in_turns=True)
+        sharded = Supervisor(replace(_with_more_time(self._plan), verifying=verifying))
+        try:
+            twin = self._run_twin(_with_more_time(self._twin), replace(verifying, role=Role.TWIN), (), sharded)
+        finally:
+            sharded.stop()
+        return _result(sharded), twin
 
     def step_notes(self) -> list[StepNotes]:
         """Those of the user's own run."""
@@ -133,36 +138,56 @@ class _References:
         shutil.rmtree(alone.plan.scratch, ignore_errors=True)
         return alone.snapshot(), read_step_notes(notes)
 
-    def _run_twin(self, plan: Plan, verifying: Verifying, sharded: RunResult, poll: Callable[[], None]) -> TwinResult:
+    def _follow_alone(self, twin: Supervisor, shown: Sequence[Line]) -> None:
+        def end_if_values_are_missing() -> None:
+            if replay_marker(self._folder).exists():
+                twin.interrupt()
+
+        follow_to_end(twin, StatusOnly(self._screen, _TWIN, shown, end_if_values_are_missing))
+
+    def _follow_pair(self, twin: Supervisor, sharded: Supervisor, verifying: Verifying, shown: Sequence[Line]) -> None:
+        def tell_if_sharded_ended() -> None:
+            if sharded.wait(0):
+                ended_marker(verifying.tape_folder, is_twin=False).touch()
+
+        follow_to_end(twin, StatusOnly(self._screen, _TWIN, shown, tell_if_sharded_ended))
+        ended_marker(verifying.tape_folder, is_twin=True).touch()
+        if not verifying.replay or twin.about.ending is Ending.FINISHED:  # A replay serves only its twin.
+            follow_to_end(sharded, StatusOnly(self._screen, _TWIN, shown))
+
+    def _run_twin(
+        self, plan: Plan, verifying: Verifying, shown: Sequence[Line], beside: Supervisor | None = None
+    ) -> TwinResult:
+        """`shown` is the output that stays on the screen. `beside` is the sharded run that it takes turns with."""
         ranks, began = range(plan.placement.ranks), time.time()
         for rank in ranks:
             notes_path(self._folder, verifying.role, rank).unlink(missing_ok=True)
         twin = self._start(plan, verifying, plan.scratch)
-
-        def on_update() -> None:
-            poll()
-            if not verifying.replay and replay_marker(self._folder).exists():
-                twin.interrupt()
-
-        follow_to_end(twin, StatusOnly(self._screen, _TWIN, sharded.run.output, on_update))
+        if beside is None:
+            self._follow_alone(twin, shown)
+        else:
+            self._follow_pair(twin, beside, verifying, shown)
         notes = [read_notes(self._folder, verifying.role, rank) for rank in ranks]
         assert twin.plan.scratch is not None
         compared = {path for own in notes for path in own.saved_paths}
         files = differing_files(self._plan.scratch, twin.plan.scratch, began, compared)
-        ran = _result(twin)
-        result = TwinResult(ran.run, ran.printed, ran.extracted, notes, files)
+        ran, is_over_budget = _result(twin), over_budget_marker(self._folder).exists()
+        result = TwinResult(ran.run, ran.printed, ran.extracted, notes, files, is_over_budget=is_over_budget)
         if self._on_twin and verifying.role is Role.TWIN:
             self._on_twin(result, twin.plan.scratch)
         shutil.rmtree(twin.plan.scratch, ignore_errors=True)
         return result
 
 
-def _against_twin(references: _References, sharded: RunResult, verdict: Verdict, is_same_program: bool) -> Verification:
-    suspected = suspects(verdict.findings)
-    judge = Judge(sharded, verdict, references.run(Role.TWIN, sharded, suspected), is_same_program)
+def _conclude(references: _References, judge: Judge) -> Verification:
     if (role := judge.second_twin_needed()) is not None:
-        judge = replace(judge, second_twin=references.run(role, sharded, suspected))
+        judge = replace(judge, second_twin=references.run(role, judge.original, suspects(judge.verdict.findings)))
     return judge.conclude()
+
+
+def _against_twin(references: _References, sharded: RunResult, verdict: Verdict, is_same_program: bool) -> Verification:
+    twin = references.run(Role.TWIN, sharded, suspects(verdict.findings))
+    return _conclude(references, Judge(sharded, verdict, twin, is_same_program))
 
 
 def _against_one_rank(references: _References, run: Run, verdict: Verdict, ranks: list[StepNotes]) -> OneRankJudge:
@@ -215,3 +240,15 @@ def verify(
             supervisor.stop()
             return Trace(_with(supervisor.snapshot(), ending=Ending.INTERRUPTED, verification=INTERRUPTED))
     return Trace(_with(sharded.run, verification=outcome))
+
+
+def verify_in_turns(plan: Plan, screen: Screen, twin: Plan, on_twin: OnTwin) -> Trace:
+    """`verify` for two trials whose values are known to be too many to store, which spares it a replay.
+
+    The twin starts before there are findings, so this suits a program that should have none. An interrupt is raised.
+    """
+    with PrivateFolder("zeroscope-verify-") as folder:
+        references = _References(folder, plan, twin, screen, on_twin)
+        sharded, unsharded = references.run_in_turns()
+        judge = Judge(sharded, Trace(sharded.run).verdict, unsharded, is_same_program=False)
+        return Trace(_with(sharded.run, verification=without_twin(sharded.run) or _conclude(references, judge)))

@@ -51,7 +51,9 @@ class Verifying:
     suspects: frozenset[str] = frozenset()
     """Weights that a finding names. Other initial values in them are not put down to chance."""
     replay: int = 0
-    """From 1 on, the number of a replay of the sharded run, with which a twin takes turns."""
+    """From 1 on, the number of a replay of the sharded run."""
+    in_turns: bool = False
+    """A sharded run and a twin run side by side, a step at a time, so that every value can be stored."""
     budget: int = 0
     """The bytes of values that the user's own run may store, beside its initial weights."""
     ranks: int = 0
@@ -171,6 +173,11 @@ def extracted_path(folder: Path, role: Role, rank: int) -> Path:
 def ended_marker(folder: Path, is_twin: bool) -> Path:
     """The launcher makes it when one of two runs that take turns has ended, so that the other waits no longer."""
     return folder / ("twin-ended" if is_twin else "sharded-ended")
+
+
+def over_budget_marker(folder: Path) -> Path:
+    """A sharded run makes it when it keeps only the digest of a value."""
+    return folder / "over-budget"
 
 
 def replay_marker(folder: Path) -> Path:

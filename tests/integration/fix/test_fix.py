@@ -14,7 +14,12 @@ import pytest
 import zeroscope
 from tests.support.fixable import FIXABLE, Fixable
 from tests.support.manual import DOCS, examples
+from zeroscope.api import verify as verifying
+from zeroscope.api.fixing.fix import find_fix
+from zeroscope.api.run import plan_for
 from zeroscope.cli import main
+from zeroscope.launch.supervisor.supervisor import Supervisor
+from zeroscope.trace.twin_notes import Role
 
 TWO_FAULTS = Fixable(
     """
@@ -26,6 +31,11 @@ TWO_FAULTS = Fixable(
     """,
     (),
 )
+SILENT_FAULTS = """\
+TRAINED
+print(model.head.weight.norm().item())
+print(size := sum(weight.numel() for weight in model.parameters()))
+"""
 MEASURES = "# -*- coding: latin-1 -*-\r\ndef size(layer):\r\n\treturn layer.weight.norm().item()  # gr\xf6\xdfe"
 
 
@@ -201,3 +211,39 @@ def test_counting_lines_leaves_a_compiled_function_alone():
         print(model.head.bias.sum().item())
     """)
     assert found.outcome == "proven", found
+
+
+def stages_of(body):
+    Path("train.py").write_text(Fixable(body, ()).source)
+    found = find_fix(plan_for("train.py", 2, (), (), {"timeout": 120}), (stages := []).append)
+    return found, stages
+
+
+def test_independent_edits_take_one_run():
+    found, stages = stages_of(SILENT_FAULTS)
+    assert (found.outcome, len(found.patch.titles)) == ("proven", 2), found
+    assert [stage for stage in stages if stage.startswith("running")][1:] == ["running 2 edits together"]
+
+
+def test_edits_that_fail_together_are_made_one_by_one():
+    found, stages = stages_of(SILENT_FAULTS + "if size:\n    print(model.body.bias.sum().item())\n")
+    assert (found.outcome, len(found.patch.hunks)) == ("proven", 1) and "running 2 edits together" in stages, found
+    assert found.diff.count("GatheredParameters") == 2 and "ds_numel" in found.diff
+
+
+@pytest.mark.parametrize("late_fault", ["", "if dist.get_world_size() == 3 and engine.zero_optimization(): x *= 2"])
+def test_a_large_model_runs_beside_its_twin_on_the_other_number_of_ranks(monkeypatch, late_fault):
+    started = []
+
+    def start(plan):
+        started.append((plan.placement.ranks, plan.verifying.role, plan.verifying.in_turns))
+        return Supervisor(plan)
+
+    monkeypatch.setattr(verifying, "STORED_BYTES", 0)
+    monkeypatch.setattr(verifying, "Supervisor", start)
+    found = fix(f"TRAINED\nprint(model.head.bias.sum().item())\n{late_fault}\nTRAINED\n")
+    assert [run for run in started if run[0] == 3][:2] == [(3, Role.SHARDED, True), (3, Role.TWIN, True)]
+    if late_fault:
+        assert found.outcome == "declined" and "on 3 ranks the edited program differs" in str(found.patch), found
+    else:
+        assert found.outcome == "proven" and len(started) == 4, (found, started)

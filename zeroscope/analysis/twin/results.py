@@ -28,6 +28,8 @@ class TwinResult(RunResult):
     files: Sequence[DifferingFile] = ()
     replay: RunResult | None = None
     """The second sharded run that it was compared with, if the first had not stored enough of its values."""
+    is_over_budget: bool = False
+    """The first sharded run had more values than it may store."""
 
     @property
     def limits(self) -> list[str]:

@@ -11,8 +11,9 @@ from zeroscope.api.fixing.trials import Compared, Texts, Trials
 from zeroscope.api.trace import Trace
 from zeroscope.errors import LaunchError
 from zeroscope.fixing.edits.program import Edit
-from zeroscope.fixing.fault import faults_of
+from zeroscope.fixing.fault import Fault, faults_of
 from zeroscope.fixing.fixes.registry import edits_for
+from zeroscope.fixing.joining import join_edits
 from zeroscope.formatting import counted
 from zeroscope.trace.run import Ending
 from zeroscope.trace.verdict import Finding, Severity
@@ -72,15 +73,16 @@ class Search:
     """Why each way that was tried came to nothing."""
     _failures: int = 0
     _tried: list[Texts] = field(default_factory=list)
+    _has_joined: bool = False
 
     def _fail(self, edits: Sequence[Edit], why: str) -> None:
         self._failures += 1
         self.reasons.append(f'"{edits[-1].title.partition(". ")[0]}" was run, and {why}')
 
-    def _texts(self, texts: Texts, edit: Edit) -> Texts:
+    def _texts(self, texts: Texts, edited: Texts) -> Texts:
         """A file that had no newline at its end still has none."""
-        ends = {name: self.trials.originals[name].endswith("\n") for name in edit.texts}
-        return {**texts, **{name: text if ends[name] else text.removesuffix("\n") for name, text in edit.texts.items()}}
+        ends = {name: self.trials.originals[name].endswith("\n") for name in edited}
+        return {**texts, **{name: text if ends[name] else text.removesuffix("\n") for name, text in edited.items()}}
 
     def _conclude(self, trace: Trace, texts: Texts, edits: Sequence[Edit], compared: Compared | None) -> Found | None:
         try:
@@ -110,9 +112,25 @@ class Search:
             return None
         return self.extend(after, texts, edits) if serious(after) else self._conclude(after, texts, edits, compared)
 
+    def _attempt_together(self, faults: Sequence[Fault], texts: Texts, edits: Sequence[Edit]) -> Found | None:
+        """A shortcut, tried once. If it fails, the edits are made one by one, which shows the one that is at fault."""
+        if self._has_joined or (joined := join_edits(faults)) is None:
+            return None
+        self._has_joined, texts, edits = True, self._texts(texts, joined.texts), [*edits, *joined.edits]
+        self.say(f"running {len(joined.edits)} edits together")
+        try:
+            after, compared = self.trials.run_and_compare(texts, self._is_ready_for_proof)
+            if not serious(after):
+                return Found(texts, edits, prove(self.trials, after, texts, edits, self.say, compared))
+        except (LaunchError, Refuted):
+            pass
+        return None
+
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
         faults = faults_of(trace.run, {**self.trials.sources, **texts})
+        if len(faults) == len(serious(trace)) and (found := self._attempt_together(faults, texts, edits)):
+            return found
         finding, reasons, ran = faults[0].finding if faults else serious(trace)[0], list[str](), False
         for edit in edits_for(faults[0]) if faults else [_WHEN_RESUMED]:
             if isinstance(edit, str):
@@ -120,7 +138,7 @@ class Search:
             elif self._failures >= _MOST_FAILURES or len(edits) >= _MOST_EDITS:
                 self.reasons.append(f"the search was given up after {counted(self.trials.count, 'run')}")
                 return None
-            elif (new := self._texts(texts, edit)) not in self._tried:
+            elif (new := self._texts(texts, edit.texts)) not in self._tried:
                 ran = True
                 if found := self._attempt(trace, new, [*edits, edit]):
                     return found

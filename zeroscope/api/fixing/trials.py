@@ -18,7 +18,7 @@ from zeroscope.api.fixing.sources import SourceFile, is_cell, users_modules
 from zeroscope.api.follow import follow_to_end
 from zeroscope.api.rehearse import Rehearser
 from zeroscope.api.trace import Trace
-from zeroscope.api.verify import verify
+from zeroscope.api.verify import verify, verify_in_turns
 from zeroscope.fixing.footprint import Footprint
 from zeroscope.launch.plan import Plan, make_plan
 from zeroscope.launch.process.private_folder import PrivateFolder
@@ -78,6 +78,8 @@ class Trials:
         """Those that some edit has changed."""
         self.count = 0
         self._wait = _LEAST_WAIT
+        self._is_large = False
+        """A comparison has had more values than may be stored."""
 
     @cached_property
     def _modules(self) -> dict[str, str]:
@@ -144,11 +146,16 @@ class Trials:
 
         def keep(result: TwinResult, scratch: Path) -> None:
             nonlocal twin
+            self._is_large |= result.is_over_budget
             twin = Twin(result, read_footprint(scratch, result.run.about, _saved_paths(result)))
 
         with self._planned(texts, ranks) as (plan, scratch), self._planned(twin_texts, ranks) as (reference, given):
             ask_for_counts(scratch)
             ask_for_counts(given)
-            trace = _whole(verify(plan, self._screen, reference, keep, is_wanted))
+            # On another number of ranks the sums seldom come out equal to the bit, so digests would not do.
+            if self._is_large and ranks != self.plan.placement.ranks:
+                trace = verify_in_turns(plan, self._screen, reference, keep)
+            else:
+                trace = _whole(verify(plan, self._screen, reference, keep, is_wanted))
             compared = _saved_paths(twin.result) if twin else ()
             return Compared(trace, read_footprint(scratch, trace.run.about, compared), twin)

@@ -45,19 +45,20 @@ def _observer(verifying: Verifying, rank: int, ranks: int) -> Observer:
     from zeroscope.simulate.twin.one_rank.following import Following
     from zeroscope.simulate.twin.values.checking import Checking
     from zeroscope.simulate.twin.values.comparison import Comparison
-    from zeroscope.simulate.twin.values.recording import Recording, Replay
+    from zeroscope.simulate.twin.values.recording import Recording, RecordingInTurns, Replay
     from zeroscope.simulate.twin.values.tape import Tape, TapeWriter
     from zeroscope.simulate.twin.values.turns import Turns
 
     if verifying.role is Role.ONE_RANK:
         return Following(verifying.folder, verifying.ranks)
     tapes, is_twin = verifying.tape_folder, verifying.role is not Role.SHARDED
-    turns = Turns(tapes, rank, ranks, is_twin) if verifying.replay else None
+    turns = Turns(tapes, rank, ranks, is_twin) if verifying.in_turns else None
     if is_twin:
         return Checking(Comparison(verifying.folder, tapes, verifying.role, rank, ranks), verifying.suspects, turns)
-    if turns is not None:
-        return Replay(TapeWriter(tapes, rank, ranks, math.inf), Tape(verifying.folder, rank), turns)
-    return Recording(TapeWriter(tapes, rank, ranks, verifying.budget))
+    if turns is None:
+        return Recording(TapeWriter(tapes, rank, ranks, verifying.budget))
+    writer = TapeWriter(tapes, rank, ranks, math.inf)
+    return Replay(writer, turns, Tape(verifying.folder, rank)) if verifying.replay else RecordingInTurns(writer, turns)
 
 
 def join_comparison(verifying: Verifying, ranks: int, capture: Capture) -> Callable[[], None]:

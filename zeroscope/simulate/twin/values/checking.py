@@ -28,7 +28,7 @@ _OTHER_DRAWS_BETWEEN = "the two runs drew different random numbers between two m
 
 class Checking(Observer, Reference):
     def __init__(self, comparison: Comparison, suspects: frozenset[str], turns: Turns | None) -> None:
-        """`suspects` are the weights that a finding names. `turns` is given if the sharded run is being replayed."""
+        """`suspects` are the weights that a finding names. `turns` is given if a sharded run is beside this one."""
         self._comparison, self._suspects, self._turns = comparison, suspects, turns
         self._tapes, self._notes, self._allowance = comparison.tapes, comparison.notes, comparison.allowance
         self._steps, self._saves = StepChecks(comparison), SaveChecks(comparison)

@@ -90,7 +90,7 @@ class Comparison:
         return None if self.is_over else self.tapes.own.entries.get(subject.key)
 
     def ask_for_replay(self) -> None:
-        """The launcher ends this twin when it sees the marker. In a replay, only a full disk leads here."""
+        """The launcher ends this twin when it sees the marker. In turns, only a full disk leads here."""
         self.is_over = True
         self.notes.gaps.append(f"step {self.notes.steps} and later steps, because the temporary folder is full")
         replay_marker(self._tape_folder).touch()

@@ -75,17 +75,25 @@ class Recording(Observer):
         self._writer.write(Entry(Subject(Quantity.ENDING, GAP + what), where))
 
 
-class Replay(Recording):
-    """In a trial that repeats the user's run with its random states and clock readings, and stores every value."""
+class RecordingInTurns(Recording):
+    """In a trial that runs beside its twin. It stores every value, until the twin has compared it."""
 
-    def __init__(self, writer: TapeWriter, original: Tape, turns: Turns) -> None:
+    def __init__(self, writer: TapeWriter, turns: Turns) -> None:
         super().__init__(writer)
-        self._original, self._turns = original, turns
+        self._turns = turns
         writer.begin_step(0)
 
     def next_step(self, step: int) -> None:
         if self._turns.wait_for_twin(step):
             self._writer.begin_step(step)
+
+
+class Replay(RecordingInTurns):
+    """It repeats an earlier sharded run, with that run's random states and clock readings."""
+
+    def __init__(self, writer: TapeWriter, turns: Turns, original: Tape) -> None:
+        super().__init__(writer, turns)
+        self._original = original
 
     def share_random_state(self, key: str, where: Where) -> None:
         if (entry := self._original.entries.get(random_state.KEY + key)) is not None:

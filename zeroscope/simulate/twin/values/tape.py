@@ -19,12 +19,12 @@ import torch
 from zeroscope.capture.model.regions import Region, TensorPiece
 from zeroscope.simulate.twin.values.measuring import digest, raw_bytes
 from zeroscope.trace.catalog import Frame, Record
-from zeroscope.trace.twin_notes import Where, whole_lines
+from zeroscope.trace.twin_notes import Where, over_budget_marker, whole_lines
 from zeroscope.trace.verification import Quantity
 
 _SHARE_OF_DISK: Final = 0.5
 _LASTING: Final = 0
-"""The number of the file that is never deleted. In a replay, step `n` also has the file `n + 1`."""
+"""The number of the file that is never deleted. In turns, step `n` also has the file `n + 1`."""
 GAP: Final = "gap|"
 """The start of the key of an entry that names something which could not be recorded."""
 
@@ -139,10 +139,11 @@ class TapeWriter:
         self._places: dict[str, tuple[int, int]] = {}
         self._lengths: dict[int, int] = {}
         self._current = _LASTING
+        self._is_complete = True
         self._lock = threading.Lock()  # A program may save from a thread of its own.
 
     def begin_step(self, step: int) -> None:
-        """In a replay: delete the values that the twin, which has finished the step before, can no longer need."""
+        """In turns: delete the values that the twin, which has finished the step before, can no longer need."""
         self._current = step + 1
         for number in [number for number in self._lengths if _LASTING < number < step]:
             _values_path(self._folder, self._rank, number).unlink()
@@ -158,6 +159,9 @@ class TapeWriter:
             if key not in self._places and has_room and (always or len(data) <= self._budget):
                 self._places[key] = self._append(_LASTING if always else self._current, data)
                 self._budget -= 0 if always else len(data)
+            if key not in self._places and self._is_complete:
+                self._is_complete = False
+                over_budget_marker(self._folder).touch()
         return Stored(str(values.dtype).removeprefix("torch."), values.numel(), key, self._places.get(key))
 
     def _append(self, number: int, data: Any) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Has a replay of the sharded run and a twin take turns, step by step, so that only two steps' values are on disk."""
+"""Has a sharded run and a twin take turns, step by step, so that only two steps' values are on disk."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Turns:
             time.sleep(_POLL_SECONDS)
 
     def wait_for_twin(self, step: int) -> bool:
-        """In a replay that begins `step`: wait until the twin has finished the step before, and tell whether it has.
+        """In a sharded run that begins `step`: wait until the twin has finished the one before, and tell if it has.
 
         Ranks that do not step together, as when only some of them train, would wait for ever. They stop waiting.
         """
