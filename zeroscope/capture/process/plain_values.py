@@ -7,12 +7,12 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import PosixPath
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,15 +27,16 @@ from zeroscope.patching.torch_compat import (
 from zeroscope.privacy.names import looks_random
 from zeroscope.trace.events import HIDDEN_TEXT, LENGTH
 
+T = TypeVar("T")
 _ABSENT = object()
 _PATH = re.compile(r"(?=.*/)[\w./-]{1,80}", re.ASCII)
 _LONGEST_TEXT = 1000
 _NUMPY = (np.bool_, np.int32, np.int64, np.float32, np.float64)
 
 
-def _is(value: Any, *kinds: type) -> bool:
-    """A subclass could have methods of the program's, and so could the metaclass that `==` would ask."""
-    return id(type(value)) in map(id, kinds)
+def _by_class(*rows: tuple[Iterable[type], Callable[[Any], T]]) -> dict[int, Callable[[Any], T]]:
+    """By the `id` of the exact class. A subclass could have methods of the program's, and so could a metaclass."""
+    return {id(kind): function for kinds, function in rows for kind in kinds}
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def variables_of(frame: FrameType) -> Iterator[Mapping[str, Any]]:
         return
     scope = frame.f_locals
     try:
-        yield scope if is_function or _is(scope, dict) else {}
+        yield scope if is_function or type(scope) is dict else {}
     finally:
         if is_copy:
             scope.clear()
@@ -66,34 +67,42 @@ def look_up(node: ast.AST, frame: FrameType, scope: Mapping[str, Any]) -> Any:
         return inspect.getattr_static(look_up(node.value, frame, scope), node.attr, _ABSENT)
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
         owner, key = look_up(node.value, frame, scope), node.slice.value
-        if _is(owner, dict):
+        if type(owner) is dict:
             return owner.get(key, _ABSENT)
-        if _is(owner, list, tuple) and isinstance(key, int) and key < len(owner):
+        if (type(owner) is list or type(owner) is tuple) and isinstance(key, int) and key < len(owner):
             return owner[key]
     return _ABSENT
 
 
+def _rows(tensor: Any) -> int | None:
+    with without_torch_function():
+        return None if tensor.is_nested else next(iter(tensor.shape), None)
+
+
+def _batches(sampler: Any) -> int | None:
+    count = _length(sampler.sampler)
+    return count and (count + (0 if sampler.drop_last else sampler.batch_size - 1)) // sampler.batch_size
+
+
+_LENGTHS = _by_class(
+    ((list, tuple, dict, set), len),
+    ((range,), lambda value: len(value) if abs(value.stop - value.start) < sys.maxsize else None),
+    ((torch.Tensor,), _rows),
+    ((data.DataLoader,), lambda value: _length(value.sampler if value.batch_sampler is None else value.batch_sampler)),
+    ((data.BatchSampler,), _batches),
+    ((data.DistributedSampler,), lambda value: int(value.num_samples)),
+    (
+        (data.SequentialSampler, data.RandomSampler),
+        lambda value: vars(value).get("_num_samples") or _length(value.data_source),
+    ),
+    ((data.TensorDataset,), lambda value: _length(next(iter(value.tensors), None))),
+    ((data.Subset, data.SubsetRandomSampler), lambda value: _length(value.indices)),
+)
+
+
 def _length(value: Any) -> int | None:
     """A loader's is known only if its sampler and its data set are torch's own."""
-    if _is(value, list, tuple, dict, set):
-        return len(value)
-    if _is(value, range):
-        return len(value) if abs(value.stop - value.start) < sys.maxsize else None
-    if _is(value, torch.Tensor):
-        with without_torch_function():
-            return None if value.is_nested else next(iter(value.shape), None)
-    if _is(value, data.DataLoader):
-        return _length(value.sampler if value.batch_sampler is None else value.batch_sampler)
-    if _is(value, data.BatchSampler):
-        count = _length(value.sampler)
-        return count and (count + (0 if value.drop_last else value.batch_size - 1)) // value.batch_size
-    if _is(value, data.DistributedSampler):
-        return int(value.num_samples)
-    if _is(value, data.SequentialSampler, data.RandomSampler):
-        return vars(value).get("_num_samples") or _length(value.data_source)
-    if _is(value, data.TensorDataset):
-        return _length(next(iter(value.tensors), None))
-    return _length(value.indices) if _is(value, data.Subset, data.SubsetRandomSampler) else None
+    return length(value) if (length := _LENGTHS.get(id(type(value)))) else None
 
 
 def _number_in(tensor: Any) -> Any:
@@ -112,18 +121,20 @@ def _text_of_string(value: str) -> str:
     return HIDDEN_TEXT + hashlib.blake2b(value.encode(errors="replace"), digest_size=2).hexdigest()
 
 
+_TEXTS = _by_class(
+    ((type(None), bool), repr),
+    ((int,), lambda value: repr(value) if value.bit_length() < 64 else ""),
+    ((float,), "{:.6g}".format),
+    ((str,), lambda value: _text_of_string(value) if len(value) <= _LONGEST_TEXT else ""),
+    ((PosixPath,), lambda value: text_of(str(value))),
+    (_NUMPY, lambda value: text_of(value.item())),
+)
+
+
 def text_of(value: Any) -> str:
     """Empty if the value is not plain. Text may be the program's data, so only a path is given as it is."""
-    if _is(value, torch.Tensor):
+    if type(value) is torch.Tensor:
         value = _number_in(value)
-    elif _is(value, *_NUMPY):
-        value = value.item()
-    elif _is(value, PosixPath):
-        value = str(value)
-    if value is None or _is(value, bool) or (_is(value, int) and value.bit_length() < 64):
-        return repr(value)
-    if _is(value, float):
-        return f"{value:.6g}"
-    if _is(value, str) and len(value) <= _LONGEST_TEXT:
-        return _text_of_string(value)
+    if (text := _TEXTS.get(id(type(value)))) is not None:
+        return text(value)
     return "" if (length := _length(value)) is None else f"{LENGTH}{length}"
