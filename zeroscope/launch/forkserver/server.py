@@ -11,6 +11,7 @@ from functools import partial
 from itertools import takewhile
 
 from zeroscope.launch import agent
+from zeroscope.launch.forkserver.pages import WrittenPages
 from zeroscope.launch.forkserver.prefork import Preforked
 from zeroscope.launch.preload import Preloaded
 from zeroscope.launch.process.channel import Channel
@@ -61,6 +62,7 @@ def main(descriptor: int) -> None:
     # Without this, asking whether CUDA is available loads the driver, after which no child can use it.
     preloaded = Preloaded({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
     preforked: Preforked | None = None
+    pages = WrittenPages()
     while channel.open and os.getppid() == launcher:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -79,5 +81,6 @@ def main(descriptor: int) -> None:
             if preforked is not None:
                 preforked.close()
             # Where the next run's descriptors have come already, a standby would hold them open.
-            preforked = Preforked(message.ranks, channel) if message.ranks and not channel.descriptors else None
+            may_fork = message.ranks and not channel.descriptors
+            preforked = Preforked(message.ranks, channel, pages) if may_fork else None
     os._exit(0)

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from zeroscope.capture.process.secret_variables import secrets_in_globals, watch_secret_variables
@@ -106,7 +107,7 @@ def _confine(sandbox: Sandbox, channel: Channel) -> None:
         os.close(listener)
 
 
-def serve(job: Job, descriptors: list[int]) -> NoReturn:
+def serve(job: Job, descriptors: list[int], before_exit: Callable[[], None] = lambda: None) -> NoReturn:
     *standard, last = descriptors
     for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
@@ -166,6 +167,7 @@ def serve(job: Job, descriptors: list[int]) -> NoReturn:
         # before they have reached the same fault.
         if not job.stays_alive and not status:
             break
+    before_exit()
     shutdown.exit_rank(0 if job.session else status, lambda: channel.send(Leave()))
 
 
