@@ -176,6 +176,18 @@ def test_a_clean_run_says_what_was_checked_after_what_was_not(show):
     )
 
 
+def test_many_things_not_seen_leave_the_finding_in_view_and_open_in_full(page, show):
+    page.set_viewport_size({"width": 1366, "height": 768})
+    run, verdict = synthetic()
+    app = show(run, structs.replace(verdict, unseen=tuple(f"Part {n}. {'More of it. ' * 25}" for n in range(5))))
+    expect(app.locator(".finding .title").first).to_be_in_viewport(ratio=1)
+    item, is_cut = app.locator(".unseen li").last, "(item) => item.scrollWidth > item.clientWidth"
+    assert item.evaluate(is_cut)
+    app.get_by_role("button", name="Show in full").click()
+    expect(app.get_by_role("button", name="Show less")).to_be_visible()
+    assert not item.evaluate(is_cut)
+
+
 def test_it_follows_the_theme_and_fits_700_pixels(page, show):
     page.set_viewport_size({"width": 700, "height": 900})
     app = show()

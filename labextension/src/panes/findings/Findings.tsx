@@ -10,6 +10,7 @@ import { Prose } from "../controls/Prose";
 import { ChecklistBanner } from "./Checklist";
 import { FindingCard } from "./FindingCard";
 import { MemoryBanner } from "./MemoryBanner";
+import { UnseenBanner } from "./Unseen";
 import { VerificationBanner } from "./Verification";
 
 const INITIALLY_LISTED = 4;
@@ -89,20 +90,19 @@ export function Findings({ style }: { style?: CSSProperties }) {
   const { unseen, findings, ignored, memory, checklist } = store.trace.document.verdict;
   const { verification } = store.trace.document.about;
   const all = useSignal(findings.length <= INITIALLY_LISTED + 1);
-  const banner = (label: string, text: string, severity: "warning" | "note") => (
-    <p key={text} class={`banner ${severity}`}>
-      <Icon name={severity} />
-      <span>
-        <b>{label}</b> <Prose text={text} />
-      </span>
-    </p>
-  );
   return (
     <section class="findings" aria-label="Findings" style={style}>
       {checklist && <ChecklistBanner checklist={checklist} />}
       {memory && <MemoryBanner memory={memory} />}
-      {unseen.map((sentence) => banner("Not seen:", sentence.replace(/^Not seen: /, ""), "warning"))}
-      {payload.note && banner("Part of the run:", payload.note, "note")}
+      {unseen.length > 0 && <UnseenBanner sentences={unseen} />}
+      {payload.note && (
+        <p class="banner note">
+          <Icon name="note" />
+          <span>
+            <b>Part of the run:</b> <Prose text={payload.note} />
+          </span>
+        </p>
+      )}
       {verification && <VerificationBanner verification={verification} />}
       {findings.every((finding) => finding.severity === "note") && <CleanSummary />}
       {findings.map(
