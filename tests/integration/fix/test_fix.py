@@ -231,6 +231,19 @@ def test_edits_that_fail_together_are_made_one_by_one():
     assert found.diff.count("GatheredParameters") == 2 and "ds_numel" in found.diff
 
 
+def test_a_fault_in_the_data_stops_the_search_before_any_edit_is_run():
+    found, stages = stages_of("""
+        TRAINED
+        print(model.head.weight.norm().item())
+        for rows in torch.utils.data.DataLoader(torch.arange(700.0).view(100, 7).sin(), 4, shuffle=True):
+            engine.backward(engine(rows).mean())
+            engine.step()
+    """)
+    assert found.outcome == "declined" and "`--ignore wrong-data`" in found.patch.not_shown[0], found
+    assert [finding.kind for finding in found.trace.findings[:2]] == ["unguarded-read", "wrong-data"]
+    assert stages == ["running the program as it is"]
+
+
 @pytest.mark.parametrize("late_fault", ["", "if dist.get_world_size() == 3 and engine.zero_optimization(): x *= 2"])
 def test_a_large_model_runs_beside_its_twin_on_the_other_number_of_ranks(monkeypatch, late_fault):
     started = []

@@ -22,6 +22,8 @@ _MOST_FAILURES = 8
 """Edits that may be run in vain."""
 _MOST_EDITS = 30
 _MADE_WORSE = ("rank-divergence", "crash", "released-before-backward")
+_BEYOND_EDITS = ("wrong-data", "lost-precision")
+"""No edit of another finding mends these, so the search stops at them before it runs one."""
 _BY_HAND = "zeroscope has no edit for it. Mend it first by its advice, or set it aside with `--ignore {}`"
 _WHEN_RESUMED = "it shows only when the job resumes, for which there is no edit: see its advice"
 _NO_EDIT = {
@@ -129,6 +131,7 @@ class Search:
     def extend(self, trace: Trace, texts: Texts, edits: Sequence[Edit]) -> Found | None:
         """`trace` is the run of the program with `texts`, and has an error or a warning."""
         faults = faults_of(trace.run, {**self.trials.sources, **texts})
+        faults.sort(key=lambda fault: fault.finding.kind not in _BEYOND_EDITS)
         if len(faults) == len(serious(trace)) and (found := self._attempt_together(faults, texts, edits)):
             return found
         finding, reasons, ran = faults[0].finding if faults else serious(trace)[0], list[str](), False
