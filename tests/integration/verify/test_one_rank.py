@@ -229,3 +229,25 @@ def test_a_right_program_says_what_was_compared(run_program, code, words):
     told = ran.trace.verification
     assert told.outcome == "equal" and words in told.summary and not alarms(ran), ran.trace.report("text")
     assert told.headline.endswith(" only") == ("Not compared with one rank: the gradients:" in told.summary)
+
+
+OWN_LOSS = """
+class Own(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels").flatten()
+        logits = model(**inputs).logits.flatten(0, 1)
+        LOSS
+        return loss
+Own(model, arguments, collate, texts).train()
+"""
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_trainers_own_loss_points_at_it_and_mends_it(run_program):
+    source = PRELUDE + TRAINER.format(True).rpartition("Trainer(model")[0] + OWN_LOSS
+    ran = run_program(source.replace("LOSS", "loss = F.cross_entropy(logits, labels)"), verify=True)
+    (found,) = alarms(ran)
+    assert (found.kind, found.places[0].frame.function) == ("world-size-mismatch", "Own.compute_loss")
+    mended = f"summed_loss = F.cross_entropy(logits, labels, reduction='sum'); {found.advice[0].code}"
+    ran = run_program(source.replace("LOSS", mended), verify=True)
+    assert ran.trace.verification.headline == "equal to one rank", ran.trace.report("text")

@@ -100,7 +100,9 @@ engine.step()""",
         ranks, places = self.context.about.world_size, tuple[Place, ...]()
         title = wording.both_values(difference)
         is_uneven = difference.cause is FindingCause.RANKS_DIVIDE_BY_OWN_COUNTS
-        is_trainers = any(frame.user and frame.name == "compute_loss" for frame in self.context.catalog.frames)
+        losses = [frame for frame in self.context.catalog.frames if frame.user and frame.name == "compute_loss"]
+        if losses and difference.quantity is Quantity.GRADIENT:  # The Trainer's backward is far from the loss.
+            places = (Place("the loss", "is made in `compute_loss`", losses[0]),)
         if difference.quantity is Quantity.SCHEDULE:
             title = "the learning rate's schedule has another shape on one rank"
             places = (
@@ -119,7 +121,7 @@ engine.step()""",
             cause=difference.cause,
             why=difference.measure,
             places=places,
-            advice=(_COUNT_OF_TRAINER if is_uneven and is_trainers else _ADVICE[difference.cause],),
+            advice=(_COUNT_OF_TRAINER if is_uneven and losses else _ADVICE[difference.cause],),
             step=difference.step,
             moments=(difference.moment,) if difference.moment else (),
         )
