@@ -1,9 +1,9 @@
 """Runs a script, unchanged, as one side of a comparison: `peer.py [--profile] SCRIPT [ARGS]`.
 
-It is spared DeepSpeed's shared-memory op, which zeroscope skips and it would compile, and is scheduled as zeroscope's
-CPU ranks are. With `--profile`, `torch.profiler` records shapes and stacks from the second step on. Where STEPS_TURNS
-names a Unix socket, each step waits for a byte from it, and answers with its seconds. A step is all that lies between
-two ends of the engine's step, or without an engine, of the optimizer's.
+Like zeroscope's CPU ranks, it compiles no shared-memory op, runs `numactl` only once, and is scheduled as batch work.
+With `--profile`, `torch.profiler` records shapes and stacks from the second step on. Where STEPS_TURNS names a Unix
+socket, each step waits for a byte from it, and answers with its seconds. A step is all that lies between two ends
+of the engine's step, or without an engine, of the optimizer's.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ import runpy
 import socket
 import sys
 import time
+from functools import cache
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils import numa
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zeroscope.launch.worker.scheduling import schedule_as_batch
@@ -50,6 +52,7 @@ if __name__ == "__main__":
     profiling = sys.argv[1] == "--profile"
     del sys.argv[: 1 + profiling]
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    numa.get_numa_cores = cache(numa.get_numa_cores)
     if deepspeed.get_accelerator().device_name() == "cpu":  # To ask torch would make this look like a GPU script.
         schedule_as_batch()
     if address := os.environ.get("STEPS_TURNS"):

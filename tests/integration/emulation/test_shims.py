@@ -88,3 +88,10 @@ def test_lightning_fabric(run_program):
     """)
     assert not ran.trace.verdict.failed, ran.output
     assert ran.printed(1)[-1] == "ranks 2" and "Lightning" in shims(ran)
+
+
+def test_deepspeed_starts_no_program_in_a_step(run_program):
+    listener = "import sys\nsys.addaudithook(lambda event, _: event == 'subprocess.Popen' and print('started'))\n"
+    source = ADAM.replace("DECOUPLED", "True").replace("OFFLOAD", "'none'")
+    ran = run_program(source.replace("for _ in range(5):", f"{listener}for _ in range(5):"))
+    assert not ran.trace.verdict.failed and ran.printed(0).count("started") <= 1, ran.output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +31,11 @@ def _skip_shared_memory(emulation: Emulation, module: ModuleType) -> None:
         """The report does not mention this: gloo gives the same sums."""
 
     emulation.patches.wrap(module, "build_shm_op", lambda _: build_nothing, optional=True)
+
+
+def _count_nodes_once(emulation: Emulation, module: ModuleType) -> None:
+    """On the CPU, DeepSpeed would start the program `numactl` at each reduction of gradients."""
+    emulation.patches.wrap(module, "get_numa_cores", cache, optional=True)
 
 
 def _is_prebuilt(name: str) -> bool:
@@ -104,6 +109,7 @@ def _patch_engine(emulation: Emulation, module: ModuleType) -> None:
 def install(emulation: Emulation) -> None:
     when_imported = emulation.patches.when_imported
     when_imported("deepspeed.comm.torch", partial(_skip_shared_memory, emulation))
+    when_imported("deepspeed.utils.numa", partial(_count_nodes_once, emulation))
     when_imported("deepspeed.accelerator.cpu_accelerator", partial(_patch_accelerator, emulation))
     when_imported("deepspeed.runtime.engine", partial(_patch_engine, emulation))
     for name, builder, optimizer in _BUILDERS:
