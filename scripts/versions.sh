@@ -39,9 +39,8 @@ for packages in "${sets[@]}"; do
     fi
     printf '\n== %s\n' "${packages:-the versions in .venv}"
     case $packages in
-        # It fails by itself on a module that returns a dataclass, and on gathering a new embedding. After a skipped
-        # batch its ranks wait in two groups, and the finding stands at the other rank's line.
-        deepspeed==0.14.4) chosen="not custom and not (resize and engine) and not skipped" ;;
+        # It fails by itself on a module that returns a dataclass, and on gathering a new embedding.
+        deepspeed==0.14.4) chosen="not custom and not (resize and engine)" ;;
         # Its loader lacks the fault that this program shows in Transformers 5.
         transformers==4.*) chosen="not initialisation" ;;
         *) chosen="" ;;
