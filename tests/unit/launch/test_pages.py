@@ -1,10 +1,13 @@
 """A forked process gets the pages that the last one wrote to copied ahead."""
 
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+KERNEL = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
 SERVER = """
 import os, resource
 from zeroscope.launch.forkserver.pages import WrittenPages
@@ -23,7 +26,7 @@ for is_needed in (False, True, False):
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the pages are read from /proc")
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap") or KERNEL < [5, 14], reason="needs Linux 5.14")
 def test_the_next_child_takes_no_faults_unless_it_is_needed_at_once():
     printed = subprocess.run([sys.executable, "-c", SERVER], capture_output=True, text=True, check=True).stdout
     first, hurried, prepared = map(int, printed.split())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
 import mmap
 import os
 import re
@@ -45,7 +46,7 @@ def _heap_ranges() -> list[range]:
 
 
 def _written(heap: list[range]) -> Iterator[tuple[int, int]]:
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+    with io.FileIO("/proc/self/pagemap") as pagemap:  # The program may have replaced `open`.
         for pages in heap:
             entries = os.pread(pagemap.fileno(), 8 * len(pages), 8 * (pages.start // mmap.PAGESIZE))
             for run in _OWN_PAGES.finditer(entries[7::8]):
