@@ -10,6 +10,7 @@ import pytest
 
 from tests.integration.notebook.kernel import Kernel
 from tests.support.decoding import decoded
+from tests.support.waiting import eventually
 
 MIME = "application/vnd.zeroscope+json"
 
@@ -198,10 +199,8 @@ def test_a_dry_cell_reports_its_memory_and_refuses_a_session(kernel):
 def test_a_lost_rank_ends_its_session_and_no_rank_outlives_a_killed_kernel(kernel):
     kernel.run("%%zeroscope --session lost\nimport os\npid = os.getpid()")
     os.kill(eval(kernel.run("%zeroscope pull lost pid").value)[1], signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while "gone, because rank 1 was lost to SIGKILL" not in kernel.run("%zeroscope list").streams:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    lost = "gone, because rank 1 was lost to SIGKILL"
+    assert eventually(lambda: lost in kernel.run("%zeroscope list").streams, seconds=30)
 
     kernel.run("%%zeroscope --session kept\nx = 1")
     process = psutil.Process(int(kernel.run("import os; os.getpid()").value))

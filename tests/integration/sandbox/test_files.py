@@ -214,7 +214,7 @@ def test_a_trial_leaves_no_process_behind_and_signals_no_other(trial, work):
         ran = trial(text)
         assert other.poll() is None and ("signal", "sleep") in held(ran)
         other.kill()
-    assert eventually(lambda: not is_running(int(ran.output)))
+    assert eventually(lambda: not is_running(int(ran.output)), seconds=30)
 
 
 def is_running(pid):
@@ -230,10 +230,10 @@ def test_no_folder_outlives_the_launcher(work, tmp_path, verb, number):
     (work / "train.py").write_text("import time\nopen('a', 'w').close()\ntime.sleep(100)")
     command = [sys.executable, "-m", "zeroscope", *verb.split(), "-n", "1", "train.py"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}, stdout=subprocess.DEVNULL) as launcher:
-        assert eventually(lambda: list(temporary.glob("zeroscope-*/rank0.*")))
+        assert eventually(lambda: list(temporary.glob("zeroscope-*/rank0.*")), seconds=30)
         launcher.send_signal(signal.Signals[number])
     assert launcher.returncode != 0
-    assert eventually(lambda: not list(temporary.glob("zeroscope-*")))
+    assert eventually(lambda: not list(temporary.glob("zeroscope-*")), seconds=30)
 
 
 @pytest.mark.slow
